@@ -1,1 +1,32 @@
-//! The seam.
+#![doc = include_str!("../README.md")]
+
+mod boundary;
+mod capability;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod error;
+mod event;
+mod history;
+mod id;
+mod message;
+mod session;
+mod spec;
+mod tool;
+mod usage;
+
+pub use async_trait::async_trait;
+pub use boundary::{
+    BoundaryError, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome, TurnReport, TurnStart,
+};
+pub use capability::{Capability, UnknownCapability};
+pub use error::{BackendError, Trouble};
+pub use event::{Event, EventKind, Reply, TurnResult};
+pub use history::History;
+pub use id::{CallId, SessionId};
+pub use message::{Image, UserMessage};
+pub use session::{AgentBackend, AgentSession, Approval, ExitStatus, SessionControl};
+pub use spec::{ApprovalMode, Feature, Features, SessionMode, SessionSpec, SystemPrompt};
+pub use tool::{
+    Admission, HostError, ToolCall, ToolDefinition, ToolEffect, ToolHost, ToolOutput, ToolProvider,
+};
+pub use usage::Usage;

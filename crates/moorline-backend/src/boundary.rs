@@ -1,0 +1,113 @@
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+/// How an engine tells a workspace that turns begin and end, whichever backend runs them.
+///
+/// After a crash either call may come again for the same turn, from another process.
+#[async_trait]
+pub trait TurnBoundary: Send + Sync {
+    /// Called before the agent may act.
+    async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError>;
+
+    /// Called once the agent has stopped, whatever the outcome.
+    async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError>;
+}
+
+/// The workspace cannot host the turn now.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BoundaryError {
+    /// The workspace is missing, draining or otherwise unusable.
+    #[error("{0}")]
+    Workspace(String),
+    /// What it had to record could not be written.
+    #[error("{0}")]
+    Storage(String),
+}
+
+/// A turn that is about to run.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TurnStart {
+    /// Counts from 1.
+    pub number: u32,
+    /// The user's words.
+    pub prompt: String,
+    /// The model, where known.
+    pub model: Option<String>,
+    /// How many messages the conversation already holds.
+    pub message_count: usize,
+    /// Whether the agent has already begun this turn, in a session that was cut off.
+    pub resumed: bool,
+    /// Turns always-approve mode on or off; `None` leaves it as it is.
+    pub always_approve: Option<bool>,
+}
+
+impl TurnStart {
+    /// A fresh turn. Set the other fields directly.
+    pub fn new(number: u32, prompt: impl Into<String>) -> Self {
+        Self { number, prompt: prompt.into(), ..Self::default() }
+    }
+}
+
+/// What the workspace says before a turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TurnOpening {
+    /// Text for the model, to go with the prompt of a fresh turn.
+    pub context: Vec<String>,
+    /// Set when a guard refuses the prompt; the turn then fails with this reason.
+    pub blocked: Option<String>,
+    /// Text for the user.
+    pub notices: Vec<String>,
+}
+
+/// A turn that has stopped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TurnEnd {
+    /// As in [`TurnStart::number`].
+    pub number: u32,
+    /// How it stopped.
+    pub outcome: TurnOutcome,
+}
+
+impl TurnEnd {
+    /// Describes the end of a turn.
+    pub fn new(number: u32, outcome: TurnOutcome) -> Self {
+        Self { number, outcome }
+    }
+}
+
+/// How a turn stopped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TurnOutcome {
+    /// With an answer.
+    Completed,
+    /// From outside. Under the categories `paused` and `detached` the same turn may be resumed later.
+    Cancelled {
+        /// A short word, such as `user`, `deadline` or `paused`.
+        category: String,
+        /// More detail.
+        context: Option<String>,
+    },
+    /// With an error.
+    Failed,
+}
+
+/// What the workspace recorded about a turn.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TurnReport {
+    /// Text for the user.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+    /// The `HOST:PORT` targets that the egress proxy refused.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub denied_egress: Vec<String>,
+    /// Names the checkpoint taken after the turn, if one was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
+}

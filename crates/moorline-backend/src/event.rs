@@ -1,0 +1,220 @@
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{CallId, SessionId, ToolCall, ToolOutput, Trouble, Usage, UserMessage};
+
+/// One thing that happened in a session.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Event {
+    /// What happened, in terms that are the same for every backend.
+    pub kind: EventKind,
+    /// The JSON that it came from, where there was one.
+    pub raw: Option<Value>,
+}
+
+impl Event {
+    /// Attaches the JSON that the event came from.
+    #[must_use]
+    pub fn with_raw(mut self, raw: Value) -> Self {
+        self.raw = Some(raw);
+        self
+    }
+}
+
+impl From<EventKind> for Event {
+    fn from(kind: EventKind) -> Self {
+        Self { kind, raw: None }
+    }
+}
+
+/// The normalised events.
+///
+/// A session opens with one `Init`. A turn is its `UserMessage` (absent when an open turn is resumed), any number
+/// of steps, and exactly one `Result`, unless it is aborted. A step is deltas, `Reasoning`, `Text` and `ToolUse`,
+/// then the `ReplyComplete` that commits them as one, then for each call an optional `ApprovalRequest`,
+/// `ToolStarted` (absent when the call is refused before it runs) and one `ToolResult`.
+/// `Retry`, `Compaction` and `Other` may come anywhere.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The session is up.
+    Init {
+        /// The session's id.
+        session_id: SessionId,
+        /// The model, where known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        model: Option<String>,
+        /// Names the agent's own transcript, for agents that keep one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        resume_token: Option<String>,
+    },
+    /// The agent took a message.
+    UserMessage {
+        /// The message, with its id echoed.
+        message: UserMessage,
+        /// Whether it joined the running turn instead of opening one.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        steer: bool,
+    },
+    /// A piece of streamed text. The whole comes again as `Text`.
+    #[serde(rename = "assistant_delta")]
+    TextDelta {
+        /// The piece.
+        text: String,
+    },
+    /// A whole block of the reply's text.
+    #[serde(rename = "assistant_text")]
+    Text {
+        /// The block.
+        text: String,
+    },
+    /// A whole block of reasoning.
+    Reasoning {
+        /// The block.
+        text: String,
+    },
+    /// The model asked for a call.
+    ToolUse {
+        /// The call.
+        call: ToolCall,
+    },
+    /// The reply is whole: the text, reasoning and calls since the last one now count.
+    ReplyComplete(Reply),
+    /// The call waits for [`SessionControl::approve`](crate::SessionControl::approve).
+    ApprovalRequest {
+        /// The call.
+        call: ToolCall,
+    },
+    /// The call is about to run. A backend that runs the host's tools does not begin it until it is polled again.
+    ToolStarted {
+        /// The call.
+        call_id: CallId,
+        /// Whether running it twice is harmless.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        repeatable: bool,
+    },
+    /// The call is over. The model hears of it only after the next poll.
+    ToolResult {
+        /// The call.
+        call_id: CallId,
+        /// What came of it.
+        #[serde(flatten)]
+        output: ToolOutput,
+    },
+    /// A request failed and will be made again. What it had streamed is void.
+    Retry {
+        /// Counts retries of this request from 1.
+        attempt: u32,
+        /// The wait before it.
+        delay_ms: u64,
+        /// What went wrong.
+        reason: String,
+    },
+    /// The conversation was shortened to fit the model's context.
+    Compaction {
+        /// Stands for what was dropped.
+        summary: String,
+        /// Whatever else the backend needs to rebuild the shortened conversation from the history.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        state: Option<Value>,
+    },
+    /// The turn is over.
+    Result(TurnResult),
+    /// Something with no neutral meaning; see [`Event::raw`].
+    Other,
+}
+
+/// What closes one reply of the model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Reply {
+    /// Tokens of this reply alone; zero where the agent tells only at the end of the turn.
+    pub usage: Usage,
+    /// Its price in US dollars, where known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_usd: Option<f64>,
+    /// What the provider must get back unchanged, such as signatures. Only its backend reads it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider_state: Option<Value>,
+}
+
+impl Reply {
+    /// A reply with its usage alone.
+    pub fn new(usage: Usage) -> Self {
+        Self { usage, ..Self::default() }
+    }
+
+    /// Sets the price.
+    #[must_use]
+    pub fn with_cost(self, cost_usd: Option<f64>) -> Self {
+        Self { cost_usd, ..self }
+    }
+
+    /// Sets the provider's state.
+    #[must_use]
+    pub fn with_provider_state(self, provider_state: Option<Value>) -> Self {
+        Self { provider_state, ..self }
+    }
+}
+
+/// How a turn ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TurnResult {
+    /// The final answer, or what went wrong.
+    pub text: String,
+    /// Whether the turn failed, whatever the agent's exit code says.
+    pub is_error: bool,
+    /// Set when the failure lies in the surroundings. Left out of the history, such a turn is still open and can be resumed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<Trouble>,
+    /// The answer as a value that passed the spec's output schema.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub structured: Option<Value>,
+    /// Tokens of this turn alone, its replies' included.
+    pub usage: Usage,
+    /// Price of this turn alone in US dollars, where known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_usd: Option<f64>,
+    /// How many replies the model gave in this turn.
+    pub num_turns: u32,
+    /// What the user should know about how the turn ran, such as a conversation rebuilt from the history.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+    /// What the backend needs in a later session, such as an agent's running totals. Only it reads this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider_state: Option<Value>,
+}
+
+impl TurnResult {
+    /// A turn that ended in an answer.
+    pub fn answer(text: impl Into<String>) -> Self {
+        Self { text: text.into(), ..Self::default() }
+    }
+
+    /// A turn that failed on its own account.
+    pub fn error(text: impl Into<String>) -> Self {
+        Self { is_error: true, ..Self::answer(text) }
+    }
+
+    /// A turn that its surroundings stopped.
+    pub fn troubled(trouble: Trouble, text: impl Into<String>) -> Self {
+        Self { trouble: Some(trouble), ..Self::error(text) }
+    }
+
+    /// Sets what the turn spent.
+    #[must_use]
+    pub fn with_usage(self, usage: Usage, cost_usd: Option<f64>, num_turns: u32) -> Self {
+        Self { usage, cost_usd, num_turns, ..self }
+    }
+
+    /// Sets the validated value.
+    #[must_use]
+    pub fn with_structured(self, value: Value) -> Self {
+        Self { structured: Some(value), ..self }
+    }
+}

@@ -1,0 +1,83 @@
+use std::sync::Arc;
+
+use crate::EventKind;
+
+/// The committed events of a conversation, which is all that resuming it takes.
+///
+/// Push every event as it comes. Text, reasoning and calls are held back until something commits them, and are dropped
+/// by a retry or a new session. Events that say nothing about the conversation are dropped. Cloning is cheap.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    committed: Arc<Vec<EventKind>>,
+    pending: Vec<EventKind>,
+}
+
+impl History {
+    /// An empty conversation.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes the next event.
+    pub fn push(&mut self, event: EventKind) {
+        match &event {
+            EventKind::TextDelta { .. } | EventKind::Other => {}
+            EventKind::Retry { .. } => self.abandon_reply(),
+            EventKind::Result(result) if result.trouble.is_some() => self.abandon_reply(),
+            EventKind::Text { .. } | EventKind::Reasoning { .. } | EventKind::ToolUse { .. } => {
+                self.pending.push(event)
+            }
+            EventKind::Init { .. } => {
+                self.abandon_reply();
+                Arc::make_mut(&mut self.committed).push(event);
+            }
+            EventKind::UserMessage { .. } | EventKind::Compaction { .. } => {
+                Arc::make_mut(&mut self.committed).push(event);
+            }
+            EventKind::ReplyComplete(_)
+            | EventKind::ApprovalRequest { .. }
+            | EventKind::ToolStarted { .. }
+            | EventKind::ToolResult { .. }
+            | EventKind::Result(_) => {
+                let committed = Arc::make_mut(&mut self.committed);
+                committed.append(&mut self.pending);
+                committed.push(event);
+            }
+        }
+    }
+
+    /// Forgets a reply that was never committed.
+    pub fn abandon_reply(&mut self) {
+        self.pending.clear();
+    }
+
+    /// The committed events, oldest first.
+    pub fn events(&self) -> &[EventKind] {
+        &self.committed
+    }
+
+    /// The events of the last turn, from its message on, if it has no result yet.
+    pub fn open_turn(&self) -> Option<&[EventKind]> {
+        let boundary = self.committed.iter().rposition(|event| {
+            matches!(event, EventKind::Result(_) | EventKind::UserMessage { steer: false, .. })
+        })?;
+        let turn = &self.committed[boundary..];
+        matches!(turn.first(), Some(EventKind::UserMessage { .. })).then_some(turn)
+    }
+
+    /// The latest token that names an agent's own transcript.
+    pub fn resume_token(&self) -> Option<&str> {
+        self.committed.iter().rev().find_map(|event| match event {
+            EventKind::Init { resume_token, .. } => resume_token.as_deref(),
+            _ => None,
+        })
+    }
+}
+
+impl FromIterator<EventKind> for History {
+    fn from_iter<I: IntoIterator<Item = EventKind>>(events: I) -> Self {
+        let mut history = Self::new();
+        events.into_iter().for_each(|event| history.push(event));
+        history
+    }
+}

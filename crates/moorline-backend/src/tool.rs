@@ -1,0 +1,169 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{CallId, Capability};
+
+/// A tool as the model is told of it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolDefinition {
+    /// At most 64 characters of `A-Z a-z 0-9 _ -`.
+    pub name: String,
+    /// What it does and when to use it.
+    pub description: String,
+    /// A JSON Schema for its arguments.
+    pub parameters: Value,
+    /// Decides ordering, approval and recovery.
+    pub effect: ToolEffect,
+}
+
+impl ToolDefinition {
+    /// Describes a tool.
+    pub fn new(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        parameters: Value,
+        effect: ToolEffect,
+    ) -> Self {
+        Self { name: name.into(), description: description.into(), parameters, effect }
+    }
+}
+
+/// What running a tool does to the world.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolEffect {
+    /// Nothing. It needs no approval, may run beside other such calls, and runs again after a crash.
+    ReadOnly,
+    /// It has effects and runs in order, but a second run with the same call id joins the first, so it runs again
+    /// after a crash.
+    Idempotent,
+    /// It has effects and runs in order. Once started it never runs again.
+    Mutating,
+}
+
+/// A call that the model asked for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Unique within the conversation.
+    pub id: CallId,
+    /// The tool.
+    pub name: String,
+    /// Normally an object. Arguments that were not JSON are kept as a string.
+    pub arguments: Value,
+}
+
+impl ToolCall {
+    /// Describes a call.
+    pub fn new(id: impl Into<CallId>, name: impl Into<String>, arguments: Value) -> Self {
+        Self { id: id.into(), name: name.into(), arguments }
+    }
+}
+
+/// What the model is told about a call.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ToolOutput {
+    /// The output, or what went wrong.
+    pub text: String,
+    /// Whether the call failed, was denied or was interrupted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_error: bool,
+    /// Whether a guard or a person stopped it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub denied: bool,
+    /// Whether it was cut off and may have taken effect.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub interrupted: bool,
+}
+
+impl ToolOutput {
+    /// The call worked.
+    pub fn ok(text: impl Into<String>) -> Self {
+        Self { text: text.into(), ..Self::default() }
+    }
+
+    /// The call failed.
+    pub fn error(text: impl Into<String>) -> Self {
+        Self { is_error: true, ..Self::ok(text) }
+    }
+
+    /// The call was not allowed to run.
+    pub fn denied(reason: impl Into<String>) -> Self {
+        Self { denied: true, ..Self::error(reason) }
+    }
+
+    /// The call had started when its session died.
+    pub fn interrupted() -> Self {
+        let text = "This call was interrupted before it finished and was not run again. \
+                    It may have taken effect, wholly or in part: check before you repeat it.";
+        Self { interrupted: true, ..Self::error(text) }
+    }
+}
+
+/// What the guards say about a call before it starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Admission {
+    /// The session's approval mode decides.
+    Allow,
+    /// A person must approve it. Only [`ApprovalMode::Prompt`](crate::ApprovalMode) has one to ask; otherwise it is denied.
+    Ask {
+        /// Why.
+        reason: String,
+    },
+    /// It does not run, and the model is told this.
+    Refuse(ToolOutput),
+}
+
+/// The tools that a host offers, for backends that run the tool loop themselves.
+#[async_trait]
+pub trait ToolProvider: Send + Sync {
+    /// The tools on offer now. Asked before each request; return the same allocation while nothing has changed.
+    fn tools(&self) -> Arc<[ToolDefinition]>;
+
+    /// Runs the guards. Asked after the calls with effects before this one have finished and before this one is
+    /// recorded as started, so it may be asked again after a crash.
+    async fn admit(&self, _call: &ToolCall) -> Admission {
+        Admission::Allow
+    }
+
+    /// Runs an admitted call. Dropping the future stops the work and its processes.
+    async fn call(&self, call: &ToolCall) -> ToolOutput;
+}
+
+/// What tools need of the engine above them.
+#[async_trait]
+pub trait ToolHost: Send + Sync {
+    /// Runs a child task and returns its answer. The same `call` always means the same child, so this is
+    /// [`ToolEffect::Idempotent`]. With no `capability` the child gets its parent's; a wider one is refused.
+    async fn spawn_child(
+        &self,
+        call: &CallId,
+        prompt: &str,
+        capability: Option<Capability>,
+    ) -> Result<String, HostError>;
+
+    /// Durably sets a value in the workspace's memory.
+    async fn commit_memory(&self, key: &str, value: &str) -> Result<(), HostError>;
+
+    /// Reads a value from the workspace's memory.
+    async fn recall_memory(&self, key: &str) -> Result<Option<String>, HostError>;
+}
+
+/// Why the host did not do what a tool asked. The text is for the model.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum HostError {
+    /// It is not allowed.
+    #[error("{0}")]
+    Refused(String),
+    /// It was tried and failed.
+    #[error("{0}")]
+    Failed(String),
+}

@@ -1,0 +1,86 @@
+//! The seam's own logic. Each backend's crate runs the conformance suite.
+
+use moorline_backend::{
+    Capability, EventKind, History, Reply, ToolCall, ToolOutput, Trouble, TurnResult, Usage,
+};
+use serde_json::json;
+
+fn user(text: &str) -> EventKind {
+    EventKind::UserMessage { message: text.into(), steer: false }
+}
+
+fn text(text: &str) -> EventKind {
+    EventKind::Text { text: text.into() }
+}
+
+fn init(token: Option<&str>) -> EventKind {
+    EventKind::Init { session_id: "s".into(), model: None, resume_token: token.map(Into::into) }
+}
+
+#[test]
+fn capabilities_form_a_diamond() {
+    use Capability::*;
+    let order = [ReadOnly, ReadWrite, Execute, All];
+    let table = order.map(|narrow| order.map(|wide| u8::from(narrow.is_subset_of(wide))));
+    assert_eq!(table, [[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 1, 1], [0, 0, 0, 1]]);
+    assert_eq!(order.map(|capability| capability.as_str().parse()), order.map(Ok));
+}
+
+#[test]
+fn history_drops_replies_that_were_never_committed() {
+    let reply = EventKind::ReplyComplete(Reply::default());
+    let retry = EventKind::Retry { attempt: 1, delay_ms: 0, reason: "cut".into() };
+    let history: History = [
+        user("q"),
+        text("lost"),
+        retry,
+        text("crashed"),
+        init(None),
+        text("kept"),
+        reply.clone(),
+        text("pending"),
+    ]
+    .into_iter()
+    .collect();
+    assert_eq!(history.events(), [user("q"), init(None), text("kept"), reply]);
+}
+
+#[test]
+fn trouble_leaves_the_turn_open_and_a_result_closes_it() {
+    let mut history: History = [init(Some("t1")), user("q"), init(None)].into_iter().collect();
+    history.push(EventKind::Result(TurnResult::troubled(Trouble::Auth, "bad key")));
+    assert_eq!(history.open_turn(), Some(&[user("q"), init(None)][..]));
+    assert_eq!(history.resume_token(), Some("t1"));
+    history.push(EventKind::Result(TurnResult::answer("a")));
+    assert_eq!(history.open_turn(), None);
+}
+
+#[test]
+fn events_keep_their_stored_shape() {
+    let cases = [
+        (
+            EventKind::TextDelta { text: "a".into() },
+            json!({"type": "assistant_delta", "text": "a"}),
+        ),
+        (
+            EventKind::ToolUse { call: ToolCall::new("c", "read", json!({"path": "a"})) },
+            json!({"type": "tool_use", "call": {"id": "c", "name": "read", "arguments": {"path": "a"}}}),
+        ),
+        (
+            EventKind::ToolResult { call_id: "c".into(), output: ToolOutput::denied("no") },
+            json!({"type": "tool_result", "call_id": "c", "text": "no", "is_error": true, "denied": true}),
+        ),
+    ];
+    for (event, stored) in cases {
+        assert_eq!(serde_json::to_value(&event).unwrap(), stored);
+        assert_eq!(serde_json::from_value::<EventKind>(stored).unwrap(), event);
+    }
+}
+
+#[test]
+fn usage_saturates() {
+    let mut usage = Usage::new(u64::MAX, 1).with_cache(2, 3);
+    usage += Usage::new(1, 1);
+    assert_eq!((usage.input_tokens, usage.output_tokens, usage.total()), (u64::MAX, 2, u64::MAX));
+    assert_eq!(Usage::new(5, 1).since(Usage::new(2, 4)), Usage::new(3, 0));
+}
