@@ -1,0 +1,155 @@
+use std::{
+    io::Write,
+    net::Shutdown,
+    os::unix::net::UnixStream,
+    process::ExitStatus,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    process::{ChildStderr, ChildStdin, ChildStdout},
+    task::JoinHandle,
+};
+
+use crate::{Capture, Error};
+
+const STDERR_TAIL: usize = 16 * 1024;
+
+/// How long to go on reading once the tree is gone. A pipe is still open then only if it was
+/// handed to a process outside the tree.
+pub(crate) const PIPE_GRACE: Duration = Duration::from_secs(2);
+
+/// A running program. Dropping it kills the program and all of its descendants.
+#[derive(Debug)]
+pub struct Child {
+    supervisor: tokio::process::Child,
+    id: u32,
+    killer: Killer,
+    stdin: Option<ChildStdin>,
+    stderr: Arc<Mutex<Capture>>,
+    stderr_reader: Option<JoinHandle<()>>,
+}
+
+impl Child {
+    pub(crate) fn new(mut supervisor: tokio::process::Child, id: u32, line: UnixStream) -> Self {
+        Self {
+            // Tokio would close it at the first `wait`.
+            stdin: supervisor.stdin.take(),
+            supervisor,
+            id,
+            killer: Killer { lifeline: Arc::new(line) },
+            stderr: Arc::new(Mutex::new(Capture::tail_only(STDERR_TAIL))),
+            stderr_reader: None,
+        }
+    }
+
+    pub(crate) fn take_stderr(&mut self) -> Option<ChildStderr> {
+        self.supervisor.stderr.take()
+    }
+
+    pub(crate) fn drain_stderr(&mut self) {
+        let tail = Arc::clone(&self.stderr);
+        self.stderr_reader = Some(tokio::spawn(drain(self.take_stderr(), move |bytes| {
+            tail.lock().unwrap_or_else(PoisonError::into_inner).push(bytes);
+        })));
+    }
+
+    /// The program's process id.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// The program's input, the first time it is asked for. Drop it to send end-of-file.
+    pub fn take_stdin(&mut self) -> Option<ChildStdin> {
+        self.stdin.take()
+    }
+
+    /// The program's output, the first time it is asked for.
+    pub fn take_stdout(&mut self) -> Option<ChildStdout> {
+        self.supervisor.stdout.take()
+    }
+
+    /// The last 16 KiB of the program's stderr. It is complete once [`wait`](Self::wait) returns.
+    pub fn stderr_tail(&self) -> String {
+        self.stderr.lock().unwrap_or_else(PoisonError::into_inner).text()
+    }
+
+    /// A handle that signals or kills this child from elsewhere, without keeping it alive.
+    pub fn killer(&self) -> Killer {
+        self.killer.clone()
+    }
+
+    /// Waits until the program has exited and its descendants have been killed. Cancel-safe.
+    pub async fn wait(&mut self) -> Result<ExitStatus, Error> {
+        let status = self.supervisor.wait().await.map_err(Error::Wait)?;
+        if let Some(reader) = &mut self.stderr_reader {
+            let _ = tokio::time::timeout(PIPE_GRACE, &mut *reader).await;
+            reader.abort();
+            self.stderr_reader = None;
+        }
+        Ok(status)
+    }
+
+    /// Kills the whole tree and waits until it is gone.
+    pub async fn kill(&mut self) -> Result<ExitStatus, Error> {
+        self.killer.kill();
+        self.wait().await
+    }
+
+    /// Sends SIGTERM, gives the program `grace` to exit, then kills the whole tree.
+    pub async fn shutdown(&mut self, grace: Duration) -> Result<ExitStatus, Error> {
+        self.killer.terminate();
+        match tokio::time::timeout(grace, self.wait()).await {
+            Ok(status) => status,
+            Err(_) => self.kill().await,
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.killer.kill();
+        if let Some(reader) = &self.stderr_reader {
+            reader.abort();
+        }
+    }
+}
+
+/// Signals a [`Child`] without waiting. Once the child is gone, its methods do nothing.
+#[derive(Debug, Clone)]
+pub struct Killer {
+    lifeline: Arc<UnixStream>,
+}
+
+impl Killer {
+    /// Sends SIGINT to the program's process group.
+    pub fn interrupt(&self) {
+        self.signal(libc::SIGINT);
+    }
+
+    /// Sends SIGTERM to the program's process group.
+    pub fn terminate(&self) {
+        self.signal(libc::SIGTERM);
+    }
+
+    /// Kills the program and all of its descendants.
+    pub fn kill(&self) {
+        let _ = self.lifeline.shutdown(Shutdown::Both);
+    }
+
+    fn signal(&self, signal: libc::c_int) {
+        let _ = (&*self.lifeline).write(&[signal as u8]);
+    }
+}
+
+/// Reads `pipe` to its end.
+pub(crate) async fn drain(pipe: Option<impl AsyncRead + Unpin>, mut sink: impl FnMut(&[u8])) {
+    let Some(mut pipe) = pipe else { return };
+    let mut buffer = Vec::with_capacity(16 * 1024);
+    while let Ok(1..) = pipe.read_buf(&mut buffer).await {
+        sink(&buffer);
+        buffer.clear();
+    }
+}

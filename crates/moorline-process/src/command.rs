@@ -1,0 +1,210 @@
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    io::{self, Read},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    path::PathBuf,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use tokio::io::{AsyncRead, AsyncWriteExt};
+
+use crate::{Capture, Child, Error, Sandbox, child::drain, supervisor};
+
+/// A program to run under supervision. Its environment starts empty; nothing is inherited.
+///
+/// A bare program name is looked up in the `PATH` given here. The child runs in a session of its
+/// own, with no controlling terminal.
+#[derive(Clone)]
+#[must_use]
+pub struct Command {
+    program: OsString,
+    args: Vec<OsString>,
+    env: BTreeMap<OsString, OsString>,
+    folder: Option<PathBuf>,
+    sandbox: Option<Sandbox>,
+}
+
+impl std::fmt::Debug for Command {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // The environment may hold keys.
+        f.debug_struct("Command")
+            .field("program", &self.program)
+            .field("args", &self.args)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Command {
+    /// A command with no arguments and no variables.
+    pub fn new(program: impl Into<OsString>) -> Self {
+        let program = program.into();
+        Self { program, args: Vec::new(), env: BTreeMap::new(), folder: None, sandbox: None }
+    }
+
+    /// Adds an argument.
+    pub fn arg(self, arg: impl Into<OsString>) -> Self {
+        self.args([arg])
+    }
+
+    /// Adds arguments.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable.
+    pub fn env(self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.envs([(name, value)])
+    }
+
+    /// Sets variables; the last value for a name wins.
+    pub fn envs(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Self {
+        self.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+        self
+    }
+
+    /// Sets the folder to run in. The default is the owner's.
+    pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.folder = Some(folder.into());
+        self
+    }
+
+    /// Confines the program and its descendants.
+    pub fn sandbox(mut self, sandbox: impl Into<Option<Sandbox>>) -> Self {
+        self.sandbox = sandbox.into();
+        self
+    }
+
+    /// Starts a long-lived child. The caller must read its stdout; its stderr is drained.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime.
+    pub fn spawn(&self) -> Result<Child, Error> {
+        let mut child = self.start()?;
+        child.drain_stderr();
+        Ok(child)
+    }
+
+    /// Runs the program to its end. Dropping the future kills it and its descendants.
+    pub async fn run(&self, options: RunOptions) -> Result<Output, Error> {
+        let mut child = self.start()?;
+        let (stdin, out_pipe, err_pipe) =
+            (child.take_stdin(), child.take_stdout(), child.take_stderr());
+        let mut stdout = Capture::new(options.output_limit);
+        let mut stderr = stdout.clone();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A program need not read its input.
+                let _ = stdin.write_all(&options.stdin).await;
+            }
+        };
+        let talk = async {
+            tokio::join!(feed, collect(out_pipe, &mut stdout), collect(err_pipe, &mut stderr));
+        };
+        let finish = async {
+            match tokio::time::timeout(options.timeout, child.wait()).await {
+                Ok(status) => Ok((status?, false)),
+                Err(_) => Ok::<_, Error>((child.kill().await?, true)),
+            }
+        };
+        let (status, timed_out) = {
+            tokio::pin!(talk, finish);
+            tokio::select! {
+                () = &mut talk => finish.await?,
+                end = &mut finish => {
+                    let _ = tokio::time::timeout(crate::child::PIPE_GRACE, talk).await;
+                    end?
+                }
+            }
+        };
+        Ok(Output { status, timed_out, stdout, stderr })
+    }
+
+    fn start(&self) -> Result<Child, Error> {
+        self.try_start().map_err(|source| match &self.folder {
+            Some(folder) if !folder.is_dir() => Error::Folder(folder.clone()),
+            _ => Error::Spawn { program: self.program.to_string_lossy().into_owned(), source },
+        })
+    }
+
+    fn try_start(&self) -> io::Result<Child> {
+        let (mut lifeline, far_end) = UnixStream::pair()?;
+        let mut command = tokio::process::Command::new(&self.program);
+        command.args(&self.args).env_clear().envs(&self.env);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(folder) = &self.folder {
+            command.current_dir(folder);
+        }
+        supervisor::install(&mut command, far_end.as_raw_fd(), self.sandbox.clone());
+        let supervisor = command.spawn()?;
+        drop(far_end);
+        // Written before `spawn` could return, so this does not block.
+        let mut id = [0; 4];
+        lifeline.read_exact(&mut id)?;
+        lifeline.set_nonblocking(true)?;
+        Ok(Child::new(supervisor, u32::from_ne_bytes(id), lifeline))
+    }
+}
+
+async fn collect(pipe: Option<impl AsyncRead + Unpin>, capture: &mut Capture) {
+    drain(pipe, |bytes| capture.push(bytes)).await;
+}
+
+/// The input and the limits of [`Command::run`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct RunOptions {
+    stdin: Vec<u8>,
+    timeout: Duration,
+    output_limit: usize,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        Self { stdin: Vec::new(), timeout: Duration::from_secs(600), output_limit: 1 << 20 }
+    }
+}
+
+impl RunOptions {
+    /// No input, ten minutes, and 1 MiB each of stdout and stderr.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The program's input, which it need not read.
+    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.stdin = bytes.into();
+        self
+    }
+
+    /// How long the program may run before it is killed.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How many bytes to keep of each of stdout and stderr.
+    pub fn output_limit(mut self, bytes: usize) -> Self {
+        self.output_limit = bytes;
+        self
+    }
+}
+
+/// How a command ended and what it printed. All of its descendants are gone.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Output {
+    /// The program's own status.
+    pub status: ExitStatus,
+    /// Whether it was killed for running too long.
+    pub timed_out: bool,
+    /// Its standard output.
+    pub stdout: Capture,
+    /// Its standard error.
+    pub stderr: Capture,
+}

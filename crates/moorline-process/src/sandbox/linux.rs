@@ -1,0 +1,150 @@
+#![allow(unsafe_code)]
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::OpenOptionsExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, BitFlags, NetPort, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
+};
+
+use super::{Network, SandboxPolicy};
+
+/// Not `/dev/pts`: that would hand over the user's other terminals.
+const DEVICES: [&str; 8] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+    "/dev/ptmx",
+    "/dev/shm",
+];
+
+#[derive(Debug)]
+pub(super) struct Rules {
+    ruleset: OwnedFd,
+}
+
+impl Rules {
+    pub(super) fn check(policy: &SandboxPolicy) -> Result<(), String> {
+        const VERSION: u32 = 1;
+        // SAFETY: with this flag the call reads no memory.
+        let abi =
+            unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) };
+        match abi {
+            // The first version cannot move a file between folders, which breaks most builds.
+            ..2 => Err("it needs Landlock, on Linux 5.19 or later".into()),
+            ..4 if policy.network != Network::Open => {
+                Err("closing the network needs Linux 6.7 or later".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn new(policy: &SandboxPolicy) -> Result<Self, String> {
+        Self::check(policy)?;
+        let ruleset: Option<OwnedFd> = ruleset(policy).map_err(|error| error.to_string())?.into();
+        Ok(Self { ruleset: ruleset.ok_or("Landlock is turned off")? })
+    }
+
+    pub(super) fn enter(&self) -> io::Result<()> {
+        // SAFETY: system calls with integers; the descriptor is open for as long as `self` lives.
+        let failed = unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) != 0
+                || libc::syscall(libc::SYS_landlock_restrict_self, self.ruleset.as_raw_fd(), 0) != 0
+        };
+        if failed { Err(io::Error::last_os_error()) } else { drop_capabilities() }
+    }
+}
+
+/// Root could otherwise read other processes' environments, open raw sockets or load a module.
+/// `no_new_privs` keeps `exec` from handing the capabilities back.
+fn drop_capabilities() -> io::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE.
+    const KEPT: u32 = 0b100_1111_1011;
+    let mut header = [VERSION_3, 0];
+    // Effective, permitted and inheritable: the low words, then the high ones.
+    let mut sets = [[0u32; 3]; 2];
+    // SAFETY: both arrays have the layout that version 3 of these calls expects.
+    let failed = unsafe {
+        libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) != 0 || {
+            sets = [sets[0].map(|set| set & KEPT), [0; 3]];
+            libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) != 0
+        }
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn ruleset(policy: &SandboxPolicy) -> Result<RulesetCreated, RulesetError> {
+    let handled = AccessFs::from_all(ABI::V3);
+    let write = handled & !(AccessFs::MakeBlock | AccessFs::MakeChar);
+    let read = AccessFs::ReadFile | AccessFs::Execute;
+
+    let mut ruleset = Ruleset::default().handle_access(handled)?.scope(Scope::Signal)?;
+    if policy.network != Network::Open {
+        ruleset = ruleset.handle_access(AccessNet::from_all(ABI::V10))?;
+    }
+    let mut ruleset = ruleset.create()?;
+    if let Network::OnlyPort(port) = policy.network {
+        ruleset = ruleset.add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
+    }
+
+    let hidden: Vec<_> = policy.hidden.iter().map(|path| resolve(path)).collect();
+    let root = Path::new("/");
+    grant(&mut ruleset, root, AccessFs::ReadDir.into(), &[])?;
+    grant(&mut ruleset, root, read, &hidden)?;
+    for path in &policy.readable {
+        grant(&mut ruleset, &resolve(path), read, &hidden)?;
+    }
+    for path in DEVICES.iter().map(Path::new).chain(policy.writable.iter().map(PathBuf::as_path)) {
+        grant(&mut ruleset, &resolve(path), write, &hidden)?;
+    }
+    Ok(ruleset)
+}
+
+/// Grants `access` to everything under `path` but the hidden paths.
+fn grant(
+    ruleset: &mut RulesetCreated,
+    path: &Path,
+    access: BitFlags<AccessFs>,
+    hidden: &[PathBuf],
+) -> Result<(), RulesetError> {
+    if hidden.iter().any(|hidden| hidden == path) {
+        return Ok(());
+    }
+    if hidden.iter().any(|hidden| hidden.starts_with(path)) {
+        let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+        return entries.try_for_each(|entry| grant(ruleset, &entry.path(), access, hidden));
+    }
+    // A link is not followed: it could point into a hidden folder.
+    let opened =
+        File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path);
+    let Ok(file) = opened else { return Ok(()) };
+    let access = match file.metadata() {
+        Ok(metadata) if metadata.is_dir() => access,
+        Ok(metadata) if !metadata.is_symlink() => access & AccessFs::from_file(ABI::V3),
+        _ => return Ok(()),
+    };
+    ruleset.add_rule(PathBeneath::new(file, access)).map(drop)
+}
+
+/// Canonicalizes as much of `path` as exists.
+fn resolve(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let resolved = path.ancestors().find_map(|ancestor| {
+        let mut real = ancestor.canonicalize().ok()?;
+        real.extend(path.strip_prefix(ancestor).ok()?);
+        Some(real)
+    });
+    resolved.unwrap_or(path)
+}

@@ -1,0 +1,113 @@
+use std::{io, path::PathBuf, sync::Arc};
+
+use crate::Error;
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+use linux::Rules;
+
+/// Which connections a sandboxed program may open.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Network {
+    /// Any.
+    #[default]
+    Open,
+    /// No TCP, loopback included, and from Linux 7.2 no UDP.
+    Closed,
+    /// As `Closed`, except for TCP to this port. Landlock cannot tell hosts apart.
+    OnlyPort(u16),
+}
+
+/// What a sandboxed program may do. By default it reads anything and writes only to `/dev/null`
+/// and the like.
+///
+/// It can never inspect a process outside its sandbox, nor, from Linux 6.12, signal one. Root keeps
+/// only its rights over files and users.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct SandboxPolicy {
+    writable: Vec<PathBuf>,
+    readable: Vec<PathBuf>,
+    hidden: Vec<PathBuf>,
+    network: Network,
+}
+
+impl SandboxPolicy {
+    /// The default policy.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Allows writing to a file, or anywhere in a folder. A path that does not exist is skipped.
+    pub fn allow_write(mut self, path: impl Into<PathBuf>) -> Self {
+        self.writable.push(path.into());
+        self
+    }
+
+    /// Allows reading a path that lies inside a hidden folder.
+    pub fn allow_read(mut self, path: impl Into<PathBuf>) -> Self {
+        self.readable.push(path.into());
+        self
+    }
+
+    /// Forbids reading and writing the files under a path, which need not exist yet. Their names
+    /// can still be listed.
+    ///
+    /// Landlock can only grant, so this grants everything *beside* the path. The folders above it
+    /// take no new entries, and what others add to them after [`build`](Self::build) is unreadable.
+    pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
+        self.hidden.push(path.into());
+        self
+    }
+
+    /// Limits the network.
+    pub fn network(mut self, network: Network) -> Self {
+        self.network = network;
+        self
+    }
+
+    /// Checks cheaply that this system can enforce the policy.
+    pub fn check(&self) -> Result<(), Error> {
+        Rules::check(self).map_err(Error::SandboxUnavailable)
+    }
+
+    /// Prepares the policy for use by any number of commands.
+    pub fn build(&self) -> Result<Sandbox, Error> {
+        let rules = Rules::new(self).map_err(Error::SandboxUnavailable)?;
+        Ok(Sandbox { rules: Arc::new(rules) })
+    }
+}
+
+/// A prepared [`SandboxPolicy`], for [`Command::sandbox`](crate::Command::sandbox). Cheap to clone.
+#[derive(Debug, Clone)]
+pub struct Sandbox {
+    rules: Arc<Rules>,
+}
+
+impl Sandbox {
+    /// Confines the calling process. Async-signal-safe.
+    pub(crate) fn enter(&self) -> io::Result<()> {
+        self.rules.enter()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+#[derive(Debug)]
+enum Rules {}
+
+#[cfg(not(target_os = "linux"))]
+impl Rules {
+    fn check(policy: &SandboxPolicy) -> Result<(), String> {
+        Self::new(policy).map(drop)
+    }
+
+    fn new(_policy: &SandboxPolicy) -> Result<Self, String> {
+        Err("it needs Linux".into())
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        match *self {}
+    }
+}

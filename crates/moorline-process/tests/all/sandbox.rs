@@ -1,0 +1,74 @@
+use std::{fs, net::TcpListener, path::Path};
+
+use moorline_process::{Network, RunOptions, SandboxPolicy};
+
+use crate::bash;
+
+async fn succeeds(policy: &SandboxPolicy, folder: &Path, script: &str) -> bool {
+    let command = bash(script).current_dir(folder).sandbox(policy.build().unwrap());
+    command.run(RunOptions::new()).await.unwrap().status.success()
+}
+
+#[tokio::test]
+async fn writes_and_reads_follow_the_policy() {
+    let temp = tempfile::tempdir().unwrap();
+    for folder in ["work", "other", "data", "data/open"] {
+        fs::create_dir(temp.path().join(folder)).unwrap();
+        fs::write(temp.path().join(folder).join("f"), "text").unwrap();
+    }
+    std::os::unix::fs::symlink("data", temp.path().join("link")).unwrap();
+    let policy = SandboxPolicy::new()
+        .allow_write(temp.path().join("work"))
+        .allow_write(temp.path().join("missing"))
+        .allow_read(temp.path().join("data/open"))
+        .hide(temp.path().join("data"));
+    for (script, allowed) in [
+        ("mkdir work/d && echo >work/d/a && ln work/d/a work/b && rm -r work/d", true),
+        ("cat other/f data/open/f >/dev/null && ls .", true),
+        ("echo >other/new", false),
+        ("truncate -s0 other/f", false),
+        ("rm other/f", false),
+        ("cat data/f", false),
+        ("cat link/f", false),
+        ("ln data/f work/stolen", false),
+    ] {
+        assert_eq!(succeeds(&policy, temp.path(), script).await, allowed, "{script}");
+    }
+}
+
+#[tokio::test]
+async fn a_hidden_folder_stays_hidden_inside_a_writable_one() {
+    let temp = tempfile::tempdir().unwrap();
+    fs::create_dir(temp.path().join("data")).unwrap();
+    fs::create_dir(temp.path().join("src")).unwrap();
+    fs::write(temp.path().join("data/f"), "secret").unwrap();
+    let policy = SandboxPolicy::new().allow_write(temp.path()).hide(temp.path().join("data"));
+    assert!(succeeds(&policy, temp.path(), "echo >src/a && cat src/a").await);
+    assert!(!succeeds(&policy, temp.path(), "cat data/f || echo >data/f || mv data src").await);
+}
+
+#[tokio::test]
+async fn ancestors_cannot_be_inspected_or_signalled() {
+    let (policy, root) = (SandboxPolicy::new(), Path::new("/"));
+    assert!(succeeds(&policy, root, "cat /proc/self/environ").await);
+    let owner = std::process::id();
+    let script = format!("cat /proc/{owner}/environ || cat /proc/$PPID/environ");
+    assert!(!succeeds(&policy, root, &script).await);
+    assert!(!succeeds(&policy, root, "kill -0 $PPID").await);
+}
+
+#[tokio::test]
+async fn the_network_follows_the_policy() {
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [port, other] = listeners.each_ref().map(|l| l.local_addr().unwrap().port());
+    for (network, allowed) in [
+        (Network::Open, true),
+        (Network::Closed, false),
+        (Network::OnlyPort(port), true),
+        (Network::OnlyPort(other), false),
+    ] {
+        let policy = SandboxPolicy::new().network(network);
+        let script = format!("exec 3<>/dev/tcp/127.0.0.1/{port}");
+        assert_eq!(succeeds(&policy, Path::new("/"), &script).await, allowed, "{network:?}");
+    }
+}
