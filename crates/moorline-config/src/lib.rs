@@ -1,0 +1,9 @@
+#![doc = include_str!("../README.md")]
+
+mod error;
+mod folders;
+mod read;
+
+pub use error::ConfigError;
+pub use folders::{NoHome, config_dir, data_dir};
+pub use read::{parse_json, parse_toml, read_json, read_text, read_toml};

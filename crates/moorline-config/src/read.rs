@@ -1,0 +1,84 @@
+use std::{fs, io::ErrorKind, path::Path};
+
+use jsonc_parser::ParseOptions;
+use serde::de::DeserializeOwned;
+
+use crate::ConfigError;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// Reads a text file of up to 16 MiB, in UTF-8 or marked UTF-16, without its byte-order mark.
+pub fn read_text(path: impl AsRef<Path>) -> Result<Option<String>, ConfigError> {
+    let path = path.as_ref();
+    // Looked at before it is opened: opening a pipe would block.
+    match fs::metadata(path) {
+        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) => Err(ConfigError::new(path, error)),
+        Ok(file) if !file.is_file() => Err(ConfigError::new(path, "it is not a regular file")),
+        Ok(file) if file.len() > MAX_BYTES => Err(ConfigError::new(path, "it is over 16 MiB")),
+        Ok(_) => decode(path, &fs::read(path).map_err(|e| ConfigError::new(path, e))?).map(Some),
+    }
+}
+
+fn decode(path: &Path, bytes: &[u8]) -> Result<String, ConfigError> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let text: Result<_, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| ConfigError::new(path, "invalid UTF-16"))
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).map(Into::into).map_err(|e| {
+            ConfigError::new(path, "invalid UTF-8; save the file as UTF-8")
+                .at(&String::from_utf8_lossy(rest), e.valid_up_to())
+        }),
+    }
+}
+
+/// Reads a JSON file as [`parse_json`] does. A missing or blank file is `None`.
+pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>, ConfigError> {
+    read_text(&path)?.map_or(Ok(None), |text| parse_json(path, &text))
+}
+
+/// Reads a TOML file. A missing file is `None`.
+pub fn read_toml<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>, ConfigError> {
+    read_text(&path)?.map(|text| parse_toml(path, &text)).transpose()
+}
+
+/// Parses JSON that may have comments, trailing commas, single quotes and bare keys.
+/// `path` is only for the error.
+pub fn parse_json<T: DeserializeOwned>(
+    path: impl AsRef<Path>,
+    text: &str,
+) -> Result<T, ConfigError> {
+    let text = text.trim_start_matches('\u{feff}');
+    // A missing comma may as well be a misplaced quote, so it is not guessed at.
+    let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
+    jsonc_parser::parse_to_serde_value(text, &options).map_err(|error| {
+        let (message, start) = (error.kind().to_string(), error.range().start);
+        let key = unknown_key(&message).and_then(|key| text.get(start..)?.find(&key));
+        ConfigError::new(path.as_ref(), message).at(text, start + key.unwrap_or(0))
+    })
+}
+
+/// The parser places an unknown key at the start of its object, which may be a page away.
+fn unknown_key(message: &str) -> Option<String> {
+    let (key, _) = message.strip_prefix("unknown field `")?.split_once('`')?;
+    Some(format!("\"{key}\""))
+}
+
+/// Parses TOML. `path` is only for the error.
+pub fn parse_toml<T: DeserializeOwned>(
+    path: impl AsRef<Path>,
+    text: &str,
+) -> Result<T, ConfigError> {
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|error| {
+        let whole = ConfigError::new(path.as_ref(), error.message().trim_end());
+        match error.span() {
+            Some(span) => whole.at(text, span.start),
+            None => whole,
+        }
+    })
+}
