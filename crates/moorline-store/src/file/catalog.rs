@@ -1,0 +1,179 @@
+//! Creating, finding and deleting the tasks of one workspace.
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+use super::{
+    AGENTS, META, TERMINAL, attachment,
+    disk::{self, Context},
+    hashed_name, inbox,
+    index::Index,
+    log::{Kind, Log},
+};
+use crate::{Created, ListQuery, Listing, NewTask, StoreError, TaskId, WorkspaceKey, id};
+
+const CONTEXTS: &str = "contexts";
+/// Task folders are built and taken apart here, so that they appear and vanish whole.
+const STAGING: &str = "staging";
+/// Anything this old in the staging folder was left by a crash.
+const STAGING_LIFETIME: Duration = Duration::from_secs(3600);
+const LIST_BATCH: u64 = 256;
+
+pub(super) struct Catalog {
+    pub(super) workspace: WorkspaceKey,
+    pub(super) folder: PathBuf,
+}
+
+impl Catalog {
+    pub(super) fn task_folder(&self, id: TaskId) -> PathBuf {
+        self.folder.join(AGENTS).join(id.folder_name())
+    }
+
+    fn exists(&self, id: TaskId) -> bool {
+        self.task_folder(id).join(META).exists()
+    }
+
+    fn staging_path(&self) -> Result<PathBuf, StoreError> {
+        let staging = self.folder.join(STAGING);
+        disk::ensure_folder(&staging)?;
+        Ok(staging.join(format!("{:032x}", id::random()?)))
+    }
+
+    pub(super) fn create(&self, task: &NewTask) -> Result<Created, StoreError> {
+        let (agents, contexts) = (self.folder.join(AGENTS), self.folder.join(CONTEXTS));
+        disk::ensure_folder(&agents)?;
+        if task.context.is_some() {
+            disk::ensure_folder(&contexts)?;
+        }
+        let draft = self.staging_path()?;
+        let created = draft_task(task, &draft).and_then(|()| self.publish(task, &draft));
+        if !matches!(created, Ok(Created::New)) {
+            let _ = fs::remove_dir_all(&draft);
+        }
+        let created = created?;
+        // Also for an existing task: its creator may have died just before this point.
+        if task.context.is_some() {
+            disk::sync_folder(&contexts)?;
+        }
+        disk::sync_folder(&agents).map(|()| created)
+    }
+
+    fn publish(&self, task: &NewTask, draft: &Path) -> Result<Created, StoreError> {
+        let mut index = Index::open(self.workspace, &self.folder)?;
+        if self.exists(task.id) {
+            return Ok(Created::Existing);
+        }
+        if let Some((context, previous)) = &task.context {
+            if self.context_head(context)? != *previous {
+                return Err(StoreError::ContextMoved);
+            }
+            // The link names the old head too, which stays the head if we die before the task is in place.
+            let heads: Vec<_> =
+                [Some(task.id), *previous].into_iter().flatten().map(TaskId::folder_name).collect();
+            let link = draft.with_extension("link");
+            symlink(heads.join(","), &link).at("create", &link)?;
+            disk::rename(&link, &self.context_link(context))?;
+        }
+        disk::rename(draft, &self.task_folder(task.id))?;
+        // The task exists now, and an index that missed it is rebuilt by its next user.
+        let _ = index.extend(&[task.id]);
+        Ok(Created::New)
+    }
+
+    fn context_link(&self, context: &str) -> PathBuf {
+        self.folder.join(CONTEXTS).join(hashed_name(context))
+    }
+
+    pub(super) fn context_head(&self, context: &str) -> Result<Option<TaskId>, StoreError> {
+        let link = self.context_link(context);
+        let heads = fs::read_link(&link).if_present("read", &link)?.unwrap_or_default();
+        let heads = heads.to_string_lossy();
+        Ok(heads
+            .split(',')
+            .filter_map(|name| TaskId::from_folder_name(self.workspace, name))
+            .find(|&id| self.exists(id)))
+    }
+
+    pub(super) fn list(&self, query: &ListQuery) -> Result<Listing, StoreError> {
+        let mut listing = Listing::new(Vec::new(), None);
+        if !self.folder.join(AGENTS).is_dir() {
+            return Ok(listing);
+        }
+        let mut end = query.cursor.unwrap_or(u64::MAX);
+        while end > 0 {
+            // The lock is let go between batches, so that a long scan holds up no creation.
+            let index = Index::open(self.workspace, &self.folder)?;
+            end = end.min(index.len());
+            let batch = index.tasks(end.saturating_sub(LIST_BATCH), end)?;
+            drop(index);
+            for id in batch.into_iter().rev() {
+                let settled = |id| self.task_folder(id).join(TERMINAL).exists();
+                if let Some(id) =
+                    id.filter(|&id| !(query.unsettled_only && settled(id)) && self.exists(id))
+                {
+                    if listing.tasks.len() == query.limit {
+                        listing.next = Some(end);
+                        return Ok(listing);
+                    }
+                    listing.tasks.push(id);
+                }
+                end -= 1;
+            }
+        }
+        Ok(listing)
+    }
+
+    pub(super) fn children_of(&self, parent: TaskId) -> Result<Vec<TaskId>, StoreError> {
+        #[derive(Deserialize)]
+        struct Lineage {
+            parent: TaskId,
+        }
+        let mut children = Vec::new();
+        for name in disk::names(&self.folder.join(AGENTS))? {
+            let Some(id) = TaskId::from_folder_name(self.workspace, &name) else { continue };
+            let meta = disk::read(&self.task_folder(id).join(META))?.unwrap_or_default();
+            let meta = meta.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&meta);
+            if serde_json::from_slice(meta).is_ok_and(|lineage: Lineage| lineage.parent == parent) {
+                children.push(id);
+            }
+        }
+        Ok(children)
+    }
+
+    pub(super) fn delete(&self, id: TaskId) -> Result<(), StoreError> {
+        let grave = self.staging_path()?;
+        disk::rename(&self.task_folder(id), &grave)?;
+        fs::remove_dir_all(&grave).at("remove", &grave)?;
+        self.sweep_staging()
+    }
+
+    fn sweep_staging(&self) -> Result<(), StoreError> {
+        let staging = self.folder.join(STAGING);
+        for path in disk::names(&staging)?.into_iter().map(|name| staging.join(name)) {
+            let age = fs::symlink_metadata(&path)
+                .and_then(|entry| entry.modified())
+                .ok()
+                .and_then(|at| at.elapsed().ok());
+            if age.is_some_and(|age| age > STAGING_LIFETIME) {
+                fs::remove_dir_all(&path).if_present("remove", &path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The logs are made now, so that one sync of the folder covers them.
+fn draft_task(task: &NewTask, draft: &Path) -> Result<(), StoreError> {
+    disk::make_folder(draft).at("create", draft)?;
+    disk::open_appending(&Log::new(task.id, draft, Kind::Journal).path)?;
+    disk::open_appending(&draft.join(attachment::LOCK))?;
+    inbox::ensure(task.id, draft)?;
+    disk::write_new(&draft.join(META), &task.meta)?;
+    disk::sync_folder(draft)
+}

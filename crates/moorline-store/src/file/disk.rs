@@ -1,0 +1,140 @@
+//! File operations that name their path when they fail. Every durable write of the file store goes through here.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::Path,
+};
+
+use fs2::FileExt;
+
+use crate::{StoreError, id};
+
+pub(super) trait Context<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T, StoreError>;
+
+    /// As `at`, with a missing file as `None`.
+    fn if_present(self, action: &'static str, path: &Path) -> Result<Option<T>, StoreError>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn at(self, action: &'static str, path: &Path) -> Result<T, StoreError> {
+        self.map_err(|cause| StoreError::Io { action, path: path.to_owned(), cause })
+    }
+
+    fn if_present(self, action: &'static str, path: &Path) -> Result<Option<T>, StoreError> {
+        match self {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            other => other.map(Some).at(action, path),
+        }
+    }
+}
+
+/// Runs work that waits for the disk away from the async threads.
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, StoreError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| StoreError::Unavailable(error.to_string()))?
+}
+
+/// Where the crash sweep kills the process or fills the disk.
+fn fail_point() -> io::Result<()> {
+    #[cfg(feature = "failpoints")]
+    {
+        fail::fail_point!("crash");
+        fail::fail_point!("disk_full", |_| Err(ErrorKind::StorageFull.into()));
+    }
+    Ok(())
+}
+
+pub(super) fn write(mut file: &File, path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    fail_point().and_then(|()| file.write_all(bytes)).at("write", path)
+}
+
+pub(super) fn sync(file: &File, path: &Path) -> Result<(), StoreError> {
+    fail_point().and_then(|()| file.sync_data()).at("sync", path)?;
+    // Tells the crash sweep how much of this log a power loss would spare.
+    #[cfg(feature = "failpoints")]
+    if path.extension().is_some_and(|extension| extension == "jsonl") {
+        let length = file.metadata().at("measure", path)?.len();
+        fs::write(path.with_extension("synced"), length.to_string())
+            .at("note the sync of", path)?;
+    }
+    Ok(())
+}
+
+pub(super) fn sync_folder(path: &Path) -> Result<(), StoreError> {
+    fail_point().and_then(|()| File::open(path)?.sync_all()).at("sync", path)
+}
+
+pub(super) fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
+    fail_point().and_then(|()| fs::rename(from, to)).at("write", to)
+}
+
+pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
+    fs::read(path).if_present("read", path)
+}
+
+pub(super) fn open_appending(path: &Path) -> Result<File, StoreError> {
+    OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).at("open", path)
+}
+
+/// The names in a folder; none if it is missing.
+pub(super) fn names(folder: &Path) -> Result<Vec<String>, StoreError> {
+    let entries = fs::read_dir(folder).if_present("list", folder)?.into_iter().flatten();
+    entries
+        .map(|entry| Ok(entry.at("list", folder)?.file_name().to_string_lossy().into_owned()))
+        .collect()
+}
+
+pub(super) fn make_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)
+}
+
+/// Makes a private folder and its missing parents, durably.
+pub(super) fn ensure_folder(path: &Path) -> Result<(), StoreError> {
+    let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
+    let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
+    ensure_folder(parent)?;
+    match make_folder(path) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error).at("create", path),
+        _ => sync_folder(parent),
+    }
+}
+
+pub(super) fn write_new(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    let file = open_appending(path)?;
+    write(&file, path, bytes)?;
+    sync(&file, path)
+}
+
+/// Atomically and durably sets a file's content.
+pub(super) fn replace(folder: &Path, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
+    let draft = folder.join(format!(".{:032x}.tmp", id::random()?));
+    let written = write_new(&draft, bytes).and_then(|()| rename(&draft, &folder.join(name)));
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written.and_then(|()| sync_folder(folder))
+}
+
+/// Holds a lock on a file. It unlocks by hand, because a child between fork and exec shares the descriptor and would
+/// otherwise keep the lock for that moment.
+pub(super) struct Locked(pub(super) File);
+
+impl Locked {
+    pub(super) fn wait_for(path: &Path) -> Result<Self, StoreError> {
+        let file = open_appending(path)?;
+        FileExt::lock_exclusive(&file).at("lock", path)?;
+        Ok(Self(file))
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        let _ = FileExt::unlock(&self.0);
+    }
+}

@@ -1,0 +1,46 @@
+//! Posting and closing take the inbox file's own lock, so a post lands before the close or is refused.
+
+use std::path::Path;
+
+use super::{
+    TERMINAL,
+    disk::{self, Locked},
+    log::{Kind, Log},
+};
+use crate::{Position, Record, StoreError, TaskId};
+
+const CLOSED: &str = "inbox.closed";
+
+pub(super) fn ensure(task: TaskId, folder: &Path) -> Result<(), StoreError> {
+    disk::open_appending(&Log::new(task, folder, Kind::Inbox).path).map(drop)
+}
+
+pub(super) fn post(task: TaskId, folder: &Path, body: &[u8]) -> Result<(), StoreError> {
+    let is_closed = || folder.join(CLOSED).exists() || folder.join(TERMINAL).exists();
+    let log = Log::new(task, folder, Kind::Inbox);
+    let existed = log.path.exists();
+    let inbox = Locked::wait_for(&log.path)?;
+    if is_closed() {
+        return Err(StoreError::Closed(task));
+    }
+    let end = log.mend_end(&inbox.0)?;
+    let line = format!("{}\n", Record::seal(end + 1, body)?.json());
+    disk::write(&inbox.0, &log.path, line.as_bytes())?;
+    disk::sync(&inbox.0, &log.path)?;
+    if existed { Ok(()) } else { disk::sync_folder(folder) }
+}
+
+pub(super) fn close(
+    task: TaskId,
+    folder: &Path,
+    if_read_to: Option<Position>,
+) -> Result<bool, StoreError> {
+    let log = Log::new(task, folder, Kind::Inbox);
+    let inbox = Locked::wait_for(&log.path)?;
+    if let Some(read_to) = if_read_to
+        && !log.read_page(&inbox.0, read_to)?.records.is_empty()
+    {
+        return Ok(false);
+    }
+    disk::open_appending(&folder.join(CLOSED)).map(|_| true)
+}

@@ -1,0 +1,157 @@
+//! Wakes subscribers: directly for this process's writes, by file events for other processes', and by polling when
+//! file events are not to be had or never come, as on some network file systems.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+
+use super::log::{Kind, Log};
+use crate::{Changes, Interest, TaskId};
+
+/// Closing an inotify instance takes the kernel over 10 ms, longer than a whole short task. So a subscriber turns to
+/// file events only once it has lasted this long.
+const WATCH_AFTER: Duration = Duration::from_millis(20);
+const POLL_WITH_EVENTS: Duration = Duration::from_millis(500);
+const POLL_WITHOUT_EVENTS: Duration = Duration::from_millis(25);
+
+type Topic = (TaskId, Interest);
+
+pub(super) struct Notifier {
+    file_events: bool,
+    topics: Mutex<HashMap<Topic, watch::Sender<()>>>,
+    /// Apart from `topics`, which the watcher's thread locks while `watch` and `unwatch` wait for that thread.
+    watches: Mutex<Watches>,
+}
+
+#[derive(Default)]
+struct Watches {
+    watcher: Option<RecommendedWatcher>,
+    users: HashMap<PathBuf, usize>,
+}
+
+impl Notifier {
+    pub(super) fn new(file_events: bool) -> Arc<Self> {
+        Arc::new(Self { file_events, topics: Mutex::default(), watches: Mutex::default() })
+    }
+
+    pub(super) fn notify(&self, task: TaskId, interest: Interest) {
+        if let Some(subscribers) = self.topics.lock().get(&(task, interest)) {
+            subscribers.send_replace(());
+        }
+    }
+
+    pub(super) fn subscribe(
+        self: &Arc<Self>,
+        task: TaskId,
+        folder: PathBuf,
+        interest: Interest,
+    ) -> Box<dyn Changes> {
+        let topic = (task, interest);
+        let wakes = self.topics.lock().entry(topic).or_default().subscribe();
+        let path = match interest {
+            Interest::Inbox => Log::new(task, &folder, Kind::Inbox).path,
+            Interest::Progress => folder,
+        };
+        let next_poll = Instant::now() + WATCH_AFTER;
+        Box::new(Subscription {
+            notifier: Arc::clone(self),
+            topic,
+            path,
+            wakes,
+            watching: false,
+            next_poll,
+        })
+    }
+
+    fn watch(self: &Arc<Self>, path: &Path) -> notify::Result<()> {
+        let Watches { watcher, users } = &mut *self.watches.lock();
+        if !users.contains_key(path) {
+            let watcher = match watcher {
+                Some(watcher) => watcher,
+                None => watcher.insert(new_watcher(Arc::downgrade(self))?),
+            };
+            watcher.watch(path, RecursiveMode::NonRecursive)?;
+        }
+        *users.entry(path.to_owned()).or_default() += 1;
+        Ok(())
+    }
+
+    fn unwatch(&self, path: &Path) {
+        let Watches { watcher, users } = &mut *self.watches.lock();
+        if let Some(count) = users.get_mut(path).filter(|count| **count > 1) {
+            *count -= 1;
+        } else if let (Some(_), Some(watcher)) = (users.remove(path), watcher) {
+            // It fails only when the path is gone, and its watch with it.
+            let _ = watcher.unwatch(path);
+        }
+    }
+}
+
+fn new_watcher(notifier: Weak<Notifier>) -> notify::Result<RecommendedWatcher> {
+    let on_event = move |event: notify::Result<notify::Event>| {
+        let (Some(notifier), Ok(event)) = (notifier.upgrade(), event) else { return };
+        for (task, interest) in event.paths.iter().filter_map(|path| topic_of(path)) {
+            notifier.notify(task, interest);
+        }
+    };
+    // A holder that dies closes its journal; opening and reading must wake nobody.
+    let kinds = EventKindMask::CORE | EventKindMask::ACCESS_CLOSE;
+    RecommendedWatcher::new(on_event, notify::Config::default().with_event_kinds(kinds))
+}
+
+/// From `…/KEY/agents/ID/FILE`.
+fn topic_of(path: &Path) -> Option<Topic> {
+    let mut names = path.iter().rev().map(|name| name.to_str());
+    let (file, id, key) = (names.next()??, names.next()??, names.nth(1)??);
+    let interest = if file.starts_with("inbox") { Interest::Inbox } else { Interest::Progress };
+    Some((TaskId::from_folder_name(key.parse().ok()?, id)?, interest))
+}
+
+struct Subscription {
+    notifier: Arc<Notifier>,
+    topic: Topic,
+    path: PathBuf,
+    wakes: watch::Receiver<()>,
+    watching: bool,
+    /// Kept between calls, so that a wait that is dropped and made again still polls on time.
+    next_poll: Instant,
+}
+
+#[async_trait]
+impl Changes for Subscription {
+    async fn changed(&mut self) {
+        if timeout_at(self.next_poll, self.wakes.changed()).await.is_ok() {
+            return;
+        }
+        if !self.watching && self.notifier.file_events {
+            self.watching = self.notifier.watch(&self.path).is_ok();
+        }
+        self.next_poll =
+            Instant::now() + if self.watching { POLL_WITH_EVENTS } else { POLL_WITHOUT_EVENTS };
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if self.watching {
+            self.notifier.unwatch(&self.path);
+        }
+        let mut topics = self.notifier.topics.lock();
+        // Swapped out so that it is counted off under the lock.
+        self.wakes = watch::channel(()).1;
+        if topics.get(&self.topic).is_some_and(watch::Sender::is_closed) {
+            topics.remove(&self.topic);
+        }
+    }
+}
