@@ -1,0 +1,55 @@
+//! Installs pinned copies of other people's programs under `target/peers/`, once.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// Installs npm packages, each as `NAME@VERSION`, and returns the folder that holds their programs.
+pub fn npm(name: &str, packages: &[&str]) -> PathBuf {
+    let folder = install(name, packages, |folder| {
+        run(Command::new("npm")
+            .args(["install", "--no-audit", "--no-fund", "--prefix"])
+            .arg(folder)
+            .args(packages));
+    });
+    folder.join("node_modules/.bin")
+}
+
+/// Installs Python packages, each as `NAME==VERSION`, in a virtual environment and returns its interpreter.
+pub fn pip(name: &str, packages: &[&str]) -> PathBuf {
+    let folder = install(name, packages, |folder| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(folder));
+        run(Command::new(folder.join("bin/python"))
+            .args(["-m", "pip", "install", "--quiet"])
+            .args(packages));
+    });
+    folder.join("bin/python")
+}
+
+/// Fills `target/peers/NAME` unless it already holds these `pins`. Tests that race here take turns.
+pub fn install(name: &str, pins: &[&str], fill: impl FnOnce(&Path)) -> PathBuf {
+    let peers = crate::profile_dir().with_file_name("peers");
+    let (folder, stamp) = (peers.join(name), peers.join(format!("{name}.pins")));
+    fs::create_dir_all(&peers).unwrap();
+    let turn = File::create(peers.join(format!("{name}.lock"))).unwrap();
+    turn.lock().unwrap();
+    if fs::read_to_string(&stamp).ok() != Some(pins.join("\n")) {
+        let _ = fs::remove_file(&stamp);
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir(&folder).unwrap();
+        fill(&folder);
+        fs::write(&stamp, pins.join("\n")).unwrap();
+    }
+    folder
+}
+
+/// Runs a command that must succeed, and returns its standard output.
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let (stdout, stderr) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}\n{stdout}{stderr}", output.status);
+    stdout.into_owned()
+}

@@ -1,0 +1,48 @@
+//! `cargo xtask`: the one entry point for building, testing and measuring.
+#![allow(clippy::print_stdout, clippy::print_stderr)]
+
+mod cargo;
+mod floors;
+mod suites;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cargo::cargo;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run all tests, the end-to-end suites too.
+    Test,
+    /// Build the binaries, then run the end-to-end suites against them.
+    E2e {
+        /// Run one suite: the name of a module under tests/suites.
+        #[arg(long)]
+        suite: Option<String>,
+    },
+    /// Check that each crate depends only on crates of lower floors.
+    Floors,
+    /// Everything that gates a change.
+    Ci,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test => suites::all_tests(),
+        Task::E2e { suite } => suites::end_to_end(suite.as_deref()),
+        Task::Floors => floors::check(),
+        Task::Ci => ci(),
+    }
+}
+
+fn ci() -> Result<()> {
+    cargo("fmt --all --check").run()?;
+    cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    cargo("doc --workspace --lib --no-deps --all-features")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
+    floors::check()?;
+    cargo("deny check bans licenses sources").run()?;
+    suites::all_tests()
+}
