@@ -1,0 +1,329 @@
+//! What the fake model says, in terms that belong to no wire.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+
+use crate::{ApiError, Fault};
+
+/// One answer to one model request. It renders on whichever wire the request came in on.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct Reply {
+    text: Option<String>,
+    chunks: Vec<String>,
+    pub(crate) reasoning: Option<String>,
+    pub(crate) tool_calls: Vec<ToolCall>,
+    pub(crate) usage: Option<Usage>,
+    pub(crate) out_of_tokens: bool,
+    pub(crate) error: Option<ApiError>,
+
+    pub(crate) events: Option<Vec<Value>>,
+    pub(crate) status: Option<u16>,
+    pub(crate) json: Option<Value>,
+    #[serde(deserialize_with = "text_as_bytes")]
+    pub(crate) body: Option<Vec<u8>>,
+    pub(crate) headers: BTreeMap<String, String>,
+
+    pub(crate) gate: Option<String>,
+    pub(crate) gate_at: Option<usize>,
+    stall: bool,
+    #[serde(rename = "fault", deserialize_with = "one_or_many")]
+    pub(crate) faults: Vec<Fault>,
+    /// For the reader of a script; a recording says here which request this answered.
+    note: Option<String>,
+}
+
+impl Reply {
+    /// An answer in one piece.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::default().with_text(text)
+    }
+
+    /// An answer streamed as one event for each piece.
+    pub fn chunks<T: Into<String>>(chunks: impl IntoIterator<Item = T>) -> Self {
+        Self { chunks: chunks.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// One tool call. See [`ToolCall::new`].
+    pub fn tool_call(name: impl Into<String>, arguments: Value) -> Self {
+        Self::tool_calls([ToolCall::new(name, arguments)])
+    }
+
+    /// Parallel tool calls.
+    pub fn tool_calls(calls: impl IntoIterator<Item = ToolCall>) -> Self {
+        Self { tool_calls: calls.into_iter().collect(), ..Self::default() }
+    }
+
+    /// An error in the envelope of the request's wire.
+    pub fn error(error: ApiError) -> Self {
+        Self::default().with_error(error)
+    }
+
+    /// No answer at all, until the client goes away.
+    pub fn stall() -> Self {
+        Self::default().with_fault(Fault::Stall)
+    }
+
+    /// Exactly these server-sent events. An object's `type` also becomes its `event:` line, and a
+    /// string such as `"[DONE]"` is sent without quotes.
+    pub fn events(events: impl IntoIterator<Item = Value>) -> Self {
+        Self { events: Some(events.into_iter().collect()), ..Self::default() }
+    }
+
+    /// Exactly this status and JSON body.
+    pub fn json(status: u16, body: Value) -> Self {
+        Self { status: Some(status), json: Some(body), ..Self::default() }
+    }
+
+    /// Exactly this status and these bytes, with no header but those of [`Reply::with_header`].
+    pub fn raw(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        Self { status: Some(status), body: Some(body.into()), ..Self::default() }
+    }
+
+    /// Sets the answer's text, which comes before any tool call.
+    pub fn with_text(mut self, text: impl Into<String>) -> Self {
+        self.text = Some(text.into());
+        self.chunks.clear();
+        self
+    }
+
+    /// Adds reasoning, signed or encrypted as the wire has it.
+    pub fn with_reasoning(mut self, reasoning: impl Into<String>) -> Self {
+        self.reasoning = Some(reasoning.into());
+        self
+    }
+
+    /// Adds a tool call.
+    pub fn with_tool_call(mut self, call: ToolCall) -> Self {
+        self.tool_calls.push(call);
+        self
+    }
+
+    /// Reports this usage, instead of an estimate of four bytes a token.
+    pub fn with_usage(mut self, usage: Usage) -> Self {
+        self.usage = Some(usage);
+        self
+    }
+
+    /// Says that the reply was stopped by the limit on output tokens.
+    pub fn out_of_tokens(mut self) -> Self {
+        self.out_of_tokens = true;
+        self
+    }
+
+    /// Fails with this error: instead of the content, or after it with [`Fault::ErrorAfter200`].
+    pub fn with_error(mut self, error: ApiError) -> Self {
+        self.error = Some(error);
+        self
+    }
+
+    /// Adds a response header.
+    pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.insert(name.into(), value.into());
+        self
+    }
+
+    /// Adds a fault. Faults combine.
+    pub fn with_fault(mut self, fault: Fault) -> Self {
+        self.faults.push(fault);
+        self
+    }
+
+    /// Holds the whole reply, head included, until the named [gate](crate::Gate) is open.
+    pub fn gated(mut self, gate: impl Into<String>) -> Self {
+        (self.gate, self.gate_at) = (Some(gate.into()), None);
+        self
+    }
+
+    /// Sends the head and `events` events, then holds the rest until the named gate is open.
+    pub fn gated_at(mut self, gate: impl Into<String>, events: usize) -> Self {
+        (self.gate, self.gate_at) = (Some(gate.into()), Some(events));
+        self
+    }
+
+    pub(crate) fn pieces(&self) -> &[String] {
+        if self.chunks.is_empty() { self.text.as_slice() } else { &self.chunks }
+    }
+
+    pub(crate) fn has(&self, fault: Fault) -> bool {
+        self.faults.contains(&fault) || (self.stall && fault == Fault::Stall)
+    }
+
+    /// Finds keys that contradict each other, so that none is silently ignored.
+    fn check(&self) -> Result<(), &'static str> {
+        let neutral = !self.pieces().is_empty()
+            || self.reasoning.is_some()
+            || !self.tool_calls.is_empty()
+            || self.error.is_some();
+        let raw = [self.events.is_some(), self.json.is_some(), self.body.is_some()];
+        let statuses = [self.status, self.error.as_ref().and_then(ApiError::given_status)];
+        let delay = self.error.as_ref().and_then(|error| error.retry_after);
+        if self.text.is_some() && !self.chunks.is_empty() {
+            Err("a reply has `text` or `chunks`, not both")
+        } else if raw.iter().filter(|given| **given).count() + usize::from(neutral) > 1 {
+            Err("`events`, `json` and `body` each stand for the whole reply")
+        } else if neutral && self.status.is_some() {
+            Err("`status` goes with `json`, `body` or `events`, or inside `error`")
+        } else if statuses.iter().flatten().any(|status| !(200..=599).contains(status)) {
+            Err("`status` must be from 200 to 599")
+        } else if delay.is_some_and(|seconds| !(0.0..=1e9).contains(&seconds)) {
+            Err("`retry_after` must be from 0 to 1000000000 seconds")
+        } else if self.gate_at.is_some() && self.gate.is_none() {
+            Err("`gate_at` needs `gate`")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A reply from a script file, checked while the parser can still name its line.
+pub(crate) struct Checked(pub(crate) Reply);
+
+impl<'de> Deserialize<'de> for Checked {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Object;
+        impl<'de> de::Visitor<'de> for Object {
+            type Value = Checked;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(r#"a reply such as {"text": "done"}"#)
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Checked, A::Error> {
+                let reply = Reply::deserialize(MapAccessDeserializer::new(map))?;
+                reply.check().map_err(de::Error::custom)?;
+                Ok(Checked(reply))
+            }
+        }
+        deserializer.deserialize_map(Object)
+    }
+}
+
+fn text_as_bytes<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Vec<u8>>, D::Error> {
+    Ok(Some(String::deserialize(text)?.into_bytes()))
+}
+
+/// Unlike an untagged enum, this keeps the message that lists the known names.
+fn one_or_many<'de, D: Deserializer<'de>>(faults: D) -> Result<Vec<Fault>, D::Error> {
+    struct Faults;
+    impl<'de> de::Visitor<'de> for Faults {
+        type Value = Vec<Fault>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a fault or a list of faults")
+        }
+
+        fn visit_str<E: de::Error>(self, name: &str) -> Result<Vec<Fault>, E> {
+            Ok(vec![Fault::deserialize(name.into_deserializer())?])
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Vec<Fault>, A::Error> {
+            let object = Value::deserialize(MapAccessDeserializer::new(map))?;
+            Ok(vec![Fault::deserialize(object).map_err(de::Error::custom)?])
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Vec<Fault>, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(list))
+        }
+    }
+    faults.deserialize_any(Faults)
+}
+
+/// A call that the fake model makes.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct ToolCall {
+    pub(crate) name: String,
+    #[serde(default = "no_arguments")]
+    arguments: Value,
+    pub(crate) input: Option<String>,
+    pub(crate) id: Option<String>,
+}
+
+fn no_arguments() -> Value {
+    json!({})
+}
+
+impl ToolCall {
+    /// A function call. A JSON string is sent as it stands, which is the way to script arguments
+    /// that are not valid JSON.
+    pub fn new(name: impl Into<String>, arguments: Value) -> Self {
+        Self { name: name.into(), arguments, input: None, id: None }
+    }
+
+    /// A call to a free-form tool, such as Codex's `apply_patch`. Wires without such tools send a
+    /// function call with the arguments `{"input": input}`.
+    pub fn custom(name: impl Into<String>, input: impl Into<String>) -> Self {
+        Self { input: Some(input.into()), ..Self::new(name, no_arguments()) }
+    }
+
+    /// Uses this id instead of a fresh one.
+    pub fn with_id(mut self, id: impl Into<String>) -> Self {
+        self.id = Some(id.into());
+        self
+    }
+
+    pub(crate) fn arguments_text(&self) -> Cow<'_, str> {
+        match (&self.input, &self.arguments) {
+            (Some(input), _) => json!({"input": input}).to_string().into(),
+            (None, Value::String(verbatim)) => verbatim.into(),
+            (None, arguments) => arguments.to_string().into(),
+        }
+    }
+
+    pub(crate) fn arguments_value(&self) -> Value {
+        serde_json::from_str(&self.arguments_text()).unwrap_or_else(|_| self.arguments.clone())
+    }
+}
+
+/// Token counts. The three input counts do not overlap; wires that report a total add them up.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct Usage {
+    #[serde(alias = "input", alias = "prompt_tokens")]
+    pub(crate) input_tokens: u32,
+    #[serde(alias = "output", alias = "completion_tokens")]
+    pub(crate) output_tokens: u32,
+    pub(crate) cache_read_tokens: u32,
+    pub(crate) cache_write_tokens: u32,
+    pub(crate) reasoning_tokens: u32,
+}
+
+impl Usage {
+    /// Input tokens that no cache was involved in, and all output tokens.
+    pub fn new(input_tokens: u32, output_tokens: u32) -> Self {
+        Self { input_tokens, output_tokens, ..Self::default() }
+    }
+
+    /// Adds input tokens read from, and written to, the prompt cache.
+    pub fn with_cache(mut self, read: u32, written: u32) -> Self {
+        (self.cache_read_tokens, self.cache_write_tokens) = (read, written);
+        self
+    }
+
+    /// Says how many of the output tokens were reasoning.
+    pub fn with_reasoning(mut self, tokens: u32) -> Self {
+        self.reasoning_tokens = tokens;
+        self
+    }
+
+    pub(crate) fn all_input(self) -> u64 {
+        [self.input_tokens, self.cache_read_tokens, self.cache_write_tokens]
+            .map(u64::from)
+            .iter()
+            .sum()
+    }
+
+    pub(crate) fn total(self) -> u64 {
+        self.all_input() + u64::from(self.output_tokens)
+    }
+}

@@ -1,0 +1,258 @@
+//! Anthropic Messages.
+
+use std::collections::{BTreeSet, HashSet};
+
+use serde_json::{Value, json};
+
+use super::{Turn, content, halves, is_identifier, list, require, text};
+use crate::response::{Events, Quoted};
+use crate::seal::Seals;
+use crate::{ApiError, Conversation, Fault, Request};
+
+const FIRST_VERSION: &str = "2023-06-01";
+const SECOND_VERSION: &str = "2026-10-21";
+const MAX_CACHE_MARKERS: usize = 4;
+const MAX_BODY_BYTES: usize = 32_000_000;
+
+pub(super) fn read(body: &Value, seen: &mut Conversation) {
+    seen.tools.extend(list(&body["tools"]).iter().map(|tool| text(&tool["name"]).into()));
+    seen.add("system", &content(&body["system"]).0, Vec::new());
+    for message in list(&body["messages"]) {
+        for block in list(&message["content"]) {
+            match text(&block["type"]) {
+                "thinking" => seen.add_reasoning(text(&block["thinking"])),
+                "tool_use" => {
+                    seen.add_call(text(&block["id"]), text(&block["name"]), &block["input"]);
+                }
+                "tool_result" => {
+                    let (id, failed) = (text(&block["tool_use_id"]), block["is_error"] == true);
+                    seen.add_result(id, content(&block["content"]), failed);
+                }
+                _ => {}
+            }
+        }
+        let (texts, images) = content(&message["content"]);
+        seen.add(text(&message["role"]), &texts, images);
+    }
+}
+
+pub(crate) fn check_version(request: &Request) -> Result<(), ApiError> {
+    let known = matches!(request.header("anthropic-version"), Some(FIRST_VERSION | SECOND_VERSION));
+    let why = "anthropic-version: this header must be 2023-06-01 or 2026-10-21";
+    require(known, "anthropic-version", why)
+}
+
+pub(super) fn check(request: &Request, seals: &Seals) -> Result<(), ApiError> {
+    check_version(request)?;
+    if request.body().len() > MAX_BODY_BYTES {
+        return Err(ApiError::status(413).message("The request is larger than 32 MB."));
+    }
+    let body = request.json();
+    let messages = list(&body["messages"]);
+    require(!messages.is_empty(), "messages", "messages: at least one message is required")?;
+    let max_tokens = body["max_tokens"].as_u64();
+    require(max_tokens.is_some(), "max_tokens", "max_tokens: this field is required")?;
+    if let Some(budget) = body["thinking"]["budget_tokens"].as_u64() {
+        let why = "thinking.budget_tokens: must be at least 1024 and less than max_tokens";
+        require(budget >= 1024 && Some(budget) < max_tokens, "thinking", why)?;
+    }
+    let named = |tool: &Value| is_identifier(text(&tool["name"]));
+    let why = "tools: a name must match ^[A-Za-z0-9_-]+$";
+    require(list(&body["tools"]).iter().all(named), "tools", why)?;
+
+    let system = list(&body["system"]);
+    require(!system.iter().any(is_blank_text), "system", "system: text blocks must be non-empty")?;
+    let blocks = messages.iter().flat_map(|message| list(&message["content"]));
+    let markable = blocks.chain(system).chain(list(&body["tools"]));
+    let markers = markable.filter(|block| block["cache_control"].is_object()).count();
+    let why = "A maximum of 4 blocks with cache_control may be provided";
+    require(markers <= MAX_CACHE_MARKERS, "cache_control", why)?;
+
+    let second_version = request.header("anthropic-version") == Some(SECOND_VERSION);
+    let sampling = ["temperature", "top_p", "top_k"].into_iter().find(|p| body.get(p).is_some());
+    if let Some(param) = sampling.filter(|_| second_version) {
+        return Err(ApiError::invalid(param, format!("{param}: not accepted in this API version")));
+    }
+    let mut checker = Checker { seals, second_version, ids: HashSet::new(), due: BTreeSet::new() };
+    // Claude Code puts system entries among the messages. Turns of one role count as one.
+    let spoken: Vec<_> = messages.iter().filter(|message| message["role"] != "system").collect();
+    let turns = spoken.chunk_by(|a, b| a["role"] == b["role"]);
+    turns
+        .enumerate()
+        .try_for_each(|(index, turn)| {
+            checker.turn(turn).map_err(|why| format!("messages.{index}: {why}"))
+        })
+        .and_then(|()| checker.all_answered())
+        .map_err(|why| ApiError::invalid("messages", why))
+}
+
+fn is_blank_text(block: &Value) -> bool {
+    block["type"] == "text" && text(&block["text"]).trim().is_empty()
+}
+
+struct Checker<'a> {
+    seals: &'a Seals,
+    second_version: bool,
+    ids: HashSet<&'a str>,
+    /// The calls that the next user turn must answer.
+    due: BTreeSet<&'a str>,
+}
+
+impl<'a> Checker<'a> {
+    fn turn(&mut self, messages: &[&'a Value]) -> Result<(), String> {
+        let role = text(&messages[0]["role"]);
+        if role != "user" && role != "assistant" {
+            return Err(format!("unexpected role {role:?}"));
+        }
+        for message in messages {
+            let content = &message["content"];
+            if list(content).is_empty() && text(content).trim().is_empty() {
+                return Err("content must be non-empty".into());
+            }
+            if content.is_string() && role == "user" {
+                self.all_answered()?;
+            }
+            list(content).iter().try_for_each(|block| self.block(role, block))?;
+        }
+        if role == "user" { self.all_answered() } else { Ok(()) }
+    }
+
+    fn block(&mut self, role: &str, block: &'a Value) -> Result<(), String> {
+        let kind = text(&block["type"]);
+        if role == "user" && kind != "tool_result" {
+            self.all_answered()?;
+        }
+        let (id, answers) = (text(&block["id"]), text(&block["tool_use_id"]));
+        let signed = || self.seals.signed(text(&block["thinking"]), text(&block["signature"]));
+        let problem = match kind {
+            "text" if is_blank_text(block) => "text content blocks must be non-empty",
+            "text" if self.second_version && role == "user" => match list(&block["citations"]) {
+                [] => return Ok(()),
+                _ => "citations are not accepted on user text",
+            },
+            "document" if self.second_version && role == "assistant" => {
+                "a document is not accepted in an assistant message"
+            }
+            "thinking" if !signed() => "Invalid `signature` in `thinking` block",
+            "redacted_thinking" if !self.seals.issued(text(&block["data"])) => {
+                "Invalid `data` in `redacted_thinking` block"
+            }
+            "tool_use" if !is_identifier(id) => "tool_use.id must match ^[A-Za-z0-9_-]+$",
+            "tool_use" if !block["input"].is_object() => "tool_use.input must be an object",
+            "tool_use" if !self.ids.insert(id) => "`tool_use` ids must be unique",
+            "tool_use" => {
+                self.due.insert(id);
+                return Ok(());
+            }
+            "tool_result" if !self.due.remove(answers) => {
+                return Err(format!("`tool_result` {answers} has no `tool_use` just before it"));
+            }
+            "tool_result" if list(&block["content"]).iter().any(is_blank_text) => {
+                "text content blocks must be non-empty"
+            }
+            _ => return Ok(()),
+        };
+        Err(problem.into())
+    }
+
+    fn all_answered(&self) -> Result<(), String> {
+        let why = |id| format!("`tool_use` {id} has no `tool_result` immediately after it");
+        self.due.first().map_or(Ok(()), |id| Err(why(id)))
+    }
+}
+
+fn tool_use(turn: &Turn, index: usize, input: Value) -> Value {
+    let name = &turn.reply.tool_calls[index].name;
+    json!({"type": "tool_use", "id": turn.call_id("toolu", index), "name": name, "input": input})
+}
+
+fn stop_reason(turn: &Turn) -> &'static str {
+    match turn.reply {
+        reply if reply.out_of_tokens => "max_tokens",
+        reply if reply.tool_calls.is_empty() => "end_turn",
+        _ => "tool_use",
+    }
+}
+
+fn opening(turn: &Turn) -> Value {
+    let usage = turn.usage();
+    json!({
+        "id": format!("msg_{}", turn.tag),
+        "type": "message",
+        "role": "assistant",
+        "model": turn.request.model(),
+        "content": [],
+        "stop_reason": null,
+        "stop_sequence": null,
+        "usage": {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": 1,
+            "cache_read_input_tokens": usage.cache_read_tokens,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
+        },
+    })
+}
+
+pub(super) fn plain(turn: &Turn) -> Value {
+    let reply = turn.reply;
+    let thinking = reply.reasoning.iter().map(
+        |text| json!({"type": "thinking", "thinking": text, "signature": turn.seals.sign(text)}),
+    );
+    let text = (!reply.pieces().is_empty())
+        .then(|| json!({"type": "text", "text": reply.pieces().concat()}));
+    let calls = reply.tool_calls.iter().enumerate();
+    let calls = calls.map(|(index, call)| tool_use(turn, index, call.arguments_value()));
+    let mut message = opening(turn);
+    message["content"] = thinking.chain(text).chain(calls).collect();
+    message["stop_reason"] = stop_reason(turn).into();
+    message["usage"]["output_tokens"] = turn.usage().output_tokens.into();
+    message
+}
+
+pub(super) fn stream(turn: &Turn, events: &mut Events) {
+    let reply = turn.reply;
+    events.typed(&json!({"type": "message_start", "message": opening(turn)}));
+    events.push("ping", r#"{"type":"ping"}"#);
+
+    let mut index = 0;
+    // Each delta is its type, the name of its one member, and that member's text.
+    let mut block = |start: Value, deltas: &[(&str, &str, &str)]| {
+        events
+            .typed(&json!({"type": "content_block_start", "index": index, "content_block": start}));
+        for (kind, member, piece) in deltas {
+            let delta = format_args!(r#"{{"type":"{kind}","{member}":{}}}"#, Quoted(piece));
+            let event =
+                format_args!(r#"{{"type":"content_block_delta","index":{index},"delta":{delta}}}"#);
+            events.push("content_block_delta", event);
+        }
+        events.typed(&json!({"type": "content_block_stop", "index": index}));
+        index += 1;
+    };
+    if let Some(reasoning) = &reply.reasoning {
+        let signature = turn.seals.sign(reasoning);
+        let [first, second] = halves(reasoning).map(|piece| ("thinking_delta", "thinking", piece));
+        let start = json!({"type": "thinking", "thinking": "", "signature": ""});
+        block(start, &[first, second, ("signature_delta", "signature", &signature)]);
+    }
+    if !reply.pieces().is_empty() {
+        let deltas = reply.pieces().iter().map(|piece| ("text_delta", "text", piece.as_str()));
+        block(json!({"type": "text", "text": ""}), &deltas.collect::<Vec<_>>());
+    }
+    for (number, call) in reply.tool_calls.iter().enumerate() {
+        let arguments = call.arguments_text();
+        let [first, second] = halves(&arguments);
+        let deltas = ["", first, second].map(|piece| ("input_json_delta", "partial_json", piece));
+        block(tool_use(turn, number, json!({})), &deltas);
+    }
+
+    if let Some(error) = turn.late_error() {
+        events.typed(&error.envelope(turn.wire));
+    } else if !reply.has(Fault::Truncate) {
+        events.typed(&json!({
+            "type": "message_delta",
+            "delta": {"stop_reason": stop_reason(turn), "stop_sequence": null},
+            "usage": {"output_tokens": turn.usage().output_tokens},
+        }));
+        events.push("message_stop", r#"{"type":"message_stop"}"#);
+    }
+}

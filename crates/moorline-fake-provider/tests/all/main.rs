@@ -1,0 +1,11 @@
+#![allow(clippy::unwrap_used, missing_docs)]
+
+#[cfg(feature = "cli")]
+mod binary;
+mod client;
+mod faults;
+mod lifecycle;
+mod scripts;
+mod sign_in;
+mod strictness;
+mod wires;
