@@ -1,0 +1,245 @@
+//! The engine, and the verbs that need no attach.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use moorline_backend::{Approval, CallId, UserMessage};
+use moorline_store::{Created, NewTask, Store, StoreError, TaskId, WorkspaceKey};
+
+use crate::{
+    EngineError, FORMAT, MessageId, Provisioner, Settlement, Task, TaskRequest,
+    error::{decode, encode},
+    mailbox::{Letter, Mail, Mailbox},
+};
+
+/// The most that a prompt or message may hold, pictures included.
+pub const MAX_MESSAGE_BYTES: usize = 10 << 20;
+/// The most that a key and value of the workspace's memory may hold together.
+pub const MAX_MEMORY_BYTES: usize = 1 << 20;
+
+/// Runs tasks. It holds no state of its own and is cheap to clone; any number of engines may share one store.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) provisioner: Arc<dyn Provisioner>,
+    pub(crate) max_depth: usize,
+    clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
+}
+
+/// When a message reaches the agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// As a turn of its own, after those before it.
+    Queued,
+    /// At the running turn's next step, whose answer is then its reply. If that turn ends first, or the backend cannot
+    /// be steered, it is queued.
+    Steer,
+}
+
+/// What a request to cancel found.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cancellation {
+    /// The task and its descendants stop now if they are being driven, else at their next attach.
+    Requested,
+    /// It was already over.
+    Settled(Box<Settlement>),
+}
+
+impl Engine {
+    /// An engine over a store, with a depth limit of 3.
+    pub fn new(store: Arc<dyn Store>, provisioner: Arc<dyn Provisioner>) -> Self {
+        Self { store, provisioner, max_depth: 3, clock: Arc::new(SystemTime::now) }
+    }
+
+    /// Sets how many generations of children a task may have.
+    #[must_use]
+    pub fn with_max_depth(self, max_depth: usize) -> Self {
+        Self { max_depth, ..self }
+    }
+
+    /// Sets the clock that deadlines and timestamps use.
+    #[must_use]
+    pub fn with_clock(self, clock: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        Self { clock: Arc::new(clock), ..self }
+    }
+
+    /// The store.
+    pub fn store(&self) -> &Arc<dyn Store> {
+        &self.store
+    }
+
+    pub(crate) fn now_ms(&self) -> u64 {
+        (self.clock)().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+    }
+
+    /// Records a task durably. Nothing runs until someone waits for it.
+    pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, EngineError> {
+        check_message(&request.prompt)?;
+        let now = self.now_ms();
+        let mut task = Task {
+            format: Some(FORMAT),
+            id: request
+                .id
+                .map_or_else(|| TaskId::random(WorkspaceKey::of(&request.workspace)), Ok)?,
+            parent: request.parent,
+            detached: request.parent.is_none(),
+            workspace: request.workspace,
+            agent_id: String::new(),
+            prompt: request.prompt.text,
+            images: request.prompt.images,
+            deadline_at_ms: request
+                .options
+                .deadline_ms
+                .map(|deadline| now.saturating_add(deadline)),
+            options: request.options,
+            continues: request.continues,
+            context: request.context,
+            annotations: request.annotations,
+            created_ms: now,
+            updated_ms: now,
+            pending_terminal: None,
+        };
+        if let Some(previous) = task.continues {
+            self.task(previous).await?;
+        }
+        let Some(parent) = task.parent else {
+            return self.create(&mut task).await.map(|_| task.id);
+        };
+        self.inherit(parent, &mut task).await?;
+        let created = self.create(&mut task).await?;
+        // Registered last, so that a parent never waits for a child that does not exist.
+        let registered = Mail::Child { task: task.id }.post(&*self.store, parent).await;
+        if created == Created::New
+            && matches!(registered, Err(EngineError::Store(StoreError::Closed(_))))
+        {
+            self.store.delete(task.id).await?;
+        }
+        registered.map(|()| task.id)
+    }
+
+    async fn create(&self, task: &mut Task) -> Result<Created, EngineError> {
+        let Some(context) = task.context.clone() else {
+            return Ok(self.store.create(NewTask::new(task.id, encode(task)?)).await?);
+        };
+        // Each lost race means that another task got in, so the context as a whole always advances.
+        loop {
+            task.continues = self.store.context_head(task.id.workspace(), &context).await?;
+            match self
+                .store
+                .create(NewTask::new(task.id, encode(task)?).in_context(&context, task.continues))
+                .await
+            {
+                Err(StoreError::ContextMoved) => {}
+                created => return Ok(created?),
+            }
+        }
+    }
+
+    /// A task's request.
+    pub async fn task(&self, id: TaskId) -> Result<Task, EngineError> {
+        Task::decode(id, &self.store.meta(id).await?)
+    }
+
+    /// A task's terminal record, once it has one.
+    pub async fn settlement(&self, id: TaskId) -> Result<Option<Settlement>, EngineError> {
+        self.store
+            .terminal(id)
+            .await?
+            .map(|json| decode(id, "the terminal record", &json))
+            .transpose()
+    }
+
+    /// Puts a message in a task's inbox. Once accepted it gets a reply; a task that has begun to settle refuses it.
+    pub async fn send(
+        &self,
+        id: TaskId,
+        message: impl Into<UserMessage>,
+        delivery: Delivery,
+    ) -> Result<MessageId, EngineError> {
+        let letter = Letter {
+            id: MessageId::random()?,
+            message: message.into(),
+            steer: delivery == Delivery::Steer,
+        };
+        check_message(&letter.message)?;
+        if self.task(id).await?.pending_terminal.is_some() {
+            return Err(StoreError::Closed(id).into());
+        }
+        let message_id = letter.id.clone();
+        Mail::Message(letter).post(&*self.store, id).await.map(|()| message_id)
+    }
+
+    /// Asks a task and its descendants to stop. A `caller` may name only itself and its descendants.
+    pub async fn cancel(
+        &self,
+        id: TaskId,
+        caller: Option<TaskId>,
+    ) -> Result<Cancellation, EngineError> {
+        if let Some(caller) = caller {
+            self.check_may_cancel(caller, id).await?;
+        }
+        if let Some(settlement) = self.settlement(id).await? {
+            return Ok(Cancellation::Settled(Box::new(settlement)));
+        }
+        self.cancel_tree(id).await.map(|()| Cancellation::Requested)
+    }
+
+    /// Durably answers an approval request, whether or not the task is being driven. The first answer counts.
+    pub async fn approve(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+    ) -> Result<(), EngineError> {
+        if !self.inspect(id).await?.pending_approvals.iter().any(|pending| pending.id == *call) {
+            return Err(EngineError::NotPending(id, call.clone()));
+        }
+        Mail::Approval { call_id: call.clone(), approval: approval.clone() }
+            .post(&*self.store, id)
+            .await?;
+        let won = Mailbox::open(&*self.store, id).await?.approvals.get(call) == Some(&approval);
+        if won { Ok(()) } else { Err(EngineError::NotPending(id, call.clone())) }
+    }
+
+    /// Durably sets a value in a workspace's memory.
+    pub async fn commit_memory(
+        &self,
+        workspace: WorkspaceKey,
+        key: &str,
+        value: &str,
+    ) -> Result<(), EngineError> {
+        check_size("memory", key.len() + value.len(), MAX_MEMORY_BYTES)?;
+        Ok(self.store.remember(workspace, key, value).await?)
+    }
+
+    /// Reads a value from a workspace's memory.
+    pub async fn recall_memory(
+        &self,
+        workspace: WorkspaceKey,
+        key: &str,
+    ) -> Result<Option<String>, EngineError> {
+        Ok(self.store.recall(workspace, key).await?)
+    }
+}
+
+fn check_message(message: &UserMessage) -> Result<(), EngineError> {
+    if message.text.trim().is_empty() && message.images.is_empty() {
+        return Err(EngineError::EmptyPrompt);
+    }
+    let pictures: usize = message.images.iter().map(|image| image.base64.len()).sum();
+    check_size("message", message.text.len() + pictures, MAX_MESSAGE_BYTES)
+}
+
+fn check_size(what: &'static str, bytes: usize, limit: usize) -> Result<(), EngineError> {
+    if bytes > limit { Err(EngineError::TooLarge { what, bytes, limit }) } else { Ok(()) }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("max_depth", &self.max_depth).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,87 @@
+//! What the engine gives to tools.
+
+use std::path::PathBuf;
+
+use moorline_backend::{CallId, Capability, HostError, ToolHost, async_trait};
+use moorline_store::{StoreError, TaskId};
+use tokio::sync::mpsc;
+
+use crate::{Engine, EngineError, Outcome, Pause, TaskOptions, TaskRequest, wait::Waiter};
+
+pub(crate) struct Host {
+    pub(crate) waiter: Waiter,
+    pub(crate) task: TaskId,
+    pub(crate) options: TaskOptions,
+    pub(crate) workspace: PathBuf,
+    pub(crate) pauses: mpsc::Sender<Pause>,
+}
+
+impl Host {
+    fn engine(&self) -> &Engine {
+        &self.waiter.engine
+    }
+
+    /// Trouble that stops a child stops its parent too. The call is left open, so the next attach joins the same child.
+    async fn pause_parent<T>(&self, pause: Pause) -> T {
+        // A full queue means that the driver is about to pause anyway.
+        let _ = self.pauses.try_send(pause);
+        std::future::pending().await
+    }
+}
+
+#[async_trait]
+impl ToolHost for Host {
+    async fn spawn_child(
+        &self,
+        call: &CallId,
+        prompt: &str,
+        capability: Option<Capability>,
+    ) -> Result<String, HostError> {
+        let id = TaskId::derived(
+            self.task.workspace(),
+            &[self.task.to_string().as_bytes(), call.as_str().as_bytes()],
+        );
+        let options = TaskOptions {
+            capability,
+            output_schema: None,
+            deadline_ms: None,
+            ..self.options.clone()
+        };
+        let request = TaskRequest::new(&self.workspace, prompt)
+            .options(options)
+            .child_of(self.task)
+            .with_id(id);
+        match self.engine().spawn(request).await {
+            Ok(_) => {}
+            Err(EngineError::Store(
+                error @ (StoreError::Io { .. } | StoreError::Unavailable(_)),
+            )) => {
+                return self.pause_parent(error.into()).await;
+            }
+            Err(refusal) => return Err(HostError::Refused(refusal.to_string())),
+        }
+        match self.waiter.wait_in(id, Some(self.workspace.clone())).await {
+            Ok(Outcome::Settled(child)) => child.result.ok_or_else(|| {
+                HostError::Failed(format!(
+                    "child task {id} {}: {}",
+                    child.state,
+                    child.error.unwrap_or_default()
+                ))
+            }),
+            Ok(Outcome::Paused(pause)) => self.pause_parent(pause).await,
+            Err(error) => self.pause_parent(error.into()).await,
+            // The same signal is stopping the parent's driver.
+            Ok(Outcome::Unfinished(_)) => std::future::pending().await,
+        }
+    }
+
+    async fn commit_memory(&self, key: &str, value: &str) -> Result<(), HostError> {
+        let committed = self.engine().commit_memory(self.task.workspace(), key, value).await;
+        committed.map_err(|error| HostError::Failed(error.to_string()))
+    }
+
+    async fn recall_memory(&self, key: &str) -> Result<Option<String>, HostError> {
+        let recalled = self.engine().recall_memory(self.task.workspace(), key).await;
+        recalled.map_err(|error| HostError::Failed(error.to_string()))
+    }
+}

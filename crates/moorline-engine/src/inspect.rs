@@ -1,0 +1,207 @@
+//! Reading tasks without driving them.
+
+use std::{collections::VecDeque, fmt, path::PathBuf};
+
+use moorline_backend::{ToolCall, Usage, UserMessage};
+use moorline_store::{Changes, Interest, Position, StoreError, TaskId};
+
+use crate::{
+    Engine, EngineError, Entry, MessageId, Pause, Settlement, State, Task, ledger::Ledger,
+    mailbox::Mailbox,
+};
+
+/// A task as it stands now.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TaskView {
+    /// The request.
+    pub task: Task,
+    /// Where it stands.
+    pub state: State,
+    /// Its terminal record, once it has one.
+    pub settlement: Option<Settlement>,
+    /// Why it is paused, if it is.
+    pub pause: Option<Pause>,
+    /// The folder that it works in now.
+    pub workspace: PathBuf,
+    /// The model, where known.
+    pub model: Option<String>,
+    /// How many turns have begun.
+    pub turns: u32,
+    /// How many calls have started.
+    pub tool_calls: usize,
+    /// Its own tokens so far.
+    pub usage: Usage,
+    /// Their price in US dollars, where known.
+    pub cost_usd: Option<f64>,
+    /// What was sent to it, in order.
+    pub messages: Vec<MessageView>,
+    /// The calls that wait for [`Engine::approve`].
+    pub pending_approvals: Vec<ToolCall>,
+    /// Whether it has been asked to stop.
+    pub cancel_requested: bool,
+    /// Its children.
+    pub children: Vec<TaskId>,
+    /// The names of its committed [`Snapshots`](crate::Snapshots), oldest first.
+    pub snapshots: Vec<String>,
+}
+
+/// A message and its reply.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MessageView {
+    /// Its id.
+    pub id: MessageId,
+    /// What was said.
+    pub message: UserMessage,
+    /// Whether it was sent to steer.
+    pub steer: bool,
+    /// Whether the agent has taken it.
+    pub delivered: bool,
+    /// Its reply, once there is one.
+    pub reply: Option<Settlement>,
+}
+
+impl Engine {
+    /// Where a task stands. Cheaper than [`inspect`](Self::inspect), and a damaged journal counts as a pause.
+    pub async fn state(&self, id: TaskId) -> Result<State, EngineError> {
+        // Asked first: a driver that is gone by now has already written its terminal record, if it had one.
+        let attached = self.store.is_attached(id).await?;
+        if let Some(settlement) = self.settlement(id).await? {
+            return Ok(State::Settled(settlement.state));
+        } else if attached {
+            return Ok(State::Running);
+        }
+        let mut ledger = Ledger::default();
+        match self.follower(id).drain(|entry| ledger.apply(&entry)).await {
+            Err(EngineError::Store(StoreError::Damaged(_)) | EngineError::Unreadable { .. }) => {
+                Ok(State::Paused)
+            }
+            read => read.map(|()| unsettled_state(false, &ledger)),
+        }
+    }
+
+    /// Folds a task's journal and inbox.
+    pub async fn inspect(&self, id: TaskId) -> Result<TaskView, EngineError> {
+        let task = self.task(id).await?;
+        let attached = self.store.is_attached(id).await?;
+        let settlement = self.settlement(id).await?;
+        let mut ledger = Ledger::default();
+        self.follower(id).drain(|entry| ledger.apply(&entry)).await?;
+        let mailbox = Mailbox::open(&*self.store, id).await?;
+
+        let state = settlement
+            .as_ref()
+            .map_or(unsettled_state(attached, &ledger), |done| State::Settled(done.state));
+        let waiting = ledger
+            .open_turn
+            .iter()
+            .filter(|_| ledger.completion.is_none())
+            .flat_map(|turn| &turn.awaiting_approval);
+        let messages = mailbox.letters.iter().map(|letter| MessageView {
+            id: letter.id.clone(),
+            message: letter.message.clone(),
+            steer: letter.steer,
+            delivered: ledger.replies.contains_key(&letter.id),
+            reply: ledger
+                .replies
+                .get(&letter.id)
+                .cloned()
+                .flatten()
+                .or(settlement.as_ref().map(Settlement::for_unanswered)),
+        });
+        Ok(TaskView {
+            state,
+            pause: ledger.pause.clone().filter(|_| state == State::Paused),
+            workspace: ledger.moved_to.clone().unwrap_or(task.workspace.clone()),
+            model: ledger.model.clone().or(task.options.model.clone()),
+            turns: ledger.turns,
+            tool_calls: ledger.started_calls.len(),
+            usage: ledger.spend().usage,
+            cost_usd: ledger.spend().cost_usd,
+            messages: messages.collect(),
+            pending_approvals: waiting
+                .filter(|call| !mailbox.approvals.contains_key(&call.id))
+                .cloned()
+                .collect(),
+            cancel_requested: mailbox.cancelled,
+            children: self.children(&task, &mailbox).await?,
+            snapshots: ledger.snapshots,
+            settlement,
+            task,
+        })
+    }
+
+    /// Reads a task's journal from the start.
+    pub fn follower(&self, id: TaskId) -> Follower {
+        Follower {
+            engine: self.clone(),
+            task: id,
+            position: Position::START,
+            page: VecDeque::new(),
+            changes: None,
+        }
+    }
+}
+
+fn unsettled_state(attached: bool, ledger: &Ledger) -> State {
+    match (attached, &ledger.pause) {
+        (true, _) => State::Running,
+        (false, Some(_)) => State::Paused,
+        (false, None) => State::Resumable,
+    }
+}
+
+/// Replays and follows a journal. It never drives the task. Its methods are cancel-safe.
+pub struct Follower {
+    engine: Engine,
+    task: TaskId,
+    position: Position,
+    page: VecDeque<moorline_store::Record>,
+    changes: Option<Box<dyn Changes>>,
+}
+
+impl Follower {
+    /// The next entry, if it is already there.
+    pub async fn try_next(&mut self) -> Result<Option<Entry>, EngineError> {
+        if self.page.is_empty() {
+            let page = self.engine.store.read_journal(self.task, self.position).await?;
+            (self.position, self.page) = (page.next, page.records.into());
+        }
+        self.page.pop_front().map(|stored| Entry::decode(self.task, stored)).transpose()
+    }
+
+    /// Waits for the next entry. `None` once the task has settled and every entry has been given.
+    pub async fn next(&mut self) -> Result<Option<Entry>, EngineError> {
+        if self.changes.is_none() {
+            self.changes = Some(self.engine.store.subscribe(self.task, Interest::Progress));
+        }
+        loop {
+            let settled =
+                self.page.is_empty() && self.engine.store.terminal(self.task).await?.is_some();
+            let entry = self.try_next().await?;
+            if entry.is_some() || settled {
+                return Ok(entry);
+            }
+            if let Some(changes) = &mut self.changes {
+                changes.changed().await;
+            }
+        }
+    }
+
+    pub(crate) async fn drain(&mut self, mut visit: impl FnMut(Entry)) -> Result<(), EngineError> {
+        while let Some(entry) = self.try_next().await? {
+            visit(entry);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Follower {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Follower")
+            .field("task", &self.task)
+            .field("position", &self.position)
+            .finish_non_exhaustive()
+    }
+}

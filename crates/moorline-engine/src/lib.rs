@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+
+mod collect;
+mod driver;
+mod engine;
+mod error;
+mod family;
+mod host;
+mod inspect;
+mod journal;
+mod ledger;
+mod mailbox;
+mod outcome;
+mod record;
+mod rig;
+mod signals;
+mod task;
+mod turn;
+mod wait;
+
+pub use engine::{Cancellation, Delivery, Engine, MAX_MEMORY_BYTES, MAX_MESSAGE_BYTES};
+pub use error::{EngineError, Relation};
+pub use inspect::{Follower, MessageView, TaskView};
+pub use mailbox::MessageId;
+pub use outcome::{Bound, Ending, Outcome, Pause, PauseCode, Settlement, State};
+pub use record::{Entry, Record};
+pub use rig::{Provisioner, Rig, Site, Snapshots, Teardown};
+pub use task::{FORMAT, Task, TaskOptions, TaskRequest};
+pub use wait::WaitOptions;

@@ -1,0 +1,124 @@
+//! What other processes say to a task, and the fold over it.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt,
+};
+
+use moorline_backend::{Approval, CallId, UserMessage};
+use moorline_store::{Position, Store, StoreError, TaskId};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    EngineError,
+    error::{decode, encode},
+};
+
+/// Names a message in a task's inbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct MessageId(String);
+
+impl MessageId {
+    pub(crate) fn random() -> Result<Self, StoreError> {
+        let number = getrandom::u64()
+            .map_err(|error| StoreError::Unavailable(format!("no randomness: {error}")))?;
+        Ok(Self(format!("{number:016x}")))
+    }
+}
+
+impl From<&str> for MessageId {
+    fn from(id: &str) -> Self {
+        Self(id.to_owned())
+    }
+}
+
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Letter {
+    pub(crate) id: MessageId,
+    pub(crate) message: UserMessage,
+    pub(crate) steer: bool,
+}
+
+impl Letter {
+    pub(crate) fn for_agent(&self) -> UserMessage {
+        self.message.clone().with_id(&self.id.0)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(crate) enum Mail {
+    Message(Letter),
+    Cancel,
+    Approval {
+        call_id: CallId,
+        #[serde(flatten)]
+        approval: Approval,
+    },
+    /// Children register by mail, so that closing the inbox also stops new ones.
+    Child {
+        task: TaskId,
+    },
+}
+
+impl Mail {
+    pub(crate) async fn post(&self, store: &dyn Store, to: TaskId) -> Result<(), EngineError> {
+        Ok(store.post(to, &encode(self)?).await?)
+    }
+}
+
+pub(crate) struct Mailbox {
+    task: TaskId,
+    pub(crate) read_to: Position,
+    pub(crate) letters: VecDeque<Letter>,
+    pub(crate) cancelled: bool,
+    /// The first answer to each request.
+    pub(crate) approvals: HashMap<CallId, Approval>,
+    pub(crate) children: Vec<TaskId>,
+}
+
+impl Mailbox {
+    pub(crate) async fn open(store: &dyn Store, task: TaskId) -> Result<Self, EngineError> {
+        let mut mailbox = Self {
+            task,
+            read_to: Position::START,
+            letters: VecDeque::new(),
+            cancelled: false,
+            approvals: HashMap::new(),
+            children: Vec::new(),
+        };
+        mailbox.refresh(store).await?;
+        Ok(mailbox)
+    }
+
+    pub(crate) async fn refresh(&mut self, store: &dyn Store) -> Result<(), EngineError> {
+        loop {
+            let page = store.read_inbox(self.task, self.read_to).await?;
+            if page.records.is_empty() {
+                return Ok(());
+            }
+            for record in &page.records {
+                match decode(
+                    self.task,
+                    format_args!("inbox record {}", record.seq()),
+                    record.json().as_bytes(),
+                )? {
+                    Mail::Message(letter) => self.letters.push_back(letter),
+                    Mail::Cancel => self.cancelled = true,
+                    Mail::Approval { call_id, approval } => {
+                        self.approvals.entry(call_id).or_insert(approval);
+                    }
+                    Mail::Child { task } => self.children.push(task),
+                }
+            }
+            self.read_to = page.next;
+        }
+    }
+}

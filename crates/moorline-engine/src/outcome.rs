@@ -1,0 +1,240 @@
+use std::fmt;
+
+use moorline_backend::{BoundaryError, Trouble, TurnResult, Usage};
+use moorline_store::StoreError;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::EngineError;
+
+/// What a wait found.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The task is over, or, in a wait for one message, that message's turn is.
+    Settled(Settlement),
+    /// Its surroundings stopped it. The next wait goes on.
+    Paused(Pause),
+    /// The wait timed out or was stopped, and left the task in this state.
+    Unfinished(State),
+}
+
+/// How a task or one of its turns ended. For a task, this is its terminal record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Settlement {
+    /// The final state.
+    pub state: Ending,
+    /// The answer, if it succeeded. A task's answer is that of its last turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<String>,
+    /// The answer as a value, if there was an output schema.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub structured: Option<Value>,
+    /// Why it did not succeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The bound that tripped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped_by: Option<Bound>,
+    /// Its own tokens, without its children's.
+    #[serde(default)]
+    pub usage: Usage,
+    /// Their price in US dollars, where known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cost_usd: Option<f64>,
+    /// The `HOST:PORT` targets that it was not allowed to reach.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denied_egress: Vec<String>,
+    /// What the user should know about how it ran.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
+    /// When it ended, in Unix milliseconds.
+    #[serde(default)]
+    pub ended_ms: u64,
+}
+
+impl Settlement {
+    fn new(state: Ending) -> Self {
+        Self {
+            state,
+            result: None,
+            structured: None,
+            error: None,
+            stopped_by: None,
+            usage: Usage::default(),
+            cost_usd: None,
+            denied_egress: Vec::new(),
+            notices: Vec::new(),
+            ended_ms: 0,
+        }
+    }
+
+    pub(crate) fn failed(error: impl Into<String>) -> Self {
+        Self { error: Some(error.into()), ..Self::new(Ending::Failed) }
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self { error: Some("the task was cancelled".into()), ..Self::new(Ending::Cancelled) }
+    }
+
+    pub(crate) fn tripped(bound: Bound) -> Self {
+        let error = match bound {
+            Bound::Deadline => "the deadline passed",
+            Bound::ToolBudget => "the tool budget is spent",
+            Bound::TokenBudget => "the token budget is spent",
+        };
+        Self { stopped_by: Some(bound), ..Self::failed(error) }
+    }
+
+    pub(crate) fn of_turn(turn: &TurnResult) -> Self {
+        if turn.is_error {
+            return Self::failed(&turn.text);
+        }
+        Self {
+            result: Some(turn.text.clone()),
+            structured: turn.structured.clone(),
+            ..Self::new(Ending::Succeeded)
+        }
+    }
+
+    /// The reply to a message that was still unanswered when its task ended like this.
+    pub(crate) fn for_unanswered(&self) -> Self {
+        let ending = match self.state {
+            Ending::Succeeded => Self::failed("the task ended before it read this message"),
+            state => {
+                Self { error: self.error.clone(), stopped_by: self.stopped_by, ..Self::new(state) }
+            }
+        };
+        Self { ended_ms: self.ended_ms, ..ending }
+    }
+}
+
+/// The three final states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    /// With an answer.
+    Succeeded,
+    /// With an error, or at a bound.
+    Failed,
+    /// On request.
+    Cancelled,
+}
+
+/// Where a task stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Nobody drives it; a wait would.
+    Resumable,
+    /// Someone holds its attach lock.
+    Running,
+    /// Its last attach ended in a [`Pause`].
+    Paused,
+    /// It has a terminal record.
+    #[serde(untagged)]
+    Settled(Ending),
+}
+
+/// A limit that ends a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Bound {
+    /// [`TaskOptions::deadline_ms`](crate::TaskOptions::deadline_ms).
+    Deadline,
+    /// [`TaskOptions::tool_budget`](crate::TaskOptions::tool_budget).
+    ToolBudget,
+    /// [`TaskOptions::token_budget`](crate::TaskOptions::token_budget).
+    TokenBudget,
+}
+
+/// Trouble in a task's surroundings. It leaves no terminal record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Pause {
+    /// What to mend.
+    pub code: PauseCode,
+    /// What happened.
+    pub error: String,
+}
+
+impl Pause {
+    /// Describes a pause.
+    pub fn new(code: PauseCode, error: impl ToString) -> Self {
+        Self { code, error: error.to_string() }
+    }
+}
+
+/// The kinds of [`Pause`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PauseCode {
+    /// A missing or bad key.
+    Auth,
+    /// No credit.
+    Quota,
+    /// The provider or agent is down or not set up.
+    Provider,
+    /// The store cannot be written or reached.
+    Storage,
+    /// The workspace is missing or unusable.
+    Workspace,
+    /// A stored record is damaged.
+    Corrupt,
+}
+
+impl From<Trouble> for PauseCode {
+    fn from(trouble: Trouble) -> Self {
+        match trouble {
+            Trouble::Auth => Self::Auth,
+            Trouble::Quota => Self::Quota,
+            _ => Self::Provider,
+        }
+    }
+}
+
+impl From<BoundaryError> for Pause {
+    fn from(error: BoundaryError) -> Self {
+        let code = if matches!(error, BoundaryError::Storage(_)) {
+            PauseCode::Storage
+        } else {
+            PauseCode::Workspace
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<EngineError> for Pause {
+    fn from(error: EngineError) -> Self {
+        let code = match error {
+            EngineError::Store(StoreError::Damaged(_) | StoreError::NotFound(_))
+            | EngineError::Unreadable { .. }
+            | EngineError::NewerFormat { .. } => PauseCode::Corrupt,
+            _ => PauseCode::Storage,
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<StoreError> for Pause {
+    fn from(error: StoreError) -> Self {
+        EngineError::from(error).into()
+    }
+}
+
+macro_rules! display_as_stored {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+display_as_stored!(Ending, State, Bound, PauseCode);

@@ -1,0 +1,129 @@
+//! What a journal holds.
+
+use std::path::PathBuf;
+
+use moorline_backend::{Approval, CallId, EventKind, TurnReport, UserMessage};
+use moorline_store::TaskId;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{EngineError, Pause, Settlement, error::decode};
+
+/// One line of a journal.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// When it was written, in Unix milliseconds.
+    pub at_ms: u64,
+    /// What it says.
+    pub record: Record,
+    stored: moorline_store::Record,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Body<R> {
+    #[serde(flatten)]
+    pub(crate) record: R,
+    #[serde(default)]
+    pub(crate) at_ms: u64,
+}
+
+impl Entry {
+    pub(crate) fn new(at_ms: u64, record: Record, stored: moorline_store::Record) -> Self {
+        Self { at_ms, record, stored }
+    }
+
+    pub(crate) fn decode(
+        task: TaskId,
+        stored: moorline_store::Record,
+    ) -> Result<Self, EngineError> {
+        let Body { record, at_ms } =
+            decode(task, format_args!("record {}", stored.seq()), stored.json().as_bytes())?;
+        Ok(Self { at_ms, record, stored })
+    }
+
+    /// Its number in the journal, from 1.
+    pub fn seq(&self) -> u64 {
+        self.stored.seq()
+    }
+
+    /// The line as it is stored.
+    pub fn json(&self) -> &str {
+        self.stored.json()
+    }
+}
+
+/// What happened to a task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Record {
+    /// The configuration that the task keeps from its first run on.
+    Pinned {
+        /// As the provisioner gave it.
+        configuration: Value,
+    },
+    /// The task works in another folder from here on.
+    Moved {
+        /// The folder.
+        workspace: PathBuf,
+    },
+    /// A turn began.
+    TurnStarted {
+        /// Counts from 1.
+        turn: u32,
+        /// What the user said. It has an id unless it is the task's prompt.
+        message: UserMessage,
+        /// What the workspace added for the model.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        context: Vec<String>,
+        /// Why a guard refused the message, which then never reaches the model.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        blocked: Option<String>,
+    },
+    /// The text and calls since the last whole reply are void.
+    ReplyAbandoned,
+    /// An approval request was answered.
+    Approval {
+        /// The call.
+        call_id: CallId,
+        /// The answer.
+        #[serde(flatten)]
+        approval: Approval,
+    },
+    /// The workspace's files were saved to the store.
+    Snapshot {
+        /// As [`Snapshots::capture`](crate::Snapshots::capture) gave it.
+        name: String,
+    },
+    /// A turn has its result and the workspace has recorded it.
+    TurnEnded {
+        /// Counts from 1.
+        turn: u32,
+        /// What the workspace recorded.
+        #[serde(flatten)]
+        report: TurnReport,
+    },
+    /// A turn was cut short. It stays open unless the task completes.
+    TurnStopped {
+        /// Counts from 1.
+        turn: u32,
+        /// Such as `user`, `deadline`, `paused` or `detached`.
+        category: String,
+        /// What the workspace recorded.
+        #[serde(flatten)]
+        report: TurnReport,
+    },
+    /// Something that the user should know.
+    Notice {
+        /// The words.
+        text: String,
+    },
+    /// The attach ended in a pause.
+    Paused(Pause),
+    /// The task's outcome is decided. Its children settle, and then this becomes its terminal record.
+    Completed(Settlement),
+    /// An event of the agent.
+    #[serde(untagged)]
+    Agent(EventKind),
+}

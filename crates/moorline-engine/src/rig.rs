@@ -1,0 +1,128 @@
+//! What a task runs on, and who provides it.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
+
+use moorline_backend::{AgentBackend, ToolHost, ToolProvider, TurnBoundary, async_trait};
+use serde_json::Value;
+
+use crate::{Pause, Task};
+
+/// Builds the [`Rig`] for a task, once an attach has a turn to run. Settling and cancelling need none.
+#[async_trait]
+pub trait Provisioner: Send + Sync {
+    /// An error pauses the task.
+    async fn provision(&self, site: Site) -> Result<Rig, Pause>;
+}
+
+/// A task that needs a rig.
+#[non_exhaustive]
+pub struct Site {
+    /// The request.
+    pub task: Task,
+    /// The folder to work in, which is no longer the request's if the task has moved.
+    pub workspace: PathBuf,
+    /// Child tasks and memory, for the tools.
+    pub host: Arc<dyn ToolHost>,
+    /// The [`Rig::pin`] of the task's first run, or else its parent's.
+    pub pinned: Option<Value>,
+    /// The names of the task's committed [`Snapshots`], oldest first.
+    pub snapshots: Vec<String>,
+}
+
+/// The parts that a task runs on. Start from [`Rig::new`] and set fields.
+///
+/// A rig is also a [`Provisioner`] that gives every task a copy of itself.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Rig {
+    /// Runs each turn as one single-shot session.
+    pub backend: Arc<dyn AgentBackend>,
+    /// The tools, for a backend that takes the host's.
+    pub tools: Option<Arc<dyn ToolProvider>>,
+    /// Told when turns begin and end.
+    pub boundary: Option<Arc<dyn TurnBoundary>>,
+    /// Saves the files with each call that has effects, or with each turn if the agent runs its own tools.
+    pub snapshots: Option<Arc<dyn Snapshots>>,
+    /// Run before the attach ends.
+    pub teardown: Option<Arc<dyn Teardown>>,
+    /// The model for a task that names none.
+    pub model: Option<String>,
+    /// Goes at the end of the system prompt.
+    pub instructions: Option<String>,
+    /// Variables for the agent's process.
+    pub env: BTreeMap<String, String>,
+    /// Configuration that the task must keep even if its files change. Only the first run's is stored.
+    pub pin: Option<Value>,
+    /// What the user should know.
+    pub notices: Vec<String>,
+    /// Blanked out of tool output and answers before they are stored, if 8 bytes or longer.
+    pub secrets: Vec<String>,
+}
+
+impl Rig {
+    /// A backend alone.
+    pub fn new(backend: Arc<dyn AgentBackend>) -> Self {
+        Self {
+            backend,
+            tools: None,
+            boundary: None,
+            snapshots: None,
+            teardown: None,
+            model: None,
+            instructions: None,
+            env: BTreeMap::new(),
+            pin: None,
+            notices: Vec::new(),
+            secrets: Vec::new(),
+        }
+    }
+
+    /// Sets [`tools`](Self::tools).
+    #[must_use]
+    pub fn with_tools(self, tools: Arc<dyn ToolProvider>) -> Self {
+        Self { tools: Some(tools), ..self }
+    }
+
+    /// Sets [`boundary`](Self::boundary).
+    #[must_use]
+    pub fn with_boundary(self, boundary: Arc<dyn TurnBoundary>) -> Self {
+        Self { boundary: Some(boundary), ..self }
+    }
+}
+
+#[async_trait]
+impl Provisioner for Rig {
+    async fn provision(&self, _site: Site) -> Result<Rig, Pause> {
+        Ok(self.clone())
+    }
+}
+
+/// Lets a task's files follow it to another machine.
+#[async_trait]
+pub trait Snapshots: Send + Sync {
+    /// Durably saves the files and names what was saved; `None` if nothing changed. The name is committed together
+    /// with the result of the call or turn.
+    async fn capture(&self) -> Result<Option<String>, Pause>;
+}
+
+/// Stops what a rig started.
+#[async_trait]
+pub trait Teardown: Send + Sync {
+    /// Returns once its processes are gone.
+    async fn teardown(&self);
+}
+
+impl fmt::Debug for Rig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rig").field("backend", &self.backend.name()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Site")
+            .field("task", &self.task.id)
+            .field("workspace", &self.workspace)
+            .finish_non_exhaustive()
+    }
+}

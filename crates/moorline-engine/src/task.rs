@@ -1,0 +1,186 @@
+//! The request: all that a later process needs to run a task.
+
+use std::{path::PathBuf, time::Duration};
+
+use moorline_backend::{ApprovalMode, Capability, Image, SystemPrompt, UserMessage};
+use moorline_store::TaskId;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{EngineError, Settlement, error::decode};
+
+/// The version of the stored form of tasks that this release writes. It reads every earlier one.
+pub const FORMAT: u64 = 1;
+
+/// A stored request, as in `meta.json`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Task {
+    /// Absent when another tool wrote the task.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) format: Option<u64>,
+    /// Its handle.
+    pub id: TaskId,
+    /// The task that it must settle before.
+    #[serde(default)]
+    pub parent: Option<TaskId>,
+    #[serde(default)]
+    pub(crate) detached: bool,
+    /// The folder that it was spawned in.
+    pub workspace: PathBuf,
+    #[serde(default)]
+    pub(crate) agent_id: String,
+    /// What it was asked.
+    pub prompt: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) images: Vec<Image>,
+    /// How it runs.
+    #[serde(default)]
+    pub options: TaskOptions,
+    /// The task whose conversation it goes on with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub continues: Option<TaskId>,
+    /// The name of the context that it joined.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
+    /// Whatever the spawner wants to find again. Children do not inherit it.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub annotations: Value,
+    /// When it is stopped, in Unix milliseconds.
+    #[serde(default)]
+    pub deadline_at_ms: Option<u64>,
+    /// When it was spawned, in Unix milliseconds.
+    #[serde(default)]
+    pub created_ms: u64,
+    #[serde(default)]
+    pub(crate) updated_ms: u64,
+    /// A completion that another tool recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pending_terminal: Option<Settlement>,
+}
+
+impl Task {
+    pub(crate) fn decode(id: TaskId, json: &[u8]) -> Result<Self, EngineError> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: Option<u64>,
+        }
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        if let Version { format: Some(format) } = decode(id, "the request", json)?
+            && format > FORMAT
+        {
+            return Err(EngineError::NewerFormat { task: id, format });
+        }
+        Ok(Self { id, ..decode(id, "the request", json)? })
+    }
+
+    pub(crate) fn first_message(&self) -> UserMessage {
+        self.images.iter().cloned().fold(UserMessage::new(&self.prompt), UserMessage::with_image)
+    }
+
+    /// What the agent may do.
+    pub fn capability(&self) -> Capability {
+        self.options.capability.unwrap_or_default()
+    }
+}
+
+/// How a task runs. Start from `default()` and set fields. Never put a key here: it is stored as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TaskOptions {
+    /// The model; the backend's default if `None`.
+    pub model: Option<String>,
+    /// How hard the model should think.
+    pub effort: Option<String>,
+    /// Changes the agent's system prompt.
+    pub system_prompt: Option<SystemPrompt>,
+    /// A JSON Schema that each answer must pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Value>,
+    /// Who decides on calls with effects.
+    pub approve: ApprovalMode,
+    /// By default the parent's, or else everything.
+    pub capability: Option<Capability>,
+    /// How long after its spawn the task is stopped, whether or not anyone drove it meanwhile.
+    pub deadline_ms: Option<u64>,
+    /// The most calls that may start, over all attaches.
+    pub tool_budget: Option<u64>,
+    /// Once this many tokens are spent, no further call or request is made. An answer that was paid for is kept.
+    pub token_budget: Option<u64>,
+    /// The [`Provisioner`](crate::Provisioner)'s own settings, stored beside the others.
+    #[serde(flatten)]
+    pub provisioner: Map<String, Value>,
+}
+
+/// A task to spawn.
+#[derive(Clone, Debug)]
+pub struct TaskRequest {
+    pub(crate) workspace: PathBuf,
+    pub(crate) prompt: UserMessage,
+    pub(crate) options: TaskOptions,
+    pub(crate) parent: Option<TaskId>,
+    pub(crate) continues: Option<TaskId>,
+    pub(crate) context: Option<String>,
+    pub(crate) id: Option<TaskId>,
+    pub(crate) annotations: Value,
+}
+
+impl TaskRequest {
+    /// Asks `prompt` in `workspace`, which should be given in canonical form.
+    pub fn new(workspace: impl Into<PathBuf>, prompt: impl Into<UserMessage>) -> Self {
+        Self {
+            workspace: workspace.into(),
+            prompt: prompt.into(),
+            options: TaskOptions::default(),
+            parent: None,
+            continues: None,
+            context: None,
+            id: None,
+            annotations: Value::Null,
+        }
+    }
+
+    /// Sets how it runs.
+    #[must_use]
+    pub fn options(self, options: TaskOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Sets [`TaskOptions::deadline_ms`].
+    #[must_use]
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.options.deadline_ms = Some(u64::try_from(deadline.as_millis()).unwrap_or(u64::MAX));
+        self
+    }
+
+    /// Makes it a child, with the earlier of the two deadlines and no more than the parent's capability.
+    #[must_use]
+    pub fn child_of(self, parent: TaskId) -> Self {
+        Self { parent: Some(parent), ..self }
+    }
+
+    /// Goes on with another task's conversation, which is read and not copied. It runs once that task has settled.
+    #[must_use]
+    pub fn continuing(self, previous: TaskId) -> Self {
+        Self { continues: Some(previous), ..self }
+    }
+
+    /// Continues the newest task of a named conversation of this workspace, and becomes its newest.
+    #[must_use]
+    pub fn in_context(self, context: impl Into<String>) -> Self {
+        Self { context: Some(context.into()), ..self }
+    }
+
+    /// Chooses the handle, usually with [`TaskId::derived`]. If that task exists, spawning returns it unchanged.
+    #[must_use]
+    pub fn with_id(self, id: TaskId) -> Self {
+        Self { id: Some(id), ..self }
+    }
+
+    /// Sets [`Task::annotations`].
+    #[must_use]
+    pub fn annotated(self, annotations: Value) -> Self {
+        Self { annotations, ..self }
+    }
+}
