@@ -1,0 +1,306 @@
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use moorline_store::{
+    Attachment, Changes, Created, Damage, Interest, ListQuery, Listing, MalformedHandle, NewTask,
+    Page, Position, Record, Store, StoreError, TaskId, WorkspaceKey,
+};
+use tokio_postgres::types::{FromSql, ToSql};
+
+use crate::{
+    attachment::Leases,
+    connect::Endpoint,
+    database::{Database, column, unavailable},
+    listener::Listener,
+    migrate,
+};
+
+const RENEWAL_CONNECTIONS: usize = 2;
+const LEASE_RANGE: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
+
+/// A page is up to 512 records, and stops after the one that takes it past 4 MiB. A task with none gives one null row.
+macro_rules! page_of {
+    ($table:literal, $column:literal) => {
+        concat!(
+            "SELECT seq, bytes FROM moorline_tasks LEFT JOIN LATERAL (",
+            "SELECT seq, bytes, sum(length(bytes)) OVER (ORDER BY seq) - length(bytes) AS before FROM (SELECT seq, ",
+            $column,
+            " AS bytes FROM ",
+            $table,
+            " WHERE task = number AND seq > $2 ORDER BY seq LIMIT 512) AS next",
+            ") AS page ON before < 4194304 WHERE id = $1 ORDER BY seq"
+        )
+    };
+}
+
+/// Settings for a [`PostgresStore`].
+pub struct PostgresStoreBuilder {
+    url: String,
+    lease: Duration,
+    connections: usize,
+    patience: Duration,
+}
+
+impl PostgresStoreBuilder {
+    /// How long after its driver dies or freezes a task can be taken over: 1 s to 24 h, by default 15 s.
+    #[must_use]
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// The most pooled connections, by default 8. Two more serve leases and one listens.
+    #[must_use]
+    pub fn connections(self, connections: usize) -> Self {
+        Self { connections: connections.max(1), ..self }
+    }
+
+    /// How long a statement is retried while the database is away: by default 60 s, at most 24 h.
+    #[must_use]
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience: patience.min(*LEASE_RANGE.end()), ..self }
+    }
+
+    /// Connects and brings the tables up to date.
+    pub async fn connect(self) -> Result<PostgresStore, StoreError> {
+        if !LEASE_RANGE.contains(&self.lease) {
+            return Err(StoreError::Unavailable(format!(
+                "a lease must be from 1s to 24h, not {:?}",
+                self.lease
+            )));
+        }
+        let endpoint = Endpoint::parse(&self.url)?;
+        let work = Database::new(&endpoint, self.connections, self.patience)?;
+        migrate::run(&**work.connection().await?).await?;
+        let renewals = Database::new(&endpoint, RENEWAL_CONNECTIONS, self.patience)?;
+        Ok(PostgresStore {
+            leases: Leases { work, renewals, length: self.lease },
+            listener: Listener::new(endpoint),
+        })
+    }
+}
+
+/// Keeps tasks in PostgreSQL. It is cheap to clone.
+#[derive(Clone)]
+pub struct PostgresStore {
+    leases: Leases,
+    listener: Arc<Listener>,
+}
+
+impl PostgresStore {
+    /// Starts from a `postgres://` URL.
+    pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
+        let (lease, patience) = (Duration::from_secs(15), Duration::from_secs(60));
+        PostgresStoreBuilder { url: url.into(), lease, connections: 8, patience }
+    }
+
+    fn database(&self) -> &Database {
+        &self.leases.work
+    }
+
+    /// Runs a statement whose `$1` is the task, and that gives no row if there is no such task.
+    async fn of_task<T>(
+        &self,
+        id: TaskId,
+        sql: &str,
+        more: &[&(dyn ToSql + Sync)],
+    ) -> Result<T, StoreError>
+    where
+        T: for<'a> FromSql<'a>,
+    {
+        let handle = id.to_string();
+        let parameters = [&[&handle as &(dyn ToSql + Sync)], more].concat();
+        self.database().value(sql, &parameters).await?.ok_or(StoreError::NotFound(id))
+    }
+
+    async fn page(
+        &self,
+        id: TaskId,
+        from: Position,
+        sql: &str,
+        open: fn(u64, &[u8]) -> Option<Record>,
+    ) -> Result<Page, StoreError> {
+        let rows = self.database().rows(sql, &[&id.to_string(), &(from.seq() as i64)]).await?;
+        if rows.is_empty() {
+            return Err(StoreError::NotFound(id));
+        }
+        let mut page = Page::new(Vec::new(), from);
+        for (expected, row) in (from.seq() + 1..).zip(&rows) {
+            let Some(seq) = column::<Option<i64>>(row, 0)? else { break };
+            match open(seq as u64, column(row, 1)?).filter(|record| record.seq() == expected) {
+                Some(record) => page.records.push(record),
+                None if page.records.is_empty() => {
+                    return Err(Damage::new(id, expected, "in PostgreSQL").into());
+                }
+                None => break,
+            }
+            page.next = Position::new(expected, 0);
+        }
+        Ok(page)
+    }
+}
+
+fn parse<T: FromStr<Err = MalformedHandle>>(text: &str) -> Result<T, StoreError> {
+    text.parse().map_err(unavailable)
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    async fn create(&self, task: NewTask) -> Result<Created, StoreError> {
+        let context = task.context.as_ref().map(|(name, _)| name.as_bytes());
+        let previous = task.context.as_ref().and_then(|(_, previous)| previous.map(String::from));
+        let more: [&(dyn ToSql + Sync); 4] =
+            [&task.id.workspace().to_string(), &task.meta, &context, &previous];
+        match &*self
+            .of_task::<String>(task.id, "SELECT moorline_create($1, $2, $3, $4, $5)", &more)
+            .await?
+        {
+            "new" => Ok(Created::New),
+            "existing" => Ok(Created::Existing),
+            _ => Err(StoreError::ContextMoved),
+        }
+    }
+
+    async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
+        self.of_task(id, "SELECT meta FROM moorline_tasks WHERE id = $1", &[]).await
+    }
+
+    async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
+        self.of_task(id, "SELECT terminal FROM moorline_tasks WHERE id = $1", &[]).await
+    }
+
+    async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
+        self.leases.try_attach(id).await
+    }
+
+    async fn is_attached(&self, id: TaskId) -> Result<bool, StoreError> {
+        self.of_task(
+            id,
+            "SELECT lease_until > clock_timestamp() FROM moorline_tasks WHERE id = $1",
+            &[],
+        )
+        .await
+    }
+
+    async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
+        self.page(id, from, page_of!("moorline_journal", "line"), |_, line| Record::verify(line))
+            .await
+    }
+
+    async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError> {
+        Record::seal(0, body)?;
+        let nonce = getrandom::u64().map_err(unavailable)?.cast_signed();
+        match &*self
+            .of_task::<String>(id, "SELECT moorline_post($1, $2, $3)", &[&nonce, &body])
+            .await?
+        {
+            "posted" => Ok(()),
+            "closed" => Err(StoreError::Closed(id)),
+            _ => Err(StoreError::NotFound(id)),
+        }
+    }
+
+    async fn read_inbox(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
+        self.page(id, from, page_of!("moorline_inbox", "body"), |seq, body| {
+            Record::seal(seq, body).ok()
+        })
+        .await
+    }
+
+    fn subscribe(&self, id: TaskId, interest: Interest) -> Box<dyn Changes> {
+        self.listener.subscribe(id, interest)
+    }
+
+    async fn list(&self, workspace: WorkspaceKey, query: ListQuery) -> Result<Listing, StoreError> {
+        // Two statements, so that the planner can use the partial index.
+        let filter = if query.unsettled_only { "AND terminal IS NULL" } else { "" };
+        let sql = format!(
+            "SELECT id, number FROM moorline_tasks WHERE workspace = $1 AND number <= $2 {filter} ORDER BY number DESC LIMIT $3"
+        );
+        let newest = query.cursor.and_then(|cursor| i64::try_from(cursor).ok()).unwrap_or(i64::MAX);
+        let with_next = i64::try_from(query.limit).unwrap_or(i64::MAX).saturating_add(1);
+        let rows =
+            self.database().rows(&sql, &[&workspace.to_string(), &newest, &with_next]).await?;
+        let tasks = rows
+            .iter()
+            .take(query.limit)
+            .map(|row| parse(column(row, 0)?))
+            .collect::<Result<_, _>>()?;
+        let next = rows.get(query.limit).map(|row| column::<i64>(row, 1)).transpose()?;
+        Ok(Listing::new(tasks, next.map(i64::cast_unsigned)))
+    }
+
+    async fn workspaces(&self) -> Result<Vec<WorkspaceKey>, StoreError> {
+        let rows =
+            self.database().rows("SELECT DISTINCT workspace FROM moorline_tasks", &[]).await?;
+        rows.iter().map(|row| parse(column(row, 0)?)).collect()
+    }
+
+    async fn context_head(
+        &self,
+        workspace: WorkspaceKey,
+        context: &str,
+    ) -> Result<Option<TaskId>, StoreError> {
+        let sql = "SELECT head FROM moorline_contexts WHERE workspace = $1 AND name_hash = sha256($2) AND head IS NOT NULL";
+        let head: Option<String> =
+            self.database().value(sql, &[&workspace.to_string(), &context.as_bytes()]).await?;
+        head.as_deref().map(parse).transpose()
+    }
+
+    async fn remember(
+        &self,
+        workspace: WorkspaceKey,
+        key: &str,
+        value: &str,
+    ) -> Result<(), StoreError> {
+        let sql = "INSERT INTO moorline_memory VALUES ($1, sha256($2), $3)
+                   ON CONFLICT (workspace, key_hash) DO UPDATE SET value = excluded.value";
+        self.database()
+            .rows(sql, &[&workspace.to_string(), &key.as_bytes(), &value.as_bytes()])
+            .await
+            .map(drop)
+    }
+
+    async fn recall(
+        &self,
+        workspace: WorkspaceKey,
+        key: &str,
+    ) -> Result<Option<String>, StoreError> {
+        let sql =
+            "SELECT value FROM moorline_memory WHERE workspace = $1 AND key_hash = sha256($2)";
+        let value: Option<Vec<u8>> =
+            self.database().value(sql, &[&workspace.to_string(), &key.as_bytes()]).await?;
+        Ok(value.map(|value| String::from_utf8_lossy(&value).into_owned()))
+    }
+
+    async fn put_blob(&self, id: TaskId, name: &str, bytes: Vec<u8>) -> Result<(), StoreError> {
+        let sql = "INSERT INTO moorline_blobs SELECT number, sha256($2), $3 FROM moorline_tasks WHERE id = $1
+                   ON CONFLICT (task, name_hash) DO UPDATE SET bytes = excluded.bytes RETURNING true";
+        self.of_task::<bool>(id, sql, &[&name.as_bytes(), &bytes]).await.map(drop)
+    }
+
+    async fn blob(&self, id: TaskId, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let sql = "SELECT (SELECT bytes FROM moorline_blobs WHERE task = number AND name_hash = sha256($2))
+                   FROM moorline_tasks WHERE id = $1";
+        self.of_task(id, sql, &[&name.as_bytes()]).await
+    }
+
+    async fn delete(&self, id: TaskId) -> Result<(), StoreError> {
+        self.of_task::<bool>(id, "DELETE FROM moorline_tasks WHERE id = $1 RETURNING true", &[])
+            .await
+            .map(drop)
+    }
+}
+
+// The URL may hold a password, so neither shows it.
+impl fmt::Debug for PostgresStoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresStoreBuilder").field("lease", &self.lease).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for PostgresStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresStore").field("lease", &self.leases.length).finish_non_exhaustive()
+    }
+}
