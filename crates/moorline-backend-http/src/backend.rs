@@ -1,0 +1,152 @@
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use moorline_backend::{
+    AgentBackend, AgentSession, BackendError, Feature, Features, SessionSpec, Usage, async_trait,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Endpoint, RetryPolicy, session};
+
+/// Runs the tool loop against a model provider. Clones share one connection pool.
+#[derive(Clone, Debug)]
+pub struct HttpBackend {
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) retry: RetryPolicy,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) max_output_tokens: Option<u32>,
+    prices: Option<Prices>,
+    client: Arc<LazyClient>,
+}
+
+#[derive(Default)]
+struct LazyClient(OnceLock<reqwest::Client>);
+
+impl std::fmt::Debug for LazyClient {
+    /// The client's own output names the proxy, which may hold a password.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl HttpBackend {
+    /// A backend for this endpoint. Nothing is opened or loaded until the first request.
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self {
+            endpoint: Arc::new(endpoint),
+            retry: RetryPolicy::default(),
+            idle_timeout: Duration::from_secs(300),
+            max_output_tokens: None,
+            prices: None,
+            client: Arc::default(),
+        }
+    }
+
+    /// Sets how failed requests are repeated.
+    #[must_use]
+    pub fn with_retry(self, retry: RetryPolicy) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Sets how long the provider may send nothing before the request is retried. The default is
+    /// five minutes.
+    #[must_use]
+    pub fn with_idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self { idle_timeout, ..self }
+    }
+
+    /// Limits the length of each reply. By default the provider decides, or on Anthropic, where a
+    /// limit is required, it is 32,000. Codex takes no limit.
+    #[must_use]
+    pub fn with_max_output_tokens(self, limit: u32) -> Self {
+        Self { max_output_tokens: Some(limit), ..self }
+    }
+
+    /// Makes replies and results carry their cost.
+    #[must_use]
+    pub fn with_prices(self, prices: Prices) -> Self {
+        Self { prices: Some(prices), ..self }
+    }
+
+    /// Where requests go.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub(crate) fn client(&self) -> Result<&reqwest::Client, String> {
+        if let Some(client) = self.client.0.get() {
+            return Ok(client);
+        }
+        let client = self.endpoint.proxies.client(&self.endpoint.url)?;
+        Ok(self.client.0.get_or_init(|| client))
+    }
+
+    pub(crate) fn cost(&self, usage: Usage) -> Option<f64> {
+        self.prices.map(|prices| prices.cost(usage))
+    }
+}
+
+#[async_trait]
+impl AgentBackend for HttpBackend {
+    fn name(&self) -> &str {
+        "http"
+    }
+
+    fn features(&self) -> Features {
+        Features::of([
+            Feature::Streaming,
+            Feature::Resume,
+            Feature::Steering,
+            Feature::Approvals,
+            Feature::HostTools,
+            Feature::Model,
+            Feature::Effort,
+            Feature::AppendSystemPrompt,
+            Feature::ReplaceSystemPrompt,
+            // There are no tools but the host's, which the host has narrowed already.
+            Feature::Capability,
+            Feature::OutputSchema,
+            Feature::Images,
+        ])
+    }
+
+    async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
+        spec.check(self)?;
+        Ok(Box::new(session::Session::new(self.clone(), spec)?))
+    }
+}
+
+/// US dollars for a million tokens. Cache tokens cost as much as other input unless priced.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Prices {
+    input: f64,
+    output: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cache_read: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cache_write: Option<f64>,
+}
+
+impl Prices {
+    /// The prices of input and output.
+    pub fn new(input: f64, output: f64) -> Self {
+        Self { input, output, cache_read: None, cache_write: None }
+    }
+
+    /// Sets the prices of input read from, and written to, the prompt cache.
+    pub fn with_cache(self, read: f64, write: f64) -> Self {
+        Self { cache_read: Some(read), cache_write: Some(write), ..self }
+    }
+
+    fn cost(self, usage: Usage) -> f64 {
+        let items = [
+            (usage.input_tokens, self.input),
+            (usage.output_tokens, self.output),
+            (usage.cache_read_tokens, self.cache_read.unwrap_or(self.input)),
+            (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
+        ];
+        items.iter().map(|(tokens, price)| *tokens as f64 * price).sum::<f64>() / 1e6
+    }
+}

@@ -1,0 +1,24 @@
+#![doc = include_str!("../README.md")]
+
+mod backend;
+mod codex_auth;
+mod compaction;
+mod endpoint;
+mod exchange;
+mod failure;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+mod network;
+mod redact;
+mod retry;
+mod said;
+mod session;
+mod sse;
+mod transcript;
+mod wire;
+
+pub use backend::{HttpBackend, Prices};
+pub use codex_auth::{AuthError, CodexAuth, DeviceLogin};
+pub use endpoint::{Endpoint, KEY_VARIABLES, Provider, SelectError, Settings};
+pub use retry::RetryPolicy;

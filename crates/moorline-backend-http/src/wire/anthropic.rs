@@ -1,0 +1,247 @@
+//! Anthropic Messages.
+
+use moorline_backend::{CallId, ToolOutput, Usage, UserMessage};
+use serde_json::{Value, json};
+
+use super::reader::{Decoded, Decoder};
+use super::{
+    Items, Options, arguments_text, is_name_byte, list, text, valid_arguments, valid_name,
+};
+use crate::failure::{Failure, Kind};
+use crate::said::{Block, Part, Said, Stop};
+
+const DEFAULT_MAX_TOKENS: u32 = 32_000;
+/// How every encoded message ends: its last block, its content, itself.
+const MESSAGE_END: &str = "}]}";
+
+pub(super) fn members(options: Options) -> Value {
+    let max_tokens = options.max_output_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+    let mut members = json!({"max_tokens": max_tokens});
+    if !options.system.trim().is_empty() {
+        // Tools come before the system prompt, so this marker caches both.
+        let marker = json!({"type": "ephemeral"});
+        members["system"] =
+            json!([{"type": "text", "text": options.system, "cache_control": marker}]);
+    }
+    if !options.tools.is_empty() {
+        let tools = options.tools.iter().map(
+            |t| json!({"name": t.name, "description": t.description, "input_schema": t.parameters}),
+        );
+        members["tools"] = tools.collect();
+    }
+    match options.effort.map(|effort| (effort, effort.parse::<u32>())) {
+        None | Some(("none", _)) => {}
+        Some((_, Ok(budget))) => {
+            members["thinking"] = json!({"type": "enabled", "budget_tokens": budget});
+            if max_tokens <= budget {
+                members["max_tokens"] = budget.saturating_add(max_tokens).into();
+            }
+        }
+        Some((level, Err(_))) => {
+            members["thinking"] = json!({"type": "adaptive"});
+            members["output_config"] = json!({"effort": level});
+        }
+    }
+    members
+}
+
+/// Marks the last block of a body that ends in a message. The marker moves with each request, so
+/// it cannot be part of what is encoded once.
+pub(super) fn mark_for_caching(body: &mut String) {
+    if body.ends_with(MESSAGE_END) {
+        body.insert_str(body.len() - MESSAGE_END.len(), r#","cache_control":{"type":"ephemeral"}"#);
+    }
+}
+
+fn push_message(role: &str, blocks: Value, items: &mut Items) {
+    items.push(format_args!(r#"{{"role":"{role}","content":{blocks}}}"#));
+}
+
+pub(super) fn encode_user(message: &UserMessage, items: &mut Items) {
+    let images = message.images.iter().map(|image| {
+        let source =
+            json!({"type": "base64", "media_type": image.media_type, "data": image.base64});
+        json!({"type": "image", "source": source})
+    });
+    let text = if message.text.trim().is_empty() { "(no text)" } else { &message.text };
+    push_message("user", images.chain([json!({"type": "text", "text": text})]).collect(), items);
+}
+
+/// Escapes what this wire does not allow in an id, which one from another provider may hold.
+fn valid_id(id: &CallId) -> String {
+    let escape = |b: u8| if is_name_byte(b) { char::from(b).into() } else { format!("_{b:02x}") };
+    id.as_str().bytes().map(escape).collect()
+}
+
+pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items) {
+    let blocks = said.blocks.iter().filter_map(|Block { part, seal }| match part {
+        Part::Text(text) => {
+            (!text.trim().is_empty()).then(|| json!({"type": "text", "text": text}))
+        }
+        Part::Reasoning(text) => match (seal.get("signature"), seal.get("data")) {
+            (Some(signature), _) => {
+                Some(json!({"type": "thinking", "thinking": text, "signature": signature}))
+            }
+            (None, data) => data.map(|data| json!({"type": "redacted_thinking", "data": data})),
+        },
+        Part::Call(call) => Some(json!({
+            "type": "tool_use",
+            "id": valid_id(&call.id),
+            "name": valid_name(call),
+            "input": valid_arguments(call),
+        })),
+    });
+    push_message("assistant", blocks.collect(), items);
+    let results = said.calls().zip(outputs).map(|(call, output)| {
+        json!({
+            "type": "tool_result",
+            "tool_use_id": valid_id(&call.id),
+            "content": if output.text.trim().is_empty() { "(no output)" } else { &output.text },
+            "is_error": output.is_error,
+        })
+    });
+    if !outputs.is_empty() {
+        push_message("user", results.collect(), items);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Incoming {
+    blocks: Vec<Open>,
+    usage: Usage,
+    stop: Stop,
+    complete: bool,
+}
+
+/// A content block: how it started, and what its deltas have added.
+struct Open {
+    index: Option<u64>,
+    start: Value,
+    streamed: String,
+    signature: String,
+}
+
+impl Incoming {
+    fn start(&mut self, index: Option<u64>, block: &Value, deltas: &mut Vec<String>) {
+        if !text(&block["text"]).is_empty() {
+            deltas.push(text(&block["text"]).to_owned());
+        }
+        let streamed = [text(&block["text"]), text(&block["thinking"])].concat();
+        let signature = text(&block["signature"]).to_owned();
+        self.blocks.push(Open { index, start: block.clone(), streamed, signature });
+    }
+
+    fn delta(&mut self, index: Option<u64>, delta: &Value, deltas: &mut Vec<String>) {
+        let members = [
+            ("text", "text"),
+            ("thinking", "thinking"),
+            ("signature", "thinking"),
+            ("partial_json", "tool_use"),
+        ];
+        let Some((member, kind)) = members.into_iter().find(|(m, _)| delta[m].is_string()) else {
+            return;
+        };
+        let owns = |block: &Open| {
+            block.start["type"] == kind
+                && (index.is_none() || block.index.is_none_or(|i| Some(i) == index))
+        };
+        let at = match self.blocks.iter().rposition(owns) {
+            Some(at) => at,
+            // These are the arguments of a block that is not ours to run.
+            None if kind == "tool_use" => return,
+            None => {
+                self.start(index, &json!({"type": kind}), deltas);
+                self.blocks.len() - 1
+            }
+        };
+        let (block, piece) = (&mut self.blocks[at], text(&delta[member]));
+        if member == "signature" { &mut block.signature } else { &mut block.streamed }
+            .push_str(piece);
+        if member == "text" && !piece.is_empty() {
+            deltas.push(piece.to_owned());
+        }
+    }
+
+    /// Later events repeat some of the counts, as running totals.
+    fn note(&mut self, usage: &Value, stop_reason: &Value) -> Result<(), Failure> {
+        for (total, name) in [
+            (&mut self.usage.input_tokens, "input_tokens"),
+            (&mut self.usage.output_tokens, "output_tokens"),
+            (&mut self.usage.cache_read_tokens, "cache_read_input_tokens"),
+            (&mut self.usage.cache_write_tokens, "cache_creation_input_tokens"),
+        ] {
+            *total = usage[name].as_u64().filter(|count| *count > 0).unwrap_or(*total);
+        }
+        match text(stop_reason) {
+            "max_tokens" => self.stop = Stop::OutOfTokens,
+            "refusal" | "schema_enforcement_failed" => self.stop = Stop::Refused,
+            "model_context_window_exceeded" => {
+                return Err(Failure::new(Kind::Overflow, "the reply filled the context window"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Decoder for Incoming {
+    fn event(
+        &mut self,
+        kind: &str,
+        event: &Value,
+        deltas: &mut Vec<String>,
+    ) -> Result<bool, Failure> {
+        let index = event["index"].as_u64();
+        match kind {
+            "message_start" => {
+                // A gateway that fails over starts again in the same stream.
+                if !self.blocks.is_empty() {
+                    return Err(Failure::transient(
+                        "the reply started again before it was complete",
+                    ));
+                }
+                self.note(&event["message"]["usage"], &Value::Null)?;
+            }
+            "content_block_start" => self.start(index, &event["content_block"], deltas),
+            "content_block_delta" => self.delta(index, &event["delta"], deltas),
+            "message_delta" => self.note(&event["usage"], &event["delta"]["stop_reason"])?,
+            "message_stop" => self.complete = true,
+            _ if event["role"] == "assistant" && event["content"].is_array() => {
+                list(&event["content"]).iter().for_each(|block| self.start(None, block, deltas));
+                self.note(&event["usage"], &event["stop_reason"])?;
+                self.complete = true;
+            }
+            _ => {}
+        }
+        Ok(self.complete)
+    }
+
+    fn blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
+    fn finish(self: Box<Self>) -> Option<Decoded> {
+        let stop = self.stop;
+        let blocks = self.blocks.into_iter().filter_map(
+            |Open { start, mut streamed, signature, .. }| {
+                Some(match text(&start["type"]) {
+                    "text" => Part::Text(streamed).plain(),
+                    "thinking" if signature.is_empty() => Part::Reasoning(streamed).plain(),
+                    "thinking" => Part::Reasoning(streamed).sealed(json!({"signature": signature})),
+                    "redacted_thinking" => {
+                        Part::Reasoning(streamed).sealed(json!({"data": start["data"]}))
+                    }
+                    "tool_use" => {
+                        if streamed.is_empty() && start["input"] != json!({}) {
+                            streamed = arguments_text(&start["input"]);
+                        }
+                        Part::call(text(&start["id"]), text(&start["name"]), &streamed, stop)
+                            .plain()
+                    }
+                    _ => return None,
+                })
+            },
+        );
+        self.complete.then(|| Decoded { said: Said::new(blocks, stop), usage: self.usage })
+    }
+}
