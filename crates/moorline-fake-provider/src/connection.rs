@@ -2,6 +2,7 @@
 //! client leaves, and those are the two things that this crate exists to control.
 
 use std::io::{self, Write as _};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,14 +41,15 @@ const TOO_LARGE: End = End::Unreadable(413, "The body is larger than the limit o
 
 struct Connection {
     socket: TcpStream,
+    client: SocketAddr,
     shared: Arc<Shared>,
     input: Vec<u8>,
 }
 
-pub(crate) async fn serve(socket: TcpStream, shared: Arc<Shared>) {
+pub(crate) async fn serve(socket: TcpStream, client: SocketAddr, shared: Arc<Shared>) {
     // Without it the socket only gets slower.
     let _ = socket.set_nodelay(true);
-    let mut connection = Connection { socket, shared, input: Vec::new() };
+    let mut connection = Connection { socket, client, shared, input: Vec::new() };
     let end = loop {
         if let Err(end) = connection.exchange().await {
             break end;
@@ -107,7 +109,7 @@ impl Connection {
             (None, Some(length)) => self.take(length.parse().map_err(|_| MALFORMED)?).await?,
             (None, None) => Vec::new(),
         };
-        Ok(Request::new(head, body))
+        Ok(Request::new(self.client, head, body))
     }
 
     fn take_head(&mut self) -> Result<Option<Head>, End> {

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ pub struct Request {
 }
 
 struct Received {
+    client: SocketAddr,
     head: Head,
     route: Route,
     body: Vec<u8>,
@@ -40,9 +42,9 @@ impl Head {
 }
 
 impl Request {
-    pub(crate) fn new(head: Head, body: Vec<u8>) -> Self {
+    pub(crate) fn new(client: SocketAddr, head: Head, body: Vec<u8>) -> Self {
         let route = Route::of(&head);
-        Self::view(Arc::new(Received { head, route, body, refusal: OnceLock::new() }))
+        Self::view(Arc::new(Received { client, head, route, body, refusal: OnceLock::new() }))
     }
 
     fn view(received: Arc<Received>) -> Self {
@@ -52,6 +54,11 @@ impl Request {
     /// The same request without what was parsed from it, which is several times its size.
     pub(crate) fn unparsed(&self) -> Self {
         Self::view(Arc::clone(&self.received))
+    }
+
+    /// Where it came from. Requests on one connection have the same address.
+    pub fn client(&self) -> SocketAddr {
+        self.received.client
     }
 
     /// Such as `POST`.

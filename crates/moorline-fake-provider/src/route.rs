@@ -130,6 +130,7 @@ fn models(wire: Wire) -> Value {
             "data": [{
                 "id": MODEL,
                 "type": "model",
+                "lifecycle": "active",
                 "display_name": MODEL,
                 "created_at": "1970-01-01T00:00:00Z",
             }],

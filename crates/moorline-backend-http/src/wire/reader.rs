@@ -1,5 +1,7 @@
 //! From the bytes of a response to a reply. It does no I/O.
 
+use std::borrow::Cow;
+
 use moorline_backend::Usage;
 use serde_json::Value;
 
@@ -98,7 +100,8 @@ impl Reader {
     /// Says whether the event could be read.
     fn take(&mut self, event: &Event) -> Result<bool, Failure> {
         // Where a server leaves out the blank lines, one event holds several payloads.
-        let mut data = event.data.trim();
+        let repaired = without_lone_surrogates(&event.data);
+        let mut data = repaired.trim();
         while !self.over && !data.is_empty() {
             if data.starts_with("[DONE]") {
                 self.decoder.done_marker();
@@ -146,4 +149,27 @@ impl Reader {
         chunks.into_iter().try_for_each(|chunk| reader.push(chunk))?;
         reader.finish()
     }
+}
+
+/// Servers that count in UTF-16 may split an emoji between two events. The JSON parser refuses
+/// such a half, which would fail the whole reply, so it becomes U+FFFD.
+fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
+    const ESCAPE: usize = r"\ud800".len();
+    let unit =
+        |at: usize| u16::from_str_radix(json.get(at..at + ESCAPE)?.strip_prefix(r"\u")?, 16).ok();
+    let (mut repaired, mut next) = (Cow::Borrowed(json), 0);
+    for at in memchr::memchr_iter(b'\\', json.as_bytes()) {
+        if at < next {
+            continue;
+        }
+        next = at + 2;
+        match unit(at) {
+            Some(0xD800..0xDC00) if matches!(unit(at + ESCAPE), Some(0xDC00..0xE000)) => {
+                next = at + 2 * ESCAPE;
+            }
+            Some(0xD800..0xE000) => repaired.to_mut().replace_range(at..at + ESCAPE, r"\ufffd"),
+            _ => {}
+        }
+    }
+    repaired
 }

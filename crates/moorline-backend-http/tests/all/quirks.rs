@@ -208,3 +208,12 @@ async fn response_items_go_back_as_they_were_when_done() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn half_a_surrogate_pair_does_not_fail_the_reply() {
+    let content = r"\ud83c\udf0d \\ud83c \udf0d \ud83c";
+    let body = format!(r#"{{"choices": [{{"message": {{"content": "{content}"}}}}]}}"#);
+    let expected = "🌍 \\ud83c \u{fffd} \u{fffd}";
+    play(Provider::Chat, Reply::raw(200, body), |turn, _, _| assert_eq!(turn.answer(), expected))
+        .await;
+}

@@ -92,3 +92,16 @@ async fn structured_output_is_validated() {
     let refusal = backend(&serve([]), Provider::Chat).start(broken).await.err();
     assert!(matches!(refusal, Some(BackendError::Invalid(why)) if why.contains("schema")));
 }
+
+#[tokio::test]
+async fn clones_share_their_connections() {
+    let fake = serve(vec![Reply::text("ok"); 10]);
+    let backend = backend(&fake, Provider::Chat);
+    for clone in vec![backend; 10] {
+        run(&clone, prompt()).await;
+    }
+    // A connection goes back to the pool in the background, so a request may just miss it.
+    let mut clients: Vec<_> = fake.requests().iter().map(fake::Request::client).collect();
+    clients.dedup();
+    assert!(clients.len() < 10, "{clients:?}");
+}

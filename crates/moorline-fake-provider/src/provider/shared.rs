@@ -100,8 +100,8 @@ impl Shared {
                 () = self.stopped() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, _)) => {
-                        connections.spawn(connection::serve(socket, Arc::clone(&self)));
+                    Ok((socket, client)) => {
+                        connections.spawn(connection::serve(socket, client, Arc::clone(&self)));
                     }
                     // Most likely out of file descriptors, which takes a moment to clear.
                     Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
