@@ -1,0 +1,133 @@
+//! Shows a call as the Claude Code tool calls that would do the same.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+
+use crate::{HookEvent, input::Call};
+
+/// Pairs of our argument name and theirs.
+type Fields = &'static [(&'static str, &'static str)];
+
+const WRITE: Fields = &[("path", "file_path"), ("content", "content")];
+const EDIT: Fields = &[("path", "file_path"), ("old", "old_string"), ("new", "new_string")];
+
+/// A call, or one operation of a `files` call, as a hook sees it.
+pub(crate) struct View {
+    /// The tool's name, then other names that a matcher may know it by.
+    pub(crate) names: Vec<String>,
+    pub(crate) input: Value,
+    /// Where in the real arguments this came from, as a JSON pointer.
+    at: String,
+    /// None when the arguments are shown as they are.
+    fields: Option<Fields>,
+}
+
+impl View {
+    pub(crate) fn unchanged(call: &Call) -> Self {
+        let (names, input) = (vec![call.tool.clone()], call.arguments.clone());
+        Self { names, input, at: String::new(), fields: None }
+    }
+
+    fn renamed(names: &[&str], arguments: &Value, fields: Fields, cwd: &Path) -> Self {
+        let pairs = fields.iter().filter_map(|&(ours, theirs)| {
+            let value = match (arguments.get(ours)?, theirs) {
+                (Value::String(path), "file_path" | "path") => json!(absolute(cwd, path)),
+                (value, _) => value.clone(),
+            };
+            Some((theirs.to_owned(), value))
+        });
+        Self {
+            names: names.iter().map(|&name| name.into()).collect(),
+            input: pairs.collect::<Map<_, _>>().into(),
+            at: String::new(),
+            fields: Some(fields),
+        }
+    }
+
+    /// `Tool(subject)`, for a permission rule to match.
+    pub(crate) fn as_rule(&self) -> String {
+        let keys = ["command", "file_path", "path"];
+        let subject = keys.iter().find_map(|&key| self.input[key].as_str());
+        format!("{}({})", self.names[0], subject.unwrap_or_default())
+    }
+
+    /// Carries a hook's changes to this view back into the real arguments.
+    pub(crate) fn write_back(&self, updated: &Map<String, Value>, arguments: &mut Value) {
+        let Some(Value::Object(target)) = arguments.pointer_mut(&self.at) else { return };
+        let Some(fields) = self.fields else { return target.clone_from(updated) };
+        for &(ours, theirs) in fields {
+            if let Some(value) = updated.get(theirs).filter(|&value| *value != self.input[theirs]) {
+                target.insert(ours.into(), value.clone());
+            }
+        }
+    }
+}
+
+pub(crate) fn views(call: &Call, cwd: &Path) -> Vec<View> {
+    let (names, fields): (&[&str], Fields) = match call.tool.as_str() {
+        "files" => return file_views(call, cwd),
+        "shell" => (&["Bash"], &[("command", "command"), ("background", "run_in_background")]),
+        "read" => (&["Read"], &[("path", "file_path"), ("offset", "offset"), ("limit", "limit")]),
+        "list" => (&["LS"], &[("path", "path")]),
+        "find" => (&["Glob"], &[("query", "pattern"), ("path", "path")]),
+        "search" => (&["Grep"], &[("pattern", "pattern"), ("path", "path")]),
+        "spawn" => (&["Task", "Agent"], &[("prompt", "prompt")]),
+        "skill" => (&["Skill"], &[("name", "skill")]),
+        "task_output" => (&["TaskOutput", "BashOutput"], &[("task_ids", "task_ids")]),
+        "kill_task" => (&["TaskStop", "KillShell"], &[("task_id", "task_id")]),
+        _ => return vec![View::unchanged(call)],
+    };
+    vec![View::renamed(names, &call.arguments, fields, cwd)]
+}
+
+/// Claude Code has no tool to delete or move, so those appear as a `Write` to each path touched:
+/// a guard on a file then covers them too.
+fn file_views(call: &Call, cwd: &Path) -> Vec<View> {
+    let mut views = Vec::new();
+    for (index, operation) in
+        call.arguments["operations"].as_array().into_iter().flatten().enumerate()
+    {
+        let mut show = |names, fields| {
+            let mut view = View::renamed(names, operation, fields, cwd);
+            if fields != EDIT && view.input["content"].is_null() {
+                view.input["content"] = json!("");
+            }
+            views.push(View { at: format!("/operations/{index}"), ..view });
+        };
+        match operation["op"].as_str().unwrap_or_default() {
+            "replace" => show(&["Edit", "MultiEdit"], EDIT),
+            // Afterwards there is no file at `path` for a formatter to open.
+            "delete" | "move" if call.result.is_some() => {}
+            _ => show(&["Write"], WRITE),
+        }
+        if operation["op"] == "move" {
+            show(&["Write"], &[("to", "file_path")]);
+        }
+    }
+    views
+}
+
+/// Without `..`, so that a guard which compares prefixes is not led astray.
+fn absolute(cwd: &Path, path: &str) -> String {
+    let mut clean = PathBuf::new();
+    for component in cwd.join(path).components() {
+        match component {
+            Component::ParentDir => drop(clean.pop()),
+            other => clean.push(other),
+        }
+    }
+    clean.to_string_lossy().into_owned()
+}
+
+pub(crate) fn event_name(event: HookEvent, on_failure: bool) -> &'static str {
+    match event {
+        HookEvent::SessionStart => "SessionStart",
+        HookEvent::SessionEnd => "SessionEnd",
+        HookEvent::PromptSubmit => "UserPromptSubmit",
+        HookEvent::BeforeTool => "PreToolUse",
+        HookEvent::AfterTool if on_failure => "PostToolUseFailure",
+        HookEvent::AfterTool => "PostToolUse",
+        HookEvent::Stop => "Stop",
+    }
+}

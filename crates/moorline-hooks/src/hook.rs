@@ -1,0 +1,130 @@
+use std::{path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Matcher;
+
+/// When a hook runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HookEvent {
+    /// Before a session's first turn.
+    #[serde(alias = "SessionStart")]
+    SessionStart,
+    /// When a session ends.
+    #[serde(alias = "SessionEnd")]
+    SessionEnd,
+    /// Before a prompt reaches the model. A guard.
+    #[serde(alias = "UserPromptSubmit", alias = "user_prompt_submit")]
+    PromptSubmit,
+    /// Before a tool call. A guard.
+    #[default]
+    #[serde(alias = "PreToolUse", alias = "pre_tool_use")]
+    BeforeTool,
+    /// After a tool call.
+    #[serde(alias = "PostToolUse", alias = "post_tool_use")]
+    AfterTool,
+    /// When a turn completes.
+    #[serde(alias = "Stop")]
+    Stop,
+}
+
+impl HookEvent {
+    pub(crate) fn is_guard(self) -> bool {
+        matches!(self, Self::PromptSubmit | Self::BeforeTool)
+    }
+}
+
+/// Whose hook it is, which decides how far it is trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Origin {
+    /// The user's, or the host program's.
+    User,
+    /// A project's that the user has trusted.
+    TrustedProject,
+    /// A project's that nobody has vouched for. It should be run in a sandbox.
+    Project,
+}
+
+/// The conventions that a hook was written to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Dialect {
+    Moorline,
+    Claude {
+        /// Claude Code has separate events for calls that worked and calls that failed.
+        on_failure: bool,
+        /// Its `if`, compiled to match `Tool(subject)`.
+        condition: Option<Matcher>,
+    },
+}
+
+/// A program to run at an event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[must_use]
+pub struct Hook {
+    pub(crate) name: String,
+    pub(crate) event: HookEvent,
+    pub(crate) command: Vec<String>,
+    pub(crate) matcher: Option<Matcher>,
+    pub(crate) timeout: Duration,
+    pub(crate) origin: Origin,
+    pub(crate) dialect: Dialect,
+    pub(crate) plugin: Option<PathBuf>,
+}
+
+impl Hook {
+    /// The user's hook, for every tool, with a minute to run. `command` is a program and its
+    /// arguments; no shell reads it.
+    pub fn new(
+        name: impl Into<String>,
+        event: HookEvent,
+        command: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            event,
+            command: command.into_iter().map(Into::into).collect(),
+            matcher: None,
+            timeout: Duration::from_secs(60),
+            origin: Origin::User,
+            dialect: Dialect::Moorline,
+            plugin: None,
+        }
+    }
+
+    /// Limits it to some tools.
+    pub fn matcher(mut self, matcher: Matcher) -> Self {
+        self.matcher = Some(matcher);
+        self
+    }
+
+    /// Sets how long it may run.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// What messages call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// When it runs.
+    pub fn event(&self) -> HookEvent {
+        self.event
+    }
+
+    /// Whose it is.
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// The program and its arguments.
+    pub fn command(&self) -> &[String] {
+        &self.command
+    }
+}

@@ -1,0 +1,16 @@
+#![doc = include_str!("../README.md")]
+
+mod answer;
+mod claude;
+mod file;
+mod hook;
+mod input;
+mod matcher;
+mod registry;
+mod run;
+
+pub use answer::{Decision, HookOutcome};
+pub use hook::{Hook, HookEvent, Origin};
+pub use input::{HookContext, HookInput};
+pub use matcher::{InvalidMatcher, Matcher};
+pub use registry::{HookRegistry, HookSet};
