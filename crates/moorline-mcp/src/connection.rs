@@ -1,0 +1,175 @@
+use std::{collections::BTreeMap, error::Error, sync::Arc, time::Duration};
+
+use moorline_process::{Child, Command};
+use rmcp::{
+    ClientHandler, Peer, RoleClient,
+    model::{ClientConfig, Implementation, ProtocolVersion, SubscriptionFilter, Tool},
+    service::{
+        ClientInitializeError, ClientLifecycleMode, NotificationContext, RunningService,
+        serve_client_with_lifecycle as serve,
+    },
+    transport::{
+        StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
+    },
+};
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{ServerConfig, config::Transport, http};
+
+const MAX_TOOLS: usize = 512;
+const GRACE: Duration = Duration::from_millis(300);
+
+pub(crate) type Service = RunningService<RoleClient, Listener>;
+
+pub(crate) struct Listener(Arc<Notify>);
+
+impl ClientHandler for Listener {
+    fn get_info(&self) -> ClientConfig {
+        let mut info = ClientConfig::default();
+        info.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
+        info.client_info = Implementation::new("moorline", env!("CARGO_PKG_VERSION"));
+        info
+    }
+
+    async fn on_tool_list_changed(&self, _context: NotificationContext<RoleClient>) {
+        self.0.notify_one();
+    }
+}
+
+/// What a link to a server holds besides the protocol's own state.
+#[derive(Default)]
+pub(crate) struct Connection {
+    pub(crate) list_changed: Arc<Notify>,
+    child: Option<Child>,
+    helper: Option<AbortOnDropHandle<()>>,
+}
+
+enum Failure {
+    /// The server answered the handshake with an error.
+    Rejected(String),
+    Other(String),
+}
+
+impl From<String> for Failure {
+    fn from(cause: String) -> Self {
+        Self::Other(cause)
+    }
+}
+
+impl Connection {
+    /// Tries the handshake first, since some older servers die on any other first message. A server
+    /// that rejects it is tried again with the revision that has none.
+    pub(crate) async fn open(
+        &mut self,
+        config: &ServerConfig,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Service, String> {
+        let cause = match self.attempt(config, env, ClientLifecycleMode::Initialize).await {
+            Ok(service) => return Ok(service),
+            Err(Failure::Other(cause)) => return Err(cause),
+            Err(Failure::Rejected(cause)) => cause,
+        };
+        let mode =
+            ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] };
+        let service = self.attempt(config, env, mode).await.map_err(|_| cause)?;
+        let (peer, changed) = (service.peer().clone(), Arc::clone(&self.list_changed));
+        // That revision sends list changes only to those who ask.
+        self.helper = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut filter = SubscriptionFilter::default();
+            filter.tools_list_changed = Some(true);
+            let Ok(mut changes) = peer.listen(filter).await else { return };
+            while let Ok(Some(_)) = changes.next().await {
+                changed.notify_one();
+            }
+        })));
+        Ok(service)
+    }
+
+    async fn attempt(
+        &mut self,
+        config: &ServerConfig,
+        env: &BTreeMap<String, String>,
+        mode: ClientLifecycleMode,
+    ) -> Result<Service, Failure> {
+        let listener = Listener(Arc::clone(&self.list_changed));
+        let started = match &config.transport {
+            Transport::Stdio { program, args } => {
+                let mut command = Command::new(program).args(args).envs(env).envs(&config.env);
+                if let Some(folder) = &config.folder {
+                    command = command.current_dir(folder);
+                }
+                let child = self.child.insert(command.spawn().map_err(|error| error.to_string())?);
+                let pipes = child.take_stdout().zip(child.take_stdin());
+                serve(listener, pipes.ok_or("it has no pipes".to_owned())?, mode).await
+            }
+            Transport::Http(url) => {
+                let settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
+                let client = http::client(config, url, env)?;
+                serve(listener, StreamableHttpClientTransport::with_client(client, settings), mode)
+                    .await
+            }
+            Transport::Sse(url) => {
+                let (stream, bridge) =
+                    http::bridge_sse(http::client(config, url, env)?, url).await?;
+                self.helper = Some(bridge);
+                serve(listener, tokio::io::split(stream), mode).await
+            }
+        };
+        started.map_err(|error| {
+            let cause = without_query(explain(&error), &config.transport);
+            match (&error, &config.transport) {
+                (ClientInitializeError::JsonRpcError(_), _) | (_, Transport::Http(_)) => {
+                    Failure::Rejected(cause)
+                }
+                _ => Failure::Other(cause),
+            }
+        })
+    }
+
+    /// Stops the server's processes, and returns the last lines of its stderr.
+    pub(crate) async fn close(self) -> String {
+        let Some(mut child) = self.child else { return String::new() };
+        let _ = child.shutdown(GRACE).await;
+        let stderr = child.stderr_tail();
+        stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(600))..].trim().to_owned()
+    }
+}
+
+pub(crate) async fn list_tools(
+    peer: &Peer<RoleClient>,
+    config: &ServerConfig,
+) -> Result<Vec<Tool>, String> {
+    if peer.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
+        return Ok(Vec::new());
+    }
+    let mut tools = peer.list_all_tools().await.map_err(|error| explain(&error))?;
+    tools.retain(|tool| {
+        config.only.as_ref().is_none_or(|only| only.iter().any(|n| *n == tool.name))
+    });
+    if tools.len() > MAX_TOOLS {
+        return Err(format!("it has over {MAX_TOOLS} tools; list the ones you need in `tools`"));
+    }
+    Ok(tools)
+}
+
+/// An error with its causes.
+pub(crate) fn explain(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&error| error.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// Errors quote the URL, whose query may hold a token.
+pub(crate) fn without_query(message: String, transport: &Transport) -> String {
+    let Transport::Http(url) = transport else { return message };
+    match reqwest::Url::parse(url).ok().as_ref().and_then(reqwest::Url::query) {
+        Some(query) if !query.is_empty() => message.replace(query, "…"),
+        _ => message,
+    }
+}

@@ -1,0 +1,277 @@
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+use moorline_backend::{ToolDefinition, ToolOutput};
+use parking_lot::Mutex;
+use rmcp::{
+    Peer, RoleClient,
+    model::{CallToolRequestParams, Tool},
+};
+use serde_json::Value;
+use tokio::time::timeout;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    ServerConfig,
+    connection::{Connection, explain, list_tools, without_query},
+    tools,
+};
+
+const MAX_RESTARTS: u32 = 3;
+
+/// Something that happened to a hub's servers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HubEvent {
+    /// [`McpHub::tools`] now gives a different list.
+    ToolsChanged,
+    /// A server did not start, or has stopped. Its tools are withdrawn.
+    ServerLost {
+        /// Its name.
+        server: String,
+        /// What happened, with the end of its stderr.
+        cause: String,
+    },
+}
+
+/// Many servers as one tool set. Dropping the hub stops them.
+pub struct McpHub {
+    shared: Arc<Shared>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+struct Shared {
+    env: BTreeMap<String, String>,
+    state: Mutex<State>,
+    observer: Box<dyn Fn(HubEvent) + Send + Sync>,
+}
+
+#[derive(Default)]
+struct State {
+    servers: BTreeMap<String, Server>,
+    offered: Arc<[ToolDefinition]>,
+}
+
+struct Server {
+    config: Arc<ServerConfig>,
+    /// Cancelled when the server is removed or replaced.
+    stop: CancellationToken,
+    /// Cancelled once the current start has worked or failed. None while a start is due.
+    settled: Option<CancellationToken>,
+    restarts: u32,
+    peer: Option<Peer<RoleClient>>,
+    /// Each with the name that the server knows it by.
+    tools: Vec<(ToolDefinition, String)>,
+}
+
+impl McpHub {
+    /// A hub with no servers. `env` is the whole base environment of stdio servers.
+    pub fn new(
+        env: BTreeMap<String, String>,
+        observer: impl Fn(HubEvent) + Send + Sync + 'static,
+    ) -> Self {
+        let shared = Shared { env, state: Mutex::default(), observer: Box::new(observer) };
+        Self { shared: Arc::new(shared), stop: CancellationToken::new(), tasks: TaskTracker::new() }
+    }
+
+    /// Adds a server, in place of any of the same name. It starts at the next [`connect`](Self::connect).
+    pub fn add(&self, config: ServerConfig) {
+        let server = Server {
+            config: Arc::new(config),
+            stop: self.stop.child_token(),
+            settled: None,
+            restarts: 0,
+            peer: None,
+            tools: Vec::new(),
+        };
+        let old = self.shared.change(|all| all.insert(server.config.name.clone(), server));
+        old.inspect(|old| old.stop.cancel());
+    }
+
+    /// Stops a server and withdraws its tools. Returns whether there was one of that name.
+    pub fn remove(&self, name: &str) -> bool {
+        self.shared.change(|all| all.remove(name)).inspect(|old| old.stop.cancel()).is_some()
+    }
+
+    /// The names of the servers, running or not.
+    pub fn servers(&self) -> Vec<String> {
+        self.shared.state.lock().servers.keys().cloned().collect()
+    }
+
+    /// Starts the servers that are due, together, and waits until each is ready or lost. One that
+    /// ran and then died is due again, up to three times.
+    pub async fn connect(&self) {
+        let start = |server: &mut Server| {
+            let settled = server.settled.get_or_insert_with(|| {
+                let run = Run {
+                    shared: Arc::clone(&self.shared),
+                    config: Arc::clone(&server.config),
+                    settled: CancellationToken::new(),
+                };
+                let settled = run.settled.clone();
+                self.tasks.spawn(run.until(server.stop.clone()));
+                settled
+            });
+            settled.clone()
+        };
+        let starts: Vec<_> = self.shared.state.lock().servers.values_mut().map(start).collect();
+        for settled in starts {
+            settled.cancelled().await;
+        }
+    }
+
+    /// The tools on offer, named `mcp__SERVER__TOOL`. The allocation changes only with the list.
+    pub fn tools(&self) -> Arc<[ToolDefinition]> {
+        Arc::clone(&self.shared.state.lock().offered)
+    }
+
+    /// The server behind an offered tool, and its own name for it.
+    pub fn origin(&self, tool: &str) -> Option<(String, String)> {
+        self.route(tool).map(|(config, _, name)| (config.name.clone(), name))
+    }
+
+    fn route(&self, tool: &str) -> Option<(Arc<ServerConfig>, Peer<RoleClient>, String)> {
+        self.shared.state.lock().servers.values().find_map(|server| {
+            let (_, name) = server.tools.iter().find(|(offered, _)| offered.name == tool)?;
+            Some((Arc::clone(&server.config), server.peer.clone()?, name.clone()))
+        })
+    }
+
+    /// Calls an offered tool. A timeout, or dropping the future, tells the server to stop.
+    pub async fn call(&self, tool: &str, arguments: &Value) -> ToolOutput {
+        let Some((config, peer, name)) = self.route(tool) else {
+            return ToolOutput::error(format!("no running MCP server offers `{tool}`"));
+        };
+        let mut request = CallToolRequestParams::new(name);
+        request.arguments = match arguments {
+            Value::Object(arguments) => Some(arguments.clone()),
+            Value::Null => None,
+            _ => return ToolOutput::error("the arguments must be a JSON object"),
+        };
+        let cause = match timeout(config.call_timeout, peer.call_tool(request)).await {
+            Ok(Ok(result)) => return tools::output(&result),
+            Ok(Err(error)) => without_query(explain(&error), &config.transport),
+            Err(_) => format!("the call timed out after {:?}", config.call_timeout),
+        };
+        ToolOutput::error(format!("MCP server `{}`: {cause}", config.name))
+    }
+
+    /// Stops every server for good, and waits until their processes are gone.
+    pub async fn shutdown(&self) {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+impl Drop for McpHub {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+impl fmt::Debug for McpHub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("McpHub").field("servers", &self.servers()).finish_non_exhaustive()
+    }
+}
+
+impl Shared {
+    /// Edits the servers, and tells the observer if that changed the tools.
+    fn change<T>(&self, edit: impl FnOnce(&mut BTreeMap<String, Server>) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = edit(&mut state.servers);
+        let all = state.servers.values().flat_map(|server| &server.tools);
+        let mut offered: Vec<_> = all.map(|(definition, _)| definition.clone()).collect();
+        // A steady order keeps providers' prompt caches warm.
+        offered.sort_by(|a, b| a.name.cmp(&b.name));
+        offered.dedup_by(|a, b| a.name == b.name);
+        if *state.offered != offered {
+            state.offered = offered.into();
+            drop(state);
+            (self.observer)(HubEvent::ToolsChanged);
+        }
+        result
+    }
+}
+
+/// One life of one server.
+struct Run {
+    shared: Arc<Shared>,
+    config: Arc<ServerConfig>,
+    settled: CancellationToken,
+}
+
+impl Run {
+    async fn until(self, stop: CancellationToken) {
+        let _settled = self.settled.drop_guard_ref();
+        let mut connection = Connection::default();
+        let lost = stop.run_until_cancelled(self.serve(&mut connection)).await;
+        let stderr = connection.close().await;
+        self.update(|server| {
+            if server.peer.take().is_some() && server.restarts < MAX_RESTARTS {
+                server.restarts += 1;
+                server.settled = None;
+            }
+            server.tools.clear();
+        });
+        if let Some(cause) = lost {
+            let cause =
+                if stderr.is_empty() { cause } else { format!("{cause}; it said: {stderr}") };
+            (self.shared.observer)(HubEvent::ServerLost {
+                server: self.config.name.clone(),
+                cause,
+            });
+        }
+    }
+
+    /// Returns why the server was lost.
+    async fn serve(&self, connection: &mut Connection) -> String {
+        let patience = self.config.start_timeout;
+        let start = async {
+            let service = connection.open(&self.config, &self.shared.env).await?;
+            self.publish(service.peer(), &list_tools(service.peer(), &self.config).await?);
+            Ok::<_, String>(service)
+        };
+        let service = match timeout(patience, start).await {
+            Ok(Ok(service)) => service,
+            Ok(Err(cause)) => return format!("did not start: {cause}"),
+            Err(_) => return format!("did not start within {patience:?}"),
+        };
+        self.settled.cancel();
+
+        let peer = service.peer().clone();
+        let follow_changes = async {
+            loop {
+                connection.list_changed.notified().await;
+                // On a failure the last list stands.
+                if let Ok(Ok(tools)) = timeout(patience, list_tools(&peer, &self.config)).await {
+                    self.publish(&peer, &tools);
+                }
+                // A server that announces a change with every list must not keep us spinning.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            _ = service.waiting() => "has stopped".into(),
+            never = follow_changes => never,
+        }
+    }
+
+    fn publish(&self, peer: &Peer<RoleClient>, tools: &[Tool]) {
+        let entry =
+            |tool: &Tool| (tools::definition(&self.config.name, tool), tool.name.to_string());
+        self.update(|server| {
+            server.peer = Some(peer.clone());
+            server.tools = tools.iter().map(entry).collect();
+        });
+    }
+
+    fn update(&self, edit: impl FnOnce(&mut Server)) {
+        self.shared.change(|all| {
+            let server = all.get_mut(&self.config.name);
+            // Its name may have gone to a replacement.
+            server.filter(|server| Arc::ptr_eq(&server.config, &self.config)).map(edit)
+        });
+    }
+}
