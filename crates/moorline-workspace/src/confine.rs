@@ -1,0 +1,261 @@
+//! Keeps the file tools inside a root.
+//!
+//! A path is first resolved to one with no links in it, and judged. The I/O then goes through
+//! directory handles opened without following links, so a link swapped in after the check fails.
+
+use std::{
+    ffi::OsStr,
+    fmt,
+    fs::{self, File},
+    io,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use cap_std::{ambient_authority, fs::Dir};
+use rustix::fs::{Mode, OFlags, openat};
+
+use crate::{WorkspaceError, sources::PROJECT_CONFIGURATION};
+
+const MAX_LINKS: u32 = 40;
+
+#[cfg(target_os = "linux")]
+const TRAVERSE: OFlags = OFlags::PATH;
+#[cfg(not(target_os = "linux"))]
+const TRAVERSE: OFlags = OFlags::RDONLY;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum PathError {
+    #[error("the path is empty")]
+    Empty,
+    #[error("{0} is outside the workspace")]
+    Outside(PathBuf),
+    #[error("{0} goes through a symlink whose target is missing")]
+    Dangling(PathBuf),
+    #[error("{0} goes through a loop of symlinks")]
+    Loop(PathBuf),
+    #[error("{0} is private to Moorline")]
+    Hidden(PathBuf),
+    #[error("{0} is git, hook or MCP configuration, which this tool does not write")]
+    Protected(PathBuf),
+}
+
+/// Where a session's file tools may go. All of these paths are free of links.
+#[derive(Clone)]
+pub(crate) struct Confinement {
+    pub(crate) root: PathBuf,
+    /// Where relative paths start.
+    pub(crate) folder: PathBuf,
+    pub(crate) confined: bool,
+    pub(crate) hidden: Arc<[PathBuf]>,
+}
+
+/// An absolute path with no links above its last name, which a [`Confinement`] has admitted.
+#[derive(Clone, Debug)]
+pub(crate) struct ConfinedPath {
+    real: PathBuf,
+    given: PathBuf,
+}
+
+impl Confinement {
+    pub(crate) fn within(root: PathBuf) -> Self {
+        Self { folder: root.clone(), root, confined: true, hidden: Arc::default() }
+    }
+
+    pub(crate) fn resolve(&self, given: &Path) -> Result<ConfinedPath, PathError> {
+        self.admit(given, true)
+    }
+
+    /// With `follow` off, a link at the very end stands for itself.
+    pub(crate) fn resolve_for_write(
+        &self,
+        given: &Path,
+        follow: bool,
+    ) -> Result<ConfinedPath, PathError> {
+        let path = self.admit(given, follow)?;
+        let named = |path: &Path| is_configuration(path.strip_prefix(&self.root).unwrap_or(path));
+        let linked = |name: &&str| {
+            let link = self.root.join(name);
+            link.exists() && path.real.starts_with(real_path(&link))
+        };
+        if named(&path.real) || PROJECT_CONFIGURATION.iter().chain(&[".git"]).any(linked) {
+            return Err(PathError::Protected(given.into()));
+        }
+        Ok(path)
+    }
+
+    fn admit(&self, given: &Path, follow: bool) -> Result<ConfinedPath, PathError> {
+        if given.as_os_str().is_empty() {
+            return Err(PathError::Empty);
+        }
+        let mut walk = Walk { real: self.folder.clone(), links: 0, dangling: false };
+        match given.file_name().zip(given.parent()).filter(|_| !follow) {
+            Some((name, parent)) => {
+                walk.descend(parent, false);
+                walk.real.push(name);
+            }
+            None => walk.descend(given, false),
+        }
+        // A root that itself lies in a hidden folder is meant to be used.
+        let hides = |hidden: &PathBuf| {
+            walk.real.starts_with(hidden)
+                && !(walk.real.starts_with(&self.root)
+                    && self.root.starts_with(hidden)
+                    && self.root != *hidden)
+        };
+        let refusal = if walk.links > MAX_LINKS {
+            PathError::Loop
+        } else if self.confined && !walk.real.starts_with(&self.root) {
+            PathError::Outside
+        } else if walk.dangling {
+            PathError::Dangling
+        } else if walk.real.starts_with("/proc") || self.hidden.iter().any(hides) {
+            PathError::Hidden
+        } else {
+            return Ok(ConfinedPath { real: walk.real, given: given.into() });
+        };
+        Err(refusal(given.into()))
+    }
+}
+
+/// At any depth, since a subfolder may be opened as a workspace later, and in any case, since some
+/// file systems ignore it.
+fn is_configuration(path: &Path) -> bool {
+    let path = format!("/{}/", path.to_string_lossy().to_lowercase());
+    PROJECT_CONFIGURATION.iter().chain(&[".git"]).any(|name| path.contains(&format!("/{name}/")))
+        || path.ends_with("/.moorline/")
+        || path.ends_with("/.claude/")
+}
+
+struct Walk {
+    real: PathBuf,
+    links: u32,
+    dangling: bool,
+}
+
+impl Walk {
+    fn descend(&mut self, path: &Path, in_link: bool) {
+        for component in path.components() {
+            match component {
+                _ if self.links > MAX_LINKS => return,
+                Component::CurDir => {}
+                Component::ParentDir => drop(self.real.pop()),
+                name => {
+                    self.real.push(name);
+                    match fs::read_link(&self.real) {
+                        Ok(target) => {
+                            self.links += 1;
+                            self.real.pop();
+                            self.descend(&target, true);
+                        }
+                        Err(error) => {
+                            self.dangling |= in_link && error.kind() == io::ErrorKind::NotFound
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// An absolute path with its links resolved, whether or not it exists.
+pub(crate) fn real_path(path: &Path) -> PathBuf {
+    let mut walk = Walk { real: PathBuf::new(), links: 0, dangling: false };
+    walk.descend(&std::path::absolute(path).unwrap_or_else(|_| path.into()), false);
+    walk.real
+}
+
+pub(crate) fn real_folder(path: &Path) -> Result<PathBuf, WorkspaceError> {
+    let real = path.canonicalize().and_then(|real| match real.is_dir() {
+        true => Ok(real),
+        false => Err(io::ErrorKind::NotADirectory.into()),
+    });
+    real.map_err(|source| WorkspaceError::Folder { path: path.into(), source })
+}
+
+impl ConfinedPath {
+    pub(crate) fn real(&self) -> &Path {
+        &self.real
+    }
+
+    pub(crate) fn name(&self) -> &OsStr {
+        self.real.file_name().unwrap_or(OsStr::new("."))
+    }
+
+    pub(crate) fn open_parent(&self) -> io::Result<Dir> {
+        self.open_parent_with(|_, _| Err(io::ErrorKind::NotFound.into()))
+    }
+
+    /// `missing` is called for each folder on the way that does not exist, and may create it.
+    pub(crate) fn open_parent_with(
+        &self,
+        mut missing: impl FnMut(&Dir, &OsStr) -> io::Result<()>,
+    ) -> io::Result<Dir> {
+        let mut folder = Dir::open_ambient_dir("/", ambient_authority())?;
+        for name in self.real.parent().into_iter().flatten().skip(1) {
+            folder = match enter(&folder, name) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    missing(&folder, name)?;
+                    enter(&folder, name)?
+                }
+                entered => entered?,
+            };
+        }
+        Ok(folder)
+    }
+
+    pub(crate) fn open_folder(&self) -> io::Result<Dir> {
+        enter(&self.open_parent()?, self.name())
+    }
+
+    pub(crate) fn open_file(&self) -> io::Result<File> {
+        // Without NONBLOCK, opening a pipe would wait for a writer.
+        let flags =
+            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = File::from(openat(self.open_parent()?, self.name(), flags, Mode::empty())?);
+        match file.metadata()?.file_type() {
+            kind if kind.is_file() => Ok(file),
+            kind if kind.is_dir() => Err(io::Error::other("it is a folder; use `list`")),
+            _ => Err(io::Error::other("it is not a regular file")),
+        }
+    }
+}
+
+fn enter(folder: &Dir, name: &OsStr) -> io::Result<Dir> {
+    let flags = TRAVERSE | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(Dir::from(openat(folder, name, flags, Mode::empty())?))
+}
+
+impl fmt::Display for ConfinedPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.given.display().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_link_swapped_in_after_the_check_gains_nothing() {
+        let temp = tempfile::tempdir().unwrap();
+        let top = temp.path().canonicalize().unwrap();
+        for folder in ["root/sub", "outside"] {
+            fs::create_dir_all(top.join(folder)).unwrap();
+            fs::write(top.join(folder).join("f"), "").unwrap();
+        }
+        let path = Confinement::within(top.join("root")).resolve(Path::new("sub/f")).unwrap();
+        path.open_file().unwrap();
+
+        fs::remove_file(top.join("root/sub/f")).unwrap();
+        symlink(top.join("outside/f"), top.join("root/sub/f")).unwrap();
+        path.open_file().unwrap_err();
+
+        fs::remove_dir_all(top.join("root/sub")).unwrap();
+        symlink(top.join("outside"), top.join("root/sub")).unwrap();
+        path.open_file().unwrap_err();
+        path.open_parent().unwrap_err();
+    }
+}

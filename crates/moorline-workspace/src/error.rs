@@ -1,0 +1,77 @@
+use std::{io, path::PathBuf};
+
+use moorline_backend::{Capability, SessionId};
+
+/// Why the workspace did not do what was asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WorkspaceError {
+    /// A root, or a session's folder, is missing or unusable.
+    #[error("cannot use the folder {}: {source}", path.display())]
+    Folder {
+        /// The folder.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+    /// A session's folder lies outside its root.
+    #[error("{} is outside the session's root", .0.display())]
+    OutsideRoot(PathBuf),
+    /// No root has this name.
+    #[error("there is no root named `{0}`")]
+    UnknownRoot(String),
+    /// A session id is empty or blank.
+    #[error("a session id cannot be empty")]
+    EmptyId,
+    /// A live session has this id.
+    #[error("session `{0}` already exists")]
+    DuplicateId(SessionId),
+    /// No live session has this id.
+    #[error("there is no session `{0}`")]
+    UnknownSession(SessionId),
+    /// A fork names a parent that is not a live session.
+    #[error("cannot fork: there is no session `{0}`")]
+    UnknownParent(SessionId),
+    /// A session asks for a tool that is neither built in nor from a configured server.
+    #[error("there is no tool `{0}`")]
+    UnknownTool(String),
+    /// The workspace takes no new sessions or turns.
+    #[error("the workspace is draining")]
+    Draining,
+    /// One session tried to drop another.
+    #[error("session `{caller}` may not drop session `{target}`")]
+    NotOwner {
+        /// Who asked.
+        caller: SessionId,
+        /// Whom it named.
+        target: SessionId,
+    },
+    /// A fork asks for something that its parent lacks.
+    #[error("the capability `{asked}` is not a subset of the parent's `{parent}`")]
+    WiderCapability {
+        /// The parent's capability.
+        parent: Capability,
+        /// What was asked for.
+        asked: Capability,
+    },
+    /// The parent's fork budget is zero.
+    #[error("session `{0}` is at the depth limit and cannot start another")]
+    ForkBudget(SessionId),
+    /// The sandbox is required and unavailable, or the proxy could not start.
+    #[error(transparent)]
+    Process(#[from] moorline_process::Error),
+    /// State or configuration could not be read or written.
+    #[error("{}: {source}", path.display())]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+}
+
+impl WorkspaceError {
+    pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |source| Self::Io { path: path.into(), source }
+    }
+}

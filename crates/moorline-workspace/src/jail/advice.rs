@@ -1,0 +1,60 @@
+//! Guesses from a command's output that the sandbox stopped it. The kernel does not say.
+
+use std::path::Path;
+
+use crate::confine::Confinement;
+
+/// The last line that has one of `signs`. In a command that worked, the sign must end the line as
+/// it does in an error message, so that merely printing such words is not enough.
+fn line_with<'a>(output: &'a str, failed: bool, signs: &[&str]) -> Option<&'a str> {
+    output.lines().rev().map(str::trim).find(|line| {
+        let line = line.to_lowercase();
+        signs.iter().any(|sign| {
+            if failed { line.contains(sign) } else { line.ends_with(&format!(": {sign}")) }
+        })
+    })
+}
+
+const DENIED: [&str; 2] = ["permission denied", "eacces"];
+
+pub(super) fn on_network(output: &str, failed: bool) -> Option<String> {
+    let signs = [
+        "could not resolve",
+        "name resolution",
+        "eai_again",
+        "failed to connect",
+        "couldn't connect",
+        "tunnel",
+        "not an allowed host",
+    ];
+    let about_socket = |line: &&str| {
+        ["connect", "socket", "listen", "bind", "/dev/tcp", "urlopen"]
+            .iter()
+            .any(|word| line.contains(word))
+    };
+    line_with(output, failed, &signs).or(line_with(output, failed, &DENIED).filter(about_socket))?;
+    Some("the sandbox limits the network, which may be what stopped a command; the user can allow a host with `--allow-host HOST[:PORT]`".into())
+}
+
+pub(super) fn on_files(output: &str, failed: bool, place: &Confinement) -> Option<String> {
+    let line = line_with(output, failed, &DENIED).filter(|line| !line.contains("(publickey"))?;
+    let words = line.split(|c: char| c.is_whitespace() || "'\"`‘’:,()".contains(c));
+    let path = words
+        .filter(|word| word.contains('/'))
+        .map(|word| crate::confine::real_path(&place.folder.join(word)))
+        .next_back();
+    let shown = path.as_deref().map(|path| format!(" ({})", path.display())).unwrap_or_default();
+    let hidden_above = |path: &Path| place.hidden.iter().any(|hidden| path.starts_with(hidden));
+    let hidden_beside =
+        |path: &Path| place.hidden.iter().any(|h| path.parent().is_some_and(|p| h.starts_with(p)));
+    match path.as_deref() {
+        Some(path) if hidden_above(path) => {
+            Some(format!("the sandbox keeps Moorline's own data private{shown}"))
+        }
+        Some(path) if path.starts_with(&place.root) && !hidden_beside(path) => None,
+        _ => Some(format!(
+            "the sandbox may have stopped a command{shown}: it allows writes in the workspace and in $TMPDIR; \
+             the user can allow another folder with `--allow-write DIR`, or use `--sandbox off`"
+        )),
+    }
+}

@@ -1,0 +1,170 @@
+use std::{collections::BTreeMap, ffi::OsString, fmt, path::PathBuf, str::FromStr};
+
+use moorline_process::HostRule;
+use serde::{Deserialize, Serialize};
+
+use crate::{TrustStore, WorkspaceMetrics};
+
+/// Whether the shell runs in the operating system's sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxMode {
+    /// Where there is one; elsewhere without, and with a notice.
+    #[default]
+    Auto,
+    /// Always. Where there is none, a session with a shell is refused.
+    Required,
+    /// Never. An untrusted project's hooks are still sandboxed.
+    Off,
+}
+
+impl FromStr for SandboxMode {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+    }
+}
+
+/// How to open a workspace. Nothing of the user's is read or written unless it is named here.
+#[derive(Clone)]
+#[must_use]
+pub struct WorkspaceOptions {
+    pub(crate) root: PathBuf,
+    pub(crate) home: Option<PathBuf>,
+    pub(crate) config_dir: Option<PathBuf>,
+    pub(crate) user_home: Option<PathBuf>,
+    pub(crate) trust: Option<TrustStore>,
+    pub(crate) environment: BTreeMap<String, String>,
+    pub(crate) secrets: Vec<String>,
+    pub(crate) confined: bool,
+    pub(crate) sandbox: SandboxMode,
+    pub(crate) writable: Vec<PathBuf>,
+    pub(crate) hidden: Vec<PathBuf>,
+    pub(crate) no_network: bool,
+    pub(crate) hosts: Vec<HostRule>,
+    pub(crate) event_log: bool,
+    pub(crate) metrics: Option<WorkspaceMetrics>,
+}
+
+impl WorkspaceOptions {
+    /// A confined, untrusted workspace at `root`, with a temporary home and only `PATH` set.
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self {
+            root: root.into(),
+            home: None,
+            config_dir: None,
+            user_home: None,
+            trust: None,
+            environment: [("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into())].into(),
+            secrets: Vec::new(),
+            confined: true,
+            sandbox: SandboxMode::Auto,
+            writable: Vec::new(),
+            hidden: Vec::new(),
+            no_network: false,
+            hosts: Vec::new(),
+            event_log: false,
+            metrics: None,
+        }
+    }
+
+    /// Where the handle keeps its state. It is created when first needed, and hidden from tools.
+    pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.home = Some(folder.into());
+        self
+    }
+
+    /// The user's configuration folder, with any of `hooks.json`, `hooks/`, `mcp.json`, `skills/`,
+    /// `plugins/` and `AGENTS.md`. Apart from skills and plugins it is hidden from tools.
+    pub fn config_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.config_dir = Some(folder.into());
+        self
+    }
+
+    /// Also loads `.claude/settings.json`, `.claude/skills` and `.agents/skills` from this folder.
+    pub fn user_home(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.user_home = Some(folder.into());
+        self
+    }
+
+    /// Where to look for the user's grants. Without it no project is trusted.
+    pub fn trust(mut self, grants: TrustStore) -> Self {
+        self.trust = Some(grants);
+        self
+    }
+
+    /// Adds to the base environment of shells, hooks and MCP servers. The
+    /// [`SECRET_VARIABLES`](crate::SECRET_VARIABLES), copies of their values and variables that are
+    /// not UTF-8 are left out.
+    pub fn environment(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Self {
+        self.environment.extend(variables.into_iter().filter_map(|(name, value)| {
+            name.into().into_string().ok().zip(value.into().into_string().ok())
+        }));
+        self
+    }
+
+    /// Treats one more value, such as a key read from a file, as a secret.
+    pub fn secret(mut self, value: impl Into<String>) -> Self {
+        self.secrets.push(value.into());
+        self
+    }
+
+    /// Whether the file tools are kept inside a session's root. They are by default.
+    pub fn confined(mut self, confined: bool) -> Self {
+        self.confined = confined;
+        self
+    }
+
+    /// Whether the shell runs in a sandbox.
+    pub fn sandbox(mut self, mode: SandboxMode) -> Self {
+        self.sandbox = mode;
+        self
+    }
+
+    /// Lets the shell write in one more folder. A relative one starts at the root.
+    pub fn allow_write(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.writable.push(folder.into());
+        self
+    }
+
+    /// Makes a file or folder unreadable to tools. A relative one starts at the root.
+    pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
+        self.hidden.push(path.into());
+        self
+    }
+
+    /// Closes the shell's network, but for any [allowed hosts](Self::allow_host).
+    pub fn no_network(mut self, closed: bool) -> Self {
+        self.no_network = closed;
+        self
+    }
+
+    /// Lets the shell reach a host through a proxy, and closes the rest of its network.
+    pub fn allow_host(mut self, host: HostRule) -> Self {
+        self.hosts.push(host);
+        self
+    }
+
+    /// Whether each session writes an `events.jsonl` under the home. Off by default.
+    pub fn event_log(mut self, on: bool) -> Self {
+        self.event_log = on;
+        self
+    }
+
+    /// Where to count what happens.
+    pub fn metrics(mut self, metrics: WorkspaceMetrics) -> Self {
+        self.metrics = Some(metrics);
+        self
+    }
+}
+
+impl fmt::Debug for WorkspaceOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The rest may hold keys.
+        f.debug_struct("WorkspaceOptions").field("root", &self.root).finish_non_exhaustive()
+    }
+}

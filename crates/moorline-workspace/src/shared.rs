@@ -1,0 +1,170 @@
+//! What a handle and its sessions have in common.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use moorline_backend::SessionId;
+use moorline_config::ConfigError;
+use moorline_hooks::HookRegistry;
+use moorline_mcp::{HubEvent, McpHub};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+use tokio::sync::broadcast;
+
+use crate::{
+    Session, Trust, WorkspaceError, WorkspaceEvent, WorkspaceMetrics, WorkspaceOptions,
+    confine::{Confinement, real_folder, real_path},
+    environment::Secrets,
+    jail::{self, Enforcement},
+    recorder::push_once,
+    skills::Skills,
+    sources::Sources,
+};
+
+/// Room for one event from each of several thousand sessions.
+const BUS_CAPACITY: usize = 4096;
+
+pub(crate) type Sessions = Mutex<BTreeMap<SessionId, Session>>;
+
+pub(crate) struct Shared {
+    /// With its root and folders made real, and its environment scrubbed.
+    pub(crate) options: WorkspaceOptions,
+    pub(crate) secrets: Secrets,
+    pub(crate) place: Confinement,
+    pub(crate) trust: Trust,
+    pub(crate) enforcement: Enforcement,
+    pub(crate) hooks: Mutex<HookRegistry>,
+    pub(crate) skills: Skills,
+    pub(crate) mcp: McpHub,
+    pub(crate) errors: Vec<ConfigError>,
+    /// Only ever added to, so a session can remember how many it has passed on.
+    pub(crate) notices: Mutex<Vec<String>>,
+    pub(crate) roots: Mutex<BTreeMap<String, PathBuf>>,
+    /// Weak, because sessions hold this.
+    pub(crate) sessions: Weak<Sessions>,
+    pub(crate) draining: AtomicBool,
+    /// One `files` call at a time, so that none undoes another's edit.
+    pub(crate) editing: Mutex<()>,
+    temporary_home: Option<TempDir>,
+    bus: OnceLock<broadcast::Sender<WorkspaceEvent>>,
+}
+
+impl Shared {
+    pub(crate) fn open(
+        mut options: WorkspaceOptions,
+        sessions: Weak<Sessions>,
+    ) -> Result<Arc<Self>, WorkspaceError> {
+        options.root = real_folder(&options.root)?;
+        let secrets = Secrets::gather(&options.environment, std::mem::take(&mut options.secrets));
+        secrets.scrub(&mut options.environment);
+        for folder in [&mut options.home, &mut options.config_dir].into_iter().flatten() {
+            *folder = real_path(folder);
+        }
+        for path in options.writable.iter_mut().chain(&mut options.hidden) {
+            *path = real_path(&options.root.join(&path));
+        }
+        // Only the event log keeps anything there.
+        let needs_home = options.event_log && options.home.is_none();
+        let temporary_home =
+            needs_home.then(|| jail::temp_folder(&options.environment)).transpose()?;
+
+        let own = [
+            temporary_home.as_ref().map(TempDir::path),
+            options.trust.as_ref().map(|t| &*t.folder),
+        ];
+        let hidden = options.hidden.iter().chain(&options.home).chain(&options.config_dir).cloned();
+        let hidden = hidden.chain(own.into_iter().flatten().map(real_path)).collect();
+        let place = Confinement {
+            confined: options.confined,
+            hidden,
+            ..Confinement::within(options.root.clone())
+        };
+
+        let mut trust = trust_now(&options);
+        let mut sources = Sources::load(&options, &place, trust);
+        if trust == Trust::Trusted && trust_now(&options) != trust {
+            // The files changed while they were being read.
+            trust = Trust::Changed;
+            sources = Sources::load(&options, &place, trust);
+        }
+        for folder in options.writable.iter().filter(|folder| !folder.exists()) {
+            sources.notices.push(format!("--allow-write {}: it does not exist", folder.display()));
+        }
+
+        let shared = Arc::new_cyclic(|weak: &Weak<Self>| {
+            let weak = weak.clone();
+            let observer = move |event| {
+                if let Some(shared) = weak.upgrade() {
+                    shared.on_mcp(event);
+                }
+            };
+            Self {
+                mcp: McpHub::new(options.environment.clone(), observer),
+                enforcement: Enforcement::of(&options),
+                options,
+                secrets,
+                place,
+                trust,
+                hooks: Mutex::new(sources.hooks),
+                skills: sources.skills,
+                errors: sources.errors,
+                notices: Mutex::new(sources.notices),
+                roots: Mutex::default(),
+                sessions,
+                draining: AtomicBool::new(false),
+                editing: Mutex::default(),
+                temporary_home,
+                bus: OnceLock::new(),
+            }
+        });
+        sources.servers.into_iter().for_each(|server| shared.mcp.add(server));
+        Ok(shared)
+    }
+
+    fn on_mcp(&self, event: HubEvent) {
+        if let HubEvent::ServerLost { server, cause } = event {
+            push_once(&mut self.notices.lock(), format!("MCP server `{server}` {cause}"));
+        } else {
+            self.live_sessions().iter().for_each(Session::rebuild_tools);
+        }
+    }
+
+    pub(crate) fn live_sessions(&self) -> Vec<Session> {
+        self.sessions
+            .upgrade()
+            .map(|all| all.lock().values().cloned().collect())
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn home(&self) -> Option<&Path> {
+        self.options.home.as_deref().or(self.temporary_home.as_ref().map(TempDir::path))
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<WorkspaceEvent> {
+        self.bus.get_or_init(|| broadcast::Sender::new(BUS_CAPACITY)).subscribe()
+    }
+
+    pub(crate) fn publish(&self, event: WorkspaceEvent) {
+        if let Some(bus) = self.bus.get() {
+            let _ = bus.send(event);
+        }
+    }
+
+    pub(crate) fn count(&self, update: impl FnOnce(&WorkspaceMetrics)) {
+        self.options.metrics.as_ref().map(update);
+    }
+}
+
+pub(crate) fn trust_now(options: &WorkspaceOptions) -> Trust {
+    options.trust.as_ref().map_or(Trust::Untrusted, |grants| grants.status(&options.root))
+}

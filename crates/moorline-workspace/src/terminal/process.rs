@@ -1,0 +1,79 @@
+use std::{fmt, os::unix::process::ExitStatusExt};
+
+use moorline_process::Command;
+use tokio::{
+    process::{ChildStdin, ChildStdout},
+    sync::watch,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+pub(super) type Pipes = (ChildStdin, ChildStdout);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+    Killed,
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(code) => write!(f, "exit code {code}"),
+            Self::Signalled(signal) => write!(f, "ended by signal {signal}"),
+            Self::TimedOut => f.write_str("timed out"),
+            Self::Killed => f.write_str("killed"),
+        }
+    }
+}
+
+/// A process tree that is killed when this is dropped or its token is cancelled. A tracked task
+/// owns the child, so that the terminal can wait for trees that nobody else is waiting for.
+pub(super) struct Process {
+    pub(super) stop: CancellationToken,
+    ending: watch::Receiver<Option<Ending>>,
+}
+
+impl Process {
+    pub(super) fn spawn(
+        command: &Command,
+        stop: CancellationToken,
+        tracker: &TaskTracker,
+    ) -> Result<(Self, Pipes), String> {
+        let mut child = command.spawn().map_err(|error| error.to_string())?;
+        let pipes = child.take_stdin().zip(child.take_stdout()).ok_or("the shell has no pipes")?;
+        let (report, ending) = watch::channel(None);
+        let stopped = stop.clone();
+        tracker.spawn(async move {
+            let status = stopped.run_until_cancelled(child.wait()).await.and_then(Result::ok);
+            let natural = status
+                .and_then(|s| s.code().map(Ending::Exited).or(s.signal().map(Ending::Signalled)));
+            let _ = child.kill().await;
+            report.send_replace(Some(natural.unwrap_or(Ending::Killed)));
+        });
+        Ok((Self { stop, ending }, pipes))
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.ending.borrow().is_none()
+    }
+
+    /// Waits until the whole tree is gone.
+    pub(super) async fn wait(&self) -> Ending {
+        let mut ending = self.ending.clone();
+        ending.wait_for(Option::is_some).await.ok().and_then(|e| *e).unwrap_or(Ending::Killed)
+    }
+
+    pub(super) async fn time_out(&self) -> Ending {
+        self.stop.cancel();
+        self.wait().await;
+        Ending::TimedOut
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}

@@ -1,0 +1,161 @@
+//! Writes a plan to disk, all or none.
+//!
+//! New content is first staged beside its target and synced. Only renames remain after that, and
+//! what they replace is kept until the last one has worked.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    os::unix::fs::fchown,
+    path::Path,
+};
+
+use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
+
+use super::{Change, Content};
+
+pub(super) fn commit<'a>(
+    root: &Path,
+    changes: impl Iterator<Item = &'a Change>,
+) -> Result<(), String> {
+    if !root.is_dir() {
+        return Err(format!("the workspace {} is gone", root.display()));
+    }
+    let mut changes: Vec<_> =
+        changes.filter(|change| change.existed || change.content.is_some()).collect();
+    // Removals first: where case is ignored, `a` and `A` are one name.
+    changes.sort_by_key(|change| change.content.is_some());
+    let mut transaction = Transaction::default();
+    let Err((change, error)) = transaction.run(&changes) else { return Ok(()) };
+    let outcome = match transaction.roll_back() {
+        Ok(()) => "nothing was changed".into(),
+        Err(error) => format!("undoing the rest failed too ({error}); check the files"),
+    };
+    Err(format!("cannot change {}: {error}; {outcome}", change.path))
+}
+
+#[derive(Default)]
+struct Transaction<'a> {
+    steps: Vec<Step<'a>>,
+    new_folders: Vec<(Dir, OsString)>,
+}
+
+struct Step<'a> {
+    change: &'a Change,
+    folder: Dir,
+    staged: Option<String>,
+    backup: Option<String>,
+    placed: bool,
+}
+
+impl<'a> Transaction<'a> {
+    fn run(&mut self, changes: &[&'a Change]) -> Result<(), (&'a Change, io::Error)> {
+        for &change in changes {
+            self.stage(change).map_err(|error| (change, error))?;
+        }
+        let last = self.steps.len().saturating_sub(1);
+        for (index, step) in self.steps.iter_mut().enumerate() {
+            step.place(index < last).map_err(|error| (step.change, error))?;
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, change: &'a Change) -> io::Result<()> {
+        let folder = change.path.open_parent_with(|parent, name| {
+            parent.create_dir(name)?;
+            self.new_folders.push((parent.try_clone()?, name.into()));
+            Ok(())
+        })?;
+        let mut step = Step { change, folder, staged: None, backup: None, placed: false };
+        match &change.content {
+            Some(Content::Bytes(bytes, like)) => {
+                let name = step.staged.insert(scratch_name());
+                write_new(&step.folder, name, like.as_ref(), |file| file.write_all(bytes))?;
+            }
+            Some(Content::Existing(source, found)) => {
+                let (from, name) = (source.open_parent()?, step.staged.insert(scratch_name()));
+                if from.hard_link(source.name(), &step.folder, &name).is_err() {
+                    let mut source = source.open_file()?;
+                    write_new(&step.folder, name, Some(found), |file| {
+                        io::copy(&mut source, file).map(drop)
+                    })?;
+                }
+            }
+            None => {}
+        }
+        self.steps.push(step);
+        Ok(())
+    }
+
+    fn roll_back(mut self) -> io::Result<()> {
+        let results: Vec<_> = self.steps.drain(..).rev().map(Step::undo).collect();
+        for (parent, name) in self.new_folders.iter().rev() {
+            let _ = parent.remove_dir(name);
+        }
+        results.into_iter().collect()
+    }
+}
+
+impl Step<'_> {
+    fn place(&mut self, keep_old: bool) -> io::Result<()> {
+        let (folder, name) = (&self.folder, self.change.path.name());
+        if self.change.existed && (keep_old || self.staged.is_none()) {
+            let backup = scratch_name();
+            // A link leaves the file in place until the rename that replaces it.
+            if self.staged.is_none() || folder.hard_link(name, folder, &backup).is_err() {
+                folder.rename(name, folder, &backup)?;
+            }
+            self.backup = Some(backup);
+        }
+        if let Some(staged) = &self.staged {
+            folder.rename(staged, folder, name)?;
+            self.placed = true;
+        }
+        Ok(())
+    }
+
+    fn undo(mut self) -> io::Result<()> {
+        let name = self.change.path.name();
+        // Taken, so that a backup which cannot be put back is not deleted.
+        match self.backup.take() {
+            Some(backup) => {
+                self.folder.rename(&backup, &self.folder, name)?;
+                self.backup = Some(backup);
+                Ok(())
+            }
+            None if self.placed => self.folder.remove_file(name),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Step<'_> {
+    /// Renaming one link of a file onto another leaves both, so even a placed name is removed.
+    fn drop(&mut self) {
+        for name in self.staged.iter().chain(&self.backup) {
+            let _ = self.folder.remove_file(name);
+        }
+    }
+}
+
+fn scratch_name() -> String {
+    format!(".moorline-{:016x}.tmp", fastrand::u64(..))
+}
+
+fn write_new(
+    folder: &Dir,
+    name: &str,
+    like: Option<&Metadata>,
+    fill: impl FnOnce(&mut cap_std::fs::File) -> io::Result<()>,
+) -> io::Result<()> {
+    let mode = if like.is_some() { 0o600 } else { 0o666 };
+    let mut file =
+        folder.open_with(name, OpenOptions::new().write(true).create_new(true).mode(mode))?;
+    fill(&mut file)?;
+    if let Some(like) = like {
+        // Only root can give a file away, and others need not.
+        let _ = fchown(&file, Some(like.uid()), Some(like.gid()));
+        file.set_permissions(like.permissions())?;
+    }
+    file.sync_data()
+}

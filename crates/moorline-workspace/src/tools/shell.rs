@@ -1,0 +1,145 @@
+use std::{sync::Arc, time::Duration};
+
+use moorline_backend::{Capability, ToolCall, ToolEffect};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Builtin, Reply, arguments, schema};
+use crate::{
+    Session,
+    terminal::{Ending, Terminal},
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(super) const SHELL: Builtin = Builtin {
+    name: "shell",
+    description: "Run a bash command. The folder and variables carry over to the next command. There is no \
+                  terminal and no input. Use `background` for servers and long jobs.",
+    parameters: || {
+        let properties = json!({
+            "command": {"type": "string"},
+            "timeout_s": {"type": "number", "description": "Default: 120, or none in the background"},
+            "background": {"type": "boolean", "description": "Return at once with a task id"},
+        });
+        schema(properties, &["command"])
+    },
+    effect: ToolEffect::Mutating,
+    capability: Capability::Execute,
+    available: |_, settings| !settings.no_shell,
+    run: |session, call| Box::pin(shell(session, call)),
+};
+
+pub(super) const TASK_OUTPUT: Builtin = Builtin {
+    name: "task_output",
+    description: "Get the state of background tasks, and what they printed since you last asked.",
+    parameters: || {
+        let properties = json!({
+            "task_ids": {"type": "array", "items": {"type": "string"}},
+            "timeout_s": {"type": "number", "description": "First wait up to this long for them to end"},
+        });
+        schema(properties, &["task_ids"])
+    },
+    effect: ToolEffect::ReadOnly,
+    run: |session, call| Box::pin(task_output(session, call)),
+    ..SHELL
+};
+
+pub(super) const KILL_TASK: Builtin = Builtin {
+    name: "kill_task",
+    description: "Stop a background task and everything that it started.",
+    parameters: || schema(json!({"task_id": {"type": "string"}}), &["task_id"]),
+    effect: ToolEffect::Idempotent,
+    run: |session, call| Box::pin(kill_task(session, call)),
+    ..SHELL
+};
+
+fn terminal(session: &Session) -> Arc<Terminal> {
+    Arc::clone(&session.0.toolset.lock().terminal)
+}
+
+/// Models write 0 for a field that they mean to leave out.
+fn timeout(seconds: Option<f64>) -> Result<Option<Duration>, String> {
+    let duration = seconds.filter(|&seconds| seconds != 0.0).map(Duration::try_from_secs_f64);
+    duration.transpose().map_err(|_| "`timeout_s` must be a positive number of seconds".into())
+}
+
+async fn shell(session: &Session, call: &ToolCall) -> Reply {
+    #[derive(Deserialize)]
+    struct Arguments {
+        command: String,
+        timeout_s: Option<f64>,
+        background: Option<bool>,
+    }
+    let Arguments { command, timeout_s, background } = arguments(call)?;
+    if command.trim().is_empty() || command.contains('\0') {
+        return Err("`command` is empty or holds a NUL character".to_owned().into());
+    }
+    let (terminal, jail, timeout) = (terminal(session), &session.0.jail, timeout(timeout_s)?);
+    if background == Some(true) {
+        let id = terminal.start_task(jail, call.id.as_str(), &command, timeout)?;
+        return Ok(format!("started task {id}"));
+    }
+    let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let (output, ending) = terminal.run(jail, &command, timeout).await?;
+    let failed = ending != Ending::Exited(0);
+    let status = match ending {
+        Ending::Exited(0) => output.is_empty().then(|| "no output".into()),
+        Ending::TimedOut => Some(format!("timed out after {timeout:?} and was killed")),
+        other => Some(other.to_string()),
+    };
+    let advice = jail.advice(&output, failed);
+    let text = with_notes(output, status.into_iter().chain(advice));
+    if failed { Err(text.into()) } else { Ok(text) }
+}
+
+fn with_notes(mut text: String, notes: impl IntoIterator<Item = String>) -> String {
+    for note in notes {
+        let newline = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+        text.extend([newline, "[", &note, "]"]);
+    }
+    text
+}
+
+async fn task_output(session: &Session, call: &ToolCall) -> Reply {
+    #[derive(Deserialize)]
+    struct Arguments {
+        task_ids: Vec<String>,
+        timeout_s: Option<f64>,
+    }
+    let Arguments { task_ids, timeout_s } = arguments(call)?;
+    if task_ids.is_empty() {
+        return Err("`task_ids` is empty".to_owned().into());
+    }
+    let terminal = terminal(session);
+    let tasks: Vec<_> = task_ids.iter().map(|id| terminal.task(id)).collect();
+    if let Some(patience) = timeout(timeout_s)? {
+        let all_ended = async {
+            for task in tasks.iter().flatten() {
+                task.ended().await;
+            }
+        };
+        let _ = tokio::time::timeout(patience, all_ended).await;
+    }
+    let reports = tasks.iter().map(|task| {
+        let task = match task {
+            Ok(task) => task,
+            Err(lost) => return lost.clone(),
+        };
+        let (output, ending) = task.take_output();
+        let advice = session.0.jail.advice(&output, ending.is_some_and(|e| e != Ending::Exited(0)));
+        let state = ending.map_or("running".into(), |ending| ending.to_string());
+        with_notes(format!("[task {}: {state}]\n{output}", task.id), advice)
+    });
+    let text = reports.collect::<Vec<_>>().join("\n");
+    if tasks.iter().all(Result::is_ok) { Ok(text) } else { Err(text.into()) }
+}
+
+async fn kill_task(session: &Session, call: &ToolCall) -> Reply {
+    #[derive(Deserialize)]
+    struct Arguments {
+        task_id: String,
+    }
+    let task = terminal(session).task(&arguments::<Arguments>(call)?.task_id)?;
+    Ok(format!("[task {}: {}]", task.id, task.kill().await))
+}

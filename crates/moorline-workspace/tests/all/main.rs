@@ -1,0 +1,84 @@
+#![allow(clippy::unwrap_used, missing_docs)]
+
+mod terminal;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use moorline_backend::{ToolCall, ToolOutput, ToolProvider};
+use moorline_workspace::{Session, SessionOptions, WorkspaceHandle, WorkspaceOptions};
+use serde_json::{Value, json};
+
+/// A scratch folder that holds the workspace at `root/`. Paths are given from the top.
+struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    fn new() -> Self {
+        let scratch = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(scratch.at("root")).unwrap();
+        scratch
+    }
+
+    fn at(&self, path: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(path)
+    }
+
+    fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.at(path).parent().unwrap()).unwrap();
+        fs::write(self.at(path), content).unwrap();
+    }
+
+    fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.at(path)).unwrap_or_default()
+    }
+
+    fn options(&self) -> WorkspaceOptions {
+        let tmp = self.0.path().to_str().unwrap();
+        WorkspaceOptions::new(self.at("root"))
+            .environment([("PATH", env!("PATH")), ("TMPDIR", tmp)])
+    }
+
+    fn session(&self) -> Session {
+        open(self.options()).1
+    }
+
+    /// Waits for a command to write its process id to a file.
+    async fn pid(&self, path: &str) -> String {
+        until(|| self.read(path).ends_with('\n')).await;
+        self.read(path)
+    }
+}
+
+fn open(options: WorkspaceOptions) -> (WorkspaceHandle, Session) {
+    let handle = WorkspaceHandle::open(options).unwrap();
+    let session = handle.create_session(SessionOptions::new("main")).unwrap();
+    (handle, session)
+}
+
+async fn call(session: &Session, tool: &str, arguments: Value) -> ToolOutput {
+    session.call(&ToolCall::new("c", tool, arguments)).await
+}
+
+async fn shell(session: &Session, command: &str) -> ToolOutput {
+    call(session, "shell", json!({"command": command})).await
+}
+
+async fn background(session: &Session, command: &str) {
+    let output = call(session, "shell", json!({"command": command, "background": true})).await;
+    assert_eq!(output.text, "started task c");
+}
+
+fn alive(pid: &str) -> bool {
+    Path::new("/proc").join(pid.trim()).exists()
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition never held");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
