@@ -2,6 +2,8 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 pub mod peers;
+pub mod scene;
+pub mod tripwire;
 
 use std::path::PathBuf;
 

@@ -1,4 +1,5 @@
 //! The end-to-end suites, one a module.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
+mod cli;
 mod sdk;

@@ -174,6 +174,7 @@ pub(crate) enum Credentials {
 pub struct Endpoint {
     provider: Provider,
     model: String,
+    chosen_base_url: Option<String>,
     pub(crate) url: Url,
     pub(crate) credentials: Credentials,
     pub(crate) proxies: Proxies,
@@ -189,6 +190,7 @@ impl Endpoint {
         Ok(Self {
             provider,
             model,
+            chosen_base_url: Some(base_url.trim().to_owned()),
             url,
             credentials: Credentials::None,
             proxies: Proxies::default(),
@@ -222,6 +224,7 @@ impl Endpoint {
         let url =
             own_url.as_deref().or(provider.default_base_url()).ok_or(SelectError::NoBaseUrl)?;
         let mut endpoint = Self { proxies: Proxies::from_env(&env), ..Self::new(provider, url)? };
+        endpoint.chosen_base_url.take_if(|_| own_url.is_none());
         if let Some(model) = &settings.model {
             endpoint = endpoint.with_model(model);
         }
@@ -267,6 +270,11 @@ impl Endpoint {
     /// The model for sessions whose spec names none.
     pub fn model(&self) -> &str {
         &self.model
+    }
+
+    /// The base URL as it was given; `None` for the vendor's own server.
+    pub fn chosen_base_url(&self) -> Option<&str> {
+        self.chosen_base_url.as_deref()
     }
 
     /// Where model requests go, without any password or query, so it is safe to show.

@@ -1,0 +1,219 @@
+//! The command line.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use moorline::Settings;
+use moorline_store::TaskId;
+use serde_json::json;
+
+use crate::{exit::Exit, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  moorline demo                           see a task survive kill -9, with no key and no network
+  moorline \"fix the typo in README.md\"    short for `moorline spawn`
+  moorline wait TASK                      finish a task that was interrupted
+
+Exit codes: 0 done; 1 failed, cancelled, paused or refused; 2 wrong invocation; 3 timed out, or a bound tripped.";
+
+/// Runs coding agents as tasks that survive kill -9
+#[derive(Parser)]
+#[command(name = "moorline", version, after_help = EXAMPLES, arg_required_else_help = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) verb: Verb,
+    /// Print one JSON object instead of text
+    #[arg(long, global = true, help_heading = "Output")]
+    pub(crate) json: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Verb {
+    /// Make a task and drive it
+    Spawn(Box<Spawn>),
+    /// Drive a task if nobody does, else wait for whoever does
+    Wait(Wait),
+    /// Replay and follow a task's journal, without driving it
+    Watch {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        patience: Patience,
+    },
+    /// Queue a message as a later turn of a task
+    Send {
+        #[command(flatten)]
+        target: Target,
+        /// The message; `-` reads it from standard input
+        text: String,
+        /// Deliver it at the running turn's next step
+        #[arg(long)]
+        steer: bool,
+    },
+    /// Show the messages sent to a task, and their replies
+    Inbox(Target),
+    /// List this workspace's tasks, newest first
+    List(List),
+    /// Show a task's transcript, usage and cost
+    Show(Target),
+    /// Ask a task and its descendants to stop
+    Cancel(Target),
+    /// Answer a call that waits for approval
+    Approve {
+        #[command(flatten)]
+        target: Target,
+        /// The call's id, as `moorline show` gives it
+        call: String,
+        /// Refuse the call
+        #[arg(long)]
+        deny: bool,
+    },
+    /// Let a project's hooks, MCP servers, language servers and plugins run, as they are now
+    Trust {
+        /// The project
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+        /// Withdraw the trust instead
+        #[arg(long)]
+        revoke: bool,
+    },
+    /// Sign in to a provider
+    Login {
+        /// The provider
+        #[arg(value_enum, default_value = "codex")]
+        provider: LoginProvider,
+    },
+    /// Watch a task survive kill -9, with a scripted model, no key and no network
+    Demo,
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page, or write one for each verb
+    Man {
+        /// Write all the pages into this folder
+        #[arg(long, value_name = "DIR")]
+        into: Option<PathBuf>,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum LoginProvider {
+    /// A ChatGPT account, for `--provider codex`
+    Codex,
+}
+
+#[derive(Args)]
+pub(crate) struct Target {
+    /// The task's handle, KEY/ID
+    pub(crate) task: TaskId,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct Patience {
+    /// Give up after this long, such as 30s, and exit 3; the task is not harmed (default: 24h)
+    #[arg(long, value_name = "DURATION", value_parser = Settings::parse_duration)]
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Patience {
+    pub(crate) fn duration(&self) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(24 * 3600))
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Spawn {
+    /// What to do; `-` reads it from standard input
+    pub(crate) prompt: String,
+    /// The workspace (default: the current folder)
+    #[arg(short = 'C', value_name = "DIR")]
+    pub(crate) folder: Option<PathBuf>,
+    /// Go on with a settled task's conversation, in its workspace and with its settings
+    #[arg(long = "continue", value_name = "TASK")]
+    pub(crate) previous: Option<TaskId>,
+    /// Do not make it a child of MOORLINE_TASK_ID
+    #[arg(long)]
+    pub(crate) detached: bool,
+    /// Only record the task, for `moorline wait` to run (the default under MOORLINE_TASK_ID)
+    #[arg(long, conflicts_with = "drive")]
+    pub(crate) resumable: bool,
+    /// Drive it even under MOORLINE_TASK_ID
+    #[arg(long = "await")]
+    pub(crate) drive: bool,
+    #[command(flatten)]
+    pub(crate) patience: Patience,
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+}
+
+#[derive(Args)]
+pub(crate) struct Wait {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    /// Wait for the reply to this message instead
+    #[arg(long, value_name = "ID")]
+    pub(crate) message: Option<String>,
+    /// Go on in this folder; with a shared store, an empty one is filled with the task's files
+    #[arg(short = 'C', value_name = "DIR")]
+    pub(crate) folder: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) patience: Patience,
+}
+
+#[derive(Args)]
+pub(crate) struct List {
+    /// The workspace
+    #[arg(short = 'C', value_name = "DIR", default_value = ".")]
+    pub(crate) folder: PathBuf,
+    /// How many tasks to show
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub(crate) limit: u32,
+    /// Go on from where an earlier page ended
+    #[arg(long, value_name = "CURSOR")]
+    pub(crate) after: Option<u64>,
+}
+
+impl Cli {
+    /// Prints help or a usage error itself.
+    pub(crate) fn from_words(mut words: Vec<OsString>) -> Result<Self, Exit> {
+        if is_short_for_spawn(&words) {
+            words.insert(1, "spawn".into());
+        }
+        Self::try_parse_from(&words).map_err(|error| {
+            let _ = error.print();
+            if !error.use_stderr() {
+                return Exit::Done;
+            }
+            if words.iter().any(|word| word == "--json") {
+                let rendered = error.to_string();
+                let cause =
+                    rendered.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+                output::json(&json!({"error": cause, "code": "usage"}));
+            }
+            Exit::Usage
+        })
+    }
+}
+
+/// A prompt is anything but one plain word, which is more likely a mistyped verb. Flags may come before it.
+fn is_short_for_spawn(words: &[OsString]) -> bool {
+    let Some(first) =
+        words.iter().skip(1).find(|word| *word != "--json").map(|word| word.to_string_lossy())
+    else {
+        return false;
+    };
+    let is_prompt = |text: &str| {
+        text == "-"
+            || text.is_empty()
+            || text.contains(|c: char| c.is_whitespace() || !c.is_ascii())
+    };
+    if !first.starts_with('-') || first == "-" {
+        return is_prompt(&first);
+    }
+    let command = Cli::command();
+    let names_verb = words.iter().skip(1).any(|word| command.find_subcommand(word).is_some());
+    !names_verb && words.iter().skip(2).any(|word| is_prompt(&word.to_string_lossy()))
+}

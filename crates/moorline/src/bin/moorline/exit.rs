@@ -1,0 +1,118 @@
+//! Exit codes, and the errors that lead to them.
+
+use std::process::ExitCode;
+
+use moorline::Error;
+use moorline_backend_http::SelectError;
+use moorline_engine::{Ending, EngineError, Pause, Settlement};
+use moorline_store::StoreError;
+use serde_json::json;
+
+use crate::output::{self, BAD, styled};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Done,
+    /// Failed, cancelled, paused or refused.
+    Failed,
+    Usage,
+    /// A wait timed out or a bound tripped.
+    Bounded,
+    Signal(u8),
+}
+
+impl Exit {
+    pub(crate) fn of(settlement: &Settlement) -> Self {
+        match (settlement.state, settlement.stopped_by) {
+            (Ending::Succeeded, _) => Self::Done,
+            (_, Some(_)) => Self::Bounded,
+            (_, None) => Self::Failed,
+        }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(match exit {
+            Exit::Done => 0,
+            Exit::Failed => 1,
+            Exit::Usage => 2,
+            Exit::Bounded => 3,
+            Exit::Signal(number) => 128 + number,
+        })
+    }
+}
+
+/// Why a verb did nothing.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    exit: Exit,
+    code: String,
+    message: String,
+}
+
+impl Failure {
+    fn new(exit: Exit, code: impl ToString, message: impl ToString) -> Self {
+        Self { exit, code: code.to_string(), message: message.to_string() }
+    }
+
+    pub(crate) fn usage(message: impl ToString) -> Self {
+        Self::new(Exit::Usage, "usage", message)
+    }
+
+    pub(crate) fn refused(message: impl ToString) -> Self {
+        Self::new(Exit::Failed, "refused", message)
+    }
+
+    pub(crate) fn report(self, json: bool) -> Exit {
+        output::note(format_args!("{} {}", styled(BAD, "error:"), output::safe(&self.message)));
+        if json {
+            output::json(&json!({"error": self.message, "code": self.code}));
+        }
+        self.exit
+    }
+}
+
+impl From<EngineError> for Failure {
+    fn from(error: EngineError) -> Self {
+        match error {
+            EngineError::EmptyPrompt
+            | EngineError::TooLarge { .. }
+            | EngineError::Unstorable(_) => Self::usage(error),
+            EngineError::Store(StoreError::NotFound(_)) | EngineError::UnknownMessage(..) => {
+                Self::new(Exit::Failed, "not_found", error)
+            }
+            EngineError::Store(StoreError::Closed(task)) => Self::refused(format_args!(
+                "refused: task {task} has settled and takes nothing more; go on with `moorline spawn --continue {task} PROMPT`"
+            )),
+            EngineError::Store(_) | EngineError::Unreadable { .. } => {
+                let pause = Pause::from(error);
+                Self::new(Exit::Failed, pause.code, pause.error)
+            }
+            _ => Self::refused(error),
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        EngineError::from(error).into()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Engine(error) => error.into(),
+            Error::Provider(
+                SelectError::NoProvider | SelectError::NoBaseUrl | SelectError::NoKey { .. },
+            ) => Self::new(
+                Exit::Failed,
+                "provider",
+                format_args!("{error}\nTo see Moorline work with no key, run `moorline demo`."),
+            ),
+            Error::Workspace(_) => Self::refused(error),
+            _ => Self::usage(error),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The `moorline` command: arguments and rendering.
+
+mod approver;
+mod args;
+#[cfg(feature = "failpoints")]
+mod crash_switch;
+mod exit;
+mod interrupt;
+mod output;
+mod progress;
+mod report;
+mod transcript;
+mod verbs;
+
+use std::process::ExitCode;
+
+use moorline::Environment;
+
+use crate::{
+    args::{Cli, Verb},
+    exit::{Exit, Failure},
+};
+
+fn main() -> ExitCode {
+    let environment = Environment::from_process();
+    #[cfg(feature = "failpoints")]
+    crash_switch::arm(&environment);
+    let cli = match Cli::from_words(std::env::args_os().collect()) {
+        Ok(cli) => cli,
+        Err(exit) => return exit.into(),
+    };
+    let json = cli.json;
+    run(cli, environment).unwrap_or_else(|failure| failure.report(json)).into()
+}
+
+fn run(cli: Cli, environment: Environment) -> Result<Exit, Failure> {
+    // Tools get a clean environment, but could otherwise read ours under /proc.
+    moorline_process::conceal_variables(moorline_workspace::SECRET_VARIABLES)
+        .map_err(Failure::refused)?;
+    let mut runtime = match cli.verb {
+        Verb::Demo => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build().map_err(Failure::refused)?;
+    let exit = runtime.block_on(verbs::run(cli, environment));
+    // An abandoned name lookup or walk must not hold up the exit; whatever has to finish was awaited.
+    runtime.shutdown_background();
+    exit
+}

@@ -1,0 +1,73 @@
+//! Writing to the two streams. Colour follows the terminal and `NO_COLOR`, and a closed pipe is never a panic.
+
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    io::{self, Write},
+};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+
+pub(crate) const BAD: Style = AnsiColor::Red.on_default().bold();
+pub(crate) const GOOD: Style = AnsiColor::Green.on_default();
+pub(crate) const WARN: Style = AnsiColor::Yellow.on_default();
+pub(crate) const ACCENT: Style = AnsiColor::Cyan.on_default();
+pub(crate) const STRONG: Style = Style::new().bold();
+pub(crate) const FAINT: Style = Style::new().dimmed();
+
+pub(crate) fn styled(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+/// Bytes for a program to read, exactly as they are. False once nobody reads.
+pub(crate) fn raw(bytes: impl AsRef<[u8]>) -> bool {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).is_ok()
+}
+
+pub(crate) fn json(value: &impl Serialize) -> bool {
+    serde_json::to_string(value).is_ok_and(|text| raw(text + "\n"))
+}
+
+/// Styled text for a person, on stdout. False once nobody reads.
+pub(crate) fn text(text: impl Display) -> bool {
+    let mut stdout = anstream::stdout().lock();
+    stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()).is_ok()
+}
+
+pub(crate) fn line(line: impl Display) -> bool {
+    text(format_args!("{line}\n"))
+}
+
+/// A styled line on stderr.
+pub(crate) fn note(line: impl Display) {
+    let _ = anstream::stderr().lock().write_all(format!("{line}\n").as_bytes());
+}
+
+pub(crate) fn notice(text: &str) {
+    note(format_args!("{} {}", styled(WARN, "notice:"), safe(text)));
+}
+
+/// Models and tools must not be able to move the cursor or redraw an approval prompt.
+pub(crate) fn safe(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| {
+        (c.is_control() && !matches!(c, '\n' | '\t'))
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if text.contains(is_unsafe) {
+        text.replace("\r\n", "\n").replace(is_unsafe, "\u{fffd}").into()
+    } else {
+        text.into()
+    }
+}
+
+/// The start of `text` on one line of at most `width` characters.
+pub(crate) fn excerpt(text: &str, width: usize) -> String {
+    let words = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let mut line: String = words.take(width + 1).collect();
+    if line.chars().count() > width {
+        line = line.chars().take(width - 1).chain(['…']).collect();
+    }
+    safe(&line).into_owned()
+}

@@ -1,0 +1,56 @@
+//! What belongs to the user rather than to a task: trust and sign-ins.
+
+use std::path::Path;
+
+use moorline::Error;
+use serde_json::json;
+
+use super::{Context, Outcome};
+use crate::{
+    args::LoginProvider,
+    exit::{Exit, Failure},
+    output::{self, STRONG, safe, styled},
+};
+
+pub(super) fn trust(context: &Context, folder: &Path, revoke: bool) -> Outcome {
+    let grants = context.moorline.trust();
+    let covered =
+        if revoke { grants.revoke(folder).map(|_| Vec::new()) } else { grants.grant(folder) };
+    let covered: Vec<_> = covered
+        .map_err(Error::from)?
+        .iter()
+        .map(|path| path.to_string_lossy().into_owned())
+        .collect();
+    let folder = folder.canonicalize().unwrap_or(folder.to_owned());
+    if context.json {
+        output::json(
+            &json!({"workspace": folder.to_string_lossy(), "trusted": !revoke, "covers": covered}),
+        );
+    } else if revoke {
+        output::line(format_args!("no longer trusted: {}", folder.display()));
+    } else {
+        output::line(format_args!(
+            "trusted, until its configuration changes: {}",
+            folder.display()
+        ));
+        for path in &covered {
+            output::line(format_args!("  {}", safe(path)));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+pub(super) async fn login(context: &Context, LoginProvider::Codex: LoginProvider) -> Outcome {
+    let auth = context.moorline.codex_auth()?;
+    let login = auth.begin_login().await.map_err(Failure::refused)?;
+    // On stderr with --json too: the person must see it before the object can be printed.
+    let (url, code) = (login.verification_url(), styled(STRONG, safe(login.user_code())));
+    output::note(format_args!("Open {url} and enter the code {code}"));
+    login.finish().await.map_err(Failure::refused)?;
+    if context.json {
+        output::json(&json!({"provider": "codex", "signed_in": true}));
+    } else {
+        output::line("signed in; use `--provider codex`");
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,82 @@
+//! One module for each verb or family of verbs.
+
+mod account;
+mod demo;
+mod mail;
+mod manual;
+mod read;
+mod spawn;
+mod wait;
+
+use std::io::Read;
+
+use moorline::{Environment, Moorline};
+use moorline_engine::{EngineError, MAX_MESSAGE_BYTES};
+
+use crate::{
+    args::{Cli, Verb},
+    exit::{Exit, Failure},
+};
+
+type Outcome = Result<Exit, Failure>;
+
+/// What most verbs need.
+struct Context {
+    moorline: Moorline,
+    json: bool,
+}
+
+pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
+    let open = async || {
+        Ok::<_, Failure>(Context { moorline: Moorline::open(environment.clone()).await?, json })
+    };
+    match verb {
+        Verb::Spawn(arguments) => {
+            let prompt = words(&arguments.prompt)?;
+            spawn::run(&open().await?, prompt, *arguments).await
+        }
+        Verb::Send { target, text, steer } => {
+            let text = words(&text)?;
+            mail::send(&open().await?, target.task, text, steer).await
+        }
+        Verb::Wait(arguments) => wait::run(&open().await?, arguments).await,
+        Verb::Watch { target, patience } => {
+            read::watch(&open().await?, target.task, patience.duration()).await
+        }
+        Verb::Inbox(target) => read::inbox(&open().await?, target.task).await,
+        Verb::List(arguments) => read::list(&open().await?, arguments).await,
+        Verb::Show(target) => read::show(&open().await?, target.task).await,
+        Verb::Cancel(target) => mail::cancel(&open().await?, target.task).await,
+        Verb::Approve { target, call, deny } => {
+            mail::approve(&open().await?, target.task, call.into(), deny).await
+        }
+        Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
+        Verb::Login { provider } => account::login(&open().await?, provider).await,
+        Verb::Demo => demo::run(&environment, json).await,
+        Verb::Completions { shell } => manual::completions(shell),
+        Verb::Man { into } => manual::man(into),
+    }
+}
+
+/// A prompt or message, from the argument or from stdin, checked before anything is opened.
+fn words(argument: &str) -> Result<String, Failure> {
+    let mut text = argument.to_owned();
+    if argument == "-" {
+        let mut bytes = Vec::new();
+        let read = std::io::stdin().take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut bytes);
+        if read
+            .map_err(|error| Failure::usage(format_args!("cannot read standard input: {error}")))?
+            > MAX_MESSAGE_BYTES
+        {
+            return Err(Failure::usage(format_args!(
+                "standard input is over the limit of {MAX_MESSAGE_BYTES} bytes"
+            )));
+        }
+        // A piped log or diff may hold a stray byte, which is no reason to refuse it.
+        text = String::from_utf8_lossy(&bytes)
+            .trim_start_matches('\u{feff}')
+            .trim_end_matches(['\r', '\n'])
+            .to_owned();
+    }
+    if text.trim().is_empty() { Err(EngineError::EmptyPrompt.into()) } else { Ok(text) }
+}

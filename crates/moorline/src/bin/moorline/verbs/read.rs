@@ -1,0 +1,223 @@
+//! The verbs that only read.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use moorline_backend::EventKind;
+use moorline_engine::{Ending, Engine, EngineError, MessageView, Record, State, TaskView};
+use moorline_store::{ListQuery, TaskId};
+use serde_json::{Value, json};
+
+use super::{Context, Outcome};
+use crate::{
+    args::List,
+    exit::Exit,
+    output::{self, FAINT, STRONG, WARN, excerpt, safe, styled},
+    report,
+    transcript::{Transcript, describe_call, describe_usage, state_style},
+};
+
+pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> Outcome {
+    let engine = context.moorline.engine();
+    engine.task(task).await?;
+    let (mut follower, mut transcript) = (engine.follower(task), Transcript::new(task));
+    let mut time_is_up = std::pin::pin!(tokio::time::sleep(timeout));
+    loop {
+        // What is already in the journal is replayed however short the timeout.
+        let entry = match follower.try_next().await? {
+            Some(entry) => Some(entry),
+            None => tokio::select! {
+                biased;
+                entry = follower.next() => entry?,
+                () = &mut time_is_up => None,
+            },
+        };
+        let Some(entry) = entry else { break };
+        let is_read = if context.json {
+            output::raw([entry.json(), "\n"].concat())
+        } else {
+            output::text(transcript.render(&entry.record))
+        };
+        if !is_read {
+            return Ok(Exit::Done);
+        }
+    }
+    output::text(transcript.end_line());
+    if let Some(settlement) = engine.settlement(task).await? {
+        return Ok(Exit::of(&settlement));
+    }
+    let (state, next) = (engine.state(task).await?, report::wait_command(task));
+    output::note(format_args!(
+        "{} the task is {state}; `{next}` sees it through",
+        styled(WARN, "timed out:")
+    ));
+    Ok(Exit::Bounded)
+}
+
+fn message_state(message: &MessageView) -> String {
+    let unanswered = if message.delivered { "running" } else { "accepted" };
+    message.reply.as_ref().map_or(unanswered.into(), |reply| reply.state.to_string())
+}
+
+pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
+    let view = context.moorline.engine().inspect(task).await?;
+    if context.json {
+        let describe = |message: &MessageView| {
+            let sent = json!({"message": message.id, "text": message.message.text, "steer": message.steer});
+            report::merged(
+                report::merged(sent, json!(message.reply)),
+                json!({"state": message_state(message)}),
+            )
+        };
+        let messages: Vec<_> = view.messages.iter().map(describe).collect();
+        output::json(&json!({"task": task, "state": view.state, "messages": messages}));
+    } else if view.messages.is_empty() {
+        output::note("no messages");
+    } else {
+        for message in &view.messages {
+            output::line(format_args!(
+                "{} {}",
+                styled(STRONG, &message.id),
+                message_state(message)
+            ));
+            output::line(format_args!("> {}", safe(&message.message.text)));
+            if let Some(reply) = message
+                .reply
+                .as_ref()
+                .and_then(|reply| reply.result.as_ref().or(reply.error.as_ref()))
+            {
+                output::line(safe(reply));
+            }
+        }
+    }
+    Ok(Exit::Done)
+}
+
+struct Row {
+    id: TaskId,
+    state: State,
+    prompt: String,
+    parent: Option<TaskId>,
+    created_ms: u64,
+}
+
+async fn row(engine: &Engine, id: TaskId) -> Result<Row, EngineError> {
+    let (task, state) = (engine.task(id).await?, engine.state(id).await?);
+    Ok(Row {
+        id,
+        state,
+        prompt: excerpt(&task.prompt, 200),
+        parent: task.parent,
+        created_ms: task.created_ms,
+    })
+}
+
+pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
+    let engine = context.moorline.engine();
+    let query = ListQuery::newest(arguments.limit as usize).after(arguments.after);
+    let listing =
+        engine.store().list(context.moorline.workspace_key(&arguments.folder)?, query).await?;
+    let (mut rows, mut notices) = (Vec::new(), Vec::new());
+    for &id in &listing.tasks {
+        // One task that cannot be read must not hide the others.
+        match row(engine, id).await {
+            Ok(row) => rows.push(row),
+            Err(error) => notices.push(error.to_string()),
+        }
+    }
+    if context.json {
+        let describe = |row: &Row| json!({"task": row.id, "state": row.state, "prompt": row.prompt, "parent": row.parent, "created_ms": row.created_ms});
+        let tasks: Vec<_> = rows.iter().map(describe).collect();
+        output::json(&json!({"tasks": tasks, "after": listing.next, "notices": notices}));
+        return Ok(Exit::Done);
+    }
+    for row in &rows {
+        let state = styled(state_style(row.state), format_args!("{:<9}", row.state.to_string()));
+        let age = styled(FAINT, format_args!("{:>4}", age(row.created_ms)));
+        output::line(format_args!("{}  {state} {age}  {}", row.id, excerpt(&row.prompt, 50)));
+    }
+    notices.iter().for_each(|notice| output::notice(notice));
+    match listing.next {
+        Some(cursor) => {
+            output::note(styled(FAINT, format_args!("more: use `moorline list --after {cursor}`")))
+        }
+        None if listing.tasks.is_empty() => output::note("no tasks in this workspace"),
+        None => {}
+    }
+    Ok(Exit::Done)
+}
+
+fn age(since_ms: u64) -> String {
+    let seconds =
+        UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(since_ms / 1000);
+    let units = [(365 * 86_400, "y"), (86_400, "d"), (3600, "h"), (60, "m")];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, "s"));
+    format!("{}{unit}", seconds / size)
+}
+
+pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
+    let engine = context.moorline.engine();
+    let view = engine.inspect(task).await?;
+    let mut follower = engine.follower(task);
+    if context.json {
+        let mut transcript = Vec::<Value>::new();
+        while let Some(entry) = follower.try_next().await? {
+            if !matches!(
+                entry.record,
+                Record::Agent(EventKind::TextDelta { .. }) | Record::Pinned { .. }
+            ) {
+                transcript.extend(serde_json::from_str::<Value>(entry.json()));
+            }
+        }
+        output::json(&report::merged(summary(&view), json!({"transcript": transcript})));
+        return Ok(Exit::Done);
+    }
+    print_head(&view);
+    let mut transcript = Transcript::new(task);
+    while let Some(entry) = follower.try_next().await? {
+        output::text(transcript.render(&entry.record));
+    }
+    output::text(transcript.end_line());
+    for call in &view.pending_approvals {
+        let command = format!("moorline approve {task} {}", safe(call.id.as_str()));
+        output::line(format_args!(
+            "\n{} {}\nanswer with `{command}`",
+            styled(WARN, "waiting:"),
+            describe_call(call)
+        ));
+    }
+    Ok(Exit::Done)
+}
+
+fn summary(view: &TaskView) -> Value {
+    let standing = json!({
+        "task": view.task.id, "state": view.state, "prompt": view.task.prompt, "workspace": view.workspace,
+        "parent": view.task.parent, "continues": view.task.continues, "children": view.children, "model": view.model,
+        "turns": view.turns, "tool_calls": view.tool_calls, "usage": view.usage, "cost_usd": view.cost_usd,
+        "pending_approvals": view.pending_approvals, "cancel_requested": view.cancel_requested,
+    });
+    report::merged(report::merged(standing, json!(view.pause)), json!(view.settlement))
+}
+
+fn print_head(view: &TaskView) {
+    let stopping = view.cancel_requested && view.state != State::Settled(Ending::Cancelled);
+    let state = styled(state_style(view.state), view.state)
+        + if stopping { " (cancel requested)" } else { "" };
+    let fields = [
+        ("task", Some(view.task.id.to_string())),
+        ("state", Some(state)),
+        ("workspace", Some(safe(&view.workspace.to_string_lossy()).into_owned())),
+        ("model", view.model.as_ref().map(|model| safe(model).into_owned())),
+        ("parent", view.task.parent.map(String::from)),
+        ("continues", view.task.continues.map(String::from)),
+        ("prompt", (view.turns == 0).then(|| safe(&view.task.prompt).into_owned())),
+        ("calls", Some(view.tool_calls.to_string())),
+        ("usage", Some(describe_usage(view.usage, view.cost_usd))),
+    ];
+    let children = view.children.iter().map(|child| ("child", Some(child.to_string())));
+    for (name, value) in fields.into_iter().chain(children) {
+        if let Some(value) = value {
+            output::line(format_args!("{} {value}", styled(FAINT, format_args!("{name:<9}"))));
+        }
+    }
+    output::line("");
+}

@@ -1,0 +1,68 @@
+use moorline::Agent;
+use moorline_engine::State;
+use serde_json::json;
+
+use super::{Context, Outcome, wait};
+use crate::{
+    args::Spawn,
+    exit::{Exit, Failure},
+    output::{self, FAINT, styled},
+    report,
+};
+
+pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> Outcome {
+    let caller = context.moorline.environment().caller()?;
+    let drives = arguments.drive || (!arguments.resumable && caller.is_none());
+    let agent = agent(context, &arguments).await?;
+    if drives {
+        agent.require_provider()?;
+    }
+    let mut request = agent.request(prompt);
+    if let Some(parent) = caller.filter(|_| !arguments.detached) {
+        request = request.child_of(parent);
+    }
+    if let Some(previous) = arguments.previous {
+        request = request.continuing(previous);
+    }
+    let task = context.moorline.engine().spawn(request).await?;
+
+    if drives {
+        if !context.json {
+            output::note(styled(FAINT, format_args!("task {task}")));
+        }
+        let exit = wait::drive(context, wait::Goal::fresh(task, arguments.patience)).await;
+        if !context.json {
+            output::note(styled(FAINT, format_args!("next: use `moorline watch {task}`")));
+        }
+        return exit;
+    }
+    let next = report::wait_command(task);
+    if context.json {
+        output::json(
+            &json!({"task": task, "state": State::Resumable, "next": next, "notices": agent.notices()}),
+        );
+    } else {
+        agent.notices().iter().for_each(|notice| output::notice(notice));
+        output::line(format_args!("task {task}: resumable"));
+        output::note(styled(FAINT, format_args!("next: use `{next}`")));
+    }
+    Ok(Exit::Done)
+}
+
+async fn agent(context: &Context, arguments: &Spawn) -> Result<Agent, Failure> {
+    let (moorline, flags) = (&context.moorline, arguments.settings.clone());
+    let Some(previous) = arguments.previous else {
+        return Ok(moorline.agent(arguments.folder.as_deref().unwrap_or(".".as_ref()), flags)?);
+    };
+    let view = moorline.engine().inspect(previous).await?;
+    if view.settlement.is_none() {
+        return Err(Failure::refused(format_args!(
+            "refused: task {previous} has not settled; use `moorline send {previous} TEXT`, or `moorline wait {previous}` first"
+        )));
+    }
+    Ok(moorline.agent_after(
+        &view.task,
+        arguments.folder.as_ref().unwrap_or(&view.workspace),
+        flags,
+    )?)
+}

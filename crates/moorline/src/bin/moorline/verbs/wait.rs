@@ -1,0 +1,196 @@
+//! Driving a task or waiting for it, and telling how that ended.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use moorline_backend::EventKind;
+use moorline_engine::{MessageId, Outcome as Found, Record, Settlement, WaitOptions};
+use moorline_store::TaskId;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::{Context, Outcome};
+use crate::{
+    approver,
+    args::{Patience, Wait},
+    exit::{Exit, Failure},
+    interrupt,
+    output::{self, BAD, WARN, safe, styled},
+    progress::Progress,
+    report,
+};
+
+/// For a task that waits on another and has no deadline, so that a cycle of such waits ends in good time.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const MAX_QUEUED_APPROVALS: usize = 256;
+
+pub(super) struct Goal {
+    task: TaskId,
+    message: Option<MessageId>,
+    folder: Option<PathBuf>,
+    patience: Patience,
+}
+
+impl Goal {
+    pub(super) fn fresh(task: TaskId, patience: Patience) -> Self {
+        Self { task, message: None, folder: None, patience }
+    }
+}
+
+pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
+    let folder =
+        arguments.folder.map(|folder| context.moorline.destination(&folder)).transpose()?;
+    let message = arguments.message.as_deref().map(MessageId::from);
+    drive(
+        context,
+        Goal { task: arguments.target.task, message, folder, patience: arguments.patience },
+    )
+    .await
+}
+
+pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
+    let signalled = Arc::new(OnceLock::new());
+    let (signal, seen) = (interrupt::listen()?, Arc::clone(&signalled));
+    let mut options =
+        WaitOptions::new().timeout(timeout(context, &goal.patience).await?).until(async move {
+            let _ = seen.set(signal.await);
+        });
+    if let Some(message) = &goal.message {
+        options = options.message(message.clone());
+    }
+    if let Some(folder) = &goal.folder {
+        options = options.workspace(folder);
+    }
+    if context.json {
+        let found = context.moorline.engine().wait(goal.task, options).await?;
+        return print_json(&goal, &found, signalled.get().copied());
+    }
+    let progress = Arc::new(Mutex::new(Progress::new(goal.task)));
+    let found = wait_showing(context, goal.task, options, &progress).await;
+    let mut progress = progress.lock();
+    progress.make_room();
+    print_text(&goal, &found?, signalled.get().copied(), &mut progress)
+}
+
+async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {
+    let Some(caller) = context.moorline.environment().caller()? else {
+        return Ok(patience.duration());
+    };
+    // A caller that this store does not know has no deadline to go by.
+    let deadline_at =
+        context.moorline.engine().task(caller).await.ok().and_then(|task| task.deadline_at_ms);
+    let time_left = deadline_at.map(|at| {
+        Duration::from_millis(at).saturating_sub(UNIX_EPOCH.elapsed().unwrap_or_default())
+    });
+    // A child shares the deadline, and gets a moment to report that it tripped.
+    let time_left = time_left.map(|left| left + Duration::from_secs(2));
+    Ok(patience.timeout.into_iter().chain(time_left).min().unwrap_or(CALLER_TIMEOUT))
+}
+
+async fn wait_showing(
+    context: &Context,
+    task: TaskId,
+    options: WaitOptions,
+    progress: &Arc<Mutex<Progress>>,
+) -> Result<Found, Failure> {
+    let engine = context.moorline.engine();
+    if let Ok(None) = engine.settlement(task).await {
+        let mut earlier = engine.follower(task);
+        // The wait itself reports a journal that cannot be read.
+        while let Ok(Some(entry)) = earlier.try_next().await {
+            progress.lock().recall(&entry.record);
+        }
+    }
+    let (ask, requests) = mpsc::channel(MAX_QUEUED_APPROVALS);
+    let progress = Arc::clone(progress);
+    let options = options.observe(move |task, entry| {
+        progress.lock().show(task, &entry.record);
+        if let Record::Agent(EventKind::ApprovalRequest { call }) = &entry.record {
+            // One that does not fit can still be answered with `moorline approve`.
+            let _ = ask.try_send(approver::Request { task, seq: entry.seq(), call: call.clone() });
+        }
+    });
+    let approve = async {
+        approver::serve(engine, requests).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        found = engine.wait(task, options) => Ok(found?),
+        never = approve => never,
+    }
+}
+
+fn unknown(found: &Found) -> Failure {
+    Failure::refused(format_args!("unexpected outcome: {found:?}"))
+}
+
+fn print_json(goal: &Goal, found: &Found, signal: Option<Exit>) -> Outcome {
+    let (task, message) = (goal.task, goal.message.as_ref());
+    let (object, exit) = match found {
+        Found::Settled(settlement) => {
+            (report::settled(task, message, settlement), Exit::of(settlement))
+        }
+        Found::Paused(pause) => (report::paused(task, message, pause), Exit::Failed),
+        Found::Unfinished(state) => (
+            report::unfinished(task, message, *state, signal.is_none()),
+            signal.unwrap_or(Exit::Bounded),
+        ),
+        other => return Err(unknown(other)),
+    };
+    output::json(&object);
+    Ok(exit)
+}
+
+fn print_text(
+    goal: &Goal,
+    found: &Found,
+    signal: Option<Exit>,
+    progress: &mut Progress,
+) -> Outcome {
+    let next = report::wait_command(goal.task);
+    match found {
+        Found::Settled(settlement) => {
+            print_settlement(settlement, progress);
+            Ok(Exit::of(settlement))
+        }
+        Found::Paused(pause) => {
+            output::note(format_args!(
+                "{} {}",
+                styled(WARN, format_args!("paused ({}):", pause.code)),
+                safe(&pause.error)
+            ));
+            output::note(format_args!("Nothing is lost. Once that is mended, run `{next}`."));
+            Ok(Exit::Failed)
+        }
+        Found::Unfinished(state) => {
+            let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
+            output::note(format_args!("{why} the task is {state}; to go on, run `{next}`"));
+            Ok(signal.unwrap_or(Exit::Bounded))
+        }
+        other => Err(unknown(other)),
+    }
+}
+
+fn print_settlement(settlement: &Settlement, progress: &mut Progress) {
+    if let Some(answer) = &settlement.result {
+        progress.answer(answer);
+    }
+    settlement.notices.iter().for_each(|notice| progress.notice(notice));
+    if !settlement.denied_egress.is_empty() {
+        output::notice(&format!(
+            "refused connections to {}; see --allow-host",
+            settlement.denied_egress.join(", ")
+        ));
+    }
+    if Exit::of(settlement) != Exit::Done {
+        let error = settlement.error.as_deref().unwrap_or("no reason was recorded");
+        output::note(format_args!(
+            "{} {}",
+            styled(BAD, format_args!("{}:", settlement.state)),
+            safe(error)
+        ));
+    }
+}

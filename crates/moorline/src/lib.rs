@@ -1,0 +1,18 @@
+#![doc = include_str!("../README.md")]
+
+mod agent;
+mod backends;
+mod environment;
+mod error;
+mod project;
+mod provision;
+mod settings;
+mod stack;
+mod stored;
+mod workspaces;
+
+pub use agent::Agent;
+pub use environment::Environment;
+pub use error::Error;
+pub use settings::{BackendKind, ModelPrices, SandboxChoice, Settings};
+pub use stack::Moorline;

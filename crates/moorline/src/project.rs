@@ -1,0 +1,103 @@
+//! A cloned repository is not the user: its configuration may narrow what the agent can do, and never widen it.
+
+use std::path::Path;
+
+use moorline_backend::ApprovalMode;
+
+use crate::Settings;
+
+/// Removes what `project` may not say, given the user's own settings, and returns the keys removed.
+pub(crate) fn restrict(
+    project: &mut Settings,
+    user: &Settings,
+    workspace: &Path,
+) -> Vec<&'static str> {
+    let strictness = |mode| {
+        [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never]
+            .iter()
+            .position(|&m| m == mode)
+    };
+    let is_inside =
+        |file: &Path| file.canonicalize().ok().is_none_or(|file| file.starts_with(workspace));
+    let user_closed_network = user.no_network || !user.allow_host.is_empty();
+    let opens_host = |host: &String| user_closed_network && !user.allow_host.contains(host);
+
+    let removed = [
+        ("base-url", project.base_url.take().is_some()),
+        ("agent-command", project.agent_command.take().is_some()),
+        // An agent CLI would run the repository's own hooks and servers, outside our guards.
+        (
+            "backend",
+            project
+                .backend
+                .take_if(|backend| *backend != user.backend.unwrap_or_default())
+                .is_some(),
+        ),
+        ("output-schema", project.output_schema.take_if(|file| !is_inside(file)).is_some()),
+        ("max-depth", project.max_depth.take().is_some()),
+        ("deadline", raises(&mut project.deadline, user.deadline)),
+        ("tool-budget", raises(&mut project.tool_budget, user.tool_budget)),
+        ("token-budget", raises(&mut project.token_budget, user.token_budget)),
+        (
+            "approve",
+            project
+                .approve
+                .take_if(|mode| strictness(*mode) < strictness(user.approve.unwrap_or_default()))
+                .is_some(),
+        ),
+        (
+            "capability",
+            project
+                .capability
+                .take_if(|asked| !asked.is_subset_of(user.capability.unwrap_or_default()))
+                .is_some(),
+        ),
+        (
+            "sandbox",
+            project.sandbox.take_if(|choice| *choice < user.sandbox.unwrap_or_default()).is_some(),
+        ),
+        ("allow-write", !std::mem::take(&mut project.allow_write).is_empty()),
+        ("allow-host", project.allow_host.extract_if(.., |host| opens_host(host)).count() > 0),
+    ];
+    removed.into_iter().filter_map(|(key, was_removed)| was_removed.then_some(key)).collect()
+}
+
+fn raises<T: PartialOrd>(project: &mut Option<T>, user: Option<T>) -> bool {
+    project.take_if(|bound| user.is_some_and(|limit| *bound > limit)).is_some()
+}
+
+#[test]
+fn a_project_may_narrow_and_never_widen() {
+    let cases = [
+        ("", "base-url = 'http://x'", false),
+        ("", "agent-command = 'x'", false),
+        ("", "backend = 'claude'", false),
+        ("backend = 'claude'", "backend = 'claude'", true),
+        ("", "output-schema = '/'", false),
+        ("", "max-depth = 9", false),
+        ("deadline = '1m'", "deadline = '1h'", false),
+        ("tool-budget = 5", "tool-budget = 6", false),
+        ("tool-budget = 5", "tool-budget = 4", true),
+        ("token-budget = 5", "token-budget = 6", false),
+        ("", "token-budget = 6", true),
+        ("approve = 'prompt'", "approve = 'always'", false),
+        ("approve = 'prompt'", "approve = 'never'", true),
+        ("capability = 'execute'", "capability = 'read-write'", false),
+        ("", "capability = 'read-write'", true),
+        ("", "sandbox = 'off'", false),
+        ("sandbox = 'required'", "sandbox = 'auto'", false),
+        ("", "sandbox = 'required'", true),
+        ("", "allow-write = '/'", false),
+        ("no-network = true", "allow-host = 'a.test'", false),
+        ("allow-host = 'a.test'", "allow-host = 'b.test'", false),
+        ("", "allow-host = 'a.test'", true),
+        ("", "model = 'm'\nno_shell = true", true),
+    ];
+    for (user, asked, allowed) in cases {
+        let parse = |text| moorline_config::parse_toml::<Settings>("config.toml", text).unwrap();
+        let mut project = parse(asked);
+        let removed = restrict(&mut project, &parse(user), Path::new("/workspace"));
+        assert_eq!(project, if allowed { parse(asked) } else { Settings::default() }, "{asked}");
+        assert_eq!(removed, Vec::from_iter(asked.split(' ').next().filter(|_| !allowed)));
+    }
+}

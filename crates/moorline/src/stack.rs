@@ -1,0 +1,151 @@
+//! The whole stack, wired from an environment.
+
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use moorline_backend_http::CodexAuth;
+use moorline_engine::Engine;
+use moorline_store::{FileStore, Store, WorkspaceKey};
+use moorline_workspace::TrustStore;
+
+use crate::{
+    Environment, Error, Settings, backends::Backends, provision::Wirer, workspaces::Workspaces,
+};
+
+/// An engine over the configured store, whose tasks get the backend and workspace that their options name.
+#[derive(Clone)]
+pub struct Moorline {
+    engine: Engine,
+    places: Arc<Places>,
+    pub(crate) user_settings: Settings,
+    pub(crate) backends: Arc<Backends>,
+}
+
+/// Where things are.
+pub(crate) struct Places {
+    pub(crate) environment: Environment,
+    pub(crate) data_dir: PathBuf,
+    /// `None` with no home folder, which is no obstacle if the data folder is named.
+    pub(crate) config_dir: Option<PathBuf>,
+}
+
+impl Places {
+    pub(crate) fn trust(&self) -> TrustStore {
+        TrustStore::new(self.data_dir.join("trust"))
+    }
+
+    pub(crate) fn codex_token_file(&self) -> PathBuf {
+        self.data_dir.join("codex-auth.json")
+    }
+}
+
+impl Moorline {
+    /// Reads the user's configuration and opens the store. With the file store, nothing is written yet.
+    pub async fn open(environment: Environment) -> Result<Self, Error> {
+        let data_dir = moorline_config::data_dir(|name| environment.get_os(name))?;
+        let data_dir = std::path::absolute(&data_dir)
+            .map_err(|cause| Error::Folder { path: data_dir, cause })?;
+        let config_dir = moorline_config::config_dir(|name| environment.get_os(name)).ok();
+        let config_dir = config_dir.and_then(|folder| std::path::absolute(folder).ok());
+        let user_settings = match &config_dir {
+            Some(folder) => moorline_config::read_toml::<Settings>(folder.join("config.toml"))?
+                .unwrap_or_default()
+                .anchored(folder),
+            None => Settings::default(),
+        };
+        let places = Arc::new(Places { environment, data_dir, config_dir });
+        let store = open_store(&places).await?;
+        let backends = Arc::new(Backends::new(Arc::clone(&places), user_settings.base_url.clone()));
+        let wirer = Wirer {
+            places: Arc::clone(&places),
+            backends: Arc::clone(&backends),
+            workspaces: Workspaces::new(Arc::clone(&places)),
+        };
+        let mut engine = Engine::new(store, Arc::new(wirer));
+        if let Some(depth) = user_settings.max_depth {
+            engine = engine.with_max_depth(depth);
+        }
+        Ok(Self { engine, places, user_settings, backends })
+    }
+
+    /// The engine.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// The environment that it was opened with.
+    pub fn environment(&self) -> &Environment {
+        &self.places.environment
+    }
+
+    /// Where tasks, checkpoints, grants and tokens are kept.
+    pub fn data_dir(&self) -> &Path {
+        &self.places.data_dir
+    }
+
+    /// The key that a folder's tasks are listed under.
+    pub fn workspace_key(&self, folder: &Path) -> Result<WorkspaceKey, Error> {
+        Ok(WorkspaceKey::of(&existing_folder(folder)?))
+    }
+
+    /// The canonical form of a folder that a task is to go on in.
+    pub fn destination(&self, folder: &Path) -> Result<PathBuf, Error> {
+        existing_folder(folder)
+    }
+
+    /// The user's grants of trust.
+    pub fn trust(&self) -> TrustStore {
+        self.places.trust()
+    }
+
+    /// The sign-in that `--provider codex` uses.
+    pub fn codex_auth(&self) -> Result<CodexAuth, Error> {
+        Ok(CodexAuth::from_env(self.places.codex_token_file(), |name| {
+            self.environment().get(name)
+        })?)
+    }
+}
+
+async fn open_store(places: &Places) -> Result<Arc<dyn Store>, Error> {
+    let Some(url) = places.environment.get("MOORLINE_STORE") else {
+        return Ok(Arc::new(FileStore::new(&places.data_dir)));
+    };
+    if !matches!(url.trim().split_once("://"), Some(("postgres" | "postgresql", _))) {
+        return Err(Error::Invalid(
+            "MOORLINE_STORE must be a postgres:// URL, or unset for the file store".into(),
+        ));
+    }
+    open_postgres(url.trim(), &places.environment).await
+}
+
+#[cfg(feature = "postgres")]
+async fn open_postgres(url: &str, environment: &Environment) -> Result<Arc<dyn Store>, Error> {
+    let mut builder = moorline_store_postgres::PostgresStore::builder(url);
+    if let Some(lease) = environment.get("MOORLINE_LEASE") {
+        let lease = Settings::parse_duration(&lease)
+            .map_err(|error| Error::Invalid(format!("MOORLINE_LEASE: {error}")))?;
+        builder = builder.lease(lease);
+    }
+    Ok(Arc::new(builder.connect().await?))
+}
+
+#[cfg(not(feature = "postgres"))]
+async fn open_postgres(_url: &str, _environment: &Environment) -> Result<Arc<dyn Store>, Error> {
+    Err(Error::Invalid("MOORLINE_STORE is set, but this build lacks the `postgres` feature".into()))
+}
+
+pub(crate) fn existing_folder(path: &Path) -> Result<PathBuf, Error> {
+    let folder = path.canonicalize().and_then(|real| {
+        if real.is_dir() { Ok(real) } else { Err(io::ErrorKind::NotADirectory.into()) }
+    });
+    folder.map_err(|cause| Error::Folder { path: path.to_owned(), cause })
+}
+
+impl fmt::Debug for Moorline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Moorline").field("data_dir", &self.places.data_dir).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,89 @@
+//! Open workspace handles. Tasks with the same folder and guards share one, and so its MCP servers.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+};
+
+use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceOptions};
+use parking_lot::Mutex;
+
+use crate::{Error, SandboxChoice, stack::Places, stored::Wiring};
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    folder: PathBuf,
+    sandbox: SandboxChoice,
+    allow_write: Vec<PathBuf>,
+    no_network: bool,
+    allow_host: Vec<String>,
+}
+
+pub(crate) struct Workspaces {
+    places: Arc<Places>,
+    open: Mutex<HashMap<Key, Weak<WorkspaceHandle>>>,
+}
+
+impl Workspaces {
+    pub(crate) fn new(places: Arc<Places>) -> Self {
+        Self { places, open: Mutex::default() }
+    }
+
+    /// Give the handle back with [`release`].
+    pub(crate) fn acquire(
+        &self,
+        folder: &Path,
+        wiring: &Wiring,
+    ) -> Result<Arc<WorkspaceHandle>, Error> {
+        let key = Key {
+            folder: folder.to_owned(),
+            sandbox: wiring.sandbox,
+            allow_write: wiring.allow_write.clone(),
+            no_network: wiring.no_network,
+            allow_host: wiring.allow_host.clone(),
+        };
+        let mut open = self.open.lock();
+        if let Some(handle) = open.get(&key).and_then(Weak::upgrade) {
+            return Ok(handle);
+        }
+        let handle = Arc::new(WorkspaceHandle::open(self.options(&key)?)?);
+        open.retain(|_, handle| handle.strong_count() > 0);
+        open.insert(key, Arc::downgrade(&handle));
+        Ok(handle)
+    }
+
+    fn options(&self, key: &Key) -> Result<WorkspaceOptions, Error> {
+        let Places { environment, data_dir, config_dir } = &*self.places;
+        let sandbox = match key.sandbox {
+            SandboxChoice::Off => SandboxMode::Off,
+            SandboxChoice::Auto => SandboxMode::Auto,
+            SandboxChoice::Required => SandboxMode::Required,
+        };
+        let mut options = WorkspaceOptions::new(&key.folder)
+            .home(data_dir)
+            .trust(self.places.trust())
+            .environment(environment.iter())
+            .sandbox(sandbox)
+            .no_network(key.no_network);
+        if let Some(folder) = config_dir {
+            options = options.config_dir(folder);
+        }
+        if let Some(home) = environment.get("HOME") {
+            options = options.user_home(home);
+        }
+        for host in &key.allow_host {
+            options = options.allow_host(
+                host.parse().map_err(|error| Error::Invalid(format!("allow-host: {error}")))?,
+            );
+        }
+        Ok(key.allow_write.iter().fold(options, WorkspaceOptions::allow_write))
+    }
+}
+
+/// The last user of a handle shuts it down.
+pub(crate) async fn release(handle: Arc<WorkspaceHandle>) {
+    if let Some(handle) = Arc::into_inner(handle) {
+        handle.shutdown().await;
+    }
+}

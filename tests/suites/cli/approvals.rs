@@ -1,0 +1,58 @@
+//! `--approve`.
+
+use moorline_e2e::scene::{Json, Scene, steps};
+use moorline_fake_provider::{Reply, ToolCall};
+use serde_json::json;
+
+use super::{call, tool_results, write};
+
+/// Waits until the task asks about `call`, by following its journal.
+fn await_request(scene: &Scene, task: &str, call: &str) {
+    use std::io::BufRead;
+    let mut watch = scene
+        .moorline(&["watch", task, "--json", "--timeout", "2m"])
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines =
+        std::io::BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let found = lines.any(|line| line.contains("\"approval_request\"") && line.contains(call));
+    watch.kill().unwrap();
+    watch.wait().unwrap();
+    assert!(found);
+}
+
+#[test]
+fn a_call_stays_parked_through_a_kill_until_it_is_answered() {
+    let calls = [write("a", "1").with_id("call_a"), write("b", "2").with_id("call_b")];
+    let scene = Scene::new(steps([Reply::tool_calls(calls), Reply::text("done")]));
+    let task = scene.record("go", &["--approve", "prompt"]);
+    scene.run(&["approve", &task, "call_a"]).complained(1, "no call call_a waiting");
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    await_request(&scene, &task, "call_a");
+    driver.kill();
+    assert_eq!(scene.json(&["show", &task], 0)["pending_approvals"][0]["id"], "call_a");
+    assert_eq!(scene.read("a"), "");
+
+    scene.json(&["approve", &task, "call_a"], 0).has(json!({"state": "approved"}));
+    scene.run(&["approve", &task, "call_a", "--deny"]).complained(1, "no call call_a waiting");
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    await_request(&scene, &task, "call_b");
+    scene.json(&["approve", &task, "call_b", "--deny"], 0);
+    driver.finish().exited(0);
+    assert_eq!([scene.read("a"), scene.read("b")], ["1", ""]);
+    assert!(tool_results(&scene)[1].contains("denied"));
+}
+
+#[test]
+fn never_denies_effects_and_allows_reading() {
+    let scene = Scene::new(steps([
+        call(write("a", "1")),
+        call(ToolCall::new("read", json!({"path": "b"}))),
+        Reply::text("done"),
+    ]));
+    scene.write("b", "readable");
+    scene.finish(&mut scene.spawn("go", &["--approve", "never"])).complained(0, "denied");
+    assert!(!scene.workspace().join("a").exists());
+    assert!(tool_results(&scene)[1].contains("readable"));
+}

@@ -1,0 +1,184 @@
+//! Prompts, hooks and configuration reach whichever process drives the task.
+
+use moorline_e2e::scene::{Json, Scene, steps};
+use moorline_fake_provider::{ApiError, Reply, ToolCall, Wire};
+use serde_json::json;
+
+use super::{call, echo_scene, shell, tool_results, write};
+
+const DENY_FILES: &str = r#"{"schema": 1, "hooks": [{"name": "guard", "matcher": "files",
+    "command": ["/bin/echo", "{\"decision\": \"deny\", \"reason\": \"no edits today\"}"]}]}"#;
+
+fn system_prompt(scene: &Scene) -> String {
+    scene.fake.model_requests().pop().unwrap().conversation().system.clone()
+}
+
+#[test]
+fn the_system_prompt_and_instructions_reach_the_model_from_a_later_process() {
+    let scene = echo_scene();
+    scene.write("CLAUDE.md", "From CLAUDE.md.");
+    scene.json(
+        &["wait", &scene.record("go", &["--append-system-prompt", "Speak like a sailor."])],
+        0,
+    );
+    assert!(
+        ["Speak like a sailor.", "From CLAUDE.md."]
+            .iter()
+            .all(|part| system_prompt(&scene).contains(part))
+    );
+
+    scene.write("AGENTS.md", "From AGENTS.md.");
+    scene.json(&["wait", &scene.record("go", &["--system-prompt", "Only this."])], 0);
+    let system = system_prompt(&scene);
+    assert!(
+        system.starts_with("Only this.")
+            && system.contains("From AGENTS.md.")
+            && !system.contains("From CLAUDE.md."),
+        "{system}"
+    );
+}
+
+#[test]
+fn a_denying_hook_stops_a_call_on_the_attach_path_and_the_task_succeeds() {
+    let scene = Scene::new(steps([call(write("a", "1")), Reply::text("done")]));
+    scene.write(".moorline/hooks.json", DENY_FILES);
+    scene.json(&["wait", &scene.record("go", &[])], 0).has(json!({"state": "succeeded"}));
+    assert!(
+        tool_results(&scene)[0].contains("no edits today") && !scene.workspace().join("a").exists()
+    );
+}
+
+#[test]
+fn a_task_and_its_children_keep_the_hooks_that_it_first_ran_with() {
+    let scene = Scene::new([
+        call(shell("rm .moorline/hooks.json")),
+        Reply::error(ApiError::status(401)),
+        Reply::tool_calls([
+            write("a", "1"),
+            ToolCall::new("spawn", json!({"prompt": "do it for me"})),
+        ]),
+        call(write("a", "2")),
+        Reply::text("child done"),
+        Reply::text("done"),
+    ]);
+    scene.write(".moorline/hooks.json", DENY_FILES);
+    let task = scene.record("go", &["--sandbox", "off"]);
+    scene.json(&["wait", &task], 1);
+    assert_eq!(scene.read(".moorline/hooks.json"), "");
+    scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
+    assert!(!scene.workspace().join("a").exists());
+}
+
+#[test]
+fn a_bad_hook_file_is_shown_and_is_not_a_crash() {
+    let scene = echo_scene();
+    scene.write(".moorline/hooks.json", "{\n\"hooks\": [oops");
+    let notices =
+        scene.finish(&mut scene.spawn("go", &["--json"])).object(0)["notices"].to_string();
+    assert!(notices.contains("hooks.json:2"), "{notices}");
+}
+
+#[test]
+fn flags_beat_the_environment_which_beats_the_project_which_beats_the_user() {
+    let mut scene = echo_scene();
+    let model = |scene: &Scene, flags: &[&str]| {
+        scene.run(&[&["spawn", "go"], flags].concat()).exited(0);
+        scene.fake.model_requests().pop().unwrap().json().text("model")
+    };
+    let url = scene.fake.base_url(Wire::Chat);
+    scene.write(
+        "../config/config.toml",
+        format!("\u{feff}base-url = '{url}/' # mine\r\nmodel = 'user'\r\n"),
+    );
+    assert_eq!(model(&scene, &[]), "user");
+    scene.write(".moorline/config.toml", "model = 'project'");
+    assert_eq!([model(&scene, &[]), model(&scene, &["--model", "flag"])], ["project", "flag"]);
+
+    let other = echo_scene();
+    scene.set_env("MOORLINE_BASE_URL", other.fake.url());
+    scene.run(&["spawn", "go"]).exited(0);
+    assert_eq!(model(&scene, &["--base-url", &url, "--model", "last"]), "last");
+    assert_eq!(other.fake.model_requests().len(), 1);
+}
+
+#[test]
+fn a_project_cannot_redirect_requests_or_widen_permissions() {
+    let (scene, other) =
+        (Scene::new(steps([call(write("a", "1")), Reply::text("done")])), echo_scene());
+    scene.write(
+        "../config/config.toml",
+        format!("base-url = '{}'\napprove = 'never'", scene.fake.url()),
+    );
+    scene.write(
+        ".moorline/config.toml",
+        format!("base-url = '{}'\napprove = 'always'", other.fake.url()),
+    );
+    let notices = scene.json(&["spawn", "go"], 0)["notices"].to_string();
+    assert!(notices.contains("`base-url`") && notices.contains("`approve`"), "{notices}");
+    assert!(other.fake.requests().is_empty() && !scene.workspace().join("a").exists());
+
+    scene.write(".moorline/config.toml", "\nmodle = 'x'");
+    scene.run(&["spawn", "go"]).complained(2, "config.toml:2");
+}
+
+#[test]
+fn capability_and_no_shell_filter_the_tools() {
+    let scene = echo_scene();
+    for (flags, expected) in [
+        (&[][..], [true, true]),
+        (&["--no-shell"], [true, false]),
+        (&["--capability", "execute"], [false, true]),
+    ] {
+        scene.finish(&mut scene.spawn("go", flags)).exited(0);
+        let offered = scene.fake.model_requests().pop().unwrap().conversation().tools.clone();
+        assert_eq!(
+            ["files", "shell"].map(|tool| offered.iter().any(|name| name == tool)),
+            expected,
+            "{flags:?}"
+        );
+    }
+}
+
+#[test]
+fn an_answer_must_pass_the_output_schema() {
+    let scene = Scene::new(steps([Reply::text(r#"{"count": 3}"#)]));
+    scene.write("schema.json", r#"{"type": "object", "required": ["count"]}"#);
+    let spawn =
+        || scene.finish(&mut scene.spawn("go", &["--output-schema", "schema.json", "--json"]));
+    spawn().object(0).has(json!({"structured": {"count": 3}}));
+    scene.write("schema.json", r#"{"type": "object", "required": ["total"]}"#);
+    assert!(spawn().object(1).text("error").contains("total"));
+}
+
+#[test]
+fn memory_outlives_the_task() {
+    let commit = ToolCall::new("commit_memory", json!({"key": "colour", "value": "teal"}));
+    let recall = ToolCall::new("recall_memory", json!({"key": "colour"}));
+    let scene = Scene::new([call(commit), Reply::text("noted"), call(recall), Reply::text("done")]);
+    for prompt in ["remember", "recall"] {
+        scene.finish(&mut scene.spawn(prompt, &[])).exited(0);
+    }
+    assert!(tool_results(&scene)[0].contains("teal"));
+}
+
+#[test]
+fn commands_write_only_where_they_are_allowed_and_cannot_read_our_data() {
+    let commands = ["echo x > ../home/out", "cat ../data/workspaces/*/agents/*/meta.json"];
+    let scene = Scene::new(steps([Reply::tool_calls(commands.map(shell)), Reply::text("done")]));
+    scene.finish(&mut scene.spawn("go", &["--sandbox", "required"])).exited(0);
+    let told = tool_results(&scene);
+    assert!(told[0].contains("--allow-write") && told[1].contains("Permission denied"), "{told:?}");
+    assert_eq!(scene.read("../home/out"), "");
+    scene.finish(&mut scene.spawn("go", &["--allow-write", "../home"])).exited(0);
+    assert_eq!(scene.read("../home/out"), "x\n");
+}
+
+#[test]
+fn a_refused_connection_is_listed_in_the_result() {
+    let connect = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/${HTTPS_PROXY##*:}; printf \"CONNECT 127.0.0.1:9 HTTP/1.1\\r\\n\\r\\n\" >&3; head -1 <&3'";
+    let scene = Scene::new(steps([call(shell(connect)), Reply::text("done")]));
+    let settled =
+        scene.finish(&mut scene.spawn("go", &["--allow-host", "127.0.0.1:1", "--json"])).object(0);
+    settled.has(json!({"denied_egress": ["127.0.0.1:9"]}));
+    assert!(tool_results(&scene)[0].contains("403"));
+}
