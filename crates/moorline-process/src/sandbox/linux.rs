@@ -15,7 +15,7 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-use super::{Network, SandboxPolicy};
+use super::{Network, SandboxPolicy, mask::Mask};
 
 /// Not `/dev/pts`: that would hand over the user's other terminals.
 const DEVICES: [&str; 8] = [
@@ -32,6 +32,8 @@ const DEVICES: [&str; 8] = [
 #[derive(Debug)]
 pub(super) struct Rules {
     ruleset: OwnedFd,
+    /// Preferred where it works: a mask, and the rules that leave its paths to it.
+    masked: Option<(Mask, OwnedFd)>,
 }
 
 impl Rules {
@@ -52,15 +54,31 @@ impl Rules {
 
     pub(super) fn new(policy: &SandboxPolicy) -> Result<Self, String> {
         Self::check(policy)?;
-        let ruleset: Option<OwnedFd> = ruleset(policy).map_err(|error| error.to_string())?.into();
-        Ok(Self { ruleset: ruleset.ok_or("Landlock is turned off")? })
+        let build = |hidden: &[PathBuf]| {
+            let ruleset: Option<OwnedFd> =
+                ruleset(policy, hidden).map_err(|error| error.to_string())?.into();
+            ruleset.ok_or_else(|| "Landlock is turned off".to_owned())
+        };
+        let [hidden, writable] = [&policy.hidden, &policy.writable]
+            .map(|paths| paths.iter().map(|path| resolve(path)).collect::<Vec<_>>());
+        let (inside, beside): (Vec<_>, Vec<_>) = hidden.iter().cloned().partition(|path| {
+            writable.iter().any(|w| path.starts_with(w))
+                && !writable.iter().any(|w| w.starts_with(path))
+        });
+        let mask = if inside.is_empty() { None } else { Mask::new(&inside, &writable) };
+        let masked = mask.map(|mask| build(&beside).map(|rules| (mask, rules))).transpose()?;
+        Ok(Self { ruleset: build(&hidden)?, masked })
     }
 
     pub(super) fn enter(&self) -> io::Result<()> {
+        let ruleset = match &self.masked {
+            Some((mask, ruleset)) if mask.works() => mask.apply().map(|()| ruleset)?,
+            _ => &self.ruleset,
+        };
         // SAFETY: system calls with integers; the descriptor is open for as long as `self` lives.
         let failed = unsafe {
             libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) != 0
-                || libc::syscall(libc::SYS_landlock_restrict_self, self.ruleset.as_raw_fd(), 0) != 0
+                || libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) != 0
         };
         if failed { Err(io::Error::last_os_error()) } else { drop_capabilities() }
     }
@@ -85,7 +103,7 @@ fn drop_capabilities() -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-fn ruleset(policy: &SandboxPolicy) -> Result<RulesetCreated, RulesetError> {
+fn ruleset(policy: &SandboxPolicy, hidden: &[PathBuf]) -> Result<RulesetCreated, RulesetError> {
     let handled = AccessFs::from_all(ABI::V3);
     let write = handled & !(AccessFs::MakeBlock | AccessFs::MakeChar);
     let read = AccessFs::ReadFile | AccessFs::Execute;
@@ -99,15 +117,14 @@ fn ruleset(policy: &SandboxPolicy) -> Result<RulesetCreated, RulesetError> {
         ruleset = ruleset.add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
     }
 
-    let hidden: Vec<_> = policy.hidden.iter().map(|path| resolve(path)).collect();
     let root = Path::new("/");
     grant(&mut ruleset, root, AccessFs::ReadDir.into(), &[])?;
-    grant(&mut ruleset, root, read, &hidden)?;
+    grant(&mut ruleset, root, read, hidden)?;
     for path in &policy.readable {
-        grant(&mut ruleset, &resolve(path), read, &hidden)?;
+        grant(&mut ruleset, &resolve(path), read, hidden)?;
     }
     for path in DEVICES.iter().map(Path::new).chain(policy.writable.iter().map(PathBuf::as_path)) {
-        grant(&mut ruleset, &resolve(path), write, &hidden)?;
+        grant(&mut ruleset, &resolve(path), write, hidden)?;
     }
     Ok(ruleset)
 }

@@ -5,6 +5,8 @@ use crate::Error;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
+mod mask;
+#[cfg(target_os = "linux")]
 use linux::Rules;
 
 /// Which connections a sandboxed program may open.
@@ -55,8 +57,10 @@ impl SandboxPolicy {
     /// Forbids reading and writing the files under a path, which need not exist yet. Their names
     /// can still be listed.
     ///
-    /// Landlock can only grant, so this grants everything *beside* the path. The folders above it
-    /// take no new entries, and what others add to them after [`build`](Self::build) is unreadable.
+    /// Landlock can only grant, so this grants everything *beside* the path: what others add to the
+    /// folders above it after [`build`](Self::build) is unreadable. Inside a writable folder the
+    /// path is created and covered by an empty mount instead; where mount namespaces are forbidden,
+    /// the folders above it take no new entries.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.hidden.push(path.into());
         self

@@ -39,12 +39,19 @@ async fn writes_and_reads_follow_the_policy() {
 #[tokio::test]
 async fn a_hidden_folder_stays_hidden_inside_a_writable_one() {
     let temp = tempfile::tempdir().unwrap();
-    fs::create_dir(temp.path().join("data")).unwrap();
-    fs::create_dir(temp.path().join("src")).unwrap();
-    fs::write(temp.path().join("data/f"), "secret").unwrap();
-    let policy = SandboxPolicy::new().allow_write(temp.path()).hide(temp.path().join("data"));
-    assert!(succeeds(&policy, temp.path(), "echo >src/a && cat src/a").await);
-    assert!(!succeeds(&policy, temp.path(), "cat data/f || echo >data/f || mv data src").await);
+    let (top, data) = (temp.path(), temp.path().join("a/data"));
+    fs::create_dir_all(&data).unwrap();
+    fs::create_dir(top.join("src")).unwrap();
+    fs::write(data.join("f"), "secret").unwrap();
+    let policy = SandboxPolicy::new().allow_write(top).hide(&data).hide(data.join("f"));
+    assert!(succeeds(&policy, top, "echo >src/a && cat src/a").await);
+    assert!(
+        !succeeds(&policy, top, "cat a/data/f || echo >a/data/f || mv a/data src || mv a b").await
+    );
+    assert_eq!(fs::read_to_string(data.join("f")).unwrap(), "secret");
+
+    let probe = bash("unshare -m true || unshare -Urm true").run(RunOptions::new()).await.unwrap();
+    assert_eq!(succeeds(&policy, top, "echo >new && cat new").await, probe.status.success());
 }
 
 #[tokio::test]
