@@ -122,7 +122,7 @@ impl WorkspaceHandle {
 
     /// The live sessions, ordered by id.
     pub fn sessions(&self) -> Vec<Session> {
-        self.shared.live_sessions()
+        self.sessions.lock().values().cloned().collect()
     }
 
     /// [Ends](Session::end) `target` at the request of `caller`, who must be that same session.

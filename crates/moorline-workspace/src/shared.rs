@@ -23,6 +23,7 @@ use crate::{
     environment::Secrets,
     jail::{self, Enforcement},
     recorder::push_once,
+    session::State,
     skills::Skills,
     sources::Sources,
 };
@@ -48,6 +49,8 @@ pub(crate) struct Shared {
     pub(crate) roots: Mutex<BTreeMap<String, PathBuf>>,
     /// Weak, because sessions hold this.
     pub(crate) sessions: Weak<Sessions>,
+    /// Who follows MCP changes. Apart from `sessions`, since a session may outlive its handle.
+    pub(crate) followers: Mutex<Vec<Weak<State>>>,
     pub(crate) draining: AtomicBool,
     /// One `files` call at a time, so that none undoes another's edit.
     pub(crate) editing: Mutex<()>,
@@ -117,6 +120,7 @@ impl Shared {
                 notices: Mutex::new(sources.notices),
                 roots: Mutex::default(),
                 sessions,
+                followers: Mutex::default(),
                 draining: AtomicBool::new(false),
                 editing: Mutex::default(),
                 temporary_home,
@@ -131,15 +135,10 @@ impl Shared {
         if let HubEvent::ServerLost { server, cause } = event {
             push_once(&mut self.notices.lock(), format!("MCP server `{server}` {cause}"));
         } else {
-            self.live_sessions().iter().for_each(Session::rebuild_tools);
+            let followers: Vec<_> =
+                self.followers.lock().iter().filter_map(Weak::upgrade).collect();
+            followers.into_iter().for_each(|state| Session(state).rebuild_tools());
         }
-    }
-
-    pub(crate) fn live_sessions(&self) -> Vec<Session> {
-        self.sessions
-            .upgrade()
-            .map(|all| all.lock().values().cloned().collect())
-            .unwrap_or_default()
     }
 
     pub(crate) fn home(&self) -> Option<&Path> {

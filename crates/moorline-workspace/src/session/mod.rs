@@ -53,12 +53,14 @@ impl Session {
         let recorder = Arc::new(Recorder::new(settings.id.clone(), Arc::clone(shared)));
         let ending = CancellationToken::new();
         let terminal = Arc::new(Terminal::new(ending.child_token()));
+        // Held until this session is listed, so that no MCP change falls in between.
+        let mut followers = shared.followers.lock();
         let toolset = Toolset::build(shared, &settings, Arc::clone(&terminal));
         if toolset.offers("shell") {
             shared.enforcement.admit_shell(|notice| recorder.notice(notice))?;
         }
         shared.count(|metrics| metrics.sessions.inc());
-        Ok(Self(Arc::new(State {
+        let state = Arc::new(State {
             shared: Arc::clone(shared),
             jail: Jail::new(Arc::clone(shared), &settings, Arc::clone(&recorder)),
             settings,
@@ -69,7 +71,10 @@ impl Session {
             turns: Mutex::default(),
             ending,
             ended: OnceCell::new(),
-        })))
+        });
+        followers.retain(|follower| follower.strong_count() > 0);
+        followers.push(Arc::downgrade(&state));
+        Ok(Self(state))
     }
 
     /// Its id.
@@ -204,8 +209,9 @@ impl Session {
     }
 
     pub(crate) fn rebuild_tools(&self) {
-        let State { shared, settings, terminal, .. } = &*self.0;
-        if !matches!(settings.tools, Selection::Own(_) | Selection::None) {
+        let State { shared, settings, terminal, ending, .. } = &*self.0;
+        if !ending.is_cancelled() && !matches!(settings.tools, Selection::Own(_) | Selection::None)
+        {
             self.swap_tools(|| Toolset::build(shared, settings, Arc::clone(terminal)));
         }
     }

@@ -1,5 +1,10 @@
 #![allow(clippy::unwrap_used, missing_docs)]
 
+mod extensions;
+mod files;
+mod hooks;
+mod sandbox;
+mod sessions;
 mod terminal;
 
 use std::{
@@ -8,7 +13,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use moorline_backend::{ToolCall, ToolOutput, ToolProvider};
+use moorline_backend::{
+    ToolCall, ToolOutput, ToolProvider, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome,
+    TurnReport, TurnStart,
+};
 use moorline_workspace::{Session, SessionOptions, WorkspaceHandle, WorkspaceOptions};
 use serde_json::{Value, json};
 
@@ -81,4 +89,20 @@ async fn until(condition: impl Fn() -> bool) {
         assert!(Instant::now() < deadline, "the condition never held");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
+}
+
+async fn files(session: &Session, operations: Value) -> ToolOutput {
+    call(session, "files", json!({"operations": operations})).await
+}
+
+fn tool_names(session: &Session) -> String {
+    session.tools().iter().map(|tool| tool.name.as_str()).collect::<Vec<_>>().join(" ")
+}
+
+async fn begin(session: &Session) -> TurnOpening {
+    session.before_turn(&TurnStart::new(1, "hello")).await.unwrap()
+}
+
+async fn finish(session: &Session) -> TurnReport {
+    session.after_turn(&TurnEnd::new(1, TurnOutcome::Completed)).await.unwrap()
 }
