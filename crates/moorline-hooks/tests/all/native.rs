@@ -59,3 +59,14 @@ async fn matchers_pick_tools_and_the_hook_sees_the_real_call() {
         }
     }
 }
+
+/// As when an untrusted hook needs a sandbox and the system has none.
+#[tokio::test]
+async fn a_guard_that_the_caller_will_not_run_denies_what_it_matches() {
+    let project = Project::new(&json!({"hooks": [{"matcher": "shell", "command": ["true"]}]}));
+    let (hooks, context) =
+        (project.registry.snapshot(), moorline_hooks::HookContext::new("s", "/"));
+    let run = async |input| hooks.run(&input, &context, |_, _| Err("no sandbox".into())).await;
+    assert!(denial(&run(shell("ls")).await).unwrap().ends_with("could not start: no sandbox"));
+    assert_eq!(denial(&run(HookInput::before_tool("c", "read", json!({}))).await), None);
+}

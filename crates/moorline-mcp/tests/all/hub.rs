@@ -116,3 +116,23 @@ async fn servers_that_do_not_start_leave_the_others_working() {
     assert!(lost[2].contains("its URL is not valid"));
     assert!(!call(&hub, "pid").await.is_error);
 }
+
+#[tokio::test]
+async fn an_http_server_gets_its_headers_and_its_refusal_shows_no_token() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/mcp?token=private", listener.local_addr().unwrap());
+    let server = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        stream.write_all(b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n").unwrap();
+        (head, stream)
+    });
+    let (_hub, mut events) =
+        connect([ServerConfig::http("h", url).header("Authorization", "Bearer t")]).await;
+    assert!(server.join().unwrap().0.contains(&"authorization: Bearer t".to_owned()));
+    let Some(HubEvent::ServerLost { cause, .. }) = events.recv().await else { panic!("not lost") };
+    assert!(cause.contains("401") && !cause.contains("private"), "{cause}");
+}
