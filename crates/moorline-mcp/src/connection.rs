@@ -156,9 +156,13 @@ pub(crate) async fn list_tools(
 /// An error with its causes.
 pub(crate) fn explain(error: &dyn Error) -> String {
     let mut text = error.to_string();
+    // rmcp prefixes a transport's error with that transport's whole type name.
+    if let Some((_, cause)) = text.split_once(">] error: ") {
+        text = cause.to_owned();
+    }
     for cause in std::iter::successors(error.source(), |&error| error.source()) {
         let cause = cause.to_string();
-        if !text.contains(&cause) {
+        if !text.contains(&cause) && !cause.contains(">] error: ") {
             text = format!("{text}: {cause}");
         }
     }

@@ -45,7 +45,8 @@ impl Child {
         }
     }
 
-    pub(crate) fn take_stderr(&mut self) -> Option<ChildStderr> {
+    /// The program's stderr, once, if it was [spawned undrained](crate::Command::spawn_undrained).
+    pub fn take_stderr(&mut self) -> Option<ChildStderr> {
         self.supervisor.stderr.take()
     }
 

@@ -85,14 +85,14 @@ impl Command {
     /// # Panics
     /// Outside a Tokio runtime.
     pub fn spawn(&self) -> Result<Child, Error> {
-        let mut child = self.start()?;
+        let mut child = self.spawn_undrained()?;
         child.drain_stderr();
         Ok(child)
     }
 
     /// Runs the program to its end. Dropping the future kills it and its descendants.
     pub async fn run(&self, options: RunOptions) -> Result<Output, Error> {
-        let mut child = self.start()?;
+        let mut child = self.spawn_undrained()?;
         let (stdin, out_pipe, err_pipe) =
             (child.take_stdin(), child.take_stdout(), child.take_stderr());
         let mut stdout = Capture::new(options.output_limit);
@@ -125,7 +125,8 @@ impl Command {
         Ok(Output { status, timed_out, stdout, stderr })
     }
 
-    fn start(&self) -> Result<Child, Error> {
+    /// As [`spawn`](Self::spawn), but stderr is the caller's to read, from [`Child::take_stderr`].
+    pub fn spawn_undrained(&self) -> Result<Child, Error> {
         self.try_start().map_err(|source| match &self.folder {
             Some(folder) if !folder.is_dir() => Error::Folder(folder.clone()),
             _ => Error::Spawn { program: self.program.to_string_lossy().into_owned(), source },

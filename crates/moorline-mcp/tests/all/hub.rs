@@ -134,5 +134,8 @@ async fn an_http_server_gets_its_headers_and_its_refusal_shows_no_token() {
         connect([ServerConfig::http("h", url).header("Authorization", "Bearer t")]).await;
     assert!(server.join().unwrap().0.contains(&"authorization: Bearer t".to_owned()));
     let Some(HubEvent::ServerLost { cause, .. }) = events.recv().await else { panic!("not lost") };
-    assert!(cause.contains("401") && !cause.contains("private"), "{cause}");
+    assert!(
+        cause.contains("401") && !cause.contains("rmcp::") && !cause.contains("private"),
+        "{cause}"
+    );
 }

@@ -2,12 +2,12 @@ use std::{fmt, os::unix::process::ExitStatusExt};
 
 use moorline_process::Command;
 use tokio::{
-    process::{ChildStdin, ChildStdout},
+    process::{ChildStderr, ChildStdin, ChildStdout},
     sync::watch,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub(super) type Pipes = (ChildStdin, ChildStdout);
+pub(super) type Pipes = (ChildStdin, ChildStdout, ChildStderr);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
@@ -41,8 +41,9 @@ impl Process {
         stop: CancellationToken,
         tracker: &TaskTracker,
     ) -> Result<(Self, Pipes), String> {
-        let mut child = command.spawn().map_err(|error| error.to_string())?;
-        let pipes = child.take_stdin().zip(child.take_stdout()).ok_or("the shell has no pipes")?;
+        let mut child = command.spawn_undrained().map_err(|error| error.to_string())?;
+        let mut pipes = || Some((child.take_stdin()?, child.take_stdout()?, child.take_stderr()?));
+        let pipes = pipes().ok_or("the shell has no pipes")?;
         let (report, ending) = watch::channel(None);
         let stopped = stop.clone();
         tracker.spawn(async move {

@@ -2,15 +2,17 @@
 
 use moorline_process::Command;
 
-/// Bash where there is one, reading its script from stdin.
+/// Bash where there is one, reading its script from stdin. All output goes to the stdout pipe, and
+/// the stderr pipe becomes descriptor 6.
 pub(super) fn interpreter() -> Command {
     let choose =
-        "exec 2>&1; command -v bash >/dev/null && exec bash --noprofile --norc; exec /bin/sh";
+        "exec 6>&2 2>&1; command -v bash >/dev/null && exec bash --noprofile --norc; exec /bin/sh";
     Command::new("/bin/sh").args(["-c", choose])
 }
 
-/// Sets up a persistent shell. After each command, and on exit, it writes to descriptor 7:
-/// the marker, the status, a newline, a script that restores its state, and the marker again.
+/// Sets up a persistent shell. After each command, and on exit, it ends the output (descriptor 7)
+/// with the marker, and reports on descriptor 6: the status, a newline, a script that restores its
+/// state, and the marker. The report has its own pipe so that no job's output can get into it.
 ///
 /// The marker is kept in halves, so that it never appears in `set` or `declare -f`.
 pub(super) fn prelude(state: &[u8], marker: &str) -> Vec<u8> {
@@ -34,19 +36,20 @@ else __moorline_state() {{ export __moorline_folder="$PWD"; export -p; echo 'cd 
 fi
 __moorline_report() {{
   set +euvx
-  command printf '%s%s%s\n' {first} {second} "$1"
+  command printf '%s%s' {first} {second} >&7
+  command printf '%s\n' "$1"
   __moorline_state
   command printf '%s%s' {first} {second}
 }}
-trap '{{ __moorline_report exit; }} >&7 2>/dev/null' EXIT
+trap '{{ __moorline_report exit; }} >&6 2>/dev/null' EXIT
 "#
     );
     [&restore(state), setup.as_bytes()].concat()
 }
 
-/// The redirections also undo any `exec >file` when the command ends.
+/// Naming each of our descriptors makes the shell put it back, whatever `exec` did to it.
 pub(super) fn foreground(command: &str) -> Vec<u8> {
-    let after = b" </dev/null >&7 2>&7 7>&1; { __moorline_report $?; } >&7 2>/dev/null\n";
+    let after = b" </dev/null >&7 2>&7 7>&6 6>&7 7>&1; { __moorline_report $?; } >&6 2>/dev/null\n";
     [&eval(command.as_bytes()), &after[..]].concat()
 }
 

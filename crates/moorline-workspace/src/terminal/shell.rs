@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use moorline_process::Capture;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    process::{ChildStdin, ChildStdout},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    process::{ChildStderr, ChildStdin, ChildStdout},
 };
 
 use super::{
@@ -18,7 +18,8 @@ const STATE_LIMIT: usize = 4 << 20;
 pub(super) struct Shell {
     process: Process,
     stdin: ChildStdin,
-    reader: Reader,
+    output: Reader<ChildStdout>,
+    reports: Reader<ChildStderr>,
     /// Goes out ahead of the first command.
     unsent: Vec<u8>,
 }
@@ -30,10 +31,12 @@ pub(super) struct Finished {
 }
 
 impl Shell {
-    pub(super) fn new((process, (stdin, stdout)): (Process, Pipes), state: &[u8]) -> Self {
+    pub(super) fn new((process, (stdin, stdout, stderr)): (Process, Pipes), state: &[u8]) -> Self {
         let marker = format!("{:032x}", fastrand::u128(..));
         let unsent = script::prelude(state, &marker);
-        Self { process, stdin, unsent, reader: Reader { stdout, marker, pending: Vec::new() } }
+        let output = Reader { pipe: stdout, marker: marker.clone(), pending: Vec::new() };
+        let reports = Reader { pipe: stderr, marker, pending: Vec::new() };
+        Self { process, stdin, output, reports, unsent }
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -44,8 +47,11 @@ impl Shell {
         let script = [std::mem::take(&mut self.unsent), script::foreground(command)].concat();
         let (mut output, mut state) = (Capture::new(OUTPUT_LIMIT), None);
         let exchange = async {
-            let (_, report) =
-                tokio::join!(self.stdin.write_all(&script), self.reader.report(&mut output));
+            let (_, _, report) = tokio::join!(
+                self.stdin.write_all(&script),
+                self.output.until_marker(&mut output),
+                self.reports.report()
+            );
             let code;
             (code, state) = report.unwrap_or_default();
             match code {
@@ -58,23 +64,22 @@ impl Shell {
             Err(_) => self.process.time_out().await,
         };
         if !self.is_alive() {
-            output.push(&self.reader.pending);
+            output.push(&self.output.pending);
         }
         Finished { output: output.text(), ending, state }
     }
 }
 
-struct Reader {
-    stdout: ChildStdout,
+struct Reader<Pipe> {
+    pipe: Pipe,
     marker: String,
     /// Read, but perhaps the start of a marker.
     pending: Vec<u8>,
 }
 
-impl Reader {
-    /// Reads a command's output, then its exit code (none if the shell is leaving) and the state.
-    async fn report(&mut self, output: &mut Capture) -> Option<(Option<i32>, Option<Vec<u8>>)> {
-        self.until_marker(output).await?;
+impl<Pipe: AsyncRead + Unpin> Reader<Pipe> {
+    /// Reads a command's exit code (none if the shell is leaving) and the state that it left.
+    async fn report(&mut self) -> Option<(Option<i32>, Option<Vec<u8>>)> {
         let mut report = Capture::new(STATE_LIMIT);
         self.until_marker(&mut report).await?;
         let mut state = report.bytes();
@@ -95,7 +100,7 @@ impl Reader {
             let certain = self.pending.len().saturating_sub(marker.len());
             capture.push(self.pending.drain(..certain).as_slice());
             self.pending.reserve(16 * 1024);
-            self.stdout.read_buf(&mut self.pending).await.ok().filter(|&read| read > 0)?;
+            self.pipe.read_buf(&mut self.pending).await.ok().filter(|&read| read > 0)?;
         }
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Task {
 impl Task {
     pub(super) fn start(
         id: String,
-        (process, (mut stdin, mut stdout)): (Process, Pipes),
+        (process, (mut stdin, mut stdout, _)): (Process, Pipes),
         script: Vec<u8>,
         timeout: Option<Duration>,
         tracker: &TaskTracker,

@@ -14,7 +14,7 @@ async fn the_shell_keeps_its_state_whatever_a_command_does() {
         ("printf x; printf y >&2", "xy"),
         ("cat", "[no output]"),
         ("echo 'unclosed", "[exit code 2]"),
-        ("exec >/dev/null 7>&-", "[no output]"),
+        ("exec >/dev/null 6>&- 7>&-", "[no output]"),
         ("echo bye; exit 3", "bye\n[exit code 3]"),
         ("set -e; false; echo unreached", "[exit code 1]"),
         ("set -eux", "[no output]"),
@@ -103,4 +103,16 @@ async fn cancelling_or_dropping_a_call_stops_it() {
         assert!(session.activity().is_idle());
         assert_eq!(shell(&session, "echo on").await.text, "on\n");
     }
+}
+
+#[tokio::test]
+async fn what_a_job_prints_never_becomes_part_of_the_saved_state() {
+    let scratch = Scratch::new();
+    let session = scratch.session();
+    shell(&session, "v=kept; yes 'touch ran' &").await;
+    for _ in 0..20 {
+        shell(&session, ":").await;
+    }
+    shell(&session, "exit").await;
+    assert_eq!(shell(&session, "echo $v; ls").await.text, "kept\n");
 }
