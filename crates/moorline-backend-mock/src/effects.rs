@@ -1,0 +1,130 @@
+//! What a script does to the world when its session starts.
+
+use std::{
+    fs, io,
+    path::{Component, Path, PathBuf},
+    time::Duration,
+};
+
+use moorline_backend::{BackendError, SessionSpec};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
+
+const PROXY_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_HEAD_BYTES: u64 = 64 * 1024;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Effects {
+    pub(crate) writes: Vec<(PathBuf, Vec<u8>)>,
+    #[cfg(feature = "git")]
+    pub(crate) commit: Option<String>,
+    pub(crate) removals: Vec<PathBuf>,
+    pub(crate) targets: Vec<String>,
+}
+
+impl Effects {
+    /// Returns each `CONNECT` target with the status that the proxy gave it.
+    pub(crate) async fn apply(
+        &self,
+        spec: &SessionSpec,
+    ) -> Result<Vec<(String, u16)>, BackendError> {
+        for (path, content) in &self.writes {
+            write(&spec.cwd, path, content).map_err(failed("write", path.display()))?;
+        }
+        #[cfg(feature = "git")]
+        if let Some(message) = &self.commit {
+            commit(&spec.cwd, message)
+                .map_err(io::Error::other)
+                .map_err(failed("commit in", spec.cwd.display()))?;
+        }
+        for path in &self.removals {
+            remove(&spec.cwd, path).map_err(failed("remove", path.display()))?;
+        }
+        let mut replies = Vec::new();
+        for target in &self.targets {
+            let target = with_port(target);
+            let status = tokio::time::timeout(PROXY_TIMEOUT, connect(spec, &target))
+                .await
+                .unwrap_or_else(|elapsed| Err(elapsed.into()))
+                .map_err(failed("connect to", &target))?;
+            replies.push((target, status));
+        }
+        Ok(replies)
+    }
+}
+
+fn failed(verb: &str, object: impl std::fmt::Display) -> impl FnOnce(io::Error) -> BackendError {
+    move |error| BackendError::Invalid(format!("the mock could not {verb} {object}: {error}"))
+}
+
+fn under(folder: &Path, path: &Path) -> io::Result<PathBuf> {
+    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if path.file_name().is_none() || !path.components().all(is_plain) {
+        return Err(io::Error::other("it is not a path under the session's folder"));
+    }
+    Ok(folder.join(path))
+}
+
+fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
+    let path = under(folder, path)?;
+    fs::create_dir_all(path.parent().unwrap_or(folder))?;
+    fs::write(path, content)
+}
+
+fn remove(folder: &Path, path: &Path) -> io::Result<()> {
+    let path = under(folder, path)?;
+    if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+}
+
+#[cfg(feature = "git")]
+fn commit(folder: &Path, message: &str) -> Result<(), git2::Error> {
+    // Never discovered upwards: a scratch folder may lie inside a repository that matters.
+    let repository = match git2::Repository::open(folder) {
+        Err(error) if error.code() == git2::ErrorCode::NotFound => git2::Repository::init(folder)?,
+        opened => opened?,
+    };
+    let mut index = repository.index()?;
+    index.add_all(["*"], git2::IndexAddOption::DEFAULT, None)?;
+    index.write()?;
+    let tree = repository.find_tree(index.write_tree()?)?;
+    let parent = repository.head().ok().map(|head| head.peel_to_commit()).transpose()?;
+    let author = git2::Signature::now("Mock agent", "mock@example.invalid")?;
+    repository.commit(
+        Some("HEAD"),
+        &author,
+        &author,
+        message,
+        &tree,
+        parent.as_ref().as_slice(),
+    )?;
+    Ok(())
+}
+
+fn with_port(target: &str) -> String {
+    match target.rsplit_once(':') {
+        Some((_, port)) if port.parse::<u16>().is_ok() => target.to_owned(),
+        _ => format!("{target}:443"),
+    }
+}
+
+async fn connect(spec: &SessionSpec, target: &str) -> io::Result<u16> {
+    if !target.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(io::Error::other("it is not HOST or HOST:PORT"));
+    }
+    let proxy = ["HTTPS_PROXY", "https_proxy"]
+        .into_iter()
+        .find_map(|name| spec.env.get(name))
+        .ok_or_else(|| io::Error::other("the spec's environment sets no HTTPS_PROXY"))?;
+    let address = proxy.trim_start_matches("http://").trim_end_matches('/');
+    let mut stream = TcpStream::connect(address).await?;
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
+    stream.write_all(request.as_bytes()).await?;
+
+    let mut lines = BufReader::new(stream.take(MAX_HEAD_BYTES)).lines();
+    let status_line = lines.next_line().await?.unwrap_or_default();
+    while lines.next_line().await?.is_some_and(|line| !line.is_empty()) {}
+    let status = status_line.split(' ').nth(1).and_then(|status| status.parse().ok());
+    status.ok_or_else(|| io::Error::other(format!("the proxy answered {status_line:?}")))
+}

@@ -1,0 +1,10 @@
+#![doc = include_str!("../README.md")]
+
+mod backend;
+mod effects;
+pub mod event;
+mod script;
+mod session;
+
+pub use backend::{MockBackend, SessionRecord};
+pub use script::Script;

@@ -1,0 +1,262 @@
+//! Plays a script.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use moorline_backend::{
+    AgentSession, Approval, BackendError, CallId, Event, EventKind, ExitStatus, Feature, Features,
+    SessionControl, SessionId, SessionMode, SessionSpec, UserMessage, async_trait,
+};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use crate::{Script, SessionRecord, script::Step};
+
+const MAX_WAITING_MESSAGES: usize = 1024;
+
+pub(crate) struct MockSession {
+    id: SessionId,
+    steps: VecDeque<Step>,
+    batches: VecDeque<VecDeque<Step>>,
+    /// The message that opened the running turn, until it is echoed.
+    message: Option<UserMessage>,
+    /// Kept here, so that a read which is dropped at its yield still makes progress.
+    yielded: bool,
+    in_turn: bool,
+    answered: bool,
+    exit: Option<ExitStatus>,
+    rendezvous: usize,
+    started: watch::Receiver<usize>,
+    control: Arc<Control>,
+}
+
+struct Control {
+    mode: SessionMode,
+    features: Features,
+    record: Arc<Mutex<SessionRecord>>,
+    inbox: Mutex<Inbox>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct Inbox {
+    /// Each message, and whether it may join the running turn.
+    messages: VecDeque<(UserMessage, bool)>,
+    awaited: Option<CallId>,
+    aborted: bool,
+    status: Option<ExitStatus>,
+}
+
+enum Next {
+    Event(Box<Event>),
+    End,
+    Parked,
+    Held,
+}
+
+impl MockSession {
+    pub(crate) fn new(
+        spec: SessionSpec,
+        script: Script,
+        features: Features,
+        record: Arc<Mutex<SessionRecord>>,
+        started: watch::Receiver<usize>,
+    ) -> Self {
+        let (inbox, changed) = (Mutex::default(), Notify::new());
+        Self {
+            id: script.session_id.unwrap_or(spec.session_id),
+            steps: script.opening,
+            batches: script.batches,
+            message: spec.prompt,
+            yielded: false,
+            in_turn: false,
+            answered: false,
+            exit: script.exit,
+            rendezvous: script.rendezvous,
+            started,
+            control: Arc::new(Control { mode: spec.mode, features, record, inbox, changed }),
+        }
+    }
+
+    fn advance(&mut self, inbox: &mut Inbox) -> Next {
+        if inbox.aborted {
+            inbox.status.get_or_insert(ExitStatus::Aborted);
+        }
+        if inbox.status.is_some() {
+            return Next::End;
+        }
+        if inbox.awaited.is_some() {
+            return Next::Parked;
+        }
+        if self.in_turn
+            && let Some(place) = inbox.messages.iter().position(|(_, steer)| *steer)
+            && let Some((message, steer)) = inbox.messages.remove(place)
+        {
+            return Next::Event(Box::new(EventKind::UserMessage { message, steer }.into()));
+        }
+        loop {
+            if self.at_last_event() && *self.started.borrow() < self.rendezvous {
+                return Next::Held;
+            }
+            match self.steps.pop_front() {
+                Some(Step::Emit(event)) => return self.emit(*event, inbox),
+                Some(Step::Echo) => {
+                    if let Some(message) = self.message.take() {
+                        let echo = EventKind::UserMessage { message, steer: false };
+                        return self.emit(echo.into(), inbox);
+                    }
+                }
+                Some(Step::Stall) => {
+                    self.steps.push_front(Step::Stall);
+                    return Next::Parked;
+                }
+                None if !self.has_later_turns() && self.ends_by_itself() => {
+                    let earned =
+                        if self.answered { ExitStatus::Completed } else { ExitStatus::Failed };
+                    inbox.status = Some(self.exit.unwrap_or(earned));
+                    return Next::End;
+                }
+                None => {
+                    let Some((message, _)) = inbox.messages.pop_front() else {
+                        return Next::Parked;
+                    };
+                    self.message = Some(message);
+                    self.steps = self.batches.pop_front().unwrap_or_default();
+                }
+            }
+        }
+    }
+
+    fn has_later_turns(&self) -> bool {
+        self.control.mode == SessionMode::Streaming && !self.batches.is_empty()
+    }
+
+    fn ends_by_itself(&self) -> bool {
+        self.control.mode == SessionMode::SingleShot || self.exit.is_some()
+    }
+
+    fn at_last_event(&self) -> bool {
+        !self.has_later_turns()
+            && matches!(self.steps.front(), Some(Step::Emit(_)))
+            && !self.steps.iter().skip(1).any(|step| matches!(step, Step::Emit(_)))
+    }
+
+    fn emit(&mut self, mut event: Event, inbox: &mut Inbox) -> Next {
+        match &mut event.kind {
+            EventKind::Init { session_id, .. } if session_id.as_str().is_empty() => {
+                *session_id = self.id.clone();
+                if let Some(id) = event.raw.as_mut().and_then(|raw| raw.get_mut("session_id")) {
+                    *id = self.id.as_str().into();
+                }
+            }
+            EventKind::Init { .. } => {}
+            EventKind::Result(result) => (self.in_turn, self.answered) = (false, !result.is_error),
+            EventKind::ApprovalRequest { call } => inbox.awaited = Some(call.id.clone()),
+            _ => self.in_turn = true,
+        }
+        Next::Event(Box::new(event))
+    }
+}
+
+#[async_trait]
+impl AgentSession for MockSession {
+    fn session_id(&self) -> &SessionId {
+        &self.id
+    }
+
+    async fn next_event(&mut self) -> Result<Option<Event>, BackendError> {
+        // A real agent is never ready at once, and an engine's other sessions count on that for their turn.
+        if !std::mem::replace(&mut self.yielded, true) {
+            tokio::task::yield_now().await;
+        }
+        let control = Arc::clone(&self.control);
+        loop {
+            let next = self.advance(&mut control.inbox.lock());
+            match next {
+                Next::Event(event) => {
+                    self.yielded = false;
+                    return Ok(Some(*event));
+                }
+                Next::End => return Ok(None),
+                Next::Parked => control.changed.notified().await,
+                Next::Held => tokio::select! {
+                    biased;
+                    () = control.changed.notified() => {}
+                    changed = self.started.changed() => if changed.is_err() {
+                        control.inbox.lock().status = Some(ExitStatus::Failed);
+                        return Err(BackendError::Invalid(format!(
+                            "the mock was dropped after {} of the {} sessions of a rendezvous had started",
+                            *self.started.borrow(),
+                            self.rendezvous
+                        )));
+                    },
+                },
+            }
+        }
+    }
+
+    fn control(&self) -> Arc<dyn SessionControl> {
+        self.control.clone()
+    }
+
+    fn exit_status(&self) -> Option<ExitStatus> {
+        self.control.inbox.lock().status
+    }
+}
+
+impl Drop for MockSession {
+    fn drop(&mut self) {
+        self.control.abort();
+    }
+}
+
+impl Control {
+    fn require(&self, feature: Feature) -> Result<(), BackendError> {
+        let unsupported = || BackendError::Unsupported { backend: "mock".into(), feature };
+        self.features.has(feature).then_some(()).ok_or_else(unsupported)
+    }
+
+    fn accept(&self, message: UserMessage, steer: bool) -> Result<(), BackendError> {
+        if !message.images.is_empty() {
+            self.require(Feature::Images)?;
+        }
+        let mut inbox = self.inbox.lock();
+        if inbox.aborted || inbox.status.is_some() {
+            return Err(BackendError::Closed);
+        }
+        if inbox.messages.len() >= MAX_WAITING_MESSAGES {
+            return Err(BackendError::QueueFull(MAX_WAITING_MESSAGES));
+        }
+        self.record.lock().messages.push(message.clone());
+        inbox.messages.push_back((message, steer));
+        self.changed.notify_one();
+        Ok(())
+    }
+}
+
+impl SessionControl for Control {
+    fn send(&self, message: UserMessage) -> Result<(), BackendError> {
+        match self.mode {
+            SessionMode::SingleShot => Err(BackendError::Closed),
+            SessionMode::Streaming => self.accept(message, false),
+        }
+    }
+
+    fn steer(&self, message: UserMessage) -> Result<(), BackendError> {
+        self.require(Feature::Steering)?;
+        self.accept(message, true)
+    }
+
+    fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
+        if self.inbox.lock().awaited.take_if(|awaited| awaited == call).is_none() {
+            return Err(BackendError::Invalid(format!("call {call} is not waiting for approval")));
+        }
+        self.record.lock().approvals.push((call.clone(), approval));
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    fn abort(&self) {
+        self.inbox.lock().aborted = true;
+        self.changed.notify_one();
+    }
+}
