@@ -1,0 +1,79 @@
+//! Where a task stands, in A2A's terms.
+
+use std::{sync::Arc, time::UNIX_EPOCH};
+
+use moorline_backend::{ApprovalMode, ToolCall};
+use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
+
+use crate::{
+    runners::Phase,
+    service::{Refusal, Service},
+};
+
+pub(super) enum Standing {
+    Submitted,
+    Working,
+    Asking(ToolCall),
+    Paused(Pause),
+    Settled(Arc<Settlement>),
+}
+
+impl Standing {
+    pub(super) async fn of(service: &Service, task: &Task) -> Result<Self, Refusal> {
+        let is_attached = service.engine.store().is_attached(task.id).await?;
+        if let Some(settlement) = service.engine.settlement(task.id).await? {
+            return Ok(Self::Settled(Arc::new(settlement)));
+        }
+        if let Some(Phase::Paused(pause)) =
+            service.runners.get(task.id).map(|runner| runner.phase.borrow().clone())
+        {
+            return Ok(Self::Paused(pause));
+        }
+        if task.options.approve == ApprovalMode::Prompt
+            && let Some((_, call)) = service.pending_approval(task.id).await?
+        {
+            return Ok(Self::Asking(call));
+        }
+        let has_begun = is_attached || service.engine.follower(task.id).try_next().await?.is_some();
+        Ok(if has_begun { Self::Working } else { Self::Submitted })
+    }
+
+    /// 0.3's name for it.
+    pub(super) fn state(&self) -> &'static str {
+        match self {
+            Self::Submitted => "submitted",
+            Self::Asking(_) => "input-required",
+            Self::Paused(Pause { code: PauseCode::Auth | PauseCode::Quota, .. }) => "auth-required",
+            Self::Working | Self::Paused(_) => "working",
+            Self::Settled(settlement) => match settlement.state {
+                Ending::Succeeded => "completed",
+                Ending::Failed => "failed",
+                Ending::Cancelled => "canceled",
+            },
+        }
+    }
+
+    /// What the client is told besides the answer, which is only ever in the artifact.
+    pub(super) fn explanation(&self) -> Option<String> {
+        match self {
+            Self::Submitted | Self::Working => None,
+            Self::Asking(call) => Some(format!(
+                "May I call {} with {}? Reply \"yes\" with this taskId to allow it. Any other reply denies it.",
+                call.name, call.arguments
+            )),
+            Self::Paused(pause) => Some(format!(
+                "The task is paused ({}) and will be tried again: {pause}",
+                pause.code
+            )),
+            Self::Settled(settlement) => settlement.error.clone(),
+        }
+    }
+
+    /// An unsettled task is as of now.
+    pub(super) fn as_of_ms(&self) -> u64 {
+        match self {
+            Self::Settled(settlement) => settlement.ended_ms,
+            _ => UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+        }
+    }
+}

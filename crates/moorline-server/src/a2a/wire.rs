@@ -1,0 +1,163 @@
+//! The two versions' JSON.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use moorline_engine::{Settlement, Task};
+use serde_json::{Value, json};
+
+use super::standing::Standing;
+use crate::service::Origin;
+
+pub(super) const ANSWER: &str = "answer";
+/// The end of the year 9999, past which there is no timestamp.
+const LATEST_MS: u64 = 253_402_300_799_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Version {
+    V0_3,
+    V1,
+}
+
+/// How much of a task to show.
+#[derive(Clone, Copy)]
+pub(super) struct Detail {
+    pub(super) history: bool,
+    pub(super) artifacts: bool,
+}
+
+/// A task that joined no context is one by itself.
+pub(super) fn context_of(task: &Task) -> String {
+    task.context.clone().unwrap_or_else(|| task.id.to_string())
+}
+
+impl Version {
+    pub(super) fn number(self) -> &'static str {
+        match self {
+            Self::V0_3 => "0.3",
+            Self::V1 => "1.0",
+        }
+    }
+
+    /// 0.3 names an object's type inside it.
+    fn tagged(self, kind: &str, mut object: Value) -> Value {
+        if self == Self::V0_3 {
+            object["kind"] = kind.into();
+        }
+        object
+    }
+
+    /// 1.0 names a result's type outside it.
+    pub(super) fn wrapped(self, name: &str, object: Value) -> Value {
+        if self == Self::V1 { json!({name: object}) } else { object }
+    }
+
+    fn constant(self, prefix: &str, name: &str) -> String {
+        if self == Self::V1 {
+            format!("{prefix}_{}", name.to_uppercase().replace('-', "_"))
+        } else {
+            name.to_owned()
+        }
+    }
+
+    pub(super) fn state(self, standing: &Standing) -> String {
+        self.constant("TASK_STATE", standing.state())
+    }
+
+    fn parts(self, text: &str) -> Value {
+        json!([self.tagged("text", json!({"text": text}))])
+    }
+
+    fn message(self, task: &Task, role: &str, id: &str, text: &str) -> Value {
+        let message = json!({
+            "role": self.constant("ROLE", role), "messageId": id, "taskId": task.id, "contextId": context_of(task), "parts": self.parts(text),
+        });
+        self.tagged("message", message)
+    }
+
+    fn status(self, task: &Task, standing: &Standing) -> Value {
+        let at = UNIX_EPOCH + Duration::from_millis(standing.as_of_ms().min(LATEST_MS));
+        let mut status = json!({"state": self.state(standing), "timestamp": humantime::format_rfc3339_millis(at).to_string()});
+        if let Some(text) = standing.explanation() {
+            let about = if let Standing::Asking(call) = standing {
+                call.id.as_str()
+            } else {
+                standing.state()
+            };
+            status["message"] = self.message(task, "agent", &format!("{}/{about}", task.id), &text);
+        }
+        status
+    }
+
+    pub(super) fn artifact(self, name: &str, text: &str) -> Value {
+        json!({"artifactId": name, "name": name, "parts": self.parts(text)})
+    }
+
+    pub(super) fn notice_artifact(self, task: &Task) -> Option<Value> {
+        let notices = Origin::of(task)?.notices;
+        // Clients join the parts with nothing between them.
+        (!notices.is_empty())
+            .then(|| self.artifact("notice", &format!("\n\n{}", notices.join("\n"))))
+    }
+
+    pub(super) fn task(self, task: &Task, standing: &Standing, detail: Detail) -> Value {
+        let mut object = json!({"id": task.id, "contextId": context_of(task), "status": self.status(task, standing)});
+        if detail.history {
+            let id = Origin::of(task).map(|origin| origin.message_id).filter(|id| !id.is_empty());
+            object["history"] = json!([self.message(
+                task,
+                "user",
+                &id.unwrap_or(task.id.to_string()),
+                &task.prompt
+            )]);
+        }
+        if let Standing::Settled(settlement) = standing {
+            let Settlement {
+                result,
+                structured,
+                usage,
+                cost_usd,
+                stopped_by,
+                notices,
+                denied_egress,
+                ..
+            } = &**settlement;
+            let answer = result.iter().map(|answer| self.artifact(ANSWER, answer));
+            if detail.artifacts {
+                object["artifacts"] = answer.chain(self.notice_artifact(task)).collect();
+            }
+            object["metadata"] = json!({"moorline": {
+                "usage": usage, "cost_usd": cost_usd, "stopped_by": stopped_by, "notices": notices,
+                "denied_egress": denied_egress, "structured": structured,
+            }});
+        }
+        self.tagged("task", object)
+    }
+
+    pub(super) fn status_update(
+        self,
+        task: &Task,
+        standing: &Standing,
+        is_final: bool,
+        tool: Option<&str>,
+    ) -> Value {
+        let mut update = json!({"taskId": task.id, "contextId": context_of(task), "status": self.status(task, standing)});
+        if self == Self::V0_3 {
+            update["final"] = is_final.into();
+        }
+        if let Some(tool) = tool {
+            update["metadata"] = json!({"moorline": {"tool": tool}});
+        }
+        self.wrapped("statusUpdate", self.tagged("status-update", update))
+    }
+
+    pub(super) fn artifact_update(
+        self,
+        task: &Task,
+        artifact: Value,
+        append: bool,
+        is_last: bool,
+    ) -> Value {
+        let update = json!({"taskId": task.id, "contextId": context_of(task), "artifact": artifact, "append": append, "lastChunk": is_last});
+        self.wrapped("artifactUpdate", self.tagged("artifact-update", update))
+    }
+}

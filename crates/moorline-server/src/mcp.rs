@@ -1,0 +1,313 @@
+//! Memory and tasks as MCP tools.
+
+use std::{pin::Pin, sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::Request,
+    http::{HeaderValue, header},
+    response::{IntoResponse, Response},
+};
+use moorline_backend::UserMessage;
+use moorline_engine::{Delivery, EngineError, MessageId, Record, Settlement, Task};
+use moorline_store::TaskId;
+use rmcp::{
+    ErrorData, RoleServer, ServerHandler, ServiceExt,
+    model::{
+        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+        ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+    },
+    service::RequestContext,
+    transport::streamable_http_server::{
+        StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+    },
+};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{
+    guard,
+    runners::Phase,
+    service::{Origin, Refusal, Service, Submission},
+};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+#[derive(Deserialize)]
+#[serde(tag = "name", content = "arguments", rename_all = "snake_case")]
+enum Call {
+    CommitMemory { key: String, value: String },
+    RecallMemory { key: String },
+    SpawnTask { prompt: String, context: Option<String> },
+    SendMessage { task: String, text: String, steer: Option<bool> },
+    WaitTask { task: String, message: Option<MessageId>, timeout_s: Option<f64> },
+    CancelTask { task: String },
+}
+
+fn tools() -> Vec<Tool> {
+    let text = |description| json!({"type": "string", "description": description});
+    let task = || text("The task's handle, as spawn_task gave it.");
+    let tool = |name, description, required: &[&str], properties: Value| {
+        let schema =
+            [("type", json!("object")), ("properties", properties), ("required", json!(required))];
+        Tool::new(
+            name,
+            description,
+            Map::from_iter(schema.map(|(key, value)| (key.to_owned(), value))),
+        )
+    };
+    vec![
+        tool(
+            "commit_memory",
+            "Durably store a value in the workspace's memory, which every conversation shares.",
+            &["key", "value"],
+            json!({"key": text("Its name."), "value": text("What to store.")}),
+        ),
+        tool(
+            "recall_memory",
+            "Read a value from the workspace's memory. A missing key gives no content.",
+            &["key"],
+            json!({"key": text("Its name.")}),
+        ),
+        tool(
+            "spawn_task",
+            "Start a durable agent task in the workspace and return its handle at once.",
+            &["prompt"],
+            json!({"prompt": text("What to do."), "context": text("Names a conversation to go on with, or to begin.")}),
+        ),
+        tool(
+            "send_message",
+            "Queue a message as a later turn of an unsettled task.",
+            &["task", "text"],
+            json!({"task": task(), "text": text("The message."), "steer": {"type": "boolean", "description": "Deliver it to the running turn."}}),
+        ),
+        tool(
+            "wait_task",
+            "Wait for a task's result, or for the reply to one message. A timeout does not stop the task.",
+            &["task"],
+            json!({"task": task(), "message": text("An id from send_message."), "timeout_s": {"type": "number", "description": "50 by default."}}),
+        ),
+        tool("cancel_task", "Stop a task and its descendants.", &["task"], json!({"task": task()})),
+    ]
+}
+
+#[derive(Clone)]
+struct Handler(Arc<Service>);
+
+impl ServerHandler for Handler {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new(&self.0.config.name, env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        _page: Option<PaginatedRequestParams>,
+        _context: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        Ok(ListToolsResult::with_all_items(tools()))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        if tools().iter().all(|tool| tool.name != request.name) {
+            return Err(ErrorData::invalid_params(
+                format!("there is no tool {:?}", request.name),
+                None,
+            ));
+        }
+        let result = match Call::deserialize(
+            json!({"name": request.name, "arguments": request.arguments.unwrap_or_default()}),
+        ) {
+            Ok(call) => match context.ct.run_until_cancelled(self.run(call)).await {
+                Some(result) => result.map_err(|refusal| refusal.to_string()),
+                None => Err("the call was cancelled".into()),
+            },
+            Err(error) => Err(format!("bad arguments: {error}")),
+        };
+        Ok(result
+            .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error)]))
+            .into())
+    }
+}
+
+impl Handler {
+    async fn run(&self, call: Call) -> Result<CallToolResult, Refusal> {
+        let service = &self.0;
+        let (engine, workspace) = (&service.engine, service.config.key);
+        let object = match call {
+            Call::CommitMemory { key, value } => {
+                engine.commit_memory(workspace, &key, &value).await?;
+                return Ok(CallToolResult::success(vec![ContentBlock::text("stored")]));
+            }
+            Call::RecallMemory { key } => {
+                let value = engine.recall_memory(workspace, &key).await?;
+                return Ok(CallToolResult::success(
+                    value.into_iter().map(ContentBlock::text).collect(),
+                ));
+            }
+            Call::SpawnTask { prompt, context } => {
+                let (id, message) = (TaskId::random(workspace)?, UserMessage::new(prompt));
+                service
+                    .submit(Submission {
+                        id,
+                        context,
+                        message,
+                        uploads: Vec::new(),
+                        origin: Origin::default(),
+                    })
+                    .await?;
+                json!({"task": id, "state": "running"})
+            }
+            Call::SendMessage { task, text, steer } => {
+                let task = service.task(&task).await?;
+                service.ensure_driven(&task)?;
+                let delivery = if steer == Some(true) { Delivery::Steer } else { Delivery::Queued };
+                json!({"task": task.id, "message": engine.send(task.id, text, delivery).await?, "state": "accepted"})
+            }
+            Call::WaitTask { task, message, timeout_s } => {
+                let task = service.task(&task).await?;
+                let timeout = timeout_s
+                    .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+                    .unwrap_or(DEFAULT_WAIT);
+                match tokio::time::timeout(
+                    timeout.min(LONGEST_WAIT),
+                    self.wait(&task, message.as_ref()),
+                )
+                .await
+                {
+                    Ok(found) => found?,
+                    Err(_) => {
+                        let (state, asking) = (
+                            engine.state(task.id).await?,
+                            service.pending_approval(task.id).await?,
+                        );
+                        let asking = asking.map(|(task, call)| json!({"task": task, "call": call}));
+                        json!({"task": task.id, "state": state, "code": "timeout", "timed_out": true, "pending_approval": asking})
+                    }
+                }
+            }
+            Call::CancelTask { task } => {
+                let id = service.task(&task).await?.id;
+                let settlement = service.cancel(id).await?;
+                settlement.map_or(json!({"task": id, "state": "cancel_requested"}), |settlement| {
+                    settled(id, &settlement)
+                })
+            }
+        };
+        Ok(CallToolResult::structured(object))
+    }
+
+    async fn wait(&self, task: &Task, message: Option<&MessageId>) -> Result<Value, Refusal> {
+        let mut runner = self.0.ensure_driven(task)?;
+        let stopped = async {
+            runner
+                .phase
+                .wait_for(|phase| !matches!(phase, Phase::Active))
+                .await
+                .map(|phase| phase.clone())
+        };
+        let phase = match message {
+            None => stopped.await,
+            Some(message) => tokio::select! {
+                reply = self.reply(task.id, message) => return Ok(settled(task.id, &reply?)),
+                phase = stopped => phase,
+            },
+        };
+        match (phase, message) {
+            (Ok(Phase::Settled(_)), Some(message)) => {
+                Ok(settled(task.id, &self.reply(task.id, message).await?))
+            }
+            (Ok(Phase::Settled(settlement)), None) => Ok(settled(task.id, &settlement)),
+            (Ok(Phase::Paused(pause)), _) => Ok(
+                json!({"task": task.id, "state": "paused", "code": pause.code, "error": pause.error}),
+            ),
+            _ => Err(Refusal::Draining),
+        }
+    }
+
+    /// Follows rather than waits, since a wait might become the driver and then end with its client.
+    async fn reply(&self, task: TaskId, id: &MessageId) -> Result<Settlement, Refusal> {
+        let mut follower = self.0.engine.follower(task);
+        while follower.try_next().await?.is_some() {}
+        loop {
+            let message = self
+                .0
+                .engine
+                .inspect(task)
+                .await?
+                .messages
+                .into_iter()
+                .find(|message| message.id == *id);
+            if let Some(reply) =
+                message.ok_or_else(|| EngineError::UnknownMessage(task, id.clone()))?.reply
+            {
+                return Ok(reply);
+            }
+            while follower
+                .next()
+                .await?
+                .is_some_and(|entry| !matches!(entry.record, Record::TurnEnded { .. }))
+            {
+            }
+        }
+    }
+}
+
+fn settled(task: TaskId, settlement: &Settlement) -> Value {
+    let mut object = json!(settlement);
+    object["task"] = json!(task);
+    object
+}
+
+/// The `/mcp` route. It keeps no sessions, so any replica can answer any request.
+pub(crate) fn http(
+    service: Arc<Service>,
+) -> impl Fn(Request) -> Pin<Box<dyn Future<Output = Response> + Send>> + Clone {
+    // The router has already checked `Host` and `Origin`.
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .with_max_request_body_bytes(guard::MAX_BODY_BYTES)
+        .with_cancellation_token(service.runners.stop.child_token());
+    let handler = Handler(service);
+    let transport = StreamableHttpService::new(
+        move || Ok(handler.clone()),
+        Arc::new(NeverSessionManager::default()),
+        config,
+    );
+    move |request| {
+        let transport = transport.clone();
+        Box::pin(async move {
+            let (mut head, body) = request.into_parts();
+            // rmcp wants both types named, but our replies are plain JSON, which is all that a bare client can ask for.
+            head.headers.insert(
+                header::ACCEPT,
+                HeaderValue::from_static("application/json, text/event-stream"),
+            );
+            match guard::read_body(body).await {
+                Ok(body) => transport
+                    .handle(Request::from_parts(head, Body::from(body)))
+                    .await
+                    .map(Body::new),
+                Err(refusal) => refusal.into_response(),
+            }
+        })
+    }
+}
+
+pub(crate) async fn over_streams(
+    service: Arc<Service>,
+    input: impl AsyncRead + Send + Unpin + 'static,
+    output: impl AsyncWrite + Send + Unpin + 'static,
+) -> Result<(), String> {
+    let connection =
+        Handler(service).serve((input, output)).await.map_err(|error| error.to_string())?;
+    connection.waiting().await.map(drop).map_err(|error| error.to_string())
+}
