@@ -19,7 +19,7 @@ use crate::{
 pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
     pub(crate) backends: Arc<Backends>,
-    pub(crate) workspaces: Workspaces,
+    pub(crate) workspaces: Arc<Workspaces>,
 }
 
 #[async_trait]

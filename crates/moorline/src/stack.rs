@@ -22,6 +22,7 @@ pub struct Moorline {
     places: Arc<Places>,
     pub(crate) user_settings: Settings,
     pub(crate) backends: Arc<Backends>,
+    pub(crate) workspaces: Arc<Workspaces>,
 }
 
 /// Where things are.
@@ -33,6 +34,10 @@ pub(crate) struct Places {
 }
 
 impl Places {
+    pub(crate) fn shares_store(&self) -> bool {
+        self.environment.get("MOORLINE_STORE").is_some()
+    }
+
     pub(crate) fn trust(&self) -> TrustStore {
         TrustStore::new(self.data_dir.join("trust"))
     }
@@ -59,16 +64,17 @@ impl Moorline {
         let places = Arc::new(Places { environment, data_dir, config_dir });
         let store = open_store(&places).await?;
         let backends = Arc::new(Backends::new(Arc::clone(&places), user_settings.base_url.clone()));
+        let workspaces = Arc::new(Workspaces::new(Arc::clone(&places)));
         let wirer = Wirer {
             places: Arc::clone(&places),
             backends: Arc::clone(&backends),
-            workspaces: Workspaces::new(Arc::clone(&places)),
+            workspaces: Arc::clone(&workspaces),
         };
         let mut engine = Engine::new(store, Arc::new(wirer));
         if let Some(depth) = user_settings.max_depth {
             engine = engine.with_max_depth(depth);
         }
-        Ok(Self { engine, places, user_settings, backends })
+        Ok(Self { engine, places, user_settings, backends, workspaces })
     }
 
     /// The engine.
@@ -79,6 +85,11 @@ impl Moorline {
     /// The environment that it was opened with.
     pub fn environment(&self) -> &Environment {
         &self.places.environment
+    }
+
+    /// Whether the store is one that other machines share.
+    pub fn shares_store(&self) -> bool {
+        self.places.shares_store()
     }
 
     /// Where tasks, checkpoints, grants and tokens are kept.

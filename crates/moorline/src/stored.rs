@@ -26,6 +26,8 @@ pub(crate) struct Wiring {
     pub(crate) allow_write: Vec<PathBuf>,
     pub(crate) no_network: bool,
     pub(crate) allow_host: Vec<String>,
+    /// Set for a served task, whose folder belongs to its server and not to it, so its files do not travel.
+    pub(crate) files_stay: bool,
     /// What there was to say about the configuration at the spawn.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) notices: Vec<String>,

@@ -3,10 +3,10 @@
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
-use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceOptions};
+use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
 
 use crate::{Error, SandboxChoice, stack::Places, stored::Wiring};
@@ -22,12 +22,13 @@ struct Key {
 
 pub(crate) struct Workspaces {
     places: Arc<Places>,
+    pub(crate) metrics: OnceLock<WorkspaceMetrics>,
     open: Mutex<HashMap<Key, Weak<WorkspaceHandle>>>,
 }
 
 impl Workspaces {
     pub(crate) fn new(places: Arc<Places>) -> Self {
-        Self { places, open: Mutex::default() }
+        Self { places, metrics: OnceLock::new(), open: Mutex::default() }
     }
 
     /// Give the handle back with [`release`].
@@ -66,6 +67,9 @@ impl Workspaces {
             .environment(environment.iter())
             .sandbox(sandbox)
             .no_network(key.no_network);
+        if let Some(metrics) = self.metrics.get() {
+            options = options.metrics(metrics.clone());
+        }
         if let Some(folder) = config_dir {
             options = options.config_dir(folder);
         }

@@ -7,7 +7,7 @@ use moorline::Settings;
 use moorline_store::TaskId;
 use serde_json::json;
 
-use crate::{exit::Exit, output};
+use crate::{exit::Exit, output, verbs};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -69,6 +69,10 @@ pub(crate) enum Verb {
         #[arg(long)]
         deny: bool,
     },
+    /// Serve this workspace's agent over A2A and MCP
+    Serve(Box<verbs::Serve>),
+    /// Check that an A2A runtime keeps a session together
+    Canary(verbs::Canaries),
     /// Let a project's hooks, MCP servers, language servers and plugins run, as they are now
     Trust {
         /// The project

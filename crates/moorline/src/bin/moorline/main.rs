@@ -38,7 +38,7 @@ fn run(cli: Cli, environment: Environment) -> Result<Exit, Failure> {
     moorline_process::conceal_variables(moorline_workspace::SECRET_VARIABLES)
         .map_err(Failure::refused)?;
     let mut runtime = match cli.verb {
-        Verb::Demo => tokio::runtime::Builder::new_multi_thread(),
+        Verb::Demo | Verb::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = runtime.enable_all().build().map_err(Failure::refused)?;

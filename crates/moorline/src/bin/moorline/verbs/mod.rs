@@ -1,10 +1,12 @@
 //! One module for each verb or family of verbs.
 
 mod account;
+mod canary;
 mod demo;
 mod mail;
 mod manual;
 mod read;
+mod serve;
 mod spawn;
 mod wait;
 
@@ -13,6 +15,7 @@ use std::io::Read;
 use moorline::{Environment, Moorline};
 use moorline_engine::{EngineError, MAX_MESSAGE_BYTES};
 
+pub(crate) use self::{canary::Canaries, serve::Serve};
 use crate::{
     args::{Cli, Verb},
     exit::{Exit, Failure},
@@ -52,6 +55,8 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         }
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,
+        Verb::Serve(arguments) => serve::run(&open().await?, *arguments).await,
+        Verb::Canary(arguments) => canary::run(&environment, arguments, json).await,
         Verb::Demo => demo::run(&environment, json).await,
         Verb::Completions { shell } => manual::completions(shell),
         Verb::Man { into } => manual::man(into),

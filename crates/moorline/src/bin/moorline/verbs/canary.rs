@@ -1,0 +1,53 @@
+use std::time::Duration;
+
+use clap::Args;
+use moorline::{Environment, Settings};
+use moorline_canary::{Canary, Simulator, Verdict};
+use serde_json::json;
+
+use super::Outcome;
+use crate::{
+    exit::{Exit, Failure},
+    output::{self, BAD, GOOD, safe, styled},
+};
+
+#[derive(Args)]
+pub(crate) struct Canaries {
+    /// The runtime (default: RUNTIME_URL); MOORLINE_SERVE_TOKEN is sent as its bearer token
+    url: Option<String>,
+    /// How long one call may take
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = Settings::parse_duration)]
+    timeout: Duration,
+}
+
+pub(super) async fn run(environment: &Environment, arguments: Canaries, json: bool) -> Outcome {
+    let url = arguments
+        .url
+        .or(environment.get("RUNTIME_URL"))
+        .ok_or(Failure::usage("give the runtime's URL, or set RUNTIME_URL"))?;
+    let mut runtime = Simulator::new(&url).map_err(Failure::usage)?.with_timeout(arguments.timeout);
+    if let Some(token) = environment.get("MOORLINE_SERVE_TOKEN") {
+        runtime = runtime.with_token(token.trim());
+    }
+    let (mut results, mut all_passed) = (Vec::new(), true);
+    for canary in Canary::ALL {
+        let (state, detail) = match canary.run(&runtime).await {
+            Ok(Verdict::Passed) => ("passed", None),
+            Ok(Verdict::Failed(why)) => ("failed", Some(why)),
+            Err(fault) => ("error", Some(fault.to_string())),
+        };
+        all_passed &= detail.is_none();
+        if !json {
+            let state =
+                styled(if detail.is_none() { GOOD } else { BAD }, format_args!("{state:<6}"));
+            let detail =
+                detail.as_ref().map(|detail| format!(": {}", safe(detail))).unwrap_or_default();
+            output::line(format_args!("{state} {canary}{detail}"));
+        }
+        results.push(json!({"name": canary.to_string(), "state": state, "detail": detail}));
+    }
+    if json {
+        output::json(&json!({"passed": all_passed, "canaries": results}));
+    }
+    Ok(if all_passed { Exit::Done } else { Exit::Failed })
+}
