@@ -1,8 +1,10 @@
 //! What the end-to-end suites share. Like the tests that call it, it panics when something is wrong.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+pub mod cluster;
 pub mod peers;
 pub mod scene;
+pub mod served;
 pub mod tripwire;
 
 use std::path::PathBuf;

@@ -6,7 +6,7 @@ use std::{
     io::Write,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, ChildStdout, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering},
 };
 
@@ -154,13 +154,24 @@ impl Scene {
 
     /// Starts a command.
     pub fn start(&self, command: &mut Command) -> Running {
+        self.start_with(command, None)
+    }
+
+    /// Starts a command whose standard output is read as it comes.
+    pub fn start_piped(&self, command: &mut Command) -> (Running, ChildStdout) {
+        let mut running = self.start_with(command, Some(Stdio::piped()));
+        let stdout = running.child.stdout.take().unwrap();
+        (running, stdout)
+    }
+
+    fn start_with(&self, command: &mut Command, stdout: Option<Stdio>) -> Running {
         let output = self.path("runs").join(self.runs.fetch_add(1, Ordering::Relaxed).to_string());
         let file = |extension| File::create(output.with_extension(extension)).unwrap();
         // Whatever the command starts inherits the mark, so survivors can be found.
         command
             .env("E2E_RUN", &output)
             .stdin(Stdio::piped())
-            .stdout(file("out"))
+            .stdout(stdout.unwrap_or(file("out").into()))
             .stderr(file("err"));
         Running { child: command.spawn().unwrap(), output }
     }

@@ -2,6 +2,9 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
 mod cli;
+mod cluster;
+mod crash;
 mod mcp;
 mod sandbox;
 mod sdk;
+mod serve;

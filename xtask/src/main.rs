@@ -21,6 +21,12 @@ enum Task {
         #[arg(long)]
         suite: Option<String>,
     },
+    /// Kill, cut and starve tasks at every point, and check that nothing is repeated or lost.
+    Crash {
+        /// Seeds the moments of the random kills.
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
     /// Check that each crate depends only on crates of lower floors.
     Floors,
     /// Everything that gates a change.
@@ -31,6 +37,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => suites::all_tests(),
         Task::E2e { suite } => suites::end_to_end(suite.as_deref()),
+        Task::Crash { seed } => suites::crash_sweep(seed),
         Task::Floors => floors::check(),
         Task::Ci => ci(),
     }

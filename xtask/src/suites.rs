@@ -1,23 +1,72 @@
 //! Running tests.
 
+use std::{env, path::Path};
+
 use anyhow::{Result, ensure};
 
 use crate::cargo::{cargo, root};
 
+/// Every test build has the fail points, which do nothing until the crash sweep arms them.
+const FAIL_POINTS: &str = "--features=moorline/failpoints";
+
 pub(crate) fn all_tests() -> Result<()> {
-    cargo("test --workspace --no-fail-fast").run()
+    let can_cluster = cluster_is_possible()?;
+    let tests = cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]);
+    if can_cluster {
+        return tests.run();
+    }
+    tests.args(["--exclude", "moorline-temporal", "--", "--skip", "cluster::"]).run()?;
+    println!("\nSKIPPED the cluster suite and moorline-temporal. {HOW_TO_CLUSTER}");
+    Ok(())
 }
 
 pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
-    if let Some(suite) = suite {
-        let module = root().join("tests/suites").join(suite);
-        ensure!(
-            module.is_dir() || module.with_extension("rs").is_file(),
-            "there is no suite `{suite}` in tests/suites"
-        );
-    }
-    cargo("build --bins").run()?;
-    cargo("test --package moorline-e2e --test suites --")
-        .args(suite.map(|suite| format!("{suite}::")))
-        .run()
+    let Some(suite) = suite else {
+        if cluster_is_possible()? {
+            return run_suites(true, &[], &[]);
+        }
+        run_suites(false, &["--skip", "cluster::"], &[])?;
+        println!("\nSKIPPED the cluster suite. {HOW_TO_CLUSTER}");
+        return Ok(());
+    };
+    let module = root().join("tests/suites").join(suite);
+    ensure!(
+        module.is_dir() || module.with_extension("rs").is_file(),
+        "there is no suite `{suite}` in tests/suites"
+    );
+    ensure!(suite != "cluster" || cluster_is_possible()?, "{HOW_TO_CLUSTER}");
+    run_suites(suite == "cluster", &[&format!("{suite}::")], &[])
+}
+
+pub(crate) fn crash_sweep(seed: u64) -> Result<()> {
+    let variables =
+        [("MOORLINE_SWEEP_ALL", "1".to_owned()), ("MOORLINE_SWEEP_SEED", seed.to_string())];
+    run_suites(false, &["crash::", "--nocapture"], &variables)
+}
+
+fn run_suites(with_temporal: bool, filter: &[&str], variables: &[(&str, String)]) -> Result<()> {
+    // The same packages and features as `all_tests`, so that the two share one build.
+    let packages = ["--workspace", FAIL_POINTS, "--exclude=moorline-temporal"]
+        .into_iter()
+        .take(if with_temporal { 2 } else { 3 });
+    cargo("build --bins --test suites").args(packages.clone()).run()?;
+    let tests = cargo("test --test suites").args(packages).args(["--"]).args(filter);
+    variables.iter().fold(tests, |tests, (name, value)| tests.env(name, value)).run()
+}
+
+const HOW_TO_CLUSTER: &str = "The cluster suite needs PostgreSQL's `initdb` and Temporal's `temporal` on PATH. Get them with \
+    `apt-get install postgresql` (or conda-forge's `postgresql`) and conda-forge's `temporalio-cli`.";
+
+/// In CI, a suite that cannot run is a failure.
+fn cluster_is_possible() -> Result<bool> {
+    let on_path = |program| {
+        env::split_paths(&env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(program).is_file())
+    };
+    let mut debians = Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten();
+    let is_possible = on_path("temporal")
+        && (on_path("initdb")
+            || debians.any(|version| version.path().join("bin/initdb").is_file()));
+    ensure!(is_possible || env::var_os("CI").is_none(), "{HOW_TO_CLUSTER}");
+    Ok(is_possible)
 }

@@ -4,16 +4,19 @@ use std::{
     fmt, io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use moorline_backend_http::CodexAuth;
-use moorline_engine::Engine;
-use moorline_store::{FileStore, Store, WorkspaceKey};
+use moorline_engine::{Engine, TaskRequest};
+use moorline_store::{FileStore, Store, TaskId, WorkspaceKey};
 use moorline_workspace::TrustStore;
 
 use crate::{
     Environment, Error, Settings, backends::Backends, provision::Wirer, workspaces::Workspaces,
 };
+
+const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 
 /// An engine over the configured store, whose tasks get the backend and workspace that their options name.
 #[derive(Clone)]
@@ -92,6 +95,16 @@ impl Moorline {
         self.places.shares_store()
     }
 
+    /// How long a shared store waits for a silent driver, from `MOORLINE_LEASE`.
+    pub fn lease(&self) -> Result<Duration, Error> {
+        lease(self.environment())
+    }
+
+    /// Records a task.
+    pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
+        Ok(self.engine.spawn(request).await?)
+    }
+
     /// Where tasks, checkpoints, grants and tokens are kept.
     pub fn data_dir(&self) -> &Path {
         &self.places.data_dir
@@ -120,6 +133,13 @@ impl Moorline {
     }
 }
 
+fn lease(environment: &Environment) -> Result<Duration, Error> {
+    let lease = environment
+        .get("MOORLINE_LEASE")
+        .map_or(Ok(DEFAULT_LEASE), |lease| Settings::parse_duration(&lease));
+    lease.map_err(|error| Error::Invalid(format!("MOORLINE_LEASE: {error}")))
+}
+
 async fn open_store(places: &Places) -> Result<Arc<dyn Store>, Error> {
     let Some(url) = places.environment.get("MOORLINE_STORE") else {
         return Ok(Arc::new(FileStore::new(&places.data_dir)));
@@ -134,13 +154,12 @@ async fn open_store(places: &Places) -> Result<Arc<dyn Store>, Error> {
 
 #[cfg(feature = "postgres")]
 async fn open_postgres(url: &str, environment: &Environment) -> Result<Arc<dyn Store>, Error> {
-    let mut builder = moorline_store_postgres::PostgresStore::builder(url);
-    if let Some(lease) = environment.get("MOORLINE_LEASE") {
-        let lease = Settings::parse_duration(&lease)
-            .map_err(|error| Error::Invalid(format!("MOORLINE_LEASE: {error}")))?;
-        builder = builder.lease(lease);
-    }
-    Ok(Arc::new(builder.connect().await?))
+    Ok(Arc::new(
+        moorline_store_postgres::PostgresStore::builder(url)
+            .lease(lease(environment)?)
+            .connect()
+            .await?,
+    ))
 }
 
 #[cfg(not(feature = "postgres"))]

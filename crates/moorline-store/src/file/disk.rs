@@ -60,18 +60,31 @@ pub(super) fn sync(file: &File, path: &Path) -> Result<(), StoreError> {
     #[cfg(feature = "failpoints")]
     if path.extension().is_some_and(|extension| extension == "jsonl") {
         let length = file.metadata().at("measure", path)?.len();
-        fs::write(path.with_extension("synced"), length.to_string())
+        let draft = path.with_extension("syncing");
+        fs::write(&draft, length.to_string())
+            .and_then(|()| fs::rename(draft, path.with_extension("synced")))
             .at("note the sync of", path)?;
     }
     Ok(())
 }
 
 pub(super) fn sync_folder(path: &Path) -> Result<(), StoreError> {
-    fail_point().and_then(|()| File::open(path)?.sync_all()).at("sync", path)
+    fail_point().and_then(|()| File::open(path)?.sync_all()).at("sync", path)?;
+    #[cfg(feature = "failpoints")]
+    for note in names(path)?.iter().filter(|name| name.ends_with(".unsynced")) {
+        fs::remove_file(path.join(note)).if_present("remove", path)?;
+    }
+    Ok(())
+}
+
+/// Tells the crash sweep that a power loss would take this name away, until its folder is synced.
+pub(super) fn note_unsynced(_name: &Path) {
+    #[cfg(feature = "failpoints")]
+    let _ = File::create(_name.with_added_extension("unsynced"));
 }
 
 pub(super) fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
-    fail_point().and_then(|()| fs::rename(from, to)).at("write", to)
+    fail_point().and_then(|()| fs::rename(from, to)).at("write", to).inspect(|()| note_unsynced(to))
 }
 
 pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {

@@ -42,5 +42,8 @@ pub(super) fn close(
     {
         return Ok(false);
     }
-    disk::open_appending(&folder.join(CLOSED)).map(|_| true)
+    disk::open_appending(&folder.join(CLOSED))?;
+    // Not synced: if a power loss reopens the inbox, what is then posted is still answered.
+    disk::note_unsynced(&folder.join(CLOSED));
+    Ok(true)
 }
