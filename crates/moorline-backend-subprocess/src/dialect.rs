@@ -1,0 +1,198 @@
+//! Teaches the driver one more agent.
+//!
+//! A [`Dialect`] says how to start the program. Its [`Protocol`] translates, with no I/O of its own: lines of JSON come
+//! in, and lines to send and [`Report`]s go out. The driver does the rest: the order of events, unique call ids, the
+//! approval policy, resuming, checking structured output, timeouts and stopping.
+//!
+//! ```
+//! use moorline_backend::{BackendError, Features, TurnResult, UserMessage};
+//! use moorline_backend_subprocess::dialect::{Dialect, Launch, Outbox, Program, Protocol, Report};
+//! use serde_json::{Value, json};
+//!
+//! /// An agent that reads `{"ask": TEXT}` and prints `{"answer": TEXT}`.
+//! struct Oracle;
+//!
+//! impl Dialect for Oracle {
+//!     fn name(&self) -> &str { "oracle" }
+//!     fn features(&self) -> Features { Features::default() }
+//!     fn program(&self) -> Program { Program::new(&["oracle"], "install it with `cargo install oracle`") }
+//!     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
+//!         launch.args(["--json"]);
+//!         Ok(Box::new(Oracle))
+//!     }
+//! }
+//!
+//! impl Protocol for Oracle {
+//!     fn open(&mut self, out: &mut Outbox) {
+//!         out.report(Report::Ready { transcript: None, model: None });
+//!     }
+//!     fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
+//!         out.send(json!({"ask": message.text}));
+//!     }
+//!     fn receive(&mut self, line: &Value, out: &mut Outbox) {
+//!         if let Some(answer) = line["answer"].as_str() {
+//!             out.report(Report::Done(TurnResult::answer(answer)));
+//!         }
+//!     }
+//! }
+//! ```
+
+use std::collections::VecDeque;
+
+use moorline_backend::{
+    Approval, BackendError, CallId, Features, ToolCall, ToolOutput, TurnResult, Usage, UserMessage,
+};
+use serde_json::Value;
+
+pub use crate::{
+    launch::Launch,
+    policy::{Effect, Verdict},
+    resume::Resume,
+    trouble::failure,
+};
+
+/// One kind of agent program.
+pub trait Dialect: Send + Sync + 'static {
+    /// A short name, for messages and to tell this agent's resume tokens from others'.
+    fn name(&self) -> &str;
+
+    /// What the agent can be asked. Resuming, output schemas and environment variables come with the driver.
+    fn features(&self) -> Features;
+
+    /// How to find and install the program.
+    fn program(&self) -> Program;
+
+    /// Turns a spec into arguments, variables and files, and returns the protocol for that process.
+    fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError>;
+}
+
+/// How to find and install an agent's program.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Program {
+    pub(crate) command: &'static [&'static str],
+    pub(crate) install: &'static str,
+    pub(crate) oldest: Option<[u32; 3]>,
+    pub(crate) variables: &'static [&'static str],
+}
+
+impl Program {
+    /// The default command, and advice that follows a semicolon in messages.
+    pub fn new(command: &'static [&'static str], install: &'static str) -> Self {
+        Self { command, install, oldest: None, variables: &[] }
+    }
+
+    /// The oldest version that the dialect is meant for, as `--version` prints it.
+    pub fn oldest(self, version: [u32; 3]) -> Self {
+        Self { oldest: Some(version), ..self }
+    }
+
+    /// Adds the vendor's variables to the allow-list. A trailing `*` matches any ending.
+    pub fn variables(self, variables: &'static [&'static str]) -> Self {
+        Self { variables, ..self }
+    }
+}
+
+/// One conversation with one process.
+pub trait Protocol: Send {
+    /// The process has started.
+    fn open(&mut self, _out: &mut Outbox) {}
+
+    /// Opens a turn. The first call comes right after [`open`](Self::open), so hold the message through any handshake.
+    fn prompt(&mut self, message: &UserMessage, out: &mut Outbox);
+
+    /// The agent printed a JSON object. One that leads to no report becomes an `Other` event.
+    fn receive(&mut self, line: &Value, out: &mut Outbox);
+
+    /// Answers a [`Report::Permission`].
+    fn answer(&mut self, _ticket: &Value, _approval: &Approval, _out: &mut Outbox) {}
+
+    /// Offers a message to the running turn while a call is open. [`Report::Steered`] says that the agent took it.
+    fn steer(&mut self, _message: &UserMessage, _out: &mut Outbox) {}
+
+    /// Asks the agent to end its turn. If this sends nothing, the driver goes straight to SIGTERM.
+    fn interrupt(&mut self, _out: &mut Outbox) {}
+
+    /// The process ended during a turn; there is no `code` after a signal. Unless this reports
+    /// [`Done`](Report::Done) or [`TranscriptMissing`](Report::TranscriptMissing), it counts as a crash.
+    fn exited(&mut self, _code: Option<i32>, _stderr: &str, _out: &mut Outbox) {}
+}
+
+/// What a [`Protocol`] has understood. Call ids are the agent's own.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Report {
+    /// The agent is up. Repeats are ignored.
+    Ready {
+        /// What [`Resume::transcript`] will be in a later session. With `None`, the conversation is rebuilt each time.
+        transcript: Option<String>,
+        /// The model, where known.
+        model: Option<String>,
+    },
+    /// The transcript to resume is not there. The driver starts the program again without it.
+    TranscriptMissing,
+    /// A piece of text. If no [`Text`](Self::Text) follows, the pieces are joined.
+    Delta(String),
+    /// A whole block of text.
+    Text(String),
+    /// Reasoning, whole or in pieces.
+    Reasoning(String),
+    /// Tokens spent since the last such report.
+    Spent(Usage),
+    /// The model asked for a call. Repeats are ignored while it is open.
+    Call(ToolCall, Effect),
+    /// The agent asks whether a call may run, and waits for [`Protocol::answer`].
+    Permission {
+        /// The call.
+        call: CallId,
+        /// Whatever the answer needs, such as the request's id.
+        ticket: Value,
+    },
+    /// A call is running. Permission implies this, and so does a result that is not a denial.
+    Started(CallId),
+    /// A call is over.
+    Finished(CallId, ToolOutput),
+    /// The agent took the oldest message offered by [`Protocol::steer`].
+    Steered,
+    /// A request failed and will be made again.
+    Retry {
+        /// The wait before it, or 0 if not known.
+        delay_ms: u64,
+        /// What went wrong.
+        reason: String,
+    },
+    /// The agent shortened its conversation.
+    Compacted,
+    /// The turn is over. An empty text stands for the last reply, and zero usage for all that was [`Spent`](Self::Spent).
+    Done(TurnResult),
+    /// The outcome depends on the exit status, so the agent has only the exit timeout left.
+    Exiting,
+    /// The session cannot go on.
+    Broken(BackendError),
+}
+
+/// Collects what a [`Protocol`] sends and reports.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    pub(crate) input: Vec<u8>,
+    pub(crate) input_ends: bool,
+    pub(crate) reports: VecDeque<Report>,
+}
+
+impl Outbox {
+    /// Sends one line of JSON.
+    pub fn send(&mut self, line: Value) {
+        self.input.extend(line.to_string().bytes().chain([b'\n']));
+    }
+
+    /// Sends plain text and closes the agent's input.
+    pub fn send_last(&mut self, text: &str) {
+        self.input.extend(text.bytes());
+        self.input_ends = true;
+    }
+
+    /// Reports to the driver.
+    pub fn report(&mut self, report: Report) {
+        self.reports.push_back(report);
+    }
+}

@@ -1,0 +1,185 @@
+//! What a dialect knows and sets when a process is about to start.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use moorline_backend::{BackendError, SessionSpec, Trouble};
+use moorline_process::Command;
+use tempfile::TempDir;
+
+use crate::{
+    SubprocessBackend,
+    dialect::{Effect, Resume, Verdict},
+    policy::Policy,
+};
+
+/// One process that is about to start.
+pub struct Launch<'a> {
+    backend: &'a SubprocessBackend,
+    spec: &'a SessionSpec,
+    resume: Option<&'a Resume>,
+    args: Vec<OsString>,
+    env: BTreeMap<String, OsString>,
+    pub(crate) litter: Litter,
+    pub(crate) schema_is_native: bool,
+}
+
+/// What is removed once the process is gone.
+#[derive(Default)]
+pub(crate) struct Litter {
+    scratch: Option<TempDir>,
+    empty_folders: Vec<PathBuf>,
+}
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        for folder in &self.empty_folders {
+            // Fails, as it should, unless the folder is there and empty.
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+impl<'a> Launch<'a> {
+    pub(crate) fn new(
+        backend: &'a SubprocessBackend,
+        spec: &'a SessionSpec,
+        resume: Option<&'a Resume>,
+    ) -> Self {
+        let mut env = BTreeMap::clone(&backend.environment);
+        env.extend(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
+        let litter = Litter::default();
+        Self { backend, spec, resume, args: Vec::new(), env, litter, schema_is_native: false }
+    }
+
+    /// What to run. Its prompt comes through [`Protocol::prompt`](crate::dialect::Protocol::prompt).
+    pub fn spec(&self) -> &'a SessionSpec {
+        self.spec
+    }
+
+    /// The agent's own transcript to go on from, if there is one.
+    pub fn resume(&self) -> Option<&'a Resume> {
+        self.resume
+    }
+
+    /// The endpoint, with no trailing `/v1` or slash.
+    pub fn base_url(&self) -> Option<&'a str> {
+        let url = self.backend.base_url.as_deref()?.trim_end_matches('/');
+        Some(url.strip_suffix("/v1").unwrap_or(url))
+    }
+
+    /// Puts the backend's key in the vendor's variable `name`. Returns whether the agent must use that variable.
+    ///
+    /// An endpoint with no key gets a placeholder, so that the agent's own sign-in is never sent there.
+    pub fn api_key_in(&mut self, name: &str) -> bool {
+        match &self.backend.api_key {
+            Some(key) => self.env(name, key),
+            None if self.base_url().is_none() => return false,
+            None if self.variable(name).is_none() => self.env(name, "no-key"),
+            None => {}
+        }
+        true
+    }
+
+    /// The limit on retries of one request, if one was set.
+    pub fn max_retries(&self) -> Option<u32> {
+        self.backend.max_retries
+    }
+
+    /// Whether the backend has a shell at all, whatever the spec's capability.
+    pub fn shell(&self) -> bool {
+        self.backend.shell
+    }
+
+    /// Whether the agent should keep a sandbox that it has by default.
+    pub fn agent_sandbox(&self) -> bool {
+        self.backend.sandbox
+    }
+
+    /// What the driver will say when a call asks for permission. Take away the tools that would be denied.
+    pub fn verdict(&self, effect: Effect) -> Verdict {
+        Policy::of(self.backend, self.spec).verdict(effect)
+    }
+
+    /// A variable of the process's environment so far, unless it is empty.
+    pub fn variable(&self, name: &str) -> Option<&OsStr> {
+        self.env.get(name).map(OsString::as_os_str).filter(|value| !value.is_empty())
+    }
+
+    /// Adds arguments. Prompts and keys do not belong here.
+    pub fn args(&mut self, args: impl IntoIterator<Item = impl Into<OsString>>) {
+        self.args.extend(args.into_iter().map(Into::into));
+    }
+
+    /// Sets a variable.
+    pub fn env(&mut self, name: &str, value: impl Into<OsString>) {
+        self.env.insert(name.to_owned(), value.into());
+    }
+
+    /// Removes a variable.
+    pub fn env_remove(&mut self, name: &str) {
+        self.env.remove(name);
+    }
+
+    /// A private folder under the environment's `TMPDIR` that lasts as long as the process.
+    pub fn scratch(&mut self) -> Result<PathBuf, BackendError> {
+        let folder = match self.litter.scratch.take() {
+            Some(folder) => folder,
+            None => {
+                let parent = Path::new(self.variable("TMPDIR").unwrap_or("/tmp".as_ref()));
+                tempfile::Builder::new()
+                    .prefix("moorline-agent-")
+                    .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+                    .tempdir_in(parent)
+                    .map_err(cannot_write(parent))?
+            }
+        };
+        Ok(self.litter.scratch.insert(folder).path().to_owned())
+    }
+
+    /// Writes a file in the [`scratch`](Self::scratch) folder.
+    pub fn file(&mut self, name: &str, content: &str) -> Result<PathBuf, BackendError> {
+        let path = self.scratch()?.join(name);
+        fs::write(&path, content).map_err(cannot_write(&path))?;
+        Ok(path)
+    }
+
+    /// Removes this folder afterwards if it is then empty.
+    pub fn remove_if_left_empty(&mut self, folder: PathBuf) {
+        self.litter.empty_folders.push(folder);
+    }
+
+    /// Says that the agent is given the output schema by its own means. Otherwise the driver adds it to each prompt.
+    /// The driver checks the answer either way.
+    pub fn schema_is_native(&mut self) {
+        self.schema_is_native = true;
+    }
+
+    pub(crate) fn command(&self) -> Result<Command, BackendError> {
+        let command = self.backend.bare_command()?;
+        Ok(command.args(&self.args).envs(&self.env).current_dir(&self.spec.cwd))
+    }
+}
+
+impl Policy {
+    pub(crate) fn of(backend: &SubprocessBackend, spec: &SessionSpec) -> Self {
+        Self { capability: spec.capability, approval: spec.approval, shell: backend.shell }
+    }
+}
+
+pub(crate) fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> BackendError {
+    move |error| {
+        let message = format!("cannot write {} for the agent: {error}", path.display());
+        BackendError::unavailable(Trouble::Provider, message)
+    }
+}
+
+impl fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launch").field("args", &self.args).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,23 @@
+#![doc = include_str!("../README.md")]
+
+mod backend;
+pub mod dialect;
+mod dialects;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
+mod launch;
+mod lines;
+mod policy;
+mod probe;
+mod resume;
+mod schema;
+mod session;
+mod transcript;
+mod trouble;
+
+pub use backend::SubprocessBackend;
+#[cfg(feature = "acp")]
+pub use dialects::Acp;
+pub use dialects::{Claude, Codex, Gemini};
+pub use probe::Probe;

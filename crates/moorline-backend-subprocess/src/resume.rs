@@ -1,0 +1,155 @@
+//! Decides from the history how a conversation goes on, and what the agent is told.
+
+use std::{borrow::Cow, collections::HashMap};
+
+use moorline_backend::{CallId, EventKind, SessionSpec, ToolOutput, UserMessage};
+use serde_json::Value;
+
+/// Below Codex's limit on a prompt, and the smallest context among the agents' models.
+const MAX_RECORD_BYTES: usize = 400_000;
+const MAX_CALL_BYTES: usize = 2_000;
+
+const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
+    Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
+
+/// An agent's own transcript to go on from.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Resume {
+    /// As in [`Report::Ready`](crate::dialect::Report::Ready).
+    pub transcript: String,
+    /// Whether it belongs to a session with another id, and so must be left as it is. An agent that cannot copy a
+    /// transcript reports it missing.
+    pub fork: bool,
+    /// The `provider_state` of its latest result.
+    pub state: Value,
+}
+
+impl Resume {
+    pub(crate) fn find(dialect: &str, spec: &SessionSpec) -> Option<Self> {
+        // `proven` is the latest transcript that the model has answered in. One announced since may still be empty.
+        let (mut announced, mut proven, mut state) = (None, None, None);
+        for event in spec.history.events() {
+            match event {
+                EventKind::Init { session_id, resume_token, .. } => {
+                    announced = Some((session_id, resume_token.as_deref()));
+                }
+                EventKind::ReplyComplete(_) => proven = announced,
+                EventKind::Result(result) => {
+                    (proven, state) = (announced, result.provider_state.as_ref());
+                }
+                _ => {}
+            }
+        }
+        let (owner, token) = proven.or(announced)?;
+        Some(Self {
+            transcript: token?.strip_prefix(dialect)?.strip_prefix(':')?.to_owned(),
+            fork: *owner != spec.session_id,
+            state: state.cloned().unwrap_or_default(),
+        })
+    }
+}
+
+/// The turn that this session takes up, if it has no prompt of its own.
+pub(crate) fn cut_off_turn(spec: &SessionSpec) -> Option<&[EventKind]> {
+    spec.history.open_turn().filter(|_| spec.prompt.is_none())
+}
+
+/// What to say in place of a cut-off turn's message, to an agent that has its transcript.
+pub(crate) fn go_on(spec: &SessionSpec, turn: &[EventKind]) -> UserMessage {
+    let is_first = !earlier(spec, turn).iter().any(|event| matches!(event, EventKind::Result(_)));
+    let has_calls = turn.iter().any(|event| matches!(event, EventKind::ToolUse { .. }));
+    if is_first && has_calls {
+        // The transcript exists, so it has the request.
+        return GO_ON.into();
+    }
+    let mut message = request_of(turn);
+    message.text = format!("{GO_ON} In case it was not saved, here it is:\n\n{}", record(turn));
+    message
+}
+
+/// The first message for an agent that has no transcript, and whether it holds a rebuilt conversation.
+/// `next` is the message to answer; with none, the cut-off turn is taken up.
+pub(crate) fn rebuild(spec: &SessionSpec, next: Option<&UserMessage>) -> (UserMessage, bool) {
+    let turn = spec.history.open_turn().filter(|_| next.is_none()).unwrap_or_default();
+    let mut message = next.cloned().unwrap_or_else(|| request_of(turn));
+    let is_news = |event: &EventKind| !matches!(event, EventKind::Init { .. });
+    if !earlier(spec, turn).iter().chain(turn.iter().skip(1)).any(is_news) {
+        return (message, false);
+    }
+    message.text = format!(
+        "This conversation began elsewhere. Here is its record. The calls in it have already been made.\n\n\
+         <record>\n{}</record>\n\n{}",
+        record(spec.history.events()),
+        next.map_or(GO_ON, |next| &next.text)
+    );
+    (message, true)
+}
+
+fn earlier<'a>(spec: &'a SessionSpec, turn: &[EventKind]) -> &'a [EventKind] {
+    let events = spec.history.events();
+    &events[..events.len() - turn.len()]
+}
+
+fn request_of(turn: &[EventKind]) -> UserMessage {
+    match turn.first() {
+        Some(EventKind::UserMessage { message, .. }) => message.clone(),
+        _ => UserMessage::default(),
+    }
+}
+
+pub(crate) fn outputs(events: &[EventKind]) -> HashMap<&CallId, &ToolOutput> {
+    let outputs = events.iter().filter_map(|event| match event {
+        EventKind::ToolResult { call_id, output } => Some((call_id, output)),
+        _ => None,
+    });
+    outputs.collect()
+}
+
+/// The events as text. If they are too long, the latest request and the newest entries are kept.
+fn record(events: &[EventKind]) -> String {
+    let outputs = outputs(events);
+    let entry = |event: &EventKind| match event {
+        EventKind::UserMessage { message, .. } => Some(format!("User: {}\n", message.text)),
+        EventKind::Text { text } => Some(format!("You: {text}\n")),
+        EventKind::ToolUse { call } => {
+            let outcome = match outputs.get(&call.id).filter(|output| !output.interrupted) {
+                None => "It was interrupted and may have taken effect.".to_owned(),
+                Some(output) if output.denied => "It was denied.".to_owned(),
+                Some(output) => {
+                    let verb = if output.is_error { "failed" } else { "returned" };
+                    format!("It ran and {verb}: {}", clip(&output.text, MAX_CALL_BYTES))
+                }
+            };
+            let arguments = call.arguments.to_string();
+            Some(format!(
+                "You called {} {}\n{outcome}\n",
+                call.name,
+                clip(&arguments, MAX_CALL_BYTES)
+            ))
+        }
+        _ => None,
+    };
+    let request = events
+        .iter()
+        .rposition(|event| matches!(event, EventKind::UserMessage { steer: false, .. }));
+    let (mut kept, mut bytes) = (Vec::new(), 0);
+    for (place, event) in events.iter().enumerate().rev() {
+        let Some(entry) = entry(event) else { continue };
+        let had_room = bytes <= MAX_RECORD_BYTES;
+        bytes += entry.len();
+        if bytes <= MAX_RECORD_BYTES || Some(place) == request {
+            kept.push(entry);
+        } else if had_room {
+            kept.push("[Earlier entries are left out.]\n".into());
+        }
+    }
+    kept.into_iter().rev().collect()
+}
+
+pub(crate) fn clip(text: &str, bytes: usize) -> Cow<'_, str> {
+    if text.len() <= bytes {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(bytes)]).into()
+}

@@ -1,0 +1,353 @@
+//! Runs one agent for one session.
+
+use std::{future::poll_fn, mem, sync::Arc, task::Poll, time::Duration};
+
+use moorline_backend::{
+    Approval, BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, Trouble, TurnResult,
+    UserMessage,
+};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    control::Control,
+    pipes::{Heard, Pipes},
+};
+use crate::{
+    SubprocessBackend,
+    dialect::{Launch, Outbox, Protocol, Report, Resume},
+    policy::Policy,
+    resume, schema,
+    transcript::{Duty, Transcript},
+};
+
+/// How long the agent has to end its turn when asked in-band.
+const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
+const STDERR_QUOTE_BYTES: usize = 2_000;
+
+pub(super) struct Driver {
+    backend: SubprocessBackend,
+    spec: SessionSpec,
+    control: Arc<Control>,
+    transcript: Transcript,
+    outbox: Outbox,
+    /// `None` only if the history already holds the answer.
+    agent: Option<Agent>,
+    resume: Option<Resume>,
+    /// The running turn's message; `None` for a turn that was cut off.
+    message: Option<UserMessage>,
+}
+
+struct Agent {
+    pipes: Pipes,
+    protocol: Box<dyn Protocol>,
+    schema_is_native: bool,
+    was_prompted: bool,
+    is_exiting: bool,
+    is_mid_turn: bool,
+}
+
+impl Driver {
+    pub(super) fn start(
+        backend: SubprocessBackend,
+        spec: SessionSpec,
+        control: Arc<Control>,
+    ) -> Result<Self, BackendError> {
+        let name = backend.dialect.name();
+        let mut transcript = Transcript::new(name, &spec, Policy::of(&backend, &spec))?;
+        let is_answered =
+            resume::cut_off_turn(&spec).is_some_and(|turn| transcript.resume_turn(turn));
+        if let Some(prompt) = &spec.prompt {
+            transcript.open_turn(prompt.clone());
+        }
+        let (resume, message) = (Resume::find(name, &spec), spec.prompt.clone());
+        let outbox = Outbox::default();
+        let mut driver =
+            Self { backend, spec, control, transcript, outbox, agent: None, resume, message };
+        if is_answered {
+            let own = driver.resume.as_ref().filter(|resume| !resume.fork);
+            let transcript = own.map(|resume| resume.transcript.clone());
+            driver.outbox.report(Report::Ready { transcript, model: None });
+            driver.outbox.report(Report::Done(TurnResult::answer("")));
+        } else {
+            driver.launch()?;
+        }
+        Ok(driver)
+    }
+
+    pub(super) async fn run(mut self) -> Result<ExitStatus, BackendError> {
+        let conversed = self.converse().await;
+        let is_aborted = self.control.is_aborted();
+        self.stop(conversed.is_ok() && !is_aborted).await;
+        match conversed {
+            _ if is_aborted => Ok(ExitStatus::Aborted),
+            Err(error) => Err(self.diagnose(error).await),
+            Ok(()) if self.transcript.last_turn_failed => Ok(ExitStatus::Failed),
+            Ok(()) => Ok(ExitStatus::Completed),
+        }
+    }
+
+    fn launch(&mut self) -> Result<(), BackendError> {
+        let mut launch = Launch::new(&self.backend, &self.spec, self.resume.as_ref());
+        let mut protocol = self.backend.dialect.launch(&mut launch)?;
+        let child = launch.command()?.spawn().map_err(|error| self.backend.explain_spawn(error))?;
+        self.outbox = Outbox::default();
+        protocol.open(&mut self.outbox);
+        self.agent = Some(Agent {
+            schema_is_native: launch.schema_is_native,
+            pipes: Pipes::new(child, launch.litter),
+            protocol,
+            was_prompted: false,
+            is_exiting: false,
+            is_mid_turn: false,
+        });
+        self.prompt();
+        Ok(())
+    }
+
+    /// Tells the agent of the open turn, with whatever it needs of the past.
+    fn prompt(&mut self) {
+        let (Some(agent), Some(turn)) = (&mut self.agent, &mut self.transcript.turn) else {
+            return;
+        };
+        let knows_the_past = mem::replace(&mut agent.was_prompted, true) || self.resume.is_some();
+        let mut message = match &self.message {
+            Some(message) if knows_the_past => message.clone(),
+            None if knows_the_past => {
+                resume::go_on(&self.spec, resume::cut_off_turn(&self.spec).unwrap_or_default())
+            }
+            next => {
+                let (message, is_rebuilt) = resume::rebuild(&self.spec, next.as_ref());
+                if is_rebuilt {
+                    turn.notices.push(format!(
+                        "{} has no transcript of its own to resume here, so the conversation was rebuilt from the journal",
+                        self.backend.dialect.name()
+                    ));
+                }
+                message
+            }
+        };
+        if let Some(schema) = self.spec.output_schema.as_ref().filter(|_| !agent.schema_is_native) {
+            message.text.push_str(&schema::instruction(schema));
+        }
+        agent.is_mid_turn = true;
+        agent.protocol.prompt(&message, &mut self.outbox);
+    }
+
+    /// Returns when a single-shot turn is over, or at an abort.
+    async fn converse(&mut self) -> Result<(), BackendError> {
+        let mut line = None;
+        loop {
+            let digested = self.digest(line.take()).await;
+            self.hand_over().await;
+            digested?;
+            let is_over =
+                self.spec.mode == SessionMode::SingleShot && self.transcript.turn.is_none();
+            if is_over || self.control.is_aborted() {
+                return Ok(());
+            }
+            self.read_mail()?;
+            if self.transcript.events.is_empty() && self.outbox.reports.is_empty() {
+                line = self.listen().await?;
+            }
+        }
+    }
+
+    /// Waits until the events have been read and the session is polled again. Only then is anything sent, so an
+    /// engine has recorded a call as started, or has aborted, before the agent hears that it may run.
+    async fn hand_over(&mut self) {
+        poll_fn(|context| {
+            let mut mail = self.control.mail.lock();
+            mail.events.append(&mut self.transcript.events);
+            if mail.aborted {
+                mail.events.clear();
+            }
+            if mail.events.is_empty() {
+                return Poll::Ready(());
+            }
+            // The read that is polling returns with an event, unless an abort takes it first.
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await;
+    }
+
+    async fn digest(&mut self, line: Option<Value>) -> Result<(), BackendError> {
+        if let (Some(line @ Value::Object(_)), Some(agent)) = (&line, &mut self.agent) {
+            agent.protocol.receive(line, &mut self.outbox);
+        }
+        while let Some(report) = self.outbox.reports.pop_front() {
+            if let Some(duty) = self.transcript.apply(report)? {
+                self.perform(duty).await?;
+            }
+        }
+        let events = &mut self.transcript.events;
+        if line.is_some() && events.is_empty() && self.transcript.is_ready {
+            events.push_back(EventKind::Other.into());
+        }
+        let is_ours = |kind: &EventKind| {
+            matches!(
+                kind,
+                EventKind::ReplyComplete(_) | EventKind::UserMessage { steer: false, .. }
+            )
+        };
+        if let Some(event) = events.iter_mut().rfind(|event| !is_ours(&event.kind)) {
+            event.raw = line;
+        }
+        Ok(())
+    }
+
+    async fn perform(&mut self, duty: Duty) -> Result<(), BackendError> {
+        let Some(agent) = &mut self.agent else { return Ok(()) };
+        match duty {
+            Duty::Allow { ticket } => {
+                agent.protocol.answer(&ticket, &Approval::Allow, &mut self.outbox)
+            }
+            Duty::Deny { ticket, reason } => {
+                let denial = Approval::Deny { reason: reason.into() };
+                agent.protocol.answer(&ticket, &denial, &mut self.outbox);
+            }
+            Duty::Ask { call, ticket } => drop(self.control.mail.lock().asked.insert(call, ticket)),
+            Duty::Withdraw(call) => drop(self.control.mail.lock().asked.remove(&call)),
+            Duty::AwaitExit => agent.is_exiting = true,
+            Duty::EndTurn { untaken } => {
+                // The agent may be about to make a turn of a message that came too late.
+                agent.is_mid_turn = !untaken.is_empty();
+                let mut mail = self.control.mail.lock();
+                mail.asked.clear();
+                untaken.into_iter().rev().for_each(|late| mail.messages.push_front((late, false)));
+            }
+            Duty::Relaunch => {
+                agent.pipes.stop(Duration::ZERO).await;
+                if self.resume.take().is_none() {
+                    return Err(self.broke("asked for a transcript that it was not given"));
+                }
+                self.launch()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_mail(&mut self) -> Result<(), BackendError> {
+        let control = Arc::clone(&self.control);
+        let mut mail = control.mail.lock();
+        if self.transcript.turn.is_none() {
+            let Some((message, _)) = mail.messages.pop_front() else { return Ok(()) };
+            drop(mail);
+            self.transcript.open_turn(message.clone());
+            self.message = Some(message);
+            if self.agent.is_none() {
+                return self.launch();
+            }
+            self.prompt();
+            return Ok(());
+        }
+        let Some(agent) = &mut self.agent else { return Ok(()) };
+        // With a call open there is sure to be another step for the message to join.
+        while self.transcript.has_open_call()
+            && let Some(turn) = &mut self.transcript.turn
+            && let Some(place) = mail.messages.iter().position(|(_, steer)| *steer)
+            && let Some((message, _)) = mail.messages.remove(place)
+        {
+            agent.protocol.steer(&message, &mut self.outbox);
+            turn.steers.push_back(message);
+        }
+        for (call, ticket, approval) in mail.answers.drain(..) {
+            self.transcript.decided(&call, approval == Approval::Allow);
+            agent.protocol.answer(&ticket, &approval, &mut self.outbox);
+        }
+        Ok(())
+    }
+
+    /// Sends what is due and waits for a line, or for a caller.
+    async fn listen(&mut self) -> Result<Option<Value>, BackendError> {
+        let Some(agent) = &mut self.agent else {
+            self.control.changed.notified().await;
+            return Ok(None);
+        };
+        agent.pipes.queue(&mut self.outbox);
+        let is_working =
+            self.transcript.turn.is_some() && self.control.mail.lock().asked.is_empty();
+        let patience = match (agent.is_exiting, is_working) {
+            (true, _) => self.backend.exit_timeout,
+            (_, true) => self.backend.silence_timeout,
+            _ => Duration::MAX,
+        };
+        let heard = tokio::select! {
+            biased;
+            () = self.control.changed.notified() => return Ok(None),
+            heard = timeout(patience, agent.pipes.listen()) => heard,
+        };
+        let grace = match heard {
+            Ok(Heard::Line(line)) => return Ok(Some(line)),
+            Ok(Heard::Overflow) => return Err(self.broke("printed a line of over 64 MiB")),
+            Ok(Heard::End) => self.backend.exit_timeout,
+            Err(_) if agent.is_exiting => Duration::ZERO,
+            Err(_) => {
+                return Err(self.broke(&format!("was silent for {patience:?} and was stopped")));
+            }
+        };
+        let status = agent.pipes.stop(grace).await;
+        let code = status.and_then(|status| status.code());
+        agent.protocol.exited(code, &agent.pipes.stderr(), &mut self.outbox);
+        let explains =
+            |report: &Report| matches!(report, Report::Done(_) | Report::TranscriptMissing);
+        if self.transcript.turn.is_some() && self.outbox.reports.iter().any(explains) {
+            return Ok(None);
+        }
+        let status = status.map_or("status unknown".into(), |status| status.to_string());
+        Err(self.broke(&format!("ended unexpectedly ({status})")))
+    }
+
+    /// Asks in-band, then signals, then kills the tree. An agent that `finished` first gets time to save its transcript.
+    async fn stop(&mut self, finished: bool) {
+        let Some(mut agent) = self.agent.take() else { return };
+        // Whatever was still to be sent may be a permission.
+        let mut outbox = Outbox::default();
+        if agent.is_mid_turn {
+            agent.protocol.interrupt(&mut outbox);
+        }
+        if !outbox.input.is_empty() {
+            agent.pipes.queue(&mut outbox);
+            let turn_ends = async {
+                while let Heard::Line(line) = agent.pipes.listen().await {
+                    let mut outbox = Outbox::default();
+                    agent.protocol.receive(&line, &mut outbox);
+                    if outbox.reports.iter().any(|report| matches!(report, Report::Done(_))) {
+                        break;
+                    }
+                }
+            };
+            let _ = timeout(INTERRUPT_GRACE, turn_ends).await;
+        }
+        agent.pipes.stop(if finished { self.backend.exit_timeout } else { Duration::ZERO }).await;
+    }
+
+    fn broke(&self, what: &str) -> BackendError {
+        let stderr = self.agent.as_ref().map(|agent| agent.pipes.stderr()).unwrap_or_default();
+        let stderr = stderr.trim();
+        let tail =
+            &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(STDERR_QUOTE_BYTES))..];
+        let separator = if tail.is_empty() { "" } else { ": " };
+        let message = format!("{} {what}{separator}{tail}", self.backend.dialect.name());
+        BackendError::unavailable(Trouble::Provider, message)
+    }
+
+    /// The version is asked for only here, so that a healthy session never pays for a second process.
+    async fn diagnose(&mut self, error: BackendError) -> BackendError {
+        let BackendError::Unavailable { trouble, mut message } = error else { return error };
+        if !self.transcript.is_ready && self.backend.dialect.program().oldest.is_some() {
+            let probe = tokio::select! {
+                probe = self.backend.probe() => Some(probe),
+                () = self.control.changed.notified() => None,
+            };
+            if let Some(problem) = probe.and_then(|probe| probe.problem) {
+                message = format!("{message}\n{problem}");
+            }
+        }
+        if let Some(key) = self.backend.api_key.as_ref().filter(|key| key.len() >= 8) {
+            message = message.replace(key, "[redacted]");
+        }
+        BackendError::Unavailable { trouble, message }
+    }
+}

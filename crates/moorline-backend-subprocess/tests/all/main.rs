@@ -1,0 +1,8 @@
+//! The driver, against recordings and shell stubs. The `agents` end-to-end suite runs the real programs.
+#![allow(clippy::unwrap_used, missing_docs)]
+
+mod process;
+mod recordings;
+mod resume;
+mod support;
+mod truth;

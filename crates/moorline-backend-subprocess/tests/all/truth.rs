@@ -1,0 +1,122 @@
+//! Results say what happened, whatever the agent says. A link names the public report that a test guards against.
+
+use moorline_backend::{AgentBackend, EventKind, Trouble, Usage};
+use moorline_backend_subprocess::{Claude, Codex, Gemini, dialect::failure};
+use serde_json::{Value, json};
+
+use crate::support::{Stub, claude_init, outline, result_of};
+
+/// <https://github.com/vercel/ai/issues/20210>
+#[tokio::test]
+async fn an_error_is_an_error_whatever_the_subtype_or_exit_code() {
+    let result = json!({
+        "type": "result", "subtype": "success", "is_error": true, "api_error_status": 400, "result": "API Error",
+    });
+    let claude = Stub::printing(Claude, &[claude_init(), result]);
+    let result = claude.result(claude.spec()).await;
+    assert_eq!((result.is_error, result.trouble), (true, None));
+
+    let lines = [
+        json!({"type": "init"}),
+        json!({"type": "error", "message": "Model stream ended without a finish reason."}),
+        json!({"type": "result", "status": "error"}),
+    ];
+    let gemini = Stub::printing(Gemini, &lines);
+    assert_eq!(gemini.result(gemini.spec()).await.trouble, Some(Trouble::Provider));
+}
+
+#[test]
+fn trouble_is_told_from_failure() {
+    for (status, message, trouble) in [
+        (Some(401), "", Some(Trouble::Auth)),
+        (Some(400), "API key not valid", Some(Trouble::Auth)),
+        (None, "Not logged in", Some(Trouble::Auth)),
+        (Some(400), "Your credit balance is too low", Some(Trouble::Quota)),
+        (Some(429), "You exceeded your current quota", Some(Trouble::Quota)),
+        (Some(429), "", Some(Trouble::Provider)),
+        (Some(529), "", Some(Trouble::Provider)),
+        (None, "fetch failed", Some(Trouble::Provider)),
+        (Some(400), "prompt is too long", None),
+        (Some(404), "no model called connection", None),
+    ] {
+        assert_eq!(failure(status, message).trouble, trouble, "{status:?} {message}");
+    }
+}
+
+/// <https://github.com/anthropics/claude-agent-sdk-typescript/issues/277>
+#[tokio::test]
+async fn structured_output_is_checked_here() {
+    for (text, structured, expected) in [
+        ("prose", Value::Null, None),
+        ("", json!({"other": 1}), None),
+        ("", json!({"n": 1}), Some(json!({"n": 1}))),
+        ("Here:\n```json\n{\"n\": 2}\n```", Value::Null, Some(json!({"n": 2}))),
+    ] {
+        let result = json!({"type": "result", "subtype": "success", "result": text, "structured_output": structured});
+        let stub = Stub::printing(Claude, &[claude_init(), result]);
+        let result = stub.result(stub.spec().with_output_schema(json!({"required": ["n"]}))).await;
+        assert_eq!((result.is_error, result.structured), (expected.is_none(), expected));
+    }
+}
+
+/// <https://github.com/nexu-io/open-design/issues/1471>, <https://github.com/gitmoot/gitmoot/issues/661>
+#[tokio::test]
+async fn a_retry_is_no_failure_and_running_totals_are_not_counted_again() {
+    let notice = |method: &str, mut params: Value| {
+        params["threadId"] = "t".into();
+        json!({"method": method, "params": params})
+    };
+    let tokens = |turn: &str, total: u64| {
+        let last = json!({"inputTokens": 100, "cachedInputTokens": 40, "outputTokens": 10});
+        let usage = json!({"total": {"inputTokens": total}, "last": last});
+        notice("thread/tokenUsage/updated", json!({"turnId": turn, "tokenUsage": usage}))
+    };
+    let lines = [
+        json!({"id": "initialize#1", "result": {}}),
+        json!({"id": "thread/resume#2", "result": {"thread": {"id": "t"}}}),
+        tokens("old", 700),
+        notice("turn/started", json!({"turn": {"id": "new"}})),
+        notice("item/agentMessage/delta", json!({"delta": "void"})),
+        notice("error", json!({"willRetry": true, "error": {"message": "Reconnecting... 1/5"}})),
+        notice("item/agentMessage/delta", json!({"delta": "kept"})),
+        tokens("new", 800),
+        tokens("new", 800),
+        notice("turn/completed", json!({"turn": {"status": "completed"}})),
+    ];
+    let stub = Stub::printing(Codex, &lines);
+    let events = stub.events(stub.spec()).await.unwrap();
+    assert_eq!(outline(&events), "init user_message retry assistant_text reply_complete result");
+    let result = result_of(&events);
+    assert_eq!((&result.text[..], result.usage), ("kept", Usage::new(60, 10).with_cache(40, 0)));
+}
+
+#[tokio::test]
+async fn cost_and_call_ids_take_earlier_turns_into_account() {
+    let call = json!({"type": "tool_use", "id": "c", "name": "Read"});
+    let turn = |total| {
+        let call = json!({"type": "assistant", "message": {"content": [call]}});
+        Stub::printing(
+            Claude,
+            &[claude_init(), call, json!({"type": "result", "total_cost_usd": total})],
+        )
+    };
+    let (first, second) = (turn(0.5), turn(0.75));
+    let history = first.events(first.spec()).await.unwrap().into_iter().collect();
+    let events = second.events(second.spec().with_history(history)).await.unwrap();
+    assert_eq!(result_of(&events).cost_usd, Some(0.25));
+    assert!(matches!(&events[2], EventKind::ToolUse { call } if call.id.as_str() == "c-1"));
+}
+
+#[tokio::test]
+async fn permission_is_never_sent_if_the_session_is_aborted_at_the_start_of_the_call() {
+    let request = json!({"subtype": "can_use_tool", "tool_name": "Bash", "tool_use_id": "c"});
+    let request = json!({"type": "control_request", "request_id": "r", "request": request});
+    let stub = Stub::printing(Claude, &[claude_init(), request]);
+    let mut session = stub.backend.start(stub.spec()).await.unwrap();
+    while !matches!(
+        session.next_event().await.unwrap().unwrap().kind,
+        EventKind::ToolStarted { .. }
+    ) {}
+    session.abort().await;
+    assert!(!stub.read("stdin").contains("allow"));
+}
