@@ -110,7 +110,7 @@ pub struct Settings {
     #[arg(long, value_name = "FILE")]
     #[serde(alias = "output_schema")]
     pub output_schema: Option<PathBuf>,
-    /// How often the http backend repeats a failed request before the task pauses (default: 4)
+    /// How often a failed request is repeated before the task pauses (default: 4, or an agent's own)
     #[arg(long, value_name = "N")]
     #[serde(alias = "max_retries")]
     pub max_retries: Option<u32>,

@@ -88,6 +88,8 @@ pub(crate) enum Verb {
         #[arg(value_enum, default_value = "codex")]
         provider: LoginProvider,
     },
+    /// Report which backends, keys, sandbox and store are usable
+    Doctor,
     /// Watch a task survive kill -9, with a scripted model, no key and no network
     Demo,
     /// Print a shell's completions

@@ -3,6 +3,7 @@
 mod account;
 mod canary;
 mod demo;
+mod doctor;
 mod mail;
 mod manual;
 mod read;
@@ -57,6 +58,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Login { provider } => account::login(&open().await?, provider).await,
         Verb::Serve(arguments) => serve::run(&open().await?, *arguments).await,
         Verb::Canary(arguments) => canary::run(&environment, arguments, json).await,
+        Verb::Doctor => doctor::run(&environment, json).await,
         Verb::Demo => demo::run(&environment, json).await,
         Verb::Completions { shell } => manual::completions(shell),
         Verb::Man { into } => manual::man(into),

@@ -1,0 +1,107 @@
+//! What this machine can run. No model is contacted and no key is shown.
+
+use moorline::{BackendKind, Environment, Moorline};
+use moorline_process::SandboxPolicy;
+use serde::Serialize;
+
+use super::Outcome;
+use crate::{
+    exit::Exit,
+    output::{self, GOOD, STRONG, WARN, safe, styled},
+};
+
+const KEYS: [&str; 4] =
+    ["MOORLINE_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"];
+
+#[derive(Serialize)]
+struct Report {
+    backends: Vec<Finding>,
+    keys: Vec<Finding>,
+    sandbox: Finding,
+    store: Finding,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    name: &'static str,
+    usable: bool,
+    detail: String,
+}
+
+impl Finding {
+    fn new(name: &'static str, outcome: Result<String, impl ToString>) -> Self {
+        let usable = outcome.is_ok();
+        Self { name, usable, detail: outcome.unwrap_or_else(|problem| problem.to_string()) }
+    }
+}
+
+/// Fails only if the configuration or the store is unusable: every backend is optional.
+pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
+    let opened = Moorline::open(environment.clone()).await;
+    let key =
+        |name| Finding::new(name, environment.get(name).map(|_| "set".into()).ok_or("not set"));
+    let store_kind = if environment.get("MOORLINE_STORE").is_some() { "postgres" } else { "files" };
+    let mut report = Report {
+        backends: Vec::new(),
+        keys: KEYS.map(key).into(),
+        sandbox: Finding::new(
+            "landlock",
+            SandboxPolicy::new().check().map(|()| "available".into()),
+        ),
+        store: Finding::new(
+            store_kind,
+            opened.as_ref().map_err(ToString::to_string).and_then(data_folder),
+        ),
+    };
+    if let Ok(moorline) = &opened {
+        report.backends = backends(moorline).await;
+    }
+    if json {
+        output::json(&report);
+    } else {
+        print("Backends", &report.backends);
+        print("Keys", &report.keys);
+        print("Sandbox", [&report.sandbox]);
+        print("Store", [&report.store]);
+    }
+    Ok(if report.store.usable { Exit::Done } else { Exit::Failed })
+}
+
+async fn backends(moorline: &Moorline) -> Vec<Finding> {
+    let agent = async |name, kind| {
+        let probe = moorline.probe_agent(kind).await.map_err(|error| error.to_string());
+        let outcome = probe.and_then(|probe| match probe.problem {
+            Some(problem) => Err(problem),
+            None => Ok(probe.version.unwrap_or_else(|| "found".into())),
+        });
+        Finding::new(name, outcome)
+    };
+    let http = moorline
+        .default_endpoint()
+        .map(|endpoint| format!("{}, model {}", endpoint.provider().as_str(), endpoint.model()));
+    let (claude, codex, gemini, acp) = tokio::join!(
+        agent("claude", BackendKind::Claude),
+        agent("codex", BackendKind::Codex),
+        agent("gemini", BackendKind::Gemini),
+        agent("acp", BackendKind::Acp),
+    );
+    vec![Finding::new("http", http), claude, codex, gemini, acp]
+}
+
+/// Tries a file with no name in the data folder, or in the nearest folder above it that exists.
+fn data_folder(moorline: &Moorline) -> Result<String, String> {
+    let folder = moorline.data_dir();
+    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
+    match tempfile::tempfile_in(existing) {
+        Ok(_) => Ok(format!("data in {}", folder.display())),
+        Err(error) => Err(format!("cannot write in {}: {error}", existing.display())),
+    }
+}
+
+fn print<'a>(heading: &str, findings: impl IntoIterator<Item = &'a Finding>) {
+    output::line(styled(STRONG, heading));
+    for Finding { name, usable, detail } in findings {
+        let mark = if *usable { styled(GOOD, "yes") } else { styled(WARN, "no ") };
+        output::line(format_args!("  {mark}  {name:<18} {}", safe(detail)));
+    }
+}
