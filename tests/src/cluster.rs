@@ -12,10 +12,15 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use moorline_fake_provider::Wire;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
+use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::peers::run;
+use crate::{
+    peers::run,
+    scene::{Running, Scene},
+};
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65_534;
@@ -81,6 +86,12 @@ impl Postgres {
     /// Its URL.
     pub fn url(&self) -> String {
         format!("postgres://moorline@{HOST}:{}/postgres", self.port)
+    }
+
+    /// Makes it the store of the scene's later runs.
+    pub fn hold_tasks_of(&self, scene: &mut Scene, lease: &str) {
+        scene.set_env("MOORLINE_STORE", self.url());
+        scene.set_env("MOORLINE_LEASE", lease);
     }
 
     /// Runs SQL and returns the rows as text.
@@ -188,5 +199,61 @@ impl Drop for Temporal {
     fn drop(&mut self) {
         let _ = self.server.kill();
         let _ = self.server.wait();
+    }
+}
+
+/// Both servers, and a scene that is set up to use them.
+#[derive(Debug)]
+pub struct Cluster {
+    /// Its workspace is where tasks are submitted from.
+    pub scene: Scene,
+    /// The store.
+    pub postgres: Postgres,
+    _temporal: Temporal,
+}
+
+impl Cluster {
+    /// Starts the servers, with no worker yet.
+    pub fn start(mut scene: Scene, lease: &str) -> Self {
+        let (postgres, temporal) = (Postgres::start(), Temporal::start());
+        postgres.hold_tasks_of(&mut scene, lease);
+        scene.set_env("TEMPORAL_ADDRESS", &temporal.address);
+        Self { scene, postgres, _temporal: temporal }
+    }
+
+    /// `moorline-temporal` with these arguments.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.scene.command(crate::binary("moorline-temporal"));
+        command.args(arguments);
+        command
+    }
+
+    /// Starts a worker whose data and folders are under `MACHINE/` in the scene.
+    pub fn worker(&self, machine: &str) -> Running {
+        let mut command = self.command(&[
+            "worker",
+            "--concurrency",
+            "8",
+            "--root",
+            &format!("../{machine}/work"),
+        ]);
+        self.scene.start(command.env("MOORLINE_DATA_DIR", self.scene.path(machine).join("data")))
+    }
+
+    /// Submits a task and returns its handle.
+    pub fn submit(&self, prompt: &str) -> String {
+        let base_url = self.scene.fake.base_url(Wire::Chat);
+        self.scene
+            .finish(&mut self.command(&["submit", prompt, "--base-url", &base_url]))
+            .exited(0)
+            .stdout
+            .trim()
+            .to_owned()
+    }
+
+    /// Waits, without driving, until a task has settled, and gives its settled object.
+    pub fn outcome(&self, task: &str) -> Value {
+        let code = self.scene.run(&["watch", task, "--timeout", "10m"]).code.unwrap();
+        self.scene.json(&["wait", task, "--timeout", "0s"], code)
     }
 }

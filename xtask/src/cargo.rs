@@ -14,6 +14,12 @@ pub(crate) fn root() -> PathBuf {
     xtask.parent().unwrap_or(xtask).to_owned()
 }
 
+pub(crate) fn target_dir() -> Result<PathBuf> {
+    let metadata: serde_json::Value =
+        serde_json::from_str(&cargo("metadata --no-deps --format-version 1").output()?)?;
+    Ok(metadata["target_directory"].as_str().context("cargo names no target folder")?.into())
+}
+
 pub(crate) struct Step {
     words: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,

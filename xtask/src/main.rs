@@ -1,6 +1,7 @@
 //! `cargo xtask`: the one entry point for building, testing and measuring.
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
+mod bench;
 mod cargo;
 mod floors;
 mod suites;
@@ -27,6 +28,11 @@ enum Task {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Measure release builds beside their peers, which are installed under target/.
+    Bench {
+        /// Which to run; all if none is named.
+        names: Vec<String>,
+    },
     /// Check that each crate depends only on crates of lower floors.
     Floors,
     /// Everything that gates a change.
@@ -38,6 +44,7 @@ fn main() -> Result<()> {
         Task::Test => suites::all_tests(),
         Task::E2e { suite } => suites::end_to_end(suite.as_deref()),
         Task::Crash { seed } => suites::crash_sweep(seed),
+        Task::Bench { names } => bench::run(&names),
         Task::Floors => floors::check(),
         Task::Ci => ci(),
     }

@@ -54,11 +54,11 @@ fn run_suites(with_temporal: bool, filter: &[&str], variables: &[(&str, String)]
     variables.iter().fold(tests, |tests, (name, value)| tests.env(name, value)).run()
 }
 
-const HOW_TO_CLUSTER: &str = "The cluster suite needs PostgreSQL's `initdb` and Temporal's `temporal` on PATH. Get them with \
+pub(crate) const HOW_TO_CLUSTER: &str = "The cluster suite needs PostgreSQL's `initdb` and Temporal's `temporal` on PATH. Get them with \
     `apt-get install postgresql` (or conda-forge's `postgresql`) and conda-forge's `temporalio-cli`.";
 
 /// In CI, a suite that cannot run is a failure.
-fn cluster_is_possible() -> Result<bool> {
+pub(crate) fn cluster_is_possible() -> Result<bool> {
     let on_path = |program| {
         env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .any(|folder| folder.join(program).is_file())

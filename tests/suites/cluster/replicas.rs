@@ -6,13 +6,12 @@ use moorline_e2e::{
 };
 use serde_json::json;
 
-use super::share_store;
 use crate::serve::{parrot, without_waiting};
 
 #[test]
 fn replicas_share_contexts_memory_and_uploads_and_finish_each_others_tasks() {
     let (postgres, mut scene) = (Postgres::start(), parrot());
-    share_store(&mut scene, &postgres, "3s");
+    postgres.hold_tasks_of(&mut scene, "3s");
     scene.write("../other/.keep", "");
     let first = Served::start(&scene, &[]);
     scene.set_env("MOORLINE_DATA_DIR", scene.path("other-data"));

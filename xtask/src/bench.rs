@@ -1,0 +1,18 @@
+//! Benchmarks. They measure release builds and gate nothing.
+
+use anyhow::Result;
+
+use crate::{
+    cargo::{Step, cargo, target_dir},
+    suites::{HOW_TO_CLUSTER, cluster_is_possible},
+};
+
+pub(crate) fn run(names: &[String]) -> Result<()> {
+    let wants_cluster = names.is_empty() || names.iter().any(|name| name == "cluster");
+    anyhow::ensure!(
+        !wants_cluster || cluster_is_possible()?,
+        "{HOW_TO_CLUSTER} Or name the benchmarks to run."
+    );
+    cargo("build --release --workspace --bins").run()?;
+    Step::new(target_dir()?.join("release/moorline-bench")).args(names).run()
+}
