@@ -4,6 +4,8 @@
 mod bench;
 mod cargo;
 mod floors;
+mod fuzz;
+mod packages;
 mod suites;
 
 use anyhow::Result;
@@ -33,6 +35,14 @@ enum Task {
         /// Which to run; all if none is named.
         names: Vec<String>,
     },
+    /// Run each fuzz target. Needs cargo-fuzz and a nightly toolchain.
+    Fuzz {
+        /// How long each runs.
+        #[arg(long, default_value_t = 180)]
+        seconds: u32,
+    },
+    /// Check that each library builds alone, that all can be packaged, and that installs run the demo.
+    Packages,
     /// Check that each crate depends only on crates of lower floors.
     Floors,
     /// Everything that gates a change.
@@ -45,6 +55,8 @@ fn main() -> Result<()> {
         Task::E2e { suite } => suites::end_to_end(suite.as_deref()),
         Task::Crash { seed } => suites::crash_sweep(seed),
         Task::Bench { names } => bench::run(&names),
+        Task::Packages => packages::check(),
+        Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Floors => floors::check(),
         Task::Ci => ci(),
     }
@@ -52,6 +64,7 @@ fn main() -> Result<()> {
 
 fn ci() -> Result<()> {
     cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path xtask/fuzz/Cargo.toml").run()?;
     cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
     cargo("doc --workspace --lib --no-deps --all-features")
         .env("RUSTDOCFLAGS", "-D warnings")

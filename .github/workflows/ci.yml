@@ -1,0 +1,44 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+
+permissions:
+  contents: read
+
+env:
+  CARGO_INCREMENTAL: "0"
+
+jobs:
+  xtask:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        # The whole crash sweep and the packages are slow, so they run once a week.
+        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "crash", "packages"]' || '["ci"]') }}
+    defaults:
+      run:
+        shell: bash -el {0}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - uses: Swatinem/rust-cache@v2
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 20
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: tools
+          create-args: cargo-deny postgresql ruff shellcheck temporalio-cli
+      # Ubuntu keeps user namespaces from ordinary users, and the sandbox closes the network with one.
+      - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - if: matrix.task == 'ci'
+        run: .ci/run
+      - if: matrix.task != 'ci'
+        run: cargo xtask ${{ matrix.task }}
