@@ -1,0 +1,99 @@
+//! Durable writes, and a reader for the binary formats.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use tempfile::NamedTempFile;
+
+use crate::error::{At, Result};
+
+/// Where the crash sweep kills the process or fills the disk.
+pub(crate) fn fail_point() -> io::Result<()> {
+    #[cfg(feature = "failpoints")]
+    {
+        fail::fail_point!("crash");
+        fail::fail_point!("disk_full", |_| Err(io::ErrorKind::StorageFull.into()));
+    }
+    Ok(())
+}
+
+pub(crate) fn sync(file: &File) -> io::Result<()> {
+    fail_point()?;
+    file.sync_data()
+}
+
+pub(crate) fn sync_folder(path: &Path) -> Result<()> {
+    fail_point().and_then(|()| File::open(path)?.sync_all()).at(path)
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// Private, since checkpoints hold the user's files.
+pub(crate) fn create_folder(path: &Path) -> Result<()> {
+    fail_point().and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(path)).at(path)
+}
+
+pub(crate) fn scratch_file(folder: &Path) -> Result<NamedTempFile> {
+    fail_point().and_then(|()| NamedTempFile::new_in(folder)).at(folder)
+}
+
+/// Syncs a scratch file and gives it its name.
+pub(crate) fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
+    sync(file.as_file()).and_then(|()| fail_point()).at(path)?;
+    file.persist(path).at(path)?;
+    sync_folder(parent(path))
+}
+
+/// Atomic but not durable, which is enough for a cache.
+pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = scratch_file(parent(path))?;
+    file.write_all(bytes).at(path)?;
+    file.persist(path).map(drop).at(path)
+}
+
+/// Empty if the folder is missing.
+pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).if_present(folder)?.into_iter().flatten();
+    entries.map(|entry| Ok(entry.at(folder)?.path())).collect()
+}
+
+pub(crate) fn now_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+/// Little-endian fields off the front of a slice.
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (head, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*head)
+    }
+
+    pub(crate) fn u32(&mut self) -> Option<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub(crate) fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    /// What [`put_field`] wrote.
+    pub(crate) fn field(&mut self) -> Option<&'a [u8]> {
+        let length = self.u32()? as usize;
+        self.0.split_off(..length)
+    }
+}
+
+pub(crate) fn put_field(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.extend((bytes.len() as u32).to_le_bytes());
+    out.extend_from_slice(bytes);
+}

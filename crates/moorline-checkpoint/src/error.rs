@@ -1,0 +1,87 @@
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use crate::Conflict;
+
+pub(crate) type Result<T, E = CheckpointError> = std::result::Result<T, E>;
+
+/// Why a checkpoint, a rewind or a transfer did not happen.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CheckpointError {
+    /// A file or folder could not be read or written.
+    #[error("{}: {source}", path.display())]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+    /// The folder is over one of the [limits](crate::CheckpointOptions).
+    #[error("{} is too large to snapshot: {limit}", folder.display())]
+    TooLarge {
+        /// The folder.
+        folder: PathBuf,
+        /// Which limit it passed.
+        limit: String,
+    },
+    /// Stored data or a bundle is damaged, incomplete or from a newer version.
+    #[error("checkpoint data is unusable: {0}")]
+    Corrupt(String),
+    /// The repository refused a change, or a diff could not be made.
+    #[error("git: {0}")]
+    Git(String),
+    /// Someone else has changed what would be restored. Nothing was touched.
+    #[error("{} of the paths to restore changed since, so nothing was touched", .0.len())]
+    Conflicts(Vec<Conflict>),
+    /// The session is in the middle of a turn.
+    #[error("a turn is running")]
+    TurnRunning,
+    /// No rewind is left to reverse.
+    #[error("there is no rewind to undo")]
+    NothingToUndo,
+    /// The file has changed since the hunk was listed.
+    #[error("there is no hunk {0}; list the hunks again")]
+    UnknownHunk(String),
+    /// A path leaves the folder, or names `.git`.
+    #[error("{} is not a path inside the folder", .0.display())]
+    OutsideFolder(PathBuf),
+    /// This bundle must be imported first.
+    #[error("bundle {0} has not been imported")]
+    UnknownBundle(String),
+    /// The folder holds work that is not this session's. Nothing was touched.
+    #[error("{} holds other work; choose an empty folder", .0.display())]
+    Occupied(PathBuf),
+}
+
+impl CheckpointError {
+    pub(crate) fn corrupt(what: impl ToString) -> Self {
+        Self::Corrupt(what.to_string())
+    }
+}
+
+pub(crate) trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+    /// `None` if the file does not exist.
+    fn if_present(self, path: &Path) -> Result<Option<T>>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|error| CheckpointError::Io { path: path.into(), source: error.into() })
+    }
+
+    fn if_present(self, path: &Path) -> Result<Option<T>> {
+        match self.map_err(Into::into) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some).at(path),
+        }
+    }
+}
+
+/// A function rather than `From`, to keep git2 out of the public API.
+pub(crate) fn git_error(error: git2::Error) -> CheckpointError {
+    CheckpointError::Git(error.message().into())
+}

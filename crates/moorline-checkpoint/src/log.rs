@@ -1,0 +1,116 @@
+//! An append-only file of records, one a line: version, checksum, JSON. A torn tail is dropped.
+
+use std::{
+    fs::{self, File, Metadata},
+    io::Write,
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    path::PathBuf,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    CheckpointError, disk,
+    error::{At, Result},
+};
+
+const VERSION: &str = "1";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Survives {
+    Kill,
+    PowerLoss,
+}
+
+pub(crate) struct Log<R> {
+    pub(crate) path: PathBuf,
+    pub(crate) records: Vec<R>,
+    valid_length: u64,
+    /// The file as it was last read or written.
+    seen: Option<[i64; 4]>,
+}
+
+impl<R: Serialize + DeserializeOwned> Log<R> {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path, records: Vec::new(), valid_length: 0, seen: None }
+    }
+
+    /// Takes in what other processes have done to the file.
+    pub(crate) fn refresh(&mut self) -> Result<()> {
+        let found = fs::metadata(&self.path).if_present(&self.path)?.as_ref().map(identity);
+        if found == self.seen {
+            return Ok(());
+        }
+        let bytes = fs::read(&self.path).if_present(&self.path)?.unwrap_or_default();
+        let (mut records, mut valid_length, mut torn) = (Vec::new(), 0, false);
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let Some((version, json)) = checked(line) else {
+                torn = true;
+                continue;
+            };
+            let record = serde_json::from_str(json).ok().filter(|_| !torn && version == VERSION);
+            records.push(record.ok_or_else(|| {
+                let path = self.path.display();
+                CheckpointError::corrupt(format_args!("{path} is damaged, or from a newer version"))
+            })?);
+            valid_length += line.len() as u64;
+        }
+        (self.records, self.valid_length, self.seen) = (records, valid_length, found);
+        Ok(())
+    }
+
+    pub(crate) fn append(&mut self, records: Vec<R>, survives: Survives) -> Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        let (path, bytes) = (self.path.clone(), encode(&records)?);
+        let mut options = File::options();
+        let file = options.write(true).create(true).mode(0o600).open(&path).at(&path)?;
+        file.lock().at(&path)?;
+        self.refresh()?;
+        let write = || {
+            disk::fail_point()?;
+            if file.metadata()?.len() != self.valid_length {
+                file.set_len(self.valid_length)?;
+            }
+            file.write_all_at(&bytes, self.valid_length)?;
+            if survives == Survives::PowerLoss {
+                disk::sync(&file)?;
+            }
+            file.metadata()
+        };
+        let written = write().at(&path)?;
+        if self.valid_length == 0 {
+            disk::sync_folder(disk::parent(&path))?;
+        }
+        (self.valid_length, self.seen) = (written.len(), Some(identity(&written)));
+        self.records.extend(records);
+        Ok(())
+    }
+
+    pub(crate) fn replace(&mut self, records: &[R]) -> Result<()> {
+        let mut file = disk::scratch_file(disk::parent(&self.path))?;
+        file.write_all(&encode(records)?).at(&self.path)?;
+        disk::publish(file, &self.path)?;
+        self.refresh()
+    }
+}
+
+fn identity(file: &Metadata) -> [i64; 4] {
+    [file.ino() as i64, file.len() as i64, file.ctime(), file.ctime_nsec()]
+}
+
+fn checked(line: &[u8]) -> Option<(&str, &str)> {
+    let (version, rest) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
+    let (sum, json) = rest.split_once(' ')?;
+    (u32::from_str_radix(sum, 16) == Ok(crc32fast::hash(json.as_bytes()))).then_some((version, json))
+}
+
+fn encode<R: Serialize>(records: &[R]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for record in records {
+        let json = serde_json::to_string(record).map_err(CheckpointError::corrupt)?;
+        bytes.extend(format!("{VERSION} {:08x} {json}\n", crc32fast::hash(json.as_bytes())).bytes());
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,175 @@
+//! Writes a plan to the folder. Each file changes in one rename, and the whole is safe to repeat.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::OwnedFd,
+};
+
+use rustix::{
+    fs::{
+        AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, mkdirat, openat, renameat,
+        statat, symlinkat, unlinkat,
+    },
+    io::Errno,
+};
+
+use crate::{
+    change::Change,
+    disk,
+    error::{At, Result},
+    objects::{Id, Objects},
+    path::RelPath,
+    tree::{Entry, Kind},
+    worktree::Worktree,
+};
+
+/// With more files than this, one sync of the file system is quicker than one for each.
+const SYNC_EACH_UP_TO: usize = if cfg!(target_os = "linux") { 64 } else { usize::MAX };
+
+/// `changes` is sorted by path. Returns the folders that were to go but hold other things.
+pub(crate) fn apply(worktree: &Worktree, objects: &Objects, changes: &[Change]) -> Result<Vec<RelPath>> {
+    let is_folder = |entry: Option<Entry>| entry.is_some_and(Entry::is_folder);
+    let at = |change: &Change, work: &dyn Fn(&OwnedFd, &[u8]) -> io::Result<()>| {
+        let parent = worktree.parent(&change.path)?.ok_or(io::ErrorKind::NotFound);
+        let done = parent.map_err(io::Error::from).and_then(|parent| {
+            disk::fail_point()?;
+            work(&parent, change.path.split().1)
+        });
+        done.at(&worktree.full(&change.path))
+    };
+    let mut kept = Vec::new();
+    for change in changes {
+        if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700) {
+            at(change, &|parent, name| set_folder_mode(parent, name, folder.mode | 0o700))?;
+        }
+    }
+    for change in changes.iter().rev() {
+        let was_folder = is_folder(change.old);
+        if change.old.is_none() || (change.new.is_some() && was_folder == is_folder(change.new)) {
+            continue;
+        }
+        let flags = if was_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        match at(change, &|parent, name| Ok(unlinkat(parent, name, flags)?)) {
+            Err(crate::CheckpointError::Io { source, .. })
+                if source.kind() == io::ErrorKind::DirectoryNotEmpty =>
+            {
+                kept.push(change.path.clone());
+            }
+            removed => removed?,
+        }
+    }
+    let sync_each = changes.len() <= SYNC_EACH_UP_TO;
+    for change in changes.iter().filter(|change| !kept.contains(&change.path)) {
+        match change.new {
+            Some(new) if new.is_folder() && !is_folder(change.old) => {
+                at(change, &|parent, name| Ok(mkdirat(parent, name, Mode::RWXU)?))?;
+            }
+            Some(new) if new.content().is_some() => {
+                let bytes = objects.read(new.id)?;
+                at(change, &|parent, name| put(parent, name, new, &bytes, sync_each))?;
+            }
+            _ => {}
+        }
+    }
+    for change in changes.iter().rev() {
+        let state = if kept.contains(&change.path) { change.old } else { change.new };
+        if let Some(folder) = state.filter(|state| state.is_folder()) {
+            at(change, &|parent, name| set_folder_mode(parent, name, folder.mode))?;
+        }
+    }
+    #[cfg(target_os = "linux")]
+    if !sync_each {
+        rustix::fs::syncfs(&worktree.root).at(&worktree.path)?;
+    }
+    Ok(kept)
+}
+
+/// What is left of a plan that was interrupted, and the paths that someone has changed since.
+pub(crate) fn remainder(worktree: &Worktree, changes: Vec<Change>) -> Result<(Vec<Change>, Vec<RelPath>)> {
+    let (mut left, mut changed) = (Vec::new(), Vec::<RelPath>::new());
+    for change in changes {
+        remove_scratch(worktree, &change.path);
+        let (now, _) = worktree.read(&change.path)?;
+        let is_folder = |entry: Option<Entry>| entry.is_some_and(Entry::is_folder);
+        let halfway = match now {
+            None => is_folder(change.old) != is_folder(change.new),
+            now => is_folder(now) && (is_folder(change.old) || is_folder(change.new)),
+        };
+        let reachable = || -> Result<bool> {
+            let parent = change.path.split().0;
+            Ok(worktree.parent(&change.path)?.is_some()
+                || left.binary_search_by(|made: &Change| made.path.cmp(&parent)).is_ok())
+        };
+        if now == change.new && !is_folder(now) {
+            continue;
+        } else if (halfway || now == change.old) && reachable()? {
+            left.push(Change { old: now, ..change });
+        } else {
+            changed.push(change.path);
+        }
+    }
+    Ok((left, changed))
+}
+
+/// The same on every attempt, so that the next one can clear up after a crash.
+fn scratch_name(name: &[u8]) -> String {
+    format!(".moorline-{:016x}.restoring", Id::of(name).short())
+}
+
+pub(crate) fn is_scratch(path: &RelPath) -> bool {
+    let name = path.split().1;
+    name.starts_with(b".moorline-") && name.ends_with(b".restoring")
+}
+
+fn remove_scratch(worktree: &Worktree, path: &RelPath) {
+    if let Ok(Some(parent)) = worktree.parent(path) {
+        let _ = unlinkat(parent, scratch_name(path.split().1), AtFlags::empty());
+    }
+}
+
+fn mode(bits: u16) -> Mode {
+    Mode::from_raw_mode(RawMode::from(bits))
+}
+
+fn set_folder_mode(parent: &OwnedFd, name: &[u8], bits: u16) -> io::Result<()> {
+    let found = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+    if !FileType::from_raw_mode(found).is_dir() {
+        return Err(io::ErrorKind::NotADirectory.into());
+    }
+    if Mode::from_raw_mode(found) != mode(bits) {
+        chmodat(parent, name, mode(bits), AtFlags::empty())?;
+    }
+    Ok(())
+}
+
+fn put(parent: &OwnedFd, name: &[u8], entry: Entry, bytes: &[u8], sync: bool) -> io::Result<()> {
+    let scratch = scratch_name(name);
+    let stage = || {
+        if entry.kind == Kind::Link {
+            return Ok(symlinkat(bytes, parent, &scratch)?);
+        }
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(openat(parent, &scratch, flags, Mode::RUSR | Mode::WUSR)?);
+        file.write_all(bytes)?;
+        // Run as root, a rewind must not take the user's files away from them.
+        let owner = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).or_else(|_| fstat(parent))?;
+        let _ = std::os::unix::fs::fchown(&file, Some(owner.st_uid), Some(owner.st_gid));
+        fchmod(&file, mode(entry.mode))?;
+        if sync { disk::sync(&file) } else { Ok(()) }
+    };
+    let staged = stage().or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::EXIST) => {
+            unlinkat(parent, &scratch, AtFlags::empty())?;
+            stage()
+        }
+        _ => Err(error),
+    });
+    let placed = staged
+        .and_then(|()| disk::fail_point())
+        .and_then(|()| Ok(renameat(parent, &scratch, parent, name)?));
+    if placed.is_err() {
+        let _ = unlinkat(parent, &scratch, AtFlags::empty());
+    }
+    placed
+}

@@ -1,0 +1,113 @@
+//! Decides what to write, looking only at the paths concerned.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    CheckpointError, Conflict,
+    change::Change,
+    error::Result,
+    objects::Batch,
+    path::RelPath,
+    tree::Entry,
+    worktree::Worktree,
+};
+
+const NEW_FOLDER_MODE: u16 = 0o755;
+
+/// The net effect of several changes on one path.
+pub(crate) struct Net {
+    pub(crate) first: Option<Entry>,
+    pub(crate) last: Option<Entry>,
+    /// Someone else changed it between two of them.
+    broken: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct History(pub(crate) BTreeMap<RelPath, Net>);
+
+impl History {
+    pub(crate) fn add(&mut self, Change { path, old, new }: Change) {
+        let net = self.0.entry(path).or_insert(Net { first: old, last: old, broken: false });
+        net.broken |= net.last != old;
+        net.last = new;
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct FilePlan {
+    /// From what is there now to what should be.
+    pub(crate) changes: BTreeMap<RelPath, Change>,
+    pub(crate) conflicts: BTreeSet<RelPath>,
+}
+
+impl FilePlan {
+    /// Plans to reverse `history`. What would be overwritten goes into `batch`, for an undo.
+    pub(crate) fn reverse(worktree: &Worktree, batch: &Batch<'_>, history: History) -> Result<Self> {
+        let mut plan = Self::default();
+        for (path, Net { first, last, broken }) in history.0 {
+            // Nothing came of the turns here, or the old state was never saved.
+            if (first == last && !broken) || first.and_then(Entry::skip_reason).is_some() {
+                continue;
+            }
+            let now = worktree.save(batch, &path, last)?;
+            if now == first {
+                continue;
+            }
+            if broken || now != last || now.and_then(Entry::skip_reason).is_some() {
+                plan.conflicts.insert(path.clone());
+            }
+            plan.changes.insert(path.clone(), Change { path, old: now, new: first });
+        }
+        plan.clear_the_way(worktree, batch)?;
+        plan.provide_parents(worktree, batch)?;
+        Ok(plan)
+    }
+
+    /// A folder that must become a file has to lose whatever else has been put in it.
+    fn clear_the_way(&mut self, worktree: &Worktree, batch: &Batch<'_>) -> Result<()> {
+        let doomed = self.changes.values().filter(|change| {
+            change.old.is_some_and(Entry::is_folder) && change.new.is_some_and(|new| !new.is_folder())
+        });
+        let mut pending: Vec<_> = doomed.map(|change| change.path.clone()).collect();
+        while let Some(folder) = pending.pop() {
+            for path in worktree.children(&folder)? {
+                if !self.changes.contains_key(&path) {
+                    let old = worktree.save(batch, &path, None)?;
+                    if old.and_then(Entry::skip_reason).is_some() {
+                        // Not even by force, since no undo could bring it back.
+                        return Err(CheckpointError::Conflicts(vec![Conflict::Path(path.to_path_buf())]));
+                    }
+                    self.conflicts.insert(path.clone());
+                    self.changes.insert(path.clone(), Change { path: path.clone(), old, new: None });
+                }
+                if self.changes[&path].old.is_some_and(Entry::is_folder) {
+                    pending.push(path);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the folders above that are missing, in the way, or read-only and so must be opened for a moment.
+    pub(crate) fn provide_parents(&mut self, worktree: &Worktree, batch: &Batch<'_>) -> Result<()> {
+        let mut needed = BTreeMap::<RelPath, bool>::new();
+        for change in self.changes.values() {
+            for parent in change.path.ancestors().filter(|path| !self.changes.contains_key(path)) {
+                *needed.entry(parent).or_default() |= change.new.is_some();
+            }
+        }
+        for (path, must_exist) in needed {
+            let old = worktree.save(batch, &path, None)?;
+            let new = match old {
+                Some(folder) if folder.is_folder() && folder.mode & 0o700 != 0o700 => old,
+                _ if old.is_some_and(Entry::is_folder) || !must_exist => continue,
+                _ => {
+                    self.conflicts.extend(old.map(|_| path.clone()));
+                    Some(Entry::folder(NEW_FOLDER_MODE))
+                }
+            };
+            self.changes.insert(path.clone(), Change { path, old, new });
+        }
+        Ok(())
+    }
+}

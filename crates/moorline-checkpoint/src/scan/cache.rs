@@ -1,0 +1,178 @@
+//! The stat cache: one node a folder, kept as a log in which a later node replaces an earlier one.
+//!
+//! A node is checked against the disk before it is believed, and is written only once its objects
+//! are durable. So the file needs no sync and no lock, and losing any of it costs only time.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::Write,
+    path::PathBuf,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use rustix::fs::Stat;
+
+use crate::{
+    disk::{self, Reader, put_field},
+    objects::Id,
+    path::RelPath,
+    tree::{self, Entry},
+};
+
+/// A stamp that matches nothing.
+pub(crate) const UNSURE: u64 = 0;
+
+pub(crate) fn mix(hash: u64, value: u64) -> u64 {
+    let product = u128::from(hash ^ value ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+/// The moment at which a scan began, in nanoseconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock(i128);
+
+impl Clock {
+    pub(crate) fn now() -> Self {
+        Self(SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |now| now.as_nanos() as i128))
+    }
+
+    /// Changes whenever the file does: a program can set its mtime back, but not its ctime.
+    /// [`UNSURE`] if the file changed so lately that one more change could get the same time.
+    #[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
+    pub(crate) fn stamp(self, stat: &Stat) -> u64 {
+        let tick = if stat.st_ctime_nsec == 0 { 2_000_000_000 } else { 20_000_000 };
+        if stat.st_ctime as i128 * 1_000_000_000 + stat.st_ctime_nsec as i128 + tick > self.0 {
+            return UNSURE;
+        }
+        let fields = [
+            stat.st_ino as u64,
+            stat.st_size as u64,
+            stat.st_mode as u64,
+            stat.st_mtime as u64,
+            stat.st_mtime_nsec as u64,
+            stat.st_ctime as u64,
+            stat.st_ctime_nsec as u64,
+        ];
+        fields.into_iter().fold(0, mix) | 1
+    }
+}
+
+#[derive(Default, PartialEq)]
+pub(super) struct Node {
+    /// The folder's own stamp. While it holds, so does the list of names.
+    pub(super) listing: u64,
+    /// The ignore rules that reached the folder, and those in force inside it.
+    pub(super) inherited: u64,
+    pub(super) rules: u64,
+    /// The tracked paths that overrode those rules; 0 if no rule matched.
+    pub(super) tracked: u64,
+    pub(super) has_skips: bool,
+    /// Whether it can change without a watcher hearing of it.
+    pub(super) volatile: bool,
+    pub(super) id: Id,
+    pub(super) tree: Vec<u8>,
+    /// One for each entry of the tree.
+    pub(super) stamps: Vec<[u8; 8]>,
+}
+
+impl Node {
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&[u8], Entry, u64)> {
+        let stamped = tree::entries(&self.tree).zip(&self.stamps);
+        stamped.map(|((name, entry), stamp)| (name, entry, u64::from_le_bytes(*stamp)))
+    }
+
+    fn encode(&self, path: &RelPath, out: &mut Vec<u8>) {
+        let mut body = Vec::with_capacity(self.size());
+        put_field(&mut body, &path.0);
+        for number in [self.listing, self.inherited, self.rules, self.tracked] {
+            body.extend(number.to_le_bytes());
+        }
+        body.extend([u8::from(self.has_skips), u8::from(self.volatile)]);
+        body.extend(self.id.0);
+        put_field(&mut body, &self.tree);
+        put_field(&mut body, self.stamps.as_flattened());
+        out.extend(crc32fast::hash(&body).to_le_bytes());
+        put_field(out, &body);
+    }
+
+    fn decode(reader: &mut Reader<'_>) -> Option<(RelPath, Self)> {
+        let sum = reader.u32()?;
+        let mut body = Reader(reader.field().filter(|body| crc32fast::hash(body) == sum)?);
+        let path = RelPath(body.field()?.into());
+        let node = Self {
+            listing: body.u64()?,
+            inherited: body.u64()?,
+            rules: body.u64()?,
+            tracked: body.u64()?,
+            has_skips: body.array()? != [0],
+            volatile: body.array()? != [0],
+            id: Id(body.array()?),
+            tree: body.field()?.into(),
+            stamps: body.field()?.as_chunks().0.into(),
+        };
+        Some((path, node))
+    }
+
+    fn size(&self) -> usize {
+        128 + self.tree.len() + self.stamps.len() * 8
+    }
+}
+
+pub(super) struct Cache {
+    pub(super) nodes: HashMap<RelPath, Node>,
+    path: PathBuf,
+    /// `None` if the file cannot be added to.
+    length: Option<usize>,
+}
+
+impl Cache {
+    pub(super) fn load(path: PathBuf) -> Self {
+        let bytes = fs::read(&path).unwrap_or_default();
+        let (mut reader, mut nodes, mut read) = (Reader(&bytes), HashMap::new(), 0);
+        while let Some((folder, node)) = Node::decode(&mut reader) {
+            nodes.insert(folder, node);
+            read = bytes.len() - reader.0.len();
+        }
+        Self { nodes, path, length: (read > 0 && read == bytes.len()).then_some(read) }
+    }
+
+    pub(super) fn entry_count(&self) -> usize {
+        self.nodes.values().map(|node| node.stamps.len()).sum()
+    }
+
+    /// Drops a folder and all below it.
+    pub(super) fn remove(&mut self, path: RelPath) {
+        let mut pending = vec![path];
+        while let Some(path) = pending.pop() {
+            if let Some(node) = self.nodes.remove(&path) {
+                let folders = node.entries().filter(|(_, entry, _)| entry.is_folder());
+                pending.extend(folders.map(|(name, ..)| path.join(name)));
+            }
+        }
+    }
+
+    /// Appends the changed nodes, or starts afresh once a third of the file is stale.
+    pub(super) fn update(&mut self, changed: Vec<(RelPath, Node)>) {
+        if changed.is_empty() {
+            return;
+        }
+        let mut bytes = Vec::new();
+        for (path, node) in changed {
+            if self.length.is_some() {
+                node.encode(&path, &mut bytes);
+            }
+            self.nodes.insert(path, node);
+        }
+        let live: usize = self.nodes.iter().map(|(path, node)| path.0.len() + node.size()).sum();
+        let grown = self.length.map(|length| length + bytes.len());
+        self.length = if grown.is_some_and(|grown| grown < live * 3 / 2 + (64 << 10)) {
+            let file = File::options().append(true).open(&self.path);
+            file.and_then(|mut file| file.write_all(&bytes)).ok().and(grown)
+        } else {
+            bytes.clear();
+            self.nodes.iter().for_each(|(path, node)| node.encode(path, &mut bytes));
+            disk::replace(&self.path, &bytes).ok().map(|()| bytes.len())
+        };
+    }
+}

@@ -1,0 +1,109 @@
+//! The second pass: reads the files that changed, and builds the trees from the leaves up.
+
+use std::collections::HashMap;
+
+use super::{
+    cache::{Cache, Node},
+    pool,
+    walk::{ChangedFile, Draft, Gap},
+};
+use crate::{
+    CheckpointError, CheckpointOptions, SkipReason,
+    error::{At, Result},
+    objects::{Batch, Id},
+    path::RelPath,
+    tree::Entry,
+    worktree::{self, Worktree},
+};
+
+const FILES_A_JOB: usize = 64;
+
+/// Returns how many files it read.
+pub(super) fn read_files(
+    worktree: &Worktree,
+    options: &CheckpointOptions,
+    batch: &Batch<'_>,
+    drafts: &mut [Draft],
+) -> Result<usize> {
+    let files = drafts.iter_mut().flat_map(|draft| &mut draft.files);
+    let mut files: Vec<_> = files.filter(|file| !file.resolved).collect();
+    if files.iter().map(|file| file.stat.st_size as u64).sum::<u64>() > options.max_new_bytes {
+        let limit = format!("it has over {} MiB to save", options.max_new_bytes >> 20);
+        return Err(CheckpointError::TooLarge { folder: worktree.path.clone(), limit });
+    }
+    let count = files.len();
+    pool::run(
+        files.chunks_mut(FILES_A_JOB).collect(),
+        || count > 2 * FILES_A_JOB,
+        |files, _| files.iter_mut().try_for_each(|file| read_file(worktree, batch, file)),
+    )?;
+    Ok(count)
+}
+
+fn read_file(worktree: &Worktree, batch: &Batch<'_>, file: &mut ChangedFile) -> Result<()> {
+    let Gap { path, entry, .. } = &mut file.gap;
+    match worktree::content(&worktree.root, &path.0, entry.kind, file.stat.st_size as u64) {
+        Err(error) if worktree::is_about_the_path(&error) => {
+            *entry = Entry::skipped(SkipReason::Unreadable);
+        }
+        bytes => {
+            let bytes = bytes.at(&worktree.path)?;
+            entry.id = Id::of(&bytes);
+            if file.before.and_then(Entry::content) != Some(entry.id) {
+                batch.put_as(entry.id, &bytes)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) struct Built {
+    pub(super) root: Id,
+    pub(super) changed: Vec<(RelPath, Node)>,
+    pub(super) removed: Vec<RelPath>,
+}
+
+/// `unvisited` says whether a folder with no draft was left out because it has not changed.
+pub(super) fn build_trees(
+    cache: &Cache,
+    batch: &Batch<'_>,
+    mut drafts: Vec<Draft>,
+    unvisited: impl Fn(&RelPath) -> bool,
+) -> Result<Built> {
+    drafts.sort_unstable_by_key(|draft| std::cmp::Reverse(draft.path.0.len()));
+    let mut built = Built { root: Id::default(), changed: Vec::new(), removed: Vec::new() };
+    let mut ids = HashMap::with_capacity(drafts.len());
+    for Draft { path, mut node, mut folders, files } in drafts {
+        for Gap { path, entry, .. } in &mut folders {
+            let kept = || cache.nodes.get(path).filter(|_| unvisited(path)).map(|node| node.id);
+            match ids.get(path).copied().or_else(kept) {
+                Some(id) => entry.id = id,
+                None => *entry = Entry::skipped(SkipReason::Unreadable),
+            }
+        }
+        for gap in folders.iter().chain(files.iter().map(|file| &file.gap)) {
+            node.tree[gap.offset..][..Entry::SIZE].copy_from_slice(&gap.entry.encode());
+            let unreadable = gap.entry.skip_reason().is_some();
+            node.has_skips |= unreadable;
+            node.volatile |= unreadable;
+        }
+        let old = cache.nodes.get(&path);
+        node.id = match old {
+            Some(old) if old.tree == node.tree => old.id,
+            _ => {
+                let olds = old.into_iter().flat_map(Node::entries).filter(|old| old.1.is_folder());
+                built.removed.extend(olds.map(|(name, ..)| path.join(name)).filter(|path| {
+                    let found = folders.binary_search_by(|gap| gap.path.cmp(path));
+                    !found.is_ok_and(|found| folders[found].entry.is_folder())
+                }));
+                batch.put(&node.tree)?
+            }
+        };
+        built.root = node.id;
+        ids.insert(path.clone(), node.id);
+        if old != Some(&node) {
+            built.changed.push((path, node));
+        }
+    }
+    Ok(built)
+}

@@ -1,0 +1,291 @@
+//! Takes snapshots of one folder, for all of the sessions in it.
+
+mod cache;
+mod finish;
+mod pool;
+mod rules;
+mod walk;
+mod watch;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
+pub(crate) use cache::{Clock, UNSURE};
+use parking_lot::Mutex;
+
+use self::{
+    cache::{Cache, mix},
+    rules::Rules,
+    walk::{Draft, Walk},
+    watch::{Dirty, Watcher},
+};
+use crate::{
+    CheckpointError, SkipReason, disk,
+    error::{At, Result},
+    git::{self, GitState, IndexMemo, Repo, Staged},
+    ledger::Skips,
+    metrics::Domain,
+    objects::{Batch, Id, Objects},
+    path::RelPath,
+    store::Store,
+    tree,
+    worktree::Worktree,
+};
+
+/// The most skipped paths that a snapshot names.
+const MAX_SKIPS: usize = 200;
+/// Short-lived processes take two snapshots, and setting up watches would only slow them.
+const WATCH_AFTER: u64 = 2;
+/// Looking in the repository's packs pays off from this many changed files.
+const BORROW_FROM: usize = 1000;
+const REFUSAL_LASTS: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub(crate) tree: Id,
+    pub(crate) git: Option<GitState>,
+    pub(crate) skipped: Skips,
+    pub(crate) examined: usize,
+    pub(crate) hashed: usize,
+}
+
+/// The paths that ignore rules do not apply to.
+struct Tracked<'a> {
+    /// Equal for equal sets, and never 0.
+    key: u64,
+    staged: Option<&'a Staged>,
+    objects: &'a Objects,
+    /// A restored folder has no index, so the tree that it was restored from stands in for one.
+    carried: Option<Id>,
+}
+
+impl Tracked<'_> {
+    fn contains(&self, path: &RelPath) -> bool {
+        let carried = || tree::lookup(self.objects, self.carried?, path).ok()?;
+        self.staged.is_some_and(|staged| staged.contains(path))
+            || carried().is_some_and(|entry| entry.skip_reason().is_none())
+    }
+}
+
+pub(crate) struct Scanner {
+    folder: PathBuf,
+    /// Its cache files are this with an extension.
+    stem: PathBuf,
+    carried: PathBuf,
+    excluded: Vec<RelPath>,
+    salt: u64,
+    begun: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    cache: Option<Cache>,
+    index: Option<IndexMemo>,
+    /// With the identity of the folder and its tracked paths when it was last right.
+    watcher: Option<(Watcher, u64)>,
+    cannot_watch: bool,
+    last: Option<(u64, Snapshot)>,
+    refused: Option<(Instant, String)>,
+}
+
+impl Scanner {
+    pub(crate) fn new(store: &Store, folder: PathBuf) -> Self {
+        let name = Id::of(folder.as_os_str().as_bytes());
+        let excluded = store.options.excluded.iter().chain([&store.options.folder]);
+        let excluded = excluded.map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()));
+        let excluded: Vec<_> =
+            excluded.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.into())).collect();
+        Self {
+            stem: store.caches().join(name.to_string()),
+            carried: store.sessions().join(format!("{name}.carried")),
+            salt: excluded.iter().map(|path: &RelPath| Id::of(&path.0).short()).fold(1, mix),
+            excluded,
+            folder,
+            begun: AtomicU64::new(0),
+            state: Mutex::default(),
+        }
+    }
+
+    /// Keeps the paths of `tree` in later snapshots, whatever the ignore rules say.
+    pub(crate) fn carry(&self, tree: Id) -> Result<()> {
+        disk::replace(&self.carried, tree.to_string().as_bytes())
+    }
+
+    pub(crate) fn snapshot(&self, store: &Store) -> Result<Snapshot> {
+        let asked = self.begun.load(Ordering::SeqCst);
+        let mut state = self.state.lock();
+        // One that began while this call waited is as good as its own.
+        if let Some((_, snapshot)) = state.last.as_ref().filter(|(number, _)| *number > asked) {
+            return Ok(snapshot.clone());
+        }
+        if let Some((when, limit)) = &state.refused
+            && when.elapsed() < REFUSAL_LASTS
+        {
+            return Err(CheckpointError::TooLarge { folder: self.folder.clone(), limit: limit.clone() });
+        }
+        let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
+        let result = self.capture(store, &mut state, number);
+        match &result {
+            Ok(snapshot) => state.last = Some((number, snapshot.clone())),
+            Err(CheckpointError::TooLarge { limit, .. }) => {
+                state.refused = Some((Instant::now(), limit.clone()));
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    fn capture(&self, store: &Store, state: &mut State, number: u64) -> Result<Snapshot> {
+        let (meter, batch) = (&store.options.meter, store.objects.batch()?);
+        let (repo, rules) = self.repository();
+        let staged = repo.as_ref().map(Repo::staged);
+        let memo_file = self.stem.with_extension("index");
+        let known = state.index.clone().or_else(|| IndexMemo::load(&memo_file));
+        let git = repo.as_ref().zip(staged.as_ref()).map(|(repo, staged)| {
+            meter.capture(Domain::Git, || repo.capture(&batch, staged, known.as_ref()))
+        });
+        let (git, memo) = match git.transpose() {
+            // The files are worth saving even if the repository is broken.
+            Err(CheckpointError::Git(_)) => (None, None),
+            git => git?.map_or((None, None), |(git, memo)| (Some(git), memo)),
+        };
+        let carried = fs::read_to_string(&self.carried).ok().and_then(|hex| Id::parse(&hex));
+        let index = memo.as_ref().map(|memo| Id::of(memo.value.text.as_bytes()));
+        let key = [index, carried].into_iter().map(|id| id.map_or(0, Id::short)).fold(0, mix) | 1;
+        let tracked = Tracked { key, staged: staged.as_ref(), objects: &store.objects, carried };
+        let source = Source { repo: repo.as_ref(), rules, tracked, may_watch: number > WATCH_AFTER };
+        let snapshot = meter.capture(Domain::Files, || self.scan(store, state, batch, &source))?;
+        if let Some(memo) = memo.as_ref().filter(|&memo| Some(memo) != known.as_ref()) {
+            memo.save(&memo_file);
+        }
+        state.index = memo;
+        Ok(Snapshot { git, ..snapshot })
+    }
+
+    /// The repository that the folder is part of, and the rules that reach it from there.
+    fn repository(&self) -> (Option<Repo>, Rules) {
+        let none = || (None, Rules::salted(self.salt));
+        let Some(repo) = Repo::around(&self.folder) else { return none() };
+        let mut rules = Rules::salted(self.salt).with_file(&repo.top, &repo.exclude_file());
+        let mut folder = repo.top.clone();
+        for name in repo.prefix.as_path() {
+            rules = rules.with_file(&folder, &folder.join(".gitignore"));
+            folder.push(name);
+            if rules.ignores(&folder, true) {
+                return none();
+            }
+        }
+        (Some(repo), rules)
+    }
+
+    fn scan(&self, store: &Store, state: &mut State, batch: Batch<'_>, source: &Source<'_>) -> Result<Snapshot> {
+        let worktree = Worktree::open(store, &self.folder)?;
+        let cache = state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
+        let inode = rustix::fs::fstat(&worktree.root).at(&self.folder)?.st_ino;
+        let identity = mix(source.tracked.key, inode);
+        // Taken, so that a scan which fails does not leave a watcher whose news is spent.
+        let (watcher, mut dirty) = match state.watcher.take() {
+            Some((watcher, was)) => {
+                let dirty = watcher.drain().filter(|_| was == identity);
+                (Some(watcher), dirty)
+            }
+            None => {
+                let wanted = source.may_watch
+                    && !state.cannot_watch
+                    && cache.entry_count() >= store.options.watch_from;
+                (wanted.then(Watcher::new).flatten(), None)
+            }
+        };
+        if let Some(dirty) = &mut dirty {
+            cache.nodes.iter().filter(|(_, node)| node.volatile).for_each(|(path, _)| dirty.add(path));
+        }
+        let walk = |dirty: Option<&Dirty>| {
+            let walk = Walk {
+                worktree: &worktree,
+                options: &store.options,
+                cache,
+                tracked: &source.tracked,
+                excluded: &self.excluded,
+                salt: self.salt,
+                watcher: watcher.as_ref(),
+                dirty,
+                clock: Clock::now(),
+                examined: AtomicUsize::new(0),
+            };
+            walk.run(source.rules.clone()).map(|drafts| (drafts, walk.examined.into_inner()))
+        };
+        let (mut drafts, mut examined) = walk(dirty.as_ref())?;
+        // A new hard link may have a twin in a folder that is believed to be unchanged.
+        if dirty.is_some() && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.st_nlink > 1) {
+            dirty = None;
+            (drafts, examined) = walk(None)?;
+        }
+
+        source.borrow(store, cache.nodes.is_empty(), &mut drafts);
+        let hashed = finish::read_files(&worktree, &store.options, &batch, &mut drafts)?;
+        let unvisited = |path: &RelPath| {
+            dirty.as_ref().is_some_and(|d| !d.folders.contains(path) && !d.replaced.contains(path))
+        };
+        let built = finish::build_trees(cache, &batch, drafts, unvisited)?;
+        batch.commit()?;
+        built.removed.into_iter().for_each(|path| cache.remove(path));
+        cache.update(built.changed);
+        state.cannot_watch |= watcher.as_ref().is_some_and(|watcher| !watcher.is_complete());
+        state.watcher = watcher.filter(Watcher::is_complete).map(|watcher| (watcher, identity));
+        Ok(Snapshot { tree: built.root, git: None, skipped: skips(cache), examined, hashed })
+    }
+}
+
+/// What a scan needs to know of git.
+struct Source<'a> {
+    repo: Option<&'a Repo>,
+    rules: Rules,
+    tracked: Tracked<'a>,
+    may_watch: bool,
+}
+
+impl Source<'_> {
+    /// Resolves the files whose bytes the repository's packs already hold.
+    fn borrow(&self, store: &Store, first: bool, drafts: &mut [Draft]) {
+        let (Some(repo), Some(staged)) = (self.repo, self.tracked.staged) else { return };
+        let files = || drafts.iter().flat_map(|draft| &draft.files);
+        if !first && files().count() < BORROW_FROM {
+            return;
+        }
+        let bytes = files().map(|file| file.stat.st_size as u64).sum();
+        let Some(lender) = git::Lender::new(repo, staged, &store.objects, bytes) else { return };
+        for file in drafts.iter_mut().flat_map(|draft| &mut draft.files) {
+            if let Some(id) = lender.blob(&file.gap.path, &file.stat) {
+                (file.gap.entry.id, file.resolved) = (id, true);
+            }
+        }
+    }
+}
+
+/// Only of folders that the root still leads to, since the cache file may remember others.
+fn skips(cache: &Cache) -> Skips {
+    let is_listed = |path: &RelPath| {
+        let (parent, name) = path.split();
+        let mut entries = cache.nodes.get(&parent).into_iter().flat_map(cache::Node::entries);
+        entries.any(|(found, entry, _)| found == name && entry.is_folder())
+    };
+    let folders = cache.nodes.iter().filter(|(_, node)| node.has_skips);
+    let folders: BTreeSet<_> = folders.map(|(path, _)| path).collect();
+    let reachable = |path: &&RelPath| {
+        path.is_root() || (is_listed(path) && path.ancestors().all(|above| is_listed(&above)))
+    };
+    let skips = folders.into_iter().filter(reachable).flat_map(|path| {
+        cache.nodes[path].entries().filter_map(move |(name, entry, _)| match entry.skip_reason()? {
+            SkipReason::Repository | SkipReason::Excluded => None,
+            reason => Some((path.join(name), reason)),
+        })
+    });
+    skips.take(MAX_SKIPS).collect()
+}

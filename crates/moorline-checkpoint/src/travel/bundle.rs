@@ -1,0 +1,95 @@
+//! A bundle: a version, a JSON manifest, compressed objects, and the hash of all that, which is its name.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    CheckpointError,
+    disk::{Reader, put_field},
+    error::Result,
+    ledger::Record,
+    objects::{self, Batch, Id},
+};
+
+const MAGIC: &[u8; 8] = b"MLBNDL01";
+
+/// One step of a session's files and history, to be stored wherever other machines can get it.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bundle {
+    /// 40 hex digits, taken from the bytes.
+    pub name: String,
+    /// For [`Timeline::import`](crate::Timeline::import).
+    pub bytes: Vec<u8>,
+}
+
+impl fmt::Debug for Bundle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bundle({}, {} bytes)", self.name, self.bytes.len())
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub(super) session: String,
+    pub(super) parent: Option<Id>,
+    pub(super) tree: Id,
+    /// The ledger is this many records of the parent's, and then `records`.
+    pub(super) keep: usize,
+    pub(super) records: Vec<Record>,
+    pub(super) objects: Vec<Id>,
+}
+
+pub(super) struct Writer(Vec<u8>);
+
+impl Writer {
+    pub(super) fn new(manifest: &Manifest) -> Result<Self> {
+        let mut bytes = MAGIC.to_vec();
+        put_field(&mut bytes, &serde_json::to_vec(manifest).map_err(CheckpointError::corrupt)?);
+        Ok(Self(bytes))
+    }
+
+    /// In the manifest's order. Returns the size so far.
+    pub(super) fn add(&mut self, object: &[u8]) -> usize {
+        put_field(&mut self.0, &objects::compress(object));
+        self.0.len()
+    }
+
+    pub(super) fn finish(mut self) -> (Id, Bundle) {
+        let name = Id::of(&self.0);
+        self.0.extend(name.0);
+        (name, Bundle { name: name.to_string(), bytes: self.0 })
+    }
+}
+
+/// A bundle whose hash has been checked.
+pub(super) struct Opened<'a> {
+    pub(super) name: Id,
+    pub(super) manifest: Manifest,
+    objects: Reader<'a>,
+}
+
+fn damaged() -> CheckpointError {
+    CheckpointError::corrupt("a bundle is damaged, or from a newer version")
+}
+
+impl<'a> Opened<'a> {
+    pub(super) fn new(bytes: &'a [u8]) -> Result<Self> {
+        let open = || {
+            let (body, name) = bytes.split_last_chunk().filter(|(body, name)| Id::of(body).0 == **name)?;
+            let mut objects = Reader(body.strip_prefix(MAGIC)?);
+            let manifest = serde_json::from_slice(objects.field()?).ok()?;
+            Some(Self { name: Id(*name), manifest, objects })
+        };
+        open().ok_or_else(damaged)
+    }
+
+    pub(super) fn unpack(&mut self, batch: &Batch<'_>) -> Result<()> {
+        for &id in &self.manifest.objects {
+            let bytes = self.objects.field().and_then(|compressed| objects::expand(id, compressed));
+            batch.put_as(id, &bytes.ok_or_else(damaged)?)?;
+        }
+        Ok(())
+    }
+}

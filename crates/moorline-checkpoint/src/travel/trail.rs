@@ -1,0 +1,137 @@
+//! What this machine knows of a travelling session: its bundles, and the state that it left each folder in.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::bundle::Manifest;
+use crate::{
+    CheckpointError,
+    error::{At, Result},
+    ledger::Record,
+    log::{Log, Survives},
+    objects::{Id, Objects},
+    tree,
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Step {
+    Bundle { name: Id, manifest: Manifest },
+    Mark(Mark),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Mark {
+    pub(super) folder: Id,
+    /// The last bundle exported from the folder or restored into it.
+    pub(super) bundle: Option<Id>,
+    /// `None` while a turn or a restore is changing it.
+    pub(super) tree: Option<Id>,
+}
+
+/// A bundle with all of its ancestors.
+#[derive(Default)]
+pub(super) struct Chain {
+    pub(super) tip: Option<Id>,
+    pub(super) tree: Option<Id>,
+    pub(super) ledger: Vec<Record>,
+    pub(super) objects: HashSet<Id>,
+}
+
+pub(crate) struct Trail {
+    pub(super) log: Log<Step>,
+    /// The last one asked for, which the next usually extends by one.
+    chain: Chain,
+}
+
+impl Trail {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { log: Log::new(path), chain: Chain::default() }
+    }
+
+    fn bundles(&self) -> impl DoubleEndedIterator<Item = (Id, &Manifest)> {
+        self.log.records.iter().filter_map(|step| match step {
+            Step::Bundle { name, manifest } => Some((*name, manifest)),
+            Step::Mark(_) => None,
+        })
+    }
+
+    pub(super) fn has(&self, bundle: Id) -> bool {
+        self.bundles().rev().any(|(name, _)| name == bundle)
+    }
+
+    pub(super) fn chain(&mut self, tip: Option<Id>) -> Result<&Chain> {
+        if tip != self.chain.tip {
+            let mut chain = std::mem::take(&mut self.chain);
+            let manifests: HashMap<_, _> = self.bundles().collect();
+            let (mut missing, mut next) = (Vec::new(), tip);
+            while let Some(name) = next.filter(|_| next != chain.tip) {
+                let unknown = || CheckpointError::UnknownBundle(name.to_string());
+                let manifest = *manifests.get(&name).ok_or_else(unknown)?;
+                missing.push(manifest);
+                next = manifest.parent;
+            }
+            if next.is_none() {
+                chain = Chain::default();
+            }
+            for manifest in missing.into_iter().rev() {
+                chain.tree = Some(manifest.tree);
+                chain.ledger.truncate(manifest.keep);
+                chain.ledger.extend(manifest.records.iter().cloned());
+                chain.objects.extend(&manifest.objects);
+            }
+            self.chain = Chain { tip, ..chain };
+        }
+        Ok(&self.chain)
+    }
+
+    pub(super) fn last_mark(&self, folder: Id) -> Option<Mark> {
+        self.log.records.iter().rev().find_map(|step| match step {
+            Step::Mark(mark) if mark.folder == folder => Some(*mark),
+            _ => None,
+        })
+    }
+
+    pub(super) fn mark(&mut self, mark: Mark, survives: Survives) -> Result<()> {
+        let is_news = self.last_mark(mark.folder) != Some(mark);
+        self.log.append(is_news.then_some(Step::Mark(mark)).into_iter().collect(), survives)
+    }
+
+    /// The last mark on a folder, if the session travels at all.
+    pub(super) fn standing(&mut self, folder: &Path) -> Result<Option<Mark>> {
+        self.log.refresh()?;
+        if self.log.records.is_empty() { Ok(None) } else { Ok(self.last_mark(identity(folder)?)) }
+    }
+
+    pub(crate) fn mark_busy(&mut self, folder: &Path) -> Result<()> {
+        let mark = self.standing(folder)?;
+        mark.map_or(Ok(()), |mark| self.mark(Mark { tree: None, ..mark }, Survives::PowerLoss))
+    }
+
+    pub(crate) fn reach(mut self, objects: &Objects, found: &mut HashSet<Id>) -> Result<()> {
+        self.log.refresh()?;
+        let mut trees = HashMap::new();
+        for step in &self.log.records {
+            match step {
+                Step::Bundle { manifest, .. } => found.extend(&manifest.objects),
+                Step::Mark(mark) => drop(trees.insert(mark.folder, mark.tree)),
+            }
+        }
+        let mut trees = trees.into_values().flatten();
+        trees.try_for_each(|root| tree::reach(objects, root, &HashSet::new(), found))
+    }
+}
+
+/// Tells a folder from another that later takes its name.
+pub(super) fn identity(folder: &Path) -> Result<Id> {
+    let (real, found) = (folder.canonicalize().at(folder)?, fs::metadata(folder).at(folder)?);
+    let born = found.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
+    let numbers = format!("{} {} ", found.ino(), born.unwrap_or_default().as_nanos());
+    Ok(Id::of(&[numbers.as_bytes(), real.as_os_str().as_encoded_bytes()].concat()))
+}
