@@ -82,7 +82,8 @@ impl Timeline {
         }
         let mut diffs = Vec::new();
         for (path, net) in history.0 {
-            let [old, new] = [net.first, net.last].map(|side| side.filter(|entry| !entry.is_folder()));
+            let [old, new] =
+                [net.first, net.last].map(|side| side.filter(|entry| !entry.is_folder()));
             if old != new {
                 diffs.push(self.diff_file(&path, old, new)?);
             }
@@ -90,7 +91,12 @@ impl Timeline {
         Ok(diffs)
     }
 
-    fn diff_file(&self, path: &RelPath, old: Option<Entry>, new: Option<Entry>) -> Result<FileDiff> {
+    fn diff_file(
+        &self,
+        path: &RelPath,
+        old: Option<Entry>,
+        new: Option<Entry>,
+    ) -> Result<FileDiff> {
         let mut diff = FileDiff {
             path: path.to_path_buf(),
             kind: ChangeKind::of(old, new),
@@ -114,8 +120,15 @@ impl Timeline {
         entry.and_then(Entry::content).map_or(Ok(Vec::new()), |id| self.store.objects.read(id))
     }
 
-    fn add_patch(&self, diff: &mut FileDiff, path: &RelPath, old: Option<Entry>, new: Option<Entry>) -> Result<()> {
-        let [old_id, new_id] = [old, new].map(|side| side.map(|entry| entry.id).unwrap_or_default());
+    fn add_patch(
+        &self,
+        diff: &mut FileDiff,
+        path: &RelPath,
+        old: Option<Entry>,
+        new: Option<Entry>,
+    ) -> Result<()> {
+        let [old_id, new_id] =
+            [old, new].map(|side| side.map(|entry| entry.id).unwrap_or_default());
         let modes = match [old, new].map(|side| side.map(git_mode)) {
             [None, Some(new)] => format!("new file mode {new}\n"),
             [Some(old), None] => format!("deleted file mode {old}\n"),
@@ -131,13 +144,15 @@ impl Timeline {
         }
         let (before, after) = (self.content(old)?, self.content(new)?);
         let mut options = DiffOptions::new();
-        let mut patch = Patch::from_buffers(&before, None, &after, None, Some(options.show_binary(true)))
-            .map_err(git_error)?;
+        let mut patch =
+            Patch::from_buffers(&before, None, &after, None, Some(options.show_binary(true)))
+                .map_err(git_error)?;
         let (_, added, removed) = patch.line_stats().map_err(git_error)?;
         let text = patch.to_buf().map_err(git_error)?;
         // libgit2 knows no modes here, so its header is replaced by ours.
         let lines = text.split_inclusive(|&byte| byte == b'\n');
-        let own = lines.take_while(|line| !line.starts_with(b"@@") && !line.starts_with(b"GIT binary"));
+        let own =
+            lines.take_while(|line| !line.starts_with(b"@@") && !line.starts_with(b"GIT binary"));
         let body = &text[own.map(<[u8]>::len).sum()..];
         if body.starts_with(b"@@") {
             for (mark, side, name) in [("---", old, &a), ("+++", new, &b)] {

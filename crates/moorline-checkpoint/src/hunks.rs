@@ -153,7 +153,12 @@ impl HunkTracker {
         found.ok_or_else(|| CheckpointError::UnknownHunk(id.into()))
     }
 
-    fn splice(&self, file: Option<Entry>, range: Range<usize>, text: &[u8]) -> Result<Option<Entry>> {
+    fn splice(
+        &self,
+        file: Option<Entry>,
+        range: Range<usize>,
+        text: &[u8],
+    ) -> Result<Option<Entry>> {
         let bytes = self.0.content(file)?;
         let mut lines = lines(&bytes);
         lines.splice(range, [text]);
@@ -211,7 +216,8 @@ impl HunkTracker {
 
     fn find_in(&self, path: &RelPath, past: &Past) -> Result<Vec<Found>> {
         let now = past.versions.last().and_then(|version| version.0);
-        let [baseline, now] = [past.baseline, now].map(|side| side.filter(|entry| !entry.is_folder()));
+        let [baseline, now] =
+            [past.baseline, now].map(|side| side.filter(|entry| !entry.is_folder()));
         if baseline == now || [baseline, now].iter().flatten().any(|e| e.content().is_none()) {
             return Ok(Vec::new());
         }
@@ -227,7 +233,8 @@ impl HunkTracker {
             Found { hunk, path: path.clone(), baseline, now, lines }
         };
         let is_file = |side: Option<Entry>| side.is_some_and(|entry| entry.kind == Kind::File);
-        if !is_file(baseline) || !is_file(now) || old == new || old.contains(&0) || new.contains(&0) {
+        if !is_file(baseline) || !is_file(now) || old == new || old.contains(&0) || new.contains(&0)
+        {
             let earliest = past.versions.iter().rev().take_while(|version| version.0 == now).last();
             let author = earliest.map_or(Author::SomeoneElse, |version| version.1);
             return Ok(vec![found(author, old, new, None)]);
@@ -236,10 +243,16 @@ impl HunkTracker {
         let (old_lines, new_lines) = (lines(&old), lines(&new));
         let hunks = edits(&old, &new)?.into_iter().map(|edit| {
             let Range { start, end } = edit.new;
-            let slots = if start == end { 2 * start..2 * start + 1 } else { 2 * start + 1..2 * end };
+            let slots =
+                if start == end { 2 * start..2 * start + 1 } else { 2 * start + 1..2 * end };
             let latest = blame[slots].iter().flatten().max();
             let author = latest.map_or(Author::SomeoneElse, |&version| past.versions[version].1);
-            found(author, old_lines[edit.old.clone()].concat(), new_lines[start..end].concat(), Some(edit))
+            found(
+                author,
+                old_lines[edit.old.clone()].concat(),
+                new_lines[start..end].concat(),
+                Some(edit),
+            )
         });
         Ok(hunks.collect())
     }

@@ -155,7 +155,9 @@ pub(crate) fn git_objects(records: &[Record]) -> Vec<Id> {
     let mut found = Vec::new();
     found.extend(open(records).and_then(|open| open.opening.git.as_ref()?.index.as_ref()?.object));
     for record in records {
-        if let Record::Closed(Stretch { git, .. }) | Record::Rewinding(Rewinding { git, .. }) = record {
+        if let Record::Closed(Stretch { git, .. }) | Record::Rewinding(Rewinding { git, .. }) =
+            record
+        {
             found.extend(git.objects());
         }
     }

@@ -103,14 +103,16 @@ fn identity(file: &Metadata) -> [i64; 4] {
 fn checked(line: &[u8]) -> Option<(&str, &str)> {
     let (version, rest) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
     let (sum, json) = rest.split_once(' ')?;
-    (u32::from_str_radix(sum, 16) == Ok(crc32fast::hash(json.as_bytes()))).then_some((version, json))
+    (u32::from_str_radix(sum, 16) == Ok(crc32fast::hash(json.as_bytes())))
+        .then_some((version, json))
 }
 
 fn encode<R: Serialize>(records: &[R]) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for record in records {
         let json = serde_json::to_string(record).map_err(CheckpointError::corrupt)?;
-        bytes.extend(format!("{VERSION} {:08x} {json}\n", crc32fast::hash(json.as_bytes())).bytes());
+        bytes
+            .extend(format!("{VERSION} {:08x} {json}\n", crc32fast::hash(json.as_bytes())).bytes());
     }
     Ok(bytes)
 }

@@ -200,6 +200,8 @@ impl Store {
 
 impl fmt::Debug for Checkpoints {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checkpoints").field("folder", &self.0.options.folder).finish_non_exhaustive()
+        f.debug_struct("Checkpoints")
+            .field("folder", &self.0.options.folder)
+            .finish_non_exhaustive()
     }
 }

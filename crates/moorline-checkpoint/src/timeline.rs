@@ -76,7 +76,12 @@ impl Timeline {
             trail: Trail::new(store.session_file(session, "trail")),
             turn: None,
         };
-        Self { store, session: session.into(), folder: folder.into(), state: Arc::new(state.into()) }
+        Self {
+            store,
+            session: session.into(),
+            folder: folder.into(),
+            state: Arc::new(state.into()),
+        }
     }
 
     /// The folder that it reads and restores.
@@ -108,8 +113,13 @@ impl Timeline {
         if ledger::open(&state.ledger.records).is_some_and(|open| open.opening.turn != number) {
             self.close(&self.store.access()?, &mut state, true)?;
         }
-        state.turn =
-            Some(Turn { number, before: None, wide: false, touched: BTreeSet::new(), missed: false });
+        state.turn = Some(Turn {
+            number,
+            before: None,
+            wide: false,
+            touched: BTreeSet::new(),
+            missed: false,
+        });
         Ok(())
     }
 
@@ -145,7 +155,8 @@ impl Timeline {
         let mut state = self.state.lock();
         let Some(turn) = state.turn.as_ref().filter(|turn| !turn.missed) else { return Ok(()) };
         let paths = paths.into_iter().filter_map(|path| RelPath::inside(&self.folder, path));
-        let paths = paths.flat_map(|path| path.ancestors().chain([path.clone()]).collect::<Vec<_>>());
+        let paths =
+            paths.flat_map(|path| path.ancestors().chain([path.clone()]).collect::<Vec<_>>());
         let mut paths: BTreeSet<_> = paths.filter(|path| !turn.touched.contains(path)).collect();
         if paths.is_empty() {
             return Ok(());
@@ -192,7 +203,13 @@ impl Timeline {
                     turn.missed = true;
                 }
                 let Snapshot { tree, git, skipped, .. } = snapshot?;
-                records.push(Record::Opened(Opening { turn: turn.number, tree, git, skipped, boot: boot() }));
+                records.push(Record::Opened(Opening {
+                    turn: turn.number,
+                    tree,
+                    git,
+                    skipped,
+                    boot: boot(),
+                }));
                 (tree, false)
             }
         };
@@ -208,10 +225,11 @@ impl Timeline {
     pub fn end_turn(&self, completed: bool) -> Result<TurnRecord> {
         let mut state = self.state.lock();
         let attended = state.turn.take().is_some();
-        let result = state.ledger.refresh().and_then(|()| match ledger::open(&state.ledger.records) {
-            Some(_) => self.close(&self.store.access()?, &mut state, !attended),
-            None => Ok(TurnRecord::default()),
-        });
+        let result =
+            state.ledger.refresh().and_then(|()| match ledger::open(&state.ledger.records) {
+                Some(_) => self.close(&self.store.access()?, &mut state, !attended),
+                None => Ok(TurnRecord::default()),
+            });
         let outcome = match &result {
             Ok(TurnRecord { checkpoint: Some(_), .. }) => "recorded",
             Ok(_) => "unchanged",
@@ -222,8 +240,15 @@ impl Timeline {
     }
 
     /// `late` says that the stretch ended some time ago, in a crash.
-    pub(crate) fn close(&self, access: &Access, state: &mut State, late: bool) -> Result<TurnRecord> {
-        let Some(open) = ledger::open(&state.ledger.records) else { return Ok(TurnRecord::default()) };
+    pub(crate) fn close(
+        &self,
+        access: &Access,
+        state: &mut State,
+        late: bool,
+    ) -> Result<TurnRecord> {
+        let Some(open) = ledger::open(&state.ledger.records) else {
+            return Ok(TurnRecord::default());
+        };
         let (stretch, changes) = self.measure(access, &open, late)?;
         let git = (!stretch.git.items.is_empty()).then_some(open.opening.tree);
         let record = TurnRecord {
@@ -238,7 +263,12 @@ impl Timeline {
     }
 
     /// What has changed since a stretch was opened.
-    pub(crate) fn measure(&self, access: &Access, open: &Open<'_>, late: bool) -> Result<(Stretch, Vec<Change>)> {
+    pub(crate) fn measure(
+        &self,
+        access: &Access,
+        open: &Open<'_>,
+        late: bool,
+    ) -> Result<(Stretch, Vec<Change>)> {
         let Opening { turn, skipped, .. } = open.opening;
         let mut stretch = Stretch {
             turn: *turn,
@@ -251,7 +281,8 @@ impl Timeline {
         if open.wide || open.opening.boot != boot() || (late && open.opening.boot.is_none()) {
             found = self.compare(access, open.opening, &mut stretch)?;
             if late {
-                let note = "was cut off, so all that changed until it was next opened counts as its work";
+                let note =
+                    "was cut off, so all that changed until it was next opened counts as its work";
                 stretch.notes.push(format!("turn {turn} {note}"));
             }
         }
@@ -281,11 +312,18 @@ impl Timeline {
         Ok((stretch, changes))
     }
 
-    fn compare(&self, access: &Access, before: &Opening, stretch: &mut Stretch) -> Result<Vec<Change>> {
+    fn compare(
+        &self,
+        access: &Access,
+        before: &Opening,
+        stretch: &mut Stretch,
+    ) -> Result<Vec<Change>> {
         let turn = before.turn;
         let after = match self.store.snapshot(access, &self.folder) {
             Err(error @ CheckpointError::TooLarge { .. }) => {
-                stretch.notes.push(format!("of turn {turn}, only edits by name were recorded: {error}"));
+                stretch
+                    .notes
+                    .push(format!("of turn {turn}, only edits by name were recorded: {error}"));
                 return Ok(Vec::new());
             }
             after => after?,
@@ -311,8 +349,10 @@ impl Stretch {
         for change in changes.into_values() {
             match change.old.or(change.new).and_then(Entry::skip_reason) {
                 Some(reason) => {
-                    let listed = change.path.ancestors().any(|above| self.skipped.contains_key(&above));
-                    if !listed && reason != SkipReason::Excluded && self.skipped.len() < MAX_LISTED {
+                    let listed =
+                        change.path.ancestors().any(|above| self.skipped.contains_key(&above));
+                    if !listed && reason != SkipReason::Excluded && self.skipped.len() < MAX_LISTED
+                    {
                         self.skipped.insert(change.path, reason);
                     }
                 }

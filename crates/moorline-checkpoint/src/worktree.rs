@@ -25,7 +25,10 @@ use crate::{
 /// Links have no permissions of their own.
 const LINK_MODE: u16 = 0o777;
 
-pub(crate) fn open_folder(parent: impl AsFd, path: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn open_folder(
+    parent: impl AsFd,
+    path: impl rustix::path::Arg,
+) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat(parent, path, flags, Mode::empty())
 }

@@ -60,6 +60,9 @@ pub enum WorkspaceError {
     /// The sandbox is required and unavailable, or the proxy could not start.
     #[error(transparent)]
     Process(#[from] moorline_process::Error),
+    /// Files could not be exported, imported or restored.
+    #[error(transparent)]
+    Checkpoint(#[from] moorline_checkpoint::CheckpointError),
     /// State or configuration could not be read or written.
     #[error("{}: {source}", path.display())]
     Io {

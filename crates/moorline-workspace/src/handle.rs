@@ -57,6 +57,11 @@ impl WorkspaceHandle {
         &self.shared.options.root
     }
 
+    /// Where its sessions' checkpoints are kept.
+    pub fn checkpoints(&self) -> &crate::Checkpoints {
+        &self.shared.checkpoints
+    }
+
     /// Names another root, such as a worktree, for [`SessionOptions::root`].
     pub fn add_root(&self, name: impl Into<String>, folder: &Path) -> Result<(), WorkspaceError> {
         self.shared.roots.lock().insert(name.into(), real_folder(folder)?);

@@ -23,6 +23,7 @@ pub use error::WorkspaceError;
 pub use events::{CallOutcome, Denial, EventKind, WorkspaceEvent};
 pub use handle::{Activity, WorkspaceHandle};
 pub use metrics::WorkspaceMetrics;
+pub use moorline_checkpoint::{CheckpointOptions, Checkpoints, HunkTracker, Timeline};
 pub use moorline_config::ConfigError;
 pub use moorline_hooks::{Hook, HookEvent, HookSet};
 pub use moorline_mcp::ServerConfig;

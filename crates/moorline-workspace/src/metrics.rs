@@ -1,3 +1,4 @@
+use moorline_checkpoint::CheckpointMetrics;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, core::Collector};
 
 use crate::{CallOutcome, Denial, tools};
@@ -11,6 +12,7 @@ pub struct WorkspaceMetrics {
     pub(crate) sessions: IntGauge,
     pub(crate) toolset_swaps: IntCounter,
     pub(crate) orphaned_terminals: IntCounter,
+    checkpoints: CheckpointMetrics,
     calls: IntCounterVec,
     denials: IntCounterVec,
 }
@@ -32,6 +34,7 @@ impl WorkspaceMetrics {
             sessions: add(registry, IntGauge::with_opts(sessions)?)?,
             toolset_swaps: add(registry, IntCounter::with_opts(swaps)?)?,
             orphaned_terminals: add(registry, IntCounter::with_opts(orphans)?)?,
+            checkpoints: CheckpointMetrics::register(registry)?,
             calls: add(registry, IntCounterVec::new(calls, &["tool", "outcome"])?)?,
             denials: add(registry, IntCounterVec::new(denials, &["guard"])?)?,
         };
@@ -44,6 +47,11 @@ impl WorkspaceMetrics {
             metrics.denials.get_metric_with_label_values(&[guard])?;
         }
         Ok(metrics)
+    }
+
+    /// The part to give to a [store of your own](crate::WorkspaceOptions::checkpoints).
+    pub fn checkpoints(&self) -> CheckpointMetrics {
+        self.checkpoints.clone()
     }
 
     pub(crate) fn count_call(&self, tool: &str, outcome: CallOutcome) {

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, ffi::OsString, fmt, path::PathBuf, str::FromStr
 use moorline_process::HostRule;
 use serde::{Deserialize, Serialize};
 
-use crate::{TrustStore, WorkspaceMetrics};
+use crate::{Checkpoints, TrustStore, WorkspaceMetrics};
 
 /// Whether the shell runs in the operating system's sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,7 @@ pub struct WorkspaceOptions {
     pub(crate) hidden: Vec<PathBuf>,
     pub(crate) no_network: bool,
     pub(crate) hosts: Vec<HostRule>,
+    pub(crate) checkpoints: Option<Checkpoints>,
     pub(crate) event_log: bool,
     pub(crate) metrics: Option<WorkspaceMetrics>,
 }
@@ -64,6 +65,7 @@ impl WorkspaceOptions {
             hidden: Vec::new(),
             no_network: false,
             hosts: Vec::new(),
+            checkpoints: None,
             event_log: false,
             metrics: None,
         }
@@ -146,6 +148,13 @@ impl WorkspaceOptions {
     /// Lets the shell reach a host through a proxy, and closes the rest of its network.
     pub fn allow_host(mut self, host: HostRule) -> Self {
         self.hosts.push(host);
+        self
+    }
+
+    /// Keeps checkpoints in this store, with its own limits and metrics, instead of one under the
+    /// home. Put it in the home or in a [hidden](Self::hide) folder.
+    pub fn checkpoints(mut self, store: Checkpoints) -> Self {
+        self.checkpoints = Some(store);
         self
     }
 

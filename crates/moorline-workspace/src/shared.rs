@@ -10,6 +10,7 @@ use std::{
 };
 
 use moorline_backend::SessionId;
+use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_config::ConfigError;
 use moorline_hooks::HookRegistry;
 use moorline_mcp::{HubEvent, McpHub};
@@ -43,6 +44,7 @@ pub(crate) struct Shared {
     pub(crate) hooks: Mutex<HookRegistry>,
     pub(crate) skills: Skills,
     pub(crate) mcp: McpHub,
+    pub(crate) checkpoints: Checkpoints,
     pub(crate) errors: Vec<ConfigError>,
     /// Only ever added to, so a session can remember how many it has passed on.
     pub(crate) notices: Mutex<Vec<String>>,
@@ -72,8 +74,7 @@ impl Shared {
         for path in options.writable.iter_mut().chain(&mut options.hidden) {
             *path = real_path(&options.root.join(&path));
         }
-        // Only the event log keeps anything there.
-        let needs_home = options.event_log && options.home.is_none();
+        let needs_home = options.home.is_none();
         let temporary_home =
             needs_home.then(|| jail::temp_folder(&options.environment)).transpose()?;
 
@@ -88,6 +89,9 @@ impl Shared {
             hidden,
             ..Confinement::within(options.root.clone())
         };
+
+        let home = options.home.as_deref().or(temporary_home.as_ref().map(TempDir::path));
+        let checkpoints = checkpoints(&options, home.unwrap_or(&options.root), &place);
 
         let mut trust = trust_now(&options);
         let mut sources = Sources::load(&options, &place, trust);
@@ -112,6 +116,7 @@ impl Shared {
                 enforcement: Enforcement::of(&options),
                 options,
                 secrets,
+                checkpoints,
                 place,
                 trust,
                 hooks: Mutex::new(sources.hooks),
@@ -162,6 +167,16 @@ impl Shared {
     pub(crate) fn count(&self, update: impl FnOnce(&WorkspaceMetrics)) {
         self.options.metrics.as_ref().map(update);
     }
+}
+
+fn checkpoints(options: &WorkspaceOptions, home: &Path, place: &Confinement) -> Checkpoints {
+    options.checkpoints.clone().unwrap_or_else(|| {
+        let mut own = CheckpointOptions::new(home.join("checkpoints"));
+        if let Some(metrics) = &options.metrics {
+            own = own.metrics(metrics.checkpoints());
+        }
+        Checkpoints::new(place.hidden.iter().fold(own, CheckpointOptions::exclude))
+    })
 }
 
 pub(crate) fn trust_now(options: &WorkspaceOptions) -> Trust {

@@ -31,7 +31,12 @@ pub(crate) struct Lender<'a> {
 
 impl<'a> Lender<'a> {
     /// `worth` is how many bytes would otherwise be read.
-    pub(crate) fn new(repo: &'a Repo, staged: &'a Staged, objects: &Objects, worth: u64) -> Option<Self> {
+    pub(crate) fn new(
+        repo: &'a Repo,
+        staged: &'a Staged,
+        objects: &Objects,
+        worth: u64,
+    ) -> Option<Self> {
         let (_, entries) = staged.read()?;
         let packs = repo.git.commondir().join("objects/pack");
         if !take_packs(&packs, &objects.borrowed.join("pack"), worth).ok()? {
@@ -45,7 +50,8 @@ impl<'a> Lender<'a> {
             let text = if file.is_file() { fs::read(file).unwrap_or_default() } else { Vec::new() };
             CONVERSIONS.iter().any(|word| String::from_utf8_lossy(&text).contains(word))
         };
-        let has_filters = repo.git.config().ok()?.entries(Some(r"^filter\.")).ok()?.next().is_some();
+        let has_filters =
+            repo.git.config().ok()?.entries(Some(r"^filter\.")).ok()?.next().is_some();
         let may_convert = has_filters || attributes.any(converts);
         Some(Self { repo, staged, odb: objects.open_borrowed().ok()?, may_convert })
     }
@@ -80,7 +86,9 @@ impl<'a> Lender<'a> {
 /// Returns whether there are any.
 fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<bool> {
     let mut taken = false;
-    for index in disk::list(from)?.iter().filter(|path| path.extension().is_some_and(|e| e == "idx")) {
+    for index in
+        disk::list(from)?.iter().filter(|path| path.extension().is_some_and(|e| e == "idx"))
+    {
         disk::create_folder(to)?;
         // A pack counts as present once its index is, so that comes second.
         let mut files = [index.with_extension("pack"), index.clone()].into_iter();

@@ -77,13 +77,19 @@ pub(crate) struct GitChanges {
 impl GitChanges {
     /// Other branches are left out, since other worktrees may be moving them.
     pub(crate) fn between(old: &GitState, new: &GitState) -> Option<Self> {
-        let mut names: Vec<_> = [old, new].iter().filter_map(|s| s.head.strip_prefix(SYMBOLIC)).collect();
+        let mut names: Vec<_> =
+            [old, new].iter().filter_map(|s| s.head.strip_prefix(SYMBOLIC)).collect();
         names.dedup();
-        let change = |item: &str| GitChange { item: item.into(), old: old.get(item), new: new.get(item) };
+        let change =
+            |item: &str| GitChange { item: item.into(), old: old.get(item), new: new.get(item) };
         let items = names.into_iter().chain([HEAD, INDEX]).map(change);
-        let items = items.filter(|change| !same(change.old.as_ref(), change.new.as_ref())).collect();
-        (old.repository == new.repository)
-            .then(|| Self { repository: old.repository.clone(), items, commits: None })
+        let items =
+            items.filter(|change| !same(change.old.as_ref(), change.new.as_ref())).collect();
+        (old.repository == new.repository).then(|| Self {
+            repository: old.repository.clone(),
+            items,
+            commits: None,
+        })
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = Id> {
@@ -130,7 +136,8 @@ impl Repo {
     /// `None` also for a repository in a format that libgit2 cannot read.
     pub(crate) fn around(folder: &Path) -> Option<Self> {
         let top = folder.ancestors().find(|folder| folder.join(".git").exists())?;
-        let git = Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0]).ok()?;
+        let git =
+            Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0]).ok()?;
         Some(Self { git, top: top.into(), prefix: folder.strip_prefix(top).ok()?.into() })
     }
 
@@ -181,7 +188,9 @@ impl Repo {
         let object = batch.put(&fs::read(&path).at(&path)?)?;
         let value = match known {
             Some(known) if known.value.object == Some(object) => known.value.clone(),
-            _ => Value { text: staged.digest().unwrap_or(object).to_string(), object: Some(object) },
+            _ => {
+                Value { text: staged.digest().unwrap_or(object).to_string(), object: Some(object) }
+            }
         };
         Ok(Some(IndexMemo { stamp, value }))
     }

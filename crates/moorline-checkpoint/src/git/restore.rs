@@ -40,7 +40,9 @@ pub(crate) fn plan(
     history: &[&GitChanges],
 ) -> Result<GitPlan> {
     let mut plan = GitPlan::default();
-    let Some(last) = history.iter().rfind(|changes| !changes.items.is_empty()) else { return Ok(plan) };
+    let Some(last) = history.iter().rfind(|changes| !changes.items.is_empty()) else {
+        return Ok(plan);
+    };
     let leave = |why: &str| {
         let note = Some(format!("HEAD, the branch and the index were left alone: {why}"));
         Ok(GitPlan { note, ..GitPlan::default() })
@@ -50,7 +52,8 @@ pub(crate) fn plan(
     };
     // For each item, its first old value and last new one, and whether someone moved it in between.
     let mut net: Vec<(GitChange, bool)> = Vec::new();
-    for change in history.iter().filter(|c| c.repository == last.repository).flat_map(|c| &c.items) {
+    for change in history.iter().filter(|c| c.repository == last.repository).flat_map(|c| &c.items)
+    {
         match net.iter_mut().find(|(known, _)| known.item == change.item) {
             Some((known, broken)) => {
                 *broken |= !same(known.new.as_ref(), change.old.as_ref());
@@ -82,7 +85,9 @@ pub(crate) fn plan(
     plan.changes.items.sort_by_key(|change| !change.item.starts_with("refs/"));
     plan.changes.repository = last.repository.clone();
     plan.changes.commits = match last.commits {
-        None => repo.pack_left_behind(&plan.changes.items).map(|pack| batch.put(&pack)).transpose()?,
+        None => {
+            repo.pack_left_behind(&plan.changes.items).map(|pack| batch.put(&pack)).transpose()?
+        }
         saved => saved,
     };
     Ok(plan)
@@ -156,7 +161,12 @@ impl Repo {
         writer.commit().map(drop).map_err(git_error)
     }
 
-    fn set_reference(&self, name: &str, old: Option<&Value>, new: Option<&Value>) -> Result<(), git2::Error> {
+    fn set_reference(
+        &self,
+        name: &str,
+        old: Option<&Value>,
+        new: Option<&Value>,
+    ) -> Result<(), git2::Error> {
         let Some(new) = new else { return self.git.find_reference(name)?.delete() };
         if let Some(branch) = new.text.strip_prefix(SYMBOLIC) {
             return self.git.reference_symbolic(name, branch, true, REFLOG).map(drop);

@@ -55,7 +55,8 @@ impl Objects {
         let mut known = self.packs.lock();
         let mut packs = Vec::new();
         for path in disk::list(&self.folder)? {
-            if let Some(pack) = known.iter().find(|pack| pack.path.as_os_str() == path.as_os_str()) {
+            if let Some(pack) = known.iter().find(|pack| pack.path.as_os_str() == path.as_os_str())
+            {
                 packs.push(Arc::clone(pack));
             } else if path.extension().is_some_and(|extension| extension == "pack") {
                 packs.extend(Pack::open(&path)?.map(Arc::new));
@@ -67,8 +68,9 @@ impl Objects {
     }
 
     pub(crate) fn read(&self, id: Id) -> Result<Vec<u8>> {
-        self.try_read(id)?
-            .ok_or_else(|| CheckpointError::corrupt(format_args!("object {id} is missing or damaged")))
+        self.try_read(id)?.ok_or_else(|| {
+            CheckpointError::corrupt(format_args!("object {id} is missing or damaged"))
+        })
     }
 
     pub(crate) fn try_read(&self, id: Id) -> Result<Option<Vec<u8>>> {

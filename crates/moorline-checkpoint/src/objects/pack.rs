@@ -56,7 +56,8 @@ impl Pack {
         let start = self.index + u64::from(rows.start) * ROW as u64;
         self.file.read_exact_at(&mut bytes, start).at(&self.path)?;
         let mut reader = Reader(&bytes);
-        let next = || Some((Id(reader.array()?), Place { offset: reader.u64()?, length: reader.u32()? }));
+        let next =
+            || Some((Id(reader.array()?), Place { offset: reader.u64()?, length: reader.u32()? }));
         Ok(std::iter::from_fn(next).collect())
     }
 
@@ -122,7 +123,10 @@ impl PackWriter {
         tail.extend(MAGIC);
         let path = self.folder.join(format!("{}.pack", Id::of(&tail)));
         self.file.write_all(&tail).at(&path)?;
-        disk::publish(self.file.into_inner().map_err(|error| error.into_error()).at(&path)?, &path)?;
+        disk::publish(
+            self.file.into_inner().map_err(|error| error.into_error()).at(&path)?,
+            &path,
+        )?;
         Ok(path)
     }
 }

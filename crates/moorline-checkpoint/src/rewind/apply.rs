@@ -8,8 +8,8 @@ use std::{
 
 use rustix::{
     fs::{
-        AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, mkdirat, openat, renameat,
-        statat, symlinkat, unlinkat,
+        AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, mkdirat, openat,
+        renameat, statat, symlinkat, unlinkat,
     },
     io::Errno,
 };
@@ -28,7 +28,11 @@ use crate::{
 const SYNC_EACH_UP_TO: usize = if cfg!(target_os = "linux") { 64 } else { usize::MAX };
 
 /// `changes` is sorted by path. Returns the folders that were to go but hold other things.
-pub(crate) fn apply(worktree: &Worktree, objects: &Objects, changes: &[Change]) -> Result<Vec<RelPath>> {
+pub(crate) fn apply(
+    worktree: &Worktree,
+    objects: &Objects,
+    changes: &[Change],
+) -> Result<Vec<RelPath>> {
     let is_folder = |entry: Option<Entry>| entry.is_some_and(Entry::is_folder);
     let at = |change: &Change, work: &dyn Fn(&OwnedFd, &[u8]) -> io::Result<()>| {
         let parent = worktree.parent(&change.path)?.ok_or(io::ErrorKind::NotFound);
@@ -40,7 +44,8 @@ pub(crate) fn apply(worktree: &Worktree, objects: &Objects, changes: &[Change]) 
     };
     let mut kept = Vec::new();
     for change in changes {
-        if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700) {
+        if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700)
+        {
             at(change, &|parent, name| set_folder_mode(parent, name, folder.mode | 0o700))?;
         }
     }
@@ -86,7 +91,10 @@ pub(crate) fn apply(worktree: &Worktree, objects: &Objects, changes: &[Change]) 
 }
 
 /// What is left of a plan that was interrupted, and the paths that someone has changed since.
-pub(crate) fn remainder(worktree: &Worktree, changes: Vec<Change>) -> Result<(Vec<Change>, Vec<RelPath>)> {
+pub(crate) fn remainder(
+    worktree: &Worktree,
+    changes: Vec<Change>,
+) -> Result<(Vec<Change>, Vec<RelPath>)> {
     let (mut left, mut changed) = (Vec::new(), Vec::<RelPath>::new());
     for change in changes {
         remove_scratch(worktree, &change.path);

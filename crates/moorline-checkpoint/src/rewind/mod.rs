@@ -96,7 +96,9 @@ impl Timeline {
             ..Request::default()
         };
         for change in change::load(&self.store.objects, last.changes)? {
-            request.skipped.extend(change.old.and_then(Entry::skip_reason).map(|why| (change.path.clone(), why)));
+            request.skipped.extend(
+                change.old.and_then(Entry::skip_reason).map(|why| (change.path.clone(), why)),
+            );
             request.files.add(change);
         }
         self.carry_out(&mut state, request, options)
@@ -126,8 +128,12 @@ impl Timeline {
             let changes = change::load(&self.store.objects, rewinding.changes)?;
             let RewindReport { to_turn, paths, git, .. } = describe(rewinding, &changes);
             let mut text = match rewinding.undo {
-                false => format!("The user rewound the workspace to how it was before turn {to_turn}."),
-                true => format!("The user undid a rewind, so the work from turn {to_turn} on is back."),
+                false => {
+                    format!("The user rewound the workspace to how it was before turn {to_turn}.")
+                }
+                true => {
+                    format!("The user undid a rewind, so the work from turn {to_turn} on is back.")
+                }
             };
             text.push_str(" Read these again before you rely on them:");
             for PathChange { path, kind } in paths.iter().take(MAX_PATHS_TOLD) {
@@ -164,7 +170,8 @@ impl Timeline {
                     }
                 }
                 Record::Missed { turn } if *turn >= to_turn => {
-                    let note = "has no checkpoint, because the folder was too large; its changes stay";
+                    let note =
+                        "has no checkpoint, because the folder was too large; its changes stay";
                     request.notes.push(format!("turn {turn} {note}"));
                     continue;
                 }
@@ -181,7 +188,12 @@ impl Timeline {
         Ok(request)
     }
 
-    fn carry_out(&self, state: &mut State, request: Request, options: RewindOptions) -> Result<RewindReport> {
+    fn carry_out(
+        &self,
+        state: &mut State,
+        request: Request,
+        options: RewindOptions,
+    ) -> Result<RewindReport> {
         let has_records = !request.records.is_empty();
         let result = self.plan_and_apply(state, request, options);
         if !options.dry_run {
@@ -190,7 +202,12 @@ impl Timeline {
         result
     }
 
-    fn plan_and_apply(&self, state: &mut State, request: Request, options: RewindOptions) -> Result<RewindReport> {
+    fn plan_and_apply(
+        &self,
+        state: &mut State,
+        request: Request,
+        options: RewindOptions,
+    ) -> Result<RewindReport> {
         let Request { to_turn, undo, records, files, git, skipped, notes } = request;
         let (objects, worktree) = (&self.store.objects, self.worktree()?);
         let batch = objects.batch()?;
@@ -243,7 +260,8 @@ impl Timeline {
         let kept: BTreeSet<_> = kept.iter().map(|path| path.as_path()).collect();
         report.paths.retain(|change| !kept.contains(&*change.path));
         report.git.retain(|item| !left.contains(item));
-        let kept = kept.iter().map(|path| format!("{} stays, since it holds other files", path.display()));
+        let kept =
+            kept.iter().map(|path| format!("{} stays, since it holds other files", path.display()));
         let left = left.iter().map(|item| format!("git {item} moved meanwhile and was left alone"));
         report.notes.extend(kept.chain(left));
         Ok(report)
@@ -254,7 +272,8 @@ impl Timeline {
             return Ok(RewindReport::default());
         };
         let began_in = rewinding.folder.as_path();
-        let worktree = Worktree::open(&self.store, if began_in.is_dir() { began_in } else { &self.folder })?;
+        let worktree =
+            Worktree::open(&self.store, if began_in.is_dir() { began_in } else { &self.folder })?;
         let changes = change::load(&self.store.objects, rewinding.changes)?;
         let (left, changed) = apply::remainder(&worktree, changes)?;
         let result = self.write(state, &worktree, &rewinding, &left);
@@ -262,12 +281,15 @@ impl Timeline {
         let mut report = result?;
         report.notes.push("an interrupted rewind was completed".into());
         let changed = changed.iter().map(|path| path.as_path().display());
-        report.notes.extend(changed.map(|path| format!("{path} changed meanwhile and was left alone")));
+        report
+            .notes
+            .extend(changed.map(|path| format!("{path} changed meanwhile and was left alone")));
         Ok(report)
     }
 
     fn describe_unfinished(&self, rewinding: &Rewinding) -> Result<RewindReport> {
-        let mut report = describe(rewinding, &change::load(&self.store.objects, rewinding.changes)?);
+        let mut report =
+            describe(rewinding, &change::load(&self.store.objects, rewinding.changes)?);
         report.notes.push("this rewind was interrupted, and would be completed first".into());
         Ok(report)
     }
@@ -283,7 +305,8 @@ impl Timeline {
             }
             Err(_) => ["failed"; 3],
         };
-        for (domain, result) in [(Domain::Files, files), (Domain::Hunks, hunks), (Domain::Git, git)] {
+        for (domain, result) in [(Domain::Files, files), (Domain::Hunks, hunks), (Domain::Git, git)]
+        {
             self.store.options.meter.restored(domain, result);
         }
     }

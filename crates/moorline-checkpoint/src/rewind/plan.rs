@@ -3,13 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    CheckpointError, Conflict,
-    change::Change,
-    error::Result,
-    objects::Batch,
-    path::RelPath,
-    tree::Entry,
-    worktree::Worktree,
+    CheckpointError, Conflict, change::Change, error::Result, objects::Batch, path::RelPath,
+    tree::Entry, worktree::Worktree,
 };
 
 const NEW_FOLDER_MODE: u16 = 0o755;
@@ -42,7 +37,11 @@ pub(crate) struct FilePlan {
 
 impl FilePlan {
     /// Plans to reverse `history`. What would be overwritten goes into `batch`, for an undo.
-    pub(crate) fn reverse(worktree: &Worktree, batch: &Batch<'_>, history: History) -> Result<Self> {
+    pub(crate) fn reverse(
+        worktree: &Worktree,
+        batch: &Batch<'_>,
+        history: History,
+    ) -> Result<Self> {
         let mut plan = Self::default();
         for (path, Net { first, last, broken }) in history.0 {
             // Nothing came of the turns here, or the old state was never saved.
@@ -66,7 +65,8 @@ impl FilePlan {
     /// A folder that must become a file has to lose whatever else has been put in it.
     fn clear_the_way(&mut self, worktree: &Worktree, batch: &Batch<'_>) -> Result<()> {
         let doomed = self.changes.values().filter(|change| {
-            change.old.is_some_and(Entry::is_folder) && change.new.is_some_and(|new| !new.is_folder())
+            change.old.is_some_and(Entry::is_folder)
+                && change.new.is_some_and(|new| !new.is_folder())
         });
         let mut pending: Vec<_> = doomed.map(|change| change.path.clone()).collect();
         while let Some(folder) = pending.pop() {
@@ -75,10 +75,13 @@ impl FilePlan {
                     let old = worktree.save(batch, &path, None)?;
                     if old.and_then(Entry::skip_reason).is_some() {
                         // Not even by force, since no undo could bring it back.
-                        return Err(CheckpointError::Conflicts(vec![Conflict::Path(path.to_path_buf())]));
+                        return Err(CheckpointError::Conflicts(vec![Conflict::Path(
+                            path.to_path_buf(),
+                        )]));
                     }
                     self.conflicts.insert(path.clone());
-                    self.changes.insert(path.clone(), Change { path: path.clone(), old, new: None });
+                    self.changes
+                        .insert(path.clone(), Change { path: path.clone(), old, new: None });
                 }
                 if self.changes[&path].old.is_some_and(Entry::is_folder) {
                     pending.push(path);

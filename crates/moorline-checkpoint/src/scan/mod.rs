@@ -128,7 +128,10 @@ impl Scanner {
         if let Some((when, limit)) = &state.refused
             && when.elapsed() < REFUSAL_LASTS
         {
-            return Err(CheckpointError::TooLarge { folder: self.folder.clone(), limit: limit.clone() });
+            return Err(CheckpointError::TooLarge {
+                folder: self.folder.clone(),
+                limit: limit.clone(),
+            });
         }
         let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
         let result = self.capture(store, &mut state, number);
@@ -160,7 +163,8 @@ impl Scanner {
         let index = memo.as_ref().map(|memo| Id::of(memo.value.text.as_bytes()));
         let key = [index, carried].into_iter().map(|id| id.map_or(0, Id::short)).fold(0, mix) | 1;
         let tracked = Tracked { key, staged: staged.as_ref(), objects: &store.objects, carried };
-        let source = Source { repo: repo.as_ref(), rules, tracked, may_watch: number > WATCH_AFTER };
+        let source =
+            Source { repo: repo.as_ref(), rules, tracked, may_watch: number > WATCH_AFTER };
         let snapshot = meter.capture(Domain::Files, || self.scan(store, state, batch, &source))?;
         if let Some(memo) = memo.as_ref().filter(|&memo| Some(memo) != known.as_ref()) {
             memo.save(&memo_file);
@@ -185,9 +189,16 @@ impl Scanner {
         (Some(repo), rules)
     }
 
-    fn scan(&self, store: &Store, state: &mut State, batch: Batch<'_>, source: &Source<'_>) -> Result<Snapshot> {
+    fn scan(
+        &self,
+        store: &Store,
+        state: &mut State,
+        batch: Batch<'_>,
+        source: &Source<'_>,
+    ) -> Result<Snapshot> {
         let worktree = Worktree::open(store, &self.folder)?;
-        let cache = state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
+        let cache =
+            state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
         let inode = rustix::fs::fstat(&worktree.root).at(&self.folder)?.st_ino;
         let identity = mix(source.tracked.key, inode);
         // Taken, so that a scan which fails does not leave a watcher whose news is spent.
@@ -204,7 +215,11 @@ impl Scanner {
             }
         };
         if let Some(dirty) = &mut dirty {
-            cache.nodes.iter().filter(|(_, node)| node.volatile).for_each(|(path, _)| dirty.add(path));
+            cache
+                .nodes
+                .iter()
+                .filter(|(_, node)| node.volatile)
+                .for_each(|(path, _)| dirty.add(path));
         }
         let walk = |dirty: Option<&Dirty>| {
             let walk = Walk {
@@ -223,7 +238,9 @@ impl Scanner {
         };
         let (mut drafts, mut examined) = walk(dirty.as_ref())?;
         // A new hard link may have a twin in a folder that is believed to be unchanged.
-        if dirty.is_some() && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.st_nlink > 1) {
+        if dirty.is_some()
+            && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.st_nlink > 1)
+        {
             dirty = None;
             (drafts, examined) = walk(None)?;
         }
@@ -282,9 +299,11 @@ fn skips(cache: &Cache) -> Skips {
         path.is_root() || (is_listed(path) && path.ancestors().all(|above| is_listed(&above)))
     };
     let skips = folders.into_iter().filter(reachable).flat_map(|path| {
-        cache.nodes[path].entries().filter_map(move |(name, entry, _)| match entry.skip_reason()? {
-            SkipReason::Repository | SkipReason::Excluded => None,
-            reason => Some((path.join(name), reason)),
+        cache.nodes[path].entries().filter_map(move |(name, entry, _)| {
+            match entry.skip_reason()? {
+                SkipReason::Repository | SkipReason::Excluded => None,
+                reason => Some((path.join(name), reason)),
+            }
         })
     });
     skips.take(MAX_SKIPS).collect()

@@ -44,7 +44,8 @@ pub(super) fn run<J: Send, T: Send>(
                 return;
             }
         }
-        for _ in 1..thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS)) {
+        for _ in 1..thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
+        {
             // With no more threads to be had, this one does it all.
             let _ = thread::Builder::new().spawn_scoped(scope, || while step() {});
         }

@@ -54,7 +54,8 @@ impl Rules {
     }
 
     pub(super) fn ignores(&self, path: &Path, is_folder: bool) -> bool {
-        let layers = std::iter::successors(self.innermost.as_deref(), |layer| layer.outer.as_deref());
+        let layers =
+            std::iter::successors(self.innermost.as_deref(), |layer| layer.outer.as_deref());
         let mut verdicts = layers.filter_map(|layer| {
             let below = path.strip_prefix(&layer.folder).ok()?;
             let verdict = layer.compiled.get_or_init(|| layer.compile()).matched(below, is_folder);

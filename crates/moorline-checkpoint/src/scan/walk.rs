@@ -128,7 +128,9 @@ impl Walk<'_> {
             while olds.next_if(|old| old.0 < name).is_some() {}
             let before = olds.next_if(|old| old.0 == name).map(|(_, entry, stamp)| (entry, stamp));
             let judged = before.filter(|_| same_rules);
-            if same_names && judged.is_some_and(|(e, _)| e.kind == Kind::Skipped(SkipReason::Ignored)) {
+            if same_names
+                && judged.is_some_and(|(e, _)| e.kind == Kind::Skipped(SkipReason::Ignored))
+            {
                 draft.skip(name, SkipReason::Ignored);
                 continue;
             }
@@ -157,11 +159,16 @@ impl Walk<'_> {
                     more.extend(self.descend(&gap.path, rules, job.watched && was_folder));
                     draft.folders.push(gap);
                 }
-                Kind::File | Kind::Link => draft.file(name, entry, &stat, self.clock.stamp(&stat), before),
+                Kind::File | Kind::Link => {
+                    draft.file(name, entry, &stat, self.clock.stamp(&stat), before)
+                }
             }
         }
-        if self.examined.fetch_add(examined, Ordering::Relaxed) + examined > self.options.max_entries {
-            let limit = format!("it has over {} files that are not ignored", self.options.max_entries);
+        if self.examined.fetch_add(examined, Ordering::Relaxed) + examined
+            > self.options.max_entries
+        {
+            let limit =
+                format!("it has over {} files that are not ignored", self.options.max_entries);
             return Err(CheckpointError::TooLarge { folder: self.worktree.path.clone(), limit });
         }
         Ok(draft)
@@ -239,7 +246,14 @@ impl Draft {
         Gap { path: self.path.join(name), entry, offset }
     }
 
-    fn file(&mut self, name: &[u8], entry: Entry, stat: &Stat, stamp: u64, before: Option<(Entry, u64)>) {
+    fn file(
+        &mut self,
+        name: &[u8],
+        entry: Entry,
+        stat: &Stat,
+        stamp: u64,
+        before: Option<(Entry, u64)>,
+    ) {
         // A write through another link is not reported to this folder's watch.
         self.node.volatile |= stat.st_nlink > 1;
         match before {

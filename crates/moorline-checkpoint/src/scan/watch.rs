@@ -62,7 +62,8 @@ mod system {
         pub(crate) fn add(&self, handle: &OwnedFd, full: &Path, path: &RelPath) {
             let events = WatchFlags::ALL_EVENTS
                 - (WatchFlags::ACCESS | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE);
-            let local = rustix::fs::fstatfs(handle).is_ok_and(|fs| LOCAL.contains(&(fs.f_type as u32)));
+            let local =
+                rustix::fs::fstatfs(handle).is_ok_and(|fs| LOCAL.contains(&(fs.f_type as u32)));
             match inotify::add_watch(&self.queue, full, events | WatchFlags::DONT_FOLLOW) {
                 Ok(watch) if local => drop(self.folders.lock().insert(watch, path.clone())),
                 _ => self.incomplete.store(true, Ordering::Relaxed),

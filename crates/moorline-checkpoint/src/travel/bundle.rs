@@ -77,7 +77,8 @@ fn damaged() -> CheckpointError {
 impl<'a> Opened<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Result<Self> {
         let open = || {
-            let (body, name) = bytes.split_last_chunk().filter(|(body, name)| Id::of(body).0 == **name)?;
+            let (body, name) =
+                bytes.split_last_chunk().filter(|(body, name)| Id::of(body).0 == **name)?;
             let mut objects = Reader(body.strip_prefix(MAGIC)?);
             let manifest = serde_json::from_slice(objects.field()?).ok()?;
             Some(Self { name: Id(*name), manifest, objects })

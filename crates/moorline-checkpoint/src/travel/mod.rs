@@ -64,7 +64,8 @@ impl Timeline {
         let chain = trail.chain(parent)?;
         let tree = self.store.snapshot(&access, &self.folder)?.tree;
         let is_idle = ledger::open(&ledger.records).is_none();
-        let mark = Mark { folder: identity(&self.folder)?, bundle: parent, tree: is_idle.then_some(tree) };
+        let mark =
+            Mark { folder: identity(&self.folder)?, bundle: parent, tree: is_idle.then_some(tree) };
         if chain.tree == Some(tree) && chain.ledger == ledger.records {
             return trail.mark(mark, Survives::Kill).map(|()| None);
         }
@@ -73,7 +74,8 @@ impl Timeline {
         ledger::reach(objects, &ledger.records, &chain.objects, &mut new)?;
         let keep = chain.ledger.iter().zip(&ledger.records).take_while(|(a, b)| a == b).count();
         let (session, records) = (self.session.to_string(), ledger.records[keep..].to_vec());
-        let mut manifest = Manifest { session, parent, tree, keep, records, objects: Vec::from_iter(new) };
+        let mut manifest =
+            Manifest { session, parent, tree, keep, records, objects: Vec::from_iter(new) };
         manifest.objects.sort_unstable();
         let mut writer = Writer::new(&manifest)?;
         for &id in &manifest.objects {
@@ -84,7 +86,8 @@ impl Timeline {
         }
         let (name, bundle) = writer.finish();
         // If this is lost, the bundle can be imported again.
-        let steps = vec![Step::Bundle { name, manifest }, Step::Mark(Mark { bundle: Some(name), ..mark })];
+        let steps =
+            vec![Step::Bundle { name, manifest }, Step::Mark(Mark { bundle: Some(name), ..mark })];
         trail.log.append(steps, Survives::Kill)?;
         Ok(Some(bundle))
     }
@@ -110,7 +113,9 @@ impl Timeline {
             let known = |name| names.contains(&name) || trail.has(name);
             if bundle.manifest.session != *self.session {
                 let owner = &bundle.manifest.session;
-                return Err(CheckpointError::corrupt(format_args!("a bundle is of session {owner}")));
+                return Err(CheckpointError::corrupt(format_args!(
+                    "a bundle is of session {owner}"
+                )));
             }
             if let Some(parent) = bundle.manifest.parent.filter(|&parent| !known(parent)) {
                 return Err(CheckpointError::UnknownBundle(parent.to_string()));
@@ -161,7 +166,9 @@ impl Timeline {
         let changes = self.differences(&worktree, now, target)?;
         let is_ours = match mark {
             _ if is_empty || changes.is_empty() => true,
-            Some(Mark { tree: Some(left), .. }) => self.differences(&worktree, now, left)?.is_empty(),
+            Some(Mark { tree: Some(left), .. }) => {
+                self.differences(&worktree, now, left)?.is_empty()
+            }
             mark => mark.is_some(),
         };
         if !is_ours {
@@ -203,7 +210,8 @@ impl Timeline {
 
     /// Nothing can tell an abandoned turn's changes from a person's, so none is thrown away.
     fn keep_copies(&self, worktree: &Worktree, changes: &[Change]) -> Result<Option<PathBuf>> {
-        let place = self.store.session_file(&self.session, "displaced").join(disk::now_ms().to_string());
+        let place =
+            self.store.session_file(&self.session, "displaced").join(disk::now_ms().to_string());
         let mut copied = false;
         for Change { path, old, .. } in changes {
             if old.and_then(Entry::content).is_some() && !is_scratch(path) && path.is_safe() {

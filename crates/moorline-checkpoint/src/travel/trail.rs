@@ -131,7 +131,8 @@ impl Trail {
 /// Tells a folder from another that later takes its name.
 pub(super) fn identity(folder: &Path) -> Result<Id> {
     let (real, found) = (folder.canonicalize().at(folder)?, fs::metadata(folder).at(folder)?);
-    let born = found.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
+    let born =
+        found.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());
     let numbers = format!("{} {} ", found.ino(), born.unwrap_or_default().as_nanos());
     Ok(Id::of(&[numbers.as_bytes(), real.as_os_str().as_encoded_bytes()].concat()))
 }

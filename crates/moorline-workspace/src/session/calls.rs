@@ -127,6 +127,9 @@ impl Session {
             context.push(format!("A hook changed this call's arguments to {arguments}"));
             call.arguments = arguments;
         }
+        if let Err(refusal) = self.checkpoint_before(&call).await {
+            return ToolOutput::error(refusal);
+        }
         let mut span = Span::start(self, &call);
         let mut output =
             tools::run(self, &call).await.unwrap_or_else(|error| self.fail(&call, error));

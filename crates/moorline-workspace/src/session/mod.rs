@@ -1,4 +1,5 @@
 mod calls;
+mod checkpoints;
 mod hooks;
 mod options;
 mod turns;

@@ -1,6 +1,7 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use moorline_backend::{Capability, SessionId, ToolHost, ToolProvider};
+use moorline_checkpoint::{HunkTracker, Timeline};
 use moorline_hooks::HookSet;
 use serde_json::Value;
 
@@ -29,6 +30,7 @@ pub struct SessionOptions {
     context: Option<Value>,
     hooks: Option<HookSet>,
     host: Option<Arc<dyn ToolHost>>,
+    hunk_tracker: Option<HunkTracker>,
     subagent: bool,
 }
 
@@ -47,6 +49,7 @@ impl SessionOptions {
             context: None,
             hooks: None,
             host: None,
+            hunk_tracker: None,
             subagent: false,
         }
     }
@@ -127,6 +130,13 @@ impl SessionOptions {
         self
     }
 
+    /// Records its turns in the timeline of a tracker that the caller keeps, which must be of this
+    /// session's root. A fork does not inherit it, since hunks are per session.
+    pub fn hunk_tracker(mut self, tracker: HunkTracker) -> Self {
+        self.hunk_tracker = Some(tracker);
+        self
+    }
+
     /// Marks it as a subagent's. A fork always is.
     pub fn subagent(mut self, subagent: bool) -> Self {
         self.subagent = subagent;
@@ -167,7 +177,15 @@ impl SessionOptions {
         let mut env = parent.map(|parent| parent.env.clone()).unwrap_or_default();
         env.extend(self.env);
         shared.secrets.scrub(&mut env);
+        let timeline = match self.hunk_tracker {
+            Some(tracker) if real_folder(tracker.timeline().folder())? != place.root => {
+                return Err(WorkspaceError::OutsideRoot(tracker.timeline().folder().into()));
+            }
+            Some(tracker) => tracker.timeline().clone(),
+            None => shared.checkpoints.timeline(self.id.as_str(), &place.root),
+        };
         Ok(Settings {
+            timeline,
             id: self.id,
             parent: parent.map(|parent| parent.id.clone()),
             subagent: self.subagent || parent.is_some(),
@@ -228,6 +246,7 @@ pub(crate) struct Settings {
     pub(crate) env: Variables,
     pub(crate) context: Value,
     pub(crate) hooks: HookSet,
+    pub(crate) timeline: Timeline,
     pub(crate) host: Option<Arc<dyn ToolHost>>,
 }
 

@@ -39,6 +39,7 @@ impl TurnBoundary for Session {
         }
 
         let mut opening = TurnOpening::default();
+        opening.context = self.begin_checkpoints(turn.number, turn.resumed).await?;
         let (first, toggled) = {
             let mut turns = turns.lock();
             turns.open = true;
@@ -96,6 +97,7 @@ impl TurnBoundary for Session {
             recorder.notice(reason.clone());
             turns.lock().feedback = Some(reason);
         }
+        let checkpoint = self.end_checkpoints(turn.outcome == TurnOutcome::Completed).await;
         turns.lock().open = false;
         recorder.record(EventKind::TurnEnded {
             number: turn.number,
@@ -104,7 +106,10 @@ impl TurnBoundary for Session {
             context,
         });
         self.collect_workspace_notices();
-        Ok(recorder.take_report())
+        let checkpoint = checkpoint?;
+        let mut report = recorder.take_report();
+        report.checkpoint = checkpoint;
+        Ok(report)
     }
 }
 

@@ -1,5 +1,6 @@
 #![allow(clippy::unwrap_used, missing_docs)]
 
+mod checkpoints;
 mod extensions;
 mod files;
 mod hooks;

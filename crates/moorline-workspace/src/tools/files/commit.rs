@@ -99,6 +99,7 @@ impl<'a> Transaction<'a> {
 impl Step<'_> {
     fn place(&mut self, keep_old: bool) -> io::Result<()> {
         let (folder, name) = (&self.folder, self.change.path.name());
+        fail_point()?;
         if self.change.existed && (keep_old || self.staged.is_none()) {
             let backup = scratch_name();
             // A link leaves the file in place until the rename that replaces it.
@@ -136,6 +137,16 @@ impl Drop for Step<'_> {
             let _ = self.folder.remove_file(name);
         }
     }
+}
+
+/// Where the crash sweep kills the process or fills the disk.
+fn fail_point() -> io::Result<()> {
+    #[cfg(feature = "failpoints")]
+    {
+        fail::fail_point!("crash");
+        fail::fail_point!("disk_full", |_| Err(io::ErrorKind::StorageFull.into()));
+    }
+    Ok(())
 }
 
 fn scratch_name() -> String {

@@ -78,6 +78,9 @@ async fn files(session: &Session, call: &ToolCall) -> Reply {
                 ToolError::Denied(by, text) => ToolError::Denied(by, explain(text)),
             })?);
         }
+        // By the name that the timeline knows the root by, which may go through a link.
+        let paths = plan.changes.keys().filter_map(|path| path.strip_prefix(&plan.place.root).ok());
+        session.checkpoint_edits(paths)?;
         commit::commit(&plan.place.root, plan.changes.values())?;
         Ok(done.join("\n"))
     })

@@ -1,0 +1,98 @@
+use crate::{Machine, REPO, picture};
+
+const STATE: &str = "cat $(git rev-parse --git-dir)/HEAD; git for-each-ref; git ls-files -s; git status --porcelain";
+
+fn round_trip(machine: &Machine, script: &str) {
+    let before = machine.sh(STATE);
+    machine.turn(1, script);
+    let after = machine.sh(STATE);
+    assert_ne!(before, after);
+    machine.rewind(1);
+    assert_eq!(machine.sh(STATE), before);
+    machine.undo();
+    assert_eq!(machine.sh(STATE), after);
+}
+
+#[test]
+fn head_the_branch_and_the_index_go_back_and_forth() {
+    for script in [
+        "echo two > a; git commit -qam two",
+        "git checkout -qb feature; echo two > a; git commit -qam two",
+        "git checkout -q --detach; git commit -qm two",
+        "git reset -q --hard",
+        "git branch -m renamed",
+    ] {
+        round_trip(
+            &Machine::new(&format!("{REPO}; echo staged > b; git add b; echo more >> b")),
+            script,
+        );
+    }
+    round_trip(&Machine::new("git init -q"), "echo 1 > a; git add a; git commit -qm first");
+}
+
+#[test]
+fn it_works_in_a_linked_worktree_and_in_a_subfolder() {
+    let script = "echo two > a; git add a; git commit -qm two";
+    let linked =
+        Machine::new(&format!("mkdir ../main; cd ../main; {REPO}; git worktree add -q ../work"));
+    round_trip(&linked, script);
+    round_trip(&Machine::new(&format!("cd ..; echo store > .gitignore; {REPO}")), script);
+}
+
+#[test]
+fn undo_brings_back_commits_that_git_has_pruned() {
+    let machine = Machine::new(REPO);
+    machine.turn(1, "echo two > a; git commit -qam two");
+    machine.rewind(1);
+    machine.sh("git reflog expire --expire=now --all; git gc -q --prune=now");
+    machine.undo();
+    assert_eq!(
+        machine.sh("git fsck 2>&1; git log --format=%s; git status --porcelain"),
+        "two\none\n"
+    );
+}
+
+#[test]
+fn a_branch_that_someone_moved_is_a_conflict_but_a_refreshed_index_is_not() {
+    let machine = Machine::new(REPO);
+    machine.turn(1, "echo two > a; git commit -qam two");
+    machine.sh("touch a; git status; git commit -q --allow-empty -m mine");
+    assert_eq!(machine.conflicts(), ["git refs/heads/main"]);
+    machine.force();
+    machine.undo();
+    assert_eq!(machine.sh("git log --format=%s"), "mine\ntwo\none\n");
+}
+
+#[test]
+fn a_commit_by_the_user_stays_when_the_agent_made_none() {
+    let machine = Machine::new(REPO);
+    machine.turn(1, "echo two > a; git status");
+    machine.sh("git commit -qam mine");
+    assert_eq!(machine.rewind(1).git, [""; 0]);
+    assert_eq!(machine.sh("git log --format=%s; cat a"), "mine\none\none\n");
+}
+
+#[test]
+fn a_checkpoint_writes_nothing_to_the_repository() {
+    let machine = Machine::new(&format!("{REPO}; git gc -q"));
+    let before = picture(&machine.folder.join(".git"));
+    machine.round_trip("echo two > a; echo new > b");
+    assert_eq!(picture(&machine.folder.join(".git")), before);
+}
+
+#[test]
+fn a_first_snapshot_borrows_packs_that_outlive_git() {
+    let machine = Machine::new(
+        "git init -q; for n in $(seq 50); do echo $n > f$n; done; sleep 0.03; git add .; git commit -qm one; git gc -q; echo x > f1",
+    );
+    assert_eq!(machine.store().snapshot(&machine.folder).unwrap().hashed, 1);
+    let before = machine.picture();
+    let record = machine.turn(1, "rm -rf .git f*");
+    assert!(record.notes[0].contains("repository was gone"), "{record:?}");
+    machine.rewind(1);
+    assert_eq!(machine.picture(), before);
+    machine.undo();
+    machine.store().collect().unwrap();
+    machine.rewind(1);
+    assert_eq!(machine.picture(), before);
+}
