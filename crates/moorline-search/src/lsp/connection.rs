@@ -1,0 +1,268 @@
+//! JSON-RPC with one server process. Tasks own the pipes, so a dropped request tears no message.
+
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
+
+use moorline_process::{Child, Command, Killer};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    sync::{mpsc, oneshot, watch},
+};
+
+use super::{LanguageServerConfig, convert};
+use crate::SearchError;
+
+const MAX_MESSAGE: usize = 32 << 20;
+const MAX_HEADER: u64 = 8 << 10;
+const MAX_QUEUED: usize = 1024;
+const SHOWN_STDERR: usize = 2000;
+
+/// The codes with which a server asks to be asked again: content modified, and server cancelled.
+const TRY_AGAIN: [i64; 2] = [-32801, -32802];
+const METHOD_NOT_FOUND: i64 = -32601;
+
+/// The diagnostics that a server last sent for an open document.
+#[derive(Default)]
+pub(super) struct Published {
+    /// The version that the server has been given.
+    pub(super) version: i64,
+    pub(super) items: Option<Value>,
+    /// Whether they came after the last change to any file.
+    pub(super) is_fresh: bool,
+}
+
+/// Dropping it kills the server.
+pub(super) struct Connection {
+    pub(super) link: Arc<Link>,
+    killer: Killer,
+}
+
+pub(super) struct Link {
+    pub(super) config: LanguageServerConfig,
+    pub(super) published: watch::Sender<HashMap<PathBuf, Published>>,
+    outbox: mpsc::Sender<Value>,
+    requests: Mutex<Requests>,
+    /// Why the server is gone, once it is.
+    ending: watch::Sender<Option<String>>,
+}
+
+#[derive(Default)]
+struct Requests {
+    last_id: u64,
+    waiting: HashMap<u64, oneshot::Sender<Value>>,
+}
+
+impl Connection {
+    pub(super) fn start(
+        config: LanguageServerConfig,
+        command: &Command,
+    ) -> Result<Self, moorline_process::Error> {
+        let child = command.spawn()?;
+        let (outbox, queue) = mpsc::channel(MAX_QUEUED);
+        let (published, requests, ending) = Default::default();
+        let link = Arc::new(Link { config, published, outbox, requests, ending });
+        let killer = child.killer();
+        tokio::spawn(Arc::clone(&link).run(child, queue));
+        Ok(Self { link, killer })
+    }
+
+    /// Kills the server, and waits until it is gone.
+    pub(super) async fn stop(&self) {
+        self.killer.kill();
+        self.link.ended().await;
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.killer.kill();
+    }
+}
+
+impl Link {
+    async fn run(self: Arc<Self>, mut child: Child, mut queue: mpsc::Receiver<Value>) {
+        let (stdin, stdout) = (child.take_stdin(), child.take_stdout());
+        let write = async {
+            let mut stdin = stdin?;
+            loop {
+                let body = queue.recv().await?.to_string();
+                let frame = format!("Content-Length: {}\r\n\r\n{body}", body.len());
+                stdin.write_all(frame.as_bytes()).await.ok()?;
+            }
+        };
+        let read = async {
+            let mut stdout = BufReader::new(stdout?);
+            loop {
+                match read_message(&mut stdout).await {
+                    Ok(message) => self.receive(message?),
+                    Err(error) => return Some(format!("broke the protocol: {error}")),
+                }
+            }
+        };
+        let broken: Option<String> = tokio::select! { why = write => why, why = read => why };
+        let _ = child.kill().await;
+        let stderr = child.stderr_tail();
+        let stderr =
+            stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(SHOWN_STDERR))..].trim();
+        let why = broken.unwrap_or_else(|| "has stopped".into());
+        self.ending.send_replace(Some(if stderr.is_empty() {
+            why
+        } else {
+            format!("{why}: {stderr}")
+        }));
+    }
+
+    fn receive(&self, mut message: Value) {
+        let params = message.get_mut("params").map(Value::take).unwrap_or_default();
+        match (message["method"].as_str(), message.get("id")) {
+            (Some(method), Some(id)) => {
+                let _ = self.send(match self.answer(method, &params) {
+                    Some(result) => json!({"id": id, "result": result}),
+                    None => {
+                        json!({"id": id, "error": {"code": METHOD_NOT_FOUND, "message": method}})
+                    }
+                });
+            }
+            (Some("textDocument/publishDiagnostics"), None) => self.keep_diagnostics(&params),
+            (None, Some(id)) => {
+                let waiting = id.as_u64().and_then(|id| self.requests.lock().waiting.remove(&id));
+                let _ = waiting.map(|waiting| waiting.send(message));
+            }
+            _ => {}
+        }
+    }
+
+    /// A request to edit files, like any other that is not listed, is refused.
+    fn answer(&self, method: &str, params: &Value) -> Option<Value> {
+        let setting = |item: &Value| {
+            let keys = item["section"].as_str().unwrap_or_default().split_terminator('.');
+            keys.fold(&self.config.settings, |value, key| &value[key]).clone()
+        };
+        match method {
+            "workspace/configuration" => {
+                Some(params["items"].as_array()?.iter().map(setting).collect())
+            }
+            "client/registerCapability"
+            | "client/unregisterCapability"
+            | "window/workDoneProgress/create"
+            | "window/showMessageRequest"
+            | "workspace/diagnostic/refresh" => Some(Value::Null),
+            _ => None,
+        }
+    }
+
+    fn keep_diagnostics(&self, params: &Value) {
+        self.published.send_if_modified(|documents| {
+            let document = convert::path(&params["uri"]).and_then(|path| documents.get_mut(&path));
+            let version = params["version"].as_i64();
+            let Some(document) = document.filter(|d| version.is_none_or(|v| v >= d.version)) else {
+                return false;
+            };
+            (document.items, document.is_fresh) = (Some(params["diagnostics"].clone()), true);
+            true
+        });
+    }
+
+    fn send(&self, mut message: Value) -> Result<(), SearchError> {
+        message["jsonrpc"] = "2.0".into();
+        match self.outbox.try_send(message) {
+            Err(mpsc::error::TrySendError::Full(_)) => Err(self.error("does not read its input")),
+            // Whoever waits for an answer hears why the server has gone.
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn notify(&self, method: &str, params: Value) -> Result<(), SearchError> {
+        self.send(json!({"method": method, "params": params}))
+    }
+
+    pub(super) async fn request(&self, method: &str, params: Value) -> Result<Value, SearchError> {
+        self.bounded(async {
+            loop {
+                let mut response = self.exchange(method, &params).await?;
+                let error = &response["error"];
+                if error.is_null() {
+                    return Ok(response["result"].take());
+                } else if !error["code"].as_i64().is_some_and(|code| TRY_AGAIN.contains(&code)) {
+                    let why = error["message"].as_str().unwrap_or("it gave no reason");
+                    return Err(self.error(format!("refused {method}: {why}")));
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        })
+        .await?
+    }
+
+    async fn exchange(&self, method: &str, params: &Value) -> Result<Value, SearchError> {
+        struct Pending<'a>(&'a Link, u64);
+        impl Drop for Pending<'_> {
+            fn drop(&mut self) {
+                if self.0.requests.lock().waiting.remove(&self.1).is_some() {
+                    let _ = self.0.notify("$/cancelRequest", json!({"id": self.1}));
+                }
+            }
+        }
+
+        let (sender, response) = oneshot::channel();
+        let pending = {
+            let mut requests = self.requests.lock();
+            requests.last_id += 1;
+            let id = requests.last_id;
+            requests.waiting.insert(id, sender);
+            Pending(self, id)
+        };
+        self.send(json!({"id": pending.1, "method": method, "params": params}))?;
+        response.await.map_err(|_| self.error("has stopped"))
+    }
+
+    /// Waits for `work`, unless the server ends or its time runs out first.
+    pub(super) async fn bounded<T>(&self, work: impl Future<Output = T>) -> Result<T, SearchError> {
+        let limit = self.config.timeout();
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            why = self.ended() => Err(self.error(why)),
+            () = tokio::time::sleep(limit) => Err(self.error(format!("did not answer in {limit:?}"))),
+        }
+    }
+
+    async fn ended(&self) -> String {
+        let mut ending = self.ending.subscribe();
+        ending.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.ending.borrow().is_some()
+    }
+
+    pub(super) fn error(&self, problem: impl Into<String>) -> SearchError {
+        self.config.error(problem)
+    }
+}
+
+/// None at the end of the stream.
+async fn read_message(from: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<Value>> {
+    let mut length = None;
+    let mut headers = from.take(MAX_HEADER);
+    let length = loop {
+        let mut line = String::new();
+        if headers.read_line(&mut line).await? == 0 {
+            let is_endless = headers.limit() == 0;
+            return if is_endless { Err(io::Error::other("no Content-Length")) } else { Ok(None) };
+        }
+        match (line.split_once(':'), length) {
+            (Some((name, value)), _) if name.eq_ignore_ascii_case("content-length") => {
+                length = value.trim().parse::<usize>().ok();
+            }
+            (_, Some(length)) if line.trim().is_empty() => break length,
+            _ => {}
+        }
+    };
+    if length > MAX_MESSAGE {
+        return Err(io::Error::other("a message is over 32 MiB"));
+    }
+    let mut body = vec![0; length];
+    from.read_exact(&mut body).await?;
+    Ok(Some(serde_json::from_slice(&body)?))
+}
