@@ -6,6 +6,7 @@ mod cli;
 mod cluster;
 mod crash;
 mod mcp;
+mod rewind;
 mod sandbox;
 mod sdk;
 mod serve;

@@ -30,4 +30,5 @@ pub use moorline_mcp::ServerConfig;
 pub use moorline_process::HostRule;
 pub use options::{SandboxMode, WorkspaceOptions};
 pub use session::{Session, SessionOptions};
+pub use tools::recover_edits;
 pub use trust::{Trust, TrustStore};

@@ -41,7 +41,7 @@ struct Line<'a> {
 
 impl Recorder {
     pub(crate) fn new(session: SessionId, shared: Arc<Shared>) -> Self {
-        let home = shared.home().filter(|_| shared.options.event_log);
+        let home = shared.options.event_log.then(|| shared.home());
         let log_path =
             home.map(|home| home.join("sessions").join(folder_name(&session)).join("events.jsonl"));
         Self { session, shared, log_path, log: Mutex::new(Log::Unopened), report: Mutex::default() }

@@ -56,7 +56,8 @@ pub(crate) struct Shared {
     pub(crate) draining: AtomicBool,
     /// One `files` call at a time, so that none undoes another's edit.
     pub(crate) editing: Mutex<()>,
-    temporary_home: Option<TempDir>,
+    home: PathBuf,
+    _temporary_home: Option<TempDir>,
     bus: OnceLock<broadcast::Sender<WorkspaceEvent>>,
 }
 
@@ -74,9 +75,11 @@ impl Shared {
         for path in options.writable.iter_mut().chain(&mut options.hidden) {
             *path = real_path(&options.root.join(&path));
         }
-        let needs_home = options.home.is_none();
-        let temporary_home =
-            needs_home.then(|| jail::temp_folder(&options.environment)).transpose()?;
+        let (home, temporary_home) = match &options.home {
+            Some(home) => (home.clone(), None),
+            None => jail::temp_folder(&options.environment)
+                .map(|temp| (temp.path().into(), Some(temp)))?,
+        };
 
         let own = [
             temporary_home.as_ref().map(TempDir::path),
@@ -90,8 +93,7 @@ impl Shared {
             ..Confinement::within(options.root.clone())
         };
 
-        let home = options.home.as_deref().or(temporary_home.as_ref().map(TempDir::path));
-        let checkpoints = checkpoints(&options, home.unwrap_or(&options.root), &place);
+        let checkpoints = checkpoints(&options, &home, &place);
 
         let mut trust = trust_now(&options);
         let mut sources = Sources::load(&options, &place, trust);
@@ -128,7 +130,8 @@ impl Shared {
                 followers: Mutex::default(),
                 draining: AtomicBool::new(false),
                 editing: Mutex::default(),
-                temporary_home,
+                home,
+                _temporary_home: temporary_home,
                 bus: OnceLock::new(),
             }
         });
@@ -146,8 +149,8 @@ impl Shared {
         }
     }
 
-    pub(crate) fn home(&self) -> Option<&Path> {
-        self.options.home.as_deref().or(self.temporary_home.as_ref().map(TempDir::path))
+    pub(crate) fn home(&self) -> &Path {
+        &self.home
     }
 
     pub(crate) fn is_draining(&self) -> bool {

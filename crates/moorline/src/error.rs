@@ -33,6 +33,12 @@ pub enum Error {
     /// The workspace refused or failed.
     #[error(transparent)]
     Workspace(#[from] WorkspaceError),
+    /// A diff, a rewind or a collection refused or failed.
+    #[error(transparent)]
+    Checkpoint(#[from] moorline_checkpoint::CheckpointError),
+    /// Someone holds the task's attach lock.
+    #[error("task {0} is running; wait for it, or cancel it, first")]
+    Running(moorline_store::TaskId),
     /// The engine or its store refused or failed.
     #[error(transparent)]
     Engine(#[from] EngineError),

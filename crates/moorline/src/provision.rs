@@ -5,12 +5,14 @@ use std::sync::Arc;
 use moorline_backend::{Feature, SessionId, async_trait};
 use moorline_backend_http::SelectError;
 use moorline_engine::{Pause, PauseCode, Provisioner, Rig, Site, Teardown};
+use moorline_store::Store;
 use moorline_workspace::{Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
 use crate::{
     Error,
     backends::Backends,
+    history::Continuation,
     stack::Places,
     stored::Wiring,
     workspaces::{self, Workspaces},
@@ -18,6 +20,7 @@ use crate::{
 
 pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
+    pub(crate) store: Arc<dyn Store>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
 }
@@ -69,7 +72,16 @@ impl Wirer {
         let session = handle.create_session(options).map_err(|error| unusable(&error))?;
         rig.teardown = Some(Arc::new(Occupancy(Mutex::new(Some((session.clone(), handle))))));
         rig.pin = Some(serde_json::to_value(session.hooks()).map_err(|error| unusable(&error))?);
-        rig.boundary = Some(session.turn_boundary());
+        rig.boundary = Some(match site.task.continues {
+            Some(previous) => Arc::new(Continuation {
+                inner: session.turn_boundary(),
+                previous,
+                store: Arc::clone(&self.store),
+                checkpoints: self.workspaces.checkpoints().clone(),
+                data_dir: self.places.data_dir.clone(),
+            }),
+            None => session.turn_boundary(),
+        });
         if uses_our_tools {
             rig.tools = Some(session.tool_provider());
             rig.instructions = Some(session.instructions()).filter(|text| !text.is_empty());

@@ -70,6 +70,7 @@ impl Moorline {
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places)));
         let wirer = Wirer {
             places: Arc::clone(&places),
+            store: Arc::clone(&store),
             backends: Arc::clone(&backends),
             workspaces: Arc::clone(&workspaces),
         };

@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
 
@@ -23,12 +24,31 @@ struct Key {
 pub(crate) struct Workspaces {
     places: Arc<Places>,
     pub(crate) metrics: OnceLock<WorkspaceMetrics>,
+    checkpoints: OnceLock<Checkpoints>,
     open: Mutex<HashMap<Key, Weak<WorkspaceHandle>>>,
 }
 
 impl Workspaces {
     pub(crate) fn new(places: Arc<Places>) -> Self {
-        Self { places, metrics: OnceLock::new(), open: Mutex::default() }
+        Self {
+            places,
+            metrics: OnceLock::new(),
+            checkpoints: OnceLock::new(),
+            open: Mutex::default(),
+        }
+    }
+
+    /// One store for all handles, so that a folder's stat cache and watches outlive them.
+    pub(crate) fn checkpoints(&self) -> &Checkpoints {
+        self.checkpoints.get_or_init(|| {
+            let Places { data_dir, config_dir, .. } = &*self.places;
+            let mut options =
+                CheckpointOptions::new(data_dir.join("checkpoints")).exclude(data_dir);
+            if let Some(metrics) = self.metrics.get() {
+                options = options.metrics(metrics.checkpoints());
+            }
+            Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude))
+        })
     }
 
     /// Give the handle back with [`release`].
@@ -63,6 +83,7 @@ impl Workspaces {
         };
         let mut options = WorkspaceOptions::new(&key.folder)
             .home(data_dir)
+            .checkpoints(self.checkpoints().clone())
             .trust(self.places.trust())
             .environment(environment.iter())
             .sandbox(sandbox)

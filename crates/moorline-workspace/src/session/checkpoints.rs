@@ -1,6 +1,6 @@
 //! When a session takes checkpoints. A turn that changes nothing takes none, and starts no thread.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use moorline_backend::{BoundaryError, ToolCall, ToolEffect, ToolProvider};
 use moorline_checkpoint::{
@@ -59,6 +59,7 @@ impl Session {
         turn: u32,
         resumed: bool,
     ) -> Result<Vec<String>, BoundaryError> {
+        self.recover_edits()?;
         let timeline = self.timeline();
         timeline.begin_turn(turn).map_err(boundary_error)?;
         // An agent with tools of its own gives no warning, and nor does a background task.
@@ -77,6 +78,15 @@ impl Session {
         }
         let taken = self.on_timeline(Timeline::before_effects).await;
         self.unless_too_large(taken).map_err(|error| self.refusal(&error))
+    }
+
+    fn recover_edits(&self) -> Result<(), BoundaryError> {
+        // In a turn of this process, a note belongs to a call that is still finishing.
+        if self.activity().open_turns > 0 {
+            return Ok(());
+        }
+        crate::recover_edits(self.0.shared.home(), self.id())
+            .map_err(|error| BoundaryError::Workspace(error.to_string()))
     }
 
     fn may_change_any_file(&self, call: &ToolCall) -> bool {
@@ -117,8 +127,17 @@ impl Session {
         &self,
         completed: bool,
     ) -> Result<Option<String>, BoundaryError> {
+        self.recover_edits()?;
         let ended = match self.timeline().has_open_checkpoint() {
-            true => self.on_timeline(move |timeline| timeline.end_turn(completed)).await,
+            true => {
+                let shared = Arc::clone(&self.0.shared);
+                self.on_timeline(move |timeline| {
+                    // A cancelled `files` call still runs to its end.
+                    drop(shared.editing.lock());
+                    timeline.end_turn(completed)
+                })
+                .await
+            }
             false => self.timeline().end_turn(completed),
         };
         let TurnRecord { checkpoint, skipped, notes, .. } = ended.map_err(boundary_error)?;

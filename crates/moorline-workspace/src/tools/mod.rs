@@ -9,6 +9,7 @@ mod shell;
 
 use std::{pin::Pin, sync::Arc};
 
+pub use files::recover_edits;
 use moorline_backend::{
     Capability, ToolCall, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
 };

@@ -12,10 +12,14 @@ use std::{
 
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 
-use super::{Change, Content};
+use super::{
+    Change, Content,
+    intent::{Intent, Planned},
+};
 
 pub(super) fn commit<'a>(
     root: &Path,
+    intent: &Path,
     changes: impl Iterator<Item = &'a Change>,
 ) -> Result<(), String> {
     if !root.is_dir() {
@@ -25,8 +29,18 @@ pub(super) fn commit<'a>(
         changes.filter(|change| change.existed || change.content.is_some()).collect();
     // Removals first: where case is ignored, `a` and `A` are one name.
     changes.sort_by_key(|change| change.content.is_some());
+    let plan = changes.iter().map(|change| Planned {
+        target: change.path.real().into(),
+        staged: change.content.as_ref().map(|_| scratch_name()),
+        backup: scratch_name(),
+        existed: change.existed,
+    });
+    let plan: Vec<_> = plan.collect();
+    let mut intent = Intent::begin(intent, &plan).map_err(|error| {
+        format!("cannot write {}: {error}; nothing was changed", intent.display())
+    })?;
     let mut transaction = Transaction::default();
-    let Err((change, error)) = transaction.run(&changes) else { return Ok(()) };
+    let Err((change, error)) = transaction.run(&changes, &plan, &mut intent) else { return Ok(()) };
     let outcome = match transaction.roll_back() {
         Ok(()) => "nothing was changed".into(),
         Err(error) => format!("undoing the rest failed too ({error}); check the files"),
@@ -49,32 +63,40 @@ struct Step<'a> {
 }
 
 impl<'a> Transaction<'a> {
-    fn run(&mut self, changes: &[&'a Change]) -> Result<(), (&'a Change, io::Error)> {
-        for &change in changes {
-            self.stage(change).map_err(|error| (change, error))?;
+    fn run(
+        &mut self,
+        changes: &[&'a Change],
+        plan: &[Planned],
+        intent: &mut Intent<'_>,
+    ) -> Result<(), (&'a Change, io::Error)> {
+        for (&change, planned) in changes.iter().zip(plan) {
+            self.stage(change, planned).map_err(|error| (change, error))?;
+        }
+        if let [first, _, ..] = changes {
+            intent.staged(plan).map_err(|error| (*first, error))?;
         }
         let last = self.steps.len().saturating_sub(1);
         for (index, step) in self.steps.iter_mut().enumerate() {
-            step.place(index < last).map_err(|error| (step.change, error))?;
+            step.place(index < last, &plan[index].backup).map_err(|error| (step.change, error))?;
         }
         Ok(())
     }
 
-    fn stage(&mut self, change: &'a Change) -> io::Result<()> {
+    fn stage(&mut self, change: &'a Change, planned: &Planned) -> io::Result<()> {
         let folder = change.path.open_parent_with(|parent, name| {
             parent.create_dir(name)?;
             self.new_folders.push((parent.try_clone()?, name.into()));
             Ok(())
         })?;
-        let mut step = Step { change, folder, staged: None, backup: None, placed: false };
-        match &change.content {
-            Some(Content::Bytes(bytes, like)) => {
-                let name = step.staged.insert(scratch_name());
+        let step =
+            Step { change, folder, staged: planned.staged.clone(), backup: None, placed: false };
+        match change.content.as_ref().zip(planned.staged.as_ref()) {
+            Some((Content::Bytes(bytes, like), name)) => {
                 write_new(&step.folder, name, like.as_ref(), |file| file.write_all(bytes))?;
             }
-            Some(Content::Existing(source, found)) => {
-                let (from, name) = (source.open_parent()?, step.staged.insert(scratch_name()));
-                if from.hard_link(source.name(), &step.folder, &name).is_err() {
+            Some((Content::Existing(source, found), name)) => {
+                let from = source.open_parent()?;
+                if from.hard_link(source.name(), &step.folder, name).is_err() {
                     let mut source = source.open_file()?;
                     write_new(&step.folder, name, Some(found), |file| {
                         io::copy(&mut source, file).map(drop)
@@ -97,16 +119,15 @@ impl<'a> Transaction<'a> {
 }
 
 impl Step<'_> {
-    fn place(&mut self, keep_old: bool) -> io::Result<()> {
+    fn place(&mut self, keep_old: bool, backup: &str) -> io::Result<()> {
         let (folder, name) = (&self.folder, self.change.path.name());
         fail_point()?;
         if self.change.existed && (keep_old || self.staged.is_none()) {
-            let backup = scratch_name();
             // A link leaves the file in place until the rename that replaces it.
-            if self.staged.is_none() || folder.hard_link(name, folder, &backup).is_err() {
-                folder.rename(name, folder, &backup)?;
+            if self.staged.is_none() || folder.hard_link(name, folder, backup).is_err() {
+                folder.rename(name, folder, backup)?;
             }
-            self.backup = Some(backup);
+            self.backup = Some(backup.into());
         }
         if let Some(staged) = &self.staged {
             folder.rename(staged, folder, name)?;

@@ -1,6 +1,7 @@
 //! The `files` tool. Its operations are first played out in memory, and only then written.
 
 mod commit;
+mod intent;
 mod text;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 use cap_std::fs::Metadata;
+pub use intent::recover_edits;
 use moorline_backend::{Capability, ToolCall, ToolEffect};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -81,7 +83,8 @@ async fn files(session: &Session, call: &ToolCall) -> Reply {
         // By the name that the timeline knows the root by, which may go through a link.
         let paths = plan.changes.keys().filter_map(|path| path.strip_prefix(&plan.place.root).ok());
         session.checkpoint_edits(paths)?;
-        commit::commit(&plan.place.root, plan.changes.values())?;
+        let intent = intent::path(session.0.shared.home(), session.id());
+        commit::commit(&plan.place.root, &intent, plan.changes.values())?;
         Ok(done.join("\n"))
     })
     .await

@@ -69,6 +69,12 @@ pub(crate) enum Verb {
         #[arg(long)]
         deny: bool,
     },
+    /// Show what a task changed, as a patch that `git apply` takes
+    Diff(verbs::Diff),
+    /// Put back the files and git state that a task changed
+    Rewind(verbs::Rewind),
+    /// Delete old settled tasks and the checkpoints that nothing needs
+    Gc(verbs::Gc),
     /// Serve this workspace's agent over A2A and MCP
     Serve(Box<verbs::Serve>),
     /// Check that an A2A runtime keeps a session together

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use moorline::Error;
 use moorline_backend_http::SelectError;
+use moorline_checkpoint::CheckpointError;
 use moorline_engine::{Ending, EngineError, Pause, Settlement};
 use moorline_store::StoreError;
 use serde_json::json;
@@ -111,7 +112,14 @@ impl From<Error> for Failure {
                 "provider",
                 format_args!("{error}\nTo see Moorline work with no key, run `moorline demo`."),
             ),
-            Error::Workspace(_) => Self::refused(error),
+            Error::Running(_) => Self::new(Exit::Failed, "running", error),
+            Error::Checkpoint(CheckpointError::Io { .. }) => {
+                Self::new(Exit::Failed, "storage", error)
+            }
+            Error::Checkpoint(CheckpointError::Corrupt(_)) => {
+                Self::new(Exit::Failed, "corrupt", error)
+            }
+            Error::Workspace(_) | Error::Checkpoint(_) => Self::refused(error),
             _ => Self::usage(error),
         }
     }

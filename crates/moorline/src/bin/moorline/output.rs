@@ -62,6 +62,15 @@ pub(crate) fn safe(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// A file's name, on one line whatever it holds.
+pub(crate) fn path(path: &std::path::Path) -> String {
+    safe(&path.to_string_lossy()).replace('\n', "\\n")
+}
+
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// The start of `text` on one line of at most `width` characters.
 pub(crate) fn excerpt(text: &str, width: usize) -> String {
     let words = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);

@@ -1,4 +1,5 @@
-//! A real child `moorline` mends a scratch project, is killed mid-turn and is resumed. Only the model is scripted.
+//! A real child `moorline` mends a scratch project, is killed mid-turn and is resumed, and its work is rewound.
+//! Only the model is scripted.
 
 use std::{fmt::Display, fs, path::PathBuf};
 
@@ -125,8 +126,20 @@ impl Stage {
         let (calls, starts) = self.count_calls(task).await?;
         expect(notes == 1 && calls == starts, "a step ran twice")?;
         self.say(styled(GOOD, format_args!("The journal has {calls} calls and {starts} starts, and CHANGELOG has its line once.")));
+
+        self.heading("What it changed, through its edit tool and through the shell");
+        let (_, patch) = self.show("moorline", &["diff", task]).await?;
+        expect(patch.contains("+- total.sh adds"), "the diff lacks the shell's change")?;
+
+        self.heading("And a rewind takes it all back");
+        expect(self.show("moorline", &["rewind", task]).await?.0, "the rewind failed")?;
+        let is_back = |&(name, content): &(&str, &str)| {
+            fs::read_to_string(self.project().join(name)).is_ok_and(|now| now == content)
+        };
+        expect(PROJECT.iter().all(is_back), "a file was not put back")?;
+        self.say(styled(GOOD, "Every file is byte for byte as it was."));
         Ok(
-            json!({"task": task, "model": "scripted", "check_passed": true, "calls": calls, "starts": starts}),
+            json!({"task": task, "rewound": true, "model": "scripted", "check_passed": true, "calls": calls, "starts": starts}),
         )
     }
 

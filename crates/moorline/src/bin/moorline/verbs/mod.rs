@@ -3,10 +3,13 @@
 mod account;
 mod canary;
 mod demo;
+mod diff;
 mod doctor;
+mod gc;
 mod mail;
 mod manual;
 mod read;
+mod rewind;
 mod serve;
 mod spawn;
 mod wait;
@@ -16,7 +19,7 @@ use std::io::Read;
 use moorline::{Environment, Moorline};
 use moorline_engine::{EngineError, MAX_MESSAGE_BYTES};
 
-pub(crate) use self::{canary::Canaries, serve::Serve};
+pub(crate) use self::{canary::Canaries, diff::Diff, gc::Gc, rewind::Rewind, serve::Serve};
 use crate::{
     args::{Cli, Verb},
     exit::{Exit, Failure},
@@ -54,6 +57,9 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Approve { target, call, deny } => {
             mail::approve(&open().await?, target.task, call.into(), deny).await
         }
+        Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
+        Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
+        Verb::Gc(arguments) => gc::run(&open().await?, arguments).await,
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,
         Verb::Serve(arguments) => serve::run(&open().await?, *arguments).await,

@@ -1,0 +1,220 @@
+//! `diff`, `rewind` and `gc`, through the real binary. The crash tests need the `failpoints` feature.
+
+use std::fs;
+
+use moorline_e2e::scene::{Json, Scene, steps};
+use moorline_fake_provider::{FakeProvider, Reply, ToolCall};
+use serde_json::json;
+
+use crate::cli::{call, shell, write};
+
+const REPO: &str = "git init -qb main; git config user.name T; git config user.email t@example.com
+    echo one > a; git add .; git commit -qm one";
+const TREE: &str =
+    "find . -name .git -prune -o -printf '%p %y %m\\n' -type f -exec cat {} + | sort";
+
+/// A model that runs the last line of each prompt that starts with `$` in the shell.
+fn obedient(setup: &str) -> Scene {
+    let fake = FakeProvider::builder().handler(|request| {
+        let conversation = request.conversation();
+        let text = conversation.user_text();
+        match text.lines().find_map(|line| line.strip_prefix('$')) {
+            Some(command) if conversation.step() == 1 => call(shell(command)),
+            _ => Reply::text("done"),
+        }
+    });
+    let scene = Scene::with(fake.expect_no_refusals().start().unwrap());
+    sh(&scene, setup);
+    scene
+}
+
+fn sh(scene: &Scene, script: &str) -> String {
+    scene.finish(scene.command("sh").args(["-ec", script])).exited(0).stdout
+}
+
+fn task(scene: &Scene, prompt: &str, flags: &[&str]) -> String {
+    scene.finish(scene.spawn(prompt, flags).arg("--json")).object(0).text("task")
+}
+
+fn last_prompt(scene: &Scene) -> String {
+    scene.fake.model_requests().last().unwrap().conversation().user_text().to_string()
+}
+
+#[test]
+fn files_and_commits_go_back_and_come_again() {
+    let scene = obedient(&format!("{REPO}; echo '*.log' > .gitignore; echo x > x.log"));
+    let state =
+        || sh(&scene, &format!("{TREE}; git for-each-ref; git status --porcelain; git stash list"));
+    let before = state();
+    let task =
+        task(&scene, "$ echo two > a; mkdir d; echo new > d/b; git add .; git commit -qm two", &[]);
+    let after = state();
+    let planned = scene.json(&["rewind", &task, "--dry-run"], 0);
+    planned.has(json!({"git": ["refs/heads/main", "index"], "skipped": [{"path": "x.log", "reason": "ignored"}]}));
+    assert_eq!(state(), after);
+    let shown = scene.run(&["rewind", &task]).exited(0).stdout;
+    assert!(shown.starts_with("modified  a\ndeleted   d\ndeleted   d/b\n"), "{shown}");
+    assert_eq!(state(), before);
+    assert!(scene.run(&["rewind", &task]).exited(0).stdout.ends_with("nothing to put back\n"));
+    scene.run(&["rewind", &task, "--undo"]).exited(0);
+    assert_eq!(state(), after);
+    scene.run(&["rewind", &task, "--undo"]).complained(1, "no rewind to undo");
+}
+
+#[test]
+fn the_diff_is_a_patch_a_summary_or_coloured() {
+    let scene = obedient(r"printf 'one\r\n' > a; cp -a . ../copy");
+    let task = task(&scene, r"$ printf 'two\r\n' > a; printf '\0' > bin", &[]);
+    scene.write("../patch", scene.run(&["diff", &task]).exited(0).stdout);
+    assert_eq!(sh(&scene, "cd ../copy; git apply ../patch; cat a bin"), "two\r\n\0");
+    let stat = scene.run(&["diff", &task, "--stat"]).exited(0).stdout;
+    assert_eq!(stat, " a   |    2 +-\n bin |  bin created\n 2 files changed, +1 -1\n");
+    let coloured = scene.finish(scene.moorline(&["diff", &task]).env("CLICOLOR_FORCE", "1")).stdout;
+    assert!(coloured.contains("\x1b[32m+two"), "{coloured}");
+    scene.json(&["diff", &task], 0)["files"][1].has(json!({"path": "bin", "change": "created"}));
+}
+
+#[test]
+fn a_conflict_is_listed_and_changes_nothing_unless_forced() {
+    let scene = obedient("echo 0 | tee a b");
+    let task = task(&scene, "$ echo 1 | tee a b", &[]);
+    scene.write("b", "mine\n");
+    scene.run(&["rewind", &task]).complained(1, "\n  b\n");
+    scene.json(&["rewind", &task], 1).has(json!({"code": "conflict", "conflicts": ["b"]}));
+    assert_eq!(sh(&scene, "cat a b"), "1\nmine\n");
+    scene.json(&["rewind", &task, "--force"], 0).has(json!({"forced": ["b"]}));
+    assert_eq!(sh(&scene, "cat a b"), "0\n0\n");
+}
+
+#[test]
+fn later_turns_can_be_rewound_alone() {
+    let scene = obedient("");
+    let task = scene.record("$ echo 1 >> a", &[]);
+    scene.run(&["send", &task, "$ echo 2 >> a"]).exited(0);
+    scene.run(&["wait", &task]).exited(0);
+    scene.run(&["rewind", &task, "--to-turn", "3"]).complained(2, "no turn 3");
+    scene.run(&["rewind", &task, "--to-turn", "2"]).exited(0);
+    assert_eq!(scene.read("a"), "1\n");
+}
+
+#[test]
+fn a_running_task_cannot_be_rewound_but_a_killed_one_can() {
+    let scene = Scene::new(steps([call(write("a", "new")), Reply::text("done").gated("end")]));
+    let task = scene.record("edit", &[]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    scene.fake.gate("end").reached(1).blocking();
+    scene.json(&["rewind", &task, "--force"], 1).has(json!({"code": "running"}));
+    assert!(scene.run(&["diff", &task]).exited(0).stdout.contains("+new"));
+    driver.kill();
+    scene.write("mine", "mine");
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(sh(&scene, "ls -A"), "mine\n");
+}
+
+#[test]
+fn a_continuation_hears_of_each_rewind_once() {
+    let scene = obedient("");
+    let first = task(&scene, "$ echo 1 > made", &[]);
+    scene.run(&["rewind", &first]).exited(0);
+    let second = task(&scene, "go on", &["--continue", &first]);
+    assert!(last_prompt(&scene).contains(r#""made" (deleted)"#), "{}", last_prompt(&scene));
+    scene.run(&["rewind", &first, "--undo"]).exited(0);
+    task(&scene, "go on", &["--continue", &second]);
+    let prompt = last_prompt(&scene);
+    assert!(prompt.contains(r#""made" (created)"#) && !prompt.contains("deleted"), "{prompt}");
+}
+
+#[test]
+fn a_turn_with_no_effects_leaves_no_checkpoint() {
+    let scene = obedient("echo 0 > a");
+    let task = task(&scene, "hello", &[]);
+    scene.json(&["diff", &task], 0).has(json!({"files": []}));
+    scene.json(&["rewind", &task], 0).has(json!({"paths": []}));
+    assert!(!scene.path("data/checkpoints").exists());
+}
+
+#[test]
+fn gc_deletes_old_tasks_but_not_a_conversation_that_goes_on() {
+    let scene = obedient("echo 0 > a");
+    let old = task(&scene, "$ seq 9999 > big", &[]);
+    fs::remove_file(scene.path("work/big")).unwrap();
+    let continued = task(&scene, "$ echo 1 > a", &[]);
+    let next = scene.record("go on", &["--continue", &continued]);
+    scene.json(&["gc", "--dry-run", "--older-than", "0s"], 0).has(json!({"tasks": [old]}));
+    scene.json(&["gc"], 0).has(json!({"tasks": []}));
+    let collected = scene.json(&["gc", "--older-than", "0s"], 0);
+    assert!(collected.has(json!({"tasks": [old]}))["bytes"].as_u64().unwrap() > 10_000);
+    scene.run(&["diff", &old]).exited(1);
+    scene.run(&["wait", &next]).exited(0);
+    scene.run(&["rewind", &continued]).exited(0);
+    assert_eq!(scene.read("a"), "0\n");
+}
+
+#[test]
+fn the_demo_ends_with_a_diff_and_a_rewind() {
+    let shown = Scene::new(steps([])).run(&["demo"]).exited(0).stdout;
+    assert!(shown.contains("+echo $(($1 + $2))") && shown.ends_with("as it was.\n"), "{shown}");
+}
+
+/// Runs `moorline` with a fault at its `point`th durable write. False if it has fewer.
+fn strike(scene: &Scene, fault: &str, point: u32, arguments: &[&str]) -> bool {
+    let witness = scene.path("witness");
+    let mut command = scene.moorline(arguments);
+    scene.finish(command.env(fault, point.to_string()).env("MOORLINE_FAIL_WITNESS", &witness));
+    fs::remove_file(witness).is_ok()
+}
+
+#[test]
+fn a_rewind_or_an_undo_struck_at_any_write_is_completed_by_the_next_call() {
+    let scene = obedient(&format!("{REPO}; echo f > f; mkdir d; echo x > d/x"));
+    let state =
+        || sh(&scene, &format!("{TREE}; git for-each-ref; git ls-files -s; ls .git/index*"));
+    let before = state();
+    let change = "$ echo two > a; rm -r f d; mkdir f; echo y > f/y; ln -s a d; git add .; git commit -qm two";
+    let task = task(&scene, change, &[]);
+    let after = state();
+    for fault in ["MOORLINE_CRASH_AT", "MOORLINE_DISK_FULL_AT"] {
+        let struck = (1..).take_while(|&point| {
+            let mut struck = false;
+            for (arguments, expected) in
+                [(&["rewind", &task][..], &before), (&["rewind", &task, "--undo"], &after)]
+            {
+                if strike(&scene, fault, point, arguments) {
+                    struck = true;
+                    scene.run(arguments).exited(0);
+                }
+                assert_eq!(state(), *expected, "{fault} {point} {arguments:?}");
+            }
+            struck
+        });
+        assert!(struck.count() > 10, "was moorline built with `--features failpoints`?");
+    }
+}
+
+#[test]
+fn a_files_call_killed_at_any_write_is_all_or_none_and_can_be_rewound() {
+    let operations = json!([
+        {"op": "write", "path": "a", "content": "A"},
+        {"op": "delete", "path": "b"},
+        {"op": "create", "path": "c", "content": "C"},
+        {"op": "move", "path": "d", "to": "e"},
+    ]);
+    let mut half_done = 0;
+    for point in 1.. {
+        let edit = call(ToolCall::new("files", json!({"operations": operations})));
+        let scene = Scene::new(steps([edit, Reply::text("done")]));
+        let state = || sh(&scene, "ls -A | xargs; cat *");
+        sh(&scene, "printf a > a; printf b > b; printf d > d");
+        let (none, all) = ("a b d\nabd", "a c e\nACd");
+        let task = scene.record("edit", &[]);
+        if !strike(&scene, "MOORLINE_CRASH_AT", point, &["wait", &task]) {
+            break;
+        }
+        half_done += usize::from(![none, all].contains(&&*state()));
+        scene.run(&["wait", &task]).exited(0);
+        assert!([none, all].contains(&&*state()), "point {point}: {}", state());
+        scene.run(&["rewind", &task]).exited(0);
+        assert_eq!(state(), none, "point {point}");
+    }
+    assert!(half_done >= 4, "was moorline built with `--features failpoints`?");
+}
