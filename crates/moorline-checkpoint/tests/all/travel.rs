@@ -109,3 +109,16 @@ fn a_bundle_that_is_damaged_early_or_foreign_is_refused() {
     second.timeline.import([&one.bytes]).unwrap();
     assert!(second.timeline.has_bundle(&one.name).unwrap());
 }
+
+#[test]
+fn an_interrupted_restore_goes_on() {
+    let first = Machine::new("mkdir -m 755 d e; echo 0 | tee a d/b e/c");
+    let (mut second, mut shared) = (Machine::new(""), Shared::default());
+    shared.push(&first);
+    shared.pull(&second).unwrap();
+    // As if killed while writing `d/b`.
+    second.sh("truncate -s -3 ../store/v1/sessions/*.trail; chmod 700 d; rm -r e; mv d/b d/.moorline-0.restoring");
+    second.restart();
+    assert_eq!(shared.pull(&second).unwrap().displaced, None);
+    assert_eq!(second.picture(), first.picture());
+}
