@@ -336,6 +336,10 @@ impl Timeline {
                 )),
             }
         }
+        if before.git.is_none() && after.git.is_none() && self.folder.join(".git").exists() {
+            let note = "the git repository or its configuration cannot be read; only the files can be put back";
+            stretch.notes.push(note.into());
+        }
         stretch.skipped.extend(after.skipped);
         tree::diff(&self.store.objects, before.tree, after.tree)
     }

@@ -96,3 +96,10 @@ fn a_first_snapshot_borrows_packs_that_outlive_git() {
     machine.rewind(1);
     assert_eq!(machine.picture(), before);
 }
+
+#[test]
+fn a_repository_that_cannot_be_read_is_reported_and_the_files_still_come_back() {
+    let machine = Machine::new(&format!("{REPO}; echo '[broken' >> .git/config"));
+    machine.round_trip("echo two > a");
+    assert!(machine.rewind(1).notes[0].contains("cannot be read"));
+}
