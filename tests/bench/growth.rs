@@ -29,7 +29,8 @@ pub(crate) fn run() {
         command.arg("--resumable");
         command
     };
-    let verbs: [(&str, &dyn Fn(&Scene) -> f64); 3] = [
+    type Timed<'a> = &'a dyn Fn(&Scene) -> f64;
+    let verbs: [(&str, Timed); 3] = [
         ("the first page of `list`", &|scene| time(&mut scene.moorline(&["list"]))),
         ("`spawn --resumable`", &|scene| time(&mut record(scene))),
         ("`wait`", &|scene| {

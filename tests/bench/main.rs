@@ -8,6 +8,7 @@ mod growth;
 mod load;
 mod measure;
 mod servers;
+mod trees;
 
 const BENCHMARKS: &[(&str, fn())] = &[
     ("turn", agents::one_turn),
@@ -16,6 +17,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("growth", growth::run),
     ("fake", servers::fake_provider),
     ("serve", servers::a2a),
+    ("rewind", trees::rewind),
+    ("search", trees::search),
     ("cluster", cluster::run),
 ];
 

@@ -29,3 +29,8 @@ pub fn binary(name: &str) -> PathBuf {
     );
     path
 }
+
+/// Runs the README's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

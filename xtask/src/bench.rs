@@ -13,6 +13,6 @@ pub(crate) fn run(names: &[String]) -> Result<()> {
         !wants_cluster || cluster_is_possible()?,
         "{HOW_TO_CLUSTER} Or name the benchmarks to run."
     );
-    cargo("build --release --workspace --bins").run()?;
+    cargo("build --release --workspace --bins --example grep").run()?;
     Step::new(target_dir()?.join("release/moorline-bench")).args(names).run()
 }

@@ -16,7 +16,7 @@ pub(crate) fn check() -> Result<()> {
             cargo("check --quiet --package").args([&package.name]).args(features).run()?;
         }
     }
-    cargo("package --workspace --exclude xtask --exclude moorline-e2e").run()?;
+    cargo("package --workspace").run()?;
 
     let scratch = tempfile::tempdir()?;
     install_and_demo(

@@ -41,7 +41,7 @@ pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
 pub(crate) fn crash_sweep(seed: u64) -> Result<()> {
     let variables =
         [("MOORLINE_SWEEP_ALL", "1".to_owned()), ("MOORLINE_SWEEP_SEED", seed.to_string())];
-    run_suites(false, &["crash::", "--nocapture"], &variables)
+    run_suites(false, &["crash::", "_at_any_write", "--nocapture"], &variables)
 }
 
 fn run_suites(with_temporal: bool, filter: &[&str], variables: &[(&str, String)]) -> Result<()> {

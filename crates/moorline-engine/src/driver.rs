@@ -183,6 +183,7 @@ impl<'a> Driver<'a> {
             (pinned, _) => pinned.clone(),
         };
         Ok(Site {
+            engine: self.waiter.engine.clone(),
             task: self.task.clone(),
             workspace: self.workspace(),
             host: Arc::new(host),

@@ -10,9 +10,11 @@ use moorline_backend::{Approval, CallId, UserMessage};
 use moorline_store::{Created, NewTask, Store, StoreError, TaskId, WorkspaceKey};
 
 use crate::{
-    EngineError, FORMAT, MessageId, Provisioner, Settlement, Task, TaskRequest,
+    EngineError, FORMAT, MessageId, Pause, Provisioner, Record, Settlement, Snapshots, Task,
+    TaskRequest,
     error::{decode, encode},
     mailbox::{Letter, Mail, Mailbox},
+    record::Body,
 };
 
 /// The most that a prompt or message may hold, pictures included.
@@ -137,6 +139,23 @@ impl Engine {
                 created => return Ok(created?),
             }
         }
+    }
+
+    /// Saves the files of a task that has not begun, so that it can begin on another machine.
+    pub async fn save_files(&self, id: TaskId, snapshots: &dyn Snapshots) -> Result<(), Pause> {
+        // Whoever has already attached saves them itself.
+        let Some(mut attachment) = self.store.try_attach(id).await? else { return Ok(()) };
+        if self.follower(id).try_next().await?.is_none()
+            && let Some(name) = snapshots.capture().await?
+        {
+            attachment.append(&encode(&Body {
+                record: Record::Snapshot { name },
+                at_ms: self.now_ms(),
+            })?)?;
+            attachment.commit().await?;
+        }
+        attachment.detach().await;
+        Ok(())
     }
 
     /// A task's request.

@@ -37,10 +37,7 @@ impl ToolHost for Host {
         prompt: &str,
         capability: Option<Capability>,
     ) -> Result<String, HostError> {
-        let id = TaskId::derived(
-            self.task.workspace(),
-            &[self.task.to_string().as_bytes(), call.as_str().as_bytes()],
-        );
+        let id = child_of_call(self.task, call);
         let options = TaskOptions {
             capability,
             output_schema: None,
@@ -84,4 +81,8 @@ impl ToolHost for Host {
         let recalled = self.engine().recall_memory(self.task.workspace(), key).await;
         recalled.map_err(|error| HostError::Failed(error.to_string()))
     }
+}
+
+pub(crate) fn child_of_call(parent: TaskId, call: &CallId) -> TaskId {
+    TaskId::derived(parent.workspace(), &[parent.to_string().as_bytes(), call.as_str().as_bytes()])
 }

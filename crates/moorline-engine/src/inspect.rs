@@ -6,8 +6,8 @@ use moorline_backend::{ToolCall, Usage, UserMessage};
 use moorline_store::{Changes, Interest, Position, StoreError, TaskId};
 
 use crate::{
-    Engine, EngineError, Entry, MessageId, Pause, Settlement, State, Task, ledger::Ledger,
-    mailbox::Mailbox,
+    Engine, EngineError, Entry, MessageId, Pause, Settlement, State, Task, host::child_of_call,
+    ledger::Ledger, mailbox::Mailbox,
 };
 
 /// A task as it stands now.
@@ -42,6 +42,8 @@ pub struct TaskView {
     pub cancel_requested: bool,
     /// Its children.
     pub children: Vec<TaskId>,
+    /// The child that a call with no result yet has started.
+    pub running_child: Option<TaskId>,
     /// The names of its committed [`Snapshots`](crate::Snapshots), oldest first.
     pub snapshots: Vec<String>,
 }
@@ -110,7 +112,12 @@ impl Engine {
                 .flatten()
                 .or(settlement.as_ref().map(Settlement::for_unanswered)),
         });
+        let children = self.children(&task, &mailbox).await?;
+        let open_calls = ledger.open_turn.iter().flat_map(|turn| turn.open_calls.keys());
         Ok(TaskView {
+            running_child: open_calls
+                .map(|call| child_of_call(id, call))
+                .find(|child| children.contains(child)),
             state,
             pause: ledger.pause.clone().filter(|_| state == State::Paused),
             workspace: ledger.moved_to.clone().unwrap_or(task.workspace.clone()),
@@ -125,7 +132,7 @@ impl Engine {
                 .cloned()
                 .collect(),
             cancel_requested: mailbox.cancelled,
-            children: self.children(&task, &mailbox).await?,
+            children,
             snapshots: ledger.snapshots,
             settlement,
             task,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 use moorline_backend::{AgentBackend, ToolHost, ToolProvider, TurnBoundary, async_trait};
 use serde_json::Value;
 
-use crate::{Pause, Task};
+use crate::{Engine, Pause, Task};
 
 /// Builds the [`Rig`] for a task, once an attach has a turn to run. Settling and cancelling need none.
 #[async_trait]
@@ -17,6 +17,8 @@ pub trait Provisioner: Send + Sync {
 /// A task that needs a rig.
 #[non_exhaustive]
 pub struct Site {
+    /// The engine that is asking.
+    pub engine: Engine,
     /// The request.
     pub task: Task,
     /// The folder to work in, which is no longer the request's if the task has moved.

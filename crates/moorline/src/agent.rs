@@ -192,6 +192,7 @@ fn wiring(settings: &Settings) -> Result<Wiring, Error> {
         provider: settings.provider,
         base_url: settings.base_url.clone(),
         max_retries: settings.max_retries,
+        setup: settings.setup.clone(),
         no_shell: settings.no_shell,
         sandbox: settings.sandbox.unwrap_or_default(),
         allow_write: settings

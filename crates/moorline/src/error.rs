@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use moorline_backend_http::SelectError;
+use moorline_checkpoint::CheckpointError;
 use moorline_config::{ConfigError, NoHome};
-use moorline_engine::EngineError;
-use moorline_store::StoreError;
+use moorline_engine::{EngineError, Pause};
+use moorline_store::{StoreError, TaskId};
 use moorline_workspace::WorkspaceError;
 
 /// Why the parts could not be wired as asked.
@@ -33,12 +34,26 @@ pub enum Error {
     /// The workspace refused or failed.
     #[error(transparent)]
     Workspace(#[from] WorkspaceError),
-    /// A diff, a rewind or a collection refused or failed.
-    #[error(transparent)]
-    Checkpoint(#[from] moorline_checkpoint::CheckpointError),
     /// Someone holds the task's attach lock.
     #[error("task {0} is running; wait for it, or cancel it, first")]
-    Running(moorline_store::TaskId),
+    Running(TaskId),
+    /// With a shared store, the next attach would bring the rewound files back.
+    #[error("task {0} has not settled; wait for it, or cancel it, first")]
+    Unsettled(TaskId),
+    /// A checkpoint, a rewind or a transfer of files was refused or failed.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// The task was to go on in another folder, but its files never reached the shared store.
+    #[error("the store has no files of task {task}, so it can run only in {}", workspace.display())]
+    NoFiles {
+        /// The task.
+        task: TaskId,
+        /// Where it was spawned.
+        workspace: PathBuf,
+    },
+    /// A task's files could not be saved to the shared store.
+    #[error(transparent)]
+    Unsaved(#[from] Pause),
     /// The engine or its store refused or failed.
     #[error(transparent)]
     Engine(#[from] EngineError),

@@ -16,7 +16,7 @@ use moorline_checkpoint::{
 use moorline_engine::{Task, TaskView};
 use moorline_store::{Store, TaskId};
 
-use crate::{Error, Moorline, stack::existing_folder};
+use crate::{Error, Moorline, stack::existing_folder, travel::Luggage};
 
 /// How far to rewind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,14 +43,17 @@ impl Moorline {
         self.workspaces.checkpoints()
     }
 
-    async fn timeline(&self, view: &TaskView, folder: &Path) -> Result<Timeline, Error> {
-        Ok(self.checkpoints().timeline(&view.task.id.to_string(), folder))
+    /// With the history that other machines made, and the means to store more of it.
+    async fn timeline(&self, view: &TaskView, folder: &Path) -> Result<(Timeline, Luggage), Error> {
+        let luggage = Luggage::of(self.engine(), self.checkpoints(), view, folder).await?;
+        luggage.fetch().await?;
+        Ok((self.checkpoints().timeline(&view.task.id.to_string(), folder), luggage))
     }
 
     /// What a task has changed so far, less what was rewound.
     pub async fn diff(&self, task: TaskId) -> Result<Vec<FileDiff>, Error> {
         let view = self.engine().inspect(task).await?;
-        let timeline = self.timeline(&view, &view.workspace).await?;
+        let (timeline, _) = self.timeline(&view, &view.workspace).await?;
         blocking(move || timeline.diff()).await
     }
 
@@ -72,20 +75,29 @@ impl Moorline {
                 "there is no turn {turn}; the task has had {turns}"
             )));
         }
-        let timeline =
+        let (timeline, luggage) =
             self.timeline(&view, &existing_folder(folder.unwrap_or(&view.workspace))?).await?;
+        if !luggage.is_empty() && view.settlement.is_none() {
+            return Err(Error::Unsettled(task));
+        }
         let data_dir = self.data_dir().to_owned();
         moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
-        blocking(move || {
-            let _lock = lock;
+        let must_store = !luggage.is_empty() && !options.is_dry_run();
+        let (report, lock) = blocking(move || {
             // Without it, only tasks that continue this one directly hear of the rewind.
             let _ = fs::write(last_rewind(&data_dir), task.to_string());
             match target {
                 RewindTarget::BeforeTurn(turn) => timeline.rewind(turn, options),
                 RewindTarget::Undo => timeline.undo(options),
             }
+            .map(|report| (report, lock))
         })
-        .await
+        .await?;
+        if must_store {
+            luggage.pack_after_settling().await?;
+        }
+        lock.detach().await;
+        Ok(report)
     }
 
     /// Deletes the [expired](moorline_engine::Engine::expired) tasks, and every checkpoint object
@@ -102,7 +114,7 @@ impl Moorline {
     }
 }
 
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, CheckpointError> + Send + 'static,
 ) -> Result<T, Error> {
     match tokio::task::spawn_blocking(work).await {

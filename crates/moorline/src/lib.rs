@@ -9,8 +9,10 @@ mod hosting;
 mod project;
 mod provision;
 mod settings;
+mod setup;
 mod stack;
 mod stored;
+mod travel;
 mod workspaces;
 
 pub use agent::Agent;

@@ -25,6 +25,7 @@ pub(crate) fn restrict(
     let removed = [
         ("base-url", project.base_url.take().is_some()),
         ("agent-command", project.agent_command.take().is_some()),
+        ("setup", project.setup.take().is_some()),
         // An agent CLI would run the repository's own hooks and servers, outside our guards.
         (
             "backend",
@@ -71,6 +72,7 @@ fn a_project_may_narrow_and_never_widen() {
     let cases = [
         ("", "base-url = 'http://x'", false),
         ("", "agent-command = 'x'", false),
+        ("", "setup = 'x'", false),
         ("", "backend = 'claude'", false),
         ("backend = 'claude'", "backend = 'claude'", true),
         ("", "output-schema = '/'", false),

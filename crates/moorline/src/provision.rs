@@ -13,8 +13,10 @@ use crate::{
     Error,
     backends::Backends,
     history::Continuation,
+    setup,
     stack::Places,
     stored::Wiring,
+    travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
 
@@ -34,13 +36,38 @@ impl Provisioner for Wirer {
             Rig::new(self.backends.build(&site.task.options, &wiring).map_err(provider_pause)?);
         rig.secrets = self.places.environment.secrets();
         rig.notices.clone_from(&wiring.notices);
-        self.add_workspace(&mut rig, site, &wiring).await?;
+        let travels = self.places.shares_store() && !wiring.files_stay;
+        // Before the workspace is opened, since the files include its configuration.
+        if travels {
+            let arrival = travel::arrive(
+                &site.engine,
+                self.workspaces.checkpoints(),
+                site.task.id,
+                &site.workspace,
+            )
+            .await;
+            let arrival = arrival.map_err(travel::pause)?;
+            rig.notices.extend(arrival.notices);
+            setup::run_if_due(self, &site, &wiring, arrival.changed_files).await?;
+        }
+        let (store, task, bundles) =
+            (Arc::clone(site.engine.store()), site.task.id, site.snapshots.clone());
+        let session = self.add_workspace(&mut rig, site, &wiring).await?;
+        if travels {
+            rig.snapshots =
+                Some(Arc::new(Luggage::new(store, task, session.timeline().clone(), bundles)));
+        }
         Ok(rig)
     }
 }
 
 impl Wirer {
-    async fn add_workspace(&self, rig: &mut Rig, site: Site, wiring: &Wiring) -> Result<(), Pause> {
+    async fn add_workspace(
+        &self,
+        rig: &mut Rig,
+        site: Site,
+        wiring: &Wiring,
+    ) -> Result<Session, Pause> {
         let unusable = |error: &dyn ToString| Pause::new(PauseCode::Workspace, error.to_string());
         let handle =
             self.workspaces.acquire(&site.workspace, wiring).map_err(|error| unusable(&error))?;
@@ -88,7 +115,7 @@ impl Wirer {
         } else {
             rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
         }
-        Ok(())
+        Ok(session)
     }
 }
 

@@ -114,6 +114,9 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     #[serde(alias = "max_retries")]
     pub max_retries: Option<u32>,
+    /// With a shared store, a command that rebuilds ignored outputs after the files arrive on another machine
+    #[arg(long, value_name = "CMD")]
+    pub setup: Option<String>,
     /// Prices by model name, so that tasks report their cost
     #[arg(skip)]
     pub prices: BTreeMap<String, ModelPrices>,
@@ -187,6 +190,7 @@ impl Settings {
             append_system_prompt: self.append_system_prompt.or(weaker.append_system_prompt),
             output_schema: self.output_schema.or(weaker.output_schema),
             max_retries: self.max_retries.or(weaker.max_retries),
+            setup: self.setup.or(weaker.setup),
             prices: weaker.prices.into_iter().chain(self.prices).collect(),
             deadline: self.deadline.or(weaker.deadline),
             tool_budget: self.tool_budget.or(weaker.tool_budget),

@@ -13,7 +13,11 @@ use moorline_store::{FileStore, Store, TaskId, WorkspaceKey};
 use moorline_workspace::TrustStore;
 
 use crate::{
-    Environment, Error, Settings, backends::Backends, provision::Wirer, workspaces::Workspaces,
+    Environment, Error, Settings,
+    backends::Backends,
+    provision::Wirer,
+    travel::{self, Luggage},
+    workspaces::Workspaces,
 };
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
@@ -101,9 +105,26 @@ impl Moorline {
         lease(self.environment())
     }
 
-    /// Records a task.
+    /// Records a task. With a shared store its files are saved too, so that any machine can begin it.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
-        Ok(self.engine.spawn(request).await?)
+        let id = self.engine.spawn(request).await?;
+        if self.shares_store() {
+            let view = self.engine.inspect(id).await?;
+            let luggage =
+                Luggage::of(&self.engine, self.checkpoints(), &view, &view.workspace)
+                    .await?;
+            self.engine.save_files(id, &luggage).await?;
+        }
+        Ok(id)
+    }
+
+    /// Brings a settled task's files from a shared store into `folder`, unless that holds other work.
+    /// With the file store there is nothing to bring.
+    pub async fn fetch_files(&self, task: TaskId, folder: &Path) -> Result<(), Error> {
+        if self.shares_store() {
+            travel::arrive(&self.engine, self.checkpoints(), task, folder).await?;
+        }
+        Ok(())
     }
 
     /// Where tasks, checkpoints, grants and tokens are kept.
@@ -116,8 +137,12 @@ impl Moorline {
         Ok(WorkspaceKey::of(&existing_folder(folder)?))
     }
 
-    /// The canonical form of a folder that a task is to go on in.
+    /// The canonical form of a folder that a task is to go on in. With a shared store, a missing one is made.
     pub fn destination(&self, folder: &Path) -> Result<PathBuf, Error> {
+        if self.shares_store() {
+            std::fs::create_dir_all(folder)
+                .map_err(|cause| Error::Folder { path: folder.to_owned(), cause })?;
+        }
         existing_folder(folder)
     }
 

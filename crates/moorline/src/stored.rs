@@ -20,6 +20,7 @@ pub(crate) struct Wiring {
     /// Set when no flag gave the base URL, so that a later process's environment may correct it.
     pub(crate) base_url_yields: bool,
     pub(crate) max_retries: Option<u32>,
+    pub(crate) setup: Option<String>,
     pub(crate) prices: Option<ModelPrices>,
     pub(crate) no_shell: bool,
     pub(crate) sandbox: SandboxChoice,
@@ -65,6 +66,7 @@ impl Wiring {
             system_prompt,
             append_system_prompt,
             max_retries: self.max_retries,
+            setup: self.setup,
             deadline: options.deadline_ms.map(std::time::Duration::from_millis),
             tool_budget: options.tool_budget,
             token_budget: options.token_budget,

@@ -2,3 +2,5 @@
 
 mod replicas;
 mod store;
+mod travel;
+mod workers;

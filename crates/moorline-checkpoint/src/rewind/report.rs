@@ -11,6 +11,11 @@ pub struct RewindOptions {
 }
 
 impl RewindOptions {
+    /// Whether it only reports.
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run
+    }
+
     /// Stops at any conflict.
     pub fn new() -> Self {
         Self::default()

@@ -193,7 +193,9 @@ async fn send(
 
 /// The same for a message that is sent again.
 fn fingerprint(service: &Service, context: &str, message: &Message) -> TaskId {
-    let parts = json!(message.parts).to_string();
+    let mut parts = json!(message.parts);
+    parts.sort_all_objects();
+    let parts = parts.to_string();
     TaskId::derived(
         service.config.key,
         &[context.as_bytes(), message.message_id.as_bytes(), parts.as_bytes()],

@@ -119,7 +119,11 @@ impl From<Error> for Failure {
             Error::Checkpoint(CheckpointError::Corrupt(_)) => {
                 Self::new(Exit::Failed, "corrupt", error)
             }
-            Error::Workspace(_) | Error::Checkpoint(_) => Self::refused(error),
+            Error::Workspace(_)
+            | Error::Checkpoint(_)
+            | Error::NoFiles { .. }
+            | Error::Unsettled(_)
+            | Error::Unsaved(_) => Self::refused(error),
             _ => Self::usage(error),
         }
     }

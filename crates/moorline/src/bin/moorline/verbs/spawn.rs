@@ -24,7 +24,7 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
     if let Some(previous) = arguments.previous {
         request = request.continuing(previous);
     }
-    let task = context.moorline.engine().spawn(request).await?;
+    let task = context.moorline.spawn(request).await?;
 
     if drives {
         if !context.json {

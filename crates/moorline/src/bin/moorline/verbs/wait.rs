@@ -43,6 +43,12 @@ impl Goal {
 pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
     let folder =
         arguments.folder.map(|folder| context.moorline.destination(&folder)).transpose()?;
+    // A task that is driven here gets its files as it attaches; one that is over never does.
+    if let Some(folder) = &folder
+        && let Ok(Some(_)) = context.moorline.engine().settlement(arguments.target.task).await
+    {
+        context.moorline.fetch_files(arguments.target.task, folder).await?;
+    }
     let message = arguments.message.as_deref().map(MessageId::from);
     drive(
         context,

@@ -1,0 +1,189 @@
+//! With a shared store, a task's files follow it: as a chain of bundles, kept as its blobs and named in its journal.
+
+use std::{path::Path, sync::Arc};
+
+use moorline_backend::async_trait;
+use moorline_checkpoint::{CheckpointError, Checkpoints, Restored, Timeline};
+use moorline_engine::{Engine, EngineError, Pause, PauseCode, Snapshots, TaskView};
+use moorline_store::{Store, StoreError, TaskId};
+use parking_lot::Mutex;
+
+use crate::{Error, history::blocking};
+
+/// The blob that lists the bundles made after the task settled, by rewinds, when its journal takes no more.
+const LATER_BUNDLES: &str = "later bundles";
+
+/// One task's files, in one folder of this machine.
+pub(crate) struct Luggage {
+    store: Arc<dyn Store>,
+    task: TaskId,
+    timeline: Timeline,
+    bundles: Mutex<Vec<String>>,
+}
+
+impl Luggage {
+    /// `bundles` are those that the store already has, oldest first.
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        task: TaskId,
+        timeline: Timeline,
+        bundles: Vec<String>,
+    ) -> Self {
+        Self { store, task, timeline, bundles: Mutex::new(bundles) }
+    }
+
+    /// All that the store has of a task, for use in `folder`.
+    pub(crate) async fn of(
+        engine: &Engine,
+        checkpoints: &Checkpoints,
+        view: &TaskView,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        let (store, task) = (Arc::clone(engine.store()), view.task.id);
+        let bundles = [view.snapshots.clone(), later_bundles(&*store, task).await?].concat();
+        Ok(Self::new(store, task, checkpoints.timeline(&task.to_string(), folder), bundles))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bundles.lock().is_empty()
+    }
+
+    async fn on_timeline<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Timeline) -> Result<T, CheckpointError> + Send + 'static,
+    ) -> Result<T, Error> {
+        let timeline = self.timeline.clone();
+        blocking(move || work(&timeline)).await
+    }
+
+    /// Fetches the bundles that this machine lacks. No folder is touched.
+    pub(crate) async fn fetch(&self) -> Result<(), Error> {
+        let names = self.bundles.lock().clone();
+        let lacking = |timeline: &Timeline| {
+            let has = names
+                .iter()
+                .map(|name| timeline.has_bundle(name))
+                .collect::<Result<Vec<_>, _>>()?;
+            Ok(Vec::from_iter(
+                names.into_iter().zip(has).filter_map(|(name, has)| (!has).then_some(name)),
+            ))
+        };
+        for name in self.on_timeline(lacking).await? {
+            let missing = || EngineError::Unreadable {
+                task: self.task,
+                what: format!("snapshot {name}"),
+                cause: "it is missing".into(),
+            };
+            let bytes = self.store.blob(self.task, &name).await?.ok_or_else(missing)?;
+            // One at a time, so that only one is in memory.
+            self.on_timeline(|timeline| timeline.import([bytes])).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes the folder hold the latest files, unless it holds other work.
+    pub(crate) async fn unpack(&self) -> Result<Restored, Error> {
+        self.fetch().await?;
+        let Some(latest) = self.bundles.lock().last().cloned() else {
+            return Ok(Restored::default());
+        };
+        self.on_timeline(move |timeline| timeline.restore(&latest)).await
+    }
+
+    /// As `unpack`, for a child in a folder that holds its parent's files as they were when it began.
+    async fn unpack_over_parent(&self) -> Result<Restored, Error> {
+        self.fetch().await?;
+        let Some(first) = self.bundles.lock().first().cloned() else {
+            return Ok(Restored::default());
+        };
+        self.on_timeline(move |timeline| timeline.restore(&first)).await?;
+        self.unpack().await
+    }
+
+    async fn pack(&self) -> Result<Option<String>, Error> {
+        let latest = self.bundles.lock().last().cloned();
+        let bundle =
+            match self.on_timeline(move |timeline| timeline.export(latest.as_deref())).await {
+                // The turn's checkpoint tells the user, and the task still runs where its files are.
+                Err(Error::Checkpoint(CheckpointError::TooLarge { .. })) if self.is_empty() => None,
+                exported => exported?,
+            };
+        let Some(bundle) = bundle else { return Ok(None) };
+        self.store.put_blob(self.task, &bundle.name, bundle.bytes).await?;
+        self.bundles.lock().push(bundle.name.clone());
+        Ok(Some(bundle.name))
+    }
+
+    /// Stores the folder and its history as a rewind has left them.
+    pub(crate) async fn pack_after_settling(&self) -> Result<(), Error> {
+        let Some(name) = self.pack().await? else { return Ok(()) };
+        let names = [later_bundles(&*self.store, self.task).await?, vec![name]].concat();
+        Ok(self.store.put_blob(self.task, LATER_BUNDLES, names.join(" ").into_bytes()).await?)
+    }
+}
+
+async fn later_bundles(store: &dyn Store, task: TaskId) -> Result<Vec<String>, StoreError> {
+    let list = store.blob(task, LATER_BUNDLES).await?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(&list).split_whitespace().map(str::to_owned).collect())
+}
+
+#[async_trait]
+impl Snapshots for Luggage {
+    async fn capture(&self) -> Result<Option<String>, Pause> {
+        self.pack().await.map_err(pause)
+    }
+}
+
+/// What [`arrive`] did.
+#[derive(Default)]
+pub(crate) struct Arrival {
+    pub(crate) changed_files: bool,
+    pub(crate) notices: Vec<String>,
+}
+
+/// Brings a task's files into `folder`, and then those of the children that its unfinished `spawn` calls were running.
+pub(crate) async fn arrive(
+    engine: &Engine,
+    checkpoints: &Checkpoints,
+    task: TaskId,
+    folder: &Path,
+) -> Result<Arrival, Error> {
+    let (mut arrival, mut view) = (Arrival::default(), engine.inspect(task).await?);
+    let luggage = Luggage::of(engine, checkpoints, &view, folder).await?;
+    if luggage.is_empty() && folder != view.task.workspace {
+        return Err(Error::NoFiles { task, workspace: view.task.workspace });
+    }
+    arrival.note(luggage.unpack().await?);
+    while let Some(child) = view.running_child {
+        view = engine.inspect(child).await?;
+        arrival.note(
+            Luggage::of(engine, checkpoints, &view, folder).await?.unpack_over_parent().await?,
+        );
+    }
+    Ok(arrival)
+}
+
+impl Arrival {
+    fn note(&mut self, restored: Restored) {
+        self.changed_files |= restored.changed > 0;
+        let say = |copies: std::path::PathBuf| {
+            format!(
+                "files that had changed since the last committed call were put back; copies of them are in {}",
+                copies.display()
+            )
+        };
+        self.notices.extend(restored.displaced.map(say));
+    }
+}
+
+pub(crate) fn pause(error: Error) -> Pause {
+    match error {
+        Error::Engine(error) => error.into(),
+        Error::Checkpoint(CheckpointError::Io { ref source, .. })
+            if source.kind() != std::io::ErrorKind::NotFound =>
+        {
+            Pause::new(PauseCode::Storage, error)
+        }
+        error => Pause::new(PauseCode::Workspace, error),
+    }
+}

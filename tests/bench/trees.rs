@@ -1,0 +1,109 @@
+//! Checkpoints and search on a large tree.
+
+use std::path::PathBuf;
+
+use moorline_e2e::{
+    binary, peers,
+    scene::{Json, Scene},
+};
+use serde_json::json;
+
+use crate::{
+    agents::{spawn, stage},
+    endpoint::Endpoint,
+    measure::{in_turns, median, row, time},
+};
+
+const FILES: usize = 50_000;
+const EDITED: [usize; 3] = [7, 20_007, 40_007];
+
+fn name(file: usize) -> String {
+    format!("d{}/e{}/f{file}.txt", file / 1000, file / 100)
+}
+
+fn large_tree() -> Scene {
+    let scene = stage();
+    for file in 0..FILES {
+        let lines = (0..64).map(|line| format!("file {file:08} line {line:04} of text\n"));
+        scene.write(&name(file), lines.collect::<String>());
+    }
+    scene
+}
+
+fn sh(scene: &Scene, script: &str) -> f64 {
+    time(scene.command("sh").args(["-ec", script]))
+}
+
+pub(crate) fn rewind() {
+    let scene = large_tree();
+    // A shadow repository at its best: it borrows the real one's objects and starts from its index.
+    sh(
+        &scene,
+        "git init -q; git add -A; git -c user.name=b -c user.email=b@example.com -c gc.auto=0 commit -qm all; git repack -qad
+         git init -q --bare ../shadow; echo \"$PWD/.git/objects\" > ../shadow/objects/info/alternates; cp .git/index ../shadow/
+         git --git-dir=../shadow config feature.manyFiles true; sync; sleep 2",
+    );
+    let shadow = |command: &str| sh(&scene, &format!("export GIT_DIR=../shadow GIT_WORK_TREE=.; {command}"));
+    let edit = EDITED.map(|file| format!("echo more >> {};", name(file))).concat();
+    let command = edit.clone();
+    let endpoint = Endpoint::start(move |request| (request % 2 == 0).then(|| ("shell", json!({"command": command}))));
+
+    let rounds = [(); 12].map(|()| {
+        let turn = time(&mut spawn(&scene, &binary("moorline"), &endpoint));
+        let task = scene.json(&["list"], 0)["tasks"][0].text("task");
+        let rewind = time(&mut scene.moorline(&["rewind", &task]));
+        assert!(!scene.read(&name(EDITED[0])).contains("more"));
+
+        let before = shadow("git add -A; git write-tree > ../before");
+        sh(&scene, &edit);
+        let after = shadow("git add -A; git write-tree");
+        let restore = shadow("git add -A; git read-tree --reset -u $(cat ../before)");
+        assert!(!scene.read(&name(EDITED[0])).contains("more"));
+        [turn, before + after, rewind, restore, after]
+    });
+    let [turn, snapshots, rewind, restore, snapshot] = std::array::from_fn(|column| median(rounds[1..].iter().map(|round| round[column])));
+    row("a whole turn whose shell edits 3 of 50,000 files", "ms", turn, "two shadow-git snapshots", snapshots);
+    row("the first such turn in a clean repository", "ms", rounds[0][0], "two shadow-git snapshots", rounds[0][1]);
+    row("`moorline rewind` of that turn", "ms", rewind, "a shadow-git restore", restore);
+    row("a snapshot in a handle that watches the tree", "ms", watched_snapshot(&scene), "a shadow-git snapshot", snapshot);
+}
+
+fn watched_snapshot(scene: &Scene) -> f64 {
+    let options = moorline_checkpoint::CheckpointOptions::new(scene.path("watched"));
+    let checkpoints = moorline_checkpoint::Checkpoints::new(options);
+    let rounds = (0..25).map(|round| {
+        EDITED.iter().for_each(|&file| scene.write(&name(file), round.to_string()));
+        let started = std::time::Instant::now();
+        let snapshot = checkpoints.snapshot(&scene.workspace()).unwrap();
+        assert!(snapshot.hashed >= EDITED.len());
+        crate::measure::ms(started.elapsed())
+    });
+    // It starts to watch at its third snapshot.
+    median(rounds.collect::<Vec<_>>().split_off(4))
+}
+
+fn ripgrep() -> PathBuf {
+    let pin = "ripgrep=15";
+    let installed = peers::install("ripgrep", &[pin], |folder| {
+        let mut create = std::process::Command::new("micromamba");
+        peers::run(create.args(["create", "--yes", "--quiet", "--channel=conda-forge", pin, "--prefix"]).arg(folder.join("env")));
+    });
+    installed.join("env/bin/rg")
+}
+
+pub(crate) fn search() {
+    let (scene, pattern, rg) = (large_tree(), r"file \d+77 line 0033", ripgrep());
+    let ours = || {
+        let mut command = scene.command(binary("examples/grep"));
+        command.args([pattern, "."]);
+        command
+    };
+    let theirs = || {
+        let mut command = scene.command(&rg);
+        command.args(["--line-number", pattern, "."]);
+        command
+    };
+    assert_eq!(peers::run(&mut ours()).trim(), peers::run(&mut theirs()).lines().count().to_string());
+    let [a, b] = in_turns(11, [&mut || time(&mut ours()), &mut || time(&mut theirs())]);
+    row("content search of 50,000 files", "ms", a, "rg", b);
+}
