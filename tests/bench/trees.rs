@@ -43,10 +43,13 @@ pub(crate) fn rewind() {
          git init -q --bare ../shadow; echo \"$PWD/.git/objects\" > ../shadow/objects/info/alternates; cp .git/index ../shadow/
          git --git-dir=../shadow config feature.manyFiles true; sync; sleep 2",
     );
-    let shadow = |command: &str| sh(&scene, &format!("export GIT_DIR=../shadow GIT_WORK_TREE=.; {command}"));
+    let shadow =
+        |command: &str| sh(&scene, &format!("export GIT_DIR=../shadow GIT_WORK_TREE=.; {command}"));
     let edit = EDITED.map(|file| format!("echo more >> {};", name(file))).concat();
     let command = edit.clone();
-    let endpoint = Endpoint::start(move |request| (request % 2 == 0).then(|| ("shell", json!({"command": command}))));
+    let endpoint = Endpoint::start(move |request| {
+        (request % 2 == 0).then(|| ("shell", json!({"command": command})))
+    });
 
     let rounds = [(); 12].map(|()| {
         let turn = time(&mut spawn(&scene, &binary("moorline"), &endpoint));
@@ -61,11 +64,30 @@ pub(crate) fn rewind() {
         assert!(!scene.read(&name(EDITED[0])).contains("more"));
         [turn, before + after, rewind, restore, after]
     });
-    let [turn, snapshots, rewind, restore, snapshot] = std::array::from_fn(|column| median(rounds[1..].iter().map(|round| round[column])));
-    row("a whole turn whose shell edits 3 of 50,000 files", "ms", turn, "two shadow-git snapshots", snapshots);
-    row("the first such turn in a clean repository", "ms", rounds[0][0], "two shadow-git snapshots", rounds[0][1]);
+    let [turn, snapshots, rewind, restore, snapshot] =
+        std::array::from_fn(|column| median(rounds[1..].iter().map(|round| round[column])));
+    row(
+        "a whole turn whose shell edits 3 of 50,000 files",
+        "ms",
+        turn,
+        "two shadow-git snapshots",
+        snapshots,
+    );
+    row(
+        "the first such turn in a clean repository",
+        "ms",
+        rounds[0][0],
+        "two shadow-git snapshots",
+        rounds[0][1],
+    );
     row("`moorline rewind` of that turn", "ms", rewind, "a shadow-git restore", restore);
-    row("a snapshot in a handle that watches the tree", "ms", watched_snapshot(&scene), "a shadow-git snapshot", snapshot);
+    row(
+        "a snapshot in a handle that watches the tree",
+        "ms",
+        watched_snapshot(&scene),
+        "a shadow-git snapshot",
+        snapshot,
+    );
 }
 
 fn watched_snapshot(scene: &Scene) -> f64 {
@@ -86,7 +108,11 @@ fn ripgrep() -> PathBuf {
     let pin = "ripgrep=15";
     let installed = peers::install("ripgrep", &[pin], |folder| {
         let mut create = std::process::Command::new("micromamba");
-        peers::run(create.args(["create", "--yes", "--quiet", "--channel=conda-forge", pin, "--prefix"]).arg(folder.join("env")));
+        peers::run(
+            create
+                .args(["create", "--yes", "--quiet", "--channel=conda-forge", pin, "--prefix"])
+                .arg(folder.join("env")),
+        );
     });
     installed.join("env/bin/rg")
 }
@@ -103,7 +129,10 @@ pub(crate) fn search() {
         command.args(["--line-number", pattern, "."]);
         command
     };
-    assert_eq!(peers::run(&mut ours()).trim(), peers::run(&mut theirs()).lines().count().to_string());
+    assert_eq!(
+        peers::run(&mut ours()).trim(),
+        peers::run(&mut theirs()).lines().count().to_string()
+    );
     let [a, b] = in_turns(11, [&mut || time(&mut ours()), &mut || time(&mut theirs())]);
     row("content search of 50,000 files", "ms", a, "rg", b);
 }

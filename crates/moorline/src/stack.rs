@@ -111,8 +111,7 @@ impl Moorline {
         if self.shares_store() {
             let view = self.engine.inspect(id).await?;
             let luggage =
-                Luggage::of(&self.engine, self.checkpoints(), &view, &view.workspace)
-                    .await?;
+                Luggage::of(&self.engine, self.checkpoints(), &view, &view.workspace).await?;
             self.engine.save_files(id, &luggage).await?;
         }
         Ok(id)
