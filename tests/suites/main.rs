@@ -5,6 +5,7 @@ mod agents;
 mod cli;
 mod cluster;
 mod crash;
+mod lsp;
 mod mcp;
 mod rewind;
 mod sandbox;

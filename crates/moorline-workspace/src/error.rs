@@ -63,6 +63,9 @@ pub enum WorkspaceError {
     /// Files could not be exported, imported or restored.
     #[error(transparent)]
     Checkpoint(#[from] moorline_checkpoint::CheckpointError),
+    /// A search or a language server failed.
+    #[error(transparent)]
+    Search(#[from] moorline_search::SearchError),
     /// State or configuration could not be read or written.
     #[error("{}: {source}", path.display())]
     Io {

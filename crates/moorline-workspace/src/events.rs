@@ -87,6 +87,16 @@ pub enum EventKind {
     },
     /// The session's tools were rebuilt because the MCP tool set changed.
     ToolsChanged,
+    /// The code index of the session's root took in changes to source files, whoever made them.
+    #[non_exhaustive]
+    FilesChanged {
+        /// The first 100, from the root.
+        paths: Vec<String>,
+        /// How many there were.
+        count: usize,
+    },
+    /// The code index of the session's root found that git's HEAD had moved.
+    HeadMoved,
     /// The proxy refused a connection, and has not yet sent its 403.
     #[non_exhaustive]
     EgressDenied {

@@ -62,6 +62,11 @@ impl WorkspaceHandle {
         &self.shared.checkpoints
     }
 
+    /// The live searches that its sessions [have opened](Session::open_file_search).
+    pub fn file_searches(&self) -> &moorline_search::FileSearches {
+        &self.shared.navigation.files
+    }
+
     /// Names another root, such as a worktree, for [`SessionOptions::root`].
     pub fn add_root(&self, name: impl Into<String>, folder: &Path) -> Result<(), WorkspaceError> {
         self.shared.roots.lock().insert(name.into(), real_folder(folder)?);
@@ -197,12 +202,13 @@ impl WorkspaceHandle {
         self.shared.draining.store(true, Ordering::SeqCst);
     }
 
-    /// Drains, ends every session and stops the MCP servers.
+    /// Drains, ends every session, stops the MCP and language servers and drops the code indexes.
     pub async fn shutdown(&self) {
         self.drain();
         let end = |session: Session| async move { session.end().await };
         self.sessions().into_iter().map(end).collect::<JoinSet<_>>().join_all().await;
         self.shared.mcp.shutdown().await;
+        self.shared.navigation.shutdown().await;
     }
 }
 

@@ -23,6 +23,7 @@ use crate::{
     confine::{Confinement, real_folder, real_path},
     environment::Secrets,
     jail::{self, Enforcement},
+    navigation::Navigation,
     recorder::push_once,
     session::State,
     skills::Skills,
@@ -45,6 +46,7 @@ pub(crate) struct Shared {
     pub(crate) skills: Skills,
     pub(crate) mcp: McpHub,
     pub(crate) checkpoints: Checkpoints,
+    pub(crate) navigation: Navigation,
     pub(crate) errors: Vec<ConfigError>,
     /// Only ever added to, so a session can remember how many it has passed on.
     pub(crate) notices: Mutex<Vec<String>>,
@@ -119,6 +121,7 @@ impl Shared {
                 options,
                 secrets,
                 checkpoints,
+                navigation: sources.navigation,
                 place,
                 trust,
                 hooks: Mutex::new(sources.hooks),

@@ -9,11 +9,13 @@ use moorline_config::ConfigError;
 use moorline_hooks::{HookRegistry, Origin};
 use moorline_mcp::{ServerConfig, ServerFile};
 
-use crate::{Trust, WorkspaceOptions, confine::Confinement, skills::Skills};
+use crate::{
+    Trust, WorkspaceOptions, confine::Confinement, navigation::Navigation, skills::Skills,
+};
 
 /// Everything in a project that can make a program run. A grant covers these, and `files` does not
 /// write them.
-pub(crate) const PROJECT_CONFIGURATION: [&str; 8] = [
+pub(crate) const PROJECT_CONFIGURATION: [&str; 9] = [
     ".claude/hooks",
     ".claude/settings.json",
     ".claude/settings.local.json",
@@ -21,6 +23,7 @@ pub(crate) const PROJECT_CONFIGURATION: [&str; 8] = [
     ".moorline/config.toml",
     ".moorline/hooks",
     ".moorline/hooks.json",
+    ".moorline/lsp.json",
     ".moorline/plugins",
 ];
 
@@ -37,6 +40,7 @@ pub(crate) struct Sources {
     /// Of two with one name, the later wins.
     pub(crate) servers: Vec<ServerConfig>,
     pub(crate) skills: Skills,
+    pub(crate) navigation: Navigation,
     pub(crate) errors: Vec<ConfigError>,
     pub(crate) notices: Vec<String>,
 }
@@ -46,6 +50,8 @@ impl Sources {
         let mut sources = Self::default();
         sources.load_user(options);
         sources.load_project(options, project, trust);
+        #[cfg(feature = "lsp")]
+        sources.navigation.servers.load(options, trust, &mut sources.errors);
         sources.errors.extend_from_slice(sources.hooks.errors());
         sources
     }

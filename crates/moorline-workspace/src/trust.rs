@@ -28,7 +28,8 @@ pub enum Trust {
 
 /// The user's grants, one file for each project.
 ///
-/// A grant covers the project's hook, MCP, plugin and settings files as they were when granted.
+/// A grant covers the project's hook, MCP, language-server, plugin and settings files as they were
+/// when granted.
 #[derive(Clone, Debug)]
 pub struct TrustStore {
     pub(crate) folder: PathBuf,

@@ -1,6 +1,8 @@
 //! What surrounds a session's processes: their environment, temp folder, sandbox and proxy.
 
 mod advice;
+#[cfg(feature = "lsp")]
+mod servers;
 mod writable;
 
 use std::{
@@ -175,10 +177,18 @@ impl Jail {
     }
 
     fn sandbox(&self, network: Network) -> Result<Sandbox, WorkspaceError> {
+        self.sandbox_writing(self.writable()?, network)
+    }
+
+    fn sandbox_writing(
+        &self,
+        paths: Vec<PathBuf>,
+        network: Network,
+    ) -> Result<Sandbox, WorkspaceError> {
         let config = self.shared.options.config_dir.iter();
         let readable = config.flat_map(|config| [config.join("skills"), config.join("plugins")]);
         let policy = SandboxPolicy::new().network(network);
-        let policy = self.writable()?.into_iter().fold(policy, SandboxPolicy::allow_write);
+        let policy = paths.into_iter().fold(policy, SandboxPolicy::allow_write);
         let policy = readable.fold(policy, SandboxPolicy::allow_read);
         Ok(self.place.hidden.iter().fold(policy, SandboxPolicy::hide).build()?)
     }

@@ -201,12 +201,17 @@ impl Session {
             state.shared.count(|metrics| metrics.sessions.dec());
             state.shared.sessions.upgrade().map(|all| all.lock().remove(self.id()));
         }
+        state.shared.navigation.files.close_where(|owner| owner.session == self.id().as_str());
         state.terminal.closed().await;
         if state.turns.lock().close() {
             self.run_hooks(moorline_hooks::HookEvent::SessionEnd, HookInput::session_end).await;
         }
         state.jail.close();
         state.recorder.record(EventKind::SessionEnded);
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.0.ending.is_cancelled()
     }
 
     pub(crate) fn rebuild_tools(&self) {

@@ -5,6 +5,7 @@
 mod files;
 mod host;
 mod read;
+mod search;
 mod shell;
 
 use std::{pin::Pin, sync::Arc};
@@ -24,9 +25,15 @@ use crate::{
 
 pub(crate) const MCP_PREFIX: &str = "mcp__";
 
-static BUILTINS: [Builtin; 10] = [
+static BUILTINS: &[Builtin] = &[
     read::READ,
     read::LIST,
+    search::FIND,
+    search::SEARCH,
+    #[cfg(feature = "symbols")]
+    search::SYMBOLS,
+    #[cfg(feature = "lsp")]
+    search::LSP,
     files::FILES,
     shell::SHELL,
     shell::TASK_OUTPUT,

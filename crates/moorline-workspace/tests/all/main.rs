@@ -5,6 +5,7 @@ mod extensions;
 mod files;
 mod hooks;
 mod sandbox;
+mod search;
 mod sessions;
 mod terminal;
 

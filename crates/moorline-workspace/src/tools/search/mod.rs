@@ -1,0 +1,106 @@
+//! The tools that find things. Their answers are short, and say what was left out.
+
+mod find;
+#[cfg(feature = "lsp")]
+mod lsp;
+#[cfg(feature = "symbols")]
+mod symbols;
+mod text;
+
+use std::path::{Path, PathBuf};
+
+pub(super) use find::FIND;
+#[cfg(feature = "lsp")]
+pub(super) use lsp::LSP;
+use moorline_search::{Scope, SearchError};
+#[cfg(feature = "symbols")]
+pub(super) use symbols::SYMBOLS;
+pub(super) use text::SEARCH;
+
+use super::ToolError;
+use crate::{Session, WorkspaceError, confine::Confinement};
+
+const MAX_RESULTS: usize = 1000;
+const MAX_BYTES: usize = 32 * 1024;
+
+impl From<SearchError> for ToolError {
+    fn from(error: SearchError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<WorkspaceError> for ToolError {
+    fn from(error: WorkspaceError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// The real path that a call names, by default the working folder. It lies in the root even where
+/// the file tools are not confined.
+fn target(session: &Session, path: Option<PathBuf>) -> Result<PathBuf, ToolError> {
+    let place = Confinement { confined: true, ..session.0.settings.place.clone() };
+    let path = place.resolve(&path.filter(|p| !p.as_os_str().is_empty()).unwrap_or(".".into()))?;
+    path.real().metadata().map_err(|error| format!("cannot search {path}: {error}"))?;
+    Ok(path.real().into())
+}
+
+fn scope(session: &Session, path: Option<PathBuf>) -> Result<Scope, ToolError> {
+    Ok(session.search_scope()?.within(target(session, path)?)?)
+}
+
+/// A path from the root, in a form that the other tools take.
+fn shown(session: &Session, path: &Path) -> String {
+    let place = &session.0.settings.place;
+    let path = place.root.join(path);
+    path.strip_prefix(&place.folder).unwrap_or(&path).display().to_string()
+}
+
+#[cfg(any(feature = "symbols", feature = "lsp"))]
+fn shown_place(session: &Session, at: &moorline_search::Location) -> String {
+    format!("{}:{}:{}", shown(session, &at.path), at.position.line, at.position.column)
+}
+
+fn limit(asked: Option<usize>, default: usize) -> usize {
+    asked.filter(|&limit| limit > 0).unwrap_or(default).min(MAX_RESULTS)
+}
+
+/// An answer of bounded size.
+#[derive(Default)]
+struct Listing {
+    text: String,
+    rows: usize,
+}
+
+impl Listing {
+    /// As many of the rows as fit.
+    fn of(rows: impl IntoIterator<Item = String>) -> Self {
+        let mut listing = Self::default();
+        for row in rows {
+            if listing.text.len() >= MAX_BYTES {
+                break;
+            }
+            listing.text.extend([&row[..row.floor_char_boundary(MAX_BYTES)], "\n"]);
+            listing.rows += 1;
+        }
+        listing
+    }
+
+    fn note_if(mut self, applies: bool, note: impl std::fmt::Display) -> Self {
+        if applies {
+            self.text += &format!("[{note}]\n");
+        }
+        self
+    }
+
+    /// Says so if there are more than the rows, or none at all.
+    fn out_of(self, total: usize, none: &str) -> Self {
+        let rows = self.rows;
+        self.note_if(total == 0, none)
+            .note_if(rows < total, format_args!("{rows} of {total} shown"))
+    }
+
+    fn finish(mut self) -> super::Reply {
+        self.text.pop();
+        Ok(self.text)
+    }
+}

@@ -1,0 +1,126 @@
+use std::{os::unix::fs::symlink, sync::mpsc, time::Duration};
+
+use moorline_workspace::{SessionOptions, search::FindOptions};
+use serde_json::json;
+
+use crate::{Scratch, call, open};
+
+#[tokio::test]
+async fn find_and_search_give_short_ordered_answers() {
+    let scratch = Scratch::new();
+    scratch.write("root/.gitignore", "out");
+    scratch.write("root/out/made.rs", "boat");
+    scratch.write("root/src/a.rs", "one\nboat(\ntwo\nthree\nfour\nBoat\n");
+    scratch.write("root/src/b.md", "boat\nboat\n");
+    let (handle, session) = open(scratch.options());
+    for (tool, arguments, expected) in [
+        ("find", json!({"query": "**/*.rs"}), "src/a.rs"),
+        ("find", json!({"query": "made"}), "[no path matches]"),
+        ("find", json!({"query": "made", "ignored": true}), "out/made.rs"),
+        ("find", json!({"query": "src", "limit": 1}), "src/\n[1 of 3 shown]"),
+        (
+            "find",
+            json!({"query": "a", "path": "no"}),
+            "cannot search no: No such file or directory (os error 2)",
+        ),
+        (
+            "search",
+            json!({"pattern": "boat", "limit": 2}),
+            "src/a.rs:2:boat(\nsrc/b.md:1:boat\n[2 of 3 shown]",
+        ),
+        ("search", json!({"pattern": "boat", "files_only": true}), "src/a.rs\nsrc/b.md"),
+        ("search", json!({"pattern": "boat(", "literal": true}), "src/a.rs:2:boat("),
+        ("search", json!({"pattern": "ship"}), "[no match in 3 files]"),
+        (
+            "search",
+            json!({"pattern": "boat", "ignore_case": true, "glob": "*.rs", "context": 1, "limit": 1}),
+            "src/a.rs-1-one\nsrc/a.rs:2:boat(\nsrc/a.rs-3-two\n[1 of 2 shown]",
+        ),
+    ] {
+        assert_eq!(call(&session, tool, arguments.clone()).await.text, expected, "{arguments}");
+    }
+    let bad = call(&session, "search", json!({"pattern": "boat("})).await;
+    assert!(bad.is_error && bad.text.contains("set `literal`"));
+    let below = handle.create_session(SessionOptions::new("below").folder("src")).unwrap();
+    assert_eq!(call(&below, "search", json!({"pattern": "one"})).await.text, "a.rs:1:one");
+
+    scratch.write("root/big", format!("{}\n", "z".repeat(300)).repeat(6000));
+    let flood = call(&session, "search", json!({"pattern": "zz", "limit": 99999})).await.text;
+    assert!(flood.len() < 34_000 && flood.contains("of 5000 shown]\n[the search stopped there"));
+}
+
+#[tokio::test]
+async fn nothing_hidden_or_outside_the_root_is_found() {
+    let scratch = Scratch::new();
+    for path in ["out/f.py", "root/data/f.py", "root/config/f.py", "root/keys/f.py", "root/f.py"] {
+        scratch.write(path, "def f(): pass");
+    }
+    symlink(scratch.at("out"), scratch.at("root/away")).unwrap();
+    symlink(scratch.at("root/data/f.py"), scratch.at("root/link.py")).unwrap();
+    let options = scratch.options().home(scratch.at("root/data")).hide("keys").confined(false);
+    let (_handle, session) = open(options.config_dir(scratch.at("root/config")));
+    for (tool, mut arguments, expected) in [
+        ("find", json!({"query": "f.py", "ignored": true}), "f.py"),
+        ("search", json!({"pattern": "def", "ignored": true}), "f.py:1:def f(): pass"),
+        #[cfg(feature = "symbols")]
+        ("symbols", json!({"name": "f"}), "f.py:1:5: function: def f(): pass"),
+        #[cfg(feature = "lsp")]
+        (
+            "lsp",
+            json!({"action": "diagnostics", "path": "f.py"}),
+            "no language server is configured for f.py; use the other search tools, or the user can add one to .moorline/lsp.json",
+        ),
+    ] {
+        assert_eq!(call(&session, tool, arguments.clone()).await.text, expected);
+        for path in ["..", "away", "data", "keys/f.py", "link.py"] {
+            arguments["path"] = path.into();
+            assert!(call(&session, tool, arguments.clone()).await.denied, "{tool} {path}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_live_search_is_tagged_and_ends_with_its_session() {
+    let scratch = Scratch::new();
+    scratch.write("root/harbour", "");
+    let ((handle, session), (sender, batches)) = (open(scratch.options()), mpsc::channel());
+    let searches = handle.file_searches();
+    searches.set_sink(move |batch| drop(sender.send(batch.clone())));
+    let id = session.open_file_search("window", FindOptions::new()).unwrap();
+    searches.set_query(id, "hbr").unwrap();
+    let batch = batches.recv_timeout(Duration::from_secs(60)).unwrap();
+    assert_eq!((&*batch.owner.session, &*batch.owner.client, batch.search), ("main", "window", id));
+    assert_eq!(batch.found.total, 1);
+    session.end().await;
+    assert!(
+        searches.poll(id).is_err() && session.open_file_search("w", FindOptions::new()).is_err()
+    );
+}
+
+#[cfg(feature = "symbols")]
+#[tokio::test]
+async fn sessions_of_one_root_share_an_index_that_follows_the_shell() {
+    use moorline_workspace::EventKind;
+
+    let scratch = Scratch::new();
+    scratch.write("root/a.go", "package a\nfunc Sail() {}\n");
+    scratch.write("root/.git/HEAD", "ref: refs/heads/a");
+    scratch.write("other/b.rs", "fn Sail() {}");
+    let (handle, session) = open(scratch.options());
+    handle.add_root("other", &scratch.at("other")).unwrap();
+    let elsewhere = handle.create_session(SessionOptions::new("o").root("other")).unwrap();
+    let neighbour = handle.create_session(SessionOptions::new("n")).unwrap();
+    let defined = call(&elsewhere, "symbols", json!({"name": "a.Sail"})).await.text;
+    assert_eq!(defined, "b.rs:1:4: function: fn Sail() {}");
+    let outline = call(&session, "symbols", json!({"path": "a.go"})).await.text;
+    assert_eq!(outline, "a.go:2:6: function: func Sail() {}");
+
+    crate::shell(&session, "echo 'var x = Sail()' >> a.go").await;
+    scratch.write("root/.git/HEAD", "ref: refs/heads/moved");
+    let mut bus = handle.subscribe();
+    let used = call(&neighbour, "symbols", json!({"name": "Sail", "references": true})).await;
+    assert_eq!(used.text, "a.go:3:9: var x = Sail()");
+    let [_, head, files] = [(); 3].map(|()| bus.try_recv().unwrap().kind);
+    assert_eq!(head, EventKind::HeadMoved);
+    assert!(matches!(files, EventKind::FilesChanged { paths, count: 1, .. } if paths == ["a.go"]));
+}
