@@ -13,6 +13,7 @@ mod location;
 mod lsp;
 mod scope;
 #[cfg(any(feature = "symbols", feature = "lsp"))]
+#[cfg_attr(not(feature = "symbols"), allow(dead_code, reason = "only the index reads all of it"))]
 mod tracker;
 
 pub use cancel::Cancel;

@@ -74,7 +74,6 @@ impl Tracker {
     }
 
     /// Whether the tree has more files than are followed.
-    #[cfg(feature = "symbols")]
     pub(crate) fn is_truncated(&self) -> bool {
         self.truncated
     }

@@ -124,3 +124,38 @@ async fn sessions_of_one_root_share_an_index_that_follows_the_shell() {
     assert_eq!(head, EventKind::HeadMoved);
     assert!(matches!(files, EventKind::FilesChanged { paths, count: 1, .. } if paths == ["a.go"]));
 }
+
+#[cfg(feature = "lsp")]
+#[tokio::test]
+async fn a_server_is_sandboxed_starts_again_and_dies_with_the_workspace() {
+    // Answers the greeting, and gives up once it is shown a file.
+    const SERVER: &str = r#"cat ../data/private > seen; echo "$MOORLINE_API_KEY" >> seen
+        touch ../escaped; read -r header; echo $$ > pid
+        printf 'Content-Length: 20\r\n\r\n{"id":1,"result":{}}'
+        until [ "${text#*textDocument/didOpen}" != "$text" ]; do read -r text; done; echo worn out >&2"#;
+    let scratch = Scratch::new();
+    let server =
+        json!({"command": "sh", "args": ["-c", SERVER], "extensionToLanguage": {".x": "x"}});
+    scratch.write("config/lsp.json", json!({"x": server}).to_string());
+    scratch.write("data/private", "private");
+    scratch.write("root/a.x", "a");
+    let options = scratch.options().home(scratch.at("data")).config_dir(scratch.at("config"));
+    let (handle, session) = open(options.environment([("MOORLINE_API_KEY", "dummy-key-012345")]));
+    let start = async || session.language_server("a.x".as_ref()).await.unwrap();
+
+    start().await;
+    assert_eq!((scratch.read("root/seen"), scratch.at("escaped").exists()), ("\n".into(), false));
+    let first = scratch.read("root/pid");
+    let hover =
+        call(&session, "lsp", json!({"action": "hover", "path": "a.x", "symbol": "a"})).await;
+    assert!(
+        hover.text.contains("`x` has stopped") && hover.text.ends_with("worn out"),
+        "{hover:?}"
+    );
+
+    start().await;
+    let second = scratch.read("root/pid");
+    assert!(second != first && crate::alive(&second));
+    drop((handle, session));
+    crate::until(|| !crate::alive(&second)).await;
+}
