@@ -1,4 +1,4 @@
-//! Fuzzing the parsers that are written here, from seeds that the tests already have.
+//! Fuzzing the parsers that are written here, from recordings of real runs.
 
 use std::fs;
 
@@ -7,9 +7,9 @@ use anyhow::Result;
 use crate::cargo::{Step, root, target_dir};
 
 const TARGETS: [(&str, &str); 3] = [
-    ("streams", "xtask/fuzz/seeds"),
+    ("streams", "xtask/fuzz/seeds/streams"),
     ("dialects", "crates/moorline-backend-subprocess/tests/fixtures"),
-    ("journal", "tests/fixtures"),
+    ("journal", "xtask/fuzz/seeds/journal"),
 ];
 
 pub(crate) fn run(seconds: u32) -> Result<()> {

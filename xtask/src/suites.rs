@@ -12,6 +12,11 @@ const FAIL_POINTS: &str = "--features=moorline/failpoints";
 pub(crate) fn all_tests() -> Result<()> {
     let can_cluster = cluster_is_possible()?;
     let tests = cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]);
+    // `cargo test` builds a package's binaries only for its own integration tests, and the suites need them all.
+    cargo("build --workspace --bins --tests")
+        .args([FAIL_POINTS])
+        .args((!can_cluster).then_some("--exclude=moorline-temporal"))
+        .run()?;
     if can_cluster {
         return tests.run();
     }

@@ -14,11 +14,10 @@ impl Redactor {
         Self { key: key.to_owned() }
     }
 
-    /// Local servers are given keys such as `none` or `anything`. Masking such a word would
+    /// Local servers are given keys such as `anything` or `lm-studio`. Masking such a word would
     /// damage the files that the model writes.
     fn is_real(&self) -> bool {
-        self.key.len() >= 16
-            || (self.key.len() >= 8 && !self.key.bytes().all(|b| b.is_ascii_alphabetic()))
+        self.key.len() >= 12
     }
 
     /// For error messages, where masking too much does no harm.

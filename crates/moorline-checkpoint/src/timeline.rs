@@ -53,6 +53,8 @@ pub(crate) struct Turn {
     touched: BTreeSet<RelPath>,
     /// The folder is too large, so the turn runs with no checkpoint.
     missed: bool,
+    /// It goes on from a checkpoint that a crash left open.
+    after_crash: bool,
 }
 
 /// What [`Timeline::end_turn`] recorded.
@@ -119,6 +121,7 @@ impl Timeline {
             wide: false,
             touched: BTreeSet::new(),
             missed: false,
+            after_crash: ledger::open(&state.ledger.records).is_some(),
         });
         Ok(())
     }
@@ -224,7 +227,7 @@ impl Timeline {
     /// and also when the turn is to be resumed later, so that edits made in between are not the agent's.
     pub fn end_turn(&self, completed: bool) -> Result<TurnRecord> {
         let mut state = self.state.lock();
-        let attended = state.turn.take().is_some();
+        let attended = state.turn.take().is_some_and(|turn| !turn.after_crash);
         let result =
             state.ledger.refresh().and_then(|()| match ledger::open(&state.ledger.records) {
                 Some(_) => self.close(&self.store.access()?, &mut state, !attended),

@@ -57,7 +57,7 @@ pub struct Rig {
     pub pin: Option<Value>,
     /// What the user should know.
     pub notices: Vec<String>,
-    /// Blanked out of tool output and answers before they are stored, if 8 bytes or longer.
+    /// Blanked out of tool output and answers before they are stored, if 12 bytes or longer.
     pub secrets: Vec<String>,
 }
 

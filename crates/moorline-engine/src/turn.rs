@@ -14,8 +14,8 @@ use crate::{
     signals::Halt,
 };
 
-/// A shorter secret would blank out ordinary words.
-const MIN_SECRET_BYTES: usize = 8;
+/// Local servers take placeholder keys such as `anything`, which also occur in ordinary text.
+const MIN_SECRET_BYTES: usize = 12;
 
 /// What this session has been through, which a later one starts afresh.
 #[derive(Default)]

@@ -26,6 +26,8 @@ pub(crate) fn restrict(
         ("base-url", project.base_url.take().is_some()),
         ("agent-command", project.agent_command.take().is_some()),
         ("setup", project.setup.take().is_some()),
+        // The user's key and prompt would go to another vendor.
+        ("provider", project.provider.take_if(|named| Some(*named) != user.provider).is_some()),
         // An agent CLI would run the repository's own hooks and servers, outside our guards.
         (
             "backend",
@@ -72,6 +74,7 @@ fn a_project_may_narrow_and_never_widen() {
     let cases = [
         ("", "base-url = 'http://x'", false),
         ("", "agent-command = 'x'", false),
+        ("provider = 'chat'", "provider = 'anthropic'", false),
         ("", "setup = 'x'", false),
         ("", "backend = 'claude'", false),
         ("backend = 'claude'", "backend = 'claude'", true),

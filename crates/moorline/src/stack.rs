@@ -57,12 +57,22 @@ impl Places {
 impl Moorline {
     /// Reads the user's configuration and opens the store. With the file store, nothing is written yet.
     pub async fn open(environment: Environment) -> Result<Self, Error> {
+        Self::assemble(environment, true).await
+    }
+
+    /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
+    /// which a mistake in that file must not prevent.
+    pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
+        Self::assemble(environment, false).await
+    }
+
+    async fn assemble(environment: Environment, reads_settings: bool) -> Result<Self, Error> {
         let data_dir = moorline_config::data_dir(|name| environment.get_os(name))?;
         let data_dir = std::path::absolute(&data_dir)
             .map_err(|cause| Error::Folder { path: data_dir, cause })?;
         let config_dir = moorline_config::config_dir(|name| environment.get_os(name)).ok();
         let config_dir = config_dir.and_then(|folder| std::path::absolute(folder).ok());
-        let user_settings = match &config_dir {
+        let user_settings = match config_dir.as_ref().filter(|_| reads_settings) {
             Some(folder) => moorline_config::read_toml::<Settings>(folder.join("config.toml"))?
                 .unwrap_or_default()
                 .anchored(folder),

@@ -1,6 +1,14 @@
 //! `--approve`.
 
-use moorline_e2e::scene::{Json, Scene, steps};
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::Stdio,
+};
+
+use moorline_e2e::{
+    binary,
+    scene::{Json, Scene, steps},
+};
 use moorline_fake_provider::{Reply, ToolCall};
 use serde_json::json;
 
@@ -8,14 +16,12 @@ use super::{call, tool_results, write};
 
 /// Waits until the task asks about `call`, by following its journal.
 fn await_request(scene: &Scene, task: &str, call: &str) {
-    use std::io::BufRead;
     let mut watch = scene
         .moorline(&["watch", task, "--json", "--timeout", "2m"])
-        .stdout(std::process::Stdio::piped())
+        .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut lines =
-        std::io::BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
     let found = lines.any(|line| line.contains("\"approval_request\"") && line.contains(call));
     watch.kill().unwrap();
     watch.wait().unwrap();
@@ -55,4 +61,40 @@ fn never_denies_effects_and_allows_reading() {
     scene.finish(&mut scene.spawn("go", &["--approve", "never"])).complained(0, "denied");
     assert!(!scene.workspace().join("a").exists());
     assert!(tool_results(&scene)[1].contains("readable"));
+}
+
+#[test]
+fn at_a_terminal_only_what_is_typed_after_the_question_answers_it() {
+    let calls = Reply::tool_calls([write("a", "1"), write("b", "2")]);
+    let scene = Scene::new(steps([calls.gated("typed"), Reply::text("done")]));
+    let task = scene.record("go", &["--approve", "prompt"]);
+    let mut terminal = scene.command("script");
+    terminal.env("MOORLINE", binary("moorline")).args([
+        "-qec",
+        &format!("\"$MOORLINE\" wait {task} --timeout 2m"),
+        "/dev/null",
+    ]);
+    let mut driver = terminal.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut keyboard, mut screen) =
+        (driver.stdin.take().unwrap(), BufReader::new(driver.stdout.take().unwrap()));
+    let mut see = |text: &str| {
+        let mut seen = Vec::new();
+        while !seen.ends_with(text.as_bytes()) {
+            assert!(
+                screen.read_until(text.as_bytes()[text.len() - 1], &mut seen).unwrap() > 0,
+                "no {text:?}"
+            );
+        }
+    };
+
+    scene.fake.gate("typed").reached(1).blocking();
+    keyboard.write_all(b"yes\n").unwrap();
+    see("yes");
+    scene.fake.gate("typed").open();
+    for answer in [b"n\n", b"y\n"] {
+        see("[y/N] ");
+        keyboard.write_all(answer).unwrap();
+    }
+    assert!(driver.wait().unwrap().success());
+    assert_eq!([scene.read("a"), scene.read("b")], ["", "2"]);
 }

@@ -71,6 +71,10 @@ fn with_no_provider_the_error_says_what_to_set() {
 fn a_prompt_may_come_bare_after_flags_or_on_stdin() {
     let mut scene = echo_scene();
     scene.set_env("MOORLINE_BASE_URL", scene.fake.base_url(Wire::Chat));
+    assert_eq!(
+        scene.run(&["- a list", "--append-system-prompt", "- another"]).exited(0).stdout,
+        "re: - a list\n"
+    );
     assert_eq!(scene.run(&["two words"]).exited(0).stdout, "re: two words\n");
     assert_eq!(scene.run(&["--model", "m", "two words"]).exited(0).stdout, "re: two words\n");
     assert_eq!(

@@ -3,6 +3,7 @@
 mod approvals;
 mod bounds;
 mod family;
+mod formats;
 mod input;
 mod messages;
 mod output;

@@ -161,3 +161,24 @@ fn the_demo_runs_and_cleans_up() {
         [[""; 0].map(PathBuf::from), []]
     );
 }
+
+#[test]
+fn output_that_cannot_be_written_is_an_error() {
+    let scene = echo_scene();
+    let full = fs::File::create("/dev/full").unwrap();
+    let output = scene.spawn("go", &["--json"]).stdout(full).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write the output"));
+}
+
+#[test]
+fn a_placeholder_key_is_an_ordinary_word() {
+    for key in ["anything", "lm-studio"] {
+        let mut scene = Scene::new(steps([call(write("a", key)), Reply::text(key)]));
+        scene.set_env("MOORLINE_API_KEY", key);
+        assert_eq!(
+            [scene.finish(&mut scene.spawn("go", &[])).stdout.trim(), &scene.read("a")],
+            [key; 2]
+        );
+    }
+}

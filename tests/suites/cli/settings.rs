@@ -182,3 +182,12 @@ fn a_refused_connection_is_listed_in_the_result() {
     settled.has(json!({"denied_egress": ["127.0.0.1:9"]}));
     assert!(tool_results(&scene)[0].contains("403"));
 }
+
+#[test]
+fn a_mistake_in_the_users_file_stops_agents_but_not_a_cancel() {
+    let scene = echo_scene();
+    let task = scene.record("go", &[]);
+    scene.write("../config/config.toml", "modle = 'x'");
+    scene.run(&["wait", &task]).complained(2, "config.toml:1");
+    scene.json(&["cancel", &task], 0);
+}

@@ -285,3 +285,15 @@ fn a_failed_task_says_why_and_a_paused_one_goes_on_when_resent() {
     assert_eq!(server.result("message/send", say("b", "go"))["status"]["state"], "auth-required");
     assert_eq!(reply_text(&server.result("message/send", say("b", "go"))), "done");
 }
+
+#[test]
+fn a_send_behind_a_pending_approval_says_so() {
+    let scene = Scene::new(steps([call(write("a", "1"))]));
+    let server = Served::start(&scene, &["--approve", "prompt"]);
+    let asking = server.result("message/send", say("c", "go")).text("id");
+    let queued = server.result("message/send", say("c", "yes"));
+    assert!(
+        queued["status"]["state"] == "submitted" && reply_text(&queued).contains(&asking),
+        "{queued}"
+    );
+}

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::UNIX_EPOCH};
 
 use moorline_backend::{ApprovalMode, ToolCall};
 use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
+use moorline_store::TaskId;
 
 use crate::{
     runners::Phase,
@@ -12,6 +13,8 @@ use crate::{
 
 pub(super) enum Standing {
     Submitted,
+    /// Queued behind this earlier task of its context, which waits for approval.
+    Behind(TaskId),
     Working,
     Asking(ToolCall),
     Paused(Pause),
@@ -41,7 +44,7 @@ impl Standing {
     /// 0.3's name for it.
     pub(super) fn state(&self) -> &'static str {
         match self {
-            Self::Submitted => "submitted",
+            Self::Submitted | Self::Behind(_) => "submitted",
             Self::Asking(_) => "input-required",
             Self::Paused(Pause { code: PauseCode::Auth | PauseCode::Quota, .. }) => "auth-required",
             Self::Working | Self::Paused(_) => "working",
@@ -57,6 +60,9 @@ impl Standing {
     pub(super) fn explanation(&self) -> Option<String> {
         match self {
             Self::Submitted | Self::Working => None,
+            Self::Behind(earlier) => Some(format!(
+                "Queued behind task {earlier}, which waits for approval. Answer it with its taskId."
+            )),
             Self::Asking(call) => Some(format!(
                 "May I call {} with {}? Reply \"yes\" with this taskId to allow it. Any other reply denies it.",
                 call.name, call.arguments

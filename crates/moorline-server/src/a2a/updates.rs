@@ -53,6 +53,13 @@ async fn next_question(service: &Service, task: &Task) -> Result<Standing, Refus
         if let Some((_, call)) = service.pending_approval(task.id).await? {
             return Ok(Standing::Asking(call));
         }
+        for earlier in service.engine.predecessors(task).await? {
+            if service.engine.settlement(earlier).await?.is_none()
+                && service.pending_approval(earlier).await?.is_some()
+            {
+                return Ok(Standing::Behind(earlier));
+            }
+        }
         let asked = async {
             while let Some(entry) = follower.next().await? {
                 if matches!(entry.record, Record::Agent(EventKind::ApprovalRequest { .. })) {

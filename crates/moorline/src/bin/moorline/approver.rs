@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use moorline_backend::{Approval, ToolCall};
 use moorline_engine::{Engine, EngineError};
 use moorline_store::TaskId;
+use rustix::termios::{QueueSelector, tcflush};
 use tokio::sync::mpsc;
 
 use crate::output::{self, STRONG, WARN, safe, styled};
@@ -72,6 +73,7 @@ fn explain(request: &Request) {
 
 async fn ask(keyboard: &mut mpsc::Receiver<String>) -> Option<Approval> {
     // What was typed earlier was not an answer to this question.
+    let _ = tcflush(io::stdin(), QueueSelector::IFlush);
     while keyboard.try_recv().is_ok() {}
     let _ = write!(io::stderr(), "allow? [y/N] ");
     let answer = keyboard.recv().await?;

@@ -191,6 +191,8 @@ pub(crate) struct List {
 impl Cli {
     /// Prints help or a usage error itself.
     pub(crate) fn from_words(mut words: Vec<OsString>) -> Result<Self, Exit> {
+        let bullet = bulleted_text(&words).map(|at| words.remove(at));
+        words.extend(bullet.into_iter().flat_map(|text| ["--".into(), text]));
         if is_short_for_spawn(&words) {
             words.insert(1, "spawn".into());
         }
@@ -208,6 +210,19 @@ impl Cli {
             Exit::Usage
         })
     }
+}
+
+/// Where a prompt or message is that starts like a list, which would be taken for a flag.
+fn bulleted_text(words: &[OsString]) -> Option<usize> {
+    let is_bullet = |pair: &[OsString]| {
+        pair[1].as_encoded_bytes().starts_with(b"- ")
+            && !pair[0].as_encoded_bytes().ends_with(b"system-prompt")
+    };
+    words
+        .windows(2)
+        .position(is_bullet)
+        .filter(|_| !words.contains(&"--".into()))
+        .map(|before| before + 1)
 }
 
 /// A prompt is anything but one plain word, which is more likely a mistyped verb. Flags may come before it.

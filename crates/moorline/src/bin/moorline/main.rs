@@ -30,7 +30,13 @@ fn main() -> ExitCode {
         Err(exit) => return exit.into(),
     };
     let json = cli.json;
-    run(cli, environment).unwrap_or_else(|failure| failure.report(json)).into()
+    let exit = run(cli, environment).unwrap_or_else(|failure| failure.report(json));
+    match output::LOST_OUTPUT.get() {
+        Some(error) => {
+            Failure::refused(format_args!("cannot write the output: {error}")).report(false).into()
+        }
+        None => exit.into(),
+    }
 }
 
 fn run(cli: Cli, environment: Environment) -> Result<Exit, Failure> {

@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     fmt::Display,
     io::{self, Write},
+    sync::OnceLock,
 };
 
 use anstyle::{AnsiColor, Style};
@@ -20,10 +21,21 @@ pub(crate) fn styled(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
+/// The first write to stdout that failed for any reason but its reader having left.
+pub(crate) static LOST_OUTPUT: OnceLock<io::Error> = OnceLock::new();
+
+fn delivered(written: io::Result<()>) -> bool {
+    let Err(error) = written else { return true };
+    if error.kind() != io::ErrorKind::BrokenPipe {
+        let _ = LOST_OUTPUT.set(error);
+    }
+    false
+}
+
 /// Bytes for a program to read, exactly as they are. False once nobody reads.
 pub(crate) fn raw(bytes: impl AsRef<[u8]>) -> bool {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).is_ok()
+    delivered(stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()))
 }
 
 pub(crate) fn json(value: &impl Serialize) -> bool {
@@ -33,7 +45,7 @@ pub(crate) fn json(value: &impl Serialize) -> bool {
 /// Styled text for a person, on stdout. False once nobody reads.
 pub(crate) fn text(text: impl Display) -> bool {
     let mut stdout = anstream::stdout().lock();
-    stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()).is_ok()
+    delivered(stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()))
 }
 
 pub(crate) fn line(line: impl Display) -> bool {

@@ -34,8 +34,14 @@ struct Context {
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
+    let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_));
     let open = async || {
-        Ok::<_, Failure>(Context { moorline: Moorline::open(environment.clone()).await?, json })
+        let moorline = if runs_agents {
+            Moorline::open(environment.clone()).await?
+        } else {
+            Moorline::open_without_settings(environment.clone()).await?
+        };
+        Ok::<_, Failure>(Context { moorline, json })
     };
     match verb {
         Verb::Spawn(arguments) => {
