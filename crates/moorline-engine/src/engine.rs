@@ -214,13 +214,17 @@ impl Engine {
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
-        if !self.inspect(id).await?.pending_approvals.iter().any(|pending| pending.id == *call) {
-            return Err(EngineError::NotPending(id, call.clone()));
-        }
-        Mail::Approval { call_id: call.clone(), approval: approval.clone() }
+        let pending = self
+            .inspect(id)
+            .await?
+            .pending_approvals
+            .into_iter()
+            .find(|pending| pending.id == *call);
+        let pending = pending.ok_or_else(|| EngineError::NotPending(id, call.clone()))?;
+        Mail::Approval { call: pending.clone(), approval: approval.clone() }
             .post(&*self.store, id)
             .await?;
-        let won = Mailbox::open(&*self.store, id).await?.approvals.get(call) == Some(&approval);
+        let won = Mailbox::open(&*self.store, id).await?.answer_to(&pending) == Some(&approval);
         if won { Ok(()) } else { Err(EngineError::NotPending(id, call.clone())) }
     }
 

@@ -128,7 +128,7 @@ impl Engine {
             cost_usd: ledger.spend().cost_usd,
             messages: messages.collect(),
             pending_approvals: waiting
-                .filter(|call| !mailbox.approvals.contains_key(&call.id))
+                .filter(|call| mailbox.answer_to(call).is_none())
                 .cloned()
                 .collect(),
             cancel_requested: mailbox.cancelled,

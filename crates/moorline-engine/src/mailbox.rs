@@ -1,11 +1,8 @@
 //! What other processes say to a task, and the fold over it.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    fmt,
-};
+use std::{collections::VecDeque, fmt};
 
-use moorline_backend::{Approval, CallId, UserMessage};
+use moorline_backend::{Approval, ToolCall, UserMessage};
 use moorline_store::{Position, Store, StoreError, TaskId};
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +55,8 @@ pub(crate) enum Mail {
     Message(Letter),
     Cancel,
     Approval {
-        call_id: CallId,
+        /// The whole call: if a power loss takes the request, the model may ask for another under the same id.
+        call: ToolCall,
         #[serde(flatten)]
         approval: Approval,
     },
@@ -79,8 +77,7 @@ pub(crate) struct Mailbox {
     pub(crate) read_to: Position,
     pub(crate) letters: VecDeque<Letter>,
     pub(crate) cancelled: bool,
-    /// The first answer to each request.
-    pub(crate) approvals: HashMap<CallId, Approval>,
+    approvals: Vec<(ToolCall, Approval)>,
     pub(crate) children: Vec<TaskId>,
 }
 
@@ -91,11 +88,16 @@ impl Mailbox {
             read_to: Position::START,
             letters: VecDeque::new(),
             cancelled: false,
-            approvals: HashMap::new(),
+            approvals: Vec::new(),
             children: Vec::new(),
         };
         mailbox.refresh(store).await?;
         Ok(mailbox)
+    }
+
+    /// The first answer to a request.
+    pub(crate) fn answer_to(&self, call: &ToolCall) -> Option<&Approval> {
+        self.approvals.iter().find(|(answered, _)| answered == call).map(|(_, approval)| approval)
     }
 
     pub(crate) async fn refresh(&mut self, store: &dyn Store) -> Result<(), EngineError> {
@@ -112,9 +114,7 @@ impl Mailbox {
                 )? {
                     Mail::Message(letter) => self.letters.push_back(letter),
                     Mail::Cancel => self.cancelled = true,
-                    Mail::Approval { call_id, approval } => {
-                        self.approvals.entry(call_id).or_insert(approval);
-                    }
+                    Mail::Approval { call, approval } => self.approvals.push((call, approval)),
                     Mail::Child { task } => self.children.push(task),
                 }
             }

@@ -193,7 +193,7 @@ impl Driver<'_> {
         }
         let waiting = ledger.open_turn.iter().flat_map(|turn| &turn.awaiting_approval);
         let answers: Vec<_> = waiting
-            .filter_map(|call| Some((call.id.clone(), mailbox.approvals.get(&call.id)?.clone())))
+            .filter_map(|call| Some((call.id.clone(), mailbox.answer_to(call)?.clone())))
             .collect();
         for (call_id, approval) in answers {
             // It fails only if the agent has stopped waiting, which its next events will show.

@@ -152,6 +152,15 @@ impl<'a> Play<'a> {
 
     /// Performs an act, perhaps again after a fault, and requires it to work.
     pub(super) fn perform(&mut self, act: Act) {
+        // A power loss may take a request that was shown just before its sync. The user is then asked again.
+        let stored =
+            |file| std::fs::read_to_string(self.scene.task_folder(self.task()).join(file)).unwrap();
+        if act == Act::Approve
+            && !stored("events.jsonl").contains("approval_request")
+            && !stored("inbox.jsonl").contains("approval")
+        {
+            self.perform(Act::Park);
+        }
         let run = self.run(act, |_| ());
         let is_parked = act == Act::Park && run.code.is_none();
         let was_approved = act == Act::Approve && run.stderr.contains("no call call_a waiting");
