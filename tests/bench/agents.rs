@@ -44,11 +44,22 @@ pub(crate) fn stage() -> Scene {
     scene
 }
 
+/// With `--await`, since basis otherwise runs a prompt without making a durable task of it.
 pub(crate) fn spawn(scene: &Scene, program: &Path, endpoint: &Endpoint) -> Command {
+    spawn_with(scene, program, endpoint, "--await")
+}
+
+pub(crate) fn spawn_with(
+    scene: &Scene,
+    program: &Path,
+    endpoint: &Endpoint,
+    mode: &str,
+) -> Command {
     let mut command = scene.command(program);
     command.args([
         "spawn",
         "do the work",
+        mode,
         "--base-url",
         &endpoint.url,
         "--model",
@@ -80,10 +91,23 @@ pub(crate) fn writer(steps: usize) -> Endpoint {
     })
 }
 
+/// The same in basis's own tool.
+fn basis_writer(steps: usize) -> Endpoint {
+    Endpoint::start(move |step| {
+        (step < steps).then(|| {
+            ("write", json!({"path": format!("f{step}.txt"), "content": "x".repeat(1024)}))
+        })
+    })
+}
+
 /// The median cost of a step and the size of what was stored.
-fn write_loop(stored_in: &str, command: impl Fn(&Scene, &Endpoint) -> Command) -> (f64, f64) {
+fn write_loop(
+    stored_in: &str,
+    model: fn(usize) -> Endpoint,
+    command: impl Fn(&Scene, &Endpoint) -> Command,
+) -> (f64, f64) {
     let runs = [(); 5].map(|()| {
-        let (scene, endpoint) = (stage(), writer(STEPS));
+        let (scene, endpoint) = (stage(), model(STEPS));
         time(&mut command(&scene, &endpoint));
         assert_eq!(scene.read(&format!("f{}.txt", STEPS - 1)).len(), 1024);
         (endpoint.step(STEPS), size_of(&scene.path(stored_in)))
@@ -98,7 +122,7 @@ pub(crate) fn steps() {
         &["dbos==3.9.0", "langgraph==1.3.6", "langgraph-checkpoint-sqlite==3.1.2"],
     );
     let in_python = |library: &str| {
-        write_loop("data", |scene, endpoint| {
+        write_loop("data", writer, |scene, endpoint| {
             let mut command = scene.command(&python);
             command
                 .arg(peer_file("write_loop.py"))
@@ -108,9 +132,12 @@ pub(crate) fn steps() {
         })
     };
     let (step, disk) =
-        write_loop("data/workspaces", |scene, endpoint| spawn(scene, &moorline, endpoint));
+        write_loop("data/workspaces", writer, |scene, endpoint| spawn(scene, &moorline, endpoint));
     let peers = [
-        ("basis", write_loop("data", |scene, endpoint| spawn(scene, &basis, endpoint))),
+        (
+            "basis",
+            write_loop("data", basis_writer, |scene, endpoint| spawn(scene, &basis, endpoint)),
+        ),
         ("DBOS", in_python("dbos")),
         ("LangGraph", in_python("langgraph")),
     ];
@@ -143,8 +170,10 @@ fn waiter_delay(program: &Path, round: u32) -> [f64; 2] {
         model_side.wait();
         None
     });
-    let task =
-        scene.finish(spawn(&scene, program, &endpoint).arg("--resumable")).object(0).text("task");
+    let task = scene
+        .finish(&mut spawn_with(&scene, program, &endpoint, "--resumable"))
+        .object(0)
+        .text("task");
     let wait = || {
         scene
             .command(program)

@@ -8,7 +8,7 @@ use moorline_e2e::{
 };
 
 use crate::{
-    agents::{spawn, stage, writer},
+    agents::{spawn, spawn_with, stage, writer},
     endpoint::Endpoint,
     measure::{in_turns, row, time},
 };
@@ -24,11 +24,7 @@ pub(crate) fn run() {
 
     let endpoint = Endpoint::start(|_| None);
     let [full, small] = [100_000, 100].map(|tasks| store_of(tasks, &endpoint));
-    let record = |scene: &Scene| {
-        let mut command = spawn(scene, &binary("moorline"), &endpoint);
-        command.arg("--resumable");
-        command
-    };
+    let record = |scene: &Scene| spawn_with(scene, &binary("moorline"), &endpoint, "--resumable");
     type Timed<'a> = &'a dyn Fn(&Scene) -> f64;
     let verbs: [(&str, Timed); 3] = [
         ("the first page of `list`", &|scene| time(&mut scene.moorline(&["list"]))),
