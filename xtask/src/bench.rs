@@ -14,5 +14,7 @@ pub(crate) fn run(names: &[String]) -> Result<()> {
         "{HOW_TO_CLUSTER} Or name the benchmarks to run."
     );
     cargo("build --release --workspace --bins --example grep").run()?;
+    // Else the build's own writes are still going to disk during the first measurements.
+    Step::new("sync").run()?;
     Step::new(target_dir()?.join("release/moorline-bench")).args(names).run()
 }

@@ -1,6 +1,7 @@
 """Usage: a2a_server.py DATABASE PORT. The official server with its SQLite store, and an agent that answers at once."""
 
 import sys
+from contextlib import asynccontextmanager
 
 import uvicorn
 from a2a.helpers import new_task_from_user_message, new_text_part
@@ -25,8 +26,15 @@ class Instant(AgentExecutor):
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 
+@asynccontextmanager
+async def lifespan(_app):
+    # Left to the first requests, they race to create the table.
+    await store.initialize()
+    yield
+
+
 database, port = sys.argv[1:]
 store = DatabaseTaskStore(create_async_engine(f"sqlite+aiosqlite:///{database}"))
 handler = DefaultRequestHandler(Instant(), store, AgentCard(name="instant"))
 routes = create_jsonrpc_routes(handler, "/a2a", enable_v0_3_compat=True)
-uvicorn.run(Starlette(routes=routes), host="127.0.0.1", port=int(port), log_level="error")
+uvicorn.run(Starlette(routes=routes, lifespan=lifespan), host="127.0.0.1", port=int(port), log_level="error")
