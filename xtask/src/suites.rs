@@ -28,9 +28,9 @@ pub(crate) fn all_tests() -> Result<()> {
 pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
     let Some(suite) = suite else {
         if cluster_is_possible()? {
-            return run_suites(true, &[], &[]);
+            return run_suites(&[], &[]);
         }
-        run_suites(false, &["--skip", "cluster::"], &[])?;
+        run_suites(&["--skip", "cluster::"], &[])?;
         println!("\nSKIPPED the cluster suite. {HOW_TO_CLUSTER}");
         return Ok(());
     };
@@ -40,20 +40,20 @@ pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
         "there is no suite `{suite}` in tests/suites"
     );
     ensure!(suite != "cluster" || cluster_is_possible()?, "{HOW_TO_CLUSTER}");
-    run_suites(suite == "cluster", &[&format!("{suite}::")], &[])
+    run_suites(&[&format!("{suite}::")], &[])
 }
 
 pub(crate) fn crash_sweep(seed: u64) -> Result<()> {
     let variables =
         [("MOORLINE_SWEEP_ALL", "1".to_owned()), ("MOORLINE_SWEEP_SEED", seed.to_string())];
-    run_suites(false, &["crash::", "_at_any_write", "--nocapture"], &variables)
+    run_suites(&["crash::", "_at_any_write", "--nocapture"], &variables)
 }
 
-fn run_suites(with_temporal: bool, filter: &[&str], variables: &[(&str, String)]) -> Result<()> {
+fn run_suites(filter: &[&str], variables: &[(&str, String)]) -> Result<()> {
     // The same packages and features as `all_tests`, so that the two share one build.
     let packages = ["--workspace", FAIL_POINTS, "--exclude=moorline-temporal"]
         .into_iter()
-        .take(if with_temporal { 2 } else { 3 });
+        .take(if cluster_is_possible()? { 2 } else { 3 });
     cargo("build --bins --test suites").args(packages.clone()).run()?;
     let tests = cargo("test --test suites").args(packages).args(["--"]).args(filter);
     variables.iter().fold(tests, |tests, (name, value)| tests.env(name, value)).run()
