@@ -1,20 +1,21 @@
-//! `diff`, `rewind` and `gc`, through the real binary. The crash tests need the `failpoints` feature.
+//! `diff`, `rewind` and `gc`, through the real binary.
 
 use std::fs;
 
 use moorline_e2e::scene::{Json, Scene, steps};
-use moorline_fake_provider::{FakeProvider, Reply, ToolCall};
+use moorline_fake_provider::{FakeProvider, Reply};
 use serde_json::json;
 
 use crate::cli::{call, shell, write};
 
-const REPO: &str = "git init -qb main; git config user.name T; git config user.email t@example.com
+pub(crate) const REPO: &str =
+    "git init -qb main; git config user.name T; git config user.email t@example.com
     echo one > a; git add .; git commit -qm one";
-const TREE: &str =
+pub(crate) const TREE: &str =
     "find . -name .git -prune -o -printf '%p %y %m\\n' -type f -exec cat {} + | sort";
 
 /// A model that runs the last line of each prompt that starts with `$` in the shell.
-fn obedient(setup: &str) -> Scene {
+pub(crate) fn obedient(setup: &str) -> Scene {
     let fake = FakeProvider::builder().handler(|request| {
         let conversation = request.conversation();
         let text = conversation.user_text();
@@ -28,11 +29,11 @@ fn obedient(setup: &str) -> Scene {
     scene
 }
 
-fn sh(scene: &Scene, script: &str) -> String {
+pub(crate) fn sh(scene: &Scene, script: &str) -> String {
     scene.finish(scene.command("sh").args(["-ec", script])).exited(0).stdout
 }
 
-fn task(scene: &Scene, prompt: &str, flags: &[&str]) -> String {
+pub(crate) fn task(scene: &Scene, prompt: &str, flags: &[&str]) -> String {
     scene.finish(scene.spawn(prompt, flags).arg("--json")).object(0).text("task")
 }
 
@@ -156,65 +157,19 @@ fn the_demo_ends_with_a_diff_and_a_rewind() {
     assert!(shown.contains("+echo $(($1 + $2))") && shown.ends_with("as it was.\n"), "{shown}");
 }
 
-/// Runs `moorline` with a fault at its `point`th durable write. False if it has fewer.
-fn strike(scene: &Scene, fault: &str, point: u32, arguments: &[&str]) -> bool {
-    let witness = scene.path("witness");
-    let mut command = scene.moorline(arguments);
-    scene.finish(command.env(fault, point.to_string()).env("MOORLINE_FAIL_WITNESS", &witness));
-    fs::remove_file(witness).is_ok()
-}
-
 #[test]
-fn a_rewind_or_an_undo_struck_at_any_write_is_completed_by_the_next_call() {
-    let scene = obedient(&format!("{REPO}; echo f > f; mkdir d; echo x > d/x"));
-    let state =
-        || sh(&scene, &format!("{TREE}; git for-each-ref; git ls-files -s; ls .git/index*"));
-    let before = state();
-    let change = "$ echo two > a; rm -r f d; mkdir f; echo y > f/y; ln -s a d; git add .; git commit -qm two";
-    let task = task(&scene, change, &[]);
-    let after = state();
-    for fault in ["MOORLINE_CRASH_AT", "MOORLINE_DISK_FULL_AT"] {
-        let struck = (1..).take_while(|&point| {
-            let mut struck = false;
-            for (arguments, expected) in
-                [(&["rewind", &task][..], &before), (&["rewind", &task, "--undo"], &after)]
-            {
-                if strike(&scene, fault, point, arguments) {
-                    struck = true;
-                    scene.run(arguments).exited(0);
-                }
-                assert_eq!(state(), *expected, "{fault} {point} {arguments:?}");
-            }
-            struck
-        });
-        assert!(struck.count() > 10, "was moorline built with `--features failpoints`?");
+fn a_pipe_or_a_device_in_the_repository_costs_only_its_git_state() {
+    let pipes = ["index", "config", "packed-refs", "refs/heads/main", "info/attributes"];
+    let pipes =
+        pipes.map(|name| format!("mkdir -p .git/info; rm -f .git/{name}; mkfifo .git/{name}"));
+    for hazard in pipes.into_iter().chain(["ln -sf /dev/zero .git/index".into()]) {
+        let scene = obedient(&format!("{REPO}; {hazard}"));
+        let ended = scene
+            .finish(&mut scene.spawn("$ echo two > a", &["--json", "--timeout", "1m"]))
+            .object(0);
+        assert!(ended["notices"].to_string().contains("only the files"), "{hazard}: {ended}");
+        scene.run(&["rewind", &ended.text("task")]).exited(0);
+        assert_eq!(scene.read("a"), "one\n");
+        scene.run(&["diff", &ended.text("task")]).complained(0, "--undo");
     }
-}
-
-#[test]
-fn a_files_call_killed_at_any_write_is_all_or_none_and_can_be_rewound() {
-    let operations = json!([
-        {"op": "write", "path": "a", "content": "A"},
-        {"op": "delete", "path": "b"},
-        {"op": "create", "path": "c", "content": "C"},
-        {"op": "move", "path": "d", "to": "e"},
-    ]);
-    let mut half_done = 0;
-    for point in 1.. {
-        let edit = call(ToolCall::new("files", json!({"operations": operations})));
-        let scene = Scene::new(steps([edit, Reply::text("done")]));
-        let state = || sh(&scene, "ls -A | xargs; cat *");
-        sh(&scene, "printf a > a; printf b > b; printf d > d");
-        let (none, all) = ("a b d\nabd", "a c e\nACd");
-        let task = scene.record("edit", &[]);
-        if !strike(&scene, "MOORLINE_CRASH_AT", point, &["wait", &task]) {
-            break;
-        }
-        half_done += usize::from(![none, all].contains(&&*state()));
-        scene.run(&["wait", &task]).exited(0);
-        assert!([none, all].contains(&&*state()), "point {point}: {}", state());
-        scene.run(&["rewind", &task]).exited(0);
-        assert_eq!(state(), none, "point {point}");
-    }
-    assert!(half_done >= 4, "was moorline built with `--features failpoints`?");
 }

@@ -46,7 +46,7 @@ pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
 pub(crate) fn crash_sweep(seed: u64) -> Result<()> {
     let variables =
         [("MOORLINE_SWEEP_ALL", "1".to_owned()), ("MOORLINE_SWEEP_SEED", seed.to_string())];
-    run_suites(&["crash::", "_at_any_write", "--nocapture"], &variables)
+    run_suites(&["crash::", "--nocapture"], &variables)
 }
 
 fn run_suites(filter: &[&str], variables: &[(&str, String)]) -> Result<()> {

@@ -10,7 +10,10 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use crate::error::{At, Result};
+use crate::{
+    error::{At, Result},
+    power_loss,
+};
 
 /// Where the crash sweep kills the process or fills the disk.
 pub(crate) fn fail_point() -> io::Result<()> {
@@ -28,7 +31,14 @@ pub(crate) fn sync(file: &File) -> io::Result<()> {
 }
 
 pub(crate) fn sync_folder(path: &Path) -> Result<()> {
-    fail_point().and_then(|()| File::open(path)?.sync_all()).at(path)
+    fail_point().and_then(|()| File::open(path)?.sync_all()).at(path)?;
+    power_loss::spares_names_in(path);
+    Ok(())
+}
+
+/// Syncs a file or folder that someone else wrote, if it is there.
+pub(crate) fn sync_path(path: &Path) -> Result<()> {
+    fail_point().and_then(|()| File::open(path)?.sync_all()).if_present(path).map(drop)
 }
 
 pub(crate) fn parent(path: &Path) -> &Path {
@@ -48,6 +58,7 @@ pub(crate) fn scratch_file(folder: &Path) -> Result<NamedTempFile> {
 pub(crate) fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
     sync(file.as_file()).and_then(|()| fail_point()).at(path)?;
     file.persist(path).at(path)?;
+    power_loss::threatens(path);
     sync_folder(parent(path))
 }
 

@@ -12,6 +12,7 @@ mod log;
 mod metrics;
 mod objects;
 mod path;
+mod power_loss;
 mod rewind;
 mod scan;
 mod store;

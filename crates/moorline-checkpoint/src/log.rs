@@ -12,6 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     CheckpointError, disk,
     error::{At, Result},
+    power_loss,
 };
 
 const VERSION: &str = "1";
@@ -76,6 +77,7 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
             file.write_all_at(&bytes, self.valid_length)?;
             if survives == Survives::PowerLoss {
                 disk::sync(&file)?;
+                power_loss::spares(&path);
             }
             file.metadata()
         };
@@ -92,6 +94,7 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
         let mut file = disk::scratch_file(disk::parent(&self.path))?;
         file.write_all(&encode(records)?).at(&self.path)?;
         disk::publish(file, &self.path)?;
+        power_loss::spares(&self.path);
         self.refresh()
     }
 }

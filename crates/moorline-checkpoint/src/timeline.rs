@@ -374,7 +374,10 @@ impl Stretch {
     }
 }
 
+/// Names this run of the machine, so that a later one can tell that unsynced records may be gone.
 fn boot() -> Option<String> {
+    #[cfg(feature = "failpoints")]
+    fail::fail_point!("boot", |name| name);
     fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into())
 }
 

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf};
 use moorline_e2e::scene::Json;
 use serde_json::{Value, json};
 
-use super::scenarios::Play;
+use super::scenarios::{ORIGINAL, Play};
 use crate::cli::of_type;
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
@@ -75,4 +75,21 @@ pub(super) fn check(play: &Play, durable: &[(PathBuf, Vec<u8>)]) -> Result<(), S
     require(!of_type(&scene.journal(task), evidence).is_empty(), || {
         format!("there is no {evidence} record")
     })
+}
+
+/// The checkpoints came through too: a rewind gives the first folder, and its undo the last.
+pub(super) fn check_rewind(play: &Play) -> Result<(), String> {
+    let scene = &play.scene;
+    let files = || -> Vec<_> {
+        let names = fs::read_dir(scene.workspace()).unwrap();
+        let mut names: Vec<_> =
+            names.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names.into_iter().map(|name| (scene.read(&name), name)).collect()
+    };
+    let (first, last) = (vec![(ORIGINAL.to_owned(), "file".to_owned())], files());
+    let rewound = scene.run(&["rewind", play.task()]);
+    require(files() == first, || format!("a rewind left {:?}: {rewound:?}", files()))?;
+    let undone = scene.run(&["rewind", play.task(), "--undo"]);
+    require(files() == last, || format!("an undo left {:?}: {undone:?}", files()))
 }

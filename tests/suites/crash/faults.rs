@@ -15,19 +15,24 @@ use moorline_e2e::scene::Scene;
 pub(super) enum Fault {
     /// SIGKILL, which loses only what was not yet written.
     Kill,
-    /// As `Kill`, and then the store loses all that was not synced, while the tools' effects stay.
+    /// As `Kill`, and then the store and the checkpoints lose all that was not synced, while the tools' effects stay.
     PowerLoss,
     /// That write and all later ones fail with ENOSPC.
     DiskFull,
 }
 
 impl Fault {
-    pub(super) fn arm(self, command: &mut Command, point: usize) {
-        command.env(
-            if self == Self::DiskFull { "MOORLINE_DISK_FULL_AT" } else { "MOORLINE_CRASH_AT" },
-            point.to_string(),
-        );
+    /// Makes a command meet this fault at its Nth point.
+    pub(super) fn arm(self, scene: &Scene, command: &mut Command, point: usize) {
+        let variable =
+            if self == Self::DiskFull { "MOORLINE_DISK_FULL_AT" } else { "MOORLINE_CRASH_AT" };
+        command.env(variable, point.to_string()).env("MOORLINE_FAIL_WITNESS", scene.path("struck"));
     }
+}
+
+/// False if the armed command had fewer points.
+pub(super) fn has_struck(scene: &Scene) -> bool {
+    fs::remove_file(scene.path("struck")).is_ok()
 }
 
 fn paths_under(folder: &Path) -> Vec<PathBuf> {
@@ -36,17 +41,18 @@ fn paths_under(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn stored(scene: &Scene, extension: &str) -> Vec<PathBuf> {
-    let mut paths = paths_under(&scene.path("data/workspaces"));
+    let mut paths = paths_under(&scene.path("data"));
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths
 }
 
 fn synced_length(log: &Path) -> usize {
-    fs::read_to_string(log.with_extension("synced")).map_or(0, |length| length.parse().unwrap())
+    fs::read_to_string(log.with_added_extension("synced"))
+        .map_or(0, |length| length.parse().unwrap())
 }
 
 pub(super) fn drop_unsynced(scene: &Scene) {
-    for log in stored(scene, "jsonl") {
+    for log in ["jsonl", "ledger", "trail"].into_iter().flat_map(|kind| stored(scene, kind)) {
         fs::File::options()
             .write(true)
             .open(&log)
@@ -57,6 +63,7 @@ pub(super) fn drop_unsynced(scene: &Scene) {
     for note in stored(scene, "unsynced") {
         let name = note.with_extension("");
         let _ = if name.is_dir() { fs::remove_dir_all(name) } else { fs::remove_file(name) };
+        let _ = fs::remove_file(note);
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod checks;
 mod faults;
+mod rewinds;
 mod scenarios;
 
 use std::{fs, time::Instant};
@@ -11,7 +12,7 @@ use std::{fs, time::Instant};
 use moorline_e2e::scene::Scene;
 
 use self::{
-    checks::check,
+    checks::{check, check_rewind},
     faults::Fault,
     scenarios::{Act, Play, Scenario},
 };
@@ -54,7 +55,7 @@ fn sweep(scenario: &Scenario, fault: Fault, stride: usize) -> Result<usize, Stri
             strikes += 1;
             let durable = faults::durable_journals(&play.scene);
             after.iter().for_each(|&act| play.perform(act));
-            check(&play, &durable).map_err(|why| {
+            check(&play, &durable).and_then(|()| check_rewind(&play)).map_err(|why| {
                 format!("{}: {fault:?} at point {point} of {:?}: {why}", scenario.name, after[0])
             })?;
         }
@@ -152,7 +153,9 @@ fn real_kills_at_random_moments() {
         }
         let durable = faults::durable_journals(&play.scene);
         play.perform(Act::Wait);
-        check(&play, &durable).unwrap_or_else(|why| panic!("{}: {why}", scenario.name));
+        check(&play, &durable)
+            .and_then(|()| check_rewind(&play))
+            .unwrap_or_else(|why| panic!("{}: {why}", scenario.name));
         tasks += 1;
         if kills == wanted {
             return println!("{kills} real kills over {tasks} tasks");
@@ -166,4 +169,15 @@ fn kill_after(scene: &Scene, task: &str, delay: std::time::Duration) -> bool {
     std::thread::sleep(delay);
     running.signal(rustix::process::Signal::KILL);
     running.finish().code.is_none() && !scene.task_folder(task).join("terminal.json").exists()
+}
+
+#[test]
+fn a_timeout_ends_a_wait_whose_disk_never_answers() {
+    let mut play = Play::new(&scenarios::TOOLS);
+    play.perform(Act::Spawn);
+    let mut stuck = play.scene.moorline(&["wait", play.task(), "--timeout", "2s"]);
+    // That point is passed while the first checkpoint is taken.
+    play.scene.finish(stuck.env("MOORLINE_FAIL", "boot=pause")).complained(3, "resumable");
+    play.perform(Act::Wait);
+    check(&play, &[]).unwrap();
 }

@@ -127,6 +127,9 @@ const COMPACTION: Scenario = Scenario {
 
 pub(super) const ALL: &[Scenario] = &[TOOLS, MESSAGES, CHILDREN, APPROVALS, COMPACTION];
 
+/// What the workspace's one file holds at the start.
+pub(super) const ORIGINAL: &str = "the user's own";
+
 /// One run of a scenario, and what the user has been told so far.
 pub(super) struct Play<'a> {
     pub(super) scenario: &'a Scenario,
@@ -143,6 +146,7 @@ impl<'a> Play<'a> {
             FakeProvider::builder().handler(scenario.model).expect_no_refusals().start().unwrap(),
         );
         scene.set_env("MOORLINE_FAIL", scenario.sabotage.unwrap_or_default());
+        scene.write("file", ORIGINAL);
         Self { scenario, scene, task: None, accepted_messages: Vec::new(), sends: 0 }
     }
 
@@ -161,7 +165,7 @@ impl<'a> Play<'a> {
         {
             self.perform(Act::Park);
         }
-        let run = self.run(act, |_| ());
+        let run = self.run(act, |_, _| ());
         let is_parked = act == Act::Park && run.code.is_none();
         let was_approved = act == Act::Approve && run.stderr.contains("no call call_a waiting");
         assert!(run.code == Some(0) || is_parked || was_approved, "{act:?}: {run:#?}");
@@ -169,22 +173,22 @@ impl<'a> Play<'a> {
 
     /// Performs an act with a fault at its Nth point. False if it has fewer.
     pub(super) fn strike(&mut self, act: Act, fault: Fault, point: usize) -> bool {
-        let witness = self.scene.path("struck");
-        let run = self
-            .run(act, |command| fault.arm(command.env("MOORLINE_FAIL_WITNESS", &witness), point));
+        let run = self.run(act, |scene, command| fault.arm(scene, command, point));
         // The store may lose its power just after any act, too.
         if fault == Fault::PowerLoss {
             faults::drop_unsynced(&self.scene);
+            let sabotage = self.scenario.sabotage.unwrap_or_default();
+            self.scene.set_env("MOORLINE_FAIL", format!("{sabotage};boot=return(later)"));
         }
         assert!(matches!(run.code, None | Some(0 | 1)), "{run:#?}");
         assert!(
             !run.stdout.contains(r#""state":"failed""#),
             "a fault must not end the task: {run:#?}"
         );
-        witness.exists()
+        faults::has_struck(&self.scene)
     }
 
-    fn run(&mut self, act: Act, arm: impl FnOnce(&mut Command)) -> Run {
+    fn run(&mut self, act: Act, arm: impl FnOnce(&Scene, &mut Command)) -> Run {
         let scene = &self.scene;
         let mut command = match act {
             Act::Spawn => scene.spawn("prompt", &[self.scenario.flags, &["--resumable"]].concat()),
@@ -195,10 +199,10 @@ impl<'a> Play<'a> {
             Act::Wait => scene.moorline(&["wait", self.task(), "--timeout", "2m"]),
         };
         if act == Act::Park {
-            arm(&mut command);
+            arm(scene, &mut command);
             return self.park(&command);
         }
-        arm(command.arg("--json"));
+        arm(scene, command.arg("--json"));
         let run = scene.finish(&mut command);
         let answer = serde_json::from_str::<serde_json::Value>(&run.stdout)
             .ok()

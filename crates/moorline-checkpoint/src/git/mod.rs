@@ -1,5 +1,6 @@
 //! The git domain: HEAD, the branch and the index. Only a rewind ever writes to the repository.
 
+mod hazards;
 mod lender;
 mod restore;
 mod staged;
@@ -136,6 +137,7 @@ impl Repo {
     /// `None` also for a repository in a format that libgit2 cannot read.
     pub(crate) fn around(folder: &Path) -> Option<Self> {
         let top = folder.ancestors().find(|folder| folder.join(".git").exists())?;
+        hazards::is_safe_to_open(top).then_some(())?;
         let git =
             Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0]).ok()?;
         Some(Self { git, top: top.into(), prefix: folder.strip_prefix(top).ok()?.into() })

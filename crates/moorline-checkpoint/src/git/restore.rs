@@ -1,6 +1,7 @@
 //! Moves HEAD, branches and the index.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{self, Write},
     os::unix::fs::MetadataExt,
@@ -125,7 +126,7 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
             repo.set_reference(item, old.as_ref(), new.as_ref()).map_err(git_error)?;
         }
     }
-    Ok(left)
+    repo.sync(&changes.items).map(|()| left)
 }
 
 fn commit(value: &Value) -> Option<Oid> {
@@ -156,9 +157,31 @@ impl Repo {
 
     fn unpack(&self, pack: &[u8]) -> Result<()> {
         let odb = self.git.odb().map_err(git_error)?;
+        let folder = self.git.commondir().join("objects/pack");
+        let before = disk::list(&folder)?;
         let mut writer = odb.packwriter().map_err(git_error)?;
         writer.write_all(pack).at(self.git.path())?;
-        writer.commit().map(drop).map_err(git_error)
+        writer.commit().map_err(git_error)?;
+        // No branch may point at commits that a power loss could take.
+        let added = disk::list(&folder)?.into_iter().filter(|file| !before.contains(file));
+        added.chain([folder.clone()]).try_for_each(|path| disk::sync_path(&path))
+    }
+
+    /// libgit2 syncs nothing unless the repository's configuration says so.
+    fn sync(&self, items: &[GitChange]) -> Result<()> {
+        let mut paths = BTreeSet::new();
+        for GitChange { item, new, .. } in items {
+            let is_branch = item.starts_with("refs/");
+            let top = if is_branch { self.git.commondir() } else { self.git.path() };
+            let file = top.join(item);
+            paths.insert(disk::parent(&file).to_owned());
+            if is_branch && new.is_none() {
+                paths.extend([top.join("packed-refs"), top.to_owned()]);
+            } else if item != INDEX {
+                paths.insert(file);
+            }
+        }
+        paths.iter().rev().try_for_each(|path| disk::sync_path(path))
     }
 
     fn set_reference(

@@ -1,6 +1,7 @@
 //! Writes a plan to the folder. Each file changes in one rename, and the whole is safe to repeat.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Write},
     os::fd::OwnedFd,
@@ -8,7 +9,7 @@ use std::{
 
 use rustix::{
     fs::{
-        AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, mkdirat, openat,
+        AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, fsync, mkdirat, openat,
         renameat, statat, symlinkat, unlinkat,
     },
     io::Errno,
@@ -88,6 +89,19 @@ pub(crate) fn apply(
         rustix::fs::syncfs(&worktree.root).at(&worktree.path)?;
     }
     Ok(kept)
+}
+
+/// Makes the names that a plan changed durable, whichever process changed them.
+pub(crate) fn sync_names(worktree: &Worktree, changes: &[Change]) -> Result<()> {
+    let by_folder: BTreeMap<_, _> =
+        changes.iter().map(|change| (change.path.split().0, &change.path)).collect();
+    for path in by_folder.into_values() {
+        // A folder that is gone is a change of the one above it. One that cannot be opened cannot be synced.
+        if let Ok(Some(folder)) = worktree.parent(path) {
+            disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
+        }
+    }
+    Ok(())
 }
 
 /// What is left of a plan that was interrupted, and the paths that someone has changed since.

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     time::Duration,
@@ -137,7 +138,13 @@ impl Catalog {
         let mut children = Vec::new();
         for name in disk::names(&self.folder.join(AGENTS))? {
             let Some(id) = TaskId::from_folder_name(self.workspace, &name) else { continue };
-            let meta = disk::read(&self.task_folder(id).join(META))?.unwrap_or_default();
+            let meta = match disk::read_record(&self.task_folder(id).join(META)) {
+                // What is no request names no parent.
+                Err(StoreError::Io { cause, .. }) if cause.kind() == ErrorKind::InvalidData => {
+                    continue;
+                }
+                read => read?.unwrap_or_default(),
+            };
             let meta = meta.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&meta);
             if serde_json::from_slice(meta).is_ok_and(|lineage: Lineage| lineage.parent == parent) {
                 children.push(id);

@@ -9,7 +9,7 @@ use std::{
 
 use fs2::FileExt;
 
-use crate::{StoreError, id};
+use crate::{MAX_RECORD_BYTES, StoreError, id};
 
 pub(super) trait Context<T> {
     fn at(self, action: &'static str, path: &Path) -> Result<T, StoreError>;
@@ -60,9 +60,9 @@ pub(super) fn sync(file: &File, path: &Path) -> Result<(), StoreError> {
     #[cfg(feature = "failpoints")]
     if path.extension().is_some_and(|extension| extension == "jsonl") {
         let length = file.metadata().at("measure", path)?.len();
-        let draft = path.with_extension("syncing");
+        let draft = path.with_added_extension("syncing");
         fs::write(&draft, length.to_string())
-            .and_then(|()| fs::rename(draft, path.with_extension("synced")))
+            .and_then(|()| fs::rename(draft, path.with_added_extension("synced")))
             .at("note the sync of", path)?;
     }
     Ok(())
@@ -89,6 +89,18 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
 
 pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
     fs::read(path).if_present("read", path)
+}
+
+/// As `read`, for a file that another tool may have written: a pipe would block, and a device never end.
+pub(super) fn read_record(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
+    match fs::metadata(path).if_present("read", path)? {
+        Some(found) if found.is_file() && found.len() <= MAX_RECORD_BYTES as u64 => read(path),
+        Some(_) => {
+            let why = format!("it is not a regular file of at most {} MiB", MAX_RECORD_BYTES >> 20);
+            Err(io::Error::new(ErrorKind::InvalidData, why)).at("read", path)
+        }
+        None => Ok(None),
+    }
 }
 
 pub(super) fn open_appending(path: &Path) -> Result<File, StoreError> {

@@ -93,11 +93,11 @@ impl Store for FileStore {
     }
 
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
-        disk::read(&self.folder(id).join(META))?.ok_or(StoreError::NotFound(id))
+        disk::read_record(&self.folder(id).join(META))?.ok_or(StoreError::NotFound(id))
     }
 
     async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
-        disk::read(&self.existing_folder(id)?.join(TERMINAL))
+        disk::read_record(&self.existing_folder(id)?.join(TERMINAL))
     }
 
     async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {

@@ -12,9 +12,8 @@ pub(crate) fn arm(environment: &Environment) {
         kill_process(getpid(), Signal::KILL).unwrap_or(())
     });
     at_nth_point(environment, "MOORLINE_DISK_FULL_AT", || drop(fail::cfg("disk_full", "return")));
-    if let Some((point, actions)) =
-        environment.get("MOORLINE_FAIL").as_deref().and_then(|rule| rule.split_once('='))
-    {
+    let rules = environment.get("MOORLINE_FAIL").unwrap_or_default();
+    for (point, actions) in rules.split(';').filter_map(|rule| rule.split_once('=')) {
         let _ = fail::cfg(point, actions);
     }
 }

@@ -1,0 +1,32 @@
+//! Notes that tell the crash sweep what a power loss would take. Only a `failpoints` build writes them.
+
+use std::{fs, path::Path};
+
+const IS_ON: bool = cfg!(feature = "failpoints");
+
+/// The log keeps at least its present length.
+pub(crate) fn spares(log: &Path) {
+    if IS_ON && let Ok(found) = fs::metadata(log) {
+        let draft = log.with_added_extension("syncing");
+        let _ = fs::write(&draft, found.len().to_string())
+            .and_then(|()| fs::rename(draft, log.with_added_extension("synced")));
+    }
+}
+
+/// The name may be lost until its folder is synced.
+pub(crate) fn threatens(name: &Path) {
+    if IS_ON {
+        let _ = fs::File::create(name.with_added_extension("unsynced"));
+    }
+}
+
+/// The names in this folder are safe.
+pub(crate) fn spares_names_in(folder: &Path) {
+    if IS_ON && let Ok(entries) = fs::read_dir(folder) {
+        for entry in entries.flatten() {
+            if entry.file_name().as_encoded_bytes().ends_with(b".unsynced") {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
