@@ -118,14 +118,14 @@ impl AgentBackend for HttpBackend {
 
 /// US dollars for a million tokens. Cache tokens cost as much as other input unless priced.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
 #[must_use]
 pub struct Prices {
     input: f64,
     output: f64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", alias = "cache_read")]
     cache_read: Option<f64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", alias = "cache_write")]
     cache_write: Option<f64>,
 }
 

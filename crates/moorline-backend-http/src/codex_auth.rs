@@ -43,6 +43,7 @@ pub enum AuthError {
     TimedOut,
     /// The token file cannot be read, locked or written.
     #[error("cannot use {}: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// The token file.
         path: PathBuf,

@@ -10,9 +10,6 @@ use url::Url;
 use crate::CodexAuth;
 use crate::network::{Proxies, shown};
 
-/// The variables that [`Endpoint::select`] takes keys from. Keep them away from tools.
-pub const KEY_VARIABLES: &[&str] = &[OWN_KEY, OPENAI_KEY, ANTHROPIC_KEY];
-
 const OWN_KEY: &str = "MOORLINE_API_KEY";
 const OPENAI_KEY: &str = "OPENAI_API_KEY";
 const ANTHROPIC_KEY: &str = "ANTHROPIC_API_KEY";
@@ -46,7 +43,7 @@ impl Provider {
     }
 
     /// The model used when none is named.
-    pub fn default_model(self) -> &'static str {
+    fn default_model(self) -> &'static str {
         match self {
             Self::Chat => UNNAMED_MODEL,
             Self::OpenAi | Self::Codex => "gpt-5.5",
@@ -145,6 +142,7 @@ pub enum SelectError {
     NoBaseUrl,
     /// A hosted provider was chosen, and there is no key for it.
     #[error("the {provider} provider needs a key: set {variable} or MOORLINE_API_KEY")]
+    #[non_exhaustive]
     NoKey {
         /// The provider.
         provider: Provider,

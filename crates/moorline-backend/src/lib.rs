@@ -9,6 +9,7 @@ mod event;
 mod history;
 mod id;
 mod message;
+mod secrets;
 mod session;
 mod spec;
 mod tool;
@@ -24,6 +25,7 @@ pub use event::{Event, EventKind, Reply, TurnResult};
 pub use history::History;
 pub use id::{CallId, SessionId};
 pub use message::{Image, UserMessage};
+pub use secrets::Secrets;
 pub use session::{AgentBackend, AgentSession, Approval, ExitStatus, SessionControl};
 pub use spec::{ApprovalMode, Feature, Features, SessionMode, SessionSpec, SystemPrompt};
 pub use tool::{

@@ -17,6 +17,7 @@ pub enum Error {
     BadUrl(String),
     /// No whole reply arrived.
     #[error("{url}: {cause}")]
+    #[non_exhaustive]
     Transport {
         /// What was called.
         url: String,
@@ -25,6 +26,7 @@ pub enum Error {
     },
     /// The reply is not a JSON-RPC result.
     #[error("{url} answered {problem}")]
+    #[non_exhaustive]
     Envelope {
         /// What was called.
         url: String,

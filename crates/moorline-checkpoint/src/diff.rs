@@ -15,6 +15,7 @@ use crate::{
 
 /// What happened to a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ChangeKind {
     /// It was not there before.
     Created,

@@ -21,6 +21,7 @@ pub enum CheckpointError {
     },
     /// The folder is over one of the [limits](crate::CheckpointOptions).
     #[error("{} is too large to snapshot: {limit}", folder.display())]
+    #[non_exhaustive]
     TooLarge {
         /// The folder.
         folder: PathBuf,

@@ -24,6 +24,7 @@ use crate::{
 
 /// Who made a hunk. Where edits overlap or adjoin, it is whoever came last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Author {
     /// This session's agent.
     Agent {

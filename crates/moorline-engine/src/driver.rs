@@ -7,10 +7,11 @@ use moorline_store::{Attachment, StoreError, TaskId};
 
 use crate::{
     Ending, EngineError, Outcome, Pause, Record, Rig, Settlement, Site, Task,
+    engine::check_message,
     error::encode,
     host::Host,
     journal::Journal,
-    ledger::{Ledger, extend_history},
+    ledger::extend_history,
     signals::{Halt, Signals},
     wait::{Goal, Waiter},
 };
@@ -98,6 +99,12 @@ impl<'a> Driver<'a> {
 
     /// Runs turns until the inbox closes empty, and returns how the last one ended.
     async fn run_turns(&mut self) -> Result<Settlement, Halt> {
+        // Another tool's request has not been through `spawn`.
+        if self.task.format.is_none()
+            && let Err(refusal) = check_message(&self.task.first_message())
+        {
+            return Ok(Settlement::failed(refusal.to_string()));
+        }
         loop {
             if let Some(work) = self.next_work() {
                 if self.goal_is_met() {
@@ -196,12 +203,12 @@ impl<'a> Driver<'a> {
         &self,
         parent: TaskId,
     ) -> Result<Option<serde_json::Value>, EngineError> {
-        let (engine, mut ledger) = (&self.waiter.engine, Ledger::default());
+        let engine = &self.waiter.engine;
         let parent = match engine.task(parent).await {
             Err(EngineError::Store(StoreError::NotFound(_))) => return Ok(None),
             parent => parent?,
         };
-        engine.follower(parent.id).drain(|entry| ledger.apply(&entry)).await?;
+        let ledger = engine.ledger(parent.id).await?;
         let same_folder = [Some(&parent.workspace), ledger.moved_to.as_ref()]
             .contains(&Some(&self.task.workspace));
         Ok(ledger.pinned.filter(|_| same_folder))

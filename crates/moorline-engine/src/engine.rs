@@ -7,13 +7,13 @@ use std::{
 };
 
 use moorline_backend::{Approval, CallId, UserMessage};
-use moorline_store::{Created, NewTask, Store, StoreError, TaskId, WorkspaceKey};
+use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, TaskId, WorkspaceKey};
 
 use crate::{
     EngineError, FORMAT, MessageId, Pause, Provisioner, Record, Settlement, Snapshots, Task,
     TaskRequest,
     error::{decode, encode},
-    mailbox::{Letter, Mail, Mailbox},
+    mailbox::{Letter, Mail, Mailbox, size_of_message},
     record::Body,
 };
 
@@ -124,17 +124,18 @@ impl Engine {
     }
 
     async fn create(&self, task: &mut Task) -> Result<Created, EngineError> {
+        let new = |task: &Task| {
+            let request = encode(task)?;
+            check_size("request", request.len(), MAX_RECORD_BYTES)
+                .map(|()| NewTask::new(task.id, request))
+        };
         let Some(context) = task.context.clone() else {
-            return Ok(self.store.create(NewTask::new(task.id, encode(task)?)).await?);
+            return Ok(self.store.create(new(task)?).await?);
         };
         // Each lost race means that another task got in, so the context as a whole always advances.
         loop {
             task.continues = self.store.context_head(task.id.workspace(), &context).await?;
-            match self
-                .store
-                .create(NewTask::new(task.id, encode(task)?).in_context(&context, task.continues))
-                .await
-            {
+            match self.store.create(new(task)?.in_context(&context, task.continues)).await {
                 Err(StoreError::ContextMoved) => {}
                 created => return Ok(created?),
             }
@@ -188,8 +189,20 @@ impl Engine {
         if self.task(id).await?.pending_terminal.is_some() {
             return Err(StoreError::Closed(id).into());
         }
+        self.check_room(id).await?;
         let message_id = letter.id.clone();
         Mail::Message(letter).post(&*self.store, id).await.map(|()| message_id)
+    }
+
+    /// Senders that race may each take the last place.
+    async fn check_room(&self, id: TaskId) -> Result<(), EngineError> {
+        let mut mailbox = Mailbox::open(&*self.store, id).await?;
+        // Only then is it worth reading the journal to see which were answered.
+        if mailbox.is_full() {
+            let ledger = self.ledger(id).await?;
+            mailbox.letters.retain(|letter| !ledger.replies.contains_key(&letter.id));
+        }
+        if mailbox.is_full() { Err(EngineError::InboxFull(id)) } else { Ok(()) }
     }
 
     /// Asks a task and its descendants to stop. A `caller` may name only itself and its descendants.
@@ -249,12 +262,11 @@ impl Engine {
     }
 }
 
-fn check_message(message: &UserMessage) -> Result<(), EngineError> {
+pub(crate) fn check_message(message: &UserMessage) -> Result<(), EngineError> {
     if message.text.trim().is_empty() && message.images.is_empty() {
         return Err(EngineError::EmptyPrompt);
     }
-    let pictures: usize = message.images.iter().map(|image| image.base64.len()).sum();
-    check_size("message", message.text.len() + pictures, MAX_MESSAGE_BYTES)
+    check_size("message", size_of_message(message), MAX_MESSAGE_BYTES)
 }
 
 fn check_size(what: &'static str, bytes: usize, limit: usize) -> Result<(), EngineError> {

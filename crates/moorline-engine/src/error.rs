@@ -3,7 +3,10 @@ use std::fmt;
 use moorline_backend::{CallId, Capability};
 use moorline_store::{StoreError, TaskId};
 
-use crate::{FORMAT, MessageId};
+use crate::{
+    FORMAT, MessageId,
+    mailbox::{MAX_WAITING_BYTES, MAX_WAITING_MESSAGES},
+};
 
 /// Why the engine refused or could not do something. A task that fails or pauses is an [`Outcome`](crate::Outcome) instead.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +20,7 @@ pub enum EngineError {
     EmptyPrompt,
     /// An input is over its limit.
     #[error("the {what} is {bytes} bytes, over the limit of {limit}")]
+    #[non_exhaustive]
     TooLarge {
         /// Which input.
         what: &'static str,
@@ -25,6 +29,12 @@ pub enum EngineError {
         /// The most that is taken.
         limit: usize,
     },
+    /// So much already waits for the task that it takes no more until it has answered some.
+    #[error(
+        "refused: task {0} already has {MAX_WAITING_MESSAGES} messages or {mib} MiB waiting; send again once it has answered some",
+        mib = MAX_WAITING_BYTES >> 20
+    )]
+    InboxFull(TaskId),
     /// A request cannot be stored as it is, such as one whose folder is not UTF-8.
     #[error("the request cannot be stored: {0}")]
     Unstorable(String),
@@ -42,6 +52,7 @@ pub enum EngineError {
     #[error(
         "task {task} has format {format}, and this version reads only up to format {FORMAT}; upgrade Moorline"
     )]
+    #[non_exhaustive]
     NewerFormat {
         /// The task.
         task: TaskId,
@@ -58,6 +69,7 @@ pub enum EngineError {
     #[error(
         "refused: {target} is {relation} of {caller}, which may cancel only itself and its descendants"
     )]
+    #[non_exhaustive]
     NotDescendant {
         /// Who asked.
         caller: TaskId,
@@ -68,6 +80,7 @@ pub enum EngineError {
     },
     /// A child asked for more than its parent has.
     #[error("refused: capability {asked} is not a subset of the parent's {parent}")]
+    #[non_exhaustive]
     WiderCapability {
         /// What the child asked for.
         asked: Capability,
@@ -81,6 +94,7 @@ pub enum EngineError {
 
 /// What a task that may not be cancelled is to the one that asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Relation {
     /// Its parent, or further up.
     Ancestor,

@@ -74,12 +74,11 @@ impl Engine {
         } else if attached {
             return Ok(State::Running);
         }
-        let mut ledger = Ledger::default();
-        match self.follower(id).drain(|entry| ledger.apply(&entry)).await {
+        match self.ledger(id).await {
             Err(EngineError::Store(StoreError::Damaged(_)) | EngineError::Unreadable { .. }) => {
                 Ok(State::Paused)
             }
-            read => read.map(|()| unsettled_state(false, &ledger)),
+            read => read.map(|ledger| unsettled_state(false, &ledger)),
         }
     }
 
@@ -88,8 +87,7 @@ impl Engine {
         let task = self.task(id).await?;
         let attached = self.store.is_attached(id).await?;
         let settlement = self.settlement(id).await?;
-        let mut ledger = Ledger::default();
-        self.follower(id).drain(|entry| ledger.apply(&entry)).await?;
+        let ledger = self.ledger(id).await?;
         let mailbox = Mailbox::open(&*self.store, id).await?;
 
         let state = settlement
@@ -137,6 +135,11 @@ impl Engine {
             settlement,
             task,
         })
+    }
+
+    pub(crate) async fn ledger(&self, id: TaskId) -> Result<Ledger, EngineError> {
+        let mut ledger = Ledger::default();
+        self.follower(id).drain(|entry| ledger.apply(&entry)).await.map(|()| ledger)
     }
 
     /// Reads a task's journal from the start.

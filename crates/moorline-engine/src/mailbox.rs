@@ -11,6 +11,14 @@ use crate::{
     error::{decode, encode},
 };
 
+/// A driver holds the messages that wait in memory. There is no limit on those that have been answered.
+pub(crate) const MAX_WAITING_MESSAGES: usize = 10_000;
+pub(crate) const MAX_WAITING_BYTES: usize = 256 << 20;
+
+pub(crate) fn size_of_message(message: &UserMessage) -> usize {
+    message.text.len() + message.images.iter().map(|image| image.base64.len()).sum::<usize>()
+}
+
 /// Names a message in a task's inbox.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -93,6 +101,11 @@ impl Mailbox {
         };
         mailbox.refresh(store).await?;
         Ok(mailbox)
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        let bytes: usize = self.letters.iter().map(|letter| size_of_message(&letter.message)).sum();
+        self.letters.len() >= MAX_WAITING_MESSAGES || bytes >= MAX_WAITING_BYTES
     }
 
     /// The first answer to a request.

@@ -215,6 +215,11 @@ impl From<EngineError> for Pause {
             EngineError::Store(StoreError::Damaged(_) | StoreError::NotFound(_))
             | EngineError::Unreadable { .. }
             | EngineError::NewerFormat { .. } => PauseCode::Corrupt,
+            EngineError::Store(StoreError::Io { ref cause, .. })
+                if cause.kind() == std::io::ErrorKind::InvalidData =>
+            {
+                PauseCode::Corrupt
+            }
             _ => PauseCode::Storage,
         };
         Self::new(code, error)

@@ -59,16 +59,19 @@ impl Entry {
 #[non_exhaustive]
 pub enum Record {
     /// The configuration that the task keeps from its first run on.
+    #[non_exhaustive]
     Pinned {
         /// As the provisioner gave it.
         configuration: Value,
     },
     /// The task works in another folder from here on.
+    #[non_exhaustive]
     Moved {
         /// The folder.
         workspace: PathBuf,
     },
     /// A turn began.
+    #[non_exhaustive]
     TurnStarted {
         /// Counts from 1.
         turn: u32,
@@ -84,6 +87,7 @@ pub enum Record {
     /// The text and calls since the last whole reply are void.
     ReplyAbandoned,
     /// An approval request was answered.
+    #[non_exhaustive]
     Approval {
         /// The call.
         call_id: CallId,
@@ -92,11 +96,13 @@ pub enum Record {
         approval: Approval,
     },
     /// The workspace's files were saved to the store.
+    #[non_exhaustive]
     Snapshot {
         /// As [`Snapshots::capture`](crate::Snapshots::capture) gave it.
         name: String,
     },
     /// A turn has its result and the workspace has recorded it.
+    #[non_exhaustive]
     TurnEnded {
         /// Counts from 1.
         turn: u32,
@@ -105,6 +111,7 @@ pub enum Record {
         report: TurnReport,
     },
     /// A turn was cut short. It stays open unless the task completes.
+    #[non_exhaustive]
     TurnStopped {
         /// Counts from 1.
         turn: u32,
@@ -115,6 +122,7 @@ pub enum Record {
         report: TurnReport,
     },
     /// Something that the user should know.
+    #[non_exhaustive]
     Notice {
         /// The words.
         text: String,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
-use moorline_backend::{AgentBackend, ToolHost, ToolProvider, TurnBoundary, async_trait};
+use moorline_backend::{AgentBackend, Secrets, ToolHost, ToolProvider, TurnBoundary, async_trait};
 use serde_json::Value;
 
 use crate::{Engine, Pause, Task};
@@ -57,8 +57,8 @@ pub struct Rig {
     pub pin: Option<Value>,
     /// What the user should know.
     pub notices: Vec<String>,
-    /// Blanked out of tool output and answers before they are stored, if 12 bytes or longer.
-    pub secrets: Vec<String>,
+    /// Blanked out of tool output and answers before they are stored.
+    pub secrets: Secrets,
 }
 
 impl Rig {
@@ -75,7 +75,7 @@ impl Rig {
             env: BTreeMap::new(),
             pin: None,
             notices: Vec::new(),
-            secrets: Vec::new(),
+            secrets: Secrets::default(),
         }
     }
 

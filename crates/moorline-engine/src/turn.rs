@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use moorline_backend::{
-    AgentSession, BackendError, CallId, EventKind, Feature, SessionControl, SessionSpec,
+    AgentSession, BackendError, CallId, EventKind, Feature, Secrets, SessionControl, SessionSpec,
     SystemPrompt, ToolEffect, TurnEnd, TurnOpening, TurnOutcome, TurnReport, TurnResult, TurnStart,
 };
 
@@ -13,9 +13,6 @@ use crate::{
     ledger::OpenTurn,
     signals::Halt,
 };
-
-/// Local servers take placeholder keys such as `anything`, which also occur in ordinary text.
-const MIN_SECRET_BYTES: usize = 12;
 
 /// What this session has been through, which a later one starts afresh.
 #[derive(Default)]
@@ -393,7 +390,7 @@ fn with_instructions(
     })
 }
 
-fn redact(event: &mut EventKind, secrets: &[String]) {
+fn redact(event: &mut EventKind, secrets: &Secrets) {
     let text = match event {
         EventKind::ToolResult { output, .. } => &mut output.text,
         EventKind::Result(result) => &mut result.text,
@@ -402,11 +399,7 @@ fn redact(event: &mut EventKind, secrets: &[String]) {
         | EventKind::Retry { reason: text, .. } => text,
         _ => return,
     };
-    for secret in secrets.iter().filter(|secret| secret.len() >= MIN_SECRET_BYTES) {
-        if text.contains(secret) {
-            *text = text.replace(secret, "[redacted]");
-        }
-    }
+    secrets.redact(text);
 }
 
 /// Where the crash sweep kills the process: just before a call runs, and just after.

@@ -197,6 +197,7 @@ impl When {
 pub enum ScriptError {
     /// The file could not be read.
     #[error("cannot read {}: {cause}", path.display())]
+    #[non_exhaustive]
     Read {
         /// The file.
         path: PathBuf,
@@ -205,6 +206,7 @@ pub enum ScriptError {
     },
     /// The text is not a script.
     #[error("{}:{line}: {cause}", path.display())]
+    #[non_exhaustive]
     Invalid {
         /// The file.
         path: PathBuf,

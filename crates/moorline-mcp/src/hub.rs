@@ -25,6 +25,7 @@ pub enum HubEvent {
     /// [`McpHub::tools`] now gives a different list.
     ToolsChanged,
     /// A server did not start, or has stopped. Its tools are withdrawn.
+    #[non_exhaustive]
     ServerLost {
         /// Its name.
         server: String,

@@ -6,6 +6,7 @@ use std::{io, path::PathBuf};
 pub enum Error {
     /// The program could not be started.
     #[error("cannot start `{program}`: {source}")]
+    #[non_exhaustive]
     Spawn {
         /// The program as it was named.
         program: String,

@@ -37,6 +37,7 @@ pub enum SearchError {
     Grammar(String),
     /// A position lies beyond the end of its file.
     #[error("{} has no line {line}", path.display())]
+    #[non_exhaustive]
     NoSuchLine {
         /// The file.
         path: PathBuf,
@@ -48,6 +49,7 @@ pub enum SearchError {
     NoServer(PathBuf),
     /// A language server did not start, stopped, refused or took too long.
     #[error("language server `{name}` {problem}")]
+    #[non_exhaustive]
     Server {
         /// Its name in the configuration.
         name: String,

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use moorline_backend::Secrets;
+
 pub(crate) type Variables = BTreeMap<String, String>;
 
 /// The variables that never reach a tool, a hook or an MCP server. A program should also pass
@@ -21,31 +23,16 @@ pub const SECRET_VARIABLES: &[&str] = &[
     "OPENROUTER_API_KEY",
 ];
 
-/// Local servers take placeholder keys such as `ollama`, which also occur in ordinary text.
-const SHORTEST_SECRET: usize = 12;
+/// The values of the secret variables, and `others`.
+pub(crate) fn gather_secrets(environment: &Variables, others: Vec<String>) -> Secrets {
+    let named = SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned());
+    Secrets::new(named.chain(others))
+}
 
-pub(crate) struct Secrets(Vec<String>);
-
-impl Secrets {
-    pub(crate) fn gather(environment: &Variables, mut values: Vec<String>) -> Self {
-        values.extend(SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned()));
-        values.retain(|value| value.len() >= SHORTEST_SECRET);
-        Self(values)
-    }
-
-    pub(crate) fn scrub(&self, environment: &mut Variables) {
-        environment.retain(|name, value| {
-            // With the task's id a command could act as the task.
-            let named = SECRET_VARIABLES.contains(&name.as_str()) || name == "MOORLINE_TASK_ID";
-            !named && !self.0.iter().any(|secret| value.contains(secret))
-        });
-    }
-
-    pub(crate) fn redact(&self, text: &mut String) {
-        for secret in &self.0 {
-            if text.contains(secret) {
-                *text = text.replace(secret, "[redacted]");
-            }
-        }
-    }
+pub(crate) fn scrub(environment: &mut Variables, secrets: &Secrets) {
+    environment.retain(|name, value| {
+        // With the task's id a command could act as the task.
+        let named = SECRET_VARIABLES.contains(&name.as_str()) || name == "MOORLINE_TASK_ID";
+        !named && !secrets.occur_in(value)
+    });
 }

@@ -8,6 +8,7 @@ use moorline_backend::{Capability, SessionId};
 pub enum WorkspaceError {
     /// A root, or a session's folder, is missing or unusable.
     #[error("cannot use the folder {}: {source}", path.display())]
+    #[non_exhaustive]
     Folder {
         /// The folder.
         path: PathBuf,
@@ -40,6 +41,7 @@ pub enum WorkspaceError {
     Draining,
     /// One session tried to drop another.
     #[error("session `{caller}` may not drop session `{target}`")]
+    #[non_exhaustive]
     NotOwner {
         /// Who asked.
         caller: SessionId,
@@ -48,6 +50,7 @@ pub enum WorkspaceError {
     },
     /// A fork asks for something that its parent lacks.
     #[error("the capability `{asked}` is not a subset of the parent's `{parent}`")]
+    #[non_exhaustive]
     WiderCapability {
         /// The parent's capability.
         parent: Capability,
@@ -68,6 +71,7 @@ pub enum WorkspaceError {
     Search(#[from] moorline_search::SearchError),
     /// State or configuration could not be read or written.
     #[error("{}: {source}", path.display())]
+    #[non_exhaustive]
     Io {
         /// The file or folder.
         path: PathBuf,

@@ -32,7 +32,7 @@ pub(crate) fn files(
         place.folder.ancestors().take_while(|f| f.starts_with(&place.root)).collect();
     for folder in folders.into_iter().rev() {
         let mut candidates = ["AGENTS.md", "CLAUDE.md"].into_iter().map(|name| folder.join(name));
-        if let Some(path) = candidates.find(|path| path.is_file()) {
+        if let Some(path) = candidates.find(|path| path.exists() && !path.is_dir()) {
             add(path.strip_prefix(&place.root).unwrap_or(&path), read(place, &path).map(Some));
         }
     }

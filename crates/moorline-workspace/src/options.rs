@@ -8,6 +8,7 @@ use crate::{Checkpoints, TrustStore, WorkspaceMetrics};
 /// Whether the shell runs in the operating system's sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum SandboxMode {
     /// Where there is one; elsewhere without, and with a notice.
     #[default]

@@ -9,6 +9,7 @@ use std::{
     },
 };
 
+use moorline_backend::Secrets;
 use moorline_backend::SessionId;
 use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_config::ConfigError;
@@ -21,7 +22,7 @@ use tokio::sync::broadcast;
 use crate::{
     Session, Trust, WorkspaceError, WorkspaceEvent, WorkspaceMetrics, WorkspaceOptions,
     confine::{Confinement, real_folder, real_path},
-    environment::Secrets,
+    environment::{gather_secrets, scrub},
     jail::{self, Enforcement},
     navigation::Navigation,
     recorder::push_once,
@@ -69,8 +70,8 @@ impl Shared {
         sessions: Weak<Sessions>,
     ) -> Result<Arc<Self>, WorkspaceError> {
         options.root = real_folder(&options.root)?;
-        let secrets = Secrets::gather(&options.environment, std::mem::take(&mut options.secrets));
-        secrets.scrub(&mut options.environment);
+        let secrets = gather_secrets(&options.environment, std::mem::take(&mut options.secrets));
+        scrub(&mut options.environment, &secrets);
         for folder in [&mut options.home, &mut options.config_dir].into_iter().flatten() {
             *folder = real_path(folder);
         }
@@ -143,7 +144,7 @@ impl Shared {
     }
 
     fn on_mcp(&self, event: HubEvent) {
-        if let HubEvent::ServerLost { server, cause } = event {
+        if let HubEvent::ServerLost { server, cause, .. } = event {
             push_once(&mut self.notices.lock(), format!("MCP server `{server}` {cause}"));
         } else {
             let followers: Vec<_> =

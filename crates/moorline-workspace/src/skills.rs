@@ -31,6 +31,12 @@ impl Skills {
         errors: &mut Vec<ConfigError>,
     ) {
         for folder in subfolders(parent) {
+            if self.0.len() >= MAX_SKILLS {
+                let cause = format!(
+                    "it and those after it are left out: there are over {MAX_SKILLS} skills"
+                );
+                return errors.push(ConfigError::new(folder, cause));
+            }
             if let Err(error) = self.load_one(&folder, confinement) {
                 errors.push(error);
             }
@@ -49,12 +55,6 @@ impl Skills {
             }
         }
         let Some(text) = moorline_config::read_text(&file)? else { return Ok(()) };
-        if self.0.len() >= MAX_SKILLS {
-            return Err(ConfigError::new(
-                file,
-                format!("left out: there are over {MAX_SKILLS} skills"),
-            ));
-        }
         let (header, body) = split_front_matter(&text).ok_or_else(|| {
             ConfigError::new(&file, "the `---` header is never closed").at(&text, 0)
         })?;

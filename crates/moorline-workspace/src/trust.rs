@@ -102,8 +102,12 @@ fn digest(project: &Path) -> Result<String, WorkspaceError> {
         let Ok(metadata) = fs::metadata(&path) else { continue };
         let mut visit = || {
             let left = budget.checked_sub(metadata.len().saturating_add(ENTRY_COST));
-            budget = left
-                .ok_or_else(|| io::Error::other("the configuration is too large to vouch for"))?;
+            budget = left.ok_or_else(|| {
+                io::Error::other(format!(
+                    "the configuration is over {} MiB, too large to vouch for",
+                    MAX_BYTES >> 20
+                ))
+            })?;
             if metadata.is_dir() {
                 let entries = fs::read_dir(&path)?.map(|entry| Ok(entry?.path()));
                 let mut entries = entries.collect::<io::Result<Vec<_>>>()?;

@@ -44,6 +44,7 @@ impl Agent {
     }
 
     /// Fails if this process has no provider or key for the agent. Its tasks can still be spawned for another to drive.
+    #[doc(hidden)]
     pub fn require_provider(&self) -> Result<(), Error> {
         self.missing_provider.clone().map_or(Ok(()), |missing| Err(missing.into()))
     }
@@ -171,7 +172,11 @@ fn task_options(settings: &Settings) -> Result<TaskOptions, Error> {
     if let Some(file) = &settings.output_schema {
         let missing =
             || Error::Invalid(format!("the output schema {} does not exist", file.display()));
-        options.output_schema = Some(moorline_config::read_json(file)?.ok_or_else(missing)?);
+        let schema = moorline_config::read_json(file)?.ok_or_else(missing)?;
+        jsonschema::validator_for(&schema).map_err(|error| {
+            Error::Invalid(format!("the output schema {} is not valid: {error}", file.display()))
+        })?;
+        options.output_schema = Some(schema);
     }
     options.approve = settings.approve.unwrap_or_default();
     options.capability = settings.capability;

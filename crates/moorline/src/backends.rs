@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::Path, sync::Arc};
 
 use moorline_backend::{AgentBackend, SessionSpec};
-use moorline_backend_http::{Endpoint, HttpBackend, Prices, Provider, RetryPolicy, SelectError};
+use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy, SelectError};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, Probe, SubprocessBackend};
 use moorline_engine::TaskOptions;
 use parking_lot::Mutex;
@@ -135,12 +135,7 @@ impl Backends {
             backend = backend.with_retry(RetryPolicy::default().with_max_retries(retries));
         }
         if let Some(prices) = wiring.prices {
-            let (read, write) = (
-                prices.cache_read.unwrap_or(prices.input),
-                prices.cache_write.unwrap_or(prices.input),
-            );
-            backend = backend
-                .with_prices(Prices::new(prices.input, prices.output).with_cache(read, write));
+            backend = backend.with_prices(prices);
         }
         Ok(backend)
     }
@@ -168,12 +163,14 @@ fn check_agent_flags(backend: &str, wiring: &Wiring) -> Result<(), Error> {
 
 impl Moorline {
     /// The endpoint that the http backend uses when no flag says otherwise. Nothing is sent to it.
+    #[doc(hidden)]
     pub fn default_endpoint(&self) -> Result<Endpoint, Error> {
         let wiring = Wiring { provider: self.user_settings.provider, ..Wiring::default() };
         Ok(self.backends.endpoint(self.user_settings.model.as_deref(), &wiring)?)
     }
 
     /// Looks for a subprocess backend's program, under the user's `agent-command` if that is their backend.
+    #[doc(hidden)]
     pub async fn probe_agent(&self, backend: BackendKind) -> Result<Probe, Error> {
         let settings = &self.user_settings;
         let agent_command =

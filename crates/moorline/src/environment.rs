@@ -1,5 +1,6 @@
 use std::{collections::BTreeMap, ffi::OsString, fmt};
 
+use moorline_backend::Secrets;
 use moorline_store::TaskId;
 use moorline_workspace::SECRET_VARIABLES;
 
@@ -39,8 +40,10 @@ impl Environment {
         caller.transpose().map_err(|error| Error::Invalid(format!("MOORLINE_TASK_ID: {error}")))
     }
 
-    pub(crate) fn secrets(&self) -> Vec<String> {
-        SECRET_VARIABLES.iter().filter_map(|name| Some(self.get(name)?.trim().to_owned())).collect()
+    pub(crate) fn secrets(&self) -> Secrets {
+        Secrets::new(
+            SECRET_VARIABLES.iter().filter_map(|name| Some(self.get(name)?.trim().to_owned())),
+        )
     }
 
     /// Every variable, secrets too.

@@ -22,6 +22,7 @@ pub enum Error {
     NoHome(#[from] NoHome),
     /// A folder is missing or is not a folder.
     #[error("cannot use the folder {}: {cause}", path.display())]
+    #[non_exhaustive]
     Folder {
         /// The folder.
         path: PathBuf,
@@ -45,6 +46,7 @@ pub enum Error {
     Checkpoint(#[from] CheckpointError),
     /// The task was to go on in another folder, but its files never reached the shared store.
     #[error("the store has no files of task {task}, so it can run only in {}", workspace.display())]
+    #[non_exhaustive]
     NoFiles {
         /// The task.
         task: TaskId,

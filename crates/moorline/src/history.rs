@@ -13,13 +13,14 @@ use moorline_backend::{
 use moorline_checkpoint::{
     CheckpointError, Checkpoints, Collected, FileDiff, RewindOptions, RewindReport, Timeline,
 };
-use moorline_engine::{Task, TaskView};
-use moorline_store::{Store, TaskId};
+use moorline_engine::{Engine, TaskView};
+use moorline_store::TaskId;
 
 use crate::{Error, Moorline, stack::existing_folder, travel::Luggage};
 
 /// How far to rewind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RewindTarget {
     /// To just before this turn, counted from 1.
     BeforeTurn(u32),
@@ -132,22 +133,18 @@ fn last_rewind(data_dir: &Path) -> PathBuf {
 pub(crate) struct Continuation {
     pub(crate) inner: Arc<dyn TurnBoundary>,
     pub(crate) previous: TaskId,
-    pub(crate) store: Arc<dyn Store>,
+    pub(crate) engine: Engine,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) data_dir: PathBuf,
 }
 
 impl Continuation {
-    async fn task(&self, id: TaskId) -> Option<Task> {
-        serde_json::from_slice(&self.store.meta(id).await.ok()?).ok()
-    }
-
     async fn notes(&self) -> Result<Vec<String>, CheckpointError> {
         let of = |id: TaskId| self.checkpoints.timeline(&id.to_string(), "").rewind_notes();
         let mut notes = of(self.previous)?;
         let marked = fs::metadata(last_rewind(&self.data_dir)).and_then(|file| file.modified());
         if let Ok(marked) = marked
-            && let Some(previous) = self.task(self.previous).await
+            && let Ok(previous) = self.engine.task(self.previous).await
             // File times are coarser than the clock.
             && marked + Duration::from_secs(2) >= UNIX_EPOCH + Duration::from_millis(previous.created_ms)
         {
@@ -156,7 +153,7 @@ impl Continuation {
             while let Some(id) = next.filter(|id| !seen.contains(id)) {
                 notes.extend(of(id)?.into_iter().filter(|note| note.at_ms >= previous.created_ms));
                 seen.push(id);
-                next = self.task(id).await.and_then(|task| task.continues);
+                next = self.engine.task(id).await.ok().and_then(|task| task.continues);
             }
         }
         notes.sort_by_key(|note| note.at_ms);

@@ -20,5 +20,5 @@ pub use environment::Environment;
 pub use error::Error;
 pub use history::{Garbage, RewindTarget};
 pub use hosting::Hosting;
-pub use settings::{BackendKind, ModelPrices, SandboxChoice, Settings};
+pub use settings::{BackendKind, SandboxChoice, Settings};
 pub use stack::Moorline;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use moorline_backend::{Feature, SessionId, async_trait};
 use moorline_backend_http::SelectError;
 use moorline_engine::{Pause, PauseCode, Provisioner, Rig, Site, Teardown};
-use moorline_store::Store;
 use moorline_workspace::{Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
@@ -22,7 +21,6 @@ use crate::{
 
 pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
-    pub(crate) store: Arc<dyn Store>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
 }
@@ -103,7 +101,7 @@ impl Wirer {
             Some(previous) => Arc::new(Continuation {
                 inner: session.turn_boundary(),
                 previous,
-                store: Arc::clone(&self.store),
+                engine: site.engine,
                 checkpoints: self.workspaces.checkpoints().clone(),
                 data_dir: self.places.data_dir.clone(),
             }),

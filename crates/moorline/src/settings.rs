@@ -7,7 +7,7 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use moorline_backend::{ApprovalMode, Capability};
-use moorline_backend_http::Provider;
+use moorline_backend_http::{Prices, Provider};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// Which kind of agent does the work.
@@ -53,23 +53,6 @@ pub enum SandboxChoice {
     Auto,
     /// The sandbox, or no task
     Required,
-}
-
-/// US dollars for a million tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ModelPrices {
-    /// Input.
-    pub input: f64,
-    /// Output.
-    pub output: f64,
-    /// Input read from the prompt cache; as other input if absent.
-    #[serde(alias = "cache_read")]
-    pub cache_read: Option<f64>,
-    /// Input written to the prompt cache; as other input if absent.
-    #[serde(alias = "cache_write")]
-    pub cache_write: Option<f64>,
 }
 
 /// What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.
@@ -119,7 +102,7 @@ pub struct Settings {
     pub setup: Option<String>,
     /// Prices by model name, so that tasks report their cost
     #[arg(skip)]
-    pub prices: BTreeMap<String, ModelPrices>,
+    pub prices: BTreeMap<String, Prices>,
 
     /// Fail the task this long after its spawn, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = Settings::parse_duration, help_heading = "Bounds")]
@@ -153,7 +136,7 @@ pub struct Settings {
     #[arg(long, value_enum, help_heading = "Permissions")]
     pub sandbox: Option<SandboxChoice>,
     /// Let commands also write in this folder; may be repeated
-    #[arg(long, value_name = "DIR", help_heading = "Permissions")]
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, help_heading = "Permissions")]
     #[serde(alias = "allow_write", deserialize_with = "one_or_many")]
     pub allow_write: Vec<PathBuf>,
     /// Close the network to commands

@@ -62,6 +62,7 @@ impl Moorline {
 
     /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
     /// which a mistake in that file must not prevent.
+    #[doc(hidden)]
     pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
         Self::assemble(environment, false).await
     }
@@ -84,7 +85,6 @@ impl Moorline {
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places)));
         let wirer = Wirer {
             places: Arc::clone(&places),
-            store: Arc::clone(&store),
             backends: Arc::clone(&backends),
             workspaces: Arc::clone(&workspaces),
         };
@@ -129,6 +129,7 @@ impl Moorline {
 
     /// Brings a settled task's files from a shared store into `folder`, unless that holds other work.
     /// With the file store there is nothing to bring.
+    #[doc(hidden)]
     pub async fn fetch_files(&self, task: TaskId, folder: &Path) -> Result<(), Error> {
         if self.shares_store() {
             travel::arrive(&self.engine, self.checkpoints(), task, folder).await?;
@@ -142,11 +143,13 @@ impl Moorline {
     }
 
     /// The key that a folder's tasks are listed under.
+    #[doc(hidden)]
     pub fn workspace_key(&self, folder: &Path) -> Result<WorkspaceKey, Error> {
         Ok(WorkspaceKey::of(&existing_folder(folder)?))
     }
 
     /// The canonical form of a folder that a task is to go on in. With a shared store, a missing one is made.
+    #[doc(hidden)]
     pub fn destination(&self, folder: &Path) -> Result<PathBuf, Error> {
         if self.shares_store() {
             std::fs::create_dir_all(folder)

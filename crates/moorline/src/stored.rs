@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use moorline_backend::SystemPrompt;
-use moorline_backend_http::Provider;
+use moorline_backend_http::{Prices, Provider};
 use moorline_engine::TaskOptions;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{BackendKind, Error, ModelPrices, SandboxChoice, Settings};
+use crate::{BackendKind, Error, SandboxChoice, Settings};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,7 +21,7 @@ pub(crate) struct Wiring {
     pub(crate) base_url_yields: bool,
     pub(crate) max_retries: Option<u32>,
     pub(crate) setup: Option<String>,
-    pub(crate) prices: Option<ModelPrices>,
+    pub(crate) prices: Option<Prices>,
     pub(crate) no_shell: bool,
     pub(crate) sandbox: SandboxChoice,
     pub(crate) allow_write: Vec<PathBuf>,

@@ -11,7 +11,8 @@ use super::{echo_scene, tool_results};
 #[test]
 fn a_wrong_invocation_names_its_cause_and_stores_nothing() {
     let scene = Scene::new(steps([]));
-    let cases: [(&[&str], &str); 14] = [
+    scene.write("bad.json", r#"{"type": "objct"}"#);
+    let cases: [(&[&str], &str); 15] = [
         (&[""], "prompt is empty"),
         (&[" \n"], "prompt is empty"),
         (&["spawn", "  ", "--json"], "prompt is empty"),
@@ -25,6 +26,7 @@ fn a_wrong_invocation_names_its_cause_and_stores_nothing() {
         (&["spawn", "go", "--base-url", "localhost:80"], "not an http"),
         (&["spawn", "go", "--base-url", "http://me:secret@127.0.0.1"], "MOORLINE_API_KEY"),
         (&["spawn", "go", "--output-schema", "none.json"], "none.json"),
+        (&["spawn", "go", "--output-schema", "bad.json"], "bad.json is not valid"),
         (&["spawn", "go", "--allow-host", "a b"], "allow-host"),
     ];
     for (arguments, cause) in cases {
@@ -109,4 +111,41 @@ fn a_newer_format_is_refused_by_name() {
     fs::write(&meta, r#"{"format": 2, "prompt": {"a new": "shape"}}"#).unwrap();
     scene.run(&["wait", &task]).complained(1, "has format 2");
     assert!(scene.json(&["list"], 0)["notices"][0].as_str().unwrap().contains("format 2"));
+}
+
+#[test]
+fn a_hand_written_request_has_the_limits_of_a_spawned_one() {
+    let scene = Scene::new(steps([]));
+    let rewrite = |write: &dyn Fn(&std::path::Path, &str)| {
+        let task = scene.record("go", &[]);
+        let meta = scene.task_folder(&task).join("meta.json");
+        fs::remove_file(&meta).unwrap();
+        write(&meta, &task);
+        scene.json(&["wait", &task], 1)
+    };
+    for (prompt, cause) in
+        [(" ".to_owned(), "prompt is empty"), ("x".repeat(11 << 20), "over the limit")]
+    {
+        let end = rewrite(&|meta, task| {
+            let request = format!(r#"{{"id": "{task}", "workspace": "/", "prompt": "{prompt}"}}"#);
+            fs::write(meta, request).unwrap();
+        });
+        assert!(end.has(json!({"state": "failed"})).text("error").contains(cause), "{end}");
+    }
+    for make in ["mkfifo \"$0\"", "ln -s /dev/zero \"$0\"", "truncate -s 65M \"$0\""] {
+        let end = rewrite(&|meta, _| {
+            scene.finish(scene.command("sh").args(["-c", make]).arg(meta)).exited(0);
+        });
+        assert!(end.has(json!({"code": "corrupt"})).text("error").contains("64 MiB"), "{end}");
+    }
+    assert_eq!(scene.json(&["list"], 0)["notices"].as_array().unwrap().len(), 3);
+    scene.run(&["gc", "--older-than", "0s"]).complained(1, "meta.json");
+    assert_eq!(scene.fake.model_requests().len(), 0);
+}
+
+#[test]
+fn instructions_that_are_no_file_are_left_out_with_a_notice() {
+    let scene = echo_scene();
+    scene.finish(scene.command("mkfifo").arg("AGENTS.md")).exited(0);
+    scene.finish(&mut scene.spawn("go", &[])).complained(0, "instructions were left out");
 }

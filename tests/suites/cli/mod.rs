@@ -8,6 +8,7 @@ mod input;
 mod messages;
 mod output;
 mod pauses;
+mod providers;
 mod recovery;
 mod settings;
 

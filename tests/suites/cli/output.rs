@@ -138,6 +138,8 @@ fn completions_and_the_man_page_know_the_verbs() {
     let scene = Scene::new(steps([]));
     assert!(scene.run(&["completions", "zsh"]).exited(0).stdout.contains("--tool-budget"));
     assert!(scene.run(&["man"]).exited(0).stdout.contains("moorline\\-spawn"));
+    assert!(scene.json(&["man"], 0).text("page").contains(".SH ENVIRONMENT"));
+    assert!(scene.json(&["completions", "bash"], 0).text("script").contains("rewind"));
     scene.run(&["man", "--into", "pages"]).exited(0);
     assert!(scene.read("pages/moorline-spawn.1").contains("tool\\-budget"));
 }

@@ -1,5 +1,7 @@
 //! Who is let in, how much, and what is counted.
 
+use std::{io::Read, net::TcpStream, time::Duration};
+
 use moorline_e2e::{
     scene::{Scene, steps},
     served::{Response, Served, reply_text, say},
@@ -79,12 +81,35 @@ fn too_much_is_refused_at_once_and_a_slow_client_holds_nobody_up() {
 }
 
 #[test]
+fn connections_are_limited_in_number_and_in_silence() {
+    let scene = parrot();
+    let server = Served::start(&scene, &["--max-connections", "1"]);
+    let held = server.begin("message/send", say("a", "hold"));
+    scene.fake.gate("hold").reached(1).blocking();
+    let refusal = Response::from(TcpStream::connect(&server.address).unwrap());
+    assert!(refusal.status == 503 && refusal.text().contains("too many open connections"));
+    scene.fake.gate("hold").open();
+    assert_eq!(Response::from(held).status, 200);
+
+    let server = Served::start(&scene, &["--idle-timeout", "1s"]);
+    scene.fake.gate("hold").close();
+    let working = server.begin("message/send", say("b", "hold"));
+    scene.fake.gate("hold").reached(2).blocking();
+    let mut silent = TcpStream::connect(&server.address).unwrap();
+    silent.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
+    assert_eq!(silent.read(&mut [0]).unwrap(), 0);
+    // A request that waits for its task has been silent for longer, and is not idle.
+    scene.fake.gate("hold").open();
+    assert_eq!(Response::from(working).status, 200);
+}
+
+#[test]
 fn metrics_start_at_zero_and_count_the_work() {
     let scene = Scene::new(steps([]));
     let server = Served::start(&scene, &[]);
     let metrics = || server.request("GET /metrics", &[], "").text();
     assert!(metrics().contains("moorline_tasks_total{state=\"failed\"} 0\n"));
-    scene.fake.push(Reply::error(ApiError::rate_limit().retry_after(std::time::Duration::ZERO)));
+    scene.fake.push(Reply::error(ApiError::rate_limit().retry_after(Duration::ZERO)));
     scene.fake.push(call(write("a", "1")).with_usage(Usage::new(10, 1)));
     scene.fake.push(Reply::text("done").with_usage(Usage::new(20, 2)));
     server.result("message/send", say("c", "go"));

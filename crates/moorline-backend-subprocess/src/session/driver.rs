@@ -346,7 +346,7 @@ impl Driver {
             }
         }
         if let Some(key) = self.backend.api_key.as_ref().filter(|key| key.len() >= 8) {
-            message = message.replace(key, "[redacted]");
+            message = message.replace(key, moorline_backend::Secrets::MASK);
         }
         BackendError::Unavailable { trouble, message }
     }

@@ -84,3 +84,14 @@ fn usage_saturates() {
     assert_eq!((usage.input_tokens, usage.output_tokens, usage.total()), (u64::MAX, 2, u64::MAX));
     assert_eq!(Usage::new(5, 1).since(Usage::new(2, 4)), Usage::new(3, 0));
 }
+
+#[test]
+fn secrets_are_masked_whole_and_placeholders_are_not() {
+    let secrets = moorline_backend::Secrets::new(["sk-0123456789", "sk-0123456789-more", "ollama"]);
+    let mut text = "ollama sk-0123456789-more sk-0123456789 sk-01".to_owned();
+    assert!(secrets.redact(&mut text));
+    assert_eq!(text, "ollama [redacted] [redacted] sk-01");
+    assert!(!secrets.redact(&mut text));
+    assert_eq!((secrets.possible_start(&text), secrets.possible_start("oll")), (5, 0));
+    assert_eq!(format!("{secrets:?}"), "Secrets(2)");
+}

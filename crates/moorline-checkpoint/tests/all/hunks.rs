@@ -10,6 +10,7 @@ fn list(tracker: &HunkTracker) -> Vec<String> {
         let who = match hunk.author {
             Author::Agent { turn } => format!("turn {turn}"),
             Author::SomeoneElse => "other".into(),
+            unknown => panic!("{unknown:?}"),
         };
         format!(
             "{}:{} {}>{} {who}",

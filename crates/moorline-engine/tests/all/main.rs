@@ -10,8 +10,8 @@ use std::{
 };
 
 use moorline_backend::{
-    BoundaryError, EventKind, Feature, Features, Trouble, TurnBoundary, TurnEnd, TurnOpening,
-    TurnOutcome, TurnReport, TurnStart, async_trait,
+    BoundaryError, EventKind, Feature, Features, Secrets, Trouble, TurnBoundary, TurnEnd,
+    TurnOpening, TurnOutcome, TurnReport, TurnStart, async_trait,
 };
 use moorline_backend_mock::{MockBackend, Script, event};
 use moorline_engine::{
@@ -67,7 +67,7 @@ impl Fixture {
         let (folder, mock, boundaries) =
             (tempfile::tempdir().unwrap(), Arc::new(mock), Arc::new(Boundaries::default()));
         let mut rig = Rig::new(mock.clone()).with_boundary(boundaries.clone());
-        rig.secrets.push("sk-secret-key".into());
+        rig.secrets = Secrets::new(["sk-secret-key"]);
         let seconds = Arc::new(AtomicU64::new(1_000_000));
         let now = Arc::clone(&seconds);
         let engine = Engine::new(Arc::new(FileStore::new(folder.path())), Arc::new(rig))
@@ -246,4 +246,28 @@ async fn secrets_are_not_stored_and_oversized_input_is_refused() {
     while let Some(entry) = follower.next().await.unwrap() {
         assert!(!entry.json().contains("sk-secret"), "{entry:?}");
     }
+}
+
+#[tokio::test]
+async fn only_messages_that_still_wait_fill_the_inbox() {
+    let fixture = Fixture::new([Script::text("first"), Script::text("second")]);
+    let task = fixture.spawn(fixture.request("go")).await;
+    // Written in one piece, since ten thousand posts are as many syncs.
+    let mut inbox = String::new();
+    for number in 1..10_000 {
+        let mail = format!(
+            r#"{{"type":"message","id":"{number}","message":{{"text":"hi"}},"steer":false}}"#
+        );
+        let record = moorline_store::Record::seal(inbox.len() as u64 + 1, mail.as_bytes()).unwrap();
+        inbox.extend([record.json(), "\n"]);
+    }
+    let folder = format!("workspaces/{}", task.to_string().replace('/', "/agents/"));
+    std::fs::write(fixture.folder.path().join(folder).join("inbox.jsonl"), inbox).unwrap();
+
+    let send = || fixture.engine.send(task, "one more", Delivery::Queued);
+    send().await.unwrap();
+    assert!(matches!(send().await, Err(EngineError::InboxFull(_))));
+    fixture.engine.wait(task, WaitOptions::new().message("1".into())).await.unwrap();
+    send().await.unwrap();
+    assert!(matches!(send().await, Err(EngineError::InboxFull(_))));
 }

@@ -103,7 +103,7 @@ async fn servers_that_do_not_start_leave_the_others_working() {
         connect([silent, missing, ServerConfig::http("url", "nonsense"), server()]).await;
     let mut lost = Vec::new();
     while let Ok(event) = events.try_recv() {
-        if let HubEvent::ServerLost { server, cause } = event {
+        if let HubEvent::ServerLost { server, cause, .. } = event {
             lost.push(format!("{server} {cause}"));
         }
     }

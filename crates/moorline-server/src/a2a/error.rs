@@ -90,7 +90,7 @@ impl From<Refusal> for RpcError {
             Refusal::Draining => {
                 Self::new(Code::Internal, refusal).with_status(StatusCode::SERVICE_UNAVAILABLE)
             }
-            Refusal::Full(_) => {
+            Refusal::Full(_) | Refusal::Engine(EngineError::InboxFull(_)) => {
                 Self::new(Code::Internal, refusal).with_status(StatusCode::TOO_MANY_REQUESTS)
             }
             Refusal::Engine(EngineError::Store(StoreError::Closed(_))) => Self::finished(),

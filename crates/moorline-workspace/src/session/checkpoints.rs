@@ -3,12 +3,10 @@
 use std::{path::Path, sync::Arc};
 
 use moorline_backend::{BoundaryError, ToolCall, ToolEffect, ToolProvider};
-use moorline_checkpoint::{
-    Bundle, CheckpointError, HunkTracker, Restored, SkipReason, Timeline, TurnRecord,
-};
+use moorline_checkpoint::{CheckpointError, HunkTracker, SkipReason, Timeline, TurnRecord};
 
 use super::Session;
-use crate::{HookEvent, WorkspaceError, tools::Selection};
+use crate::{HookEvent, tools::Selection};
 
 /// Built-in tools that have effects, though not on unknown files: `files` names its own.
 const NO_UNKNOWN_FILES: [&str; 3] = ["files", "commit_memory", "kill_task"];
@@ -22,25 +20,6 @@ impl Session {
     /// Its hunks.
     pub fn hunk_tracker(&self) -> HunkTracker {
         self.timeline().hunk_tracker()
-    }
-
-    /// [`Timeline::export`], off the async threads.
-    pub async fn export_files(
-        &self,
-        after: Option<String>,
-    ) -> Result<Option<Bundle>, WorkspaceError> {
-        Ok(self.on_timeline(move |timeline| timeline.export(after.as_deref())).await?)
-    }
-
-    /// [`Timeline::import`], off the async threads.
-    pub async fn import_files(&self, bundles: Vec<Vec<u8>>) -> Result<(), WorkspaceError> {
-        Ok(self.on_timeline(|timeline| timeline.import(bundles)).await?)
-    }
-
-    /// [`Timeline::restore`], off the async threads. A workspace reads its configuration when it is
-    /// opened, so restore through a [`Timeline`] beforehand if the files include that.
-    pub async fn restore_files(&self, bundle: String) -> Result<Restored, WorkspaceError> {
-        Ok(self.on_timeline(move |timeline| timeline.restore(&bundle)).await?)
     }
 
     async fn on_timeline<T: Send + 'static>(

@@ -176,7 +176,7 @@ impl SessionOptions {
         let hooks = hooks.unwrap_or_else(|| shared.hooks.lock().snapshot());
         let mut env = parent.map(|parent| parent.env.clone()).unwrap_or_default();
         env.extend(self.env);
-        shared.secrets.scrub(&mut env);
+        crate::environment::scrub(&mut env, &shared.secrets);
         let timeline = match self.hunk_tracker {
             Some(tracker) if real_folder(tracker.timeline().folder())? != place.root => {
                 return Err(WorkspaceError::OutsideRoot(tracker.timeline().folder().into()));

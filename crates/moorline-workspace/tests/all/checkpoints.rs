@@ -88,15 +88,3 @@ async fn a_call_does_not_run_if_its_checkpoint_cannot_be_saved() {
     assert!(shell(&session, "echo ran > a").await.text.contains("no checkpoint"));
     assert!(!scratch.at("root/a").exists());
 }
-
-#[tokio::test]
-async fn files_travel_between_sessions() {
-    let (here, there) = (Scratch::new(), Scratch::new());
-    here.write("root/a", "1");
-    let bundle = here.session().export_files(None).await.unwrap().unwrap();
-    let session = there.session();
-    session.import_files(vec![bundle.bytes]).await.unwrap();
-    session.restore_files(bundle.name.clone()).await.unwrap();
-    assert_eq!(there.read("root/a"), "1");
-    assert_eq!(session.export_files(Some(bundle.name)).await.unwrap(), None);
-}

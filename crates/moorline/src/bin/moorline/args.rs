@@ -11,9 +11,9 @@ use crate::{exit::Exit, output, verbs};
 
 const EXAMPLES: &str = "\
 Examples:
-  moorline demo                           see a task survive kill -9, with no key and no network
-  moorline \"fix the typo in README.md\"    short for `moorline spawn`
-  moorline wait TASK                      finish a task that was interrupted
+  moorline demo                    see a task survive kill -9; needs no key
+  moorline \"fix the typo in a.md\"  short for `moorline spawn`
+  moorline wait TASK               finish a task that was interrupted
 
 Exit codes: 0 done; 1 failed, cancelled, paused or refused; 2 wrong invocation; 3 timed out, or a bound tripped.";
 
@@ -106,7 +106,7 @@ pub(crate) enum Verb {
     /// Print the man page, or write one for each verb
     Man {
         /// Write all the pages into this folder
-        #[arg(long, value_name = "DIR")]
+        #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
         into: Option<PathBuf>,
     },
 }
@@ -141,7 +141,7 @@ pub(crate) struct Spawn {
     /// What to do; `-` reads it from standard input
     pub(crate) prompt: String,
     /// The workspace (default: the current folder)
-    #[arg(short = 'C', value_name = "DIR")]
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     pub(crate) folder: Option<PathBuf>,
     /// Go on with a settled task's conversation, in its workspace and with its settings
     #[arg(long = "continue", value_name = "TASK")]
@@ -169,7 +169,7 @@ pub(crate) struct Wait {
     #[arg(long, value_name = "ID")]
     pub(crate) message: Option<String>,
     /// Go on in this folder; with a shared store, an empty one is filled with the task's files
-    #[arg(short = 'C', value_name = "DIR")]
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     pub(crate) folder: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) patience: Patience,
@@ -178,7 +178,7 @@ pub(crate) struct Wait {
 #[derive(Args)]
 pub(crate) struct List {
     /// The workspace
-    #[arg(short = 'C', value_name = "DIR", default_value = ".")]
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath, default_value = ".")]
     pub(crate) folder: PathBuf,
     /// How many tasks to show
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=100_000))]

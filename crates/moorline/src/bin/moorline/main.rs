@@ -9,6 +9,7 @@ mod interrupt;
 mod output;
 mod progress;
 mod report;
+mod spinner;
 mod transcript;
 mod verbs;
 

@@ -79,6 +79,12 @@ pub(crate) fn path(path: &std::path::Path) -> String {
     safe(&path.to_string_lossy()).replace('\n', "\\n")
 }
 
+/// `None` unless stdout is a terminal that knows its size.
+pub(crate) fn terminal_width() -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
+    Some(size.ws_col.into()).filter(|&columns| columns > 0)
+}
+
 pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

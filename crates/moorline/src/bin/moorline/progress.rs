@@ -1,17 +1,14 @@
 //! What a person sees while this process drives a task: the answer on stdout, all else on stderr.
 
-use std::{
-    io::{self, IsTerminal},
-    time::Duration,
-};
+use std::io::{self, IsTerminal};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use moorline_backend::EventKind;
 use moorline_engine::Record;
 use moorline_store::TaskId;
 
 use crate::{
     output::{self, ACCENT, FAINT, WARN, excerpt, safe, styled},
+    spinner::Spinner,
     transcript::{Calls, describe_call},
 };
 
@@ -27,7 +24,7 @@ pub(crate) struct Progress {
     streamed: String,
     reply_is_over: bool,
     mid_line: bool,
-    spinner: Option<ProgressBar>,
+    spinner: Option<Spinner>,
 }
 
 impl Progress {
@@ -58,7 +55,7 @@ impl Progress {
         let own = task == self.task;
         let indent = if own { "" } else { "  " };
         match record {
-            Record::Notice { text } => self.notice(text),
+            Record::Notice { text, .. } => self.notice(text),
             Record::Agent(EventKind::Init { model, .. }) => {
                 if let Some(name) = model.as_ref().filter(|_| own && *model != self.model) {
                     self.note(styled(FAINT, format_args!("model {}", safe(name))));
@@ -134,7 +131,7 @@ impl Progress {
 
     /// Clears the spinner and ends a streamed line.
     pub(crate) fn make_room(&mut self) {
-        self.stop_spinner();
+        self.spinner = None;
         if std::mem::take(&mut self.mid_line) {
             output::raw("\n");
         }
@@ -153,7 +150,7 @@ impl Progress {
             self.make_room();
             self.streamed.clear();
         }
-        self.stop_spinner();
+        self.spinner = None;
         output::raw(safe(text).as_bytes());
         self.streamed.push_str(text);
         self.mid_line = !text.ends_with('\n');
@@ -162,18 +159,7 @@ impl Progress {
     fn spin(&mut self, doing: &'static str) {
         if self.on_terminal {
             self.make_room();
-            let style = ProgressStyle::with_template("{spinner} {msg} {elapsed:.dim}")
-                .unwrap_or(ProgressStyle::default_spinner());
-            let spinner = self
-                .spinner
-                .insert(ProgressBar::new_spinner().with_style(style).with_message(doing));
-            spinner.enable_steady_tick(Duration::from_millis(100));
-        }
-    }
-
-    fn stop_spinner(&mut self) {
-        if let Some(spinner) = self.spinner.take() {
-            spinner.finish_and_clear();
+            self.spinner = Spinner::start(doing);
         }
     }
 }

@@ -95,6 +95,10 @@ impl Transcript {
         text.map_or_else(String::new, |text| self.end_line() + &text + "\n")
     }
 
+    pub(crate) fn is_mid_line(&self) -> bool {
+        self.mid_line
+    }
+
     pub(crate) fn end_line(&mut self) -> String {
         if std::mem::take(&mut self.mid_line) { "\n".into() } else { String::new() }
     }
@@ -116,13 +120,13 @@ impl Transcript {
                 self.streamed = false;
                 styled(FAINT, "(that reply was cut off and abandoned)")
             }
-            Record::Approval { call_id, approval: Approval::Allow } => {
+            Record::Approval { call_id, approval: Approval::Allow, .. } => {
                 labelled(GOOD, "approved", call_id.as_str())
             }
-            Record::Moved { workspace } => {
+            Record::Moved { workspace, .. } => {
                 labelled(FAINT, "moved to", &workspace.to_string_lossy())
             }
-            Record::Notice { text } => labelled(WARN, "notice", text),
+            Record::Notice { text, .. } => labelled(WARN, "notice", text),
             Record::Paused(pause) => {
                 labelled(WARN, &format!("paused ({})", pause.code), &pause.error)
             }

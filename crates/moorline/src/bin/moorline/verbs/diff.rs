@@ -27,13 +27,19 @@ pub(crate) struct Diff {
 }
 
 pub(super) async fn run(context: &Context, Diff { target, stat }: Diff) -> Outcome {
-    let files = context.moorline.diff(target.task).await?;
+    let files = context.showing("comparing", context.moorline.diff(target.task)).await?;
     let forced = context.moorline.environment().get("CLICOLOR_FORCE").is_some_and(|on| on != "0");
     if context.json {
         let files: Vec<_> = files.iter().map(|file| as_json(file, stat)).collect();
         output::json(&json!({"task": target.task, "files": files}));
     } else if files.is_empty() {
-        output::note("no files changed");
+        let task = target.task;
+        match context.moorline.checkpoints().timeline(&task.to_string(), "").rewind_notes() {
+            Ok(rewinds) if !rewinds.is_empty() => output::note(format_args!(
+                "the task's changes were rewound; `moorline rewind {task} --undo` brings them back"
+            )),
+            _ => output::note("no files changed"),
+        }
     } else if stat {
         output::text(summary(&files));
     } else if std::io::stdout().is_terminal() || forced {

@@ -93,6 +93,9 @@ fn data_folder(moorline: &Moorline) -> Result<String, String> {
     let folder = moorline.data_dir();
     let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
     match tempfile::tempfile_in(existing) {
+        Ok(_) if moorline.shares_store() => {
+            Ok(format!("connected; this machine's checkpoints are in {}", folder.display()))
+        }
         Ok(_) => Ok(format!("data in {}", folder.display())),
         Err(error) => Err(format!("cannot write in {}: {error}", existing.display())),
     }

@@ -25,7 +25,7 @@ pub(super) async fn run(context: &Context, Gc { older_than, dry_run }: Gc) -> Ou
         (context.moorline.engine().expired(older_than).await?, Default::default())
     } else {
         let Garbage { tasks, checkpoints, .. } =
-            context.moorline.collect_garbage(older_than).await?;
+            context.showing("collecting", context.moorline.collect_garbage(older_than)).await?;
         (tasks, checkpoints)
     };
     let count = output::count(tasks.len(), "task");

@@ -1,8 +1,13 @@
 //! Completions and man pages, generated from the arguments.
 
-use std::path::PathBuf;
+use std::{fs, io, path::Path};
 
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
+use clap_mangen::{
+    Man,
+    roff::{Roff, roman},
+};
+use serde_json::json;
 
 use super::Outcome;
 use crate::{
@@ -11,24 +16,58 @@ use crate::{
     output,
 };
 
-pub(super) fn completions(shell: clap_complete::Shell) -> Outcome {
+pub(super) fn completions(shell: clap_complete::Shell, json: bool) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);
-    output::raw(script);
+    print("script", &script, json)
+}
+
+pub(super) fn man(into: Option<&Path>, json: bool) -> Outcome {
+    let mut command = Cli::command().disable_help_subcommand(true);
+    command.build();
+    let Some(folder) = into else {
+        return print("page", &page(&command).map_err(Failure::refused)?, json);
+    };
+    let write = |command: &Command| {
+        let name = Man::new(command.clone()).get_filename();
+        fs::write(folder.join(&name), page(command)?).map(|()| name)
+    };
+    let pages = [&command].into_iter().chain(command.get_subcommands());
+    let names: io::Result<Vec<_>> =
+        fs::create_dir_all(folder).and_then(|()| pages.map(write).collect());
+    let names = names.map_err(|error| {
+        Failure::refused(format_args!("cannot write into {}: {error}", folder.display()))
+    })?;
+    if json {
+        output::json(&json!({"pages": names}));
+    }
     Ok(Exit::Done)
 }
 
-pub(super) fn man(into: Option<PathBuf>) -> Outcome {
-    if let Some(folder) = into {
-        let written = std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder));
-        written.map_err(|error| {
-            Failure::refused(format_args!("cannot write into {}: {error}", folder.display()))
-        })?;
+fn page(command: &Command) -> io::Result<Vec<u8>> {
+    let man = Man::new(command.clone()).source(concat!("moorline ", env!("CARGO_PKG_VERSION")));
+    let mut page = Vec::new();
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    // The generated synopsis lists every flag, but not its value.
+    let usage = command.clone().render_usage().to_string();
+    let usage = usage.trim_start_matches("Usage: ");
+    Roff::new().control("SH", ["SYNOPSIS"]).text([roman(usage)]).to_writer(&mut page)?;
+    man.render_options_section(&mut page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(&mut page)?;
+        page.extend(include_bytes!("manual.roff"));
     } else {
-        let mut page = Vec::new();
-        clap_mangen::Man::new(Cli::command()).render(&mut page).map_err(Failure::refused)?;
-        output::raw(page);
+        page.extend(b".SH \"SEE ALSO\"\n.BR moorline (1)\n");
+    }
+    Ok(page)
+}
+
+fn print(key: &str, text: &[u8], json: bool) -> Outcome {
+    if json {
+        output::json(&json!({key: String::from_utf8_lossy(text)}));
+    } else {
+        output::raw(text);
     }
     Ok(Exit::Done)
 }

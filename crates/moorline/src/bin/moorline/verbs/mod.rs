@@ -2,6 +2,7 @@
 
 mod account;
 mod canary;
+mod connections;
 mod demo;
 mod diff;
 mod doctor;
@@ -17,12 +18,13 @@ mod wait;
 use std::io::Read;
 
 use moorline::{Environment, Moorline};
-use moorline_engine::{EngineError, MAX_MESSAGE_BYTES};
+use moorline_engine::MAX_MESSAGE_BYTES;
 
 pub(crate) use self::{canary::Canaries, diff::Diff, gc::Gc, rewind::Rewind, serve::Serve};
 use crate::{
     args::{Cli, Verb},
     exit::{Exit, Failure},
+    spinner::Spinner,
 };
 
 type Outcome = Result<Exit, Failure>;
@@ -31,6 +33,12 @@ type Outcome = Result<Exit, Failure>;
 struct Context {
     moorline: Moorline,
     json: bool,
+}
+
+impl Context {
+    async fn showing<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> T {
+        if self.json { work.await } else { Spinner::during(doing, work).await }
+    }
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
@@ -45,11 +53,11 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
     };
     match verb {
         Verb::Spawn(arguments) => {
-            let prompt = words(&arguments.prompt)?;
+            let prompt = words("prompt", &arguments.prompt)?;
             spawn::run(&open().await?, prompt, *arguments).await
         }
         Verb::Send { target, text, steer } => {
-            let text = words(&text)?;
+            let text = words("message", &text)?;
             mail::send(&open().await?, target.task, text, steer).await
         }
         Verb::Wait(arguments) => wait::run(&open().await?, arguments).await,
@@ -72,13 +80,13 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Canary(arguments) => canary::run(&environment, arguments, json).await,
         Verb::Doctor => doctor::run(&environment, json).await,
         Verb::Demo => demo::run(&environment, json).await,
-        Verb::Completions { shell } => manual::completions(shell),
-        Verb::Man { into } => manual::man(into),
+        Verb::Completions { shell } => manual::completions(shell, json),
+        Verb::Man { into } => manual::man(into.as_deref(), json),
     }
 }
 
 /// A prompt or message, from the argument or from stdin, checked before anything is opened.
-fn words(argument: &str) -> Result<String, Failure> {
+fn words(what: &str, argument: &str) -> Result<String, Failure> {
     let mut text = argument.to_owned();
     if argument == "-" {
         let mut bytes = Vec::new();
@@ -97,5 +105,9 @@ fn words(argument: &str) -> Result<String, Failure> {
             .trim_end_matches(['\r', '\n'])
             .to_owned();
     }
-    if text.trim().is_empty() { Err(EngineError::EmptyPrompt.into()) } else { Ok(text) }
+    if text.trim().is_empty() {
+        Err(Failure::usage(format_args!("{what} is empty")))
+    } else {
+        Ok(text)
+    }
 }

@@ -25,11 +25,21 @@ pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) ->
         // What is already in the journal is replayed however short the timeout.
         let entry = match follower.try_next().await? {
             Some(entry) => Some(entry),
-            None => tokio::select! {
-                biased;
-                entry = follower.next() => entry?,
-                () = &mut time_is_up => None,
-            },
+            None => {
+                let next = async {
+                    tokio::select! {
+                        biased;
+                        entry = follower.next() => entry,
+                        () = &mut time_is_up => Ok(None),
+                    }
+                };
+                // A spinner would wipe out the start of a line that is being streamed.
+                if transcript.is_mid_line() {
+                    next.await?
+                } else {
+                    context.showing("following", next).await?
+                }
+            }
         };
         let Some(entry) = entry else { break };
         let is_read = if context.json {
@@ -130,16 +140,20 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
         output::json(&json!({"tasks": tasks, "after": listing.next, "notices": notices}));
         return Ok(Exit::Done);
     }
+    // A handle, a state and an age take 67 columns.
+    let (gap, width) = match output::terminal_width() {
+        Some(columns @ ..100) => ("\n  ", columns.saturating_sub(2).max(20)),
+        Some(columns) => ("  ", columns - 67),
+        None => ("  ", 50),
+    };
     for row in &rows {
         let state = styled(state_style(row.state), format_args!("{:<9}", row.state.to_string()));
         let age = styled(FAINT, format_args!("{:>4}", age(row.created_ms)));
-        output::line(format_args!("{}  {state} {age}  {}", row.id, excerpt(&row.prompt, 50)));
+        output::line(format_args!("{}  {state} {age}{gap}{}", row.id, excerpt(&row.prompt, width)));
     }
     notices.iter().for_each(|notice| output::notice(notice));
     match listing.next {
-        Some(cursor) => {
-            output::note(styled(FAINT, format_args!("more: use `moorline list --after {cursor}`")))
-        }
+        Some(cursor) => output::note(styled(FAINT, format_args!("more: add `--after {cursor}`"))),
         None if listing.tasks.is_empty() => output::note("no tasks in this workspace"),
         None => {}
     }

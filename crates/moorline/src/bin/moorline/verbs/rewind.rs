@@ -34,7 +34,7 @@ pub(crate) struct Rewind {
     #[arg(long, conflicts_with = "to_turn")]
     undo: bool,
     /// Rewind this copy of the workspace instead
-    #[arg(short = 'C', value_name = "DIR")]
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     folder: Option<PathBuf>,
 }
 
@@ -42,7 +42,8 @@ pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
     let Rewind { target: Target { task }, to_turn, dry_run, force, undo, ref folder } = request;
     let target = if undo { RewindTarget::Undo } else { RewindTarget::BeforeTurn(to_turn) };
     let options = RewindOptions::new().force(force).dry_run(dry_run);
-    match context.moorline.rewind(task, folder.as_deref(), target, options).await {
+    let rewinding = context.moorline.rewind(task, folder.as_deref(), target, options);
+    match context.showing("rewinding", rewinding).await {
         Ok(report) if context.json => drop(output::json(&as_json(&request, &report))),
         Ok(report) => show(&request, &report),
         Err(Error::Checkpoint(CheckpointError::Conflicts(conflicts))) => {

@@ -1,21 +1,18 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use axum::serve::ListenerExt;
 use clap::Args;
 use moorline::Settings;
-use moorline_server::{Server, ServerBuilder};
+use moorline_server::ServerBuilder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::{Context, Outcome};
+use super::{Context, Outcome, connections::Connections};
 use crate::{
     exit::{Exit, Failure},
     interrupt, output,
 };
 
 const BACKLOG: u32 = 4096;
-/// After the tasks have stopped, how long clients get to read their last reply.
-const FAREWELL: Duration = Duration::from_secs(1);
 /// Each task holds a few descriptors. Far more would slow down every child that closes them all.
 const DESCRIPTORS: u64 = 65_536;
 
@@ -28,7 +25,7 @@ pub(crate) struct Serve {
     #[arg(long, conflicts_with = "listen")]
     mcp_stdio: bool,
     /// The workspace
-    #[arg(short = 'C', value_name = "DIR", default_value = ".")]
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath, default_value = ".")]
     folder: PathBuf,
     /// The name on the agent card
     #[arg(long, default_value = "moorline")]
@@ -48,6 +45,12 @@ pub(crate) struct Serve {
     /// How many more may wait before new ones are refused
     #[arg(long, value_name = "N", default_value_t = 4096)]
     max_queue: u32,
+    /// How many connections may be open before new ones are refused
+    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: u32,
+    /// How long a connection may go without a request; behind a proxy, make it longer than the proxy's
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = Settings::parse_duration)]
+    idle_timeout: Duration,
     /// How long running tasks get to finish after SIGTERM; the rest stay resumable
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = Settings::parse_duration)]
     drain: Duration,
@@ -79,7 +82,14 @@ pub(super) async fn run(context: &Context, arguments: Serve) -> Outcome {
         server.drain(arguments.drain).await;
     };
     let served = match listener {
-        Some(listener) => serve_http(&server, listener, stop).await,
+        Some(listener) => {
+            let address = listener.local_addr().map_err(Failure::refused)?;
+            output::line(format_args!("listening on http://{address}"));
+            let connections =
+                Connections { limit: arguments.max_connections, idle: arguments.idle_timeout };
+            connections.serve(listener, server.router(), stop).await;
+            Ok(())
+        }
         None => tokio::select! {
             left = server.serve_mcp(tokio::io::stdin(), tokio::io::stdout()) => left.map_err(Failure::refused),
             () = stop => Ok(()),
@@ -143,25 +153,4 @@ fn allow_more_descriptors() {
     if current.is_some_and(|current| current < wanted) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
     }
-}
-
-/// Answers until `stop` is over, so that clients are told why they are refused while it drains.
-async fn serve_http(
-    server: &Server,
-    listener: TcpListener,
-    stop: impl Future<Output = ()>,
-) -> Result<(), Failure> {
-    output::line(format_args!(
-        "listening on http://{}",
-        listener.local_addr().map_err(Failure::refused)?
-    ));
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let (close, closed) = tokio::sync::oneshot::channel::<()>();
-    let serving = axum::serve(listener, server.router())
-        .with_graceful_shutdown(async { closed.await.unwrap_or(()) });
-    let serving = tokio::spawn(serving.into_future());
-    stop.await;
-    drop(close);
-    let _ = tokio::time::timeout(FAREWELL, serving).await;
-    Ok(())
 }

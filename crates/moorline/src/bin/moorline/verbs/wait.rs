@@ -7,7 +7,7 @@ use std::{
 };
 
 use moorline_backend::EventKind;
-use moorline_engine::{MessageId, Outcome as Found, Record, Settlement, WaitOptions};
+use moorline_engine::{MessageId, Outcome as Found, Record, Settlement, State, WaitOptions};
 use moorline_store::TaskId;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -25,6 +25,8 @@ use crate::{
 
 /// For a task that waits on another and has no deadline, so that a cycle of such waits ends in good time.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// A stop that takes longer is stuck, perhaps on a dead disk. Leaving it is no worse for the task than a kill.
+const STOP_GRACE: Duration = Duration::from_secs(10);
 const MAX_QUEUED_APPROVALS: usize = 256;
 
 pub(super) struct Goal {
@@ -58,27 +60,39 @@ pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
 }
 
 pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
+    let patience = timeout(context, &goal.patience).await?;
     let signalled = Arc::new(OnceLock::new());
     let (signal, seen) = (interrupt::listen()?, Arc::clone(&signalled));
-    let mut options =
-        WaitOptions::new().timeout(timeout(context, &goal.patience).await?).until(async move {
-            let _ = seen.set(signal.await);
-        });
+    let mut options = WaitOptions::new().timeout(patience).until(async move {
+        let _ = seen.set(signal.await);
+    });
     if let Some(message) = &goal.message {
         options = options.message(message.clone());
     }
     if let Some(folder) = &goal.folder {
         options = options.workspace(folder);
     }
-    if context.json {
-        let found = context.moorline.engine().wait(goal.task, options).await?;
-        return print_json(&goal, &found, signalled.get().copied());
-    }
-    let progress = Arc::new(Mutex::new(Progress::new(goal.task)));
-    let found = wait_showing(context, goal.task, options, &progress).await;
+    let (engine, signal) = (context.moorline.engine(), interrupt::listen()?);
+    let progress = (!context.json).then(|| Arc::new(Mutex::new(Progress::new(goal.task))));
+    let wait = async {
+        match &progress {
+            Some(progress) => wait_showing(context, goal.task, options, progress).await,
+            None => Ok(engine.wait(goal.task, options).await?),
+        }
+    };
+    let overdue = async {
+        let exit = tokio::time::timeout(patience, signal).await.ok();
+        tokio::time::sleep(STOP_GRACE).await;
+        exit
+    };
+    let (found, signal) = tokio::select! {
+        found = wait => (found, signalled.get().copied()),
+        signal = overdue => (Ok(Found::Unfinished(State::Resumable)), signal),
+    };
+    let Some(progress) = progress else { return print_json(&goal, &found?, signal) };
     let mut progress = progress.lock();
     progress.make_room();
-    print_text(&goal, &found?, signalled.get().copied(), &mut progress)
+    print_text(&goal, &found?, signal, &mut progress)
 }
 
 async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {

@@ -1,0 +1,52 @@
+use std::fmt;
+
+/// Local servers take placeholder keys such as `anything` or `lm-studio`. Masking such a word would damage the files that
+/// the model writes.
+const SHORTEST: usize = 12;
+
+/// Keys that must not reach a journal, a tool or a model. Values under 12 bytes are taken for placeholders and left alone.
+#[derive(Clone, Default)]
+pub struct Secrets(Vec<String>);
+
+impl Secrets {
+    /// What stands in a secret's place.
+    pub const MASK: &str = "[redacted]";
+
+    /// Keeps those of `values` that are long enough.
+    pub fn new(values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut values: Vec<String> = values.into_iter().map(Into::into).collect();
+        values.retain(|value| value.len() >= SHORTEST);
+        // Masking a key first that is part of a longer one would leave the rest of that one readable.
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        Self(values)
+    }
+
+    /// Whether `text` holds one.
+    pub fn occur_in(&self, text: &str) -> bool {
+        self.0.iter().any(|secret| text.contains(secret))
+    }
+
+    /// Masks each one in `text`, and says whether there was any.
+    pub fn redact(&self, text: &mut String) -> bool {
+        let found = self.occur_in(text);
+        if found {
+            self.0.iter().for_each(|secret| *text = text.replace(secret, Self::MASK));
+        }
+        found
+    }
+
+    /// How many bytes at the end of streamed text may be the start of one, and so cannot be shown yet.
+    pub fn possible_start(&self, text: &str) -> usize {
+        let overlap = |secret: &String| {
+            (1..=secret.len().min(text.len()))
+                .rfind(|&length| text.as_bytes().ends_with(&secret.as_bytes()[..length]))
+        };
+        self.0.iter().filter_map(overlap).max().unwrap_or(0)
+    }
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Secrets({})", self.0.len())
+    }
+}
