@@ -13,7 +13,14 @@ pub(crate) fn run(names: &[String]) -> Result<()> {
         !wants_cluster || cluster_is_possible()?,
         "{HOW_TO_CLUSTER} Or name the benchmarks to run."
     );
-    cargo("build --release --workspace --bins --example grep").run()?;
+    // Apart from the worker, whose dependencies would add their features to the command that users get.
+    let packages = ["moorline", "moorline-e2e", "moorline-fake-provider", "moorline-search"];
+    cargo("build --release --bins --example grep")
+        .args(packages.map(|name| format!("-p{name}")))
+        .run()?;
+    if wants_cluster {
+        cargo("build --release -pmoorline-temporal").run()?;
+    }
     // Else the build's own writes are still going to disk during the first measurements.
     Step::new("sync").run()?;
     Step::new(target_dir()?.join("release/moorline-bench")).args(names).run()
