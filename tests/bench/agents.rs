@@ -100,19 +100,32 @@ fn basis_writer(steps: usize) -> Endpoint {
     })
 }
 
-/// The median cost of a step and the size of what was stored.
-fn write_loop(
-    stored_in: &str,
+type Start<'a> = &'a dyn Fn(&Scene, &Endpoint) -> Command;
+
+/// A loop that writes files, and the scenes of its runs so far.
+struct WriteLoop<'a> {
+    stored_in: &'a str,
     model: fn(usize) -> Endpoint,
-    command: impl Fn(&Scene, &Endpoint) -> Command,
-) -> (f64, f64) {
-    let runs = [(); 5].map(|()| {
-        let (scene, endpoint) = (stage(), model(STEPS));
-        time(&mut command(&scene, &endpoint));
+    command: Start<'a>,
+    /// Kept, since on ext4 files that were just deleted slow down the making of new ones.
+    scenes: Vec<Scene>,
+}
+
+impl WriteLoop<'_> {
+    /// The cost of a step.
+    fn run(&mut self) -> f64 {
+        let (scene, endpoint) = (stage(), (self.model)(STEPS));
+        // What the contender before left unsynced is not this one's to pay for.
+        rustix::fs::sync();
+        time(&mut (self.command)(&scene, &endpoint));
         assert_eq!(scene.read(&format!("f{}.txt", STEPS - 1)).len(), 1024);
-        (endpoint.step(STEPS), size_of(&scene.path(stored_in)))
-    });
-    (median(runs.map(|run| run.0)), runs[0].1)
+        self.scenes.push(scene);
+        endpoint.step(STEPS)
+    }
+
+    fn disk(&self) -> f64 {
+        size_of(&self.scenes[0].path(self.stored_in))
+    }
 }
 
 pub(crate) fn steps() {
@@ -121,32 +134,40 @@ pub(crate) fn steps() {
         "durable",
         &["dbos==3.9.0", "langgraph==1.3.6", "langgraph-checkpoint-sqlite==3.1.2"],
     );
-    let in_python = |library: &str| {
-        write_loop("data", writer, |scene, endpoint| {
-            let mut command = scene.command(&python);
-            command
-                .arg(peer_file("write_loop.py"))
-                .args([library, &endpoint.url])
-                .arg(scene.path("data/state.sqlite"));
-            command
-        })
+    let in_python = |library: &str, scene: &Scene, endpoint: &Endpoint| {
+        let mut command = scene.command(&python);
+        command
+            .arg(peer_file("write_loop.py"))
+            .args([library, &endpoint.url])
+            .arg(scene.path("data/state.sqlite"));
+        command
     };
-    let (step, disk) =
-        write_loop("data/workspaces", writer, |scene, endpoint| spawn(scene, &moorline, endpoint));
-    let peers = [
-        (
-            "basis",
-            write_loop("data", basis_writer, |scene, endpoint| spawn(scene, &basis, endpoint)),
-        ),
-        ("DBOS", in_python("dbos")),
-        ("LangGraph", in_python("langgraph")),
+    let commands: [Start; 4] = [
+        &|scene, endpoint| spawn(scene, &moorline, endpoint),
+        &|scene, endpoint| spawn(scene, &basis, endpoint),
+        &|scene, endpoint| in_python("dbos", scene, endpoint),
+        &|scene, endpoint| in_python("langgraph", scene, endpoint),
     ];
-    for (peer, (theirs, _)) in peers {
+    let mut loops = commands.map(|command| WriteLoop {
+        stored_in: "data",
+        model: writer,
+        command,
+        scenes: Vec::new(),
+    });
+    loops[0].stored_in = "data/workspaces";
+    loops[1].model = basis_writer;
+    let [a, b, c, d] = &mut loops;
+    let [step, steps @ .., syncs] = in_turns(
+        7,
+        [&mut || a.run(), &mut || b.run(), &mut || c.run(), &mut || d.run(), &mut three_syncs],
+    );
+    let peers = ["basis", "DBOS", "LangGraph"];
+    for (peer, theirs) in peers.into_iter().zip(steps) {
         row("a step of a 200-step loop that writes 1 KiB each", "ms", step, peer, theirs);
     }
-    alone("three synced appends, the disk's share of such a step", "ms", three_syncs());
-    for (peer, (_, theirs)) in peers {
-        row("disk after that loop, checkpoints apart", "MB", disk, peer, theirs);
+    alone("three synced appends, the disk's share of such a step", "ms", syncs);
+    for (peer, theirs) in peers.into_iter().zip(&loops[1..]) {
+        row("disk after that loop, checkpoints apart", "MB", loops[0].disk(), peer, theirs.disk());
     }
 }
 

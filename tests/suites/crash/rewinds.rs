@@ -96,6 +96,7 @@ fn a_files_call_killed_at_any_write_is_all_or_none_and_can_be_rewound() {
         half_done += usize::from(![none, all].contains(&&*state()));
         scene.run(&["wait", &task]).exited(0);
         assert!([none, all].contains(&&*state()), "point {point}: {}", state());
+        assert_eq!(sh(&scene, "find ../data -path '*/edits/*'"), "", "point {point}");
         scene.run(&["rewind", &task]).exited(0);
         assert_eq!(state(), none, "point {point}");
     }

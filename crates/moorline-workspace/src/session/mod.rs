@@ -207,6 +207,7 @@ impl Session {
             self.run_hooks(moorline_hooks::HookEvent::SessionEnd, HookInput::session_end).await;
         }
         state.jail.close();
+        crate::tools::remove_empty_note(state.shared.home(), self.id());
         state.recorder.record(EventKind::SessionEnded);
     }
 

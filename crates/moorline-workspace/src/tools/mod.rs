@@ -11,6 +11,7 @@ mod shell;
 use std::{pin::Pin, sync::Arc};
 
 pub use files::recover_edits;
+pub(crate) use files::remove_empty_note;
 use moorline_backend::{
     Capability, ToolCall, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
 };

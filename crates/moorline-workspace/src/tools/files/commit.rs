@@ -67,7 +67,7 @@ impl<'a> Transaction<'a> {
         &mut self,
         changes: &[&'a Change],
         plan: &[Planned],
-        intent: &mut Intent<'_>,
+        intent: &mut Intent,
     ) -> Result<(), (&'a Change, io::Error)> {
         for (&change, planned) in changes.iter().zip(plan) {
             self.stage(change, planned).map_err(|error| (change, error))?;

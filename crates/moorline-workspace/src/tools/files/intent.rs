@@ -31,16 +31,17 @@ pub(super) fn path(home: &Path, session: &SessionId) -> PathBuf {
     home.join("edits").join(format!("{}.v1", sha256_hex(session.as_str().as_bytes())))
 }
 
-/// Never synced. Dropping it says that nothing is left to recover.
-pub(super) struct Intent<'a>(&'a Path, File);
+/// Never synced. Dropping it empties the note, which says that nothing is left to recover. The file stays for the
+/// session's next call, since making one costs the file system as much as the edit does.
+pub(super) struct Intent(File);
 
-impl<'a> Intent<'a> {
-    pub(super) fn begin(path: &'a Path, plan: &[Planned]) -> io::Result<Self> {
+impl Intent {
+    pub(super) fn begin(path: &Path, plan: &[Planned]) -> io::Result<Self> {
         let file = File::create(path).or_else(|_| {
             DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
             File::create(path)
         });
-        let mut intent = Self(path, file?);
+        let mut intent = Self(file?);
         intent.add(&plan).map(|()| intent)
     }
 
@@ -51,13 +52,21 @@ impl<'a> Intent<'a> {
     }
 
     fn add(&mut self, line: &impl Serialize) -> io::Result<()> {
-        self.1.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+        self.0.write_all((serde_json::to_string(line)? + "\n").as_bytes())
     }
 }
 
-impl Drop for Intent<'_> {
+impl Drop for Intent {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.0);
+        let _ = self.0.set_len(0);
+    }
+}
+
+/// For a session that is over. A note that says something belongs to a call that is still finishing.
+pub(crate) fn remove_empty_note(home: &Path, session: &SessionId) {
+    let path = path(home, session);
+    if fs::metadata(&path).is_ok_and(|note| note.len() == 0) {
+        let _ = fs::remove_file(path);
     }
 }
 

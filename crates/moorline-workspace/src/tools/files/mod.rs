@@ -12,6 +12,7 @@ use std::{
 
 use cap_std::fs::Metadata;
 pub use intent::recover_edits;
+pub(crate) use intent::remove_empty_note;
 use moorline_backend::{Capability, ToolCall, ToolEffect};
 use serde::Deserialize;
 use serde_json::{Value, json};
