@@ -45,7 +45,9 @@ pub(crate) async fn submit(
     queue: &str,
     arguments: Submit,
 ) -> Result<ExitCode> {
-    let silence_ms = moorline.lease()?.as_millis() as u64;
+    // Temporal needs over a second to place a task again, so it begins just before the lease runs out.
+    let lease_ms = moorline.lease()?.as_millis() as u64;
+    let silence_ms = if lease_ms >= 3000 { lease_ms - 1000 } else { lease_ms };
     let task = match arguments.task {
         Some(task) => moorline.engine().task(task).await?.id,
         None => {
