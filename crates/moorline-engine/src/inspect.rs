@@ -6,8 +6,8 @@ use moorline_backend::{ToolCall, Usage, UserMessage};
 use moorline_store::{Changes, Interest, Position, StoreError, TaskId};
 
 use crate::{
-    Engine, EngineError, Entry, MessageId, Pause, Settlement, State, Task, host::child_of_call,
-    ledger::Ledger, mailbox::Mailbox,
+    Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task,
+    host::child_of_call, ledger::Ledger, mailbox::Mailbox,
 };
 
 /// A task as it stands now.
@@ -74,12 +74,24 @@ impl Engine {
         } else if attached {
             return Ok(State::Running);
         }
-        match self.ledger(id).await {
+        match self.ends_in_a_pause(id).await {
             Err(EngineError::Store(StoreError::Damaged(_)) | EngineError::Unreadable { .. }) => {
                 Ok(State::Paused)
             }
-            read => read.map(|ledger| unsettled_state(false, &ledger)),
+            read => read.map(|is_paused| unsettled_state(false, is_paused)),
         }
+    }
+
+    /// Every record is checked, but only the last is decoded, which keeps a list of long tasks quick.
+    async fn ends_in_a_pause(&self, id: TaskId) -> Result<bool, EngineError> {
+        let (mut position, mut last) = (Position::START, None);
+        loop {
+            let mut page = self.store.read_journal(id, position).await?;
+            let Some(record) = page.records.pop() else { break };
+            (position, last) = (page.next, Some(record));
+        }
+        let last = last.map(|stored| Entry::decode(id, stored)).transpose()?;
+        Ok(last.is_some_and(|entry| matches!(entry.record, Record::Paused(_))))
     }
 
     /// Folds a task's journal and inbox.
@@ -90,9 +102,10 @@ impl Engine {
         let ledger = self.ledger(id).await?;
         let mailbox = Mailbox::open(&*self.store, id).await?;
 
-        let state = settlement
-            .as_ref()
-            .map_or(unsettled_state(attached, &ledger), |done| State::Settled(done.state));
+        let state =
+            settlement.as_ref().map_or(unsettled_state(attached, ledger.pause.is_some()), |done| {
+                State::Settled(done.state)
+            });
         let waiting = ledger
             .open_turn
             .iter()
@@ -154,11 +167,11 @@ impl Engine {
     }
 }
 
-fn unsettled_state(attached: bool, ledger: &Ledger) -> State {
-    match (attached, &ledger.pause) {
+fn unsettled_state(attached: bool, is_paused: bool) -> State {
+    match (attached, is_paused) {
         (true, _) => State::Running,
-        (false, Some(_)) => State::Paused,
-        (false, None) => State::Resumable,
+        (false, true) => State::Paused,
+        (false, false) => State::Resumable,
     }
 }
 
