@@ -20,8 +20,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The whole crash sweep and the packages are slow, so they run once a week.
-        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "crash", "packages"]' || '["ci"]') }}
+        # The whole crash sweep, the packages and the fuzzing are slow, so they run once a week.
+        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "crash", "packages", "fuzz"]' || '["ci"]') }}
     defaults:
       run:
         shell: bash -el {0}
@@ -35,9 +35,11 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: tools
-          create-args: cargo-deny postgresql ruff shellcheck temporalio-cli
+          create-args: actionlint cargo-deny postgresql ruff shellcheck temporalio-cli
       # Ubuntu keeps user namespaces from ordinary users, and the sandbox closes the network with one.
       - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - if: matrix.task == 'fuzz'
+        run: rustup toolchain install nightly --profile minimal && cargo install --locked cargo-fuzz
       - if: matrix.task == 'ci'
         run: .ci/run
       - if: matrix.task != 'ci'

@@ -1,5 +1,7 @@
 //! A crate depends only on crates of lower floors.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
@@ -30,6 +32,8 @@ struct Metadata {
 #[derive(Deserialize)]
 pub(crate) struct Package {
     pub(crate) name: String,
+    #[serde(default)]
+    pub(crate) features: BTreeMap<String, Vec<String>>,
     dependencies: Vec<Dependency>,
     /// An empty list for packages that are never published.
     publish: Option<Vec<String>>,

@@ -11,7 +11,7 @@ mod suites;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::cargo;
+use crate::cargo::{cargo, target_dir};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -66,9 +66,14 @@ fn ci() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("fmt --check --manifest-path xtask/fuzz/Cargo.toml").run()?;
     cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
+    cargo("clippy --manifest-path xtask/fuzz/Cargo.toml --target-dir")
+        .args([target_dir()?])
+        .args(["--", "-D", "warnings"])
+        .run()?;
     cargo("doc --workspace --lib --no-deps --all-features")
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
+    packages::each_alone(false)?;
     floors::check()?;
     cargo("deny check bans licenses sources").run()?;
     suites::all_tests()

@@ -9,13 +9,31 @@ use crate::{
     floors::published_packages,
 };
 
-pub(crate) fn check() -> Result<()> {
-    for package in published_packages()? {
-        // One at a time, since cargo would merge the features of crates that are built together.
-        for features in [None, Some("--no-default-features")] {
-            cargo("check --quiet --package").args([&package.name]).args(features).run()?;
+const WORKER: &str = "moorline-temporal";
+
+/// Builds each library by itself, since cargo merges the features of crates that are built together, and so hides
+/// one that a crate forgot to ask for. `singly` also tries each of its features without the others.
+pub(crate) fn each_alone(singly: bool) -> Result<()> {
+    let mut failures = Vec::new();
+    // The worker is only a binary, which `cargo package` builds.
+    for package in published_packages()?.iter().filter(|package| package.name != WORKER) {
+        let mut choices = vec![String::new()];
+        if package.features.contains_key("default") {
+            choices.push(" --no-default-features".into());
+        }
+        let features = package.features.keys().filter(|name| singly && *name != "default");
+        choices.extend(features.map(|name| format!(" --no-default-features --features={name}")));
+        for choice in choices {
+            let lint = format!("clippy --quiet --package {}{choice} -- -D warnings", package.name);
+            failures.extend(cargo(&lint).run().err().map(|error| error.to_string()));
         }
     }
+    ensure!(failures.is_empty(), "{}", failures.concat());
+    Ok(())
+}
+
+pub(crate) fn check() -> Result<()> {
+    each_alone(true)?;
     cargo("package --workspace").run()?;
 
     let scratch = tempfile::tempdir()?;
@@ -42,7 +60,7 @@ fn unpack(scratch: &Path) -> Result<Vec<String>> {
         Step::new("tar")
             .args(["-xzf".as_ref(), archive.as_path(), "-C".as_ref(), scratch])
             .run()?;
-        if !matches!(&*name, "moorline" | "moorline-temporal") {
+        if !matches!(&*name, "moorline" | WORKER) {
             arguments.push(format!(
                 "--config=patch.crates-io.{name}.path='{}/{name}-{version}'",
                 scratch.display()
