@@ -8,8 +8,10 @@ use serde_json::json;
 
 use crate::cli::{call, shell, write};
 
+/// Maintenance is off because it would go on in the repository after a commit has returned.
 pub(crate) const REPO: &str =
     "git init -qb main; git config user.name T; git config user.email t@example.com
+    git config maintenance.auto false
     echo one > a; git add .; git commit -qm one";
 pub(crate) const TREE: &str =
     "find . -name .git -prune -o -printf '%p %y %m\\n' -type f -exec cat {} + | sort";
@@ -162,7 +164,9 @@ fn a_pipe_or_a_device_in_the_repository_costs_only_its_git_state() {
     let pipes = ["index", "config", "packed-refs", "refs/heads/main", "info/attributes"];
     let pipes =
         pipes.map(|name| format!("mkdir -p .git/info; rm -f .git/{name}; mkfifo .git/{name}"));
-    for hazard in pipes.into_iter().chain(["ln -sf /dev/zero .git/index".into()]) {
+    let links =
+        ["ln -sf /dev/zero .git/index", "for n in 1 2 3 4; do ln -s . .git/refs/heads/$n; done"];
+    for hazard in pipes.into_iter().chain(links.map(String::from)) {
         let scene = obedient(&format!("{REPO}; {hazard}"));
         let ended = scene
             .finish(&mut scene.spawn("$ echo two > a", &["--json", "--timeout", "1m"]))
@@ -172,4 +176,30 @@ fn a_pipe_or_a_device_in_the_repository_costs_only_its_git_state() {
         assert_eq!(scene.read("a"), "one\n");
         scene.run(&["diff", &ended.text("task")]).complained(0, "--undo");
     }
+}
+
+#[test]
+fn a_huge_file_that_git_never_reads_costs_nothing() {
+    let scene = obedient(&format!("{REPO}; truncate -s 2G .git/backup.bundle"));
+    let task = task(&scene, "$ echo two > a; git commit -qam two", &[]);
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(sh(&scene, "git log --format=%s"), "one\n");
+}
+
+#[test]
+fn a_subfolder_of_an_unreadable_repository_gets_the_notice() {
+    let scene = obedient(&format!("{REPO}; mkdir sub; rm .git/index; mkfifo .git/index"));
+    let ended = scene.finish(&mut scene.spawn("$ echo b > b", &["--json", "-C", "sub"])).object(0);
+    assert!(ended["notices"].to_string().contains("only the files"), "{ended}");
+}
+
+#[test]
+fn an_empty_diff_offers_no_undo_of_a_rewind_that_was_undone() {
+    let scene = obedient("true");
+    let task = scene.record("$ echo b > b", &[]);
+    scene.run(&["send", &task, "$ rm b"]).exited(0);
+    scene.run(&["wait", &task]).exited(0);
+    scene.run(&["rewind", &task, "--to-turn", "2"]).exited(0);
+    scene.run(&["rewind", &task, "--undo"]).exited(0);
+    scene.run(&["diff", &task]).complained(0, "no files changed");
 }

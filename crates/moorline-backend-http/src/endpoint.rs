@@ -108,10 +108,10 @@ impl FromStr for Provider {
     }
 }
 
-/// What the user chose, apart from the environment. Start from `Settings::default()`.
+/// What the user chose, apart from the environment. Start from `EndpointSettings::default()`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Settings {
+pub struct EndpointSettings {
     /// The provider, if one was named.
     pub provider: Option<Provider>,
     /// A base URL that wins over the environment, as a flag does.
@@ -201,7 +201,7 @@ impl Endpoint {
     /// whose key is set, Anthropic first. `MOORLINE_API_KEY` wins over a vendor's key, which goes
     /// only to that vendor's provider. A blank variable counts as unset.
     pub fn select(
-        settings: &Settings,
+        settings: &EndpointSettings,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, SelectError> {
         let env = |name: &str| env(name).filter(|value| !value.trim().is_empty());

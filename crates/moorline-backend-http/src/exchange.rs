@@ -72,7 +72,7 @@ impl Exchange {
                 return Err(self.explain(failure, attempt));
             };
             let delay_ms = delay.as_millis().try_into().unwrap_or(u64::MAX);
-            control.emit(EventKind::Retry { attempt, delay_ms, reason: failure.message }).await;
+            control.emit(EventKind::retry(attempt, delay_ms, failure.message)).await;
             sleep(delay).await;
         }
     }

@@ -20,5 +20,5 @@ mod wire;
 
 pub use backend::{HttpBackend, Prices};
 pub use codex_auth::{AuthError, CodexAuth, DeviceLogin};
-pub use endpoint::{Endpoint, Provider, SelectError, Settings};
+pub use endpoint::{Endpoint, EndpointSettings, Provider, SelectError};
 pub use retry::RetryPolicy;

@@ -76,7 +76,7 @@ impl Transcript {
 
     pub(crate) fn apply(&mut self, event: &EventKind) {
         match event {
-            EventKind::UserMessage { message, steer } => {
+            EventKind::UserMessage { message, steer, .. } => {
                 self.close_round();
                 if !steer {
                     (self.turn_start, self.spent) = (self.entries.len(), Spent::default());
@@ -96,14 +96,14 @@ impl Transcript {
                 self.spent.replies += 1;
                 self.commit(reply.provider_state.as_ref());
             }
-            EventKind::ToolStarted { call_id, repeatable } => {
+            EventKind::ToolStarted { call_id, repeatable, .. } => {
                 self.advance(call_id, Progress::Started { repeatable: *repeatable });
             }
             EventKind::ToolResult { call_id, output } => {
                 self.advance(call_id, Progress::Done(output.clone()));
             }
             EventKind::ApprovalRequest { .. } | EventKind::Result(_) => self.commit_leftovers(),
-            EventKind::Compaction { summary, state } => {
+            EventKind::Compaction { summary, state, .. } => {
                 // Another backend's compaction concerns that agent's transcript, not this one.
                 if let Some(compacted) = state.as_ref().and_then(Compacted::read) {
                     self.spent.add(compacted.usage, compacted.cost_usd);

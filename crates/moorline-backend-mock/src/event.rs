@@ -16,8 +16,7 @@ pub fn usage() -> Usage {
 
 /// The session is up. The session that plays it fills in its own id.
 pub fn init() -> Event {
-    let kind =
-        EventKind::Init { session_id: "".into(), model: Some(MODEL.into()), resume_token: None };
+    let kind = EventKind::init("".into(), Some(MODEL.into()), None);
     let raw = json!({"type": "system", "subtype": "init", "session_id": "", "model": MODEL});
     Event::from(kind).with_raw(raw)
 }
@@ -46,13 +45,13 @@ pub fn reply_complete() -> Event {
 /// A call asks for approval. The session then waits for the answer, and plays on whichever it is.
 pub fn approval_request(id: &str, name: &str, arguments: Value) -> Event {
     let request = json!({"subtype": "can_use_tool", "tool_use_id": id, "tool_name": name, "input": arguments});
-    Event::from(EventKind::ApprovalRequest { call: ToolCall::new(id, name, arguments) })
+    Event::from(EventKind::approval_request(ToolCall::new(id, name, arguments)))
         .with_raw(json!({"type": "control_request", "request": request}))
 }
 
 /// A call with effects begins.
 pub fn tool_started(id: &str) -> Event {
-    EventKind::ToolStarted { call_id: id.into(), repeatable: false }.into()
+    EventKind::tool_started(id.into(), false).into()
 }
 
 /// A call worked.

@@ -91,7 +91,7 @@ impl MockSession {
             && let Some(place) = inbox.messages.iter().position(|(_, steer)| *steer)
             && let Some((message, steer)) = inbox.messages.remove(place)
         {
-            return Next::Event(Box::new(EventKind::UserMessage { message, steer }.into()));
+            return Next::Event(Box::new(EventKind::user_message(message, steer).into()));
         }
         loop {
             if self.at_last_event() && *self.started.borrow() < self.rendezvous {
@@ -101,7 +101,7 @@ impl MockSession {
                 Some(Step::Emit(event)) => return self.emit(*event, inbox),
                 Some(Step::Echo) => {
                     if let Some(message) = self.message.take() {
-                        let echo = EventKind::UserMessage { message, steer: false };
+                        let echo = EventKind::user_message(message, false);
                         return self.emit(echo.into(), inbox);
                     }
                 }
@@ -150,7 +150,7 @@ impl MockSession {
             }
             EventKind::Init { .. } => {}
             EventKind::Result(result) => (self.in_turn, self.answered) = (false, !result.is_error),
-            EventKind::ApprovalRequest { call } => inbox.awaited = Some(call.id.clone()),
+            EventKind::ApprovalRequest { call, .. } => inbox.awaited = Some(call.id.clone()),
             _ => self.in_turn = true,
         }
         Next::Event(Box::new(event))
@@ -211,7 +211,7 @@ impl Drop for MockSession {
 
 impl Control {
     fn require(&self, feature: Feature) -> Result<(), BackendError> {
-        let unsupported = || BackendError::Unsupported { backend: "mock".into(), feature };
+        let unsupported = || BackendError::unsupported("mock", feature);
         self.features.has(feature).then_some(()).ok_or_else(unsupported)
     }
 

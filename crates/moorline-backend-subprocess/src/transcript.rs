@@ -102,7 +102,7 @@ impl Transcript {
     }
 
     pub(crate) fn open_turn(&mut self, message: UserMessage) {
-        let mut opening = vec![EventKind::UserMessage { message, steer: false }];
+        let mut opening = vec![EventKind::user_message(message, false)];
         if self.is_ready {
             self.events.extend(opening.drain(..).map(Event::from));
         }
@@ -173,7 +173,7 @@ impl Transcript {
     fn announce(&mut self, transcript: Option<String>, model: Option<String>) {
         self.is_ready = true;
         let resume_token = transcript.map(|id| format!("{}:{id}", self.dialect));
-        let init = EventKind::Init { session_id: self.session_id.clone(), model, resume_token };
+        let init = EventKind::init(self.session_id.clone(), model, resume_token);
         let opening = self.turn.iter_mut().flat_map(|turn| turn.opening.drain(..));
         self.events.extend([init].into_iter().chain(opening).map(Event::from));
     }
@@ -219,21 +219,16 @@ impl Transcript {
             }
             Report::Steered => {
                 let taken = turn.steers.pop_front();
-                events.extend(
-                    taken.map(|message| EventKind::UserMessage { message, steer: true }.into()),
-                );
+                events.extend(taken.map(|message| EventKind::user_message(message, true).into()));
             }
             Report::Retry { delay_ms, reason } => {
                 turn.commit_calls(events);
                 turn.reply = OpenReply::default();
                 turn.retries += 1;
-                events
-                    .push_back(EventKind::Retry { attempt: turn.retries, delay_ms, reason }.into());
+                events.push_back(EventKind::retry(turn.retries, delay_ms, reason).into());
             }
             Report::Compacted => {
-                events.push_back(
-                    EventKind::Compaction { summary: String::new(), state: None }.into(),
-                );
+                events.push_back(EventKind::compaction(String::new(), None).into());
             }
             Report::Done(result) => return Ok(self.conclude(result)),
             _ => {}
@@ -312,7 +307,7 @@ impl Turn {
             Verdict::Ask => {
                 let call = self.calls[place].call.clone();
                 let duty = Duty::Ask { call: call.id.clone(), ticket };
-                events.push_back(EventKind::ApprovalRequest { call }.into());
+                events.push_back(EventKind::approval_request(call).into());
                 duty
             }
         }
@@ -323,7 +318,7 @@ impl Turn {
         let open = &mut self.calls[place];
         if !mem::replace(&mut open.started, true) {
             let (call_id, repeatable) = (open.call.id.clone(), open.effect == Effect::Read);
-            events.push_back(EventKind::ToolStarted { call_id, repeatable }.into());
+            events.push_back(EventKind::tool_started(call_id, repeatable).into());
         }
     }
 

@@ -11,6 +11,7 @@ use crate::Feature;
 pub enum BackendError {
     /// The spec or the command asks for something that this backend cannot do.
     #[error("the {backend} backend does not support {feature}")]
+    #[non_exhaustive]
     Unsupported {
         /// The backend's name.
         backend: String,
@@ -28,6 +29,7 @@ pub enum BackendError {
     QueueFull(usize),
     /// The agent could not be reached, started or kept running. Trying again may work once the cause is mended.
     #[error("{message}")]
+    #[non_exhaustive]
     Unavailable {
         /// The kind of cause.
         trouble: Trouble,
@@ -37,7 +39,12 @@ pub enum BackendError {
 }
 
 impl BackendError {
-    /// Shorthand for [`BackendError::Unavailable`].
+    /// Makes [`BackendError::Unsupported`].
+    pub fn unsupported(backend: impl Into<String>, feature: Feature) -> Self {
+        Self::Unsupported { backend: backend.into(), feature }
+    }
+
+    /// Makes [`BackendError::Unavailable`].
     pub fn unavailable(trouble: Trouble, message: impl Into<String>) -> Self {
         Self::Unavailable { trouble, message: message.into() }
     }

@@ -40,6 +40,7 @@ impl From<EventKind> for Event {
 #[non_exhaustive]
 pub enum EventKind {
     /// The session is up.
+    #[non_exhaustive]
     Init {
         /// The session's id.
         session_id: SessionId,
@@ -51,6 +52,7 @@ pub enum EventKind {
         resume_token: Option<String>,
     },
     /// The agent took a message.
+    #[non_exhaustive]
     UserMessage {
         /// The message, with its id echoed.
         message: UserMessage,
@@ -83,11 +85,13 @@ pub enum EventKind {
     /// The reply is whole: the text, reasoning and calls since the last one now count.
     ReplyComplete(Reply),
     /// The call waits for [`SessionControl::approve`](crate::SessionControl::approve).
+    #[non_exhaustive]
     ApprovalRequest {
         /// The call.
         call: ToolCall,
     },
     /// The call is about to run. A backend that runs the host's tools does not begin it until it is polled again.
+    #[non_exhaustive]
     ToolStarted {
         /// The call.
         call_id: CallId,
@@ -104,6 +108,7 @@ pub enum EventKind {
         output: ToolOutput,
     },
     /// A request failed and will be made again. What it had streamed is void.
+    #[non_exhaustive]
     Retry {
         /// Counts retries of this request from 1.
         attempt: u32,
@@ -113,6 +118,7 @@ pub enum EventKind {
         reason: String,
     },
     /// The conversation was shortened to fit the model's context.
+    #[non_exhaustive]
     Compaction {
         /// Stands for what was dropped.
         summary: String,
@@ -124,6 +130,42 @@ pub enum EventKind {
     Result(TurnResult),
     /// Something with no neutral meaning; see [`Event::raw`].
     Other,
+}
+
+impl EventKind {
+    /// Makes [`Init`](Self::Init).
+    pub fn init(
+        session_id: SessionId,
+        model: Option<String>,
+        resume_token: Option<String>,
+    ) -> Self {
+        Self::Init { session_id, model, resume_token }
+    }
+
+    /// Makes [`UserMessage`](Self::UserMessage).
+    pub fn user_message(message: UserMessage, steer: bool) -> Self {
+        Self::UserMessage { message, steer }
+    }
+
+    /// Makes [`ApprovalRequest`](Self::ApprovalRequest).
+    pub fn approval_request(call: ToolCall) -> Self {
+        Self::ApprovalRequest { call }
+    }
+
+    /// Makes [`ToolStarted`](Self::ToolStarted).
+    pub fn tool_started(call_id: CallId, repeatable: bool) -> Self {
+        Self::ToolStarted { call_id, repeatable }
+    }
+
+    /// Makes [`Retry`](Self::Retry).
+    pub fn retry(attempt: u32, delay_ms: u64, reason: String) -> Self {
+        Self::Retry { attempt, delay_ms, reason }
+    }
+
+    /// Makes [`Compaction`](Self::Compaction).
+    pub fn compaction(summary: String, state: Option<Value>) -> Self {
+        Self::Compaction { summary, state }
+    }
 }
 
 /// What closes one reply of the model.

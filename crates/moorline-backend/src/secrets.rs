@@ -36,6 +36,7 @@ impl Secrets {
     }
 
     /// How many bytes at the end of streamed text may be the start of one, and so cannot be shown yet.
+    #[doc(hidden)]
     pub fn possible_start(&self, text: &str) -> usize {
         let overlap = |secret: &String| {
             (1..=secret.len().min(text.len()))

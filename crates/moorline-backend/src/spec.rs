@@ -277,7 +277,7 @@ impl SessionSpec {
         if let Some(feature) =
             Feature::ALL.into_iter().find(|&feature| self.needs(feature) && !features.has(feature))
         {
-            return Err(BackendError::Unsupported { backend: backend.name().to_owned(), feature });
+            return Err(BackendError::unsupported(backend.name(), feature));
         }
         if self.mode == SessionMode::SingleShot
             && self.prompt.is_none()

@@ -12,12 +12,12 @@ pub(crate) type Result<T, E = CheckpointError> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum CheckpointError {
     /// A file or folder could not be read or written.
-    #[error("{}: {source}", path.display())]
+    #[error("{}: {cause}", path.display())]
     Io {
         /// The file or folder.
         path: PathBuf,
         /// The cause.
-        source: io::Error,
+        cause: io::Error,
     },
     /// The folder is over one of the [limits](crate::CheckpointOptions).
     #[error("{} is too large to snapshot: {limit}", folder.display())]
@@ -71,7 +71,7 @@ pub(crate) trait At<T> {
 
 impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|error| CheckpointError::Io { path: path.into(), source: error.into() })
+        self.map_err(|error| CheckpointError::Io { path: path.into(), cause: error.into() })
     }
 
     fn if_present(self, path: &Path) -> Result<Option<T>> {

@@ -145,7 +145,7 @@ impl HunkTracker {
         if old != now || !plan.conflicts.is_empty() {
             return Err(CheckpointError::Conflicts(vec![crate::Conflict::Path(hunk.path)]));
         }
-        apply(&worktree, objects, &plan.changes.into_values().collect::<Vec<_>>())?;
+        apply(&worktree, &self.0.store, &plan.changes.into_values().collect::<Vec<_>>())?;
         state.ledger.append(vec![Record::Rejected { path, old, new }], Survives::PowerLoss)
     }
 

@@ -1,6 +1,9 @@
 //! Notes that tell the crash sweep what a power loss would take. Only a `failpoints` build writes them.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 const IS_ON: bool = cfg!(feature = "failpoints");
 
@@ -27,6 +30,27 @@ pub(crate) fn spares_names_in(folder: &Path) {
             if entry.file_name().as_encoded_bytes().ends_with(b".unsynced") {
                 let _ = fs::remove_file(entry.path());
             }
+        }
+    }
+}
+
+/// A note that stays until the code that syncs the user's folder lifts it.
+#[must_use]
+pub(crate) struct Threat(PathBuf);
+
+impl Threat {
+    /// Kept in the store, since the user's folder is no place for notes.
+    pub(crate) fn to_the_users_folder(store: &Path) -> Self {
+        let note = store.join("folder.threatened");
+        if IS_ON {
+            let _ = fs::File::create(&note);
+        }
+        Self(note)
+    }
+
+    pub(crate) fn lift(self) {
+        if IS_ON {
+            let _ = fs::remove_file(self.0);
         }
     }
 }

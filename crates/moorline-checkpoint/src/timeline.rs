@@ -13,7 +13,7 @@ use crate::{
     CheckpointError, HunkTracker, SkipReason, Skipped,
     change::{self, Change},
     error::Result,
-    git::GitChanges,
+    git::{GitChanges, Repo},
     ledger::{self, Open, Opening, Record, Stretch},
     log::{Log, Survives},
     metrics::Domain,
@@ -133,6 +133,7 @@ impl Timeline {
     }
 
     /// Whether [`end_turn`](Self::end_turn) may have a checkpoint to take. Reads at most one small file.
+    #[doc(hidden)]
     pub fn has_open_checkpoint(&self) -> bool {
         self.state.try_lock().is_none_or(|mut state| {
             state.ledger.refresh().is_err() || ledger::open(&state.ledger.records).is_some()
@@ -339,7 +340,9 @@ impl Timeline {
                 )),
             }
         }
-        if before.git.is_none() && after.git.is_none() && self.folder.join(".git").exists() {
+        let expects_git =
+            || self.folder.join(".git").exists() || Repo::is_unreadable_around(&self.folder);
+        if before.git.is_none() && after.git.is_none() && expects_git() {
             let note = "the git repository or its configuration cannot be read; only the files can be put back";
             stretch.notes.push(note.into());
         }

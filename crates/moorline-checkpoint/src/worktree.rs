@@ -131,7 +131,7 @@ impl Worktree {
             Ok(bytes.map(|bytes| (Entry { id: Id::of(&bytes), ..entry }, bytes)))
         };
         match read() {
-            Err(CheckpointError::Io { source, .. }) if is_about_the_path(&source) => {
+            Err(CheckpointError::Io { cause, .. }) if is_about_the_path(&cause) => {
                 Ok((Some(Entry::skipped(SkipReason::Unreadable)), Vec::new()))
             }
             found => Ok(found?.map_or((None, Vec::new()), |(entry, bytes)| (Some(entry), bytes))),

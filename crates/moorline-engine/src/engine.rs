@@ -13,7 +13,7 @@ use crate::{
     EngineError, FORMAT, MessageId, Pause, Provisioner, Record, Settlement, Snapshots, Task,
     TaskRequest,
     error::{decode, encode},
-    mailbox::{Letter, Mail, Mailbox, size_of_message},
+    mailbox::{self, Letter, Mail, Mailbox, size_of_message},
     record::Body,
 };
 
@@ -143,6 +143,7 @@ impl Engine {
     }
 
     /// Saves the files of a task that has not begun, so that it can begin on another machine.
+    #[doc(hidden)]
     pub async fn save_files(&self, id: TaskId, snapshots: &dyn Snapshots) -> Result<(), Pause> {
         // Whoever has already attached saves them itself.
         let Some(mut attachment) = self.store.try_attach(id).await? else { return Ok(()) };
@@ -196,13 +197,19 @@ impl Engine {
 
     /// Senders that race may each take the last place.
     async fn check_room(&self, id: TaskId) -> Result<(), EngineError> {
-        let mut mailbox = Mailbox::open(&*self.store, id).await?;
-        // Only then is it worth reading the journal to see which were answered.
-        if mailbox.is_full() {
-            let ledger = self.ledger(id).await?;
-            mailbox.letters.retain(|letter| !ledger.replies.contains_key(&letter.id));
+        // Only then is it worth decoding the inbox and reading the journal.
+        if !mailbox::may_be_full(&*self.store, id).await? {
+            return Ok(());
         }
-        if mailbox.is_full() { Err(EngineError::InboxFull(id)) } else { Ok(()) }
+        let ledger = self.ledger(id).await?;
+        if ledger.completion.is_some() {
+            return Err(StoreError::Closed(id).into());
+        }
+        let is_answered = |message: &MessageId| ledger.replies.contains_key(message);
+        if mailbox::is_full(&*self.store, id, is_answered).await? {
+            return Err(EngineError::InboxFull(id));
+        }
+        Ok(())
     }
 
     /// Asks a task and its descendants to stop. A `caller` may name only itself and its descendants.

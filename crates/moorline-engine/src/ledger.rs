@@ -163,7 +163,7 @@ impl OpenTurn {
                 self.answered = self.open_calls.is_empty();
                 self.spend.add(reply.usage, reply.cost_usd);
             }
-            EventKind::ApprovalRequest { call } => {
+            EventKind::ApprovalRequest { call, .. } => {
                 self.commit_reply();
                 self.awaiting_approval.push(call.clone());
             }
@@ -228,7 +228,7 @@ pub(crate) fn extend_history(history: &mut History, record: Record) {
                 context.push(message.text);
                 message.text = context.join("\n\n");
             }
-            history.push(EventKind::UserMessage { message, steer: false });
+            history.push(EventKind::user_message(message, false));
         }
         Record::ReplyAbandoned => history.abandon_reply(),
         Record::Agent(event) => history.push(event),

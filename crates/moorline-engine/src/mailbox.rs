@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, fmt};
 
 use moorline_backend::{Approval, ToolCall, UserMessage};
-use moorline_store::{Position, Store, StoreError, TaskId};
+use moorline_store::{Position, Record, Store, StoreError, TaskId};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -75,9 +75,54 @@ pub(crate) enum Mail {
 }
 
 impl Mail {
+    fn read(task: TaskId, record: &Record) -> Result<Self, EngineError> {
+        decode(task, format_args!("inbox record {}", record.seq()), record.json().as_bytes())
+    }
+
     pub(crate) async fn post(&self, store: &dyn Store, to: TaskId) -> Result<(), EngineError> {
         Ok(store.post(to, &encode(self)?).await?)
     }
+}
+
+/// Whether the inbox would be full if all that it ever took were a message that still waits.
+pub(crate) async fn may_be_full(store: &dyn Store, task: TaskId) -> Result<bool, EngineError> {
+    reaches_a_limit(store, task, |record| Ok(Some(record.json().len()))).await
+}
+
+pub(crate) async fn is_full(
+    store: &dyn Store,
+    task: TaskId,
+    is_answered: impl Fn(&MessageId) -> bool,
+) -> Result<bool, EngineError> {
+    let size_if_waiting = |record: &Record| match Mail::read(task, record)? {
+        Mail::Message(letter) if !is_answered(&letter.id) => {
+            Ok(Some(size_of_message(&letter.message)))
+        }
+        _ => Ok(None),
+    };
+    reaches_a_limit(store, task, size_if_waiting).await
+}
+
+/// Counts the records that `size` gives a size, a page at a time.
+async fn reaches_a_limit(
+    store: &dyn Store,
+    task: TaskId,
+    size: impl Fn(&Record) -> Result<Option<usize>, EngineError>,
+) -> Result<bool, EngineError> {
+    let (mut position, mut count, mut bytes) = (Position::START, 0, 0);
+    while count < MAX_WAITING_MESSAGES && bytes < MAX_WAITING_BYTES {
+        let page = store.read_inbox(task, position).await?;
+        if page.records.is_empty() {
+            return Ok(false);
+        }
+        for record in &page.records {
+            if let Some(size) = size(record)? {
+                (count, bytes) = (count + 1, bytes + size);
+            }
+        }
+        position = page.next;
+    }
+    Ok(true)
 }
 
 pub(crate) struct Mailbox {
@@ -103,11 +148,6 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        let bytes: usize = self.letters.iter().map(|letter| size_of_message(&letter.message)).sum();
-        self.letters.len() >= MAX_WAITING_MESSAGES || bytes >= MAX_WAITING_BYTES
-    }
-
     /// The first answer to a request.
     pub(crate) fn answer_to(&self, call: &ToolCall) -> Option<&Approval> {
         self.approvals.iter().find(|(answered, _)| answered == call).map(|(_, approval)| approval)
@@ -120,11 +160,7 @@ impl Mailbox {
                 return Ok(());
             }
             for record in &page.records {
-                match decode(
-                    self.task,
-                    format_args!("inbox record {}", record.seq()),
-                    record.json().as_bytes(),
-                )? {
+                match Mail::read(self.task, record)? {
                     Mail::Message(letter) => self.letters.push_back(letter),
                     Mail::Cancel => self.cancelled = true,
                     Mail::Approval { call, approval } => self.approvals.push((call, approval)),

@@ -132,7 +132,7 @@ impl Driver<'_> {
     /// A spec that can never work fails the turn; anything else may be mended.
     fn session_broke(&mut self, error: BackendError) -> Result<(), Halt> {
         match error {
-            BackendError::Unavailable { trouble, message } => {
+            BackendError::Unavailable { trouble, message, .. } => {
                 Err(Pause::new(trouble.into(), message).into())
             }
             error => Ok(self
@@ -220,11 +220,11 @@ impl Driver<'_> {
             }
             EventKind::Init { .. } if acts_unpolled(rig) => self.commit(event).await,
             EventKind::Compaction { .. } => self.commit(event).await,
-            EventKind::ApprovalRequest { call } => {
+            EventKind::ApprovalRequest { call, .. } => {
                 self.check_budgets(&call.id)?;
                 self.commit(event).await
             }
-            EventKind::ToolStarted { call_id, repeatable } => {
+            EventKind::ToolStarted { call_id, repeatable, .. } => {
                 self.check_budgets(call_id)?;
                 if !repeatable || self.has_effects(rig, call_id) {
                     session.running_with_effects.insert(call_id.clone());

@@ -35,8 +35,8 @@ fn backend(name: &str) -> Result<Box<dyn AgentBackend>> {
         }
         #[cfg(feature = "http")]
         "http" => {
-            use moorline_backend_http::{Endpoint, HttpBackend, Settings};
-            let mut settings = Settings::default();
+            use moorline_backend_http::{Endpoint, EndpointSettings, HttpBackend};
+            let mut settings = EndpointSettings::default();
             settings.model = env::var("MODEL").ok();
             Ok(Box::new(HttpBackend::new(Endpoint::select(&settings, |name| env::var(name).ok())?)))
         }

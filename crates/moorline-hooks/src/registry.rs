@@ -83,6 +83,7 @@ impl HookSet {
 
     /// The set less the hooks written for Claude Code, for an agent that reads those itself.
     #[must_use]
+    #[doc(hidden)]
     pub fn without_claude_hooks(mut self) -> Self {
         Arc::make_mut(&mut self.hooks).retain(|hook| hook.dialect == Dialect::Moorline);
         self

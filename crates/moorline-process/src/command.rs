@@ -127,9 +127,9 @@ impl Command {
 
     /// As [`spawn`](Self::spawn), but stderr is the caller's to read, from [`Child::take_stderr`].
     pub fn spawn_undrained(&self) -> Result<Child, Error> {
-        self.try_start().map_err(|source| match &self.folder {
+        self.try_start().map_err(|cause| match &self.folder {
             Some(folder) if !folder.is_dir() => Error::Folder(folder.clone()),
-            _ => Error::Spawn { program: self.program.to_string_lossy().into_owned(), source },
+            _ => Error::Spawn { program: self.program.to_string_lossy().into_owned(), cause },
         })
     }
 

@@ -5,20 +5,20 @@ use std::{io, path::PathBuf};
 #[non_exhaustive]
 pub enum Error {
     /// The program could not be started.
-    #[error("cannot start `{program}`: {source}")]
+    #[error("cannot start `{program}`: {cause}")]
     #[non_exhaustive]
     Spawn {
         /// The program as it was named.
         program: String,
         /// The cause; its kind is `NotFound` for a missing program.
-        source: io::Error,
+        cause: io::Error,
     },
     /// The folder to run in is not there.
     #[error("cannot run in {}: it is not a folder", .0.display())]
     Folder(PathBuf),
     /// The child's exit could not be observed.
     #[error("cannot wait for the child: {0}")]
-    Wait(#[source] io::Error),
+    Wait(io::Error),
     /// This system cannot enforce the policy.
     #[error("no sandbox is available: {0}")]
     SandboxUnavailable(String),
@@ -27,7 +27,7 @@ pub enum Error {
     HostRule(String),
     /// The proxy could not listen on loopback.
     #[error("cannot start the egress proxy: {0}")]
-    Proxy(#[source] io::Error),
+    Proxy(io::Error),
     /// The process's variables could not be hidden.
     #[error("cannot conceal variables: {0}")]
     Conceal(&'static str),

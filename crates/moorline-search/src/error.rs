@@ -7,12 +7,12 @@ use crate::SearchId;
 #[non_exhaustive]
 pub enum SearchError {
     /// A path that was asked for by name cannot be read.
-    #[error("cannot read {}: {source}", path.display())]
+    #[error("cannot read {}: {cause}", path.display())]
     Io {
         /// The path.
         path: PathBuf,
         /// The cause.
-        source: io::Error,
+        cause: io::Error,
     },
     /// A path lies outside the scope, or in a part that it excludes.
     #[error("{} is outside what may be searched", .0.display())]
@@ -31,7 +31,7 @@ pub enum SearchError {
     TooManySearches(usize),
     /// The system would not start a thread.
     #[error("cannot start a search: {0}")]
-    Thread(#[source] io::Error),
+    Thread(io::Error),
     /// A grammar does not fit its query or the tree-sitter that was linked.
     #[error("cannot load a grammar: {0}")]
     Grammar(String),
@@ -60,6 +60,6 @@ pub enum SearchError {
 
 impl SearchError {
     pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
-        |source| Self::Io { path: path.into(), source }
+        |cause| Self::Io { path: path.into(), cause }
     }
 }

@@ -1,14 +1,9 @@
 //! Starting and cancelling workflows. A workflow's id is its task's handle.
 
-use std::{
-    io::{Read, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use moorline::{Moorline, Settings};
-use moorline_engine::MAX_MESSAGE_BYTES;
 use moorline_store::TaskId;
 use serde_json::json;
 use temporalio_client::{
@@ -53,7 +48,11 @@ pub(crate) async fn submit(
         None => {
             let agent = moorline.agent(&arguments.folder, arguments.settings)?;
             agent.notices().iter().for_each(|notice| eprintln!("notice: {notice}"));
-            moorline.spawn(agent.request(prompt(arguments.prompt.unwrap_or_default())?)).await?
+            let prompt = moorline::argument_or_piped(
+                &arguments.prompt.unwrap_or_default(),
+                std::io::stdin(),
+            )?;
+            moorline.spawn(agent.request(prompt)).await?
         }
     };
     let options = WorkflowStartOptions::new(queue, task.to_string())
@@ -86,19 +85,6 @@ pub(crate) async fn submit(
     } else {
         ExitCode::FAILURE
     })
-}
-
-fn prompt(argument: String) -> Result<String> {
-    if argument != "-" {
-        return Ok(argument);
-    }
-    // One byte too many is enough for the engine to refuse it.
-    let mut bytes = Vec::new();
-    std::io::stdin()
-        .take(MAX_MESSAGE_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)
-        .context("cannot read standard input")?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 pub(crate) async fn cancel(client: &Client, task: TaskId) -> Result<ExitCode> {

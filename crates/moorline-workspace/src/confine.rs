@@ -170,7 +170,7 @@ pub(crate) fn real_folder(path: &Path) -> Result<PathBuf, WorkspaceError> {
         true => Ok(real),
         false => Err(io::ErrorKind::NotADirectory.into()),
     });
-    real.map_err(|source| WorkspaceError::Folder { path: path.into(), source })
+    real.map_err(|cause| WorkspaceError::Folder { path: path.into(), cause })
 }
 
 impl ConfinedPath {

@@ -7,13 +7,13 @@ use moorline_backend::{Capability, SessionId};
 #[non_exhaustive]
 pub enum WorkspaceError {
     /// A root, or a session's folder, is missing or unusable.
-    #[error("cannot use the folder {}: {source}", path.display())]
+    #[error("cannot use the folder {}: {cause}", path.display())]
     #[non_exhaustive]
     Folder {
         /// The folder.
         path: PathBuf,
         /// The cause.
-        source: io::Error,
+        cause: io::Error,
     },
     /// A session's folder lies outside its root.
     #[error("{} is outside the session's root", .0.display())]
@@ -70,18 +70,18 @@ pub enum WorkspaceError {
     #[error(transparent)]
     Search(#[from] moorline_search::SearchError),
     /// State or configuration could not be read or written.
-    #[error("{}: {source}", path.display())]
+    #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
     Io {
         /// The file or folder.
         path: PathBuf,
         /// The cause.
-        source: io::Error,
+        cause: io::Error,
     },
 }
 
 impl WorkspaceError {
     pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
-        |source| Self::Io { path: path.into(), source }
+        |cause| Self::Io { path: path.into(), cause }
     }
 }

@@ -11,14 +11,14 @@ pub struct WorkspaceEvent {
     pub at_ms: u64,
     /// What happened.
     #[serde(flatten)]
-    pub kind: EventKind,
+    pub kind: WorkspaceEventKind,
 }
 
 /// What a [`WorkspaceEvent`] reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum EventKind {
+pub enum WorkspaceEventKind {
     /// A turn began.
     #[non_exhaustive]
     TurnStarted {

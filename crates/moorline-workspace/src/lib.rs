@@ -21,7 +21,7 @@ mod trust;
 
 pub use environment::SECRET_VARIABLES;
 pub use error::WorkspaceError;
-pub use events::{CallOutcome, Denial, EventKind, WorkspaceEvent};
+pub use events::{CallOutcome, Denial, WorkspaceEvent, WorkspaceEventKind};
 pub use handle::{Activity, WorkspaceHandle};
 pub use metrics::WorkspaceMetrics;
 pub use moorline_checkpoint::{CheckpointOptions, Checkpoints, HunkTracker, Timeline};
@@ -32,5 +32,6 @@ pub use moorline_process::HostRule;
 pub use moorline_search as search;
 pub use options::{SandboxMode, WorkspaceOptions};
 pub use session::{Session, SessionOptions};
+#[doc(hidden)]
 pub use tools::recover_edits;
 pub use trust::{Trust, TrustStore};

@@ -5,18 +5,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Checkpoints, TrustStore, WorkspaceMetrics};
 
-/// Whether the shell runs in the operating system's sandbox.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Whether the shell runs in the operating system's sandbox, ordered from the loosest to the strictest.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SandboxMode {
+    /// Never. An untrusted project's hooks are still sandboxed.
+    Off,
     /// Where there is one; elsewhere without, and with a notice.
     #[default]
     Auto,
     /// Always. Where there is none, a session with a shell is refused.
     Required,
-    /// Never. An untrusted project's hooks are still sandboxed.
-    Off,
 }
 
 impl FromStr for SandboxMode {

@@ -14,7 +14,7 @@ use moorline_backend::{SessionId, TurnReport};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::{EventKind, WorkspaceEvent, shared::Shared, trust::sha256_hex};
+use crate::{WorkspaceEvent, WorkspaceEventKind, shared::Shared, trust::sha256_hex};
 
 const MAX_LISTED: usize = 256;
 
@@ -47,7 +47,7 @@ impl Recorder {
         Self { session, shared, log_path, log: Mutex::new(Log::Unopened), report: Mutex::default() }
     }
 
-    pub(crate) fn record(&self, kind: EventKind) {
+    pub(crate) fn record(&self, kind: WorkspaceEventKind) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let event =
             WorkspaceEvent { session: self.session.clone(), at_ms: now.as_millis() as u64, kind };
@@ -61,7 +61,7 @@ impl Recorder {
         {
             self.notice(format!("cannot write {}: {error}", path.display()));
         }
-        if event.kind == EventKind::SessionEnded {
+        if event.kind == WorkspaceEventKind::SessionEnded {
             *log = Log::Ended;
         }
         self.shared.publish(event);
@@ -75,7 +75,7 @@ impl Recorder {
     pub(crate) fn egress_denied(&self, target: String) {
         self.shared.count(|metrics| metrics.count_denied_egress());
         push_once(&mut self.report.lock().denied_egress, target.clone());
-        self.record(EventKind::EgressDenied { target });
+        self.record(WorkspaceEventKind::EgressDenied { target });
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {
@@ -97,7 +97,7 @@ impl Log {
             _ => open(path)?,
         };
         file.write_all(&line)?;
-        if event.kind == EventKind::SessionEnded {
+        if event.kind == WorkspaceEventKind::SessionEnded {
             file.sync_data()?;
         }
         *self = Self::Open(file);

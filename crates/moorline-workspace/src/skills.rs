@@ -31,7 +31,7 @@ impl Skills {
         errors: &mut Vec<ConfigError>,
     ) {
         for folder in subfolders(parent) {
-            if self.0.len() >= MAX_SKILLS {
+            if self.0.len() >= MAX_SKILLS && folder.join("SKILL.md").exists() {
                 let cause = format!(
                     "it and those after it are left out: there are over {MAX_SKILLS} skills"
                 );

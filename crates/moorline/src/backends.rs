@@ -6,9 +6,10 @@ use moorline_backend::{AgentBackend, SessionSpec};
 use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy, SelectError};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, Probe, SubprocessBackend};
 use moorline_engine::TaskOptions;
+use moorline_workspace::SandboxMode;
 use parking_lot::Mutex;
 
-use crate::{BackendKind, Error, Moorline, SandboxChoice, stack::Places, stored::Wiring};
+use crate::{BackendKind, Error, Moorline, stack::Places, stored::Wiring};
 
 /// Past this many endpoints, the idle connections of all are let go.
 const MAX_CACHED: usize = 64;
@@ -77,7 +78,7 @@ impl Backends {
         let mut backend = backend
             .with_environment(environment.iter())
             .with_shell(!wiring.no_shell)
-            .with_agent_sandbox(wiring.sandbox != SandboxChoice::Off);
+            .with_agent_sandbox(wiring.sandbox != SandboxMode::Off);
         if let Some(line) = &wiring.agent_command {
             let words = shlex::split(line).filter(|words| !words.is_empty()).ok_or_else(|| {
                 Error::Invalid("--agent-command is empty or has an unclosed quote".into())
@@ -103,7 +104,7 @@ impl Backends {
         model: Option<&str>,
         wiring: &Wiring,
     ) -> Result<Endpoint, SelectError> {
-        let mut settings = moorline_backend_http::Settings::default();
+        let mut settings = moorline_backend_http::EndpointSettings::default();
         settings.provider = wiring.provider;
         settings.base_url = wiring.base_url.clone().filter(|_| !wiring.base_url_yields);
         settings.configured_base_url = wiring.base_url.clone().or(self.configured_base_url.clone());
@@ -149,7 +150,7 @@ fn check_agent_flags(backend: &str, wiring: &Wiring) -> Result<(), Error> {
     }
     let flags = [
         ("--provider", wiring.provider.is_some()),
-        ("--sandbox required", wiring.sandbox == SandboxChoice::Required),
+        ("--sandbox required", wiring.sandbox == SandboxMode::Required),
         ("--allow-write", !wiring.allow_write.is_empty()),
         ("--no-network", wiring.no_network),
     ];

@@ -6,6 +6,7 @@ mod environment;
 mod error;
 mod history;
 mod hosting;
+mod piped;
 mod project;
 mod provision;
 mod settings;
@@ -20,5 +21,16 @@ pub use environment::Environment;
 pub use error::Error;
 pub use history::{Garbage, RewindTarget};
 pub use hosting::Hosting;
-pub use settings::{BackendKind, SandboxChoice, Settings};
+// The crates whose types this one's API names, so that one dependency is enough.
+pub use moorline_backend as backend;
+pub use moorline_backend_http as http;
+pub use moorline_checkpoint as checkpoint;
+pub use moorline_config as config;
+pub use moorline_engine as engine;
+pub use moorline_server as server;
+pub use moorline_store as store;
+pub use moorline_workspace as workspace;
+#[doc(hidden)]
+pub use piped::argument_or_piped;
+pub use settings::{BackendKind, Settings};
 pub use stack::Moorline;

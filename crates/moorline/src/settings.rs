@@ -8,7 +8,11 @@ use clap::{
 };
 use moorline_backend::{ApprovalMode, Capability};
 use moorline_backend_http::{Prices, Provider};
+use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Deserializer, Serialize, de};
+
+/// A hundred years, which no clock overflows on.
+const MAX_DURATION: Duration = Duration::from_hours(100 * 8766);
 
 /// Which kind of agent does the work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -26,33 +30,6 @@ pub enum BackendKind {
     Gemini,
     /// Any agent that speaks the Agent Client Protocol
     Acp,
-}
-
-/// Whether commands run in the operating system's sandbox, from the loosest choice to the strictest.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    ValueEnum,
-    Serialize,
-    Deserialize,
-)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum SandboxChoice {
-    /// No sandbox
-    Off,
-    /// The sandbox where there is one, else a notice
-    #[default]
-    Auto,
-    /// The sandbox, or no task
-    Required,
 }
 
 /// What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.
@@ -132,9 +109,9 @@ pub struct Settings {
     #[arg(long, help_heading = "Permissions")]
     #[serde(alias = "no_shell")]
     pub no_shell: bool,
-    /// Whether commands run in the operating system's sandbox (default: auto)
-    #[arg(long, value_enum, help_heading = "Permissions")]
-    pub sandbox: Option<SandboxChoice>,
+    /// Whether commands run in the operating system's sandbox: never, where there is one, or else no task (default: auto)
+    #[arg(long, value_parser = named::<SandboxMode>(&["off", "auto", "required"]), help_heading = "Permissions")]
+    pub sandbox: Option<SandboxMode>,
     /// Let commands also write in this folder; may be repeated
     #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, help_heading = "Permissions")]
     #[serde(alias = "allow_write", deserialize_with = "one_or_many")]
@@ -151,9 +128,13 @@ pub struct Settings {
 
 impl Settings {
     /// Reads a duration such as `1s`, `5m` or `2h`.
+    #[doc(hidden)]
     pub fn parse_duration(text: &str) -> Result<Duration, String> {
-        humantime::parse_duration(text)
-            .map_err(|_| format!("`{text}` is not a duration such as 1s, 5m or 2h"))
+        match humantime::parse_duration(text) {
+            Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+            Ok(_) => Err(format!("`{text}` is over the limit of 100 years")),
+            Err(_) => Err(format!("`{text}` is not a duration such as 1s, 5m or 2h")),
+        }
     }
 
     /// Fills what is unset from `weaker`.

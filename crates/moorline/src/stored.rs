@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use moorline_backend::SystemPrompt;
 use moorline_backend_http::{Prices, Provider};
 use moorline_engine::TaskOptions;
+use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{BackendKind, Error, SandboxChoice, Settings};
+use crate::{BackendKind, Error, Settings};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,7 +24,7 @@ pub(crate) struct Wiring {
     pub(crate) setup: Option<String>,
     pub(crate) prices: Option<Prices>,
     pub(crate) no_shell: bool,
-    pub(crate) sandbox: SandboxChoice,
+    pub(crate) sandbox: SandboxMode,
     pub(crate) allow_write: Vec<PathBuf>,
     pub(crate) no_network: bool,
     pub(crate) allow_host: Vec<String>,

@@ -179,8 +179,8 @@ impl Arrival {
 pub(crate) fn pause(error: Error) -> Pause {
     match error {
         Error::Engine(error) => error.into(),
-        Error::Checkpoint(CheckpointError::Io { ref source, .. })
-            if source.kind() != std::io::ErrorKind::NotFound =>
+        Error::Checkpoint(CheckpointError::Io { ref cause, .. })
+            if cause.kind() != std::io::ErrorKind::NotFound =>
         {
             Pause::new(PauseCode::Storage, error)
         }

@@ -10,12 +10,12 @@ use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
 
-use crate::{Error, SandboxChoice, stack::Places, stored::Wiring};
+use crate::{Error, stack::Places, stored::Wiring};
 
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     folder: PathBuf,
-    sandbox: SandboxChoice,
+    sandbox: SandboxMode,
     allow_write: Vec<PathBuf>,
     no_network: bool,
     allow_host: Vec<String>,
@@ -76,17 +76,12 @@ impl Workspaces {
 
     fn options(&self, key: &Key) -> Result<WorkspaceOptions, Error> {
         let Places { environment, data_dir, config_dir } = &*self.places;
-        let sandbox = match key.sandbox {
-            SandboxChoice::Off => SandboxMode::Off,
-            SandboxChoice::Auto => SandboxMode::Auto,
-            SandboxChoice::Required => SandboxMode::Required,
-        };
         let mut options = WorkspaceOptions::new(&key.folder)
             .home(data_dir)
             .checkpoints(self.checkpoints().clone())
             .trust(self.places.trust())
             .environment(environment.iter())
-            .sandbox(sandbox)
+            .sandbox(key.sandbox)
             .no_network(key.no_network);
         if let Some(metrics) = self.metrics.get() {
             options = options.metrics(metrics.clone());

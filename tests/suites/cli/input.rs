@@ -12,7 +12,7 @@ use super::{echo_scene, tool_results};
 fn a_wrong_invocation_names_its_cause_and_stores_nothing() {
     let scene = Scene::new(steps([]));
     scene.write("bad.json", r#"{"type": "objct"}"#);
-    let cases: [(&[&str], &str); 15] = [
+    let cases: [(&[&str], &str); 18] = [
         (&[""], "prompt is empty"),
         (&[" \n"], "prompt is empty"),
         (&["spawn", "  ", "--json"], "prompt is empty"),
@@ -21,6 +21,9 @@ fn a_wrong_invocation_names_its_cause_and_stores_nothing() {
         (&["wait", "../../etc"], "malformed task handle"),
         (&["spawn", "go", "--deadline", "soon"], "`soon` is not a duration"),
         (&["spawn", "go", "--timeout", "5"], "`5` is not a duration"),
+        (&["spawn", "go", "--timeout", "500000000000y"], "over the limit of 100 years"),
+        (&["serve", "--idle-timeout", "101y"], "over the limit of 100 years"),
+        (&["serve", "--idle-timeout", "0s"], "more than zero"),
         (&["spawn", "go", "--approve", "maybe"], "always, prompt, never"),
         (&["spawn", "go", "-C", "missing"], "missing"),
         (&["spawn", "go", "--base-url", "localhost:80"], "not an http"),

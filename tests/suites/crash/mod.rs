@@ -176,8 +176,8 @@ fn a_timeout_ends_a_wait_whose_disk_never_answers() {
     let mut play = Play::new(&scenarios::TOOLS);
     play.perform(Act::Spawn);
     let mut stuck = play.scene.moorline(&["wait", play.task(), "--timeout", "2s"]);
-    // That point is passed while the first checkpoint is taken.
-    play.scene.finish(stuck.env("MOORLINE_FAIL", "boot=pause")).complained(3, "resumable");
+    // That write is made on the command's only async thread, so none of its timers can fire.
+    play.scene.finish(stuck.env("MOORLINE_FAIL", "journal_write=pause")).complained(3, "resumable");
     play.perform(Act::Wait);
     check(&play, &[]).unwrap();
 }

@@ -68,7 +68,7 @@ fn a_power_loss_that_keeps_the_files_leaves_the_plan_to_finish_them() {
 #[test]
 fn a_power_loss_that_takes_the_files_leaves_no_record_that_they_are_done() {
     sweep_rewinds("PowerLoss in the folder", Fault::PowerLoss, |scene| {
-        if std::fs::remove_file(scene.path("data/checkpoints/v1/folder.unsynced")).is_ok() {
+        if std::fs::remove_file(scene.path("data/checkpoints/v1/folder.threatened")).is_ok() {
             sh(scene, "find . -mindepth 1 -delete; cp -a ../copy/. .");
         }
     });

@@ -86,7 +86,8 @@ fn connections_are_limited_in_number_and_in_silence() {
     let server = Served::start(&scene, &["--max-connections", "1"]);
     let held = server.begin("message/send", say("a", "hold"));
     scene.fake.gate("hold").reached(1).blocking();
-    let refusal = Response::from(TcpStream::connect(&server.address).unwrap());
+    // Larger than a socket's buffers, so it can be sent only if the server reads it.
+    let refusal = Response::from(server.begin("message/send", say("c", &"x".repeat(8 << 20))));
     assert!(refusal.status == 503 && refusal.text().contains("too many open connections"));
     scene.fake.gate("hold").open();
     assert_eq!(Response::from(held).status, 200);

@@ -99,7 +99,7 @@ impl Agent {
                 continue;
             }
             let repeatable = matches!(effect, Some(ToolEffect::ReadOnly | ToolEffect::Idempotent));
-            self.record(EventKind::ToolStarted { call_id: call.id.clone(), repeatable }).await;
+            self.record(EventKind::tool_started(call.id.clone(), repeatable)).await;
             batch.push(call);
             if alone {
                 self.run_together(std::mem::take(&mut batch)).await;
@@ -115,7 +115,7 @@ impl Agent {
             Verdict::Refuse(output) => return Err(output),
             Verdict::Ask => self.control.expect_approval(&call.id),
         }
-        self.record(EventKind::ApprovalRequest { call: call.clone() }).await;
+        self.record(EventKind::approval_request(call.clone())).await;
         match self.control.approval().await {
             Approval::Allow => Ok(()),
             Approval::Deny { reason } if !reason.trim().is_empty() => {

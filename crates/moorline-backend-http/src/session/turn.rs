@@ -85,7 +85,7 @@ impl Agent {
         drop(history);
 
         let (session_id, model) = (self.spec.session_id.clone(), Some(self.model.clone()));
-        self.record(EventKind::Init { session_id, model, resume_token: None }).await;
+        self.record(EventKind::init(session_id, model, None)).await;
         loop {
             match self.spec.prompt.take() {
                 Some(prompt) => self.hear(prompt, false).await,
@@ -112,7 +112,7 @@ impl Agent {
 
     async fn hear(&mut self, mut message: UserMessage, steer: bool) {
         self.exchange.redactor.text(&mut message.text);
-        self.record(EventKind::UserMessage { message, steer }).await;
+        self.record(EventKind::user_message(message, steer)).await;
     }
 
     /// Goes on from wherever the transcript stands, so a fresh turn and a resumed one are alike.
@@ -178,11 +178,11 @@ impl Agent {
             if self.exchange.showed_text {
                 // Tells the reader that what was streamed before the overflow is void.
                 let (attempt, reason) = (compactions, overflow.message);
-                self.record(EventKind::Retry { attempt, delay_ms: 0, reason }).await;
+                self.record(EventKind::retry(attempt, 0, reason)).await;
             }
             let (summary, usage) = self.summarize(&plan).await?;
             let state = Compacted::state(plan.keep, usage, self.backend.cost(usage));
-            self.record(EventKind::Compaction { summary, state: Some(state) }).await;
+            self.record(EventKind::compaction(summary, Some(state))).await;
         }
     }
 

@@ -93,13 +93,8 @@ async fn steering_joins_the_turn_after_its_calls_and_a_late_one_opens_the_next()
         session.control().steer("late".into()).unwrap();
         let second = Turn::read(&mut *session).await;
 
-        assert!(
-            first.events.contains(&EventKind::UserMessage { message: "left".into(), steer: true })
-        );
-        assert_eq!(
-            second.events[0],
-            EventKind::UserMessage { message: "late".into(), steer: false }
-        );
+        assert!(first.events.contains(&EventKind::user_message("left".into(), true)));
+        assert_eq!(second.events[0], EventKind::user_message("late".into(), false));
         assert_eq!((first.result.num_turns, second.result.num_turns), (2, 1));
         assert_eq!(fake.model_requests()[1].conversation().user_text(), "left");
     }

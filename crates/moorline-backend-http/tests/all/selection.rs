@@ -1,4 +1,4 @@
-use moorline_backend_http::{Endpoint, Provider, SelectError, Settings};
+use moorline_backend_http::{Endpoint, EndpointSettings, Provider, SelectError};
 use moorline_fake_provider::{FakeProvider, Reply};
 
 use crate::support::*;
@@ -8,7 +8,7 @@ fn select(words: &str) -> Result<Endpoint, SelectError> {
     let get = |name: &str| {
         words.split(' ').find_map(|w| Some(w.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     };
-    let mut settings = Settings::default();
+    let mut settings = EndpointSettings::default();
     settings.provider = get("provider").map(|name| name.parse()).transpose()?;
     settings.base_url = get("flag");
     settings.configured_base_url = get("config");

@@ -91,7 +91,7 @@ async fn an_approval_request_waits_for_its_answer_and_a_steer_joins_the_turn() {
     assert!(control.approve(&"other".into(), Approval::Allow).is_err());
     control.approve(&"c".into(), Approval::Allow).unwrap();
     control.steer("also".into()).unwrap();
-    let steered = EventKind::UserMessage { message: "also".into(), steer: true };
+    let steered = EventKind::user_message("also".into(), true);
     assert_eq!(next(&mut session).await, Some(steered));
     assert!(
         matches!(next(&mut session).await, Some(EventKind::ToolResult { output, .. }) if output.denied)

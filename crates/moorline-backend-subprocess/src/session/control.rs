@@ -57,7 +57,7 @@ impl Control {
         if self.features.has(feature) {
             return Ok(());
         }
-        Err(BackendError::Unsupported { backend: self.backend.clone(), feature })
+        Err(BackendError::unsupported(&self.backend, feature))
     }
 
     fn post(&self, message: UserMessage, steer: bool) -> Result<(), BackendError> {

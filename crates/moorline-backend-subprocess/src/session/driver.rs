@@ -335,7 +335,7 @@ impl Driver {
 
     /// The version is asked for only here, so that a healthy session never pays for a second process.
     async fn diagnose(&mut self, error: BackendError) -> BackendError {
-        let BackendError::Unavailable { trouble, mut message } = error else { return error };
+        let BackendError::Unavailable { trouble, mut message, .. } = error else { return error };
         if !self.transcript.is_ready && self.backend.dialect.program().oldest.is_some() {
             let probe = tokio::select! {
                 probe = self.backend.probe() => Some(probe),
@@ -348,6 +348,6 @@ impl Driver {
         if let Some(key) = self.backend.api_key.as_ref().filter(|key| key.len() >= 8) {
             message = message.replace(key, moorline_backend::Secrets::MASK);
         }
-        BackendError::Unavailable { trouble, message }
+        BackendError::unavailable(trouble, message)
     }
 }

@@ -10,11 +10,11 @@ const NOT_FOUND: &str =
     r#"echo '{"type":"result","is_error":true,"errors":["No conversation found"]}'"#;
 
 fn init(session: &str, token: &str) -> EventKind {
-    EventKind::Init { session_id: session.into(), model: None, resume_token: Some(token.into()) }
+    EventKind::init(session.into(), None, Some(token.into()))
 }
 
 fn user(text: &str) -> EventKind {
-    EventKind::UserMessage { message: text.into(), steer: false }
+    EventKind::user_message(text.into(), false)
 }
 
 fn call(id: &str) -> Vec<EventKind> {

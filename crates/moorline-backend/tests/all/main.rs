@@ -6,7 +6,7 @@ use moorline_backend::{
 use serde_json::json;
 
 fn user(text: &str) -> EventKind {
-    EventKind::UserMessage { message: text.into(), steer: false }
+    EventKind::user_message(text.into(), false)
 }
 
 fn text(text: &str) -> EventKind {
@@ -14,7 +14,7 @@ fn text(text: &str) -> EventKind {
 }
 
 fn init(token: Option<&str>) -> EventKind {
-    EventKind::Init { session_id: "s".into(), model: None, resume_token: token.map(Into::into) }
+    EventKind::init("s".into(), None, token.map(Into::into))
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn capabilities_form_a_diamond() {
 #[test]
 fn history_drops_replies_that_were_never_committed() {
     let reply = EventKind::ReplyComplete(Reply::default());
-    let retry = EventKind::Retry { attempt: 1, delay_ms: 0, reason: "cut".into() };
+    let retry = EventKind::retry(1, 0, "cut".into());
     let history: History = [
         user("q"),
         text("lost"),

@@ -3,22 +3,37 @@
 
 use std::{
     fs,
-    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Ends a loop of links among the branches.
-const MAX_DEPTH: usize = 16;
+/// Of folders in a branch's name.
+const MAX_DEPTH: usize = 64;
+const FILES_READ: [&str; 12] = [
+    "HEAD",
+    "commondir",
+    "config",
+    "config.worktree",
+    "gitdir",
+    "index",
+    "info/attributes",
+    "info/exclude",
+    "info/grafts",
+    "objects/info/alternates",
+    "packed-refs",
+    "shallow",
+];
 
 /// Whether the repository whose working tree starts at `top` holds nothing of the kind where libgit2 reads.
 pub(super) fn is_safe_to_open(top: &Path) -> bool {
     let dot_git = top.join(".git");
     let own = follow(&dot_git, "gitdir:").unwrap_or(dot_git);
     let common = follow(&own.join("commondir"), "").unwrap_or(own.clone());
-    let shallow = [own, common.join("info"), common.join("objects/info"), common.clone()];
-    shallow.iter().all(|folder| is_harmless(folder, 1))
-        && is_harmless(&common.join("refs/heads"), MAX_DEPTH)
+    let files_are_harmless =
+        |folder: &Path| FILES_READ.iter().all(|name| is_harmless(&folder.join(name)));
+    files_are_harmless(&own)
+        && (own == common || files_are_harmless(&common))
+        && branches_are_harmless(&common.join("refs/heads"), MAX_DEPTH)
 }
 
 /// The folder that a one-line file points at.
@@ -27,16 +42,20 @@ fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
     Some(file.parent()?.join(fs::read_to_string(file).ok()?.strip_prefix(prefix)?.trim()))
 }
 
-fn is_harmless(path: &Path, depth: usize) -> bool {
-    let Ok(found) = fs::metadata(path) else { return true };
-    if found.is_dir() {
-        let entries = (depth > 0).then(|| fs::read_dir(path).ok()).flatten();
-        return entries
-            .into_iter()
-            .flatten()
-            .flatten()
-            .all(|entry| is_harmless(&entry.path(), depth - 1));
-    }
-    // Opening a socket, such as the file system monitor's, just fails.
-    (found.is_file() && found.len() <= MAX_FILE_BYTES) || found.file_type().is_socket()
+/// Opening a folder or a missing file just fails.
+fn is_harmless(file: &Path) -> bool {
+    let Ok(found) = fs::metadata(file) else { return true };
+    found.is_dir() || (found.is_file() && found.len() <= MAX_FILE_BYTES)
+}
+
+fn branches_are_harmless(folder: &Path, depth: usize) -> bool {
+    fs::read_dir(folder).into_iter().flatten().flatten().all(|entry| {
+        let path = entry.path();
+        match entry.file_type() {
+            Ok(kind) if kind.is_dir() => depth > 0 && branches_are_harmless(&path, depth - 1),
+            // A linked folder may lead anywhere, or in a circle.
+            Ok(kind) if kind.is_symlink() && path.is_dir() => false,
+            _ => is_harmless(&path),
+        }
+    })
 }

@@ -136,11 +136,19 @@ pub(crate) struct Repo {
 impl Repo {
     /// `None` also for a repository in a format that libgit2 cannot read.
     pub(crate) fn around(folder: &Path) -> Option<Self> {
-        let top = folder.ancestors().find(|folder| folder.join(".git").exists())?;
+        let top = Self::top_above(folder)?;
         hazards::is_safe_to_open(top).then_some(())?;
         let git =
             Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0]).ok()?;
         Some(Self { git, top: top.into(), prefix: folder.strip_prefix(top).ok()?.into() })
+    }
+
+    pub(crate) fn is_unreadable_around(folder: &Path) -> bool {
+        Self::top_above(folder).is_some() && Self::around(folder).is_none()
+    }
+
+    fn top_above(folder: &Path) -> Option<&Path> {
+        folder.ancestors().find(|folder| folder.join(".git").exists())
     }
 
     pub(crate) fn exclude_file(&self) -> PathBuf {

@@ -103,13 +103,14 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
         return Ok(changes.items.iter().map(|change| change.item.clone()).collect());
     };
     let (now, _) = repo.capture(&objects.batch()?, &repo.staged(), None)?;
-    let mut left = Vec::new();
-    for GitChange { item, old, new } in &changes.items {
-        if let Some(commits) = changes.commits
-            && new.as_ref().is_some_and(|value| value.object.is_none() && !repo.has(value))
-        {
+    if let Some(commits) = changes.commits {
+        if changes.items.iter().flat_map(|change| &change.new).any(|value| !repo.has(value)) {
             repo.unpack(&objects.read(commits)?)?;
         }
+        repo.sync_packs()?;
+    }
+    let mut left = Vec::new();
+    for GitChange { item, old, new } in &changes.items {
         let current = now.get(item);
         if item == INDEX {
             repo.clear_own_lock()?;
@@ -157,14 +158,16 @@ impl Repo {
 
     fn unpack(&self, pack: &[u8]) -> Result<()> {
         let odb = self.git.odb().map_err(git_error)?;
-        let folder = self.git.commondir().join("objects/pack");
-        let before = disk::list(&folder)?;
         let mut writer = odb.packwriter().map_err(git_error)?;
         writer.write_all(pack).at(self.git.path())?;
-        writer.commit().map_err(git_error)?;
-        // No branch may point at commits that a power loss could take.
-        let added = disk::list(&folder)?.into_iter().filter(|file| !before.contains(file));
-        added.chain([folder.clone()]).try_for_each(|path| disk::sync_path(&path))
+        writer.commit().map(drop).map_err(git_error)
+    }
+
+    /// No branch may point at commits that a power loss could take, even if an interrupted call unpacked them.
+    fn sync_packs(&self) -> Result<()> {
+        let folder = self.git.commondir().join("objects/pack");
+        let files = disk::list(&folder)?.into_iter().filter(|path| path.is_file());
+        files.chain([folder]).try_for_each(|path| disk::sync_path(&path))
     }
 
     /// libgit2 syncs nothing unless the repository's configuration says so.
@@ -174,9 +177,10 @@ impl Repo {
             let is_branch = item.starts_with("refs/");
             let top = if is_branch { self.git.commondir() } else { self.git.path() };
             let file = top.join(item);
-            paths.insert(disk::parent(&file).to_owned());
+            let folders = file.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
+            paths.extend(folders.map(Path::to_owned));
             if is_branch && new.is_none() {
-                paths.extend([top.join("packed-refs"), top.to_owned()]);
+                paths.insert(top.join("packed-refs"));
             } else if item != INDEX {
                 paths.insert(file);
             }

@@ -19,8 +19,10 @@ use crate::{
     change::Change,
     disk,
     error::{At, Result},
-    objects::{Id, Objects},
+    objects::Id,
     path::RelPath,
+    power_loss::Threat,
+    store::Store,
     tree::{Entry, Kind},
     worktree::Worktree,
 };
@@ -28,10 +30,16 @@ use crate::{
 /// With more files than this, one sync of the file system is quicker than one for each.
 const SYNC_EACH_UP_TO: usize = if cfg!(target_os = "linux") { 64 } else { usize::MAX };
 
-/// `changes` is sorted by path. Returns the folders that were to go but hold other things.
-pub(crate) fn apply(
+/// Carries out a plan, which is sorted by path, durably. Returns the folders that were to go but hold other things.
+pub(crate) fn apply(worktree: &Worktree, store: &Store, plan: &[Change]) -> Result<Vec<RelPath>> {
+    finish(worktree, store, plan, plan)
+}
+
+/// As [`apply`], when only `changes` are left to do.
+pub(crate) fn finish(
     worktree: &Worktree,
-    objects: &Objects,
+    store: &Store,
+    plan: &[Change],
     changes: &[Change],
 ) -> Result<Vec<RelPath>> {
     let is_folder = |entry: Option<Entry>| entry.is_some_and(Entry::is_folder);
@@ -43,6 +51,7 @@ pub(crate) fn apply(
         });
         done.at(&worktree.full(&change.path))
     };
+    let threat = Threat::to_the_users_folder(&store.root);
     let mut kept = Vec::new();
     for change in changes {
         if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700)
@@ -57,22 +66,22 @@ pub(crate) fn apply(
         }
         let flags = if was_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         match at(change, &|parent, name| Ok(unlinkat(parent, name, flags)?)) {
-            Err(crate::CheckpointError::Io { source, .. })
-                if source.kind() == io::ErrorKind::DirectoryNotEmpty =>
+            Err(crate::CheckpointError::Io { cause, .. })
+                if cause.kind() == io::ErrorKind::DirectoryNotEmpty =>
             {
                 kept.push(change.path.clone());
             }
             removed => removed?,
         }
     }
-    let sync_each = changes.len() <= SYNC_EACH_UP_TO;
+    let sync_each = plan.len() <= SYNC_EACH_UP_TO;
     for change in changes.iter().filter(|change| !kept.contains(&change.path)) {
         match change.new {
             Some(new) if new.is_folder() && !is_folder(change.old) => {
                 at(change, &|parent, name| Ok(mkdirat(parent, name, Mode::RWXU)?))?;
             }
             Some(new) if new.content().is_some() => {
-                let bytes = objects.read(new.id)?;
+                let bytes = store.objects.read(new.id)?;
                 at(change, &|parent, name| put(parent, name, new, &bytes, sync_each))?;
             }
             _ => {}
@@ -84,23 +93,29 @@ pub(crate) fn apply(
             at(change, &|parent, name| set_folder_mode(parent, name, folder.mode))?;
         }
     }
-    #[cfg(target_os = "linux")]
-    if !sync_each {
-        rustix::fs::syncfs(&worktree.root).at(&worktree.path)?;
-    }
-    Ok(kept)
+    // Else a power loss could keep the caller's record that this is done, and lose part of it.
+    sync(worktree, plan, threat).map(|()| kept)
 }
 
-/// Makes the names that a plan changed durable, whichever process changed them.
-pub(crate) fn sync_names(worktree: &Worktree, changes: &[Change]) -> Result<()> {
+/// Makes all of a plan durable, whichever process carried out its parts.
+fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    if plan.len() > SYNC_EACH_UP_TO {
+        disk::fail_point()
+            .and_then(|()| Ok(rustix::fs::syncfs(&worktree.root)?))
+            .at(&worktree.path)?;
+        threat.lift();
+        return Ok(());
+    }
     let by_folder: BTreeMap<_, _> =
-        changes.iter().map(|change| (change.path.split().0, &change.path)).collect();
+        plan.iter().map(|change| (change.path.split().0, &change.path)).collect();
     for path in by_folder.into_values() {
         // A folder that is gone is a change of the one above it. One that cannot be opened cannot be synced.
         if let Ok(Some(folder)) = worktree.parent(path) {
             disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
         }
     }
+    threat.lift();
     Ok(())
 }
 

@@ -18,7 +18,6 @@ use crate::{
     ledger::{self, Record, Rewinding, Skips},
     log::Survives,
     metrics::Domain,
-    power_loss,
     store::Access,
     timeline::State,
     tree::Entry,
@@ -103,6 +102,11 @@ impl Timeline {
             request.files.add(change);
         }
         self.carry_out(&mut state, request, options)
+    }
+
+    /// Whether there is a rewind that [`undo`](Self::undo) would reverse.
+    pub fn can_undo(&self) -> Result<bool> {
+        Ok(!ledger::rewinds(&self.state()?.ledger.records).is_empty())
     }
 
     /// Every rewind and undo of this session, oldest first.
@@ -253,13 +257,9 @@ impl Timeline {
         changes: &[Change],
     ) -> Result<RewindReport> {
         let objects = &self.store.objects;
-        let stands_for_the_folder = self.store.root.join("folder");
-        power_loss::threatens(&stands_for_the_folder);
-        let kept = apply::apply(worktree, objects, changes)?;
+        let plan = change::load(objects, rewinding.changes)?;
+        let kept = apply::finish(worktree, &self.store, &plan, changes)?;
         let left = git::apply(&worktree.path, objects, &rewinding.git)?;
-        // Else a power loss could keep the record that the rewind is done, and lose part of it.
-        apply::sync_names(worktree, &change::load(objects, rewinding.changes)?)?;
-        power_loss::spares_names_in(&self.store.root);
         // If this is lost, the next call finds nothing left to do.
         state.ledger.append(vec![Record::Rewound], Survives::Kill)?;
         let mut report = describe(rewinding, changes);

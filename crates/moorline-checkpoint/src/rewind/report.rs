@@ -12,6 +12,7 @@ pub struct RewindOptions {
 
 impl RewindOptions {
     /// Whether it only reports.
+    #[doc(hidden)]
     pub fn is_dry_run(&self) -> bool {
         self.dry_run
     }

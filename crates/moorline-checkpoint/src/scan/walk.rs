@@ -81,8 +81,8 @@ impl Walk<'_> {
         let is_large = || self.examined.load(Ordering::Relaxed) > PARALLEL_FROM;
         let drafts = pool::run(vec![root], is_large, |job, more| match self.visit(&job, more) {
             // With no draft, its parent lists it as unreadable.
-            Err(CheckpointError::Io { source, .. })
-                if !job.path.is_root() && worktree::is_about_the_path(&source) =>
+            Err(CheckpointError::Io { cause, .. })
+                if !job.path.is_root() && worktree::is_about_the_path(&cause) =>
             {
                 more.clear();
                 Ok(None)

@@ -185,7 +185,7 @@ impl Timeline {
             let mut plan = FilePlan::default();
             plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
             plan.provide_parents(&worktree, &objects.batch()?)?;
-            apply(&worktree, objects, &plan.changes.into_values().collect::<Vec<_>>())?;
+            apply(&worktree, &self.store, &plan.changes.into_values().collect::<Vec<_>>())?;
         }
         adopt(ledger, &trail.chain(bundle)?.ledger)?;
         trail.mark(Mark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;

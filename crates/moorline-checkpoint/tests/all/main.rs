@@ -62,6 +62,10 @@ impl Machine {
             .envs([
                 ("PATH", env!("PATH")),
                 ("GIT_CONFIG_NOSYSTEM", "1"),
+                // Else a commit leaves a process behind that makes and removes a lock file in the repository.
+                ("GIT_CONFIG_COUNT", "1"),
+                ("GIT_CONFIG_KEY_0", "maintenance.auto"),
+                ("GIT_CONFIG_VALUE_0", "false"),
                 ("EMAIL", "test@example.com"),
             ])
             .envs([("GIT_AUTHOR_NAME", "Test"), ("GIT_COMMITTER_NAME", "Test")])

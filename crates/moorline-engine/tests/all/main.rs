@@ -270,4 +270,12 @@ async fn only_messages_that_still_wait_fill_the_inbox() {
     fixture.engine.wait(task, WaitOptions::new().message("1".into())).await.unwrap();
     send().await.unwrap();
     assert!(matches!(send().await, Err(EngineError::InboxFull(_))));
+
+    fixture.engine.cancel(task, None).await.unwrap();
+    fixture.settle(task).await;
+    let refusal = send().await;
+    assert!(
+        matches!(refusal, Err(EngineError::Store(moorline_store::StoreError::Closed(_)))),
+        "{refusal:?}"
+    );
 }

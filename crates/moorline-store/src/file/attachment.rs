@@ -142,6 +142,8 @@ impl Attachment for FileAttachment {
             return Ok(());
         }
         self.unsynced = true;
+        #[cfg(feature = "failpoints")]
+        fail::fail_point!("journal_write");
         let written =
             disk::write(&self.held.journal, &self.held.log.path, &mem::take(&mut self.buffer));
         self.held.notifier.announce();

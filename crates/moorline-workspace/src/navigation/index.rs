@@ -8,7 +8,7 @@ use moorline_search::{CodeIndex, IndexChanges, Occurrences, Role};
 use parking_lot::Mutex;
 
 use super::cancellable;
-use crate::{EventKind, Session, WorkspaceError};
+use crate::{Session, WorkspaceError, WorkspaceEventKind};
 
 const PATHS_IN_EVENT: usize = 100;
 
@@ -17,7 +17,7 @@ pub(super) type Indexes = Mutex<BTreeMap<PathBuf, Arc<Mutex<CodeIndex>>>>;
 
 impl Session {
     /// Brings its root's code index up to date, then [looks a name up](CodeIndex::lookup). What had
-    /// changed goes on the bus as [`EventKind::FilesChanged`] and [`EventKind::HeadMoved`].
+    /// changed goes on the bus as [`WorkspaceEventKind::FilesChanged`] and [`WorkspaceEventKind::HeadMoved`].
     pub async fn symbols(
         &self,
         name: Option<&str>,
@@ -42,12 +42,12 @@ impl Session {
 
     fn announce(&self, IndexChanges { files, head_moved, .. }: &IndexChanges) {
         if *head_moved {
-            self.0.recorder.record(EventKind::HeadMoved);
+            self.0.recorder.record(WorkspaceEventKind::HeadMoved);
         }
         if !files.is_empty() {
             let paths = files.iter().take(PATHS_IN_EVENT).map(|path| path.to_string_lossy().into());
             let (paths, count) = (paths.collect(), files.len());
-            self.0.recorder.record(EventKind::FilesChanged { paths, count });
+            self.0.recorder.record(WorkspaceEventKind::FilesChanged { paths, count });
         }
     }
 }

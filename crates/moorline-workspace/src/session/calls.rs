@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::{
-    CallOutcome, Denial, EventKind,
+    CallOutcome, Denial, WorkspaceEventKind,
     tools::{self, Selection, ToolError},
 };
 
@@ -159,7 +159,7 @@ impl Session {
             ToolError::Failed(text) => ToolOutput::error(text),
             ToolError::Denied(by, text) => {
                 self.0.shared.count(|metrics| metrics.count_denial(by));
-                self.0.recorder.record(EventKind::ToolDenied {
+                self.0.recorder.record(WorkspaceEventKind::ToolDenied {
                     call: call.id.clone(),
                     tool: call.name.clone(),
                     by,
@@ -226,10 +226,10 @@ struct Span<'a> {
 
 impl<'a> Span<'a> {
     fn start(session: &'a Session, call: &'a ToolCall) -> Self {
-        session
-            .0
-            .recorder
-            .record(EventKind::ToolStarted { call: call.id.clone(), tool: call.name.clone() });
+        session.0.recorder.record(WorkspaceEventKind::ToolStarted {
+            call: call.id.clone(),
+            tool: call.name.clone(),
+        });
         Self { session, call, outcome: CallOutcome::Cancelled }
     }
 }
@@ -238,6 +238,6 @@ impl Drop for Span<'_> {
     fn drop(&mut self) {
         let Self { session, call, outcome } = *self;
         session.0.shared.count(|metrics| metrics.count_call(&call.name, outcome));
-        session.0.recorder.record(EventKind::ToolEnded { call: call.id.clone(), outcome });
+        session.0.recorder.record(WorkspaceEventKind::ToolEnded { call: call.id.clone(), outcome });
     }
 }

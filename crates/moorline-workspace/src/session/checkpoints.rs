@@ -28,7 +28,7 @@ impl Session {
     ) -> Result<T, CheckpointError> {
         let timeline = self.timeline().clone();
         tokio::task::spawn_blocking(move || work(&timeline)).await.map_err(|error| {
-            CheckpointError::Io { path: self.timeline().folder().into(), source: error.into() }
+            CheckpointError::Io { path: self.timeline().folder().into(), cause: error.into() }
         })?
     }
 
@@ -140,7 +140,7 @@ impl Session {
 fn boundary_error(error: CheckpointError) -> BoundaryError {
     let text = format!("cannot save a checkpoint: {error}");
     match error {
-        CheckpointError::Io { source, .. } if source.kind() == std::io::ErrorKind::NotFound => {
+        CheckpointError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound => {
             BoundaryError::Workspace(text)
         }
         _ => BoundaryError::Storage(text),

@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Activity, EventKind, WorkspaceError, instructions,
+    Activity, WorkspaceError, WorkspaceEventKind, instructions,
     jail::Jail,
     recorder::Recorder,
     shared::Shared,
@@ -208,7 +208,7 @@ impl Session {
         }
         state.jail.close();
         crate::tools::remove_empty_note(state.shared.home(), self.id());
-        state.recorder.record(EventKind::SessionEnded);
+        state.recorder.record(WorkspaceEventKind::SessionEnded);
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -233,7 +233,7 @@ impl Session {
             }
         });
         drop(toolset);
-        self.0.recorder.record(EventKind::ToolsChanged);
+        self.0.recorder.record(WorkspaceEventKind::ToolsChanged);
     }
 }
 

@@ -7,7 +7,7 @@ use moorline_backend::{
 use moorline_hooks::{Decision, HookEvent, HookInput};
 
 use super::{Session, State};
-use crate::{EventKind, WorkspaceError, tools::Selection};
+use crate::{WorkspaceError, WorkspaceEventKind, tools::Selection};
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -48,14 +48,14 @@ impl TurnBoundary for Session {
                 turn.always_approve.filter(|&on| mem::replace(&mut turns.always_approve, on) != on);
             (!mem::replace(&mut turns.started, true), toggled)
         };
-        recorder.record(EventKind::TurnStarted {
+        recorder.record(WorkspaceEventKind::TurnStarted {
             number: turn.number,
             model: turn.model.clone(),
             message_count: turn.message_count,
             subagent: settings.subagent,
         });
         if let Some(on) = toggled {
-            recorder.record(EventKind::AlwaysApprove { on });
+            recorder.record(WorkspaceEventKind::AlwaysApprove { on });
         }
 
         if first && !settings.subagent {
@@ -99,7 +99,7 @@ impl TurnBoundary for Session {
         }
         let checkpoint = self.end_checkpoints(turn.outcome == TurnOutcome::Completed).await;
         turns.lock().open = false;
-        recorder.record(EventKind::TurnEnded {
+        recorder.record(WorkspaceEventKind::TurnEnded {
             number: turn.number,
             outcome: outcome.into(),
             category,

@@ -20,7 +20,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Denial, EventKind, Session, WorkspaceError, confine::PathError, session::Settings,
+    Denial, Session, WorkspaceError, WorkspaceEventKind, confine::PathError, session::Settings,
     shared::Shared, terminal::Terminal,
 };
 
@@ -222,7 +222,11 @@ pub(crate) async fn run(session: &Session, call: &ToolCall) -> Result<ToolOutput
     }
     let mcp = &session.0.shared.mcp;
     if let Some((server, tool)) = mcp.origin(&call.name) {
-        session.0.recorder.record(EventKind::McpCall { call: call.id.clone(), server, tool });
+        session.0.recorder.record(WorkspaceEventKind::McpCall {
+            call: call.id.clone(),
+            server,
+            tool,
+        });
     }
     Ok(mcp.call(&call.name, &call.arguments).await)
 }

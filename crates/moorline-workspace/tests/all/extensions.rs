@@ -1,7 +1,7 @@
 use std::{collections::BTreeMap, os::unix::fs::symlink, sync::Arc};
 
 use moorline_backend::{CallId, Capability, HostError, ToolHost, async_trait};
-use moorline_workspace::{EventKind, ServerConfig, SessionOptions, TrustStore};
+use moorline_workspace::{ServerConfig, SessionOptions, TrustStore, WorkspaceEventKind};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -36,11 +36,11 @@ async fn an_mcp_change_rebuilds_tools_around_the_same_terminal() {
     handle.add_mcp_server(ServerConfig::stdio("t", "bash", ["-c", SERVER])).await;
     let events: Vec<_> =
         std::iter::from_fn(|| bus.try_recv().ok()).map(|e| (e.session, e.kind)).collect();
-    assert_eq!(events, ["main", "reader"].map(|id| (id.into(), EventKind::ToolsChanged)));
+    assert_eq!(events, ["main", "reader"].map(|id| (id.into(), WorkspaceEventKind::ToolsChanged)));
     assert_eq!(call(&main, "mcp__t__ping", json!({})).await.text, "pong");
     assert!(
         std::iter::from_fn(|| bus.try_recv().ok())
-            .any(|e| matches!(e.kind, EventKind::McpCall { .. }))
+            .any(|e| matches!(e.kind, WorkspaceEventKind::McpCall { .. }))
     );
     assert!(call(&reader, "mcp__t__ping", json!({})).await.denied);
     assert_eq!((tool_names(&own), shell(&own, "echo own").await.text), (own_tools, "own\n".into()));

@@ -100,7 +100,7 @@ async fn a_live_search_is_tagged_and_ends_with_its_session() {
 #[cfg(feature = "symbols")]
 #[tokio::test]
 async fn sessions_of_one_root_share_an_index_that_follows_the_shell() {
-    use moorline_workspace::EventKind;
+    use moorline_workspace::WorkspaceEventKind;
 
     let scratch = Scratch::new();
     scratch.write("root/a.go", "package a\nfunc Sail() {}\n");
@@ -121,8 +121,10 @@ async fn sessions_of_one_root_share_an_index_that_follows_the_shell() {
     let used = call(&neighbour, "symbols", json!({"name": "Sail", "references": true})).await;
     assert_eq!(used.text, "a.go:3:9: var x = Sail()");
     let [_, head, files] = [(); 3].map(|()| bus.try_recv().unwrap().kind);
-    assert_eq!(head, EventKind::HeadMoved);
-    assert!(matches!(files, EventKind::FilesChanged { paths, count: 1, .. } if paths == ["a.go"]));
+    assert_eq!(head, WorkspaceEventKind::HeadMoved);
+    assert!(
+        matches!(files, WorkspaceEventKind::FilesChanged { paths, count: 1, .. } if paths == ["a.go"])
+    );
 }
 
 #[cfg(feature = "lsp")]

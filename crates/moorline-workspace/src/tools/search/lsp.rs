@@ -117,7 +117,7 @@ async fn position(session: &Session, asked: &Arguments) -> Result<Position, Tool
     let found = cancellable(move |_| {
         let file = path
             .open_file()
-            .map_err(|source| SearchError::Io { path: path.to_string().into(), source })?;
+            .map_err(|cause| SearchError::Io { path: path.to_string().into(), cause })?;
         let lines =
             (1..).zip(BufReader::new(file.take(MAX_SCANNED)).split(b'\n').map_while(Result::ok));
         Ok(lines.filter(|(number, _)| line.is_none_or(|line| line == *number)).find_map(

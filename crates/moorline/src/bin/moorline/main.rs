@@ -12,6 +12,7 @@ mod report;
 mod spinner;
 mod transcript;
 mod verbs;
+mod watchdog;
 
 use std::process::ExitCode;
 

@@ -160,7 +160,7 @@ impl Transcript {
                 self.streamed = false;
                 return std::mem::take(&mut self.mid_line).then(String::new);
             }
-            EventKind::ApprovalRequest { call } => {
+            EventKind::ApprovalRequest { call, .. } => {
                 format!(
                     "{} {} (call {})",
                     styled(WARN, "needs approval:"),

@@ -1,6 +1,6 @@
 //! The server's connections: how many there may be, and how long one may say nothing.
 
-use std::{io::Write, pin::pin, sync::Arc, time::Duration};
+use std::{io, pin::pin, sync::Arc, time::Duration};
 
 use axum::Router;
 use hyper::server::conn::http1;
@@ -9,16 +9,18 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
+    io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
 };
 
-/// After the tasks have stopped, how long clients get to read their last reply.
+/// After a refusal, or after the tasks have stopped, how long clients get to read their last reply.
 const FAREWELL: Duration = Duration::from_secs(1);
 /// Out of descriptors, accepting fails at once until one is closed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
-const TOO_MANY: &str = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\r\n\
-    the server has too many open connections; try again later\n";
+const TOO_MANY: &str = "the server has too many open connections; try again later\n";
+/// Connections that are being told so. Any more are just closed.
+const MAX_REFUSING: usize = 256;
 
 pub(super) struct Connections {
     pub(super) limit: u32,
@@ -35,6 +37,7 @@ impl Connections {
         stop: impl Future<Output = ()>,
     ) {
         let places = Arc::new(Semaphore::new(self.limit as usize));
+        let refusing = Arc::new(Semaphore::new(MAX_REFUSING));
         let (close, closing) = watch::channel(());
         let mut stop = pin!(stop);
         loop {
@@ -47,8 +50,12 @@ impl Connections {
                 continue;
             };
             let Ok(place) = Arc::clone(&places).try_acquire_owned() else {
-                // A new socket has room for this, so the write does not wait.
-                let _ = stream.into_std().map(|mut stream| stream.write(TOO_MANY.as_bytes()));
+                if let Ok(place) = Arc::clone(&refusing).try_acquire_owned() {
+                    tokio::spawn(async move {
+                        let _ = tokio::time::timeout(FAREWELL, refuse(stream)).await;
+                        drop(place);
+                    });
+                }
                 continue;
             };
             let conversation = converse(stream, routes.clone(), self.idle, closing.clone());
@@ -60,6 +67,17 @@ impl Connections {
         drop((listener, close));
         let _ = tokio::time::timeout(FAREWELL, places.acquire_many(self.limit)).await;
     }
+}
+
+async fn refuse(mut stream: TcpStream) -> io::Result<()> {
+    let reply = format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\ncontent-length: {}\r\n\r\n{TOO_MANY}",
+        TOO_MANY.len()
+    );
+    stream.write_all(reply.as_bytes()).await?;
+    stream.shutdown().await?;
+    // Closing with the request unread would reset the connection, and the client might never see the reply.
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
 }
 
 /// A connection's errors are its client's, and end only that connection.

@@ -34,8 +34,8 @@ pub(super) async fn run(context: &Context, Diff { target, stat }: Diff) -> Outco
         output::json(&json!({"task": target.task, "files": files}));
     } else if files.is_empty() {
         let task = target.task;
-        match context.moorline.checkpoints().timeline(&task.to_string(), "").rewind_notes() {
-            Ok(rewinds) if !rewinds.is_empty() => output::note(format_args!(
+        match context.moorline.checkpoints().timeline(&task.to_string(), "").can_undo() {
+            Ok(true) => output::note(format_args!(
                 "the task's changes were rewound; `moorline rewind {task} --undo` brings them back"
             )),
             _ => output::note("no files changed"),

@@ -13,7 +13,7 @@ use crate::{exit::Exit, output};
 #[derive(Args)]
 pub(crate) struct Gc {
     /// Delete the tasks that settled at least this long ago, such as 7d or 0s
-    #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = moorline::Settings::parse_duration)]
     older_than: Duration,
     /// Only list those tasks
     #[arg(long)]

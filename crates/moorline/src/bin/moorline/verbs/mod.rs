@@ -15,10 +15,7 @@ mod serve;
 mod spawn;
 mod wait;
 
-use std::io::Read;
-
 use moorline::{Environment, Moorline};
-use moorline_engine::MAX_MESSAGE_BYTES;
 
 pub(crate) use self::{canary::Canaries, diff::Diff, gc::Gc, rewind::Rewind, serve::Serve};
 use crate::{
@@ -87,24 +84,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
 
 /// A prompt or message, from the argument or from stdin, checked before anything is opened.
 fn words(what: &str, argument: &str) -> Result<String, Failure> {
-    let mut text = argument.to_owned();
-    if argument == "-" {
-        let mut bytes = Vec::new();
-        let read = std::io::stdin().take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut bytes);
-        if read
-            .map_err(|error| Failure::usage(format_args!("cannot read standard input: {error}")))?
-            > MAX_MESSAGE_BYTES
-        {
-            return Err(Failure::usage(format_args!(
-                "standard input is over the limit of {MAX_MESSAGE_BYTES} bytes"
-            )));
-        }
-        // A piped log or diff may hold a stray byte, which is no reason to refuse it.
-        text = String::from_utf8_lossy(&bytes)
-            .trim_start_matches('\u{feff}')
-            .trim_end_matches(['\r', '\n'])
-            .to_owned();
-    }
+    let text = moorline::argument_or_piped(argument, std::io::stdin())?;
     if text.trim().is_empty() {
         Err(Failure::usage(format_args!("{what} is empty")))
     } else {

@@ -49,13 +49,18 @@ pub(crate) struct Serve {
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..))]
     max_connections: u32,
     /// How long a connection may go without a request; behind a proxy, make it longer than the proxy's
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = Settings::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = more_than_zero)]
     idle_timeout: Duration,
     /// How long running tasks get to finish after SIGTERM; the rest stay resumable
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = Settings::parse_duration)]
     drain: Duration,
     #[command(flatten)]
     settings: Settings,
+}
+
+fn more_than_zero(text: &str) -> Result<Duration, String> {
+    let duration = Settings::parse_duration(text)?;
+    if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(duration) }
 }
 
 pub(super) async fn run(context: &Context, arguments: Serve) -> Outcome {

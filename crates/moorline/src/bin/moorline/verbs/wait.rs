@@ -21,12 +21,11 @@ use crate::{
     output::{self, BAD, WARN, safe, styled},
     progress::Progress,
     report,
+    watchdog::Watchdog,
 };
 
 /// For a task that waits on another and has no deadline, so that a cycle of such waits ends in good time.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-/// A stop that takes longer is stuck, perhaps on a dead disk. Leaving it is no worse for the task than a kill.
-const STOP_GRACE: Duration = Duration::from_secs(10);
 const MAX_QUEUED_APPROVALS: usize = 256;
 
 pub(super) struct Goal {
@@ -72,27 +71,26 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
     if let Some(folder) = &goal.folder {
         options = options.workspace(folder);
     }
-    let (engine, signal) = (context.moorline.engine(), interrupt::listen()?);
-    let progress = (!context.json).then(|| Arc::new(Mutex::new(Progress::new(goal.task))));
-    let wait = async {
-        match &progress {
-            Some(progress) => wait_showing(context, goal.task, options, progress).await,
-            None => Ok(engine.wait(goal.task, options).await?),
+    let (task, message, json) = (goal.task, goal.message.clone(), context.json);
+    let watchdog = Watchdog::start(patience, move |signal| {
+        // The store cannot be asked, and with this process gone its lock is free.
+        print_unfinished(task, message.as_ref(), State::Resumable, signal, json)
+    })?;
+    let progress = (!json).then(|| Arc::new(Mutex::new(Progress::new(task))));
+    let found = match &progress {
+        Some(progress) => wait_showing(context, task, options, progress).await,
+        None => context.moorline.engine().wait(task, options).await.map_err(Failure::from),
+    };
+    drop(watchdog);
+    let mut progress = progress.as_ref().map(|progress| progress.lock());
+    progress.iter_mut().for_each(|progress| progress.make_room());
+    match (found?, &mut progress) {
+        (Found::Unfinished(state), _) => {
+            Ok(print_unfinished(task, goal.message.as_ref(), state, signalled.get().copied(), json))
         }
-    };
-    let overdue = async {
-        let exit = tokio::time::timeout(patience, signal).await.ok();
-        tokio::time::sleep(STOP_GRACE).await;
-        exit
-    };
-    let (found, signal) = tokio::select! {
-        found = wait => (found, signalled.get().copied()),
-        signal = overdue => (Ok(Found::Unfinished(State::Resumable)), signal),
-    };
-    let Some(progress) = progress else { return print_json(&goal, &found?, signal) };
-    let mut progress = progress.lock();
-    progress.make_room();
-    print_text(&goal, &found?, signal, &mut progress)
+        (found, Some(progress)) => print_text(task, &found, progress),
+        (found, None) => print_json(&goal, &found),
+    }
 }
 
 async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {
@@ -128,7 +126,7 @@ async fn wait_showing(
     let progress = Arc::clone(progress);
     let options = options.observe(move |task, entry| {
         progress.lock().show(task, &entry.record);
-        if let Record::Agent(EventKind::ApprovalRequest { call }) = &entry.record {
+        if let Record::Agent(EventKind::ApprovalRequest { call, .. }) = &entry.record {
             // One that does not fit can still be answered with `moorline approve`.
             let _ = ask.try_send(approver::Request { task, seq: entry.seq(), call: call.clone() });
         }
@@ -147,30 +145,38 @@ fn unknown(found: &Found) -> Failure {
     Failure::refused(format_args!("unexpected outcome: {found:?}"))
 }
 
-fn print_json(goal: &Goal, found: &Found, signal: Option<Exit>) -> Outcome {
+fn print_json(goal: &Goal, found: &Found) -> Outcome {
     let (task, message) = (goal.task, goal.message.as_ref());
     let (object, exit) = match found {
         Found::Settled(settlement) => {
             (report::settled(task, message, settlement), Exit::of(settlement))
         }
         Found::Paused(pause) => (report::paused(task, message, pause), Exit::Failed),
-        Found::Unfinished(state) => (
-            report::unfinished(task, message, *state, signal.is_none()),
-            signal.unwrap_or(Exit::Bounded),
-        ),
         other => return Err(unknown(other)),
     };
     output::json(&object);
     Ok(exit)
 }
 
-fn print_text(
-    goal: &Goal,
-    found: &Found,
+fn print_unfinished(
+    task: TaskId,
+    message: Option<&MessageId>,
+    state: State,
     signal: Option<Exit>,
-    progress: &mut Progress,
-) -> Outcome {
-    let next = report::wait_command(goal.task);
+    json: bool,
+) -> Exit {
+    if json {
+        output::json(&report::unfinished(task, message, state, signal.is_none()));
+    } else {
+        let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
+        let next = report::wait_command(task);
+        output::note(format_args!("{why} the task is {state}; to go on, run `{next}`"));
+    }
+    signal.unwrap_or(Exit::Bounded)
+}
+
+fn print_text(task: TaskId, found: &Found, progress: &mut Progress) -> Outcome {
+    let next = report::wait_command(task);
     match found {
         Found::Settled(settlement) => {
             print_settlement(settlement, progress);
@@ -184,11 +190,6 @@ fn print_text(
             ));
             output::note(format_args!("Nothing is lost. Once that is mended, run `{next}`."));
             Ok(Exit::Failed)
-        }
-        Found::Unfinished(state) => {
-            let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
-            output::note(format_args!("{why} the task is {state}; to go on, run `{next}`"));
-            Ok(signal.unwrap_or(Exit::Bounded))
         }
         other => Err(unknown(other)),
     }

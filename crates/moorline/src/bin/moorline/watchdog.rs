@@ -1,0 +1,47 @@
+//! Ends a process whose stop is stuck, perhaps on a dead disk. That is no worse for its task than a kill.
+
+use std::{thread, time::Duration};
+
+use tokio::sync::oneshot;
+
+use crate::{
+    exit::{Exit, Failure},
+    interrupt,
+};
+
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+/// Watches until it is dropped.
+pub(crate) struct Watchdog {
+    _leash: oneshot::Sender<()>,
+}
+
+impl Watchdog {
+    /// A stop is due after `patience` or a signal. If it does not come, `last_words` is told of the signal and gives the exit code.
+    pub(crate) fn start(
+        patience: Duration,
+        last_words: impl FnOnce(Option<Exit>) -> Exit + Send + 'static,
+    ) -> Result<Self, Failure> {
+        // On a thread and a runtime of its own, since the thread that is stuck may be the only other.
+        let (leash, released) = oneshot::channel();
+        let watch = move || {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+            runtime.block_on(async {
+                let signal = interrupt::listen().ok()?;
+                let overdue = async {
+                    let signal = tokio::time::timeout(patience, signal).await.ok();
+                    tokio::time::sleep(STOP_GRACE).await;
+                    signal
+                };
+                tokio::select! {
+                    biased;
+                    _ = released => Some(()),
+                    signal = overdue => std::process::exit(last_words(signal).code().into()),
+                }
+            })
+        };
+        thread::Builder::new().name("watchdog".into()).spawn(watch).map_err(Failure::refused)?;
+        Ok(Self { _leash: leash })
+    }
+}
