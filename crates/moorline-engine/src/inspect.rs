@@ -65,7 +65,8 @@ pub struct MessageView {
 }
 
 impl Engine {
-    /// Where a task stands. Cheaper than [`inspect`](Self::inspect), and a damaged journal counts as a pause.
+    /// Where a task stands. Cheaper than [`inspect`](Self::inspect), and it reads only the journal's
+    /// end: damage there counts as a pause, and earlier damage shows when the task is next read whole.
     pub async fn state(&self, id: TaskId) -> Result<State, EngineError> {
         // Asked first: a driver that is gone by now has already written its terminal record, if it had one.
         let attached = self.store.is_attached(id).await?;
@@ -82,9 +83,8 @@ impl Engine {
         }
     }
 
-    /// Every record is checked, but only the last is decoded, which keeps a list of long tasks quick.
     async fn ends_in_a_pause(&self, id: TaskId) -> Result<bool, EngineError> {
-        let (mut position, mut last) = (Position::START, None);
+        let (mut position, mut last) = (self.store.journal_tail(id).await?, None);
         loop {
             let mut page = self.store.read_journal(id, position).await?;
             let Some(record) = page.records.pop() else { break };

@@ -187,6 +187,12 @@ impl Store for PostgresStore {
             .await
     }
 
+    async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
+        let sql = "SELECT coalesce((SELECT max(seq) - 1 FROM moorline_journal WHERE task = number), 0) \
+            FROM moorline_tasks WHERE id = $1";
+        Ok(Position::new(self.of_task::<i64>(id, sql, &[]).await? as u64, 0))
+    }
+
     async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError> {
         Record::seal(0, body)?;
         let nonce = getrandom::u64().map_err(unavailable)?.cast_signed();

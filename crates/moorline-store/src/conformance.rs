@@ -21,6 +21,7 @@ pub async fn run(store: Arc<dyn Store>, other: Arc<dyn Store>) -> Result<(), Sto
         unknown_tasks_are_not_found(&*store).await?;
         one_attachment_at_a_time(&*store, &*other).await?;
         the_journal_outlives_attachments(&*store, &*other).await?;
+        the_tail_leads_to_the_last_record(&*store, &*other).await?;
         readers_tail_a_live_journal(&*store, &other).await?;
         a_post_is_read_or_refused(&*store, &other).await?;
         settling_is_final(&*store, &*other).await?;
@@ -140,6 +141,25 @@ async fn the_journal_outlives_attachments(store: &dyn Store, other: &dyn Store) 
     second.commit().await?;
     assert_eq!([one.seq(), large.seq(), three.seq()], [1, 2, 3]);
     assert!(follow(store, id, 3).await? == [one, large, three]);
+    Ok(())
+}
+
+async fn the_tail_leads_to_the_last_record(store: &dyn Store, other: &dyn Store) -> Checked {
+    let id = create(store).await?;
+    assert_eq!(other.journal_tail(id).await?, Position::START);
+    let mut attachment = attach(store, id).await?;
+    for size in [1, 100 << 10, 100 << 10, 100 << 10, 1, 1 << 20, 1] {
+        let written =
+            attachment.append(format!(r#"{{"text":"{}"}}"#, "x".repeat(size)).as_bytes())?;
+        attachment.commit().await?;
+        let (mut position, mut last) = (other.journal_tail(id).await?, None);
+        loop {
+            let mut page = other.read_journal(id, position).await?;
+            let Some(record) = page.records.pop() else { break };
+            (position, last) = (page.next, Some(record));
+        }
+        assert!(last == Some(written), "the tail missed a record of {size} bytes");
+    }
     Ok(())
 }
 

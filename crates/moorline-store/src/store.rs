@@ -27,6 +27,11 @@ pub trait Store: Send + Sync {
     /// The next records of the journal. A page stops short of damage, and reading on gives [`StoreError::Damaged`].
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError>;
 
+    /// A place shortly before the journal's last record, for a reader that wants only its end. The start will do.
+    async fn journal_tail(&self, _id: TaskId) -> Result<Position, StoreError> {
+        Ok(Position::START)
+    }
+
     /// Adds a record to the inbox, from any process. [`StoreError::Closed`] once the inbox is closed.
     async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError>;
 

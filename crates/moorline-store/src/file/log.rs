@@ -15,6 +15,7 @@ use super::disk::Context;
 use crate::{Damage, MAX_RECORD_BYTES, Page, Position, Record, StoreError, TaskId};
 
 const PAGE_BYTES: u64 = 1 << 20;
+const TAIL_BYTES: u64 = 256 << 10;
 const MAX_LINE_BYTES: u64 = MAX_RECORD_BYTES as u64 + 64;
 
 #[derive(Clone, Copy)]
@@ -74,6 +75,19 @@ impl Log {
             }
         }
         Ok(page)
+    }
+
+    /// The place before the first whole record in a journal's last `TAIL_BYTES`, or else its start.
+    pub(super) fn tail(&self, file: &File) -> Result<Position, StoreError> {
+        let Some(start) = self.len(file)?.checked_sub(TAIL_BYTES) else {
+            return Ok(Position::START);
+        };
+        let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+        reader.seek(SeekFrom::Start(start)).at("read", &self.path)?;
+        let offset = start + reader.skip_until(b'\n').at("read", &self.path)? as u64;
+        next_line(&mut reader, &mut line).at("read", &self.path)?;
+        let before = whole_record(&line).and_then(|record| record.seq().checked_sub(1));
+        Ok(before.map_or(Position::START, |seq| Position::new(seq, offset)))
     }
 
     /// Checks every record, cuts off a torn tail and returns the end. The caller must be the only writer.

@@ -117,6 +117,12 @@ impl Store for FileStore {
         self.read_log(id, Kind::Journal, from)
     }
 
+    async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
+        let log = Log::new(id, &self.folder(id), Kind::Journal);
+        let file = File::open(&log.path).if_present("open", &log.path)?;
+        file.map_or(Ok(Position::START), |file| log.tail(&file))
+    }
+
     async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError> {
         let (folder, body) = (self.existing_folder(id)?, body.to_vec());
         blocking(move || inbox::post(id, &folder, &body)).await?;
