@@ -14,13 +14,15 @@ use tokio::{
     sync::{Semaphore, watch},
 };
 
-/// After a refusal, or after the tasks have stopped, how long clients get to read their last reply.
+/// After the tasks have stopped, how long clients get to read their last reply.
 const FAREWELL: Duration = Duration::from_secs(1);
 /// Out of descriptors, accepting fails at once until one is closed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const TOO_MANY: &str = "the server has too many open connections; try again later\n";
 /// Connections that are being told so. Any more are just closed.
 const MAX_REFUSING: usize = 256;
+/// Many clients read nothing until they have sent their whole request.
+const REFUSAL_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Connections {
     pub(super) limit: u32,
@@ -52,7 +54,7 @@ impl Connections {
             let Ok(place) = Arc::clone(&places).try_acquire_owned() else {
                 if let Ok(place) = Arc::clone(&refusing).try_acquire_owned() {
                     tokio::spawn(async move {
-                        let _ = tokio::time::timeout(FAREWELL, refuse(stream)).await;
+                        let _ = tokio::time::timeout(REFUSAL_TIME, refuse(stream)).await;
                         drop(place);
                     });
                 }
