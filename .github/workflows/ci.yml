@@ -21,12 +21,15 @@ jobs:
       fail-fast: false
       matrix:
         # The whole crash sweep, the packages and the fuzzing are slow, so they run once a week.
-        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "crash", "packages", "fuzz"]' || '["ci"]') }}
+        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "compat", "crash", "packages", "fuzz"]' || '["ci", "compat"]') }}
     defaults:
       run:
         shell: bash -el {0}
     steps:
       - uses: actions/checkout@v4
+        with:
+          # `compat` needs the released commit.
+          fetch-depth: 0
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - uses: Swatinem/rust-cache@v2
       - uses: actions/setup-node@v4
@@ -40,6 +43,8 @@ jobs:
       - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - if: matrix.task == 'fuzz'
         run: rustup toolchain install nightly --profile minimal && cargo install --locked cargo-fuzz
+      - if: matrix.task == 'compat'
+        run: cargo install --locked cargo-semver-checks@0.51.0
       - if: matrix.task == 'ci'
         run: .ci/run
       - if: matrix.task != 'ci'

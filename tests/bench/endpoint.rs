@@ -58,13 +58,12 @@ impl Endpoint {
 
     /// The median time from a reply to the first byte of the next request, over the last hundred steps, in ms.
     pub(crate) fn late_step_without_sending(&self) -> f64 {
-        median(
-            self.exchanges()
-                .windows(2)
-                .rev()
-                .take(100)
-                .map(|pair| ms(pair[1].asked - pair[0].answered)),
-        )
+        median(self.pauses().into_iter().rev().take(100))
+    }
+
+    /// The time from each reply to the first byte of the next request, in ms.
+    pub(crate) fn pauses(&self) -> Vec<f64> {
+        self.exchanges().windows(2).map(|pair| ms(pair[1].asked - pair[0].answered)).collect()
     }
 }
 

@@ -6,6 +6,7 @@ mod cluster;
 mod endpoint;
 mod growth;
 mod load;
+mod long;
 mod measure;
 mod servers;
 mod trees;
@@ -15,6 +16,9 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("steps", agents::steps),
     ("waiter", agents::second_waiter),
     ("growth", growth::run),
+    ("context", long::context),
+    ("resume", long::resume),
+    ("inbox", long::inbox),
     ("fake", servers::fake_provider),
     ("serve", servers::a2a),
     ("rewind", trees::rewind),

@@ -36,13 +36,20 @@ fn sh(scene: &Scene, script: &str) -> f64 {
 
 pub(crate) fn rewind() {
     let scene = large_tree();
-    // A shadow repository at its best: it borrows the real one's objects and starts from its index.
     sh(
         &scene,
         "git init -q; git add -A; git -c user.name=b -c user.email=b@example.com -c gc.auto=0 commit -qm all; git repack -qad
-         git init -q --bare ../shadow; echo \"$PWD/.git/objects\" > ../shadow/objects/info/alternates; cp .git/index ../shadow/
-         git --git-dir=../shadow config feature.manyFiles true; sync; sleep 2",
+         sync; sleep 2",
     );
+    // A shadow repository at its best: it borrows the real one's objects and starts from its index.
+    let start_afresh = || {
+        sh(
+            &scene,
+            "rm -rf ../data ../shadow; git init -q --bare ../shadow; cp .git/index ../shadow/
+             echo \"$PWD/.git/objects\" > ../shadow/objects/info/alternates
+             git --git-dir=../shadow config feature.manyFiles true; sync",
+        )
+    };
     let shadow =
         |command: &str| sh(&scene, &format!("export GIT_DIR=../shadow GIT_WORK_TREE=.; {command}"));
     let edit = EDITED.map(|file| format!("echo more >> {};", name(file))).concat();
@@ -51,7 +58,7 @@ pub(crate) fn rewind() {
         (request % 2 == 0).then(|| ("shell", json!({"command": command})))
     });
 
-    let rounds = [(); 12].map(|()| {
+    let round = || {
         let turn = time(&mut spawn(&scene, &binary("moorline"), &endpoint));
         let task = scene.json(&["list"], 0)["tasks"][0].text("task");
         let rewind = time(&mut scene.moorline(&["rewind", &task]));
@@ -63,9 +70,15 @@ pub(crate) fn rewind() {
         let restore = shadow("git add -A; git read-tree --reset -u $(cat ../before)");
         assert!(!scene.read(&name(EDITED[0])).contains("more"));
         [turn, before + after, rewind, restore, after]
-    });
-    let [turn, snapshots, rewind, restore, snapshot] =
-        std::array::from_fn(|column| median(rounds[1..].iter().map(|round| round[column])));
+    };
+    let medians = |rounds: [[f64; 5]; 11]| -> [f64; 5] {
+        std::array::from_fn(|column| median(rounds.iter().map(|round| round[column])))
+    };
+    let [first_turn, first_snapshots, ..] = medians(std::array::from_fn(|_| {
+        start_afresh();
+        round()
+    }));
+    let [turn, snapshots, rewind, restore, snapshot] = medians(std::array::from_fn(|_| round()));
     row(
         "a whole turn whose shell edits 3 of 50,000 files",
         "ms",
@@ -76,9 +89,9 @@ pub(crate) fn rewind() {
     row(
         "the first such turn in a clean repository",
         "ms",
-        rounds[0][0],
+        first_turn,
         "two shadow-git snapshots",
-        rounds[0][1],
+        first_snapshots,
     );
     row("`moorline rewind` of that turn", "ms", rewind, "a shadow-git restore", restore);
     row(
@@ -88,6 +101,26 @@ pub(crate) fn rewind() {
         "a shadow-git snapshot",
         snapshot,
     );
+    let empty = stage();
+    let [large, empty] =
+        in_turns(5, [&mut || later_shell_call(&scene), &mut || later_shell_call(&empty)]);
+    row(
+        "a shell call that appends to a file, after a turn's first, among 50,000 files",
+        "ms",
+        large,
+        "in an empty folder",
+        empty,
+    );
+}
+
+/// The median time from the reply that asks for it to the next request, over a turn's later calls.
+fn later_shell_call(scene: &Scene) -> f64 {
+    const CALLS: usize = 41;
+    let command = json!({"command": format!("mkdir -p d0/e0; echo more >> {}", name(EDITED[0]))});
+    let endpoint =
+        Endpoint::start(move |request| (request < CALLS).then(|| ("shell", command.clone())));
+    time(&mut spawn(scene, &binary("moorline"), &endpoint));
+    median(endpoint.pauses().split_off(1))
 }
 
 fn watched_snapshot(scene: &Scene) -> f64 {
@@ -100,7 +133,7 @@ fn watched_snapshot(scene: &Scene) -> f64 {
         assert!(snapshot.hashed >= EDITED.len());
         crate::measure::ms(started.elapsed())
     });
-    // It starts to watch at its third snapshot.
+    // The first reads the whole tree.
     median(rounds.collect::<Vec<_>>().split_off(4))
 }
 

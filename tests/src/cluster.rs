@@ -108,6 +108,13 @@ impl Postgres {
         .to_owned()
     }
 
+    /// Runs a script of SQL, such as a dump.
+    pub fn restore(&self, script: &Path) {
+        let mut psql = self.command("psql");
+        psql.args(["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", &self.url()]);
+        run(psql.stdin(fs::File::open(script).unwrap()));
+    }
+
     /// Restarts it with TLS on, from a certificate and a key in PEM.
     pub fn enable_tls(&mut self, certificate: &str, key: &str) {
         for (name, content) in [("server.crt", certificate), ("server.key", key)] {

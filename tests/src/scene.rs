@@ -31,6 +31,8 @@ pub struct Scene {
     /// The provider.
     pub fake: FakeProvider,
     root: TempDir,
+    /// A lock on a fixed `root`, let go after that is removed.
+    _turn: Option<File>,
     variables: Vec<(OsString, OsString)>,
     runs: AtomicUsize,
 }
@@ -44,7 +46,28 @@ impl Scene {
     /// A scene around any provider.
     pub fn with(fake: FakeProvider) -> Self {
         let root = tempfile::Builder::new().prefix("moorline-e2e-").tempdir().unwrap();
-        let mut scene = Self { fake, root, variables: Vec::new(), runs: AtomicUsize::new(0) };
+        Self::in_root(root, fake, None)
+    }
+
+    /// A scene that holds what a release stored, and the names of its tasks. See `fixtures/make.py`.
+    pub fn stored_by_format(format: u32, fake: FakeProvider) -> (Self, Value) {
+        // Keys and grants go by a project's path, so tests take turns at the one that the fixture was made in.
+        let name = format!("moorline-stored-{format}");
+        let turn = File::create(format!("/tmp/{name}.lock")).unwrap();
+        turn.lock().unwrap();
+        let _ = fs::remove_dir_all(Path::new("/tmp").join(&name));
+        let root = tempfile::Builder::new().prefix(&name).rand_bytes(0).tempdir_in("/tmp").unwrap();
+        let mut scene = Self::in_root(root, fake, Some(turn));
+        scene.set_env("MOORLINE_BASE_URL", scene.fake.url());
+        let archive = format!("{}/fixtures/stored-{format}.tar.gz", env!("CARGO_MANIFEST_DIR"));
+        scene.finish(scene.command("tar").args(["-C", "..", "-xzf", &archive])).exited(0);
+        let tasks = serde_json::from_str(&scene.read("../tasks.json")).unwrap();
+        (scene, tasks)
+    }
+
+    fn in_root(root: TempDir, fake: FakeProvider, turn: Option<File>) -> Self {
+        let (variables, runs) = (Vec::new(), AtomicUsize::new(0));
+        let mut scene = Self { fake, root, _turn: turn, variables, runs };
         for (name, folder) in [
             ("HOME", "home"),
             ("TMPDIR", "tmp"),

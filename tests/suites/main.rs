@@ -2,9 +2,11 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
 mod agents;
+mod attribution;
 mod cli;
 mod cluster;
 mod crash;
+mod everyday;
 mod lsp;
 mod mcp;
 mod rewind;

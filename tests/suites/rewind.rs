@@ -39,18 +39,22 @@ pub(crate) fn task(scene: &Scene, prompt: &str, flags: &[&str]) -> String {
     scene.finish(scene.spawn(prompt, flags).arg("--json")).object(0).text("task")
 }
 
-fn last_prompt(scene: &Scene) -> String {
+pub(crate) fn last_prompt(scene: &Scene) -> String {
     scene.fake.model_requests().last().unwrap().conversation().user_text().to_string()
 }
 
 #[test]
 fn files_and_commits_go_back_and_come_again() {
-    let scene = obedient(&format!("{REPO}; echo '*.log' > .gitignore; echo x > x.log"));
+    let scene =
+        obedient(&format!("{REPO}; echo '*.log' > .gitignore; echo y | tee x.log untouched.log"));
     let state =
         || sh(&scene, &format!("{TREE}; git for-each-ref; git status --porcelain; git stash list"));
     let before = state();
-    let task =
-        task(&scene, "$ echo two > a; mkdir d; echo new > d/b; git add .; git commit -qm two", &[]);
+    let task = task(
+        &scene,
+        "$ echo y > x.log; echo two > a; mkdir d; echo new > d/b; git add .; git commit -qm two",
+        &[],
+    );
     let after = state();
     let planned = scene.json(&["rewind", &task, "--dry-run"], 0);
     planned.has(json!({"git": ["refs/heads/main", "index"], "skipped": [{"path": "x.log", "reason": "ignored"}]}));

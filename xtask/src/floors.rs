@@ -1,24 +1,25 @@
 //! A crate depends only on crates of lower floors.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use crate::cargo::cargo;
+use crate::cargo::{cargo, root};
 
-const FLOORS: [&[&str]; 6] = [
+const FLOORS: [&[&str]; 7] = [
     &["backend", "config", "store", "process", "checkpoint", "fake-provider", "canary"],
     &[
         "backend-http",
         "backend-subprocess",
         "backend-mock",
         "store-postgres",
-        "hooks",
+        "policy",
         "mcp",
         "search",
     ],
-    &["workspace", "engine"],
+    &["hooks", "engine"],
+    &["workspace", "protocol"],
     &["server"],
     &[""],
     &["temporal"],
@@ -46,8 +47,13 @@ struct Dependency {
 }
 
 pub(crate) fn published_packages() -> Result<Vec<Package>> {
+    published_packages_in(&root())
+}
+
+pub(crate) fn published_packages_in(workspace: &Path) -> Result<Vec<Package>> {
+    let query = cargo("metadata --no-deps --format-version 1 --manifest-path");
     let metadata: Metadata =
-        serde_json::from_str(&cargo("metadata --no-deps --format-version 1").output()?)?;
+        serde_json::from_str(&query.args([workspace.join("Cargo.toml")]).output()?)?;
     Ok(metadata.packages.into_iter().filter(|package| package.publish.is_none()).collect())
 }
 
@@ -80,10 +86,10 @@ fn problems(package: &Package) -> Vec<String> {
 #[test]
 fn only_lower_floors_and_dev_dependencies_pass() {
     let package = serde_json::json!({"name": "moorline-engine", "dependencies": [
-        {"name": "moorline-store"}, {"name": "tokio"}, {"name": "moorline-workspace"}, {"name": "moorline", "kind": "dev"},
+        {"name": "moorline-store"}, {"name": "tokio"}, {"name": "moorline-hooks"}, {"name": "moorline", "kind": "dev"},
     ]});
     assert_eq!(
         problems(&serde_json::from_value(package).unwrap()),
-        ["moorline-engine (floor 2) may not depend on moorline-workspace"]
+        ["moorline-engine (floor 2) may not depend on moorline-hooks"]
     );
 }

@@ -3,6 +3,7 @@
 
 mod bench;
 mod cargo;
+mod compat;
 mod floors;
 mod fuzz;
 mod packages;
@@ -26,9 +27,9 @@ enum Task {
     },
     /// Kill, cut and starve tasks at every point, and check that nothing is repeated or lost.
     Crash {
-        /// Seeds the moments of the random kills.
-        #[arg(long, default_value_t = 1)]
-        seed: u64,
+        /// Seeds the moments of the random kills; by default it comes from the commit.
+        #[arg(long)]
+        seed: Option<u64>,
     },
     /// Measure release builds beside their peers, which are installed under target/.
     Bench {
@@ -43,6 +44,8 @@ enum Task {
     },
     /// Check that each library builds alone, that all can be packaged, and that installs run the demo.
     Packages,
+    /// Check that no library breaks a program written against the release. Needs cargo-semver-checks.
+    Compat,
     /// Check that each crate depends only on crates of lower floors.
     Floors,
     /// Everything that gates a change.
@@ -57,6 +60,7 @@ fn main() -> Result<()> {
         Task::Bench { names } => bench::run(&names),
         Task::Packages => packages::check(),
         Task::Fuzz { seconds } => fuzz::run(seconds),
+        Task::Compat => compat::check(),
         Task::Floors => floors::check(),
         Task::Ci => ci(),
     }

@@ -9,7 +9,7 @@ use crate::{
     floors::published_packages,
 };
 
-const WORKER: &str = "moorline-temporal";
+pub(crate) const WORKER: &str = "moorline-temporal";
 
 /// Builds each library by itself, since cargo merges the features of crates that are built together, and so hides
 /// one that a crate forgot to ask for. `singly` also tries each of its features without the others.

@@ -4,14 +4,16 @@ use std::{env, path::Path};
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{cargo, root};
+use crate::cargo::{Step, cargo, root};
 
 /// Every test build has the fail points, which do nothing until the crash sweep arms them.
 const FAIL_POINTS: &str = "--features=moorline/failpoints";
+const SEED: &str = "MOORLINE_SWEEP_SEED";
 
 pub(crate) fn all_tests() -> Result<()> {
     let can_cluster = cluster_is_possible()?;
-    let tests = cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]);
+    let tests =
+        cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]).env(SEED, sweep_seed(None));
     // `cargo test` builds a package's binaries only for its own integration tests, and the suites need them all.
     cargo("build --workspace --bins --tests")
         .args([FAIL_POINTS])
@@ -21,16 +23,19 @@ pub(crate) fn all_tests() -> Result<()> {
         return tests.run();
     }
     tests.args(["--exclude", "moorline-temporal", "--", "--skip", "cluster::"]).run()?;
-    println!("\nSKIPPED the cluster suite and moorline-temporal. {HOW_TO_CLUSTER}");
+    println!(
+        "\nSKIPPED the cluster suite, the PostgreSQL store's tests and moorline-temporal. {HOW_TO_CLUSTER}"
+    );
     Ok(())
 }
 
 pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
+    let seed = [(SEED, sweep_seed(None))];
     let Some(suite) = suite else {
         if cluster_is_possible()? {
-            return run_suites(&[], &[]);
+            return run_suites(&[], &seed);
         }
-        run_suites(&["--skip", "cluster::"], &[])?;
+        run_suites(&["--skip", "cluster::"], &seed)?;
         println!("\nSKIPPED the cluster suite. {HOW_TO_CLUSTER}");
         return Ok(());
     };
@@ -40,13 +45,23 @@ pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
         "there is no suite `{suite}` in tests/suites"
     );
     ensure!(suite != "cluster" || cluster_is_possible()?, "{HOW_TO_CLUSTER}");
-    run_suites(&[&format!("{suite}::")], &[])
+    run_suites(&[&format!("{suite}::")], &seed)
 }
 
-pub(crate) fn crash_sweep(seed: u64) -> Result<()> {
-    let variables =
-        [("MOORLINE_SWEEP_ALL", "1".to_owned()), ("MOORLINE_SWEEP_SEED", seed.to_string())];
-    run_suites(&["crash::", "--nocapture"], &variables)
+pub(crate) fn crash_sweep(seed: Option<u64>) -> Result<()> {
+    let variables = [("MOORLINE_SWEEP_ALL", "1".to_owned()), (SEED, sweep_seed(seed))];
+    run_suites(&["crash::", "attribution::property", "--nocapture"], &variables)
+}
+
+/// Each commit samples other points of the crash sweep, and the same ones every time.
+fn sweep_seed(chosen: Option<u64>) -> String {
+    let of_commit = || {
+        let commit = Step::new("git").args(["rev-parse", "HEAD"]).output().ok()?;
+        u64::from_str_radix(commit.get(..12)?, 16).ok()
+    };
+    let seed = chosen.or_else(|| env::var(SEED).ok()?.parse().ok()).or_else(of_commit).unwrap_or(1);
+    println!("The crash sweep's seed is {seed}; set {SEED}={seed} to repeat it.");
+    seed.to_string()
 }
 
 fn run_suites(filter: &[&str], variables: &[(&str, String)]) -> Result<()> {

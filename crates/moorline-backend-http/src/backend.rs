@@ -2,11 +2,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use moorline_backend::{
-    AgentBackend, AgentSession, BackendError, Feature, Features, SessionSpec, Usage, async_trait,
+    AgentBackend, AgentSession, BackendError, Feature, Features, History, SessionSpec, Usage,
+    async_trait,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Endpoint, RetryPolicy, session};
+use crate::catalog::CatalogCache;
+use crate::network::is_local;
+use crate::{Endpoint, RetryPolicy, session, transcript};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// A model on a CPU may read a long prompt for many minutes before it sends anything.
+const LOCAL_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// Runs the tool loop against a model provider. Clones share one connection pool.
 #[derive(Clone, Debug)]
@@ -15,6 +22,8 @@ pub struct HttpBackend {
     pub(crate) retry: RetryPolicy,
     pub(crate) idle_timeout: Duration,
     pub(crate) max_output_tokens: Option<u32>,
+    pub(crate) context_window: Option<u32>,
+    pub(crate) catalog: Arc<CatalogCache>,
     prices: Option<Prices>,
     client: Arc<LazyClient>,
 }
@@ -33,10 +42,12 @@ impl HttpBackend {
     /// A backend for this endpoint. Nothing is opened or loaded until the first request.
     pub fn new(endpoint: Endpoint) -> Self {
         Self {
+            idle_timeout: if is_local(&endpoint.url) { LOCAL_IDLE_TIMEOUT } else { IDLE_TIMEOUT },
             endpoint: Arc::new(endpoint),
             retry: RetryPolicy::default(),
-            idle_timeout: Duration::from_secs(300),
             max_output_tokens: None,
+            context_window: None,
+            catalog: Arc::default(),
             prices: None,
             client: Arc::default(),
         }
@@ -49,17 +60,24 @@ impl HttpBackend {
     }
 
     /// Sets how long the provider may send nothing before the request is retried. The default is
-    /// five minutes.
+    /// five minutes, or thirty for a server on this machine or a private network.
     #[must_use]
     pub fn with_idle_timeout(self, idle_timeout: Duration) -> Self {
         Self { idle_timeout, ..self }
     }
 
     /// Limits the length of each reply. By default the provider decides, or on Anthropic, where a
-    /// limit is required, it is 32,000. Codex takes no limit.
+    /// limit is required, it is 32,000, and 64,000 at high efforts. Codex takes no limit.
     #[must_use]
     pub fn with_max_output_tokens(self, limit: u32) -> Self {
         Self { max_output_tokens: Some(limit), ..self }
+    }
+
+    /// Says how many tokens the model's context holds, so that a conversation is compacted before
+    /// it overflows and not after. Codex reports this itself.
+    #[must_use]
+    pub fn with_context_window(self, tokens: u32) -> Self {
+        Self { context_window: Some(tokens), ..self }
     }
 
     /// Makes replies and results carry their cost.
@@ -99,6 +117,7 @@ impl AgentBackend for HttpBackend {
             Feature::Steering,
             Feature::Approvals,
             Feature::HostTools,
+            Feature::Guard,
             Feature::Model,
             Feature::Effort,
             Feature::AppendSystemPrompt,
@@ -113,6 +132,10 @@ impl AgentBackend for HttpBackend {
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
         Ok(Box::new(session::Session::new(self.clone(), spec)?))
+    }
+
+    fn shorten(&self, history: &mut History) {
+        transcript::shorten(history);
     }
 }
 

@@ -48,6 +48,7 @@ pub enum AuthError {
         /// The token file.
         path: PathBuf,
         /// What the system said.
+        #[source]
         cause: io::Error,
     },
 }
@@ -122,7 +123,7 @@ impl CodexAuth {
 
     /// Whether the file holds tokens. The issuer is not asked.
     pub fn is_signed_in(&self) -> bool {
-        self.load().is_ok()
+        self.load().inspect_err(|error| tracing::debug!(%error, "not signed in")).is_ok()
     }
 
     /// Starts a device sign-in. Show the user its URL and code, then call [`DeviceLogin::finish`].
@@ -165,7 +166,7 @@ impl CodexAuth {
             "refresh_token": tokens.refresh_token,
         });
         match self.post_json("/oauth/token", &body).await? {
-            (401, answer) => {
+            (status, answer) if status == 401 || error_code(&answer) == "invalid_grant" => {
                 let why = format!("the Codex sign-in is no longer valid ({})", error_code(&answer));
                 return Err(AuthError::SignedOut(why));
             }
@@ -190,7 +191,11 @@ impl CodexAuth {
         let response = response.map_err(|error| AuthError::Issuer(describe(error)))?;
         let status = response.status().as_u16();
         let body = small_body(response, REQUEST_TIMEOUT).await;
-        Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+        let answer = serde_json::from_slice(&body).unwrap_or_else(|error| {
+            tracing::debug!(status, %error, "the sign-in service did not answer in JSON");
+            Value::Null
+        });
+        Ok((status, answer))
     }
 
     fn load(&self) -> Result<Tokens, AuthError> {

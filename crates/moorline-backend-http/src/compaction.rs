@@ -2,16 +2,19 @@
 
 use std::borrow::Cow;
 
-use moorline_backend::{Usage, UserMessage};
+use moorline_backend::{EventKind, ToolOutput, Usage, UserMessage};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::transcript::{Entry, Transcript};
+use crate::gauge::IMAGE_WEIGHT;
+use crate::transcript::{Entry, Totals, Transcript};
 
 const FORMAT: u32 = 1;
-/// No excerpt is cut shorter than this, however small the conversation.
+/// No excerpt or result is cut shorter than this, however small the conversation.
 pub(crate) const MIN_EXCERPT_BYTES: usize = 2000;
 const MIN_LINE_BYTES: usize = 200;
+const SHORTENED_NOTE: &str = "[This result was too large for your context, so its middle was left \
+    out. The same call would be cut again: ask for a smaller part.]\n";
 
 pub(crate) const INSTRUCTIONS: &str = "Summarize the record of a coding agent's work that follows, so \
     that the agent can carry on from the summary alone. Keep what the user asked for, what was decided, \
@@ -20,73 +23,156 @@ pub(crate) const INSTRUCTIONS: &str = "Summarize the record of a coding agent's 
 /// The stored state of a compaction event.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Compacted {
-    format: u32,
-    /// How many of the latest entries stay as they are.
+    pub(crate) format: u32,
+    /// How many of the latest entries stay.
     pub(crate) keep: usize,
-    /// What writing the summary took.
+    /// The weight that each result of the latest step is cut to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) result_limit: Option<usize>,
+    /// What the summary took, and any reply that was thrown away before it.
     pub(crate) usage: Usage,
     pub(crate) cost_usd: Option<f64>,
+    /// In a shortened history, what the dropped events added up to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) totals: Option<Totals>,
 }
 
 impl Compacted {
-    pub(crate) fn state(keep: usize, usage: Usage, cost_usd: Option<f64>) -> Value {
-        json!(Self { format: FORMAT, keep, usage, cost_usd })
+    pub(crate) fn keeping(keep: usize) -> Self {
+        let usage = Usage::default();
+        Self { format: FORMAT, keep, result_limit: None, usage, cost_usd: None, totals: None }
+    }
+
+    pub(crate) fn into_event(self, summary: String) -> EventKind {
+        EventKind::compaction(summary, Some(json!(self)))
     }
 
     pub(crate) fn read(state: &Value) -> Option<Self> {
-        Self::deserialize(state).ok().filter(|compacted| compacted.format == FORMAT)
+        let compacted = Self::deserialize(state)
+            .inspect_err(|error| tracing::debug!(%error, "a compaction is another backend's"));
+        compacted.ok().filter(|compacted| compacted.format == FORMAT)
     }
 }
 
-pub(crate) struct Plan {
+/// Whether the request is known not to fit, or only expected not to.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Urgency {
+    Overflowed,
+    Precaution,
+}
+
+pub(crate) enum Plan {
+    /// The latest results are most of the conversation. In a summary the model would not see them,
+    /// and would make the same calls again, so each is cut to this weight instead.
+    ShortenResults(usize),
+    Summarize(Dropped),
+}
+
+/// What a summary is to stand for.
+pub(crate) struct Dropped {
     pub(crate) keep: usize,
-    /// The encoded size of what is dropped.
-    pub(crate) dropped_bytes: usize,
-    lines: Vec<String>,
+    pub(crate) weight: usize,
+    lines: Vec<Line>,
+}
+
+struct Line {
+    text: String,
+    /// Whether it is from an earlier turn that failed before the provider had taken it.
+    unanswered: bool,
 }
 
 impl Plan {
-    /// Keeps the latest entries that fit in a quarter of the conversation's size. `None` if that
-    /// would drop nothing but an earlier summary.
-    pub(crate) fn new(transcript: &Transcript) -> Option<Self> {
-        let (entries, sizes) = (transcript.entries(), transcript.sizes());
-        let mut room = transcript.encoded().len() / 4;
-        let fits = |size: &&usize| room.checked_sub(**size).map(|left| room = left).is_some();
-        let keep = sizes.iter().rev().take_while(fits).count();
-        let dropped =
-            || (0..entries.len()).filter(|at| !transcript.survives(*at, entries.len() - keep));
+    /// `weights` has one for each entry, and `room` is the weight that the conversation may have,
+    /// where that is known. `None` if nothing can be dropped but an earlier summary.
+    pub(crate) fn new(
+        transcript: &Transcript,
+        weights: &[usize],
+        room: Option<usize>,
+        urgency: Urgency,
+    ) -> Option<Self> {
+        let (entries, total) = (transcript.entries(), weights.iter().sum::<usize>());
+        // A request that overflowed within its room has shown that figure to be wrong.
+        let room = room.filter(|room| *room < total);
+        let unseen = transcript.latest_step().and_then(|at| match &entries[at] {
+            Entry::Step(_, outputs) if !outputs.is_empty() => Some((at, outputs)),
+            _ => None,
+        });
+        if let Some((_, outputs)) = unseen {
+            let results: usize = outputs.iter().map(result_weight).sum();
+            let (too_large, share) = match room {
+                Some(room) => (results > room / 3 * 2, room / 2),
+                None => (results > total / 2, results / 4),
+            };
+            let limit = (share / outputs.len()).max(MIN_EXCERPT_BYTES);
+            let worth_cutting = (limit + limit / 4).max(2 * MIN_EXCERPT_BYTES);
+            if too_large && outputs.iter().any(|output| result_weight(output) > worth_cutting) {
+                return Some(Self::ShortenResults(limit));
+            }
+        }
+
+        let mut left = room.unwrap_or(total) / 4;
+        let fits = |weight: &&usize| left.checked_sub(**weight).map(|rest| left = rest).is_some();
+        let cut = entries.len() - weights.iter().rev().take_while(fits).count();
+        let sparing_unseen = unseen.map_or(cut, |(at, _)| cut.min(at));
+        let mut dropped = Dropped::before(sparing_unseen, transcript, weights);
+        if dropped.is_none() && urgency == Urgency::Overflowed {
+            dropped = Dropped::before(cut, transcript, weights);
+        }
+        dropped.map(Self::Summarize)
+    }
+}
+
+impl Dropped {
+    fn before(cut: usize, transcript: &Transcript, weights: &[usize]) -> Option<Self> {
+        let entries = transcript.entries();
+        let dropped = || (0..entries.len()).filter(|at| !transcript.survives(*at, cut));
         dropped().find(|at| !matches!(entries[*at], Entry::Summary(_)))?;
-        let lines = entries[..entries.len() - keep].iter().flat_map(narrate).collect();
-        Some(Self { keep, dropped_bytes: dropped().map(|at| sizes[at]).sum(), lines })
+        let unanswered = transcript.unanswered_before_this_turn();
+        let lines = (0..cut).flat_map(|at| narrate(&entries[at], unanswered.contains(&at)));
+        Some(Self {
+            keep: entries.len() - cut,
+            weight: dropped().map(|at| weights[at]).sum(),
+            lines: lines.collect(),
+        })
     }
 
-    /// What is dropped, as plain text of about `budget` bytes. Long lines are shortened first.
+    /// Leaves out what may be the reason why the provider refused to summarize.
+    pub(crate) fn forget_unanswered(&mut self) {
+        self.lines.retain(|line| !line.unanswered);
+    }
+
+    /// As plain text of about `budget` bytes, never empty. Long lines are shortened first.
     pub(crate) fn excerpt(&self, budget: usize) -> String {
+        if self.lines.is_empty() {
+            return "Nothing was done yet.".into();
+        }
         let budget = budget.max(MIN_EXCERPT_BYTES);
-        let size = |cap: usize| self.lines.iter().map(|line| line.len().min(cap)).sum::<usize>();
+        let texts = || self.lines.iter().map(|line| line.text.as_str());
+        let size = |cap: usize| texts().map(|text| text.len().min(cap)).sum::<usize>();
         let mut cap = budget;
         while cap > MIN_LINE_BYTES && size(cap) > budget {
             cap = cap * 3 / 4;
         }
-        let lines: Vec<_> = self.lines.iter().map(|line| clip(line, cap)).collect();
+        let lines: Vec<_> = texts().map(|text| clip(text, cap)).collect();
         clip(&lines.join("\n"), budget).into_owned()
     }
 }
 
-fn narrate(entry: &Entry) -> Vec<String> {
+fn narrate(entry: &Entry, unanswered: bool) -> Vec<Line> {
+    let own = |text| Line { text, unanswered: false };
     match entry {
-        Entry::User(message) => vec![format!("User: {}", message.text)],
-        Entry::Summary(summary) => vec![format!("Earlier: {summary}")],
-        Entry::Step(said, outputs) => {
-            let text = Some(said.text()).filter(|text| !text.is_empty());
-            let calls = said.calls().zip(outputs).flat_map(|(call, output)| {
+        Entry::User(message) => vec![Line { text: format!("User: {}", message.text), unanswered }],
+        Entry::Summary(summary) => vec![own(format!("Earlier: {summary}"))],
+        Entry::Step(reply, outputs) => {
+            let text = Some(reply.text()).filter(|text| !text.is_empty() && reply.goes_back());
+            let calls = reply.calls().zip(outputs).flat_map(|(call, output)| {
                 let outcome = if output.is_error { "Error" } else { "Result" };
                 [
-                    format!("Call: {} {}", call.name, call.arguments),
-                    format!("{outcome}: {}", output.text),
+                    own(format!("Call: {} {}", call.name, call.arguments)),
+                    Line { text: format!("{outcome}: {}", output.text), unanswered },
                 ]
             });
-            text.map(|text| format!("Agent: {text}")).into_iter().chain(calls).collect()
+            text.map(|text| own(format!("Agent: {text}"))).into_iter().chain(calls).collect()
         }
     }
 }
@@ -96,6 +182,20 @@ pub(crate) fn as_message(summary: &str) -> UserMessage {
         "The conversation was shortened to fit. This summary stands for what was dropped, which may \
          include work already done on the request that follows. Do not repeat that work.\n\n{summary}"
     ))
+}
+
+pub(crate) fn result_weight(output: &ToolOutput) -> usize {
+    output.text.len() + output.images.len() * IMAGE_WEIGHT
+}
+
+/// Cuts a result to a weight of about `limit`, and tells the model why.
+pub(crate) fn shorten_result(output: &mut ToolOutput, limit: usize) {
+    if result_weight(output) > limit {
+        output.images.truncate(limit / 2 / IMAGE_WEIGHT);
+        let text = output.text.strip_prefix(SHORTENED_NOTE).unwrap_or(&output.text);
+        let kept = clip(text, limit - output.images.len() * IMAGE_WEIGHT);
+        output.text = format!("{SHORTENED_NOTE}{kept}");
+    }
 }
 
 /// Text of about `limit` bytes at most, with its middle left out.

@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::CodexAuth;
+use crate::headers::{self, Header};
 use crate::network::{Proxies, shown};
 
 const OWN_KEY: &str = "MOORLINE_API_KEY";
 const OPENAI_KEY: &str = "OPENAI_API_KEY";
 const ANTHROPIC_KEY: &str = "ANTHROPIC_API_KEY";
-/// Servers that hold one model accept any name.
+const ANTHROPIC_TOKEN: &str = "ANTHROPIC_AUTH_TOKEN";
+/// Servers that hold one model accept any name. For Codex it stands for the first that the account has.
 pub(crate) const UNNAMED_MODEL: &str = "default";
 
 /// A kind of model provider.
@@ -45,8 +47,8 @@ impl Provider {
     /// The model used when none is named.
     fn default_model(self) -> &'static str {
         match self {
-            Self::Chat => UNNAMED_MODEL,
-            Self::OpenAi | Self::Codex => "gpt-5.5",
+            Self::Chat | Self::Codex => UNNAMED_MODEL,
+            Self::OpenAi => "gpt-5.5",
             Self::Anthropic => "claude-opus-5-6",
         }
     }
@@ -70,13 +72,13 @@ impl Provider {
     }
 
     /// The path of model requests below a base URL, however much of it the user typed.
-    fn request_path(self, base: &str) -> String {
+    fn request_path(self, url: &Url) -> String {
         let route = match self {
             Self::Chat => "/chat/completions",
             Self::OpenAi | Self::Codex => "/responses",
             Self::Anthropic => "/messages",
         };
-        let base = base.trim_end_matches('/');
+        let base = url.path().trim_end_matches('/');
         let is_version = |segment: &str| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]);
         match self {
             _ if base.ends_with(route) => base.to_owned(),
@@ -85,7 +87,9 @@ impl Provider {
                 root => format!("{root}{route}"),
             },
             Self::Anthropic => format!("{}/v1{route}", base.trim_end_matches("/v1")),
-            _ if base.split('/').any(is_version) => format!("{base}{route}"),
+            _ if base.split('/').any(is_version) || has_api_version(url) => {
+                format!("{base}{route}")
+            }
             _ => format!("{base}/v1{route}"),
         }
     }
@@ -158,12 +162,23 @@ pub enum SelectError {
     /// The key cannot be sent in a header.
     #[error("the API key holds a line break or another character that no key has; set it again")]
     BadKey,
+    /// A header cannot be sent. Its value is not shown, since it may be a secret.
+    #[error("the header `{name}` cannot be sent: {reason}")]
+    #[non_exhaustive]
+    BadHeader {
+        /// Its name, or the variable that it came from.
+        name: String,
+        /// What is wrong with it.
+        reason: &'static str,
+    },
 }
 
 #[derive(Clone)]
 pub(crate) enum Credentials {
     None,
     Key(String),
+    /// Goes in `Authorization`, whichever header the provider takes its keys in.
+    Bearer(String),
     Codex(CodexAuth),
 }
 
@@ -175,6 +190,7 @@ pub struct Endpoint {
     chosen_base_url: Option<String>,
     pub(crate) url: Url,
     pub(crate) credentials: Credentials,
+    pub(crate) headers: Vec<Header>,
     pub(crate) proxies: Proxies,
 }
 
@@ -183,7 +199,7 @@ impl Endpoint {
     /// without `/v1` or a trailing slash.
     pub fn new(provider: Provider, base_url: &str) -> Result<Self, SelectError> {
         let mut url = parse_url(base_url)?;
-        url.set_path(&provider.request_path(url.path()));
+        url.set_path(&provider.request_path(&url));
         let model = provider.default_model().to_owned();
         Ok(Self {
             provider,
@@ -191,6 +207,7 @@ impl Endpoint {
             chosen_base_url: Some(base_url.trim().to_owned()),
             url,
             credentials: Credentials::None,
+            headers: Vec::new(),
             proxies: Proxies::default(),
         })
     }
@@ -200,6 +217,10 @@ impl Endpoint {
     /// The provider is the one named; else Chat Completions if there is a base URL; else the vendor
     /// whose key is set, Anthropic first. `MOORLINE_API_KEY` wins over a vendor's key, which goes
     /// only to that vendor's provider. A blank variable counts as unset.
+    ///
+    /// Anthropic also takes `ANTHROPIC_AUTH_TOKEN`, as a bearer token where there is no key, and
+    /// `ANTHROPIC_CUSTOM_HEADERS`. OpenAI takes `OPENAI_ORG_ID`, `OPENAI_PROJECT_ID` and
+    /// `OPENAI_CUSTOM_HEADERS`.
     pub fn select(
         settings: &EndpointSettings,
         env: impl Fn(&str) -> Option<String>,
@@ -216,6 +237,7 @@ impl Endpoint {
         let provider = (settings.provider)
             .or_else(|| base_url(Provider::Chat).map(|_| Provider::Chat))
             .or_else(|| VENDORS.into_iter().find(|vendor| vendor_key(*vendor).is_some()))
+            .or_else(|| env(ANTHROPIC_TOKEN).map(|_| Provider::Anthropic))
             .ok_or(SelectError::NoProvider)?;
 
         let own_url = base_url(provider);
@@ -226,8 +248,13 @@ impl Endpoint {
         if let Some(model) = &settings.model {
             endpoint = endpoint.with_model(model);
         }
+        endpoint.headers = headers::of_vendor(provider, &env)?;
+        let token = env(ANTHROPIC_TOKEN).filter(|_| provider == Provider::Anthropic);
         match (env(OWN_KEY).or_else(|| vendor_key(provider)), provider.vendor_variables()) {
             (Some(key), _) => endpoint.with_api_key(&key),
+            (None, _) if let Some(token) = token => {
+                Ok(Self { credentials: Credentials::Bearer(checked_key(&token)?), ..endpoint })
+            }
             (None, _) if provider == Provider::Codex => {
                 let file = settings.codex_token_file.as_ref().ok_or(SelectError::NoTokenFile)?;
                 Ok(endpoint.with_codex_auth(CodexAuth::from_env(file, env)?))
@@ -247,11 +274,14 @@ impl Endpoint {
 
     /// Sets the key. White space around it is dropped.
     pub fn with_api_key(self, key: &str) -> Result<Self, SelectError> {
-        let key = key.trim();
-        if key.is_empty() || !key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            return Err(SelectError::BadKey);
-        }
-        Ok(Self { credentials: Credentials::Key(key.to_owned()), ..self })
+        Ok(Self { credentials: Credentials::Key(checked_key(key)?), ..self })
+    }
+
+    /// Sends this header with every request, in place of any other of its name. Its value is kept
+    /// out of errors and logs.
+    pub fn with_header(mut self, name: &str, value: &str) -> Result<Self, SelectError> {
+        self.headers.push(Header::new(name, value)?);
+        Ok(self)
     }
 
     /// Uses a Codex sign-in instead of a key.
@@ -279,6 +309,33 @@ impl Endpoint {
     pub fn url(&self) -> String {
         shown(&self.url)
     }
+
+    /// The header that carries `key`, and its value.
+    pub(crate) fn key_header(&self, key: &str) -> (&'static str, String) {
+        let on_azure = has_api_version(&self.url)
+            || self.url.domain().is_some_and(|host| host.ends_with(".openai.azure.com"));
+        match (&self.credentials, self.provider) {
+            (Credentials::Key(_), Provider::Anthropic) => ("x-api-key", key.to_owned()),
+            // Azure also takes the tokens of its directory service, which are JWTs, as bearers.
+            (Credentials::Key(_), _) if on_azure && !key.starts_with("eyJ") => {
+                ("api-key", key.to_owned())
+            }
+            _ => ("authorization", format!("Bearer {key}")),
+        }
+    }
+}
+
+/// Azure's deployments name their version in the query, and have none in their path.
+fn has_api_version(url: &Url) -> bool {
+    url.query_pairs().any(|(name, _)| name == "api-version")
+}
+
+fn checked_key(key: &str) -> Result<String, SelectError> {
+    let key = key.trim();
+    if key.is_empty() || !key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return Err(SelectError::BadKey);
+    }
+    Ok(key.to_owned())
 }
 
 const VENDORS: [Provider; 2] = [Provider::Anthropic, Provider::OpenAi];

@@ -1,33 +1,56 @@
 //! Getting one reply: credentials, the request, its stream, and retries.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use moorline_backend::{EventKind, SessionId, Trouble};
 use reqwest::Response;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::header::{HeaderMap, HeaderValue};
 use tokio::time::{sleep, timeout};
+use tracing::field::Empty;
+use tracing::{Instrument, Level, Span};
 
+use crate::catalog::{self, Catalog};
 use crate::codex_auth::account_of;
 use crate::compaction::clip;
 use crate::endpoint::Credentials;
 use crate::failure::{Failure, Kind};
-use crate::network::{describe, small_body};
+use crate::network::{body_up_to, describe, small_body};
 use crate::redact::Redactor;
 use crate::retry::retry_after;
 use crate::session::Control;
-use crate::wire::{Decoded, Reader, Wire};
+use crate::wire::{Decoded, Dialect, Reader};
 use crate::{AuthError, HttpBackend, Provider};
 
 const MAX_MESSAGE_BYTES: usize = 2000;
 /// How long the end of a body may lag its last event before the connection is given up on.
 const REUSE_GRACE: Duration = Duration::from_millis(50);
+const CATALOG_TIMEOUT: Duration = Duration::from_secs(30);
+const REQUEST_ID_HEADERS: [&str; 5] =
+    ["request-id", "x-request-id", "x-oai-request-id", "apim-request-id", "x-amzn-requestid"];
+/// Of a reply, no more than this is held for the log.
+const MAX_LOGGED_BYTES: usize = 4 << 20;
 
 /// Whether a reply's text is shown as it streams.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Deltas {
     Shown,
     Hidden,
+}
+
+/// A request for a reply.
+pub(crate) struct Question<'a> {
+    pub(crate) model: &'a str,
+    pub(crate) dialect: Dialect,
+    pub(crate) body: Bytes,
+    pub(crate) deltas: Deltas,
+}
+
+#[derive(Clone, Copy)]
+enum Route<'a> {
+    Reply(&'a Question<'a>),
+    Catalog,
 }
 
 pub(crate) struct Exchange {
@@ -37,104 +60,196 @@ pub(crate) struct Exchange {
     pub(crate) redactor: Redactor,
     /// Whether the latest attempt streamed any text to the reader.
     pub(crate) showed_text: bool,
+    /// What the provider calls the latest attempt.
+    request_id: Option<String>,
 }
 
 impl Exchange {
     pub(crate) fn new(backend: HttpBackend, session: SessionId) -> Self {
-        let redactor = match &backend.endpoint.credentials {
-            Credentials::Key(key) => Redactor::new(key),
-            _ => Redactor::default(),
+        let key = match &backend.endpoint.credentials {
+            Credentials::Key(key) | Credentials::Bearer(key) => Some(key.as_str()),
+            Credentials::None | Credentials::Codex(_) => None,
         };
-        Self { backend, session, redactor, showed_text: false }
+        let redactor = Redactor::new(&backend.endpoint, key);
+        Self { backend, session, redactor, showed_text: false, request_id: None }
     }
 
     pub(crate) async fn ask(
         &mut self,
-        body: String,
-        deltas: Deltas,
+        question: Question<'_>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
-        let body = Bytes::from(body);
         let mut attempt = 0;
         loop {
-            let mut failure = match self.attempt(&body, deltas, control).await {
+            attempt += 1;
+            let span = tracing::info_span!(
+                "request",
+                provider = self.backend.endpoint.provider().as_str(),
+                model = question.model,
+                attempt,
+                status = Empty,
+                request_id = Empty,
+            );
+            match self.attempt(&question, control).instrument(span.clone()).await {
                 Ok(mut decoded) => {
-                    decoded.said.redact(&self.redactor);
+                    let (usage, stop) = (decoded.usage, decoded.reply.stop);
+                    tracing::debug!(parent: &span, ?usage, ?stop, "the model replied");
+                    decoded.reply.redact(&self.redactor.secrets);
                     return Ok(decoded);
                 }
-                Err(failure) => failure,
-            };
-            failure.message =
-                clip(&self.redactor.message(&failure.message), MAX_MESSAGE_BYTES).into();
-            attempt += 1;
-            let delay = self.backend.retry.delay(attempt, failure.retry_after);
-            let Some(delay) = delay.filter(|_| failure.kind == Kind::Transient) else {
-                return Err(self.explain(failure, attempt));
-            };
-            let delay_ms = delay.as_millis().try_into().unwrap_or(u64::MAX);
-            control.emit(EventKind::retry(attempt, delay_ms, failure.message)).await;
-            sleep(delay).await;
+                Err(failure) => {
+                    let failure = span.in_scope(|| self.presentable(failure));
+                    drop(span);
+                    self.wait_to_retry(failure, attempt, control).await?;
+                }
+            }
         }
+    }
+
+    /// Codex's list of models, in one attempt.
+    pub(crate) async fn catalog(&mut self) -> Result<Arc<Catalog>, Failure> {
+        if let Some(catalog) = self.backend.catalog.get() {
+            return Ok(catalog);
+        }
+        let response = self.accepted(Route::Catalog).await.map_err(|f| self.presentable(f))?;
+        let body = body_up_to(catalog::MAX_BYTES, response, CATALOG_TIMEOUT).await;
+        let catalog = serde_json::from_slice(&body).map_err(|error| {
+            self.presentable(Failure::transient(format!(
+                "the list of models is not valid: {error}"
+            )))
+        })?;
+        let catalog = Arc::new(catalog);
+        self.backend.catalog.set(Arc::clone(&catalog));
+        Ok(catalog)
+    }
+
+    /// Masks, shortens and logs the failure of one attempt.
+    fn presentable(&self, mut failure: Failure) -> Failure {
+        failure.message = clip(&self.redactor.message(&failure.message), MAX_MESSAGE_BYTES).into();
+        if let Some(id) = &self.request_id {
+            failure.message.push_str(&format!(" [request id {id}]"));
+        }
+        tracing::debug!(kind = ?failure.kind, error = failure.message, "the request failed");
+        failure
+    }
+
+    /// Returns once the next attempt is due, or gives the failure back as the last one.
+    pub(crate) async fn wait_to_retry(
+        &self,
+        failure: Failure,
+        attempt: u32,
+        control: &Control,
+    ) -> Result<(), Failure> {
+        let delay = self.backend.retry.delay(attempt, &failure);
+        let Some(delay) = delay.filter(|_| failure.kind == Kind::Transient) else {
+            return Err(self.explain(failure, attempt));
+        };
+        let delay_ms = delay.as_millis().try_into().unwrap_or(u64::MAX);
+        control.emit(EventKind::retry(attempt, delay_ms, failure.message)).await;
+        sleep(delay).await;
+        Ok(())
     }
 
     /// Adds where the failure came from, and what the user can do.
     fn explain(&self, failure: Failure, attempts: u32) -> Failure {
         let endpoint = &self.backend.endpoint;
-        let advice = match (failure.kind, &endpoint.credentials) {
-            (Kind::Trouble(Trouble::Auth), Credentials::Codex(_)) => String::new(),
-            (Kind::Trouble(Trouble::Auth), _) => match endpoint.provider().vendor_variables() {
+        let wait = failure.retry_after.map(|wait| wait.as_secs_f64().ceil());
+        let advice = match (failure.kind, &endpoint.credentials, wait) {
+            (Kind::Trouble(Trouble::Auth), Credentials::Codex(_), _) => String::new(),
+            (Kind::Trouble(Trouble::Auth), Credentials::Bearer(_), _) => {
+                "; check ANTHROPIC_AUTH_TOKEN".into()
+            }
+            (Kind::Trouble(Trouble::Auth), ..) => match endpoint.provider().vendor_variables() {
                 Some((variable, _)) => format!("; check {variable} or MOORLINE_API_KEY"),
                 None => "; check MOORLINE_API_KEY".into(),
             },
-            (Kind::Transient, _) => match failure.retry_after {
-                Some(wait) => format!("; it asks for a wait of {} s", wait.as_secs_f64().ceil()),
-                None => format!("; gave up after attempt {attempts}"),
-            },
+            (Kind::Trouble(Trouble::Quota), _, Some(wait)) => {
+                format!("; the limit resets in {} min", (wait / 60.0).ceil())
+            }
+            (Kind::Transient, _, Some(wait)) => format!("; it asks for a wait of {wait} s"),
+            (Kind::Transient, _, None) => format!("; gave up after attempt {attempts}"),
             _ => String::new(),
         };
-        let message = format!("{} ({}{advice})", failure.message, endpoint.url());
-        Failure { message: self.redactor.message(&message), ..failure }
+        let url = self.redactor.message(&endpoint.url());
+        Failure { message: format!("{} ({url}{advice})", failure.message), ..failure }
     }
 
     async fn attempt(
         &mut self,
-        body: &Bytes,
-        deltas: Deltas,
+        question: &Question<'_>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
         self.showed_text = false;
-        let response = self.authorized(body).await?;
-        if response.status().is_success() {
-            return self.read(response, deltas, control).await;
+        let response = self.accepted(Route::Reply(question)).await?;
+        let mut logged = tracing::enabled!(Level::TRACE).then(Vec::new);
+        let outcome = self.read(response, question, &mut logged, control).await;
+        if let Some(body) = logged {
+            self.log_stream(&body, &outcome);
         }
-        let (status, asked) = (response.status().as_u16(), retry_after(response.headers()));
-        let should_retry = response.headers().get("x-should-retry").map(|value| value == "true");
+        outcome
+    }
+
+    /// A key that the model repeats comes in pieces, which masking the stream would not find.
+    fn log_stream(&self, body: &[u8], outcome: &Result<Decoded, Failure>) {
+        let Ok(Decoded { reply, .. }) = outcome else {
+            let last_line = body.trim_ascii_end().rsplit(|byte| *byte == b'\n').next();
+            return self.log_body("end of the response", last_line.unwrap_or_default());
+        };
+        let whole = format!("{reply:?}");
+        let holds_secret = self.redactor.message(&whole) != whole;
+        self.log_body("response", if holds_secret { whole.as_bytes() } else { body });
+    }
+
+    fn log_body(&self, of: &str, body: &[u8]) {
+        tracing::trace!(body = self.redactor.message(&String::from_utf8_lossy(body)), "{of} body");
+    }
+
+    /// A response whose status says that it holds what was asked for.
+    async fn accepted(&mut self, route: Route<'_>) -> Result<Response, Failure> {
+        self.request_id = None;
+        let response = self.authorized(route).await?;
+        let (status, headers) = (response.status(), response.headers());
+        let id = REQUEST_ID_HEADERS.iter().find_map(|name| headers.get(*name)?.to_str().ok());
+        self.request_id = id.map(|id| format!("{:.128}", self.redactor.message(id)));
+        if matches!(route, Route::Reply(_)) {
+            let span = Span::current();
+            span.record("status", status.as_u16()).record("request_id", self.request_id.as_deref());
+        }
+        if status.is_success() {
+            return Ok(response);
+        }
+        let asked = retry_after(headers);
+        let should_retry = headers.get("x-should-retry").map(|value| value == "true");
         let body = small_body(response, self.backend.idle_timeout).await;
-        let failure = Failure::from_response(status, &body);
+        self.log_body("response", &body);
+        let failure = Failure::from_response(status.as_u16(), &body);
         let kind = match (failure.kind, should_retry) {
             (Kind::Transient, Some(false)) => Kind::Trouble(Trouble::Provider),
             (Kind::Fatal, Some(true)) => Kind::Transient,
             (kind, _) => kind,
         };
-        Err(Failure { kind, retry_after: asked, ..failure })
+        Err(Failure { kind, retry_after: asked.or(failure.retry_after), ..failure })
     }
 
-    async fn authorized(&mut self, body: &Bytes) -> Result<Response, Failure> {
-        let endpoint = std::sync::Arc::clone(&self.backend.endpoint);
+    async fn authorized(&mut self, route: Route<'_>) -> Result<Response, Failure> {
+        let endpoint = Arc::clone(&self.backend.endpoint);
         let auth = match &endpoint.credentials {
-            Credentials::None => return self.send(body, None, None).await,
-            Credentials::Key(key) => return self.send(body, Some(key), None).await,
+            Credentials::None => return self.send(route, None, None).await,
+            Credentials::Key(key) | Credentials::Bearer(key) => {
+                return self.send(route, Some(key), None).await;
+            }
             Credentials::Codex(auth) => auth,
         };
         // After a 401, first a token that another process has stored since, then a refreshed one.
         let mut rejected = None;
         for _ in 0..3 {
             let tokens = auth.tokens(rejected.as_deref()).await?;
-            self.redactor = Redactor::new(&tokens.access_token);
-            let response = self.send(body, Some(&tokens.access_token), tokens.account_id).await?;
+            self.redactor = Redactor::new(&endpoint, Some(&tokens.access_token));
+            let response = self.send(route, Some(&tokens.access_token), tokens.account_id).await?;
             if response.status() != 401 {
                 return Ok(response);
             }
+            tracing::debug!(refreshed = tokens.refreshed, "Codex refused an access token");
             if tokens.refreshed {
                 break;
             }
@@ -145,45 +260,57 @@ impl Exchange {
 
     async fn send(
         &self,
-        body: &Bytes,
+        route: Route<'_>,
         key: Option<&str>,
         account: Option<String>,
     ) -> Result<Response, Failure> {
-        let (endpoint, idle) = (&self.backend.endpoint, self.backend.idle_timeout);
+        let (url, idle) = (&self.backend.endpoint.url, self.backend.idle_timeout);
         let client = self.backend.client();
         let client = client.map_err(|why| Failure::new(Kind::Trouble(Trouble::Provider), why))?;
-        let request = client.post(endpoint.url.clone()).headers(self.headers(key, account));
-        match timeout(idle, request.body(body.clone()).send()).await {
+        let (request, idle) = match route {
+            Route::Reply(question) => {
+                self.log_body("request", &question.body);
+                (client.post(url.clone()).body(question.body.clone()), idle)
+            }
+            Route::Catalog => (client.get(Catalog::url(url)), idle.min(CATALOG_TIMEOUT)),
+        };
+        match timeout(idle, request.headers(self.headers(route, key, account)).send()).await {
             Ok(sent) => sent.map_err(|e| Failure::transient(format!("no answer: {}", describe(e)))),
             Err(_) => Err(silence(idle)),
         }
     }
 
-    fn headers(&self, key: Option<&str>, account: Option<String>) -> HeaderMap {
-        let mut headers = HeaderMap::new();
-        let mut add = |name: &'static str, value: &str| {
-            // Only a session id can fail here, and it is a mere hint to the provider's cache.
-            if let Ok(mut value) = HeaderValue::from_str(value) {
-                value.set_sensitive(name == AUTHORIZATION || name == "x-api-key");
+    fn headers(&self, route: Route, key: Option<&str>, account: Option<String>) -> HeaderMap {
+        let (endpoint, mut headers) = (&self.backend.endpoint, HeaderMap::new());
+        let mut add = |name: &'static str, value: &str| match HeaderValue::from_str(value) {
+            Ok(mut value) => {
+                value.set_sensitive(name == "authorization" || name.ends_with("api-key"));
                 headers.insert(name, value);
             }
+            // Only a session id can fail here, and it is a mere hint to the provider's cache.
+            Err(error) => tracing::debug!(name, %error, "a header was left out"),
         };
-        add("content-type", "application/json");
-        add("accept", "text/event-stream, application/json");
-        let provider = self.backend.endpoint.provider();
-        match (key, provider) {
-            (Some(key), Provider::Anthropic) => add("x-api-key", key),
-            (Some(key), _) => add("authorization", &format!("Bearer {key}")),
-            (None, _) => {}
+        if let Route::Reply(question) = route {
+            add("content-type", "application/json");
+            add("accept", "text/event-stream, application/json");
+            if question.dialect.lite {
+                add("x-openai-internal-codex-responses-lite", "true");
+            }
         }
-        if provider == Provider::Anthropic {
+        if let Some((name, value)) = key.map(|key| endpoint.key_header(key)) {
+            add(name, &value);
+        }
+        if endpoint.provider() == Provider::Anthropic {
             add("anthropic-version", "2023-06-01");
-        } else if provider == Provider::Codex {
+        } else if endpoint.provider() == Provider::Codex {
             add("originator", "moorline");
             add("session-id", self.session.as_str());
             if let Some(account) = account.or_else(|| account_of(key?)) {
                 add("chatgpt-account-id", &account);
             }
+        }
+        for header in &endpoint.headers {
+            headers.insert(header.name.clone(), header.encoded.clone());
         }
         headers
     }
@@ -191,35 +318,47 @@ impl Exchange {
     async fn read(
         &mut self,
         mut response: Response,
-        deltas: Deltas,
+        question: &Question<'_>,
+        logged: &mut Option<Vec<u8>>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
         let idle = self.backend.idle_timeout;
-        let mut reader = Reader::new(Wire::of(self.backend.endpoint.provider()));
+        let mut reader = Reader::new(question.dialect.wire);
         let mut held = String::new();
         let broken = loop {
-            let pushed = match timeout(idle, response.chunk()).await {
-                Ok(Ok(Some(chunk))) => reader.push(&chunk),
+            let chunk = match timeout(idle, response.chunk()).await {
+                Ok(Ok(Some(chunk))) => chunk,
                 Ok(Ok(None)) => break None,
                 Ok(Err(e)) => {
                     break Some(Failure::transient(format!("the stream broke: {}", describe(e))));
                 }
                 Err(_) => break Some(silence(idle)),
             };
+            if let Some(logged) = logged.as_mut().filter(|logged| logged.len() < MAX_LOGGED_BYTES) {
+                logged.extend_from_slice(&chunk);
+            }
+            let pushed = reader.push(&chunk);
             for piece in std::mem::take(&mut reader.deltas) {
-                if deltas == Deltas::Shown {
+                if question.deltas == Deltas::Shown {
                     self.showed_text = true;
                     held.push_str(&piece);
-                    show(self.redactor.release(&mut held), control).await;
+                    show(self.redactor.secrets.release(&mut held), control).await;
                 }
             }
             pushed?;
             if reader.is_over() {
-                let _ = timeout(REUSE_GRACE, response.chunk()).await;
+                if !matches!(timeout(REUSE_GRACE, response.chunk()).await, Ok(Ok(None))) {
+                    tracing::trace!(
+                        "the body did not end with the reply; its connection is dropped"
+                    );
+                }
                 break None;
             }
         };
         // A connection that breaks after the reply is known to be whole has cost nothing.
+        if let Some(broken) = &broken {
+            tracing::debug!(error = broken.message, "the response broke off");
+        }
         let decoded = reader.finish().map_err(|failure| match failure.kind {
             Kind::Transient => broken.unwrap_or(failure),
             _ => failure,

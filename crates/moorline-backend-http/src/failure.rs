@@ -5,6 +5,8 @@ use std::time::Duration;
 use moorline_backend::{Trouble, TurnResult};
 use serde_json::Value;
 
+use crate::retry::wait_in_error;
+
 const QUOTA_CODES: [&str; 7] = [
     "insufficient_quota",
     "credit_balance_exhausted",
@@ -14,18 +16,17 @@ const QUOTA_CODES: [&str; 7] = [
     "usage_not_included",
     "enforced_spend_limit_reached",
 ];
-const AUTH_CODES: [&str; 3] = ["invalid_api_key", "authentication_error", "permission_error"];
+const AUTH_CODES: [&str; 4] =
+    ["invalid_api_key", "api_key_invalid", "authentication_error", "permission_error"];
 const OVERFLOW_CODES: [&str; 3] =
     ["context_length_exceeded", "exceed_context_size_error", "request_too_large"];
-const REFUSAL_CODES: [&str; 5] = [
-    "invalid_request_error",
-    "invalid_prompt",
-    "not_found_error",
-    "model_not_found",
-    "content_filter",
-];
-// Some providers give these two causes no code, so wording is all that there is.
+/// An error under HTTP 200 whose code holds one of these is about the request, and so is final.
+const REFUSAL_CODE_PARTS: [&str; 5] = ["invalid", "policy", "image", "not_found", "content_filter"];
+// Many providers give the causes below no code, so wording is all that there is.
 const QUOTA_WORDS: [&str; 3] = ["credit balance", "spend limit", "api usage limits"];
+const AUTH_WORDS: [&str; 4] =
+    ["api key not valid", "invalid api key", "incorrect api key", "api key expired"];
+/// These mean an overflow under any status.
 const OVERFLOW_WORDS: [&str; 6] = [
     "prompt is too long",
     "context size",
@@ -33,6 +34,41 @@ const OVERFLOW_WORDS: [&str; 6] = [
     "context window",
     "context limit",
     "exceeds the maximum number of tokens",
+];
+/// Some gateways give these under 400 or 403.
+const RATE_WORDS: [&str; 3] = ["rate limit", "too many requests", "throttl"];
+/// A local server that cannot compile a tool's schema may report that as its own fault.
+pub(crate) const GRAMMAR_WORDS: [&str; 3] = ["schema conversion", "grammar", "generate parser"];
+// Every vendor has its own sentence for an overflow. What they share is that the input is too much.
+const INPUT_WORDS: [&str; 5] = ["context", "prompt", "input", "token", "conversation"];
+const EXCESS_WORDS: [&str; 9] = [
+    "too long",
+    "too large",
+    "too many",
+    "exceed",
+    "maximum",
+    "range of",
+    "reduce",
+    "longer than",
+    "must be <=",
+];
+/// Other things that can be too much, and that a shorter conversation would not mend.
+const OTHER_LIMIT_WORDS: [&str; 15] = [
+    "call_id",
+    "timeout",
+    "timed out",
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "budget_tokens",
+    "image",
+    "'tools'",
+    "tools[",
+    "input_schema",
+    "rate limit",
+    "quota",
+    "deadline",
+    "usage limit",
 ];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -52,11 +88,19 @@ pub(crate) struct Failure {
     pub(crate) kind: Kind,
     pub(crate) message: String,
     pub(crate) retry_after: Option<Duration>,
+    pub(crate) rate_limited: bool,
+    /// All that the provider said of the cause, in lower case, to look for a remedy in. Never shown.
+    pub(crate) clues: String,
 }
 
 impl Failure {
     pub(crate) fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None }
+        let (message, clues) = (message.into(), String::new());
+        Self { kind, message, retry_after: None, rate_limited: false, clues }
+    }
+
+    pub(crate) fn mentions(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.clues.contains(word))
     }
 
     pub(crate) fn transient(message: impl Into<String>) -> Self {
@@ -65,9 +109,7 @@ impl Failure {
 
     /// Classifies a response with an error status.
     pub(crate) fn from_response(status: u16, body: &[u8]) -> Self {
-        let text = String::from_utf8_lossy(body);
-        let text = text.trim_start_matches('\u{feff}').trim();
-        let body = serde_json::from_str(text).unwrap_or_else(|_| Value::from(text));
+        let body = json_or_text(&String::from_utf8_lossy(body));
         let failure = Self::classify(Some(status.into()), &body);
         Self { message: format!("HTTP {status}: {}", failure.message), ..failure }
     }
@@ -78,35 +120,65 @@ impl Failure {
     }
 
     fn classify(status: Option<u64>, body: &Value) -> Self {
-        let body = body.get(0).unwrap_or(body);
-        let error = body.get("error").filter(|error| !error.is_null()).unwrap_or(body);
-        let message = [&error["message"], &error["detail"], error]
-            .into_iter()
-            .find_map(Value::as_str)
-            .map_or_else(|| error.to_string(), str::to_owned);
-        let codes = [&error["code"], &error["type"], &error["details"]["error_code"]];
-        let coded =
-            |list: &[&str]| codes.iter().any(|code| list.iter().any(|known| *code == known));
+        let relayed = error_in(body);
+        let upstream = upstream_body(relayed);
+        let error = upstream.as_ref().map_or(relayed, error_in);
+        let message = match upstream {
+            Some(_) => format!("{}: {}", message_of(relayed), message_of(error)),
+            None => message_of(error),
+        };
+        let reasons = error["details"].as_array().into_iter().flatten().map(|d| &d["reason"]);
+        let places =
+            [&error["code"], &error["type"], &error["__type"], &error["details"]["error_code"]];
+        let codes: Vec<_> = (places.into_iter().chain(reasons))
+            .filter_map(|code| Some(code.as_str()?.to_lowercase()))
+            .collect();
+        let coded = |list: &[&str]| codes.iter().any(|code| list.contains(&code.as_str()));
+        let code_has = |parts: &[&str]| codes.iter().any(|c| parts.iter().any(|p| c.contains(p)));
         let lowered = message.to_lowercase();
         let worded = |list: &[&str]| list.iter().any(|words| lowered.contains(words));
-        let numeric = codes[0].as_u64().or_else(|| codes[0].as_str()?.parse().ok());
+        let too_much = worded(&INPUT_WORDS) && worded(&EXCESS_WORDS) && !worded(&OTHER_LIMIT_WORDS);
+        let numeric = relayed["code"].as_u64().or_else(|| relayed["code"].as_str()?.parse().ok());
+        let status = status.or(numeric.filter(|code| (400..600).contains(code)));
+        let rate_limited = status == Some(429)
+            || code_has(&["rate_limit", "throttl"])
+            || (status != Some(401) && worded(&RATE_WORDS));
 
-        let kind = match status.or(numeric.filter(|code| (400..600).contains(code))) {
+        let kind = match status {
             _ if coded(&QUOTA_CODES) => Kind::Trouble(Trouble::Quota),
             _ if coded(&AUTH_CODES) => Kind::Trouble(Trouble::Auth),
             _ if coded(&OVERFLOW_CODES) => Kind::Overflow,
-            Some(401 | 403) => Kind::Trouble(Trouble::Auth),
+            Some(401) => Kind::Trouble(Trouble::Auth),
+            Some(403) if !rate_limited => Kind::Trouble(Trouble::Auth),
             Some(402) => Kind::Trouble(Trouble::Quota),
-            Some(408 | 409 | 429) => Kind::Transient,
             Some(413) => Kind::Overflow,
+            // No wait helps a request that is larger than a whole minute's allowance.
+            _ if rate_limited && worded(&["request too large"]) => Kind::Overflow,
+            _ if rate_limited => Kind::Transient,
+            Some(408 | 409) => Kind::Transient,
             _ if worded(&OVERFLOW_WORDS) => Kind::Overflow,
+            // Local servers report a picture that their model cannot take as their own fault.
+            Some(500..) if worded(&["image"]) && worded(&["support", "decode", "load"]) => {
+                Kind::Fatal
+            }
+            Some(500) if worded(&GRAMMAR_WORDS) => Kind::Fatal,
+            Some(500) if too_much => Kind::Overflow,
             Some(500..) => Kind::Transient,
             _ if worded(&QUOTA_WORDS) => Kind::Trouble(Trouble::Quota),
+            _ if worded(&AUTH_WORDS) => Kind::Trouble(Trouble::Auth),
+            _ if too_much => Kind::Overflow,
             Some(_) => Kind::Fatal,
-            None if coded(&REFUSAL_CODES) => Kind::Fatal,
+            None if code_has(&REFUSAL_CODE_PARTS) => Kind::Fatal,
             None => Kind::Transient,
         };
-        Self::new(kind, if message.is_empty() { "no reason was given".into() } else { message })
+        let param = error["param"].as_str().unwrap_or_default().to_lowercase();
+        Self {
+            kind,
+            retry_after: wait_in_error(error, &message),
+            rate_limited,
+            clues: format!("{param} {lowered} {}", codes.join(" ")),
+            message: if message.is_empty() { "no reason was given".into() } else { message },
+        }
     }
 
     pub(crate) fn into_result(self) -> TurnResult {
@@ -120,6 +192,32 @@ impl Failure {
             Kind::Fatal => TurnResult::error(self.message),
         }
     }
+}
+
+fn error_in(body: &Value) -> &Value {
+    let body = body.get(0).unwrap_or(body);
+    body.get("error").filter(|error| !error.is_null()).unwrap_or(body)
+}
+
+/// What the provider behind a relay answered: OpenRouter puts it in `metadata.raw`.
+fn upstream_body(error: &Value) -> Option<Value> {
+    match &error["metadata"]["raw"] {
+        Value::Null => None,
+        Value::String(raw) => Some(json_or_text(raw)),
+        raw => Some(raw.clone()),
+    }
+}
+
+fn json_or_text(text: &str) -> Value {
+    let text = text.trim_start_matches('\u{feff}').trim();
+    serde_json::from_str(text).unwrap_or_else(|_| Value::from(text))
+}
+
+fn message_of(error: &Value) -> String {
+    [&error["message"], &error["detail"], error]
+        .into_iter()
+        .find_map(Value::as_str)
+        .map_or_else(|| error.to_string(), str::to_owned)
 }
 
 #[cfg(test)]
@@ -143,6 +241,21 @@ mod tests {
             (413, "", Kind::Overflow),
             (400, r#"{"detail":"Store must be set to false"}"#, Kind::Fatal),
             (307, "", Kind::Fatal),
+            (400, r#"[{"error":{"details":[{"reason":"API_KEY_INVALID"}]}}]"#, auth),
+            (400, r#"{"error":"Incorrect API key provided: xa***"}"#, auth),
+            (429, r#"{"error":{"message":"Request too large for gpt-5.5"}}"#, Kind::Overflow),
+            (500, r#"{"error":{"message":"image input is not supported"}}"#, Kind::Fatal),
+            (500, "context deadline exceeded", Kind::Transient),
+            (500, "Input is too long for requested model", Kind::Overflow),
+            (500, "JSON schema conversion failed", Kind::Fatal),
+            (400, "Rate limit exceeded, try again in 1s", Kind::Transient),
+            (403, "Rate limit exceeded, try again in 1s", Kind::Transient),
+            (
+                400,
+                r#"{"__type":"ThrottlingException","message":"Too many tokens"}"#,
+                Kind::Transient,
+            ),
+            (400, "Invalid 'input[3].call_id': string too long", Kind::Fatal),
         ];
         for (status, body, kind) in responses {
             assert_eq!(Failure::from_response(status, body.as_bytes()).kind, kind, "{body}");
@@ -154,6 +267,14 @@ mod tests {
             (r#"{"type":"error","code":"context_length_exceeded"}"#, Kind::Overflow),
             (r#"{"error":{"type":"invalid_request_error"}}"#, Kind::Fatal),
             (r#"{"error":"something new"}"#, Kind::Transient),
+            (r#"{"type":"error","code":"bio_policy"}"#, Kind::Fatal),
+            (r#"{"error":{"code":"misalignment_policy_violation"}}"#, Kind::Fatal),
+            (r#"{"error":{"code":"invalid_image"}}"#, Kind::Fatal),
+            (r#"{"error":{"code":"image_too_large"}}"#, Kind::Fatal),
+            (
+                r#"{"error":{"code":"rate_limit_exceeded","message":"Too many tokens"}}"#,
+                Kind::Transient,
+            ),
         ];
         for (event, kind) in events {
             assert_eq!(
@@ -162,5 +283,36 @@ mod tests {
                 "{event}"
             );
         }
+    }
+
+    #[test]
+    fn an_overflow_is_known_in_any_vendor_s_words_and_other_limits_are_not_taken_for_one() {
+        let sentences = [
+            ("This model's maximum prompt length is 131072 but the request has more", true),
+            ("Input is too long for requested model.", true),
+            ("Your request exceeded model token limit: 262144", true),
+            ("Range of input length should be [1, 129024]", true),
+            ("Prompt exceeds max length", true),
+            ("`inputs` tokens + `max_new_tokens` must be <= 4096", true),
+            ("too many tokens: size limit exceeded by 11 tokens", true),
+            ("input length and `max_tokens` exceed context limit: 190000 + 32000", true),
+            ("max_tokens: 64000 > 32000, which is the maximum allowed number of tokens", false),
+            ("input image exceeds 5 MB maximum", false),
+            ("Invalid 'tools': array too long. Expected an array with maximum length 128", false),
+        ];
+        for (sentence, overflows) in sentences {
+            let kind = Failure::from_response(400, sentence.as_bytes()).kind;
+            assert_eq!(kind, if overflows { Kind::Overflow } else { Kind::Fatal }, "{sentence}");
+        }
+    }
+
+    #[test]
+    fn a_relay_s_error_is_read_as_its_upstream_s() {
+        let raw = r#"{"type":"error","error":{"message":"prompt is too long: 9 > 8"}}"#;
+        let error =
+            serde_json::json!({"message": "Provider returned error", "metadata": {"raw": raw}});
+        let failure = Failure::from_response(400, format!(r#"{{"error":{error}}}"#).as_bytes());
+        assert_eq!(failure.message, "HTTP 400: Provider returned error: prompt is too long: 9 > 8");
+        assert_eq!(failure.kind, Kind::Overflow);
     }
 }

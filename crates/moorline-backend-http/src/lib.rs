@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod backend;
+mod catalog;
 mod codex_auth;
 mod compaction;
 mod endpoint;
@@ -9,12 +10,16 @@ mod failure;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod gauge;
+mod headers;
 mod network;
 mod redact;
+mod reply;
+mod request;
 mod retry;
-mod said;
 mod session;
 mod sse;
+mod tool_list;
 mod transcript;
 mod wire;
 

@@ -31,9 +31,10 @@ impl Proxies {
 
     /// A client for the origin of `url`. It follows no redirect, which could carry a key elsewhere.
     pub(crate) fn client(&self, url: &Url) -> Result<Client, String> {
-        // This fails only if the program has already chosen a provider, which will do.
         #[allow(deprecated, reason = "ring builds in seconds and needs no cmake")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        if rustls::crypto::ring::default_provider().install_default().is_err() {
+            tracing::trace!("the program has chosen its own TLS provider");
+        }
         let mut builder = Client::builder()
             .user_agent(concat!("moorline/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
@@ -42,7 +43,8 @@ impl Proxies {
         let secure = url.scheme() == "https";
         let proxy = if secure { &self.https } else { &self.http };
         if let Some(proxy) = proxy.as_ref().filter(|_| !is_loopback(url)) {
-            let proxy = reqwest::Proxy::all(proxy).map_err(|_| "the proxy URL is not valid")?;
+            let proxy = reqwest::Proxy::all(proxy)
+                .map_err(|error| format!("the proxy URL is not valid: {}", describe(error)))?;
             builder = builder.proxy(proxy.no_proxy(NoProxy::from_string(&self.except)));
         } else if !secure {
             // Loading the system's root certificates takes many milliseconds.
@@ -60,6 +62,20 @@ fn is_loopback(url: &Url) -> bool {
     }
 }
 
+/// Whether the server is on this machine or its own network, going by its address alone.
+pub(crate) fn is_local(url: &Url) -> bool {
+    is_loopback(url)
+        || match url.host() {
+            Some(Host::Ipv4(address)) => address.is_private(),
+            Some(Host::Ipv6(address)) => address.is_unique_local(),
+            Some(Host::Domain(name)) => {
+                !name.contains('.')
+                    || [".local", ".lan", ".internal"].iter().any(|end| name.ends_with(end))
+            }
+            None => false,
+        }
+}
+
 /// A URL without the parts that may hold a secret.
 pub(crate) fn shown(url: &Url) -> String {
     url.origin().ascii_serialization() + url.path()
@@ -73,15 +89,24 @@ pub(crate) fn describe(error: reqwest::Error) -> String {
 }
 
 /// As much of an error or token response as arrives in time, up to about 1 MiB.
-pub(crate) async fn small_body(mut response: Response, patience: Duration) -> Vec<u8> {
+pub(crate) async fn small_body(response: Response, timeout: Duration) -> Vec<u8> {
+    body_up_to(MAX_SMALL_BODY, response, timeout).await
+}
+
+pub(crate) async fn body_up_to(limit: usize, mut response: Response, timeout: Duration) -> Vec<u8> {
     let mut body = Vec::new();
     let read = async {
-        while body.len() < MAX_SMALL_BODY
-            && let Ok(Some(chunk)) = response.chunk().await
+        while body.len() < limit
+            && let Some(chunk) = response.chunk().await?
         {
             body.extend_from_slice(&chunk);
         }
+        Ok(())
     };
-    let _ = tokio::time::timeout(patience, read).await;
+    match tokio::time::timeout(timeout, read).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::debug!(error = describe(error), "a response broke off"),
+        Err(_) => tracing::debug!(?timeout, "a response did not end in time"),
+    }
     body
 }

@@ -1,48 +1,33 @@
-//! Keeps a key out of events, even when a provider or a tool echoes it.
+//! Keeps keys and header values out of events and logs, even when a provider or a tool echoes them.
 
 use moorline_backend::Secrets;
-use serde_json::Value;
 
-#[derive(Clone, Default)]
+use crate::Endpoint;
+
+/// Masking a shorter value would garble the message and hide nothing.
+const SHORTEST_IN_MESSAGES: usize = 4;
+
+#[derive(Clone)]
 pub(crate) struct Redactor {
-    key: String,
-    secrets: Secrets,
+    /// Masked everywhere. A header that is no credential is not among them, because its value, such
+    /// as a project's name, may well be in the files that the model reads and writes.
+    pub(crate) secrets: Secrets,
+    /// Masked in errors and logs: placeholder keys too, and every header value. Longest first.
+    private: Vec<String>,
 }
 
 impl Redactor {
-    pub(crate) fn new(key: &str) -> Self {
-        Self { key: key.to_owned(), secrets: Secrets::new([key]) }
+    pub(crate) fn new(endpoint: &Endpoint, key: Option<&str>) -> Self {
+        let credentials = endpoint.headers.iter().filter_map(|header| header.credential());
+        let secrets: Vec<_> = key.into_iter().chain(credentials).collect();
+        let values = endpoint.headers.iter().map(|header| header.value());
+        let mut private: Vec<_> = values.chain(secrets.iter().copied()).map(String::from).collect();
+        private.retain(|value| value.len() >= SHORTEST_IN_MESSAGES);
+        private.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        Self { secrets: Secrets::new(secrets), private }
     }
 
-    /// For error messages, where masking a placeholder too does no harm.
     pub(crate) fn message(&self, text: &str) -> String {
-        if self.key.len() < 4 { text.to_owned() } else { text.replace(&self.key, Secrets::MASK) }
-    }
-
-    /// Says whether the text was changed.
-    pub(crate) fn text(&self, text: &mut String) -> bool {
-        self.secrets.redact(text)
-    }
-
-    pub(crate) fn value(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => _ = self.text(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.value(item)),
-            Value::Object(members) => {
-                for (mut name, mut member) in std::mem::take(members) {
-                    self.text(&mut name);
-                    self.value(&mut member);
-                    members.insert(name, member);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Takes what can be shown of streamed text, leaving an end that may be the start of the key.
-    pub(crate) fn release(&self, held: &mut String) -> String {
-        self.text(held);
-        let kept = self.secrets.possible_start(held);
-        held.drain(..held.floor_char_boundary(held.len() - kept)).collect()
+        self.private.iter().fold(text.to_owned(), |text, value| text.replace(value, Secrets::MASK))
     }
 }

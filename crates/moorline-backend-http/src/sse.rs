@@ -83,7 +83,8 @@ impl Framer {
         let lines = self.lines.split_inclusive('\n').chain(["\n"]).map(Ok::<_, Infallible>);
         let parsed = stream::iter(lines).eventsource().next().now_or_never();
         self.lines.clear();
-        let event = parsed??.ok()?;
+        let event =
+            parsed??.inspect_err(|error| tracing::debug!(%error, "skipped an event")).ok()?;
         Some(Event { name: event.event, data: event.data })
     }
 }

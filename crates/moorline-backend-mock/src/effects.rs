@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
-use moorline_backend::{BackendError, SessionSpec};
+use moorline_backend::{Action, BackendError, Clearance, SessionSpec, ToolCall};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
 };
+
+use crate::guarding::Gate;
 
 const PROXY_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: u64 = 64 * 1024;
@@ -30,17 +32,12 @@ impl Effects {
         &self,
         spec: &SessionSpec,
     ) -> Result<Vec<(String, u16)>, BackendError> {
-        for (path, content) in &self.writes {
-            write(&spec.cwd, path, content).map_err(failed("write", path.display()))?;
-        }
-        #[cfg(feature = "git")]
-        if let Some(message) = &self.commit {
-            commit(&spec.cwd, message)
-                .map_err(io::Error::other)
-                .map_err(failed("commit in", spec.cwd.display()))?;
-        }
-        for path in &self.removals {
-            remove(&spec.cwd, path).map_err(failed("remove", path.display()))?;
+        if self.changes_files() && self.may_change_files(spec).await {
+            let (effects, folder, span) =
+                (self.clone(), spec.cwd.clone(), tracing::Span::current());
+            let work = move || span.in_scope(|| effects.change_files(&folder));
+            let done = tokio::task::spawn_blocking(work).await.map_err(io::Error::from);
+            done.map_err(failed("change", spec.cwd.display()))??;
         }
         let mut replies = Vec::new();
         for target in &self.targets {
@@ -52,6 +49,42 @@ impl Effects {
             replies.push((target, status));
         }
         Ok(replies)
+    }
+
+    /// They come before any event, so a change that would need approval is left out too.
+    async fn may_change_files(&self, spec: &SessionSpec) -> bool {
+        let paths = self.writes.iter().map(|(path, _)| path).chain(&self.removals);
+        let action = Action::edit(paths.map(|path| path.to_string_lossy()));
+        let call = ToolCall::new("effects", "write", Default::default()).with_action(action);
+        let clearance = Gate::of(spec).clear(call).await;
+        tracing::debug!(?clearance, "the mock would change files");
+        clearance == Clearance::Run
+    }
+
+    fn changes_files(&self) -> bool {
+        #[cfg(feature = "git")]
+        if self.commit.is_some() {
+            return true;
+        }
+        !self.writes.is_empty() || !self.removals.is_empty()
+    }
+
+    fn change_files(&self, folder: &Path) -> Result<(), BackendError> {
+        let (writes, removals) = (self.writes.len(), self.removals.len());
+        tracing::debug!(?folder, writes, removals, "the mock changes files");
+        for (path, content) in &self.writes {
+            write(folder, path, content).map_err(failed("write", path.display()))?;
+        }
+        #[cfg(feature = "git")]
+        if let Some(message) = &self.commit {
+            commit(folder, message)
+                .map_err(io::Error::other)
+                .map_err(failed("commit in", folder.display()))?;
+        }
+        for path in &self.removals {
+            remove(folder, path).map_err(failed("remove", path.display()))?;
+        }
+        Ok(())
     }
 }
 
@@ -89,7 +122,10 @@ fn commit(folder: &Path, message: &str) -> Result<(), git2::Error> {
     index.add_all(["*"], git2::IndexAddOption::DEFAULT, None)?;
     index.write()?;
     let tree = repository.find_tree(index.write_tree()?)?;
-    let parent = repository.head().ok().map(|head| head.peel_to_commit()).transpose()?;
+    let parent = match repository.head() {
+        Err(error) if error.code() == git2::ErrorCode::UnbornBranch => None,
+        head => Some(head?.peel_to_commit()?),
+    };
     let author = git2::Signature::now("Mock agent", "mock@example.invalid")?;
     repository.commit(
         Some("HEAD"),

@@ -1,6 +1,8 @@
 //! Builds each kind of event, with raw JSON in the shape that an agent CLI prints.
 
-use moorline_backend::{Event, EventKind, Reply, ToolCall, ToolOutput, Trouble, TurnResult, Usage};
+use moorline_backend::{
+    Action, Event, EventKind, Reply, ToolCall, ToolOutput, Trouble, TurnResult, Usage,
+};
 use serde_json::{Value, json};
 
 /// The model that [`init`] names.
@@ -35,6 +37,16 @@ pub fn tool_use(id: &str, name: &str, arguments: Value) -> Event {
         json!({"type": "tool_use", "id": id, "name": name, "input": arguments}),
     );
     Event::from(EventKind::ToolUse { call: ToolCall::new(id, name, arguments) }).with_raw(raw)
+}
+
+/// The model asks for a call that does `action`. The session holds it to the spec's capability, approval mode and
+/// guard: a call that may not run gets a denial in place of its scripted start and result.
+pub fn tool_use_doing(id: &str, name: &str, arguments: Value, action: Action) -> Event {
+    let mut event = tool_use(id, name, arguments);
+    if let EventKind::ToolUse { call } = &mut event.kind {
+        call.action = action;
+    }
+    event
 }
 
 /// Commits the text and calls before it.

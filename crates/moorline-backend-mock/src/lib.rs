@@ -3,6 +3,7 @@
 mod backend;
 mod effects;
 pub mod event;
+mod guarding;
 mod script;
 mod session;
 

@@ -1,17 +1,20 @@
 //! Plays a script.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, pin::Pin, sync::Arc};
 
 use moorline_backend::{
-    AgentSession, Approval, BackendError, CallId, Event, EventKind, ExitStatus, Feature, Features,
-    SessionControl, SessionId, SessionMode, SessionSpec, UserMessage, async_trait,
+    AgentSession, Approval, BackendError, CallId, Clearance, Event, EventKind, ExitStatus, Feature,
+    Features, SessionControl, SessionId, SessionMode, SessionSpec, ToolCall, ToolOutput,
+    UserMessage, async_trait,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::{Script, SessionRecord, script::Step};
+use crate::{Script, SessionRecord, guarding::Gate, script::Step};
 
 const MAX_WAITING_MESSAGES: usize = 1024;
+
+type Judging = Pin<Box<dyn Future<Output = Clearance> + Send>>;
 
 pub(crate) struct MockSession {
     id: SessionId,
@@ -21,6 +24,11 @@ pub(crate) struct MockSession {
     message: Option<UserMessage>,
     /// Kept here, so that a read which is dropped at its yield still makes progress.
     yielded: bool,
+    gate: Gate,
+    /// The calls that have been announced and not yet judged.
+    unjudged: Vec<ToolCall>,
+    /// Kept here, so that a read which is dropped does not ask the guard twice.
+    judging: Option<(ToolCall, Judging)>,
     in_turn: bool,
     answered: bool,
     exit: Option<ExitStatus>,
@@ -42,6 +50,8 @@ struct Inbox {
     /// Each message, and whether it may join the running turn.
     messages: VecDeque<(UserMessage, bool)>,
     awaited: Option<CallId>,
+    /// Set while a guard's request is open: its call, and then the answer.
+    asked_by_guard: Option<(CallId, Option<Approval>)>,
     aborted: bool,
     status: Option<ExitStatus>,
 }
@@ -51,6 +61,7 @@ enum Next {
     End,
     Parked,
     Held,
+    Judging,
 }
 
 impl MockSession {
@@ -63,6 +74,9 @@ impl MockSession {
     ) -> Self {
         let (inbox, changed) = (Mutex::default(), Notify::new());
         Self {
+            gate: Gate::of(&spec),
+            unjudged: Vec::new(),
+            judging: None,
             id: script.session_id.unwrap_or(spec.session_id),
             steps: script.opening,
             batches: script.batches,
@@ -87,6 +101,14 @@ impl MockSession {
         if inbox.awaited.is_some() {
             return Next::Parked;
         }
+        if self.judging.is_some() {
+            return Next::Judging;
+        }
+        if let Some((call, Some(Approval::Deny { reason }))) =
+            inbox.asked_by_guard.take_if(|(_, answer)| answer.is_some())
+        {
+            self.deny(call, reason);
+        }
         if self.in_turn
             && let Some(place) = inbox.messages.iter().position(|(_, steer)| *steer)
             && let Some((message, steer)) = inbox.messages.remove(place)
@@ -98,6 +120,11 @@ impl MockSession {
                 return Next::Held;
             }
             match self.steps.pop_front() {
+                Some(Step::Emit(event)) if let Some(call) = self.take_unjudged(&event.kind) => {
+                    self.steps.push_front(Step::Emit(event));
+                    self.judging = Some((call.clone(), Box::pin(self.gate.clone().clear(call))));
+                    return Next::Judging;
+                }
                 Some(Step::Emit(event)) => return self.emit(*event, inbox),
                 Some(Step::Echo) => {
                     if let Some(message) = self.message.take() {
@@ -126,6 +153,36 @@ impl MockSession {
         }
     }
 
+    /// The call that `event` would let go on, if it has yet to be judged.
+    fn take_unjudged(&mut self, event: &EventKind) -> Option<ToolCall> {
+        let id = call_in(event)?;
+        Some(self.unjudged.remove(self.unjudged.iter().position(|call| call.id == *id)?))
+    }
+
+    fn apply(&mut self, call: ToolCall, clearance: Clearance) {
+        let is_scripted = matches!(self.steps.front(), Some(Step::Emit(next)) if matches!(next.kind, EventKind::ApprovalRequest { .. }));
+        match clearance {
+            Clearance::Run => {}
+            Clearance::Deny(reason) => self.deny(call.id, reason),
+            Clearance::Ask(reason) => {
+                self.control.inbox.lock().asked_by_guard = Some((call.id.clone(), None));
+                if !is_scripted {
+                    let request = EventKind::approval_request_for(call, reason);
+                    self.steps.push_front(Step::Emit(Box::new(request.into())));
+                }
+            }
+        }
+    }
+
+    /// Puts a denial in the place of what the script has the call do.
+    fn deny(&mut self, call_id: CallId, reason: String) {
+        self.steps.retain(
+            |step| !matches!(step, Step::Emit(event) if call_in(&event.kind) == Some(&call_id)),
+        );
+        let denial = EventKind::ToolResult { call_id, output: ToolOutput::denied(reason) };
+        self.steps.push_front(Step::Emit(Box::new(denial.into())));
+    }
+
     fn has_later_turns(&self) -> bool {
         self.control.mode == SessionMode::Streaming && !self.batches.is_empty()
     }
@@ -151,9 +208,24 @@ impl MockSession {
             EventKind::Init { .. } => {}
             EventKind::Result(result) => (self.in_turn, self.answered) = (false, !result.is_error),
             EventKind::ApprovalRequest { call, .. } => inbox.awaited = Some(call.id.clone()),
+            EventKind::ToolUse { call } => {
+                self.in_turn = true;
+                self.unjudged.push(call.clone());
+            }
             _ => self.in_turn = true,
         }
         Next::Event(Box::new(event))
+    }
+}
+
+/// The call that an event takes a step further.
+fn call_in(event: &EventKind) -> Option<&CallId> {
+    match event {
+        EventKind::ApprovalRequest { call, .. } => Some(&call.id),
+        EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
+            Some(call_id)
+        }
+        _ => None,
     }
 }
 
@@ -178,6 +250,18 @@ impl AgentSession for MockSession {
                 }
                 Next::End => return Ok(None),
                 Next::Parked => control.changed.notified().await,
+                Next::Judging => {
+                    let Some((_, judging)) = &mut self.judging else { continue };
+                    let clearance = tokio::select! {
+                        biased;
+                        () = control.changed.notified() => continue,
+                        clearance = judging => clearance,
+                    };
+                    self.judging
+                        .take()
+                        .into_iter()
+                        .for_each(|(call, _)| self.apply(call, clearance.clone()));
+                }
                 Next::Held => tokio::select! {
                     biased;
                     () = control.changed.notified() => {}
@@ -247,9 +331,11 @@ impl SessionControl for Control {
     }
 
     fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
-        if self.inbox.lock().awaited.take_if(|awaited| awaited == call).is_none() {
+        let mut inbox = self.inbox.lock();
+        if inbox.awaited.take_if(|awaited| awaited == call).is_none() {
             return Err(BackendError::Invalid(format!("call {call} is not waiting for approval")));
         }
+        inbox.asked_by_guard.iter_mut().for_each(|(_, answer)| *answer = Some(approval.clone()));
         self.record.lock().approvals.push((call.clone(), approval));
         self.changed.notify_one();
         Ok(())

@@ -3,11 +3,12 @@
 use std::{collections::BTreeMap, ffi::OsString, fmt, sync::Arc, time::Duration};
 
 use moorline_backend::{
-    AgentBackend, AgentSession, BackendError, Feature, Features, SessionSpec, Trouble, async_trait,
+    AgentBackend, AgentSession, BackendError, Feature, Features, History, SessionSpec, Trouble,
+    async_trait,
 };
 use moorline_process::Command;
 
-use crate::{Probe, dialect::Dialect, session};
+use crate::{Probe, dialect::Dialect, session, shorten};
 
 /// What any program needs to find its tools, its files and its network. A trailing `*` matches any ending.
 #[rustfmt::skip]
@@ -150,9 +151,17 @@ impl AgentBackend for SubprocessBackend {
             .without(Feature::HostTools)
     }
 
+    fn tells_of_calls(&self) -> bool {
+        self.dialect.reports_every_call()
+    }
+
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
-        session::start(self.clone(), spec)
+        session::start(self.clone(), spec).await
+    }
+
+    fn shorten(&self, history: &mut History) {
+        shorten::shorten(history);
     }
 }
 

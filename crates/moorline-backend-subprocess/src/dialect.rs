@@ -37,7 +37,7 @@
 //! }
 //! ```
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::RangeInclusive, path::PathBuf, time::SystemTime};
 
 use moorline_backend::{
     Approval, BackendError, CallId, Features, ToolCall, ToolOutput, TurnResult, Usage, UserMessage,
@@ -57,7 +57,15 @@ pub trait Dialect: Send + Sync + 'static {
     fn name(&self) -> &str;
 
     /// What the agent can be asked. Resuming, output schemas and environment variables come with the driver.
+    /// Declare [`Guard`](moorline_backend::Feature::Guard) if the agent is made to ask [permission](Report::Permission)
+    /// for its calls.
     fn features(&self) -> Features;
+
+    /// Whether each call that may change files is reported, from its start to its end. Otherwise all that changes during
+    /// a turn counts as the agent's work.
+    fn reports_every_call(&self) -> bool {
+        false
+    }
 
     /// How to find and install the program.
     fn program(&self) -> Program;
@@ -107,6 +115,20 @@ pub trait Protocol: Send {
     /// Answers a [`Report::Permission`].
     fn answer(&mut self, _ticket: &Value, _approval: &Approval, _out: &mut Outbox) {}
 
+    /// Changes a permission's ticket so that, if the call is allowed, this command runs instead. False if it cannot.
+    fn rewrite(&mut self, _ticket: &mut Value, _command: &str) -> bool {
+        false
+    }
+
+    /// Whether it gives [`Report::Ran`] when the spec's guard [follows up](moorline_backend::Guard::follows_up).
+    /// Otherwise the guard hears of a call when it has finished, and what it says goes to the user.
+    fn reports_runs(&self) -> bool {
+        false
+    }
+
+    /// Answers a [`Report::Ran`] with text for the model, which may be empty.
+    fn follow_up(&mut self, _ticket: &Value, _text: &str, _out: &mut Outbox) {}
+
     /// Offers a message to the running turn while a call is open. [`Report::Steered`] says that the agent took it.
     fn steer(&mut self, _message: &UserMessage, _out: &mut Outbox) {}
 
@@ -139,7 +161,7 @@ pub enum Report {
     Reasoning(String),
     /// Tokens spent since the last such report.
     Spent(Usage),
-    /// The model asked for a call. Repeats are ignored while it is open.
+    /// The model asked for a call, whose [action](ToolCall::action) may have absolute paths. A repeat replaces it for the guards, until it has asked or started.
     Call(ToolCall, Effect),
     /// The agent asks whether a call may run, and waits for [`Protocol::answer`].
     Permission {
@@ -169,6 +191,25 @@ pub enum Report {
     Exiting,
     /// The session cannot go on.
     Broken(BackendError),
+    /// When what the next reports of this line tell of happened. Without this it was shortly before the line was read.
+    At(RangeInclusive<SystemTime>),
+    /// An open call changes only this absolute path.
+    Edits(CallId, PathBuf),
+    /// An open call, or a job with an id of its own, runs on while the agent does other things.
+    InBackground(CallId),
+    /// That has ended.
+    BackgroundOver(CallId),
+    /// The agent's own guards want a person to approve this open call, for this reason.
+    Doubt(CallId, String),
+    /// A call has run, and the agent waits for [`Protocol::follow_up`] before its model hears of that.
+    Ran {
+        /// The call, which may have been reported as finished.
+        call: CallId,
+        /// What came of it, as far as is known.
+        output: ToolOutput,
+        /// Whatever the answer needs.
+        ticket: Value,
+    },
 }
 
 /// Collects what a [`Protocol`] sends and reports.
@@ -176,6 +217,7 @@ pub enum Report {
 pub struct Outbox {
     pub(crate) input: Vec<u8>,
     pub(crate) input_ends: bool,
+    pub(crate) hook_answers: Vec<(u64, Value)>,
     pub(crate) reports: VecDeque<Report>,
 }
 
@@ -189,6 +231,11 @@ impl Outbox {
     pub fn send_last(&mut self, text: &str) {
         self.input.extend(text.bytes());
         self.input_ends = true;
+    }
+
+    /// Lets the [hook](crate::hook) with this ticket print `output` and end.
+    pub(crate) fn answer_hook(&mut self, ticket: &Value, output: Value) {
+        self.hook_answers.extend(ticket.as_u64().map(|ticket| (ticket, output)));
     }
 
     /// Reports to the driver.

@@ -7,7 +7,7 @@ use crate::{
     dialects,
     lines::Lines,
     policy::Policy,
-    transcript::Transcript,
+    transcript::{Duty, Transcript},
 };
 
 /// Feeds `bytes` to each dialect as an agent's output, `chunk` bytes at a time, and describes the outcome.
@@ -31,7 +31,12 @@ fn play(mut protocol: Box<dyn Protocol>, bytes: &[u8], chunk: usize) -> String {
         }
     }
     protocol.exited(Some(0), "", &mut outbox);
-    let error = outbox.reports.into_iter().find_map(|report| transcript.apply(report).err());
+    let error = outbox.reports.into_iter().find_map(|report| match transcript.apply(report) {
+        Ok(Some(Duty::Judge { call, ticket })) => {
+            transcript.rule(call, Default::default(), ticket).and(None)
+        }
+        applied => applied.err(),
+    });
     format!("{:?} {error:?}\n", transcript.events)
 }
 

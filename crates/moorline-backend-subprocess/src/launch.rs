@@ -7,14 +7,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moorline_backend::{BackendError, SessionSpec, Trouble};
+use moorline_backend::{Action, BackendError, SessionSpec, Trouble};
 use moorline_process::Command;
 use tempfile::TempDir;
 
 use crate::{
     SubprocessBackend,
-    dialect::{Effect, Resume, Verdict},
+    dialect::{Effect, Protocol, Resume, Verdict},
+    hook,
     policy::Policy,
+    wire_log::WireLog,
 };
 
 /// One process that is about to start.
@@ -24,8 +26,9 @@ pub struct Launch<'a> {
     resume: Option<&'a Resume>,
     args: Vec<OsString>,
     env: BTreeMap<String, OsString>,
-    pub(crate) litter: Litter,
-    pub(crate) schema_is_native: bool,
+    litter: Litter,
+    hook_folder: Option<PathBuf>,
+    schema_is_native: bool,
 }
 
 /// What is removed once the process is gone.
@@ -35,11 +38,38 @@ pub(crate) struct Litter {
     empty_folders: Vec<PathBuf>,
 }
 
+/// A launch that its dialect has set up.
+pub(crate) struct Prepared {
+    pub(crate) command: Command,
+    pub(crate) protocol: Box<dyn Protocol>,
+    pub(crate) litter: Litter,
+    pub(crate) hook_folder: Option<PathBuf>,
+    pub(crate) log: WireLog,
+    pub(crate) schema_is_native: bool,
+}
+
+impl Litter {
+    /// Removes it off the async threads. Dropping it does the same on the spot.
+    pub(crate) async fn remove(&mut self) {
+        if self.scratch.is_some() || !self.empty_folders.is_empty() {
+            let litter = std::mem::take(self);
+            if let Err(error) = blocking(move || drop(litter)).await {
+                tracing::warn!(%error, "cannot remove the agent's scratch files");
+            }
+        }
+    }
+}
+
 impl Drop for Litter {
     fn drop(&mut self) {
+        if let Some(Err(error)) = self.scratch.take().map(TempDir::close) {
+            tracing::warn!(%error, "cannot remove the agent's scratch folder");
+        }
         for folder in &self.empty_folders {
             // Fails, as it should, unless the folder is there and empty.
-            let _ = fs::remove_dir(folder);
+            if let Err(error) = fs::remove_dir(folder) {
+                tracing::trace!(?folder, %error, "a folder is left as it is");
+            }
         }
     }
 }
@@ -52,8 +82,8 @@ impl<'a> Launch<'a> {
     ) -> Self {
         let mut env = BTreeMap::clone(&backend.environment);
         env.extend(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
-        let litter = Litter::default();
-        Self { backend, spec, resume, args: Vec::new(), env, litter, schema_is_native: false }
+        let (args, litter, hook_folder) = Default::default();
+        Self { backend, spec, resume, args, env, litter, hook_folder, schema_is_native: false }
     }
 
     /// What to run. Its prompt comes through [`Protocol::prompt`](crate::dialect::Protocol::prompt).
@@ -105,6 +135,11 @@ impl<'a> Launch<'a> {
         Policy::of(self.backend, self.spec).verdict(effect)
     }
 
+    /// Whether the spec's guard was written to hold back actions of this kind.
+    pub fn is_guarded(&self, kind: &Action) -> bool {
+        self.spec.guard.as_ref().is_some_and(|guard| guard.is_aimed_at(kind))
+    }
+
     /// A variable of the process's environment so far, unless it is empty.
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.env.get(name).map(OsString::as_os_str).filter(|value| !value.is_empty())
@@ -148,6 +183,14 @@ impl<'a> Launch<'a> {
         Ok(path)
     }
 
+    /// The command line of a [hook](crate::hook) that waits for the protocol's answer.
+    pub(crate) fn hook(&mut self) -> Result<String, BackendError> {
+        let folder = self.scratch()?.join("hook");
+        let command = hook::install(&folder).map_err(cannot_write(&folder))?;
+        self.hook_folder = Some(folder);
+        Ok(command)
+    }
+
     /// Removes this folder afterwards if it is then empty.
     pub fn remove_if_left_empty(&mut self, folder: PathBuf) {
         self.litter.empty_folders.push(folder);
@@ -159,10 +202,29 @@ impl<'a> Launch<'a> {
         self.schema_is_native = true;
     }
 
-    pub(crate) fn command(&self) -> Result<Command, BackendError> {
-        let command = self.backend.bare_command()?;
-        Ok(command.args(&self.args).envs(&self.env).current_dir(&self.spec.cwd))
+    /// Has the dialect set it up. Blocks.
+    pub(crate) fn prepare(mut self) -> Result<Prepared, BackendError> {
+        let protocol = self.backend.dialect.launch(&mut self)?;
+        let command =
+            self.spec.process_log.iter().fold(self.backend.bare_command()?, Command::log_lifetime);
+        Ok(Prepared {
+            command: command.args(&self.args).envs(&self.env).current_dir(&self.spec.cwd),
+            protocol,
+            log: WireLog::new(&self.env, self.backend.api_key.as_deref()),
+            litter: self.litter,
+            hook_folder: self.hook_folder,
+            schema_is_native: self.schema_is_native,
+        })
     }
+}
+
+/// Runs file I/O off the async threads, in the current span.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, BackendError> {
+    let span = tracing::Span::current();
+    let done = tokio::task::spawn_blocking(move || span.in_scope(work)).await;
+    done.map_err(|error| BackendError::unavailable(Trouble::Provider, error.to_string()))
 }
 
 impl Policy {

@@ -1,11 +1,13 @@
 #![doc = include_str!("../README.md")]
 
+mod activity;
 mod backend;
 pub mod dialect;
 mod dialects;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod hook;
 mod launch;
 mod lines;
 mod policy;
@@ -13,8 +15,10 @@ mod probe;
 mod resume;
 mod schema;
 mod session;
+mod shorten;
 mod transcript;
 mod trouble;
+mod wire_log;
 
 pub use backend::SubprocessBackend;
 #[cfg(feature = "acp")]

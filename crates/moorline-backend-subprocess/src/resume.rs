@@ -2,15 +2,18 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
-use moorline_backend::{CallId, EventKind, SessionSpec, ToolOutput, UserMessage};
+use moorline_backend::{CallId, EventKind, SessionSpec, ToolCall, ToolOutput, UserMessage};
 use serde_json::Value;
 
 /// Below Codex's limit on a prompt, and the smallest context among the agents' models.
-const MAX_RECORD_BYTES: usize = 400_000;
-const MAX_CALL_BYTES: usize = 2_000;
+pub(crate) const MAX_RECORD_BYTES: usize = 400_000;
+pub(crate) const MAX_CALL_BYTES: usize = 2_000;
 
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
+
+const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval. They have not run and were not \
+    rejected, whatever their results say. Make each of them again now, exactly as before, to get the user's answer:";
 
 /// An agent's own transcript to go on from.
 #[derive(Clone, Debug, PartialEq)]
@@ -104,6 +107,36 @@ pub(crate) fn outputs(events: &[EventKind]) -> HashMap<&CallId, &ToolOutput> {
         _ => None,
     });
     outputs.collect()
+}
+
+/// The calls that waited for approval and never started, each as it was shown and with the reason.
+pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option<String>)> {
+    let mut parked = HashMap::new();
+    for event in turn {
+        match event {
+            EventKind::ApprovalRequest { call, reason, .. } => {
+                parked.insert(&call.id, (call, reason))
+            }
+            EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
+                parked.remove(call_id)
+            }
+            _ => None,
+        };
+    }
+    parked
+}
+
+/// No agent can be handed a call, so its model is asked to make the parked ones again. Empty if there are none.
+pub(crate) fn about_parked(turn: &[EventKind]) -> String {
+    let parked = parked(turn);
+    let lines = turn.iter().filter_map(|event| match event {
+        EventKind::ToolUse { call } if parked.contains_key(&call.id) => {
+            Some(format!("\n- {} {}", call.name, clip(&call.arguments.to_string(), MAX_CALL_BYTES)))
+        }
+        _ => None,
+    });
+    let list: String = lines.collect();
+    if list.is_empty() { list } else { format!("\n\n{MAKE_AGAIN}{list}") }
 }
 
 /// The events as text. If they are too long, the latest request and the newest entries are kept.

@@ -1,5 +1,9 @@
+use std::path::PathBuf;
+
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
+
+use crate::CallActivity;
 
 /// How an engine tells a workspace that turns begin and end, whichever backend runs them.
 ///
@@ -11,6 +15,22 @@ pub trait TurnBoundary: Send + Sync {
 
     /// Called once the agent has stopped, whatever the outcome.
     async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError>;
+
+    /// Whether it wants [`on_call`](Self::on_call). A wrapper passes on both or neither.
+    fn follows_calls(&self) -> bool {
+        false
+    }
+
+    /// Called as the agent's own calls start and stop, in a turn that [tells of them](TurnStart::tells_of_calls). After an
+    /// error the call must not run.
+    async fn on_call(&self, _activity: &CallActivity) -> Result<(), BoundaryError> {
+        Ok(())
+    }
+
+    /// Asked whenever no call is open. A reason ends the turn as failed.
+    fn wants_to_stop(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The workspace cannot host the turn now.
@@ -41,6 +61,8 @@ pub struct TurnStart {
     pub resumed: bool,
     /// Turns always-approve mode on or off; `None` leaves it as it is.
     pub always_approve: Option<bool>,
+    /// Whether [`TurnBoundary::on_call`] will hear of every call that the agent runs by itself.
+    pub tells_of_calls: bool,
 }
 
 impl TurnStart {
@@ -60,6 +82,8 @@ pub struct TurnOpening {
     pub blocked: Option<String>,
     /// Text for the user.
     pub notices: Vec<String>,
+    /// For [`SessionSpec::process_log`](crate::SessionSpec::process_log).
+    pub process_log: Option<PathBuf>,
 }
 
 /// A turn that has stopped.
@@ -98,6 +122,7 @@ pub enum TurnOutcome {
 
 /// What the workspace recorded about a turn.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TurnReport {
@@ -110,4 +135,8 @@ pub struct TurnReport {
     /// Names the checkpoint taken after the turn, if one was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// Set when a guard is not content with the answer. The agent gets this as another turn, and the messages of this
+    /// one are answered by that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub go_on: Option<String>,
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// What an agent may do. `ReadWrite` and `Execute` are incomparable; both lie between `ReadOnly` and `All`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Capability {
     /// Read and search.

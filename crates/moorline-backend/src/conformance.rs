@@ -280,6 +280,7 @@ fn asking_for(feature: Feature, spec: SessionSpec) -> Option<SessionSpec> {
         Feature::Capability => spec.with_capability(Capability::ReadOnly),
         Feature::OutputSchema => spec.with_output_schema(json!({"type": "object"})),
         Feature::Environment => spec.with_env("NAME", "value"),
+        Feature::Guard => spec.with_guard(Arc::new(|_: &ToolCall| crate::Verdict::Pass)),
         Feature::Images => {
             spec.with_prompt(UserMessage::new("look").with_image(Image::new("image/png", "AA==")))
         }

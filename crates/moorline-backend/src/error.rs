@@ -52,6 +52,7 @@ impl BackendError {
 
 /// A fault in the surroundings rather than in the work: the same turn may succeed later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Trouble {

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{CallId, SessionId, ToolCall, ToolOutput, Trouble, Usage, UserMessage};
+use crate::{CallActivity, CallId, SessionId, ToolCall, ToolOutput, Trouble, Usage, UserMessage};
 
 /// One thing that happened in a session.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +11,9 @@ pub struct Event {
     pub kind: EventKind,
     /// The JSON that it came from, where there was one.
     pub raw: Option<Value>,
+    /// From a backend that [tells of its calls](crate::AgentBackend::tells_of_calls). Pass it to
+    /// [`TurnBoundary::on_call`](crate::TurnBoundary::on_call) before polling again.
+    pub activity: Option<CallActivity>,
 }
 
 impl Event {
@@ -24,7 +27,7 @@ impl Event {
 
 impl From<EventKind> for Event {
     fn from(kind: EventKind) -> Self {
-        Self { kind, raw: None }
+        Self { kind, raw: None, activity: None }
     }
 }
 
@@ -36,6 +39,7 @@ impl From<EventKind> for Event {
 /// `ToolStarted` (absent when the call is refused before it runs) and one `ToolResult`.
 /// `Retry`, `Compaction` and `Other` may come anywhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum EventKind {
@@ -87,8 +91,11 @@ pub enum EventKind {
     /// The call waits for [`SessionControl::approve`](crate::SessionControl::approve).
     #[non_exhaustive]
     ApprovalRequest {
-        /// The call.
+        /// The call as it will run, after any rewriting.
         call: ToolCall,
+        /// Why a guard wants it approved.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
     },
     /// The call is about to run. A backend that runs the host's tools does not begin it until it is polled again.
     #[non_exhaustive]
@@ -149,7 +156,12 @@ impl EventKind {
 
     /// Makes [`ApprovalRequest`](Self::ApprovalRequest).
     pub fn approval_request(call: ToolCall) -> Self {
-        Self::ApprovalRequest { call }
+        Self::approval_request_for(call, None)
+    }
+
+    /// Makes [`ApprovalRequest`](Self::ApprovalRequest) with a guard's reason.
+    pub fn approval_request_for(call: ToolCall, reason: Option<String>) -> Self {
+        Self::ApprovalRequest { call, reason }
     }
 
     /// Makes [`ToolStarted`](Self::ToolStarted).
@@ -170,6 +182,7 @@ impl EventKind {
 
 /// What closes one reply of the model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Reply {
@@ -204,6 +217,7 @@ impl Reply {
 
 /// How a turn ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TurnResult {

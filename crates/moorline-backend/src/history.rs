@@ -1,6 +1,6 @@
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use crate::EventKind;
+use crate::{CallId, EventKind};
 
 /// The committed events of a conversation, which is all that resuming it takes.
 ///
@@ -10,6 +10,7 @@ use crate::EventKind;
 pub struct History {
     committed: Arc<Vec<EventKind>>,
     pending: Vec<EventKind>,
+    dropped_calls: Arc<HashSet<CallId>>,
 }
 
 impl History {
@@ -56,6 +57,20 @@ impl History {
         &self.committed
     }
 
+    /// Puts `events` in the place of the committed ones, for [`AgentBackend::shorten`](crate::AgentBackend::shorten).
+    pub fn replace(&mut self, events: Vec<EventKind>) {
+        let kept: HashSet<_> = call_ids(&events).collect();
+        let dropped = call_ids(&self.committed).filter(|id| !kept.contains(id)).cloned();
+        Arc::make_mut(&mut self.dropped_calls).extend(dropped);
+        self.committed = Arc::new(events);
+    }
+
+    /// The calls that [`replace`](Self::replace) has dropped. Their ids stay taken, because approvals, budgets and
+    /// child tasks go by them.
+    pub fn dropped_calls(&self) -> impl Iterator<Item = &CallId> {
+        self.dropped_calls.iter()
+    }
+
     /// The events of the last turn, from its message on, if it has no result yet.
     pub fn open_turn(&self) -> Option<&[EventKind]> {
         let boundary = self.committed.iter().rposition(|event| {
@@ -72,6 +87,13 @@ impl History {
             _ => None,
         })
     }
+}
+
+fn call_ids(events: &[EventKind]) -> impl Iterator<Item = &CallId> {
+    events.iter().filter_map(|event| match event {
+        EventKind::ToolUse { call } => Some(&call.id),
+        _ => None,
+    })
 }
 
 impl FromIterator<EventKind> for History {

@@ -1,11 +1,14 @@
 #![doc = include_str!("../README.md")]
 
+mod action;
+mod activity;
 mod boundary;
 mod capability;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
 mod event;
+mod guard;
 mod history;
 mod id;
 mod message;
@@ -15,6 +18,8 @@ mod spec;
 mod tool;
 mod usage;
 
+pub use action::{Action, without_dots};
+pub use activity::{CallActivity, CallStage};
 pub use async_trait::async_trait;
 pub use boundary::{
     BoundaryError, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome, TurnReport, TurnStart,
@@ -22,6 +27,7 @@ pub use boundary::{
 pub use capability::{Capability, UnknownCapability};
 pub use error::{BackendError, Trouble};
 pub use event::{Event, EventKind, Reply, TurnResult};
+pub use guard::{Clearance, Guard, Ruling, Verdict, both_guards};
 pub use history::History;
 pub use id::{CallId, SessionId};
 pub use message::{Image, UserMessage};
@@ -29,6 +35,7 @@ pub use secrets::Secrets;
 pub use session::{AgentBackend, AgentSession, Approval, ExitStatus, SessionControl};
 pub use spec::{ApprovalMode, Feature, Features, SessionMode, SessionSpec, SystemPrompt};
 pub use tool::{
-    Admission, HostError, ToolCall, ToolDefinition, ToolEffect, ToolHost, ToolOutput, ToolProvider,
+    Admission, HostError, Outcome, ToolCall, ToolDefinition, ToolEffect, ToolHost, ToolOutput,
+    ToolProvider,
 };
 pub use usage::Usage;

@@ -2,6 +2,7 @@ use serde::{Deserialize, Serialize};
 
 /// What a user says to the agent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct UserMessage {
     /// The words.
@@ -49,6 +50,7 @@ impl From<String> for UserMessage {
 
 /// An inline picture.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Image {
     /// Such as `image/png`.

@@ -1,5 +1,7 @@
 use std::fmt;
 
+use serde_json::Value;
+
 /// Local servers take placeholder keys such as `anything` or `lm-studio`. Masking such a word would damage the files that
 /// the model writes.
 const SHORTEST: usize = 12;
@@ -35,8 +37,39 @@ impl Secrets {
         found
     }
 
+    /// Masks each one in the strings and member names of `value`.
+    pub fn redact_json(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => _ = self.redact(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.redact_json(item)),
+            Value::Object(members) => {
+                for (mut name, mut member) in std::mem::take(members) {
+                    self.redact(&mut name);
+                    self.redact_json(&mut member);
+                    members.insert(name, member);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether encoded JSON holds one, which may be written there with escapes.
+    pub fn occur_in_json(&self, json: &str) -> bool {
+        self.0.iter().any(|secret| {
+            let quoted = Value::from(secret.as_str()).to_string();
+            json.contains(&quoted[1..quoted.len() - 1])
+        })
+    }
+
+    /// For streamed text, where a secret may be split between two pieces. Add each piece to `held` and call this: it
+    /// takes out what can be shown, masked, and leaves an end that may be the start of a secret.
+    pub fn release(&self, held: &mut String) -> String {
+        self.redact(held);
+        let kept = self.possible_start(held);
+        held.drain(..held.floor_char_boundary(held.len() - kept)).collect()
+    }
+
     /// How many bytes at the end of streamed text may be the start of one, and so cannot be shown yet.
-    #[doc(hidden)]
     pub fn possible_start(&self, text: &str) -> usize {
         let overlap = |secret: &String| {
             (1..=secret.len().min(text.len()))

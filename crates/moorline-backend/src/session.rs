@@ -3,7 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{BackendError, CallId, Event, Features, SessionId, SessionSpec, UserMessage};
+use crate::{BackendError, CallId, Event, Features, History, SessionId, SessionSpec, UserMessage};
 
 /// Starts sessions of one kind of agent.
 #[async_trait]
@@ -14,8 +14,23 @@ pub trait AgentBackend: Send + Sync {
     /// What a spec may ask of this backend.
     fn features(&self) -> Features;
 
+    /// Whether its events carry the [activity](Event::activity) of every call of its own that may change files, and its
+    /// processes keep the [`SessionSpec::process_log`]. Otherwise all that changes during a turn counts as its work.
+    fn tells_of_calls(&self) -> bool {
+        false
+    }
+
     /// Starts a session. Begin with [`SessionSpec::check`], so that no field is silently ignored.
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError>;
+
+    /// Drops from `history` what this backend will never need again, such as all that a compaction has summed up. By
+    /// default it keeps everything.
+    ///
+    /// An engine calls this now and then, between any two events, so that a long conversation costs no more memory
+    /// and time than its live part. A session must go on from the result, with any later events pushed onto it, as it
+    /// would have from the whole; the last [open turn](History::open_turn) must keep its first message. The result is
+    /// only ever given to backends of the same [`name`](Self::name).
+    fn shorten(&self, _history: &mut History) {}
 }
 
 /// One running agent. Dropping it stops the agent and all that it started.
@@ -68,6 +83,7 @@ pub trait SessionControl: Send + Sync {
 
 /// The answer to an approval request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "decision", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Approval {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    AgentBackend, BackendError, Capability, History, SessionId, ToolProvider, UserMessage,
+    AgentBackend, BackendError, Capability, Guard, History, SessionId, ToolProvider, UserMessage,
 };
 
 /// What to run, in no vendor's terms.
@@ -45,6 +45,11 @@ pub struct SessionSpec {
     pub tools: Option<Arc<dyn ToolProvider>>,
     /// Runs even read-only host tools one at a time, so that stopping at any `ToolStarted` leaves the earlier calls done.
     pub sequential_tools: bool,
+    /// For a backend that [tells of its calls](AgentBackend::tells_of_calls): the file for
+    /// `moorline_process::Command::log_lifetime`.
+    pub process_log: Option<PathBuf>,
+    /// Judges every call, the agent's own and the host's, after the [tools' own guards](ToolProvider::judge).
+    pub guard: Option<Arc<dyn Guard>>,
 }
 
 /// How many turns a session takes.
@@ -59,6 +64,7 @@ pub enum SessionMode {
 
 /// A change to the agent's system prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum SystemPrompt {
     /// Goes after the agent's own.
@@ -69,6 +75,7 @@ pub enum SystemPrompt {
 
 /// Who decides on calls with effects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum ApprovalMode {
     /// They run.
@@ -110,10 +117,12 @@ pub enum Feature {
     Environment,
     /// Pictures in a message.
     Images,
+    /// [`SessionSpec::guard`].
+    Guard,
 }
 
 impl Feature {
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 14] = [
         Self::Streaming,
         Self::Resume,
         Self::Steering,
@@ -127,6 +136,7 @@ impl Feature {
         Self::OutputSchema,
         Self::Environment,
         Self::Images,
+        Self::Guard,
     ];
 }
 
@@ -146,6 +156,7 @@ impl fmt::Display for Feature {
             Self::OutputSchema => "an output schema",
             Self::Environment => "environment variables",
             Self::Images => "images",
+            Self::Guard => "rules, hooks and other guards on its calls",
         })
     }
 }
@@ -201,6 +212,8 @@ impl SessionSpec {
             env: BTreeMap::new(),
             tools: None,
             sequential_tools: false,
+            process_log: None,
+            guard: None,
         }
     }
 
@@ -271,6 +284,12 @@ impl SessionSpec {
         Self { tools: Some(tools), ..self }
     }
 
+    /// Sets [`guard`](Self::guard).
+    #[must_use]
+    pub fn with_guard(self, guard: Arc<dyn Guard>) -> Self {
+        Self { guard: Some(guard), ..self }
+    }
+
     /// Refuses a spec that asks for more than `backend` declares, or that gives a single-shot session nothing to do.
     pub fn check(&self, backend: &dyn AgentBackend) -> Result<(), BackendError> {
         let features = backend.features();
@@ -308,6 +327,7 @@ impl SessionSpec {
             Feature::Capability => self.capability != Capability::All,
             Feature::OutputSchema => self.output_schema.is_some(),
             Feature::Environment => !self.env.is_empty(),
+            Feature::Guard => self.guard.is_some(),
             Feature::Images => self.prompt.as_ref().is_some_and(|prompt| !prompt.images.is_empty()),
         }
     }

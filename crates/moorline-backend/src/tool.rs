@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{CallId, Capability};
+use crate::{Action, CallId, Capability, Image, Ruling, SessionId, Verdict};
 
 /// A tool as the model is told of it.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,8 +45,9 @@ pub enum ToolEffect {
     Mutating,
 }
 
-/// A call that the model asked for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A call that the model asked for. Its action follows from the rest, and does not count when calls are compared.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct ToolCall {
     /// Unique within the conversation.
@@ -55,22 +56,43 @@ pub struct ToolCall {
     pub name: String,
     /// Normally an object. Arguments that were not JSON are kept as a string.
     pub arguments: Value,
+    /// What it does, in no vendor's terms.
+    #[serde(default)]
+    pub action: Action,
+}
+
+impl PartialEq for ToolCall {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.id, &self.name, &self.arguments) == (&other.id, &other.name, &other.arguments)
+    }
 }
 
 impl ToolCall {
     /// Describes a call.
     pub fn new(id: impl Into<CallId>, name: impl Into<String>, arguments: Value) -> Self {
-        Self { id: id.into(), name: name.into(), arguments }
+        let name = name.into();
+        let action = Action::of_mcp_tool(&name).unwrap_or_default();
+        Self { id: id.into(), name, arguments, action }
+    }
+
+    /// Sets [`action`](Self::action).
+    #[must_use]
+    pub fn with_action(self, action: Action) -> Self {
+        Self { action, ..self }
     }
 }
 
 /// What the model is told about a call.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ToolOutput {
     /// The output, or what went wrong.
     pub text: String,
+    /// Pictures that the model is shown with the text.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
     /// Whether the call failed, was denied or was interrupted.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_error: bool,
@@ -80,6 +102,23 @@ pub struct ToolOutput {
     /// Whether it was cut off and may have taken effect.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub interrupted: bool,
+    /// What a command that failed exited with, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+}
+
+/// How a call ended, in the same terms on every backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It worked.
+    Done,
+    /// It failed, with this exit code if it was a command.
+    Failed(Option<i32>),
+    /// It was not allowed to run.
+    Denied,
+    /// It was cut off, and may have taken effect.
+    Interrupted,
 }
 
 impl ToolOutput {
@@ -88,9 +127,33 @@ impl ToolOutput {
         Self { text: text.into(), ..Self::default() }
     }
 
+    /// Adds a picture.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.push(image);
+        self
+    }
+
     /// The call failed.
     pub fn error(text: impl Into<String>) -> Self {
         Self { is_error: true, ..Self::ok(text) }
+    }
+
+    /// Says what its command exited with. Any code but 0 makes it a failure.
+    #[must_use]
+    pub fn with_exit_code(self, code: Option<i32>) -> Self {
+        let exit_code = code.filter(|&code| code != 0);
+        Self { is_error: self.is_error || exit_code.is_some(), exit_code, ..self }
+    }
+
+    /// How the call ended.
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self { denied: true, .. } => Outcome::Denied,
+            Self { interrupted: true, .. } => Outcome::Interrupted,
+            Self { is_error: true, .. } => Outcome::Failed(self.exit_code),
+            _ => Outcome::Done,
+        }
     }
 
     /// The call was not allowed to run.
@@ -127,10 +190,32 @@ pub trait ToolProvider: Send + Sync {
     /// The tools on offer now. Asked before each request; return the same allocation while nothing has changed.
     fn tools(&self) -> Arc<[ToolDefinition]>;
 
+    /// Told before the model is asked for a reply. It will have seen the results of all calls so far, while the calls of
+    /// that reply are written without sight of one another's.
+    fn before_reply(&self) {}
+
+    /// Told when earlier results have been summarised or cut, so that what must be known can be said again.
+    fn after_compaction(&self) {}
+
     /// Runs the guards. Asked after the calls with effects before this one have finished and before this one is
     /// recorded as started, so it may be asked again after a crash.
     async fn admit(&self, _call: &ToolCall) -> Admission {
         Admission::Allow
+    }
+
+    /// What a call of one of these tools does.
+    fn action(&self, call: &ToolCall) -> Action {
+        call.action.clone()
+    }
+
+    /// As [`admit`](Self::admit), in the terms of a [`Guard`](crate::Guard). A backend asks only this, and by default it
+    /// asks that. After a rewrite, [`call`](Self::call) gets the rewritten call.
+    async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolOutput> {
+        match self.admit(call).await {
+            Admission::Allow => Ok(Verdict::Pass.into()),
+            Admission::Ask { reason } => Ok(Verdict::Doubt(reason).into()),
+            Admission::Refuse(output) => Err(output),
+        }
     }
 
     /// Runs an admitted call. Dropping the future stops the work and its processes.
@@ -149,11 +234,21 @@ pub trait ToolHost: Send + Sync {
         capability: Option<Capability>,
     ) -> Result<String, HostError>;
 
+    /// The session id that the child of this `call` has, if that is known beforehand.
+    fn child_session(&self, _call: &CallId) -> Option<SessionId> {
+        None
+    }
+
     /// Durably sets a value in the workspace's memory.
     async fn commit_memory(&self, key: &str, value: &str) -> Result<(), HostError>;
 
     /// Reads a value from the workspace's memory.
     async fn recall_memory(&self, key: &str) -> Result<Option<String>, HostError>;
+
+    /// The keys in the workspace's memory, sorted, and how many more values there are whose keys cannot be listed.
+    async fn list_memory(&self) -> Result<(Vec<String>, usize), HostError> {
+        Err(HostError::Refused("this host cannot list its memory".into()))
+    }
 }
 
 /// Why the host did not do what a tool asked. The text is for the model.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Tokens spent. The four counts do not overlap, whatever the vendor's own convention.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Usage {

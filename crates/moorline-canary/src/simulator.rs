@@ -103,7 +103,9 @@ impl Simulator {
         let base = base.ok_or_else(|| Error::BadUrl(url.to_owned()))?;
         // This fails only if the program has already chosen a provider, which will do.
         #[allow(deprecated, reason = "ring builds in seconds and needs no cmake")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        if rustls::crypto::ring::default_provider().install_default().is_err() {
+            tracing::trace!("a TLS provider was installed already");
+        }
         // No pooling, since the runtime may be restarted between calls.
         let mut client = Client::builder()
             .no_proxy()
@@ -212,7 +214,10 @@ impl Simulator {
                 return Err(envelope(format!("with over {MAX_REPLY_BYTES} bytes")));
             }
         }
-        let mut reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        tracing::debug!(url = shown(&url), method, status = %response.status(), "the runtime answered");
+        let mut reply: Value = serde_json::from_slice(&body)
+            .inspect_err(|error| tracing::debug!(%error, "the answer is not JSON"))
+            .unwrap_or_default();
         if !response.status().is_success()
             || reply["id"] != id
             || !reply["result"].is_object()
@@ -239,6 +244,7 @@ fn shown(url: &Url) -> String {
 
 fn transport(url: &Url, error: reqwest::Error) -> Error {
     let error = error.without_url();
+    tracing::debug!(url = shown(url), ?error, "the runtime did not answer");
     let root =
         std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source())
             .last();

@@ -1,5 +1,7 @@
 //! Lists of changed paths. A turn is stored as one, so a rewind never has to walk a tree.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     CheckpointError,
     disk::{Reader, put_field},
@@ -9,14 +11,54 @@ use crate::{
     tree::Entry,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Most calls change a few paths, and a list that is an object costs a pack and two syncs.
+const MAX_INLINE: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Change {
     pub(crate) path: RelPath,
     pub(crate) old: Option<Entry>,
     pub(crate) new: Option<Entry>,
 }
 
-pub(crate) fn store(batch: &Batch<'_>, changes: &[Change]) -> Result<Id> {
+/// Changes as a record holds them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum List {
+    Stored(Id),
+    Inline(Vec<Change>),
+}
+
+impl List {
+    pub(crate) fn new(batch: &Batch<'_>, changes: Vec<Change>) -> Result<Self> {
+        if changes.len() <= MAX_INLINE {
+            Ok(Self::Inline(changes))
+        } else {
+            store(batch, &changes).map(Self::Stored)
+        }
+    }
+
+    /// Equal for equal changes.
+    pub(crate) fn name(&self) -> Id {
+        match self {
+            Self::Stored(id) => *id,
+            Self::Inline(changes) => Id::of(&encode(changes)),
+        }
+    }
+
+    pub(crate) fn load(&self, objects: &Objects) -> Result<Vec<Change>> {
+        match self {
+            Self::Stored(id) => load(objects, *id),
+            Self::Inline(changes) => Ok(changes.clone()),
+        }
+    }
+}
+
+fn store(batch: &Batch<'_>, changes: &[Change]) -> Result<Id> {
+    batch.put(&encode(changes))
+}
+
+fn encode(changes: &[Change]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for Change { path, old, new } in changes {
         put_field(&mut bytes, &path.0);
@@ -24,10 +66,10 @@ pub(crate) fn store(batch: &Batch<'_>, changes: &[Change]) -> Result<Id> {
             put_field(&mut bytes, side.map(Entry::encode).as_ref().map_or(&[], |entry| entry));
         }
     }
-    batch.put(&bytes)
+    bytes
 }
 
-pub(crate) fn load(objects: &Objects, id: Id) -> Result<Vec<Change>> {
+fn load(objects: &Objects, id: Id) -> Result<Vec<Change>> {
     let bytes = objects.read(id)?;
     let (mut reader, mut changes) = (Reader(&bytes), Vec::new());
     while !reader.0.is_empty() {

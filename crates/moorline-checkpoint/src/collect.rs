@@ -1,16 +1,32 @@
 //! Frees what no session needs.
 
-use std::{collections::HashSet, fs, io::Write, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fs,
+    io::Write,
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
 
 use crate::{
-    Checkpoints, disk,
+    Checkpoints,
+    attribution::neighbours,
+    disk,
     error::{At, Result},
     ledger::{self, Record},
     log::Log,
-    objects::{Id, PackWriter, compress},
+    objects::{Id, Objects, PackWriter, Place, compress, delta},
+    path::RelPath,
+    spool::Spool,
     store::Store,
     travel::Trail,
+    tree::Entry,
 };
+
+/// A smaller object is not worth storing as a difference.
+const DELTA_FROM: u32 = 16 << 10;
+/// Nor is one that shrinks by less than this factor.
+const DELTA_GAIN: usize = 4;
 
 /// What [`Checkpoints::collect`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,16 +41,17 @@ pub struct Collected {
 impl Checkpoints {
     /// Deletes a session's history. Its objects go at the next [`collect`](Self::collect).
     pub fn forget(&self, session: &str) -> Result<()> {
-        for extension in ["ledger", "trail"] {
+        for extension in ["ledger", "trail", "spool", "processes"] {
             let path = self.0.session_file(session, extension);
             fs::remove_file(&path).if_present(&path)?;
         }
+        neighbours::remove_all_of(&self.0, session)?;
         let path = self.0.session_file(session, "displaced");
         fs::remove_dir_all(&path).if_present(&path).map(drop)
     }
 
-    /// Deletes the objects that no session refers to, and the stat caches. Captures and rewinds in
-    /// any process wait until it is done.
+    /// Deletes the objects that no session refers to, and the stat caches, and stores the versions of a large file as
+    /// differences. Captures and rewinds in any process wait until it is done.
     pub fn collect(&self) -> Result<Collected> {
         let store = &*self.0;
         if !store.root.exists() {
@@ -43,7 +60,7 @@ impl Checkpoints {
         let mut lock = store.lock_file()?;
         lock.lock().at(&store.root)?;
         store.objects.forget();
-        let (before, mut needed) = (size(&store.root)?, needed(store)?);
+        let (before, needs) = (size(&store.root)?, Needs::of(store)?);
         // Every cache, in memory or on disk, must be dead before an object is.
         lock.write_all(b".").and_then(|()| disk::sync(&lock)).at(&store.root)?;
         for path in disk::list(&store.caches())? {
@@ -51,31 +68,13 @@ impl Checkpoints {
         }
         disk::sync_folder(&store.caches())?;
 
-        let (mut writer, mut objects) = (PackWriter::new(&store.objects.folder)?, 0);
-        let (mut kept, mut written) = (Vec::new(), false);
-        for pack in store.objects.refresh()?.iter().rev() {
-            let rows = pack.all()?;
-            let live: Vec<_> = rows.iter().filter(|(id, _)| needed.remove(id)).collect();
-            objects += rows.len() - live.len();
-            if live.len() == rows.len() {
-                kept.push(pack.path.clone());
-                continue;
+        let mut objects = 0;
+        loop {
+            let swept = sweep(&store.objects, &needs)?;
+            objects += swept.deleted;
+            if !swept.spared_a_base {
+                break;
             }
-            for (id, place) in live {
-                writer.add(*id, &pack.read(*place)?)?;
-                written = true;
-            }
-        }
-        // What is left is in borrowed packs, which also hold a whole history that is not needed.
-        for id in needed {
-            if let Some(bytes) = store.objects.try_read(id)? {
-                writer.add(id, &compress(&bytes))?;
-                written = true;
-            }
-        }
-        kept.extend(written.then(|| writer.finish()).transpose()?);
-        for path in disk::list(&store.objects.folder)?.iter().filter(|path| !kept.contains(path)) {
-            disk::fail_point().and_then(|()| fs::remove_file(path)).if_present(path)?;
         }
         fs::remove_dir_all(&store.objects.borrowed).if_present(&store.objects.borrowed)?;
         store.objects.forget();
@@ -83,22 +82,143 @@ impl Checkpoints {
     }
 }
 
-/// A history that cannot be read stops the collection, since what it needs is unknown.
-fn needed(store: &Store) -> Result<HashSet<Id>> {
-    let mut needed = HashSet::new();
-    for path in disk::list(&store.sessions())? {
-        match path.extension().and_then(|extension| extension.to_str()) {
-            Some("ledger") => {
-                let mut log = Log::<Record>::new(path);
-                log.refresh()?;
-                ledger::reach(&store.objects, &log.records, &HashSet::new(), &mut needed)?;
-                needed.extend(ledger::git_objects(&log.records));
+#[derive(Default)]
+struct Needs {
+    objects: HashSet<Id>,
+    /// The contents that each path has had.
+    versions: BTreeMap<RelPath, Vec<Id>>,
+}
+
+impl Needs {
+    /// A history that cannot be read stops the collection, since what it needs is unknown.
+    fn of(store: &Store) -> Result<Self> {
+        let (mut needs, objects) = (Self::default(), &store.objects);
+        for path in disk::list(&store.sessions())? {
+            match path.extension().and_then(|extension| extension.to_str()) {
+                Some("ledger") => {
+                    let mut log = Log::<Record>::new(path);
+                    log.refresh()?;
+                    if ledger::open(&log.records).is_none() {
+                        Spool(log.path.with_extension("spool")).clear()?;
+                    }
+                    needs.add(objects, &log.records)?;
+                }
+                Some("trail") => Trail::new(path).reach(objects, &mut needs.objects)?,
+                _ => {}
             }
-            Some("trail") => Trail::new(path).reach(&store.objects, &mut needed)?,
-            _ => {}
+        }
+        Ok(needs)
+    }
+
+    fn add(&mut self, objects: &Objects, records: &[Record]) -> Result<()> {
+        ledger::reach(objects, records, &HashSet::new(), &mut self.objects)?;
+        self.objects.extend(ledger::git_objects(objects, records)?);
+        for list in ledger::lists(records) {
+            for change in list.load(objects)? {
+                let contents =
+                    [change.old, change.new].into_iter().flatten().filter_map(Entry::content);
+                self.versions.entry(change.path).or_default().extend(contents);
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Swept {
+    deleted: usize,
+    /// An object stays only for the sake of differences that are now gone, so another sweep frees more.
+    spared_a_base: bool,
+}
+
+/// What the packs hold, before a sweep.
+#[derive(Default)]
+struct Stock {
+    sizes: HashMap<Id, u32>,
+    /// Of each object that is stored as a difference.
+    bases: HashMap<Id, Id>,
+}
+
+fn sweep(objects: &Objects, needs: &Needs) -> Result<Swept> {
+    let (packs, mut stock) = (objects.refresh()?, Stock::default());
+    for pack in packs.iter() {
+        for (id, place) in pack.all()? {
+            stock.sizes.insert(id, place.length);
+            stock.bases.extend(pack.base_of(place)?.map(|base| (id, base)));
         }
     }
-    Ok(needed)
+    // Were a base to go before its differences, a crash could leave objects that seem to be there and cannot be read.
+    let mut needed: HashSet<_> =
+        needs.objects.iter().chain(stock.bases.values()).copied().collect();
+    let live_bases =
+        stock.bases.iter().filter(|(id, _)| needs.objects.contains(id)).map(|(_, base)| base);
+    let useful = needs.objects.iter().chain(live_bases).collect::<HashSet<_>>().len();
+    let mut swept = Swept { deleted: 0, spared_a_base: useful < needed.len() };
+
+    let mut writer = PackWriter::new(&objects.folder)?;
+    let shrunk = shrink(objects, needs, &stock, &mut writer)?;
+    needed.retain(|id| !shrunk.contains(id));
+    let (mut kept, mut written) = (Vec::new(), !shrunk.is_empty());
+    for pack in packs.iter().rev() {
+        let rows = pack.all()?;
+        let live: Vec<&(Id, Place)> = rows.iter().filter(|(id, _)| needed.remove(id)).collect();
+        swept.deleted += rows.iter().filter(|(id, _)| !shrunk.contains(id)).count() - live.len();
+        if live.len() == rows.len() {
+            kept.push(pack.path.clone());
+            continue;
+        }
+        for (id, place) in live {
+            writer.add(*id, &pack.read(*place)?)?;
+            written = true;
+        }
+    }
+    // What is left is in borrowed packs, which also hold a whole history that is not needed.
+    for id in needed {
+        if let Some(bytes) = objects.try_read(id)? {
+            writer.add(id, &compress(&bytes))?;
+            written = true;
+        }
+    }
+    kept.extend(written.then(|| writer.finish()).transpose()?);
+    for path in disk::list(&objects.folder)?.iter().filter(|path| !kept.contains(path)) {
+        disk::fail_point().and_then(|()| fs::remove_file(path)).if_present(path)?;
+    }
+    disk::sync_folder(&objects.folder).map(|()| swept)
+}
+
+/// Writes later versions of a file as differences from an earlier one, and returns those that it wrote.
+fn shrink(
+    objects: &Objects,
+    needs: &Needs,
+    stock: &Stock,
+    writer: &mut PackWriter,
+) -> Result<HashSet<Id>> {
+    let (mut shrunk, mut bases) =
+        (HashSet::new(), stock.bases.values().copied().collect::<HashSet<_>>());
+    for versions in needs.versions.values() {
+        let mut base: Option<(Id, Vec<u8>)> = None;
+        let is_large_and_whole =
+            |id: &&Id| stock.sizes.get(id) >= Some(&DELTA_FROM) && !stock.bases.contains_key(id);
+        for &id in versions.iter().filter(is_large_and_whole) {
+            if shrunk.contains(&id) || base.as_ref().is_some_and(|(base, _)| *base == id) {
+                continue;
+            }
+            let Some(bytes) = objects.try_read(id)?.filter(|bytes| bytes.len() <= delta::MAX_BYTES)
+            else {
+                continue;
+            };
+            if let Some((base_id, base)) = base.as_ref().filter(|_| !bases.contains(&id)) {
+                let stored = delta::encode(*base_id, base, &bytes).at(&objects.folder)?;
+                if stored.len() * DELTA_GAIN < stock.sizes[&id] as usize {
+                    writer.add(id, &stored)?;
+                    shrunk.insert(id);
+                    bases.insert(*base_id);
+                    continue;
+                }
+            }
+            base = Some((id, bytes));
+        }
+    }
+    Ok(shrunk)
 }
 
 /// Without the files that a repository also links to.

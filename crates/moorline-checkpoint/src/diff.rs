@@ -1,16 +1,15 @@
-//! What a session changed, as a patch in git's format.
+//! What a session's agent has changed.
 
-use std::{fmt, path::PathBuf};
-
-use git2::{DiffOptions, Patch};
+use std::{collections::BTreeMap, fmt, path::PathBuf};
 
 use crate::{
-    Timeline, change,
-    error::{Result, git_error},
-    ledger::{self, Record},
+    SkipReason, Timeline,
+    attribution::edits::join,
+    change::Change,
+    error::Result,
+    ledger::{self, Attributed, Record, Stretch},
     path::RelPath,
-    rewind::plan::History,
-    tree::{Entry, Kind},
+    tree::Entry,
 };
 
 /// What happened to a path.
@@ -59,132 +58,150 @@ pub struct FileDiff {
     pub removed: usize,
     /// Whether either side is not text.
     pub binary: bool,
-    /// For `git apply`. Empty if git cannot express the change, as with 0644 to 0600.
+    /// For `git apply`. Empty if git cannot express the change, as with 0644 to 0600. Where someone else changed the
+    /// file between two of the agent's changes, it holds a patch for each.
     pub patch: Vec<u8>,
 }
 
+/// What to compare.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DiffOptions {
+    paths: Vec<PathBuf>,
+    unsure: bool,
+}
+
+impl DiffOptions {
+    /// All that is known to be the agent's work.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes only these paths and all below them. They are relative to the folder.
+    pub fn paths(mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        self.paths.extend(paths.into_iter().map(Into::into));
+        self
+    }
+
+    /// Also takes the changes that may be someone else's.
+    pub fn unsure(mut self, unsure: bool) -> Self {
+        self.unsure = unsure;
+        self
+    }
+}
+
+/// What [`Timeline::diff_with`] found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiffReport {
+    /// By path.
+    pub files: Vec<FileDiff>,
+    /// The files with changes that may be the agent's or someone else's.
+    pub unsure: Vec<PathBuf>,
+    /// One for each reason why the agent has changed more than was recorded.
+    pub gaps: Vec<String>,
+    /// What else the patches do not show.
+    pub notes: Vec<String>,
+}
+
 impl Timeline {
-    /// What the turns that have not been rewound changed, by path. The folder is read only if a
+    /// What the agent changed in the turns that have not been rewound, by path. The folder is read only if a
     /// turn is running or was cut off.
     pub fn diff(&self) -> Result<Vec<FileDiff>> {
-        let state = self.state()?;
+        Ok(self.diff_with(&DiffOptions::new())?.files)
+    }
+
+    /// As [`diff`](Self::diff), and says what that leaves out.
+    pub fn diff_with(&self, options: &DiffOptions) -> Result<DiffReport> {
+        let (state, mut report) = (self.state()?, DiffReport::default());
         if state.ledger.records.is_empty() {
-            return Ok(Vec::new());
+            return self.select(&options.paths, &[]).map(|_| report);
         }
         let access = self.store.access()?;
-        let mut history = History::default();
-        for (_, record) in ledger::in_force(&state.ledger.records) {
-            if let Record::Closed(ledger::Stretch { changes: Some(list), .. }) = record {
-                change::load(&self.store.objects, *list)?.into_iter().for_each(|c| history.add(c));
+        let records = self.records_so_far(&access, &state)?;
+        let selection = self.select(&options.paths, &records)?;
+        let (mut shown, mut in_doubt) = (ByPath::default(), ByPath::default());
+        let mut unsaved = BTreeMap::new();
+        for in_force in ledger::in_force(&records) {
+            match in_force.record {
+                Record::Closed(stretch) if stretch.incomplete => {
+                    report.gaps.extend(stretch.notes.clone())
+                }
+                Record::Missed { turn } => report.gaps.extend(Stretch::missed(*turn).notes),
+                _ => {}
+            }
+            if let Record::Closed(stretch) = in_force.record {
+                let is_unsaved = |why| matches!(why, SkipReason::TooLarge | SkipReason::Unreadable);
+                let skipped = stretch.skipped.iter();
+                unsaved.extend(
+                    skipped.filter(|&(path, &why)| is_unsaved(why) && selection.overlaps(path)),
+                );
+            }
+            let changes = in_force.changes(&self.store.objects)?.into_iter();
+            for Attributed { change, unsure } in
+                changes.filter(|it| selection.contains(&it.change.path))
+            {
+                if unsure {
+                    in_doubt.add(change.clone());
+                }
+                if !unsure || options.unsure {
+                    shown.add(change);
+                }
             }
         }
-        if let Some(open) = ledger::open(&state.ledger.records).filter(|_| self.folder.is_dir()) {
-            self.measure(&access, &open, false)?.1.into_iter().for_each(|c| history.add(c));
+        report.gaps.dedup();
+        report.unsure = in_doubt.joined().map(|(path, _)| path.to_path_buf()).collect();
+        for (path, why) in unsaved {
+            report.notes.push(format!(
+                "{} changed too, but is not shown ({why})",
+                path.as_path().display()
+            ));
         }
-        let mut diffs = Vec::new();
-        for (path, net) in history.0 {
-            let [old, new] =
-                [net.first, net.last].map(|side| side.filter(|entry| !entry.is_folder()));
-            if old != new {
-                diffs.push(self.diff_file(&path, old, new)?);
+        for (path, steps) in shown.joined() {
+            if steps.len() > 1 {
+                report.notes.push(format!(
+                    "someone else changed {} between the agent's changes, so it has a patch for each, and they may not apply",
+                    path.as_path().display()
+                ));
             }
+            let (first, last) =
+                (steps.first().and_then(|step| step.old), steps.last().and_then(|step| step.new));
+            let kind = if first.or(last).is_some() {
+                ChangeKind::of(first, last)
+            } else {
+                ChangeKind::Modified
+            };
+            let mut diff = FileDiff {
+                path: path.to_path_buf(),
+                kind,
+                added: 0,
+                removed: 0,
+                binary: false,
+                patch: Vec::new(),
+            };
+            steps
+                .iter()
+                .try_for_each(|step| self.add_change(&mut diff, &path, step.old, step.new))?;
+            report.files.push(diff);
         }
-        Ok(diffs)
-    }
-
-    fn diff_file(
-        &self,
-        path: &RelPath,
-        old: Option<Entry>,
-        new: Option<Entry>,
-    ) -> Result<FileDiff> {
-        let mut diff = FileDiff {
-            path: path.to_path_buf(),
-            kind: ChangeKind::of(old, new),
-            added: 0,
-            removed: 0,
-            binary: false,
-            patch: Vec::new(),
-        };
-        match (old, new) {
-            (_, Some(Entry { kind: Kind::Skipped(_), .. })) => diff.binary = true,
-            (Some(before), Some(after)) if before.kind != after.kind => {
-                self.add_patch(&mut diff, path, old, None)?;
-                self.add_patch(&mut diff, path, None, new)?;
-            }
-            _ => self.add_patch(&mut diff, path, old, new)?,
-        }
-        Ok(diff)
-    }
-
-    pub(crate) fn content(&self, entry: Option<Entry>) -> Result<Vec<u8>> {
-        entry.and_then(Entry::content).map_or(Ok(Vec::new()), |id| self.store.objects.read(id))
-    }
-
-    fn add_patch(
-        &self,
-        diff: &mut FileDiff,
-        path: &RelPath,
-        old: Option<Entry>,
-        new: Option<Entry>,
-    ) -> Result<()> {
-        let [old_id, new_id] =
-            [old, new].map(|side| side.map(|entry| entry.id).unwrap_or_default());
-        let modes = match [old, new].map(|side| side.map(git_mode)) {
-            [None, Some(new)] => format!("new file mode {new}\n"),
-            [Some(old), None] => format!("deleted file mode {old}\n"),
-            [Some(old), Some(new)] if old != new => format!("old mode {old}\nnew mode {new}\n"),
-            _ if old_id == new_id => return Ok(()),
-            _ => String::new(),
-        };
-        let (a, b) = (quoted("a/", path), quoted("b/", path));
-        let mut header = format!("diff --git {a} {b}\n{modes}");
-        if old_id != new_id {
-            let mode = old.filter(|_| modes.is_empty()).map(|old| format!(" {}", git_mode(old)));
-            header.push_str(&format!("index {old_id}..{new_id}{}\n", mode.unwrap_or_default()));
-        }
-        let (before, after) = (self.content(old)?, self.content(new)?);
-        let mut options = DiffOptions::new();
-        let mut patch =
-            Patch::from_buffers(&before, None, &after, None, Some(options.show_binary(true)))
-                .map_err(git_error)?;
-        let (_, added, removed) = patch.line_stats().map_err(git_error)?;
-        let text = patch.to_buf().map_err(git_error)?;
-        // libgit2 knows no modes here, so its header is replaced by ours.
-        let lines = text.split_inclusive(|&byte| byte == b'\n');
-        let own =
-            lines.take_while(|line| !line.starts_with(b"@@") && !line.starts_with(b"GIT binary"));
-        let body = &text[own.map(<[u8]>::len).sum()..];
-        if body.starts_with(b"@@") {
-            for (mark, side, name) in [("---", old, &a), ("+++", new, &b)] {
-                let tab = if side.is_some() && name.contains(' ') { "\t" } else { "" };
-                header.push_str(&format!("{mark} {}{tab}\n", side.map_or("/dev/null", |_| name)));
-            }
-        }
-        diff.binary |= body.starts_with(b"GIT binary");
-        diff.added += added;
-        diff.removed += removed;
-        diff.patch.extend(header.bytes().chain(body.iter().copied()));
-        Ok(())
+        Ok(report)
     }
 }
 
-fn git_mode(entry: Entry) -> &'static str {
-    match entry.kind {
-        Kind::Link => "120000",
-        _ if entry.mode & 0o100 != 0 => "100755",
-        _ => "100644",
-    }
-}
+/// The changes to files and links, oldest first.
+#[derive(Default)]
+struct ByPath(BTreeMap<RelPath, Vec<Change>>);
 
-fn quoted(prefix: &str, path: &RelPath) -> String {
-    let mut name = String::from(prefix);
-    for &byte in &path.0 {
-        match byte {
-            b'"' | b'\\' => name.extend(['\\', byte.into()]),
-            b' '..=b'~' => name.push(byte.into()),
-            _ => name.push_str(&format!("\\{byte:03o}")),
-        }
+impl ByPath {
+    fn add(&mut self, Change { path, old, new }: Change) {
+        let [old, new] = [old, new].map(|side| side.filter(|entry| !entry.is_folder()));
+        self.0.entry(path.clone()).or_default().push(Change { path, old, new });
     }
-    if name.contains('\\') { format!("\"{name}\"") } else { name }
+
+    fn joined(self) -> impl Iterator<Item = (RelPath, Vec<Change>)> {
+        self.0
+            .into_iter()
+            .map(|(path, changes)| (path, join(changes)))
+            .filter(|(_, steps)| !steps.is_empty())
+    }
 }

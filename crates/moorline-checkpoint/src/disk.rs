@@ -11,7 +11,7 @@ use std::{
 use tempfile::NamedTempFile;
 
 use crate::{
-    error::{At, Result},
+    error::{At, Optional, Result},
     power_loss,
 };
 
@@ -67,6 +67,11 @@ pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = scratch_file(parent(path))?;
     file.write_all(bytes).at(path)?;
     file.persist(path).map(drop).at(path)
+}
+
+/// `None` for a file that is missing or unreadable, which is all the same for a cache.
+pub(crate) fn read_cache(path: &Path) -> Option<Vec<u8>> {
+    fs::read(path).if_present(path).or_log("read a cache")?
 }
 
 /// Empty if the folder is missing.

@@ -17,6 +17,7 @@ pub enum CheckpointError {
         /// The file or folder.
         path: PathBuf,
         /// The cause.
+        #[source]
         cause: io::Error,
     },
     /// The folder is over one of the [limits](crate::CheckpointOptions).
@@ -55,6 +56,25 @@ pub enum CheckpointError {
     /// The folder holds work that is not this session's. Nothing was touched.
     #[error("{} holds other work; choose an empty folder", .0.display())]
     Occupied(PathBuf),
+    /// No undo is left to reverse.
+    #[error("there is no undo to take back")]
+    NothingToRedo,
+    /// A path that was asked for is not in the folder, and the session has never changed it.
+    #[error("there is no {}, and the task never changed such a path", .0.display())]
+    UnknownPath(PathBuf),
+    /// The session has changed these paths elsewhere, and someone has changed them here. Nothing was touched.
+    #[error(
+        "cannot go on in {}: the task has changed the same files elsewhere that were changed here ({}); choose an empty folder, or save your versions elsewhere and put those files back as they were",
+        folder.display(),
+        crate::path::list(paths.iter())
+    )]
+    #[non_exhaustive]
+    Diverged {
+        /// The folder.
+        folder: PathBuf,
+        /// Relative to it.
+        paths: Vec<PathBuf>,
+    },
 }
 
 impl CheckpointError {
@@ -79,6 +99,18 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             other => other.map(Some).at(path),
         }
+    }
+}
+
+/// For work that a checkpoint can do without, such as a cache or a shortcut.
+pub(crate) trait Optional<T> {
+    /// Logs an error as the reason why it `cannot` be done.
+    fn or_log(self, cannot: &str) -> Option<T>;
+}
+
+impl<T, E: std::fmt::Display> Optional<T> for Result<T, E> {
+    fn or_log(self, cannot: &str) -> Option<T> {
+        self.inspect_err(|error| tracing::debug!(%error, "cannot {cannot}")).ok()
     }
 }
 

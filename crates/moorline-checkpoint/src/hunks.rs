@@ -10,9 +10,9 @@ use git2::{DiffOptions, Patch};
 
 use crate::{
     ChangeKind, CheckpointError, Timeline,
-    change::{self, Change},
+    change::Change,
     error::{Result, git_error},
-    ledger::{self, Record},
+    ledger::{self, Attributed, Record},
     log::Survives,
     objects::Id,
     path::RelPath,
@@ -31,7 +31,7 @@ pub enum Author {
         /// In this turn.
         turn: u32,
     },
-    /// The user, another session or another program.
+    /// The user, another session or another program, or it is not known who.
     SomeoneElse,
 }
 
@@ -131,7 +131,8 @@ impl HunkTracker {
     pub fn reject(&self, id: &str) -> Result<()> {
         let mut state = self.0.idle_state()?;
         let access = self.0.store.access()?;
-        self.0.close(&access, &mut state, true)?;
+        self.0.close(&access, &mut state, None)?;
+        let _lock = self.0.lock_folder();
         let Found { hunk, path, baseline, now, lines } = self.named(&access, &state, id)?;
         let new = match lines {
             Some(edit) => self.splice(now, edit.new, &hunk.old)?,
@@ -145,6 +146,9 @@ impl HunkTracker {
         if old != now || !plan.conflicts.is_empty() {
             return Err(CheckpointError::Conflicts(vec![crate::Conflict::Path(hunk.path)]));
         }
+        let neighbours = self.0.neighbours(&worktree);
+        neighbours
+            .tell(|| plan.changes.values().map(|change| neighbours.edited(change)).collect())?;
         apply(&worktree, &self.0.store, &plan.changes.into_values().collect::<Vec<_>>())?;
         state.ledger.append(vec![Record::Rejected { path, old, new }], Survives::PowerLoss)
     }
@@ -176,11 +180,15 @@ impl HunkTracker {
             let past = pasts.entry(path).or_insert_with(|| start(old));
             past.versions.extend([(old, Author::SomeoneElse), (new, author)]);
         };
-        for (_, record) in ledger::in_force(&state.ledger.records) {
-            match record.clone() {
-                Record::Closed(ledger::Stretch { turn, changes: Some(list), .. }) => {
-                    for change in change::load(&self.0.store.objects, list)? {
-                        add(&mut pasts, change, Author::Agent { turn });
+        for in_force in ledger::in_force(&self.0.records_so_far(access, state)?) {
+            match in_force.record.clone() {
+                Record::Closed(ledger::Stretch { turn, .. }) => {
+                    for Attributed { change, unsure } in in_force.changes(&self.0.store.objects)? {
+                        add(
+                            &mut pasts,
+                            change,
+                            if unsure { Author::SomeoneElse } else { Author::Agent { turn } },
+                        );
                     }
                 }
                 Record::Rejected { path, old, new } => {
@@ -190,11 +198,6 @@ impl HunkTracker {
                     pasts.entry(path).or_insert_with(|| start(baseline)).baseline = baseline;
                 }
                 _ => {}
-            }
-        }
-        if let Some(open) = ledger::open(&state.ledger.records) {
-            for change in self.0.measure(access, &open, false)?.1 {
-                add(&mut pasts, change, Author::Agent { turn: open.opening.turn });
             }
         }
         Ok(pasts)

@@ -1,11 +1,13 @@
 //! What a session has done to its folder, in order. Everything else is a fold over these records.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    SkipReason, change,
+    RewindNote, SkipReason,
+    attribution::Interval,
+    change::{Change, List},
     error::Result,
     git::{GitChanges, GitState},
     objects::{Id, Objects},
@@ -15,16 +17,31 @@ use crate::{
 
 pub(crate) type Skips = BTreeMap<RelPath, SkipReason>;
 
+/// A turn is recorded as stretches: one for each command, and one for each run of edits in between.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Record {
-    /// The checkpoint before a stretch of a turn. A turn that is paused and resumed has several.
-    Opened(Opening),
+    /// The checkpoint before a stretch.
+    Opened(Box<Opening>),
     /// A path that is about to be edited by name, as it was.
-    Touched { path: RelPath, old: Option<Entry> },
-    /// From here on, anything in the folder may have been changed by the agent.
+    Touched {
+        path: RelPath,
+        old: Option<Entry>,
+        /// Given if the content is known beforehand, so that after a crash it can be told from a person's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        intended: Option<Id>,
+    },
+    /// That path after the edit. Its content is in the session's spool until the stretch closes.
+    Edited {
+        path: RelPath,
+        new: Option<Entry>,
+        /// It had changed again by the time that it was read.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        unsure: bool,
+    },
+    /// From here on, every change in the folder counts as the agent's.
     Widened,
-    /// The checkpoint after that stretch.
+    /// What a stretch changed.
     Closed(Stretch),
     /// The folder was too large for this turn to be recorded.
     Missed { turn: u32 },
@@ -36,6 +53,8 @@ pub(crate) enum Record {
     Rewinding(Rewinding),
     /// It has finished.
     Rewound,
+    /// A rewind of an earlier session of the conversation, of which the model has yet to hear.
+    Inherited { at_ms: u64, text: String },
     /// The model has heard of the rewinds so far.
     Told,
 }
@@ -44,19 +63,95 @@ pub(crate) enum Record {
 pub(crate) struct Opening {
     pub(crate) turn: u32,
     pub(crate) tree: Id,
+    /// Only in format 1, as is `skipped`.
     pub(crate) git: Option<GitState>,
     pub(crate) skipped: Skips,
-    /// `Touched` is not synced, so the list is only known to be whole until the machine restarts.
+    /// What follows is not synced, so it is only known to be whole until the machine restarts.
     pub(crate) boot: Option<String>,
+    /// Absent in format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) setting: Option<Setting>,
 }
 
+/// What it takes to say whose a stretch's changes are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Setting {
+    pub(crate) cause: Cause,
+    /// Holds a [`GitState`], which lists every branch and is the same for most stretches.
+    pub(crate) git: Option<Id>,
+    /// The folder's inode. In a copy, the times of the files say nothing.
+    pub(crate) inode: u64,
+    /// The time of files just before the checkpoint was taken, in nanoseconds since 1970.
+    pub(crate) at_ns: i64,
+    /// When the work began, if that was between the checkpoint and this record.
+    pub(crate) began: Option<Interval>,
+    /// The name under which other sessions leave word of their own work.
+    pub(crate) pigeonhole: Option<String>,
+}
+
+/// Why a stretch was opened. See [`Work`](crate::Work).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Cause {
+    Edits,
+    Command,
+    Tool,
+    Background,
+    /// The child's own history says what changed, so there is no checkpoint.
+    Child(String),
+}
+
+impl Opening {
+    pub(crate) fn cause(&self) -> &Cause {
+        self.setting.as_ref().map_or(&Cause::Edits, |setting| &setting.cause)
+    }
+
+    pub(crate) fn git_state(&self, objects: &Objects) -> Result<Option<GitState>> {
+        match self.setting.as_ref().and_then(|setting| setting.git) {
+            Some(id) => GitState::load(objects, id),
+            None => Ok(self.git.clone()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stretch {
     pub(crate) turn: u32,
-    pub(crate) changes: Option<Id>,
+    /// The agent's changes. A path is listed more than once if someone else changed it in between.
+    pub(crate) changes: Option<List>,
+    /// Changes to other paths, which may be the agent's or someone else's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unsure: Option<List>,
     pub(crate) git: GitChanges,
     pub(crate) skipped: Skips,
+    /// What cannot be put back.
     pub(crate) notes: Vec<String>,
+    /// What matters only to someone who rewinds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) remarks: Vec<String>,
+    /// The agent changed more than this says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) incomplete: bool,
+    /// If it is a child's work: that session, and how many of its records have been taken over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) from_child: Option<(String, usize)>,
+}
+
+/// A change, and whether it may be someone else's.
+pub(crate) struct Attributed {
+    pub(crate) change: Change,
+    pub(crate) unsure: bool,
+}
+
+impl Stretch {
+    pub(crate) fn load(&self, objects: &Objects) -> Result<Vec<Attributed>> {
+        let mut all = Vec::new();
+        for (list, unsure) in [(&self.changes, false), (&self.unsure, true)] {
+            let changes = list.as_ref().map(|list| list.load(objects)).transpose()?;
+            all.extend(changes.into_iter().flatten().map(|change| Attributed { change, unsure }));
+        }
+        Ok(all)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,9 +160,18 @@ pub(crate) struct Rewinding {
     pub(crate) folder: RelPath,
     pub(crate) to_turn: u32,
     pub(crate) undo: bool,
+    /// It is a rewind that reverses an undo.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) redo: bool,
+    /// It overwrote what someone else had changed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) forced: bool,
     /// The positions of the records that it cancels, or brings back.
     pub(crate) records: Vec<usize>,
-    pub(crate) changes: Id,
+    /// Unless this is empty, it concerns only these paths of those records, and what lies below them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) only: Vec<RelPath>,
+    pub(crate) changes: List,
     pub(crate) git: GitChanges,
     pub(crate) at_ms: u64,
 }
@@ -75,22 +179,25 @@ pub(crate) struct Rewinding {
 /// A stretch that has no closing checkpoint yet.
 pub(crate) struct Open<'a> {
     pub(crate) opening: &'a Opening,
-    pub(crate) touched: BTreeMap<&'a RelPath, Option<Entry>>,
-    pub(crate) wide: bool,
+    /// The records since.
+    pub(crate) records: &'a [Record],
+}
+
+impl Open<'_> {
+    pub(crate) fn is_widened(&self) -> bool {
+        self.records.contains(&Record::Widened)
+    }
+
+    /// Whether it is about named paths alone.
+    pub(crate) fn is_edits(&self) -> bool {
+        *self.opening.cause() == Cause::Edits && !self.is_widened()
+    }
 }
 
 pub(crate) fn open(records: &[Record]) -> Option<Open<'_>> {
-    let (mut touched, mut wide) = (BTreeMap::new(), false);
-    for record in records.iter().rev() {
-        match record {
-            Record::Opened(opening) => return Some(Open { opening, touched, wide }),
-            Record::Touched { path, old } => drop(touched.insert(path, *old)),
-            Record::Widened => wide = true,
-            Record::Closed(_) => break,
-            _ => {}
-        }
-    }
-    None
+    let last = records.iter().rposition(|r| matches!(r, Record::Opened(_) | Record::Closed(_)))?;
+    let Record::Opened(opening) = &records[last] else { return None };
+    Some(Open { opening, records: &records[last + 1..] })
 }
 
 pub(crate) fn unfinished(records: &[Record]) -> Option<&Rewinding> {
@@ -114,10 +221,100 @@ pub(crate) fn rewinds(records: &[Record]) -> Vec<&Rewinding> {
     stack
 }
 
-/// The records that no rewind has cancelled, with their positions.
-pub(crate) fn in_force(records: &[Record]) -> impl Iterator<Item = (usize, &Record)> {
-    let cancelled: HashSet<_> = rewinds(records).into_iter().flat_map(|r| &r.records).collect();
-    records.iter().enumerate().filter(move |(position, _)| !cancelled.contains(position))
+/// The latest undo that has not been redone.
+pub(crate) fn last_undo(records: &[Record]) -> Option<&Rewinding> {
+    let mut stack = Vec::new();
+    for record in records {
+        match record {
+            Record::Rewinding(rewinding) if rewinding.undo => stack.push(rewinding),
+            Record::Rewinding(rewinding) if rewinding.redo => drop(stack.pop()),
+            _ => {}
+        }
+    }
+    stack.pop()
+}
+
+/// A record that no rewind has cancelled as a whole.
+pub(crate) struct InForce<'a> {
+    pub(crate) position: usize,
+    pub(crate) record: &'a Record,
+    /// The paths that have been rewound on their own.
+    rewound: Vec<&'a RelPath>,
+}
+
+impl InForce<'_> {
+    fn is_rewound(&self, path: &RelPath) -> bool {
+        self.rewound.iter().any(|rewound| path.is_within(rewound))
+    }
+
+    /// What it changed, if it is a stretch.
+    pub(crate) fn changes(&self, objects: &Objects) -> Result<Vec<Attributed>> {
+        let Record::Closed(stretch) = self.record else { return Ok(Vec::new()) };
+        let mut changes = stretch.load(objects)?;
+        changes.retain(|attributed| !self.is_rewound(&attributed.change.path));
+        Ok(changes)
+    }
+}
+
+pub(crate) fn in_force(records: &[Record]) -> Vec<InForce<'_>> {
+    in_force_after(records, rewinds(records))
+}
+
+/// As [`in_force`], as if only these `rewinds` had been made.
+pub(crate) fn in_force_after<'a>(
+    records: &'a [Record],
+    rewinds: Vec<&'a Rewinding>,
+) -> Vec<InForce<'a>> {
+    let (mut cancelled, mut in_part) = (HashSet::new(), HashMap::<_, Vec<_>>::new());
+    for rewinding in rewinds {
+        for &position in &rewinding.records {
+            match rewinding.only.is_empty() {
+                true => drop(cancelled.insert(position)),
+                false => in_part.entry(position).or_default().extend(&rewinding.only),
+            }
+        }
+    }
+    let mut found = Vec::new();
+    for (position, record) in records.iter().enumerate() {
+        let rewound = in_part.remove(&position).unwrap_or_default();
+        let in_force = InForce { position, record, rewound };
+        let is_rewound = match record {
+            Record::Accepted { path, .. } | Record::Rejected { path, .. } => {
+                in_force.is_rewound(path)
+            }
+            _ => false,
+        };
+        if !is_rewound && !cancelled.contains(&position) {
+            found.push(in_force);
+        }
+    }
+    found
+}
+
+/// The records since the model last heard of rewinds.
+pub(crate) fn untold(records: &[Record]) -> &[Record] {
+    records.rsplit(|record| *record == Record::Told).next().unwrap_or_default()
+}
+
+impl From<RewindNote> for Record {
+    fn from(RewindNote { at_ms, text }: RewindNote) -> Self {
+        Self::Inherited { at_ms, text }
+    }
+}
+
+/// The lists of changed paths, oldest first.
+pub(crate) fn lists(records: &[Record]) -> Vec<List> {
+    let mut lists = Vec::new();
+    for record in records {
+        match record {
+            Record::Closed(stretch) => {
+                lists.extend(stretch.changes.iter().chain(&stretch.unsure).cloned())
+            }
+            Record::Rewinding(rewinding) => lists.push(rewinding.changes.clone()),
+            _ => {}
+        }
+    }
+    lists
 }
 
 /// Adds the files' objects that `records` need to `found`, except what is `known`.
@@ -127,23 +324,32 @@ pub(crate) fn reach(
     known: &HashSet<Id>,
     found: &mut HashSet<Id>,
 ) -> Result<()> {
-    let (mut entries, mut lists) = (Vec::new(), Vec::new());
-    if let Some(open) = open(records) {
+    let mut entries = Vec::new();
+    if let Some(open) =
+        open(records).filter(|open| !matches!(open.opening.cause(), Cause::Child(_)))
+    {
         tree::reach(objects, open.opening.tree, known, found)?;
-        entries.extend(open.touched.into_values());
+        for record in open.records {
+            if let Record::Touched { old: entry, .. } | Record::Edited { new: entry, .. } = record {
+                entries.push(*entry);
+            }
+        }
     }
     for record in records {
         match record {
-            Record::Closed(stretch) => lists.extend(stretch.changes),
-            Record::Rewinding(rewinding) => lists.push(rewinding.changes),
             Record::Accepted { baseline, .. } => entries.push(*baseline),
             Record::Rejected { old, new, .. } => entries.extend([*old, *new]),
             _ => {}
         }
     }
-    for list in lists.into_iter().filter(|list| !known.contains(list)) {
-        found.insert(list);
-        entries.extend(change::load(objects, list)?.iter().flat_map(|c| [c.old, c.new]));
+    for list in lists(records) {
+        if let List::Stored(id) = list {
+            if known.contains(&id) {
+                continue;
+            }
+            found.insert(id);
+        }
+        entries.extend(list.load(objects)?.iter().flat_map(|c| [c.old, c.new]));
     }
     let contents = entries.into_iter().flatten().filter_map(Entry::content);
     found.extend(contents.filter(|id| !known.contains(id)));
@@ -151,9 +357,8 @@ pub(crate) fn reach(
 }
 
 /// The objects that hold git's state. They stay on the machine that has the repository.
-pub(crate) fn git_objects(records: &[Record]) -> Vec<Id> {
+pub(crate) fn git_objects(objects: &Objects, records: &[Record]) -> Result<Vec<Id>> {
     let mut found = Vec::new();
-    found.extend(open(records).and_then(|open| open.opening.git.as_ref()?.index.as_ref()?.object));
     for record in records {
         if let Record::Closed(Stretch { git, .. }) | Record::Rewinding(Rewinding { git, .. }) =
             record
@@ -161,5 +366,9 @@ pub(crate) fn git_objects(records: &[Record]) -> Vec<Id> {
             found.extend(git.objects());
         }
     }
-    found
+    if let Some(Open { opening, .. }) = open(records) {
+        found.extend(opening.setting.as_ref().and_then(|setting| setting.git));
+        found.extend(opening.git_state(objects)?.iter().flat_map(GitState::objects));
+    }
+    Ok(found)
 }

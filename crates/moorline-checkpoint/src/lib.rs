@@ -1,20 +1,26 @@
 #![doc = include_str!("../README.md")]
 
+mod attribution;
 mod change;
 mod collect;
 mod diff;
 mod disk;
+mod displaced;
 mod error;
+mod folder_lock;
 mod git;
 mod hunks;
 mod ledger;
 mod log;
 mod metrics;
 mod objects;
+mod patch;
 mod path;
 mod power_loss;
 mod rewind;
 mod scan;
+mod selection;
+mod spool;
 mod store;
 mod timeline;
 mod travel;
@@ -22,12 +28,14 @@ mod tree;
 mod worktree;
 
 pub use collect::Collected;
-pub use diff::{ChangeKind, FileDiff};
+pub use diff::{ChangeKind, DiffOptions, DiffReport, FileDiff};
 pub use error::CheckpointError;
+pub use folder_lock::FolderLock;
+pub use git::{GitStatus, IndexWatch};
 pub use hunks::{Author, Hunk, HunkTracker};
 pub use metrics::CheckpointMetrics;
 pub use rewind::{Conflict, PathChange, RewindNote, RewindOptions, RewindReport};
 pub use store::{CheckpointOptions, Checkpoints, SnapshotStats};
-pub use timeline::{Timeline, TurnRecord};
+pub use timeline::{Timeline, TurnRecord, Work};
 pub use travel::{Bundle, Restored};
 pub use tree::{SkipReason, Skipped};

@@ -11,11 +11,13 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     CheckpointError, disk,
-    error::{At, Result},
+    error::{At, Optional, Result},
     power_loss,
 };
 
-const VERSION: &str = "1";
+/// A reader of version 1 would pass over the fields that it does not know, and its collection would delete what they name.
+const VERSION: &str = "2";
+const READABLE: [&str; 2] = ["1", VERSION];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Survives {
@@ -49,7 +51,9 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
                 torn = true;
                 continue;
             };
-            let record = serde_json::from_str(json).ok().filter(|_| !torn && version == VERSION);
+            let record = serde_json::from_str(json)
+                .or_log("parse a record")
+                .filter(|_| !torn && READABLE.contains(&version));
             records.push(record.ok_or_else(|| {
                 let path = self.path.display();
                 CheckpointError::corrupt(format_args!("{path} is damaged, or from a newer version"))
@@ -87,6 +91,14 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
         }
         (self.valid_length, self.seen) = (written.len(), Some(identity(&written)));
         self.records.extend(records);
+        Ok(())
+    }
+
+    /// Makes all that has been appended survive a power loss.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let Some(file) = File::open(&self.path).if_present(&self.path)? else { return Ok(()) };
+        disk::sync(&file).at(&self.path)?;
+        power_loss::spares(&self.path);
         Ok(())
     }
 

@@ -96,6 +96,7 @@ impl Meter {
     }
 
     pub(crate) fn restored(&self, domain: Domain, result: &'static str) {
+        tracing::debug!(domain = DOMAINS[domain as usize], result, "a rewind has ended");
         if let Some(metrics) = &self.0 {
             metrics.restores.with_label_values(&[DOMAINS[domain as usize], result]).inc();
         }

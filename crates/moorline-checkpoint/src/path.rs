@@ -33,6 +33,11 @@ impl RelPath {
         self.0.is_empty()
     }
 
+    /// Whether it is `folder` or lies below it.
+    pub(crate) fn is_within(&self, folder: &Self) -> bool {
+        self.as_path().starts_with(folder.as_path())
+    }
+
     pub(crate) fn join(&self, name: &[u8]) -> Self {
         Self(if self.is_root() { name.into() } else { [&self.0, &b"/"[..], name].concat() })
     }
@@ -64,6 +69,14 @@ impl RelPath {
     }
 }
 
+/// The first few of `paths`, for a message.
+pub(crate) fn list(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String {
+    const SHOWN: usize = 10;
+    let more = paths.len().saturating_sub(SHOWN);
+    let names: Vec<_> = paths.take(SHOWN).map(|path| path.as_ref().display().to_string()).collect();
+    if more == 0 { names.join(", ") } else { format!("{} and {more} more", names.join(", ")) }
+}
+
 /// In any case, since some file systems ignore it.
 pub(crate) fn is_git(name: &[u8]) -> bool {
     name.eq_ignore_ascii_case(b".git")
@@ -72,6 +85,12 @@ pub(crate) fn is_git(name: &[u8]) -> bool {
 impl From<&Path> for RelPath {
     fn from(path: &Path) -> Self {
         Self(path.as_os_str().as_bytes().into())
+    }
+}
+
+impl AsRef<Path> for RelPath {
+    fn as_ref(&self) -> &Path {
+        self.as_path()
     }
 }
 

@@ -5,21 +5,25 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::error::Optional;
+
+const NOTE: &str = "keep a note for the crash sweep";
 const IS_ON: bool = cfg!(feature = "failpoints");
 
 /// The log keeps at least its present length.
 pub(crate) fn spares(log: &Path) {
     if IS_ON && let Ok(found) = fs::metadata(log) {
         let draft = log.with_added_extension("syncing");
-        let _ = fs::write(&draft, found.len().to_string())
-            .and_then(|()| fs::rename(draft, log.with_added_extension("synced")));
+        fs::write(&draft, found.len().to_string())
+            .and_then(|()| fs::rename(draft, log.with_added_extension("synced")))
+            .or_log(NOTE);
     }
 }
 
 /// The name may be lost until its folder is synced.
 pub(crate) fn threatens(name: &Path) {
     if IS_ON {
-        let _ = fs::File::create(name.with_added_extension("unsynced"));
+        fs::File::create(name.with_added_extension("unsynced")).or_log(NOTE);
     }
 }
 
@@ -28,7 +32,7 @@ pub(crate) fn spares_names_in(folder: &Path) {
     if IS_ON && let Ok(entries) = fs::read_dir(folder) {
         for entry in entries.flatten() {
             if entry.file_name().as_encoded_bytes().ends_with(b".unsynced") {
-                let _ = fs::remove_file(entry.path());
+                fs::remove_file(entry.path()).or_log(NOTE);
             }
         }
     }
@@ -43,14 +47,14 @@ impl Threat {
     pub(crate) fn to_the_users_folder(store: &Path) -> Self {
         let note = store.join("folder.threatened");
         if IS_ON {
-            let _ = fs::File::create(&note);
+            fs::File::create(&note).or_log(NOTE);
         }
         Self(note)
     }
 
     pub(crate) fn lift(self) {
         if IS_ON {
-            let _ = fs::remove_file(self.0);
+            fs::remove_file(self.0).or_log(NOTE);
         }
     }
 }

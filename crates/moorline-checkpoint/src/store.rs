@@ -1,9 +1,12 @@
 use std::{
     collections::HashMap,
+    ffi::OsString,
     fmt,
-    fs::File,
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use parking_lot::Mutex;
@@ -11,6 +14,7 @@ use parking_lot::Mutex;
 use crate::{
     CheckpointMetrics, Timeline, disk,
     error::{At, Result},
+    git::UserConfig,
     metrics::Meter,
     objects::{Id, Objects},
     scan::{Scanner, Snapshot},
@@ -30,6 +34,7 @@ pub struct CheckpointOptions {
     pub(crate) max_new_bytes: u64,
     pub(crate) watch_from: usize,
     pub(crate) excluded: Vec<PathBuf>,
+    pub(crate) git_user: UserConfig,
     pub(crate) meter: Meter,
 }
 
@@ -43,6 +48,7 @@ impl CheckpointOptions {
             max_new_bytes: 2 << 30,
             watch_from: 2_000,
             excluded: Vec::new(),
+            git_user: UserConfig::default(),
             meter: Meter::default(),
         }
     }
@@ -65,8 +71,8 @@ impl CheckpointOptions {
         self
     }
 
-    /// From its third snapshot on, a folder with this many entries is watched instead of walked,
-    /// on Linux and a local disk. 2,000 by default; `usize::MAX` never watches.
+    /// A folder with this many entries is walked once and then watched, on Linux and a local disk.
+    /// 2,000 by default; `usize::MAX` never watches.
     pub fn watch_from(mut self, entries: usize) -> Self {
         self.watch_from = entries;
         self
@@ -75,6 +81,13 @@ impl CheckpointOptions {
     /// Leaves a file or folder out of every snapshot. The store's own folder always is.
     pub fn exclude(mut self, path: impl Into<PathBuf>) -> Self {
         self.excluded.push(path.into());
+        self
+    }
+
+    /// Finds the user's git configuration, and so the global ignore file, as git would with these variables: `HOME`,
+    /// `XDG_CONFIG_HOME` and `GIT_CONFIG_*`. Without this, only a repository's own rules apply.
+    pub fn git_environment(mut self, variable: impl Fn(&str) -> Option<OsString>) -> Self {
+        self.git_user = UserConfig::new(variable);
         self
     }
 
@@ -106,14 +119,26 @@ pub(crate) struct Store {
     /// The layout's version is its last name.
     pub(crate) root: PathBuf,
     pub(crate) objects: Objects,
-    /// How many collections there had been when the caches in memory were filled.
-    generation: Mutex<u64>,
+    /// What the caches in memory were filled from.
+    generation: Mutex<Option<Generation>>,
     scanners: Mutex<HashMap<PathBuf, Arc<Scanner>>>,
+    /// Whether the last wait for a [`FolderLock`](crate::FolderLock) was in vain.
+    pub(crate) lock_timed_out: AtomicBool,
+}
+
+/// The store between two collections. A store that was deleted and made again is another one.
+struct Generation {
+    /// The lock file's device, inode and length.
+    identity: [u64; 3],
+    /// Held open, so that a new lock file cannot be given the same inode.
+    _lock_file: File,
 }
 
 /// While this lives, no collection runs.
 pub(crate) struct Access {
     _lock: File,
+    /// Differs once a collection has run.
+    pub(crate) generation: [u64; 3],
 }
 
 impl Checkpoints {
@@ -126,6 +151,7 @@ impl Checkpoints {
             root,
             generation: Mutex::default(),
             scanners: Mutex::default(),
+            lock_timed_out: AtomicBool::new(false),
         }))
     }
 
@@ -157,13 +183,30 @@ impl Store {
         self.root.join("caches")
     }
 
-    /// Its length counts the collections. It is made last, so it also says that the layout is whole.
+    pub(crate) fn pigeonholes(&self) -> PathBuf {
+        self.root.join("pigeonholes")
+    }
+
+    fn lock_path(&self) -> PathBuf {
+        self.root.join("lock")
+    }
+
+    /// Its length counts the collections. It is made last, and so is whatever else has been deleted.
     pub(crate) fn lock_file(&self) -> Result<File> {
-        let path = self.root.join("lock");
-        if let Some(file) = File::options().append(true).open(&path).if_present(&path)? {
-            return Ok(file);
+        let path = self.lock_path();
+        let folders = [&self.sessions(), &self.caches(), &self.objects.folder];
+        let found = File::options().append(true).open(&path).if_present(&path)?;
+        let found = match found {
+            Some(file) if folders.iter().all(|folder| folder.is_dir()) => return Ok(file),
+            found => found,
+        };
+        if let Some(mut file) = found.filter(|_| !self.objects.folder.is_dir()) {
+            tracing::warn!(store = ?self.root, "the checkpoints' packs have been deleted");
+            // The caches vouch for objects in those packs, here and in other processes.
+            fs::remove_dir_all(self.caches()).if_present(&self.caches())?;
+            file.write_all(b".").at(&path)?;
         }
-        for folder in [&self.sessions(), &self.caches(), &self.objects.folder] {
+        for folder in folders {
             disk::create_folder(folder)?;
         }
         for folder in [&self.root, &self.options.folder] {
@@ -174,13 +217,16 @@ impl Store {
 
     pub(crate) fn access(&self) -> Result<Access> {
         let lock = self.lock_file()?;
-        let found = lock.lock_shared().and_then(|()| lock.metadata()).at(&self.root)?.len();
+        let found = lock.lock_shared().and_then(|()| lock.metadata()).at(&self.root)?;
+        let identity = [found.dev(), found.ino(), found.len()];
         let mut generation = self.generation.lock();
-        if std::mem::replace(&mut *generation, found) != found {
+        if generation.as_ref().is_none_or(|known| known.identity != identity) {
             self.objects.forget();
             self.scanners.lock().clear();
+            let path = self.lock_path();
+            *generation = Some(Generation { identity, _lock_file: File::open(&path).at(&path)? });
         }
-        Ok(Access { _lock: lock })
+        Ok(Access { _lock: lock, generation: identity })
     }
 
     pub(crate) fn scanner(&self, folder: &Path) -> Result<Arc<Scanner>> {

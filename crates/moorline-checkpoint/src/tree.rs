@@ -207,6 +207,19 @@ pub(crate) fn diff(objects: &Objects, old: Id, new: Id) -> Result<Vec<Change>> {
     Ok(changes)
 }
 
+/// Every path that a tree has saved.
+pub(crate) fn paths(objects: &Objects, root: Id) -> Result<Vec<(RelPath, Entry)>> {
+    let (mut pending, mut found) = (vec![(RelPath::default(), root)], Vec::new());
+    while let Some((folder, id)) = pending.pop() {
+        for (name, entry) in entries(&objects.read(id)?).filter(|(_, e)| e.skip_reason().is_none())
+        {
+            pending.extend(entry.subtree().map(|id| (folder.join(name), id)));
+            found.push((folder.join(name), entry.shallow()));
+        }
+    }
+    Ok(found)
+}
+
 /// Adds a tree and all below it to `found`, except what is `known`. A known tree stands for all below it.
 pub(crate) fn reach(
     objects: &Objects,

@@ -132,6 +132,7 @@ impl Worktree {
         };
         match read() {
             Err(CheckpointError::Io { cause, .. }) if is_about_the_path(&cause) => {
+                tracing::debug!(path = ?path.as_path(), %cause, "skipping what cannot be read");
                 Ok((Some(Entry::skipped(SkipReason::Unreadable)), Vec::new()))
             }
             found => Ok(found?.map_or((None, Vec::new()), |(entry, bytes)| (Some(entry), bytes))),

@@ -3,7 +3,9 @@
 mod error;
 mod folders;
 mod read;
+mod spelling;
 
 pub use error::ConfigError;
 pub use folders::{NoHome, config_dir, data_dir};
 pub use read::{parse_json, parse_toml, read_json, read_text, read_toml};
+pub use spelling::meant_by;

@@ -21,19 +21,14 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<Option<String>, ConfigError> 
 }
 
 fn decode(path: &Path, bytes: &[u8]) -> Result<String, ConfigError> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text: Result<_, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| ConfigError::new(path, "invalid UTF-16"))
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).map(Into::into).map_err(|e| {
-            ConfigError::new(path, "invalid UTF-8; save the file as UTF-8")
-                .at(&String::from_utf8_lossy(rest), e.valid_up_to())
-        }),
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    tracing::debug!(?path, encoding = encoding.name(), "read a configuration file");
+    if is_damaged {
+        let message = format!("invalid {}; save the file as UTF-8", encoding.name());
+        let place = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        return Err(ConfigError::new(path, message).at(&text, place));
     }
+    Ok(text.into_owned())
 }
 
 /// Reads a JSON file as [`parse_json`] does. A missing or blank file is `None`.

@@ -2,16 +2,16 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use moorline_backend::{History, UserMessage};
-use moorline_store::{Attachment, StoreError, TaskId};
+use moorline_backend::UserMessage;
+use moorline_store::{Attachment, TaskId};
 
 use crate::{
-    Ending, EngineError, Outcome, Pause, Record, Rig, Settlement, Site, Task,
+    Ending, EngineError, Record, Rig, Settlement, Site, Task,
+    conversation::Conversation,
     engine::check_message,
-    error::encode,
+    error::{encode, if_found},
     host::Host,
     journal::Journal,
-    ledger::extend_history,
     signals::{Halt, Signals},
     wait::{Goal, Waiter},
 };
@@ -31,35 +31,71 @@ pub(crate) enum Work {
 }
 
 impl<'a> Driver<'a> {
-    pub(crate) async fn attach(
+    pub(crate) async fn drive(
         waiter: &'a Waiter,
         task: &'a Task,
         attachment: Box<dyn Attachment>,
         goal: &'a Goal,
-    ) -> Result<Self, EngineError> {
-        let signals = Signals::open(waiter, task, &*attachment).await?;
-        let journal = Journal::load(waiter, task.id, attachment).await?;
-        Ok(Self { waiter, task, goal, journal, signals, rig: None })
+    ) -> Result<(), Halt> {
+        let engine = &waiter.engine;
+        let read = async {
+            // The last holder may have settled it just before we got the lock.
+            if engine.store.terminal(task.id).await?.is_some() {
+                return Ok(None);
+            }
+            let ledger = engine.ledger(task.id).await?;
+            let signals = Signals::open(waiter, task, &*attachment, &ledger).await?;
+            Ok::<_, EngineError>(Some((ledger, signals)))
+        };
+        match read.await {
+            Ok(Some((ledger, signals))) => {
+                tracing::debug!(
+                    turns = ledger.turns,
+                    resumes = ledger.open_turn.is_some(),
+                    "attached"
+                );
+                let journal = Journal::new(waiter, task.id, attachment, ledger);
+                Self { waiter, task, goal, journal, signals, rig: None }.run().await
+            }
+            nothing_to_drive => {
+                attachment.detach().await;
+                nothing_to_drive.map(drop).map_err(Halt::from)
+            }
+        }
     }
 
-    pub(crate) async fn run(mut self) -> Result<(), Halt> {
+    async fn run(mut self) -> Result<(), Halt> {
         let completion = self.complete().await;
         if let Some(teardown) = self.rig.take().and_then(|rig| rig.teardown) {
             teardown.teardown().await;
         }
-        let halt = match completion {
+        let mut halt = match completion {
             Ok(completion) => self.settle(completion).await,
             Err(halt) => Err(halt),
         };
-        // These may fail for the very reason that we halt, and the next attach does without them.
-        if let Err(Halt::Pause(pause)) = &halt {
-            let _ = self.journal.append(Record::Paused(pause.clone()));
-        }
-        if self.journal.has_unflushed() && !matches!(halt, Ok(()) | Err(Halt::Lost)) {
-            let _ = self.journal.flush().await;
+        match &mut halt {
+            Ok(()) => {}
+            Err(Halt::Lost) => tracing::warn!("lost the attach lock"),
+            Err(halt) => {
+                // This may fail for the very reason that we halt, and the next attach does without it.
+                if let Err(error) = self.record_halt(halt).await {
+                    tracing::warn!(%error, "cannot record why the attach ended");
+                }
+            }
         }
         self.journal.attachment.detach().await;
         halt
+    }
+
+    async fn record_halt(&mut self, halt: &mut Halt) -> Result<(), EngineError> {
+        if let Halt::Pause(pause) = halt {
+            self.journal.secrets.redact(&mut pause.error);
+            tracing::warn!(code = %pause.code, error = pause.error, "paused");
+            self.journal.append(Record::Paused(pause.clone()))?;
+        } else {
+            tracing::debug!(?halt, "detached");
+        }
+        if self.journal.has_unflushed() { self.journal.flush().await } else { Ok(()) }
     }
 
     /// Decides the task's outcome, unless that is already recorded.
@@ -81,20 +117,23 @@ impl<'a> Driver<'a> {
 
     async fn sum_up(&mut self, ending: Result<Settlement, Halt>) -> Result<Settlement, Halt> {
         let ending = match ending {
+            // A task that has to stop needs nothing that a pause would wait for.
+            Err(Halt::Pause(pause)) => match self.signals.read_mail().await {
+                Err(stop @ (Halt::Cancel | Halt::Trip(_))) => {
+                    tracing::debug!(%pause, "stopping instead of pausing");
+                    Err(stop)
+                }
+                _ => Err(Halt::Pause(pause)),
+            },
+            ending => ending,
+        };
+        let ending = match ending {
             Err(Halt::Cancel) => Settlement::cancelled(),
             Err(Halt::Trip(bound)) => Settlement::tripped(bound),
             other => other?,
         };
         self.journal.abandon_partial_reply()?;
-        let ledger = &self.journal.ledger;
-        Ok(Settlement {
-            usage: ledger.spend().usage,
-            cost_usd: ledger.spend().cost_usd,
-            denied_egress: ledger.denied_egress.clone(),
-            notices: ledger.notices.clone(),
-            ended_ms: self.waiter.engine.now_ms(),
-            ..ending
-        })
+        Ok(self.journal.ledger.sum_up(ending, self.waiter.engine.now_ms()))
     }
 
     /// Runs turns until the inbox closes empty, and returns how the last one ended.
@@ -111,12 +150,7 @@ impl<'a> Driver<'a> {
                     return Err(Halt::Detach);
                 }
                 self.run_turn(work).await?;
-            } else if self
-                .journal
-                .attachment
-                .close_inbox(Some(self.signals.mailbox.read_to))
-                .await?
-            {
+            } else if self.close_inbox().await? {
                 return Ok(self
                     .journal
                     .ledger
@@ -128,11 +162,20 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// False if more mail has come.
+    async fn close_inbox(&mut self) -> Result<bool, Halt> {
+        // A closed inbox takes no cancel, so no later attach may find a turn still to be ended.
+        self.journal.commit().await?;
+        Ok(self.journal.attachment.close_inbox(Some(self.signals.mailbox.read_to)).await?)
+    }
+
     fn next_work(&mut self) -> Option<Work> {
         let (ledger, letters) = (&self.journal.ledger, &mut self.signals.mailbox.letters);
-        while letters.pop_front_if(|letter| ledger.replies.contains_key(&letter.id)).is_some() {}
+        while letters.pop_front_if(|letter| ledger.taken.contains(&letter.id)).is_some() {}
         if ledger.open_turn.is_some() {
             Some(Work::Resume)
+        } else if let Some((prompt, _)) = &ledger.go_on {
+            Some(Work::Fresh(prompt.as_str().into()))
         } else if ledger.turns == 0 {
             Some(Work::Fresh(self.task.first_message()))
         } else {
@@ -141,10 +184,7 @@ impl<'a> Driver<'a> {
     }
 
     fn goal_is_met(&self) -> bool {
-        self.goal
-            .message
-            .as_ref()
-            .is_some_and(|id| matches!(self.journal.ledger.replies.get(id), Some(Some(_))))
+        self.goal.message.as_ref().is_some_and(|id| self.journal.ledger.has_answered(id))
     }
 
     pub(crate) fn workspace(&self) -> PathBuf {
@@ -158,14 +198,18 @@ impl<'a> Driver<'a> {
             return Ok(rig.clone());
         }
         if guarded {
-            self.join_conversation().await?;
+            self.wait_for_predecessors().await?;
+            if let Some(preparation) = &self.waiter.preparation {
+                self.signals.guard(preparation.before_attach(self.task)).await??;
+            }
         }
-        let site = self.site().await?;
+        let site = self.site(!guarded).await?;
         let (workspace, provisioning) =
             (site.workspace.clone(), self.waiter.engine.provisioner.provision(site));
         let rig =
             if guarded { self.signals.guard(provisioning).await?? } else { provisioning.await? };
         self.rig = Some(rig.clone());
+        self.journal.secrets = rig.secrets.clone();
         if workspace != *self.journal.ledger.moved_to.as_ref().unwrap_or(&self.task.workspace) {
             self.journal.append(Record::Moved { workspace })?;
         }
@@ -176,12 +220,13 @@ impl<'a> Driver<'a> {
         Ok(rig)
     }
 
-    async fn site(&self) -> Result<Site, EngineError> {
+    async fn site(&self, stopping: bool) -> Result<Site, EngineError> {
         let host = Host {
             waiter: self.waiter.clone(),
             task: self.task.id,
             options: self.task.options.clone(),
             workspace: self.workspace(),
+            earlier_children: self.signals.mailbox.children.iter().copied().collect(),
             pauses: self.signals.child_pause_sender.clone(),
         };
         let pinned = match (&self.journal.ledger.pinned, self.task.parent) {
@@ -196,6 +241,7 @@ impl<'a> Driver<'a> {
             host: Arc::new(host),
             pinned,
             snapshots: self.journal.ledger.snapshots.clone(),
+            stopping,
         })
     }
 
@@ -204,38 +250,41 @@ impl<'a> Driver<'a> {
         parent: TaskId,
     ) -> Result<Option<serde_json::Value>, EngineError> {
         let engine = &self.waiter.engine;
-        let parent = match engine.task(parent).await {
-            Err(EngineError::Store(StoreError::NotFound(_))) => return Ok(None),
-            parent => parent?,
-        };
+        let Some(parent) = if_found(engine.task(parent).await)? else { return Ok(None) };
         let ledger = engine.ledger(parent.id).await?;
         let same_folder = [Some(&parent.workspace), ledger.moved_to.as_ref()]
             .contains(&Some(&self.task.workspace));
         Ok(ledger.pinned.filter(|_| same_folder))
     }
 
-    /// Waits for the earlier tasks of the conversation and puts what was said in them before this task's part.
-    async fn join_conversation(&mut self) -> Result<(), Halt> {
-        let engine = &self.waiter.engine;
-        let earlier = engine.predecessors(self.task).await?;
-        if earlier.is_empty() {
+    async fn wait_for_predecessors(&mut self) -> Result<(), Halt> {
+        for id in self.waiter.engine.unsettled_predecessors(self.task).await?.into_iter().rev() {
+            self.signals
+                .guard(self.waiter.settle_relative(id, self.goal.workspace.clone()))
+                .await??;
+        }
+        Ok(())
+    }
+
+    /// Reads the conversation, unless an earlier turn of this attach has.
+    pub(crate) async fn load_conversation(&mut self, rig: &Rig) -> Result<(), Halt> {
+        if self.journal.conversation.is_some() {
             return Ok(());
         }
-        let mut history = History::new();
-        for &id in earlier.iter().rev() {
-            if engine.store.terminal(id).await?.is_none() {
-                let outcome = self
-                    .signals
-                    .guard(self.waiter.wait_in(id, self.goal.workspace.clone()))
-                    .await??;
-                require_settled(id, outcome)?;
+        let (engine, task, has_begun) =
+            (&self.waiter.engine, self.task, self.journal.ledger.turns > 0);
+        let reading = async {
+            let (mut conversation, notice) =
+                Conversation::before(engine, task, Arc::clone(&rig.backend)).await?;
+            // What this attach has appended so far says nothing to the model.
+            if has_begun {
+                conversation.read_journal(engine, task.id).await?;
             }
-            engine.follower(id).drain(|entry| extend_history(&mut history, entry.record)).await?;
-            history.abandon_reply();
-        }
-        self.journal.history.events().iter().for_each(|event| history.push(event.clone()));
-        self.journal.history = history;
-        Ok(())
+            Ok::<_, EngineError>((conversation, notice))
+        };
+        let (conversation, notice) = self.signals.guard(reading).await??;
+        self.journal.conversation = Some(conversation);
+        Ok(self.journal.note(notice.as_slice())?)
     }
 
     /// Children first, the terminal record last.
@@ -247,32 +296,14 @@ impl<'a> Driver<'a> {
         if !children.is_empty() {
             self.journal.commit().await?;
         }
-        if completion.state != Ending::Succeeded || self.signals.mailbox.cancelled {
-            for &child in &children {
-                engine.cancel_tree(child).await?;
-            }
+        let cancel = completion.state != Ending::Succeeded || self.signals.mailbox.cancelled;
+        tokio::select! {
+            biased;
+            () = self.signals.lost.clone() => return Err(Halt::Lost),
+            settled = self.waiter.settle_children(&children, cancel) => settled?,
         }
-        for child in children {
-            let outcome = tokio::select! {
-                biased;
-                () = self.signals.lost.clone() => return Err(Halt::Lost),
-                outcome = self.waiter.wait_in(child, None) => outcome,
-            };
-            match outcome {
-                Err(EngineError::Store(StoreError::NotFound(_))) => {}
-                outcome => require_settled(child, outcome?)?,
-            }
-        }
-        Ok(self.journal.attachment.settle(&encode(&completion)?).await?)
-    }
-}
-
-fn require_settled(relative: TaskId, outcome: Outcome) -> Result<(), Halt> {
-    match outcome {
-        Outcome::Settled(_) => Ok(()),
-        Outcome::Paused(pause) => {
-            Err(Pause::new(pause.code, format!("task {relative} is paused: {pause}")).into())
-        }
-        Outcome::Unfinished(_) => Err(Halt::Detach),
+        self.journal.attachment.settle(&encode(&completion)?).await?;
+        tracing::info!(state = %completion.state, "settled");
+        Ok(())
     }
 }

@@ -10,11 +10,11 @@ use moorline_backend::{Approval, CallId, UserMessage};
 use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, TaskId, WorkspaceKey};
 
 use crate::{
-    EngineError, FORMAT, MessageId, Pause, Provisioner, Record, Settlement, Snapshots, Task,
-    TaskRequest,
+    EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest,
     error::{decode, encode},
-    mailbox::{self, Letter, Mail, Mailbox, size_of_message},
+    mailbox::{Mail, Mailbox, size_of_message},
     record::Body,
+    signals::Halt,
 };
 
 /// The most that a prompt or message may hold, pictures included.
@@ -29,17 +29,6 @@ pub struct Engine {
     pub(crate) provisioner: Arc<dyn Provisioner>,
     pub(crate) max_depth: usize,
     clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
-}
-
-/// When a message reaches the agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Delivery {
-    /// As a turn of its own, after those before it.
-    Queued,
-    /// At the running turn's next step, whose answer is then its reply. If that turn ends first, or the backend cannot
-    /// be steered, it is queued.
-    Steer,
 }
 
 /// What a request to cancel found.
@@ -80,10 +69,18 @@ impl Engine {
 
     /// Records a task durably. Nothing runs until someone waits for it.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, EngineError> {
+        Ok(self.record_task(request).await?.0.id)
+    }
+
+    /// Gives the task as it was asked for, which is what is stored unless it already existed.
+    pub(crate) async fn record_task(
+        &self,
+        request: TaskRequest,
+    ) -> Result<(Task, Created), EngineError> {
         check_message(&request.prompt)?;
         let now = self.now_ms();
         let mut task = Task {
-            format: Some(FORMAT),
+            format: Some(request.options.format()),
             id: request
                 .id
                 .map_or_else(|| TaskId::random(WorkspaceKey::of(&request.workspace)), Ok)?,
@@ -105,14 +102,15 @@ impl Engine {
             updated_ms: now,
             pending_terminal: None,
         };
-        if let Some(previous) = task.continues {
-            self.task(previous).await?;
+        if let Some(parent) = task.parent {
+            self.inherit(parent, &mut task).await?;
         }
-        let Some(parent) = task.parent else {
-            return self.create(&mut task).await.map(|_| task.id);
-        };
-        self.inherit(parent, &mut task).await?;
-        let created = self.create(&mut task).await?;
+        if let Some(previous) = task.continues {
+            self.claim(previous, task.id).await?;
+        }
+        let created = self.create(&mut task, request.blobs).await?;
+        tracing::debug!(task = %task.id, ?created, "spawned");
+        let Some(parent) = task.parent else { return Ok((task, created)) };
         // Registered last, so that a parent never waits for a child that does not exist.
         let registered = Mail::Child { task: task.id }.post(&*self.store, parent).await;
         if created == Created::New
@@ -120,44 +118,61 @@ impl Engine {
         {
             self.store.delete(task.id).await?;
         }
-        registered.map(|()| task.id)
+        registered.map(|()| (task, created))
     }
 
-    async fn create(&self, task: &mut Task) -> Result<Created, EngineError> {
+    async fn create(
+        &self,
+        task: &mut Task,
+        blobs: Vec<(String, Vec<u8>)>,
+    ) -> Result<Created, EngineError> {
         let new = |task: &Task| {
             let request = encode(task)?;
             check_size("request", request.len(), MAX_RECORD_BYTES)
                 .map(|()| NewTask::new(task.id, request))
         };
         let Some(context) = task.context.clone() else {
-            return Ok(self.store.create(new(task)?).await?);
+            return Ok(self.store.create_with_blobs(new(task)?, blobs).await?);
         };
         // Each lost race means that another task got in, so the context as a whole always advances.
         loop {
             task.continues = self.store.context_head(task.id.workspace(), &context).await?;
-            match self.store.create(new(task)?.in_context(&context, task.continues)).await {
+            let joining = new(task)?.in_context(&context, task.continues);
+            match self.store.create_with_blobs(joining, blobs.clone()).await {
                 Err(StoreError::ContextMoved) => {}
                 created => return Ok(created?),
             }
         }
     }
 
-    /// Saves the files of a task that has not begun, so that it can begin on another machine.
-    #[doc(hidden)]
+    /// Saves the files of a task that has not begun, so that it can begin on another machine. It does nothing to a task
+    /// that someone has already attached to, since a driver saves them itself.
     pub async fn save_files(&self, id: TaskId, snapshots: &dyn Snapshots) -> Result<(), Pause> {
-        // Whoever has already attached saves them itself.
-        let Some(mut attachment) = self.store.try_attach(id).await? else { return Ok(()) };
-        if self.follower(id).try_next().await?.is_none()
-            && let Some(name) = snapshots.capture().await?
-        {
-            attachment.append(&encode(&Body {
-                record: Record::Snapshot { name },
-                at_ms: self.now_ms(),
-            })?)?;
-            attachment.commit().await?;
+        let mut name = None;
+        loop {
+            let Some(mut attachment) = self.store.try_attach(id).await? else { return Ok(()) };
+            let saving = async {
+                if self.follower(id).try_next().await?.is_some() {
+                    return Ok(());
+                }
+                if name.is_none() {
+                    name = snapshots.capture().await?;
+                }
+                let Some(name) = name.clone() else { return Ok(()) };
+                let body = Body { record: Record::Snapshot { name }, at_ms: self.now_ms() };
+                attachment.append(&encode(&body)?)?;
+                Ok(attachment.commit().await?)
+            };
+            let saved: Result<(), Halt> = saving.await;
+            attachment.detach().await;
+            match saved {
+                Ok(()) => return Ok(()),
+                Err(Halt::Pause(pause)) => return Err(pause),
+                Err(Halt::Newer(error)) => return Err(error.into()),
+                // A lease can run out while the store is slow.
+                Err(halt) => tracing::warn!(task = %id, ?halt, "taking the attach lock again"),
+            }
         }
-        attachment.detach().await;
-        Ok(())
     }
 
     /// A task's request.
@@ -172,44 +187,6 @@ impl Engine {
             .await?
             .map(|json| decode(id, "the terminal record", &json))
             .transpose()
-    }
-
-    /// Puts a message in a task's inbox. Once accepted it gets a reply; a task that has begun to settle refuses it.
-    pub async fn send(
-        &self,
-        id: TaskId,
-        message: impl Into<UserMessage>,
-        delivery: Delivery,
-    ) -> Result<MessageId, EngineError> {
-        let letter = Letter {
-            id: MessageId::random()?,
-            message: message.into(),
-            steer: delivery == Delivery::Steer,
-        };
-        check_message(&letter.message)?;
-        if self.task(id).await?.pending_terminal.is_some() {
-            return Err(StoreError::Closed(id).into());
-        }
-        self.check_room(id).await?;
-        let message_id = letter.id.clone();
-        Mail::Message(letter).post(&*self.store, id).await.map(|()| message_id)
-    }
-
-    /// Senders that race may each take the last place.
-    async fn check_room(&self, id: TaskId) -> Result<(), EngineError> {
-        // Only then is it worth decoding the inbox and reading the journal.
-        if !mailbox::may_be_full(&*self.store, id).await? {
-            return Ok(());
-        }
-        let ledger = self.ledger(id).await?;
-        if ledger.completion.is_some() {
-            return Err(StoreError::Closed(id).into());
-        }
-        let is_answered = |message: &MessageId| ledger.replies.contains_key(message);
-        if mailbox::is_full(&*self.store, id, is_answered).await? {
-            return Err(EngineError::InboxFull(id));
-        }
-        Ok(())
     }
 
     /// Asks a task and its descendants to stop. A `caller` may name only itself and its descendants.
@@ -234,6 +211,27 @@ impl Engine {
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
+        self.answer_request(id, call, approval, false).await
+    }
+
+    /// As [`approve`](Self::approve), and gives the same answer whenever this task asks to do the same again: to run
+    /// that command, to touch those files, or to use that tool of a server or of the host.
+    pub async fn approve_always(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+    ) -> Result<(), EngineError> {
+        self.answer_request(id, call, approval, true).await
+    }
+
+    async fn answer_request(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+        always: bool,
+    ) -> Result<(), EngineError> {
         let pending = self
             .inspect(id)
             .await?
@@ -241,10 +239,10 @@ impl Engine {
             .into_iter()
             .find(|pending| pending.id == *call);
         let pending = pending.ok_or_else(|| EngineError::NotPending(id, call.clone()))?;
-        Mail::Approval { call: pending.clone(), approval: approval.clone() }
+        Mail::Approval { call: pending.clone(), approval: approval.clone(), always }
             .post(&*self.store, id)
             .await?;
-        let won = Mailbox::open(&*self.store, id).await?.answer_to(&pending) == Some(&approval);
+        let won = Mailbox::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);
         if won { Ok(()) } else { Err(EngineError::NotPending(id, call.clone())) }
     }
 

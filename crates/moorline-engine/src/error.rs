@@ -1,11 +1,12 @@
-use std::fmt;
+use std::{fmt, io::ErrorKind};
 
 use moorline_backend::{CallId, Capability};
 use moorline_store::{StoreError, TaskId};
 
 use crate::{
     FORMAT, MessageId,
-    mailbox::{MAX_WAITING_BYTES, MAX_WAITING_MESSAGES},
+    backlog::{MAX_WAITING_BYTES, MAX_WAITING_MESSAGES},
+    message::MAX_ID_BYTES,
 };
 
 /// Why the engine refused or could not do something. A task that fails or pauses is an [`Outcome`](crate::Outcome) instead.
@@ -59,6 +60,39 @@ pub enum EngineError {
         /// Its format.
         format: u64,
     },
+    /// A later release wrote a record that this one may not skip.
+    #[error(
+        "task {task} has a `{kind}` record ({place}) that a newer version wrote and this one cannot read; upgrade Moorline"
+    )]
+    #[non_exhaustive]
+    NewerRecord {
+        /// The task.
+        task: TaskId,
+        /// The record's `type`.
+        kind: String,
+        /// Which record it is.
+        place: String,
+        /// What this version makes of it.
+        source: serde_json::Error,
+    },
+    /// A sender's id for a message is empty, too long or not printable.
+    #[error("a message id must have 1 to {MAX_ID_BYTES} bytes and no control characters")]
+    BadMessageId,
+    /// The task has already taken another message with this id.
+    #[error("refused: task {0} already has a different message with the id {1}")]
+    MessageIdTaken(TaskId, MessageId),
+    /// Someone holds the attach lock of a task that had to be left alone.
+    #[error("task {0} is running; wait for it, or cancel it, first")]
+    Attached(TaskId),
+    /// The caller's clean-up failed, so the task was not deleted.
+    #[error("cannot clean up after task {task}: {source}")]
+    #[non_exhaustive]
+    CleanUp {
+        /// The task.
+        task: TaskId,
+        /// What the clean-up said.
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// The task's inbox has no such message.
     #[error("task {0} has no message {1}")]
     UnknownMessage(TaskId, MessageId),
@@ -90,6 +124,48 @@ pub enum EngineError {
     /// A child would be too far below its root.
     #[error("refused: the child would be past the depth limit of {0}")]
     TooDeep(usize),
+}
+
+impl EngineError {
+    /// Whether something stored is broken, so that reading it again will not help.
+    pub(crate) fn is_damage(&self) -> bool {
+        match self {
+            Self::Store(StoreError::Damaged(_)) | Self::Unreadable { .. } => true,
+            Self::Store(StoreError::Io { cause, .. }) => cause.kind() == ErrorKind::InvalidData,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn is_newer(&self) -> bool {
+        matches!(self, Self::NewerFormat { .. } | Self::NewerRecord { .. })
+    }
+
+    /// Whether the store has no such task.
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Store(StoreError::NotFound(_)))
+    }
+
+    /// Whether this lasts and concerns one task alone (it is damaged, newer, or another user's), so that
+    /// work on many tasks can report it and go on.
+    pub fn is_about_one_task(&self) -> bool {
+        let cannot_be_opened = match self {
+            Self::Store(StoreError::Io { cause, .. }) => {
+                matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory)
+            }
+            _ => false,
+        };
+        self.is_damage() || self.is_newer() || cannot_be_opened
+    }
+}
+
+/// A result, with a task that does not exist as `None`.
+pub(crate) fn if_found<T>(
+    result: Result<T, impl Into<EngineError>>,
+) -> Result<Option<T>, EngineError> {
+    match result.map_err(Into::into) {
+        Err(error) if error.is_not_found() => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 /// What a task that may not be cancelled is to the one that asked.

@@ -5,25 +5,48 @@ use std::collections::HashSet;
 use moorline_store::{StoreError, TaskId};
 
 use crate::{
-    Engine, EngineError, Relation, Task,
+    Ending, Engine, EngineError, Relation, Task, damage,
+    error::if_found,
     mailbox::{Mail, Mailbox},
 };
 
+/// Follows one kind of link from task to task.
+pub(crate) struct Walk<'a> {
+    engine: &'a Engine,
+    link: fn(&Task) -> Option<TaskId>,
+    next: Option<TaskId>,
+    seen: HashSet<TaskId>,
+}
+
+impl Walk<'_> {
+    /// The next task, and its request unless it is gone or was given up as unreadable. The walk ends there.
+    pub(crate) async fn next(&mut self) -> Result<Option<(TaskId, Option<Task>)>, EngineError> {
+        let Some(id) = self.next.take().filter(|&id| self.seen.insert(id)) else { return Ok(None) };
+        let task = match if_found(self.engine.task(id).await) {
+            Err(error) => {
+                damage::unless_given_up(&*self.engine.store, id, error).await.map(|()| None)
+            }
+            task => task,
+        }?;
+        self.next = task.as_ref().and_then(self.link);
+        Ok(Some((id, task)))
+    }
+}
+
 impl Engine {
+    pub(crate) fn walk(&self, from: &Task, link: fn(&Task) -> Option<TaskId>) -> Walk<'_> {
+        Walk { engine: self, link, next: link(from), seen: HashSet::from([from.id]) }
+    }
+
     /// The tasks that `link` leads to from `task`, nearest first.
-    pub(crate) async fn chain(
+    async fn chain(
         &self,
         task: &Task,
         link: fn(&Task) -> Option<TaskId>,
     ) -> Result<Vec<TaskId>, EngineError> {
-        let (mut chain, mut seen) = (Vec::new(), HashSet::from([task.id]));
-        let mut next = link(task);
-        while let Some(id) = next.filter(|&id| seen.insert(id)) {
+        let (mut chain, mut walk) = (Vec::new(), self.walk(task, link));
+        while let Some((id, _)) = walk.next().await? {
             chain.push(id);
-            next = match self.task(id).await {
-                Err(EngineError::Store(StoreError::NotFound(_))) => None,
-                task => link(&task?),
-            };
         }
         Ok(chain)
     }
@@ -35,6 +58,21 @@ impl Engine {
     /// The earlier tasks of a task's conversation, newest first.
     pub async fn predecessors(&self, task: &Task) -> Result<Vec<TaskId>, EngineError> {
         self.chain(task, |task| task.continues).await
+    }
+
+    /// The earlier tasks of a task's conversation that it still has to wait for, newest first. Unlike
+    /// [`predecessors`](Self::predecessors), this does not grow with the conversation.
+    pub async fn unsettled_predecessors(&self, task: &Task) -> Result<Vec<TaskId>, EngineError> {
+        let (mut unsettled, mut walk) = (Vec::new(), self.walk(task, |task| task.continues));
+        while let Some((id, Some(_))) = walk.next().await? {
+            match if_found(self.settlement(id).await)? {
+                Some(None) => unsettled.push(id),
+                // Only a task that was stopped can have settled before those ahead of it.
+                Some(Some(end)) if end.state == Ending::Cancelled || end.stopped_by.is_some() => {}
+                _ => break,
+            }
+        }
+        Ok(unsettled)
     }
 
     pub(crate) async fn inherit(
@@ -87,16 +125,36 @@ impl Engine {
     pub(crate) async fn cancel_tree(&self, root: TaskId) -> Result<(), EngineError> {
         let (mut queue, mut seen) = (vec![root], HashSet::from([root]));
         while let Some(id) = queue.pop() {
-            match Mail::Cancel.post(&*self.store, id).await {
-                Err(EngineError::Store(StoreError::NotFound(_))) => continue,
-                // Its outcome is decided, but it may still be waiting for its children.
-                Err(EngineError::Store(StoreError::Closed(_))) => {}
-                posted => posted?,
+            if let Some(children) = if_found(self.cancel_one(id).await)? {
+                queue.extend(children.into_iter().filter(|&child| seen.insert(child)));
             }
-            let mailbox = Mailbox::open(&*self.store, id).await?;
-            let children = self.children(&self.task(id).await?, &mailbox).await?;
-            queue.extend(children.into_iter().filter(|&child| seen.insert(child)));
         }
         Ok(())
+    }
+
+    /// Gives the task's children, as far as they can be read.
+    async fn cancel_one(&self, id: TaskId) -> Result<Vec<TaskId>, EngineError> {
+        let mut mailbox = Mailbox::new(id);
+        let posted = Mail::Cancel.post(&*self.store, id).await;
+        for outcome in [posted, mailbox.refresh(&*self.store).await] {
+            match outcome {
+                // Its outcome is decided, but it may still be waiting for its children.
+                Err(EngineError::Store(StoreError::Closed(_))) => {}
+                Err(error) if error.is_damage() => {
+                    tracing::warn!(%error, "cancelling a damaged task")
+                }
+                outcome => outcome?,
+            }
+        }
+        if !mailbox.cancelled && self.store.terminal(id).await?.is_none() {
+            damage::note_cancel(&*self.store, id).await?;
+        }
+        match self.task(id).await {
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "cancelling a damaged task");
+                Ok(mailbox.children)
+            }
+            task => self.children(&task?, &mailbox).await,
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! What the engine gives to tools.
 
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf};
 
-use moorline_backend::{CallId, Capability, HostError, ToolHost, async_trait};
+use moorline_backend::{CallId, Capability, HostError, SessionId, ToolHost, async_trait};
 use moorline_store::{StoreError, TaskId};
 use tokio::sync::mpsc;
 
@@ -13,6 +13,8 @@ pub(crate) struct Host {
     pub(crate) task: TaskId,
     pub(crate) options: TaskOptions,
     pub(crate) workspace: PathBuf,
+    /// The children that had registered when this attach began.
+    pub(crate) earlier_children: HashSet<TaskId>,
     pub(crate) pauses: mpsc::Sender<Pause>,
 }
 
@@ -24,7 +26,9 @@ impl Host {
     /// Trouble that stops a child stops its parent too. The call is left open, so the next attach joins the same child.
     async fn pause_parent<T>(&self, pause: Pause) -> T {
         // A full queue means that the driver is about to pause anyway.
-        let _ = self.pauses.try_send(pause);
+        if let Err(unsent) = self.pauses.try_send(pause) {
+            tracing::debug!(pause = %unsent.into_inner(), "the parent is already stopping");
+        }
         std::future::pending().await
     }
 }
@@ -38,6 +42,12 @@ impl ToolHost for Host {
         capability: Option<Capability>,
     ) -> Result<String, HostError> {
         let id = child_of_call(self.task, call);
+        // Making it again would repeat its effects.
+        if self.earlier_children.contains(&id)
+            && self.engine().task(id).await.is_err_and(|error| error.is_not_found())
+        {
+            return Err(removed(id));
+        }
         let options = TaskOptions {
             capability,
             output_schema: None,
@@ -66,10 +76,15 @@ impl ToolHost for Host {
                 ))
             }),
             Ok(Outcome::Paused(pause)) => self.pause_parent(pause).await,
+            Err(error) if error.is_not_found() => Err(removed(id)),
             Err(error) => self.pause_parent(error.into()).await,
             // The same signal is stopping the parent's driver.
             Ok(Outcome::Unfinished(_)) => std::future::pending().await,
         }
+    }
+
+    fn child_session(&self, call: &CallId) -> Option<SessionId> {
+        Some(child_of_call(self.task, call).to_string().into())
     }
 
     async fn commit_memory(&self, key: &str, value: &str) -> Result<(), HostError> {
@@ -81,6 +96,18 @@ impl ToolHost for Host {
         let recalled = self.engine().recall_memory(self.task.workspace(), key).await;
         recalled.map_err(|error| HostError::Failed(error.to_string()))
     }
+
+    async fn list_memory(&self) -> Result<(Vec<String>, usize), HostError> {
+        let listed = self.engine().store.memory_keys(self.task.workspace()).await;
+        let listed = listed.map_err(|error| HostError::Failed(error.to_string()))?;
+        Ok((listed.keys, listed.unlisted))
+    }
+}
+
+fn removed(child: TaskId) -> HostError {
+    HostError::Failed(format!(
+        "child task {child} was removed before it answered. It may have taken effect, wholly or in part."
+    ))
 }
 
 pub(crate) fn child_of_call(parent: TaskId, call: &CallId) -> TaskId {

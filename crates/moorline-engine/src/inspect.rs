@@ -1,12 +1,17 @@
 //! Reading tasks without driving them.
 
-use std::{collections::VecDeque, fmt, path::PathBuf};
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt,
+    path::PathBuf,
+};
 
 use moorline_backend::{ToolCall, Usage, UserMessage};
-use moorline_store::{Changes, Interest, Position, StoreError, TaskId};
+use moorline_store::{Changes, Interest, Position, TaskId};
+use serde_json::Value;
 
 use crate::{
-    Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task,
+    Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task, damage,
     host::child_of_call, ledger::Ledger, mailbox::Mailbox,
 };
 
@@ -38,6 +43,8 @@ pub struct TaskView {
     pub messages: Vec<MessageView>,
     /// The calls that wait for [`Engine::approve`].
     pub pending_approvals: Vec<ToolCall>,
+    /// What it has [pinned](crate::Rig::pin).
+    pub pinned: Option<serde_json::Value>,
     /// Whether it has been asked to stop.
     pub cancel_requested: bool,
     /// Its children.
@@ -58,6 +65,8 @@ pub struct MessageView {
     pub message: UserMessage,
     /// Whether it was sent to steer.
     pub steer: bool,
+    /// What its sender [stored with it](crate::Message::annotated).
+    pub annotations: Value,
     /// Whether the agent has taken it.
     pub delivered: bool,
     /// Its reply, once there is one.
@@ -76,7 +85,8 @@ impl Engine {
             return Ok(State::Running);
         }
         match self.ends_in_a_pause(id).await {
-            Err(EngineError::Store(StoreError::Damaged(_)) | EngineError::Unreadable { .. }) => {
+            Err(error) if error.is_damage() => {
+                tracing::debug!(%error, "a damaged task counts as paused");
                 Ok(State::Paused)
             }
             read => read.map(|is_paused| unsettled_state(false, is_paused)),
@@ -84,14 +94,21 @@ impl Engine {
     }
 
     async fn ends_in_a_pause(&self, id: TaskId) -> Result<bool, EngineError> {
-        let (mut position, mut last) = (self.store.journal_tail(id).await?, None);
+        let (mut position, mut last_page) = (self.store.journal_tail(id).await?, Vec::new());
         loop {
-            let mut page = self.store.read_journal(id, position).await?;
-            let Some(record) = page.records.pop() else { break };
-            (position, last) = (page.next, Some(record));
+            let page = self.store.read_journal(id, position).await?;
+            if page.records.is_empty() {
+                break;
+            }
+            (position, last_page) = (page.next, page.records);
         }
-        let last = last.map(|stored| Entry::decode(id, stored)).transpose()?;
-        Ok(last.is_some_and(|entry| matches!(entry.record, Record::Paused(_))))
+        for stored in last_page.into_iter().rev() {
+            match Entry::decode(id, stored)?.record {
+                Record::Unknown { .. } => {}
+                record => return Ok(matches!(record, Record::Paused(_))),
+            }
+        }
+        Ok(false)
     }
 
     /// Folds a task's journal and inbox.
@@ -99,8 +116,14 @@ impl Engine {
         let task = self.task(id).await?;
         let attached = self.store.is_attached(id).await?;
         let settlement = self.settlement(id).await?;
-        let ledger = self.ledger(id).await?;
-        let mailbox = Mailbox::open(&*self.store, id).await?;
+        let (mut ledger, mut replies) = (Ledger::default(), HashMap::new());
+        let fold = |entry: Entry| {
+            if let Some((messages, reply)) = ledger.apply_for_reply(&entry) {
+                replies.extend(messages.iter().map(|id| (id.clone(), reply.clone())));
+            }
+        };
+        self.follower(id).drain(fold).await?;
+        let mailbox = Mailbox::new(id).with_letters_except([]).read(&*self.store).await?;
 
         let state =
             settlement.as_ref().map_or(unsettled_state(attached, ledger.pause.is_some()), |done| {
@@ -109,18 +132,16 @@ impl Engine {
         let waiting = ledger
             .open_turn
             .iter()
-            .filter(|_| ledger.completion.is_none())
+            .filter(|_| ledger.completion.is_none() && settlement.is_none())
             .flat_map(|turn| &turn.awaiting_approval);
         let messages = mailbox.letters.iter().map(|letter| MessageView {
             id: letter.id.clone(),
             message: letter.message.clone(),
             steer: letter.steer,
-            delivered: ledger.replies.contains_key(&letter.id),
-            reply: ledger
-                .replies
-                .get(&letter.id)
-                .cloned()
-                .flatten()
+            annotations: letter.annotations.clone(),
+            delivered: ledger.taken.contains(&letter.id),
+            reply: replies
+                .remove(&letter.id)
                 .or(settlement.as_ref().map(Settlement::for_unanswered)),
         });
         let children = self.children(&task, &mailbox).await?;
@@ -138,6 +159,7 @@ impl Engine {
             usage: ledger.spend().usage,
             cost_usd: ledger.spend().cost_usd,
             messages: messages.collect(),
+            pinned: ledger.pinned.clone(),
             pending_approvals: waiting
                 .filter(|call| mailbox.answer_to(call).is_none())
                 .cloned()
@@ -163,6 +185,7 @@ impl Engine {
             position: Position::START,
             page: VecDeque::new(),
             changes: None,
+            is_at_damage: false,
         }
     }
 }
@@ -182,11 +205,27 @@ pub struct Follower {
     position: Position,
     page: VecDeque<moorline_store::Record>,
     changes: Option<Box<dyn Changes>>,
+    /// Set at the damage in a task that has been given up, past which nothing counts.
+    pub(crate) is_at_damage: bool,
 }
 
 impl Follower {
     /// The next entry, if it is already there.
     pub async fn try_next(&mut self) -> Result<Option<Entry>, EngineError> {
+        if self.is_at_damage {
+            return Ok(None);
+        }
+        match self.read_next().await {
+            Err(error) => {
+                damage::unless_given_up(&*self.engine.store, self.task, error).await?;
+                (self.is_at_damage, self.page) = (true, VecDeque::new());
+                Ok(None)
+            }
+            entry => entry,
+        }
+    }
+
+    async fn read_next(&mut self) -> Result<Option<Entry>, EngineError> {
         if self.page.is_empty() {
             let page = self.engine.store.read_journal(self.task, self.position).await?;
             (self.position, self.page) = (page.next, page.records.into());

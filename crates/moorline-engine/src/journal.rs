@@ -1,12 +1,13 @@
 //! The driver's side of the journal: each record goes to the store, the folds and the observer together.
 
-use moorline_backend::History;
+use moorline_backend::{EventKind, Secrets};
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
     EngineError, Entry, Record,
-    error::encode,
-    ledger::{Ledger, extend_history},
+    conversation::Conversation,
+    error::{decode, encode},
+    ledger::Ledger,
     record::Body,
     wait::Waiter,
 };
@@ -19,37 +20,43 @@ pub(crate) struct Journal {
     waiter: Waiter,
     pub(crate) attachment: Box<dyn Attachment>,
     pub(crate) ledger: Ledger,
-    /// This task's part of the conversation, until the earlier parts are put before it.
-    pub(crate) history: History,
+    /// `None` until there is a turn to run, and a backend that says how much of it to keep.
+    pub(crate) conversation: Option<Conversation>,
+    pub(crate) secrets: Secrets,
     unflushed: usize,
 }
 
 impl Journal {
-    pub(crate) async fn load(
+    pub(crate) fn new(
         waiter: &Waiter,
         task: TaskId,
         attachment: Box<dyn Attachment>,
-    ) -> Result<Self, EngineError> {
-        let (mut ledger, mut history) = (Ledger::default(), History::new());
-        let fold = |entry: Entry| {
-            ledger.apply(&entry);
-            extend_history(&mut history, entry.record);
-        };
-        waiter.engine.follower(task).drain(fold).await?;
-        Ok(Self { task, waiter: waiter.clone(), attachment, ledger, history, unflushed: 0 })
+        ledger: Ledger,
+    ) -> Self {
+        let (waiter, secrets) = (waiter.clone(), Secrets::default());
+        Self { task, waiter, attachment, ledger, conversation: None, secrets, unflushed: 0 }
     }
 
     /// Buffers a record. Records that are appended together reach the store together.
     pub(crate) fn append(&mut self, record: Record) -> Result<(), EngineError> {
-        let at_ms = self.waiter.engine.now_ms();
-        let stored = self.attachment.append(&encode(&Body { record: &record, at_ms })?)?;
+        let mut body = Body { record, at_ms: self.waiter.engine.now_ms() };
+        let mut json = encode(&body)?;
+        if may_leak(&body.record) && self.secrets.occur_in_json(&String::from_utf8_lossy(&json)) {
+            let mut value = decode(self.task, "a new record", &json)?;
+            self.secrets.redact_json(&mut value);
+            json = encode(&value)?;
+            body = decode(self.task, "a new record", &json)?;
+        }
+        let stored = self.attachment.append(&json)?;
         self.unflushed += stored.json().len();
-        let entry = Entry::new(at_ms, record, stored);
+        let entry = Entry::new(body.at_ms, body.record, stored);
         self.ledger.apply(&entry);
         if let Some(observer) = &self.waiter.observer {
             observer(self.task, &entry);
         }
-        extend_history(&mut self.history, entry.record);
+        if let Some(conversation) = &mut self.conversation {
+            conversation.apply(entry.record);
+        }
         Ok(())
     }
 
@@ -84,4 +91,16 @@ impl Journal {
         self.unflushed = 0;
         Ok(self.attachment.commit().await?)
     }
+}
+
+/// Whether a record holds what an agent or a tool said. The user's own words and settings must stay as they are.
+fn may_leak(record: &Record) -> bool {
+    !matches!(
+        record,
+        Record::Pinned { .. }
+            | Record::Moved { .. }
+            | Record::Snapshot { .. }
+            | Record::TurnStarted { .. }
+            | Record::Agent(EventKind::UserMessage { .. })
+    )
 }

@@ -1,6 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+mod backlog;
 mod collect;
+mod conversation;
+mod damage;
 mod driver;
 mod engine;
 mod error;
@@ -10,20 +13,24 @@ mod inspect;
 mod journal;
 mod ledger;
 mod mailbox;
+mod message;
 mod outcome;
 mod record;
 mod rig;
+mod runner;
 mod signals;
 mod task;
 mod turn;
 mod wait;
 
-pub use engine::{Cancellation, Delivery, Engine, MAX_MEMORY_BYTES, MAX_MESSAGE_BYTES};
+pub use collect::Collection;
+pub use engine::{Cancellation, Engine, MAX_MEMORY_BYTES, MAX_MESSAGE_BYTES};
 pub use error::{EngineError, Relation};
 pub use inspect::{Follower, MessageView, TaskView};
-pub use mailbox::MessageId;
+pub use message::{Delivery, Message, MessageId};
 pub use outcome::{Bound, Ending, Outcome, Pause, PauseCode, Settlement, State};
 pub use record::{Entry, Record};
 pub use rig::{Provisioner, Rig, Site, Snapshots, Teardown};
+pub use runner::{Preparation, Run, Runner, RunnerBuilder, RunnerError, RunnerStats};
 pub use task::{FORMAT, Task, TaskOptions, TaskRequest};
 pub use wait::WaitOptions;

@@ -1,47 +1,21 @@
 //! What other processes say to a task, and the fold over it.
 
-use std::{collections::VecDeque, fmt};
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use moorline_backend::{Approval, ToolCall, UserMessage};
-use moorline_store::{Position, Record, Store, StoreError, TaskId};
+use moorline_backend::{Action, Approval, ToolCall, UserMessage};
+use moorline_store::{Position, Record, Store, TaskId};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::{
-    EngineError,
-    error::{decode, encode},
+    EngineError, MessageId, damage,
+    error::encode,
+    record::{self, Read},
 };
-
-/// A driver holds the messages that wait in memory. There is no limit on those that have been answered.
-pub(crate) const MAX_WAITING_MESSAGES: usize = 10_000;
-pub(crate) const MAX_WAITING_BYTES: usize = 256 << 20;
 
 pub(crate) fn size_of_message(message: &UserMessage) -> usize {
     message.text.len() + message.images.iter().map(|image| image.base64.len()).sum::<usize>()
-}
-
-/// Names a message in a task's inbox.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct MessageId(String);
-
-impl MessageId {
-    pub(crate) fn random() -> Result<Self, StoreError> {
-        let number = getrandom::u64()
-            .map_err(|error| StoreError::Unavailable(format!("no randomness: {error}")))?;
-        Ok(Self(format!("{number:016x}")))
-    }
-}
-
-impl From<&str> for MessageId {
-    fn from(id: &str) -> Self {
-        Self(id.to_owned())
-    }
-}
-
-impl fmt::Display for MessageId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,11 +23,13 @@ pub(crate) struct Letter {
     pub(crate) id: MessageId,
     pub(crate) message: UserMessage,
     pub(crate) steer: bool,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub(crate) annotations: Value,
 }
 
 impl Letter {
     pub(crate) fn for_agent(&self) -> UserMessage {
-        self.message.clone().with_id(&self.id.0)
+        self.message.clone().with_id(self.id.as_str())
     }
 }
 
@@ -67,6 +43,9 @@ pub(crate) enum Mail {
         call: ToolCall,
         #[serde(flatten)]
         approval: Approval,
+        /// Whether it also answers later calls that do the same.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        always: bool,
     },
     /// Children register by mail, so that closing the inbox also stops new ones.
     Child {
@@ -75,8 +54,12 @@ pub(crate) enum Mail {
 }
 
 impl Mail {
-    fn read(task: TaskId, record: &Record) -> Result<Self, EngineError> {
-        decode(task, format_args!("inbox record {}", record.seq()), record.json().as_bytes())
+    /// `None` for a record of a later release that may be skipped.
+    pub(crate) fn read(task: TaskId, record: &Record) -> Result<Option<Self>, EngineError> {
+        Ok(match record::read(task, "inbox record", record)? {
+            Read::Known(mail) => Some(mail),
+            Read::Skipped(_) => None,
+        })
     }
 
     pub(crate) async fn post(&self, store: &dyn Store, to: TaskId) -> Result<(), EngineError> {
@@ -84,90 +67,165 @@ impl Mail {
     }
 }
 
-/// Whether the inbox would be full if all that it ever took were a message that still waits.
-pub(crate) async fn may_be_full(store: &dyn Store, task: TaskId) -> Result<bool, EngineError> {
-    reaches_a_limit(store, task, |record| Ok(Some(record.json().len()))).await
-}
-
-pub(crate) async fn is_full(
+/// The first message with this id after `from`.
+pub(crate) async fn find_letter(
     store: &dyn Store,
     task: TaskId,
-    is_answered: impl Fn(&MessageId) -> bool,
-) -> Result<bool, EngineError> {
-    let size_if_waiting = |record: &Record| match Mail::read(task, record)? {
-        Mail::Message(letter) if !is_answered(&letter.id) => {
-            Ok(Some(size_of_message(&letter.message)))
-        }
-        _ => Ok(None),
-    };
-    reaches_a_limit(store, task, size_if_waiting).await
-}
-
-/// Counts the records that `size` gives a size, a page at a time.
-async fn reaches_a_limit(
-    store: &dyn Store,
-    task: TaskId,
-    size: impl Fn(&Record) -> Result<Option<usize>, EngineError>,
-) -> Result<bool, EngineError> {
-    let (mut position, mut count, mut bytes) = (Position::START, 0, 0);
-    while count < MAX_WAITING_MESSAGES && bytes < MAX_WAITING_BYTES {
-        let page = store.read_inbox(task, position).await?;
+    id: &MessageId,
+    mut from: Position,
+) -> Result<Option<Letter>, EngineError> {
+    loop {
+        let page = store.read_inbox(task, from).await?;
         if page.records.is_empty() {
-            return Ok(false);
+            return Ok(None);
         }
         for record in &page.records {
-            if let Some(size) = size(record)? {
-                (count, bytes) = (count + 1, bytes + size);
+            match Mail::read(task, record)? {
+                Some(Mail::Message(letter)) if letter.id == *id => return Ok(Some(letter)),
+                _ => {}
             }
         }
-        position = page.next;
+        from = page.next;
     }
-    Ok(true)
+}
+
+/// Stands for a whole call, whose arguments may be large.
+type CallDigest = [u8; 32];
+
+fn digest(call: &ToolCall) -> CallDigest {
+    digest_of(json!([call.id, call.name, call.arguments]))
+}
+
+/// Equal for calls that run one command, touch the same files, or use one tool whose doings are not known.
+fn digest_of_kind(call: &ToolCall) -> CallDigest {
+    let is_vague = matches!(&call.action, Action::Edit { paths, .. } if paths.is_empty());
+    digest_of(match &call.action {
+        Action::Other | Action::Spawn => json!(call.name),
+        _ if is_vague => json!([call.name, call.arguments]),
+        action => json!(action),
+    })
+}
+
+fn digest_of(mut value: Value) -> CallDigest {
+    value.sort_all_objects();
+    Sha256::digest(value.to_string()).into()
 }
 
 pub(crate) struct Mailbox {
     task: TaskId,
     pub(crate) read_to: Position,
     pub(crate) letters: VecDeque<Letter>,
+    /// The messages that are not kept when they come, or come again. `None` if none is kept.
+    seen: Option<HashSet<MessageId>>,
     pub(crate) cancelled: bool,
-    approvals: Vec<(ToolCall, Approval)>,
+    approvals: HashMap<CallDigest, Approval>,
     pub(crate) children: Vec<TaskId>,
 }
 
 impl Mailbox {
-    pub(crate) async fn open(store: &dyn Store, task: TaskId) -> Result<Self, EngineError> {
-        let mut mailbox = Self {
+    /// One that has read nothing yet, and that will keep no message.
+    pub(crate) fn new(task: TaskId) -> Self {
+        Self {
             task,
             read_to: Position::START,
             letters: VecDeque::new(),
+            seen: None,
             cancelled: false,
-            approvals: Vec::new(),
+            approvals: HashMap::new(),
             children: Vec::new(),
-        };
-        mailbox.refresh(store).await?;
-        Ok(mailbox)
+        }
+    }
+
+    /// Keeps the first copy of each message but these.
+    pub(crate) fn with_letters_except(self, ids: impl IntoIterator<Item = MessageId>) -> Self {
+        Self { seen: Some(ids.into_iter().collect()), ..self }
+    }
+
+    pub(crate) async fn read(mut self, store: &dyn Store) -> Result<Self, EngineError> {
+        self.refresh(store).await.map(|()| self)
     }
 
     /// The first answer to a request.
     pub(crate) fn answer_to(&self, call: &ToolCall) -> Option<&Approval> {
-        self.approvals.iter().find(|(answered, _)| answered == call).map(|(_, approval)| approval)
+        if self.approvals.is_empty() {
+            return None;
+        }
+        self.approvals.get(&digest(call)).or_else(|| self.approvals.get(&digest_of_kind(call)))
     }
 
+    /// Reads what has come since. After an error it still holds all that came before the trouble.
     pub(crate) async fn refresh(&mut self, store: &dyn Store) -> Result<(), EngineError> {
+        match self.read_on(store).await {
+            Err(error) => damage::unless_given_up(store, self.task, error).await,
+            read => read,
+        }
+    }
+
+    async fn read_on(&mut self, store: &dyn Store) -> Result<(), EngineError> {
         loop {
             let page = store.read_inbox(self.task, self.read_to).await?;
             if page.records.is_empty() {
                 return Ok(());
             }
             for record in &page.records {
-                match Mail::read(self.task, record)? {
-                    Mail::Message(letter) => self.letters.push_back(letter),
-                    Mail::Cancel => self.cancelled = true,
-                    Mail::Approval { call, approval } => self.approvals.push((call, approval)),
-                    Mail::Child { task } => self.children.push(task),
+                if let Some(mail) = Mail::read(self.task, record)? {
+                    self.apply(mail);
                 }
             }
             self.read_to = page.next;
         }
+    }
+
+    fn apply(&mut self, mail: Mail) {
+        match mail {
+            Mail::Message(letter) => {
+                if self.seen.as_mut().is_some_and(|seen| seen.insert(letter.id.clone())) {
+                    self.letters.push_back(letter);
+                }
+            }
+            Mail::Cancel => self.cancelled = true,
+            Mail::Approval { call, approval, always } => {
+                let first = self.approvals.entry(digest(&call)).or_insert(approval.clone());
+                if always && *first == approval {
+                    self.approvals.entry(digest_of_kind(&call)).or_insert(approval);
+                }
+            }
+            Mail::Child { task } => self.children.push(task),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mailbox() -> Mailbox {
+        Mailbox::new(TaskId::derived(moorline_store::WorkspaceKey::of("/".as_ref()), &[]))
+    }
+
+    fn letter(id: &str, text: &str) -> Mail {
+        let annotations = Value::Null;
+        Mail::Message(Letter { id: id.into(), message: text.into(), steer: false, annotations })
+    }
+
+    #[test]
+    fn only_the_first_copy_of_an_unanswered_message_is_kept() {
+        let mut mailbox = mailbox().with_letters_except(["answered".into()]);
+        for mail in [letter("answered", "old"), letter("a", "first"), letter("a", "copy")] {
+            mailbox.apply(mail);
+        }
+        let texts: Vec<_> = mailbox.letters.iter().map(|letter| &letter.message.text).collect();
+        assert_eq!(texts, ["first"]);
+    }
+
+    #[test]
+    fn the_first_answer_counts_and_only_for_the_very_same_call() {
+        let call = |command| ToolCall::new("id", "shell", json!({"command": command}));
+        let mut mailbox = mailbox();
+        for approval in [Approval::Allow, Approval::Deny { reason: "late".into() }] {
+            mailbox.apply(Mail::Approval { call: call("ls"), approval, always: false });
+        }
+        assert_eq!(mailbox.answer_to(&call("ls")), Some(&Approval::Allow));
+        assert_eq!(mailbox.answer_to(&call("rm")), None);
     }
 }

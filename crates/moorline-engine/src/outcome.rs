@@ -10,6 +10,11 @@ use crate::EngineError;
 /// What a wait found.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
+// Not `expect`: the size depends on which features of `serde_json` other crates turn on.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one for each wait, and boxing would break callers"
+)]
 pub enum Outcome {
     /// The task is over, or, in a wait for one message, that message's turn is.
     Settled(Settlement),
@@ -21,6 +26,7 @@ pub enum Outcome {
 
 /// How a task or one of its turns ended. For a task, this is its terminal record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Settlement {
     /// The final state.
@@ -47,8 +53,12 @@ pub struct Settlement {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied_egress: Vec<String>,
     /// What the user should know about how it ran.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub notices: Vec<String>,
+    /// Set if the task was cancelled while something of it could not be read, and says what. Its journal and inbox count
+    /// up to that place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damage: Option<String>,
     /// When it ended, in Unix milliseconds.
     #[serde(default)]
     pub ended_ms: u64,
@@ -66,6 +76,7 @@ impl Settlement {
             cost_usd: None,
             denied_egress: Vec::new(),
             notices: Vec::new(),
+            damage: None,
             ended_ms: 0,
         }
     }
@@ -112,6 +123,7 @@ impl Settlement {
 
 /// The three final states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     /// With an answer.
@@ -123,7 +135,8 @@ pub enum Ending {
 }
 
 /// Where a task stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -140,6 +153,7 @@ pub enum State {
 
 /// A limit that ends a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Bound {
@@ -153,6 +167,7 @@ pub enum Bound {
 
 /// Trouble in a task's surroundings. It leaves no terminal record.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Pause {
@@ -171,6 +186,7 @@ impl Pause {
 
 /// The kinds of [`Pause`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PauseCode {
@@ -211,18 +227,8 @@ impl From<BoundaryError> for Pause {
 
 impl From<EngineError> for Pause {
     fn from(error: EngineError) -> Self {
-        let code = match error {
-            EngineError::Store(StoreError::Damaged(_) | StoreError::NotFound(_))
-            | EngineError::Unreadable { .. }
-            | EngineError::NewerFormat { .. } => PauseCode::Corrupt,
-            EngineError::Store(StoreError::Io { ref cause, .. })
-                if cause.kind() == std::io::ErrorKind::InvalidData =>
-            {
-                PauseCode::Corrupt
-            }
-            _ => PauseCode::Storage,
-        };
-        Self::new(code, error)
+        let is_corrupt = error.is_damage() || error.is_newer() || error.is_not_found();
+        Self::new(if is_corrupt { PauseCode::Corrupt } else { PauseCode::Storage }, error)
     }
 }
 

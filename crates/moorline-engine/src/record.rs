@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use moorline_backend::{Approval, CallId, EventKind, TurnReport, UserMessage};
 use moorline_store::TaskId;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{EngineError, Pause, Settlement, error::decode};
@@ -28,6 +28,42 @@ pub(crate) struct Body<R> {
     pub(crate) at_ms: u64,
 }
 
+/// What every release can read of any record.
+#[derive(Deserialize)]
+pub(crate) struct Envelope {
+    #[serde(rename = "type")]
+    kind: String,
+    /// Set by its writer if a reader that cannot read it may go on without it.
+    #[serde(default)]
+    skippable: bool,
+    #[serde(default)]
+    at_ms: u64,
+}
+
+pub(crate) enum Read<T> {
+    Known(T),
+    Skipped(Envelope),
+}
+
+/// Reads a record of a journal or an inbox. Its checksum has passed, so one that makes no sense is newer, not damaged.
+pub(crate) fn read<T: DeserializeOwned>(
+    task: TaskId,
+    noun: &str,
+    stored: &moorline_store::Record,
+) -> Result<Read<T>, EngineError> {
+    let source = match serde_json::from_str(stored.json()) {
+        Ok(known) => return Ok(Read::Known(known)),
+        Err(error) => error,
+    };
+    let place = format!("{noun} {}", stored.seq());
+    let envelope: Envelope = decode(task, &place, stored.json().as_bytes())?;
+    if !envelope.skippable {
+        return Err(EngineError::NewerRecord { task, kind: envelope.kind, place, source });
+    }
+    tracing::debug!(%task, kind = envelope.kind, place, "skipping a record of a newer version");
+    Ok(Read::Skipped(envelope))
+}
+
 impl Entry {
     pub(crate) fn new(at_ms: u64, record: Record, stored: moorline_store::Record) -> Self {
         Self { at_ms, record, stored }
@@ -37,8 +73,10 @@ impl Entry {
         task: TaskId,
         stored: moorline_store::Record,
     ) -> Result<Self, EngineError> {
-        let Body { record, at_ms } =
-            decode(task, format_args!("record {}", stored.seq()), stored.json().as_bytes())?;
+        let (record, at_ms) = match read(task, "record", &stored)? {
+            Read::Known(Body { record, at_ms }) => (record, at_ms),
+            Read::Skipped(Envelope { kind, at_ms, .. }) => (Record::Unknown { kind }, at_ms),
+        };
         Ok(Self { at_ms, record, stored })
     }
 
@@ -55,6 +93,7 @@ impl Entry {
 
 /// What happened to a task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Record {
@@ -131,6 +170,14 @@ pub enum Record {
     Paused(Pause),
     /// The task's outcome is decided. Its children settle, and then this becomes its terminal record.
     Completed(Settlement),
+    /// A record of a later release, which said that it may be skipped. [`Entry::json`] has all of it.
+    #[serde(skip_deserializing)]
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    #[non_exhaustive]
+    Unknown {
+        /// Its `type`.
+        kind: String,
+    },
     /// An event of the agent.
     #[serde(untagged)]
     Agent(EventKind),

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
-use moorline_backend::{AgentBackend, Secrets, ToolHost, ToolProvider, TurnBoundary, async_trait};
+use moorline_backend::{
+    AgentBackend, Guard, Secrets, ToolHost, ToolProvider, TurnBoundary, async_trait, both_guards,
+};
 use serde_json::Value;
 
 use crate::{Engine, Pause, Task};
@@ -29,6 +31,9 @@ pub struct Site {
     pub pinned: Option<Value>,
     /// The names of the task's committed [`Snapshots`], oldest first.
     pub snapshots: Vec<String>,
+    /// Whether the task is stopping, and the rig only closes its last turn. No model is asked and no
+    /// tool is called, so nothing needs starting for them.
+    pub stopping: bool,
 }
 
 /// The parts that a task runs on. Start from [`Rig::new`] and set fields.
@@ -41,6 +46,8 @@ pub struct Rig {
     pub backend: Arc<dyn AgentBackend>,
     /// The tools, for a backend that takes the host's.
     pub tools: Option<Arc<dyn ToolProvider>>,
+    /// Judges every call, whichever backend runs it.
+    pub guard: Option<Arc<dyn Guard>>,
     /// Told when turns begin and end.
     pub boundary: Option<Arc<dyn TurnBoundary>>,
     /// Saves the files with each call that has effects, or with each turn if the agent runs its own tools.
@@ -67,6 +74,7 @@ impl Rig {
         Self {
             backend,
             tools: None,
+            guard: None,
             boundary: None,
             snapshots: None,
             teardown: None,
@@ -83,6 +91,16 @@ impl Rig {
     #[must_use]
     pub fn with_tools(self, tools: Arc<dyn ToolProvider>) -> Self {
         Self { tools: Some(tools), ..self }
+    }
+
+    /// Adds a [`guard`](Self::guard), after any that it has.
+    #[must_use]
+    pub fn with_guard(mut self, guard: Arc<dyn Guard>) -> Self {
+        self.guard = Some(match self.guard {
+            Some(earlier) => both_guards(earlier, guard),
+            None => guard,
+        });
+        self
     }
 
     /// Sets [`boundary`](Self::boundary).

@@ -9,7 +9,9 @@ use futures_util::{
 use moorline_store::{Attachment, Changes, Interest, StoreError};
 use tokio::sync::mpsc;
 
-use crate::{Bound, Engine, EngineError, Pause, Task, mailbox::Mailbox, wait::Waiter};
+use crate::{
+    Bound, Engine, EngineError, Pause, Task, ledger::Ledger, mailbox::Mailbox, wait::Waiter,
+};
 
 /// Why a driver stops short.
 #[derive(Debug)]
@@ -19,6 +21,8 @@ pub(crate) enum Halt {
     /// Someone else may be driving.
     Lost,
     Pause(Pause),
+    /// A later release wrote something that this one may not skip.
+    Newer(EngineError),
     Cancel,
     Trip(Bound),
 }
@@ -27,6 +31,7 @@ impl From<EngineError> for Halt {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Store(StoreError::Lost(_)) => Self::Lost,
+            error if error.is_newer() => Self::Newer(error),
             error => Self::Pause(error.into()),
         }
     }
@@ -70,10 +75,12 @@ impl Signals {
         waiter: &Waiter,
         task: &Task,
         attachment: &dyn Attachment,
+        ledger: &Ledger,
     ) -> Result<Self, EngineError> {
         let engine = waiter.engine.clone();
         let inbox = engine.store.subscribe(task.id, Interest::Inbox);
-        let mailbox = Mailbox::open(&*engine.store, task.id).await?;
+        let mailbox = Mailbox::new(task.id).with_letters_except(ledger.taken.iter().cloned());
+        let mailbox = mailbox.read(&*engine.store).await?;
         let time_left =
             task.deadline_at_ms.map(|at| Duration::from_millis(at.saturating_sub(engine.now_ms())));
         let (child_pause_sender, child_pauses) = mpsc::channel(1);

@@ -4,13 +4,15 @@ use std::{path::PathBuf, time::Duration};
 
 use moorline_backend::{ApprovalMode, Capability, Image, SystemPrompt, UserMessage};
 use moorline_store::TaskId;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{EngineError, Settlement, error::decode};
 
-/// The version of the stored form of tasks that this release writes. It reads every earlier one.
-pub const FORMAT: u64 = 1;
+/// The newest stored form of tasks that this release reads and writes. It reads every earlier one.
+///
+/// A task is written in the oldest form that can hold it, so that earlier releases can still run it.
+pub const FORMAT: u64 = 2;
 
 /// A stored request, as in `meta.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,13 +67,12 @@ impl Task {
         struct Version {
             format: Option<u64>,
         }
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        if let Version { format: Some(format) } = decode(id, "the request", json)?
+        if let Version { format: Some(format) } = decode_request(id, json)?
             && format > FORMAT
         {
             return Err(EngineError::NewerFormat { task: id, format });
         }
-        Ok(Self { id, ..decode(id, "the request", json)? })
+        Ok(Self { id, ..decode_request(id, json)? })
     }
 
     pub(crate) fn first_message(&self) -> UserMessage {
@@ -82,6 +83,14 @@ impl Task {
     pub fn capability(&self) -> Capability {
         self.options.capability.unwrap_or_default()
     }
+}
+
+/// Another tool may have written it, with a byte-order mark.
+pub(crate) fn decode_request<T: DeserializeOwned>(
+    id: TaskId,
+    json: &[u8],
+) -> Result<T, EngineError> {
+    decode(id, "the request", json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
 }
 
 /// How a task runs. Start from `default()` and set fields. Never put a key here: it is stored as it is.
@@ -108,9 +117,20 @@ pub struct TaskOptions {
     pub tool_budget: Option<u64>,
     /// Once this many tokens are spent, no further call or request is made. An answer that was paid for is kept.
     pub token_budget: Option<u64>,
+    /// The names of settings that a driver may not ignore. A provisioner refuses a task that names one it does not
+    /// know. Releases that read only format 1 would not look here, so such a task gets format 2.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub required: Vec<String>,
     /// The [`Provisioner`](crate::Provisioner)'s own settings, stored beside the others.
     #[serde(flatten)]
     pub provisioner: Map<String, Value>,
+}
+
+impl TaskOptions {
+    /// The oldest format that can hold a task with these options.
+    pub(crate) fn format(&self) -> u64 {
+        if self.required.is_empty() { 1 } else { 2 }
+    }
 }
 
 /// A task to spawn.
@@ -124,6 +144,7 @@ pub struct TaskRequest {
     pub(crate) context: Option<String>,
     pub(crate) id: Option<TaskId>,
     pub(crate) annotations: Value,
+    pub(crate) blobs: Vec<(String, Vec<u8>)>,
 }
 
 impl TaskRequest {
@@ -138,6 +159,7 @@ impl TaskRequest {
             context: None,
             id: None,
             annotations: Value::Null,
+            blobs: Vec::new(),
         }
     }
 
@@ -176,6 +198,13 @@ impl TaskRequest {
     #[must_use]
     pub fn with_id(self, id: TaskId) -> Self {
         Self { id: Some(id), ..self }
+    }
+
+    /// Stores a [blob](moorline_store::Store::blob) with the task, so that whoever finds the task finds it too.
+    #[must_use]
+    pub fn with_blob(mut self, name: impl Into<String>, bytes: Vec<u8>) -> Self {
+        self.blobs.push((name.into(), bytes));
+        self
     }
 
     /// Sets [`Task::annotations`].

@@ -3,9 +3,12 @@
 use std::collections::HashSet;
 
 use moorline_backend::{
-    AgentSession, BackendError, CallId, EventKind, Feature, Secrets, SessionControl, SessionSpec,
-    SystemPrompt, ToolEffect, TurnEnd, TurnOpening, TurnOutcome, TurnReport, TurnResult, TurnStart,
+    AgentSession, BackendError, CallActivity, CallId, EventKind, Feature, History, SessionControl,
+    SessionSpec, SystemPrompt, ToolEffect, TurnEnd, TurnOpening, TurnOutcome, TurnReport,
+    TurnResult, TurnStart,
 };
+
+use tracing::Instrument;
 
 use crate::{
     Bound, MessageId, Pause, PauseCode, Record, Rig,
@@ -19,25 +22,36 @@ use crate::{
 struct Session {
     offered: HashSet<MessageId>,
     running_with_effects: HashSet<CallId>,
+    /// The end of the streamed text, held back while it may be the start of a secret.
+    held_text: String,
+    is_parked: bool,
 }
 
 impl Driver<'_> {
     pub(crate) async fn run_turn(&mut self, work: Work) -> Result<(), Halt> {
         let number = self.journal.ledger.turns + u32::from(matches!(work, Work::Fresh(_)));
+        self.run_numbered_turn(number, work).instrument(tracing::info_span!("turn", number)).await
+    }
+
+    async fn run_numbered_turn(&mut self, number: u32, work: Work) -> Result<(), Halt> {
         if self.open_turn().is_some_and(|turn| turn.result.is_some()) {
-            let rig = self.rig(true).await?;
+            // An answer that was paid for is kept, even if the task has been told to stop since.
+            let rig = self.rig(self.signals.check().is_ok()).await?;
             return self.end_turn(&rig, number).await;
         }
         if let Err(halt) = self.signals.check().and_then(|()| self.check_tokens()) {
             // A turn that a crash left open still needs its closing checkpoint, if the workspace is to be had.
-            if matches!(work, Work::Resume)
-                && let Ok(rig) = self.rig(false).await
-            {
-                self.stop_turn(&rig, number, &halt).await;
+            if matches!(work, Work::Resume) {
+                match self.rig(false).await {
+                    Ok(rig) => self.stop_turn(&rig, number, &halt).await,
+                    Err(why) => tracing::warn!(?why, "the turn gets no closing checkpoint"),
+                }
             }
             return Err(halt);
         }
         let rig = self.rig(true).await?;
+        self.load_conversation(&rig).await?;
+        self.prepare_for(&work).await?;
         match self.open_and_run(&rig, number, work).await {
             Ok(()) => self.end_turn(&rig, number).await,
             Err(halt) => {
@@ -45,6 +59,21 @@ impl Driver<'_> {
                 Err(halt)
             }
         }
+    }
+
+    async fn prepare_for(&mut self, work: &Work) -> Result<(), Halt> {
+        if let (Work::Fresh(message), Some(preparation)) = (work, &self.waiter.preparation)
+            && message.id.is_some()
+            && let Some(letter) = self.signals.mailbox.letters.front()
+        {
+            let annotations = letter.annotations.clone();
+            self.signals.guard(preparation.before_message(self.task, &annotations)).await??;
+        }
+        Ok(())
+    }
+
+    fn history(&self) -> History {
+        self.journal.conversation.as_ref().map(|said| said.history.clone()).unwrap_or_default()
     }
 
     fn open_turn(&self) -> Option<&OpenTurn> {
@@ -56,6 +85,7 @@ impl Driver<'_> {
         let opening = self.announce(rig, number, &work).await?;
         self.journal.note(&opening.notices)?;
         let mut spec = self.spec(rig);
+        spec.process_log.clone_from(&opening.process_log);
         if let Work::Fresh(message) = work {
             let TurnOpening { context, blocked, .. } = opening;
             let is_blocked = blocked.is_some();
@@ -64,9 +94,7 @@ impl Driver<'_> {
             if is_blocked {
                 return Ok(());
             }
-            if let Some(EventKind::UserMessage { message, .. }) =
-                self.journal.history.events().last()
-            {
+            if let Some([EventKind::UserMessage { message, .. }, ..]) = self.history().open_turn() {
                 spec.prompt = Some(message.clone());
             }
         }
@@ -80,10 +108,14 @@ impl Driver<'_> {
         let pumped = self.pump(rig, &mut *session).await;
         if pumped.is_ok() {
             // An agent may still be saving its transcript. Whatever interrupts that, the turn has its result.
-            let _ = self
-                .signals
-                .guard(async { while let Ok(Some(_)) = session.next_event().await {} })
-                .await;
+            let ending = async {
+                while session.next_event().await?.is_some() {}
+                Ok::<_, BackendError>(())
+            };
+            match self.signals.guard(ending).await {
+                Ok(Ok(())) => {}
+                cut_short => tracing::debug!(?cut_short, "the session did not end by itself"),
+            }
         }
         // A driver that lost its lock has no time for a graceful stop.
         if !matches!(pumped, Err(Halt::Lost)) {
@@ -94,19 +126,19 @@ impl Driver<'_> {
 
     async fn announce(&mut self, rig: &Rig, number: u32, work: &Work) -> Result<TurnOpening, Halt> {
         let Some(boundary) = &rig.boundary else { return Ok(TurnOpening::default()) };
-        let prompt = match (work, self.journal.history.open_turn()) {
+        let history = self.history();
+        let prompt = match (work, history.open_turn()) {
             (Work::Fresh(message), _) | (_, Some([EventKind::UserMessage { message, .. }, ..])) => {
                 &message.text[..]
             }
             _ => "",
         };
-        let is_message = |event: &&EventKind| {
-            matches!(event, EventKind::UserMessage { .. } | EventKind::ReplyComplete(_))
-        };
         let mut start = TurnStart::new(number, prompt);
         start.model = self.task.options.model.clone().or(rig.model.clone());
-        start.message_count = self.journal.history.events().iter().filter(is_message).count();
+        start.message_count =
+            self.journal.conversation.as_ref().map_or(0, |said| said.message_count);
         start.resumed = matches!(work, Work::Resume);
+        start.tells_of_calls = tells_of_calls(rig);
         start.always_approve =
             Some(self.task.options.approve == moorline_backend::ApprovalMode::Always);
         Ok(self.signals.guard(boundary.before_turn(&start)).await?.map_err(Pause::from)?)
@@ -115,7 +147,7 @@ impl Driver<'_> {
     fn spec(&self, rig: &Rig) -> SessionSpec {
         let options = &self.task.options;
         let mut spec = SessionSpec::new(self.task.id.to_string(), self.workspace());
-        spec.history = self.journal.history.clone();
+        spec.history = self.history();
         spec.model = options.model.clone().or(rig.model.clone());
         spec.effort = options.effort.clone();
         spec.system_prompt =
@@ -125,6 +157,7 @@ impl Driver<'_> {
         spec.output_schema = options.output_schema.clone();
         spec.env = rig.env.clone();
         spec.tools = rig.tools.clone();
+        spec.guard = rig.guard.clone();
         spec.sequential_tools = rig.tools.is_some() && options.tool_budget.is_some();
         spec
     }
@@ -155,7 +188,10 @@ impl Driver<'_> {
                 event = agent.next_event(), if !self.journal.is_full() => match event {
                     Ok(Some(event)) => {
                         opened = true;
-                        self.record(rig, event.kind, &mut session).await?;
+                        pass_on(rig, event.activity).await?;
+                        if let Some(event) = self.hold_back_secrets(rig, event.kind, &mut session)? {
+                            self.record(rig, event, &mut session).await?;
+                        }
                     }
                     Ok(None) => return Err(Pause::new(PauseCode::Provider, "the agent stopped with no result").into()),
                     Err(error) => return self.session_broke(error),
@@ -163,12 +199,64 @@ impl Driver<'_> {
                 // Nothing is ready, so readers get to see what there is.
                 () = async {}, if self.journal.has_unflushed() => self.journal.flush().await?,
             }
+            if self
+                .open_turn()
+                .is_some_and(|turn| turn.result.is_none() && turn.open_calls.is_empty())
+                && let Some(reason) = rig.boundary.as_ref().and_then(|it| it.wants_to_stop())
+            {
+                control.abort();
+                return self.commit(EventKind::Result(TurnResult::error(reason))).await;
+            }
             // Until its first event, the requests in the ledger are those of an earlier session.
             if opened {
+                self.mind_place(&mut session).await?;
                 self.deliver_mail(rig, &*control, &mut session)?;
             }
         }
         Ok(())
+    }
+
+    /// A turn that waits for a person lets another task run meanwhile, and queues again once it has an answer.
+    async fn mind_place(&mut self, session: &mut Session) -> Result<(), Halt> {
+        if self.waiter.place.is_none() {
+            return Ok(());
+        }
+        let waiting = self.open_turn().map_or(&[][..], |turn| &turn.awaiting_approval);
+        let is_parked = !waiting.is_empty()
+            && waiting.iter().all(|call| self.signals.mailbox.answer_to(call).is_none());
+        match (std::mem::replace(&mut session.is_parked, is_parked), is_parked) {
+            (false, true) => self.waiter.leave_place(),
+            (true, false) => self.signals.guard(self.waiter.take_place()).await?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The journal masks a secret within one record, but a stream may split one between two.
+    fn hold_back_secrets(
+        &mut self,
+        rig: &Rig,
+        event: EventKind,
+        session: &mut Session,
+    ) -> Result<Option<EventKind>, Halt> {
+        let held = &mut session.held_text;
+        match event {
+            EventKind::TextDelta { text } => {
+                held.push_str(&text);
+                let text = rig.secrets.release(held);
+                return Ok((!text.is_empty()).then_some(EventKind::TextDelta { text }));
+            }
+            // These end the streamed text. Other events may come in the middle of it.
+            EventKind::Text { .. } | EventKind::ReplyComplete(_) | EventKind::Result(_)
+                if !held.is_empty() =>
+            {
+                let text = std::mem::take(held);
+                self.journal.append(Record::Agent(EventKind::TextDelta { text }))?;
+            }
+            EventKind::Retry { .. } => held.clear(),
+            _ => {}
+        }
+        Ok(Some(event))
     }
 
     fn deliver_mail(
@@ -180,11 +268,11 @@ impl Driver<'_> {
         let (mailbox, ledger) = (&self.signals.mailbox, &self.journal.ledger);
         if rig.backend.features().has(Feature::Steering) {
             for letter in mailbox.letters.iter().filter(|letter| letter.steer) {
-                if !ledger.replies.contains_key(&letter.id)
-                    && session.offered.insert(letter.id.clone())
-                {
+                if !ledger.taken.contains(&letter.id) && session.offered.insert(letter.id.clone()) {
                     // A message that the session does not take stays in the inbox and gets its own turn.
-                    let _ = control.steer(letter.for_agent());
+                    if let Err(error) = control.steer(letter.for_agent()) {
+                        tracing::debug!(%error, message = %letter.id, "a message will be queued instead");
+                    }
                 }
             }
         }
@@ -194,7 +282,9 @@ impl Driver<'_> {
             .collect();
         for (call_id, approval) in answers {
             // It fails only if the agent has stopped waiting, which its next events will show.
-            let _ = control.approve(&call_id, approval.clone());
+            if let Err(error) = control.approve(&call_id, approval.clone()) {
+                tracing::warn!(%error, call = %call_id, "the agent did not take an answer");
+            }
             self.journal.append(Record::Approval { call_id, approval })?;
         }
         Ok(())
@@ -203,10 +293,9 @@ impl Driver<'_> {
     async fn record(
         &mut self,
         rig: &Rig,
-        mut event: EventKind,
+        event: EventKind,
         session: &mut Session,
     ) -> Result<(), Halt> {
-        redact(&mut event, &rig.secrets);
         match &event {
             // The turn's own message is already in `turn_started`.
             EventKind::Other | EventKind::UserMessage { steer: false, .. } => Ok(()),
@@ -350,21 +439,22 @@ impl Driver<'_> {
     async fn stop_turn(&mut self, rig: &Rig, number: u32, halt: &Halt) {
         let (category, context) = match halt {
             Halt::Lost => return,
-            Halt::Detach => ("detached".to_owned(), None),
+            Halt::Detach | Halt::Newer(_) => ("detached".to_owned(), None),
             Halt::Pause(pause) => ("paused".to_owned(), Some(pause.error.clone())),
             Halt::Cancel => ("user".to_owned(), None),
             Halt::Trip(bound) => (bound.to_string(), None),
         };
         let mut rig = rig.clone();
         // A turn that will be resumed goes on from the files of its last committed call.
-        if matches!(halt, Halt::Detach | Halt::Pause(_)) && !acts_unpolled(&rig) {
+        if matches!(halt, Halt::Detach | Halt::Newer(_) | Halt::Pause(_)) && !acts_unpolled(&rig) {
             rig.snapshots = None;
         }
-        if let Ok(report) = self
-            .report(&rig, number, TurnOutcome::Cancelled { category: category.clone(), context })
-            .await
-        {
-            let _ = self.journal.append(Record::TurnStopped { turn: number, category, report });
+        let outcome = TurnOutcome::Cancelled { category: category.clone(), context };
+        let recorded = self.report(&rig, number, outcome).await.and_then(|report| {
+            Ok(self.journal.append(Record::TurnStopped { turn: number, category, report })?)
+        });
+        if let Err(why) = recorded {
+            tracing::warn!(?why, "cannot record that the turn stopped");
         }
     }
 }
@@ -372,6 +462,20 @@ impl Driver<'_> {
 /// Whether the agent runs its own tools, and so does not wait for the journal.
 fn acts_unpolled(rig: &Rig) -> bool {
     !rig.backend.features().has(Feature::HostTools)
+}
+
+fn tells_of_calls(rig: &Rig) -> bool {
+    rig.backend.tells_of_calls()
+        && rig.boundary.as_ref().is_some_and(|boundary| boundary.follows_calls())
+}
+
+async fn pass_on(rig: &Rig, activity: Option<CallActivity>) -> Result<(), Pause> {
+    match (&rig.boundary, activity) {
+        (Some(boundary), Some(activity)) if tells_of_calls(rig) => {
+            Ok(boundary.on_call(&activity).await?)
+        }
+        _ => Ok(()),
+    }
 }
 
 fn with_instructions(
@@ -388,18 +492,6 @@ fn with_instructions(
             SystemPrompt::Replace(format!("{text}\n\n{instructions}"))
         }
     })
-}
-
-fn redact(event: &mut EventKind, secrets: &Secrets) {
-    let text = match event {
-        EventKind::ToolResult { output, .. } => &mut output.text,
-        EventKind::Result(result) => &mut result.text,
-        EventKind::Text { text }
-        | EventKind::TextDelta { text }
-        | EventKind::Retry { reason: text, .. } => text,
-        _ => return,
-    };
-    secrets.redact(text);
 }
 
 /// Where the crash sweep kills the process: just before a call runs, and just after.

@@ -1,33 +1,39 @@
 //! Waiting: drive the task if nobody does, else follow whoever does.
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, select},
 };
-use moorline_store::{Attachment, Interest, StoreError, TaskId};
+use moorline_store::{Attachment, Interest, Position, StoreError, TaskId};
+use tracing::Instrument;
 
 use crate::{
-    Engine, EngineError, Entry, Follower, MessageId, Outcome, Settlement, Task,
+    Engine, EngineError, Entry, Follower, MessageId, Outcome, Pause, PauseCode, Preparation,
+    Settlement, Task, damage,
     driver::Driver,
+    error::if_found,
     ledger::Ledger,
-    mailbox::Mailbox,
+    mailbox,
+    runner::Place,
     signals::{Halt, Signal, after},
 };
 
 /// Every wait is bounded, so that a cycle of waits ends.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-type Observer = Arc<dyn Fn(TaskId, &Entry) + Send + Sync>;
+pub(crate) type Observer = Arc<dyn Fn(TaskId, &Entry) + Send + Sync>;
 
 /// How to wait.
 pub struct WaitOptions {
     message: Option<MessageId>,
-    workspace: Option<PathBuf>,
+    pub(crate) workspace: Option<PathBuf>,
     timeout: Duration,
     until: BoxFuture<'static, ()>,
-    observer: Option<Observer>,
+    pub(crate) observer: Option<Observer>,
+    pub(crate) place: Option<Arc<Place>>,
+    pub(crate) preparation: Option<Arc<dyn Preparation>>,
 }
 
 impl WaitOptions {
@@ -39,6 +45,8 @@ impl WaitOptions {
             timeout: DEFAULT_TIMEOUT,
             until: after(None),
             observer: None,
+            place: None,
+            preparation: None,
         }
     }
 
@@ -95,7 +103,8 @@ impl Engine {
     /// The future may be dropped, and the process killed, at any moment: a later wait goes on from the journal.
     pub async fn wait(&self, id: TaskId, options: WaitOptions) -> Result<Outcome, EngineError> {
         let stop = select(after(Some(options.timeout)), options.until).map(drop).boxed().shared();
-        let waiter = Waiter { engine: self.clone(), stop, observer: options.observer };
+        let (observer, place, preparation) = (options.observer, options.place, options.preparation);
+        let waiter = Waiter { engine: self.clone(), stop, observer, place, preparation };
         waiter.wait(id, Goal { message: options.message, workspace: options.workspace }).await
     }
 }
@@ -106,6 +115,9 @@ pub(crate) struct Waiter {
     pub(crate) engine: Engine,
     pub(crate) stop: Signal,
     pub(crate) observer: Option<Observer>,
+    /// A runner's place, which is given back for as long as the task only waits.
+    pub(crate) place: Option<Arc<Place>>,
+    pub(crate) preparation: Option<Arc<dyn Preparation>>,
 }
 
 pub(crate) struct Goal {
@@ -120,24 +132,80 @@ impl Waiter {
         id: TaskId,
         workspace: Option<PathBuf>,
     ) -> BoxFuture<'_, Result<Outcome, EngineError>> {
-        self.wait(id, Goal { message: None, workspace }).boxed()
+        Box::pin(async move {
+            let outcome = self.wait(id, Goal { message: None, workspace }).await;
+            self.take_place().await;
+            outcome
+        })
+    }
+
+    /// Waits until all of `children` have settled, having asked them to stop if `cancel` is set.
+    pub(crate) async fn settle_children(
+        &self,
+        children: &[TaskId],
+        cancel: bool,
+    ) -> Result<(), Halt> {
+        for &child in children.iter().filter(|_| cancel) {
+            self.engine.cancel_tree(child).await?;
+        }
+        for &child in children {
+            self.settle_relative(child, None).await?;
+        }
+        Ok(())
+    }
+
+    /// A relative that has been removed holds nobody up.
+    pub(crate) async fn settle_relative(
+        &self,
+        id: TaskId,
+        workspace: Option<PathBuf>,
+    ) -> Result<(), Halt> {
+        match if_found(self.wait_in(id, workspace).await)? {
+            None | Some(Outcome::Settled(_)) => Ok(()),
+            Some(Outcome::Paused(pause)) => {
+                Err(Pause::new(pause.code, format!("task {id} is paused: {pause}")).into())
+            }
+            Some(Outcome::Unfinished(_)) => Err(Halt::Detach),
+        }
+    }
+
+    pub(crate) fn leave_place(&self) {
+        self.place.iter().for_each(|place| place.leave());
+    }
+
+    /// Returns once this wait has its place, if it needs one, or is to stop.
+    pub(crate) async fn take_place(&self) {
+        if let Some(place) = &self.place {
+            select(pin!(place.take()), self.stop.clone()).await;
+        }
     }
 
     async fn wait(&self, id: TaskId, goal: Goal) -> Result<Outcome, EngineError> {
-        use StoreError::{Damaged, Io, Unavailable};
-        match self.attach_or_follow(id, &goal).await {
-            Err(
-                error @ (EngineError::Store(Damaged(_) | Io { .. } | Unavailable(_))
-                | EngineError::Unreadable { .. }),
-            ) => Ok(Outcome::Paused(error.into())),
-            outcome => outcome,
+        let outcome = paused_by_storage(self.attach_or_follow(id, &goal).await)?;
+        if !matches!(&outcome, Outcome::Paused(pause) if pause.code == PauseCode::Corrupt) {
+            return Ok(outcome);
+        }
+        match Box::pin(self.give_up_if_cancelled(id)).await {
+            Ok(false) => Ok(outcome),
+            Ok(true) => paused_by_storage(self.attach_or_follow(id, &goal).await),
+            Err(Halt::Pause(pause)) => Ok(Outcome::Paused(pause)),
+            Err(Halt::Newer(error)) => Err(error),
+            Err(_) => Ok(Outcome::Unfinished(self.engine.state(id).await?)),
         }
     }
 
     async fn attach_or_follow(&self, id: TaskId, goal: &Goal) -> Result<Outcome, EngineError> {
-        let task = self.engine.task(id).await?;
+        let store = &self.engine.store;
+        let task = match self.engine.task(id).await {
+            Ok(task) => task,
+            Err(error) => {
+                damage::unless_given_up(&**store, id, error).await?;
+                let given_up = self.engine.settlement(id).await?;
+                return given_up.map(Outcome::Settled).ok_or(StoreError::NotFound(id).into());
+            }
+        };
         let mut finish = Finish::new(&self.engine, id, goal.message.as_ref()).await?;
-        let mut changes = self.engine.store.subscribe(id, Interest::Progress);
+        let mut changes = store.subscribe(id, Interest::Progress);
         loop {
             if let Some(settlement) = finish.reached().await? {
                 return Ok(Outcome::Settled(settlement));
@@ -145,11 +213,18 @@ impl Waiter {
             if self.stop.clone().now_or_never().is_some() {
                 return Ok(Outcome::Unfinished(self.engine.state(id).await?));
             }
-            if let Some(attachment) = self.engine.store.try_attach(id).await? {
-                if let Err(Halt::Pause(pause)) = self.drive(&task, attachment, goal).await {
-                    return Ok(Outcome::Paused(pause));
+            let has_place = self.place.as_ref().is_none_or(|place| place.is_taken());
+            if !has_place && !store.is_attached(id).await? {
+                self.take_place().await;
+            } else if has_place && let Some(attachment) = store.try_attach(id).await? {
+                match self.drive(&task, attachment, goal).await {
+                    Err(Halt::Pause(pause)) => return Ok(Outcome::Paused(pause)),
+                    Err(Halt::Newer(error)) => return Err(error),
+                    // The next round finds out how things stand.
+                    _ => {}
                 }
             } else {
+                self.leave_place();
                 select(changes.changed(), self.stop.clone()).await;
             }
         }
@@ -161,13 +236,23 @@ impl Waiter {
         attachment: Box<dyn Attachment>,
         goal: &Goal,
     ) -> Result<(), Halt> {
-        // The last holder may have settled it just before we got the lock.
-        if self.engine.store.terminal(task.id).await?.is_some() {
-            attachment.detach().await;
-            return Ok(());
-        }
         // Boxed, so that a task that only waits does not carry a driver's state.
-        Box::pin(async { Driver::attach(self, task, attachment, goal).await?.run().await }).await
+        let driving = Box::pin(Driver::drive(self, task, attachment, goal));
+        driving.instrument(tracing::info_span!("attach", task = %task.id)).await
+    }
+}
+
+fn paused_by_storage(outcome: Result<Outcome, EngineError>) -> Result<Outcome, EngineError> {
+    use StoreError::{Damaged, Io, Unavailable};
+    match outcome {
+        Err(
+            error @ (EngineError::Store(Damaged(_) | Io { .. } | Unavailable(_))
+            | EngineError::Unreadable { .. }),
+        ) => {
+            tracing::warn!(%error, "the wait ends in a pause");
+            Ok(Outcome::Paused(error.into()))
+        }
+        outcome => outcome,
     }
 }
 
@@ -184,14 +269,12 @@ impl<'a> Finish<'a> {
         task: TaskId,
         message: Option<&'a MessageId>,
     ) -> Result<Self, EngineError> {
-        if let Some(id) = message
-            && !Mailbox::open(&*engine.store, task)
-                .await?
-                .letters
-                .iter()
-                .any(|letter| letter.id == *id)
-        {
-            return Err(EngineError::UnknownMessage(task, id.clone()));
+        if let Some(id) = message {
+            match mailbox::find_letter(&*engine.store, task, id, Position::START).await {
+                Ok(Some(_)) => {}
+                Ok(None) => return Err(EngineError::UnknownMessage(task, id.clone())),
+                Err(error) => damage::unless_given_up(&*engine.store, task, error).await?,
+            }
         }
         Ok(Self {
             engine,
@@ -204,12 +287,13 @@ impl<'a> Finish<'a> {
         // Read before the journal, which is whole by the time this exists.
         let terminal = self.engine.settlement(self.task).await?;
         let Some((id, follower, ledger)) = &mut self.message else { return Ok(terminal) };
-        follower.drain(|entry| ledger.apply(&entry)).await?;
-        Ok(ledger
-            .replies
-            .get(id)
-            .cloned()
-            .flatten()
-            .or(terminal.as_ref().map(Settlement::for_unanswered)))
+        while let Some(entry) = follower.try_next().await? {
+            if let Some((answered, reply)) = ledger.apply_for_reply(&entry)
+                && answered.contains(id)
+            {
+                return Ok(Some(reply.clone()));
+            }
+        }
+        Ok(terminal.as_ref().map(Settlement::for_unanswered))
     }
 }

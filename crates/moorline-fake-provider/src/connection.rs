@@ -48,7 +48,9 @@ struct Connection {
 
 pub(crate) async fn serve(socket: TcpStream, client: SocketAddr, shared: Arc<Shared>) {
     // Without it the socket only gets slower.
-    let _ = socket.set_nodelay(true);
+    if let Err(error) = socket.set_nodelay(true) {
+        tracing::debug!(%error, "small writes may be held back");
+    }
     let mut connection = Connection { socket, client, shared, input: Vec::new() };
     let end = loop {
         if let Err(end) = connection.exchange().await {
@@ -57,7 +59,9 @@ pub(crate) async fn serve(socket: TcpStream, client: SocketAddr, shared: Arc<Sha
     };
     if let End::Unreadable(status, why) = end {
         let response = Response::error(Wire::Chat, &ApiError::status(status).message(why));
-        let _ = connection.send_whole(&response.header("connection", "close")).await;
+        if connection.send_whole(&response.header("connection", "close")).await.is_err() {
+            tracing::debug!("the client left before it was told what was wrong with its request");
+        }
     }
 }
 

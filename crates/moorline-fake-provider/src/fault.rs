@@ -73,4 +73,8 @@ pub enum Fault {
     NestedError,
     /// Responses: events have no `sequence_number`, `output_index` or `content_index`.
     NoIndexes,
+    /// Chat: reasoning comes as OpenRouter relays Claude's, in signed `reasoning_details`.
+    ReasoningDetails,
+    /// Chat: the reply finishes with Gemini's `MALFORMED_FUNCTION_CALL`.
+    MalformedFunctionCall,
 }

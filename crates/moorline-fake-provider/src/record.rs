@@ -39,9 +39,10 @@ impl Recorder {
                 file.display()
             )));
         }
-        // This fails only if the program has already chosen a provider, which will do.
         #[allow(deprecated, reason = "ring builds in seconds and needs no cmake")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        if rustls::crypto::ring::default_provider().install_default().is_err() {
+            tracing::trace!("the program has chosen its own TLS provider");
+        }
         let mut client = reqwest::Client::builder()
             .redirect(reqwest::redirect::Policy::none())
             .read_timeout(Duration::from_secs(600));

@@ -22,6 +22,7 @@ pub struct Reply {
     pub(crate) tool_calls: Vec<ToolCall>,
     pub(crate) usage: Option<Usage>,
     pub(crate) out_of_tokens: bool,
+    pub(crate) refused: bool,
     pub(crate) error: Option<ApiError>,
 
     pub(crate) events: Option<Vec<Value>>,
@@ -115,6 +116,12 @@ impl Reply {
     /// Says that the reply was stopped by the limit on output tokens.
     pub fn out_of_tokens(mut self) -> Self {
         self.out_of_tokens = true;
+        self
+    }
+
+    /// Says that the model or a filter stopped the reply, after whatever content it has.
+    pub fn refused(mut self) -> Self {
+        self.refused = true;
         self
     }
 

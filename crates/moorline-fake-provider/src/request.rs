@@ -90,6 +90,7 @@ impl Request {
     pub fn api_key(&self) -> Option<&str> {
         self.header("x-api-key")
             .or_else(|| self.header("x-goog-api-key"))
+            .or_else(|| self.header("api-key"))
             .or_else(|| self.header("authorization")?.split_once(' ').map(|(_, token)| token))
     }
 

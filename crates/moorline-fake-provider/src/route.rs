@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::provider::Shared;
 use crate::request::Head;
 use crate::response::Response;
-use crate::wire::{check_anthropic_version, codex_objection, tokens};
+use crate::wire::{LITE_MODEL, check_anthropic_version, codex_objection, tokens};
 use crate::{ApiError, Request, Wire};
 
 pub(crate) const CODEX_ROOT: &str = "/backend-api/codex";
@@ -32,6 +32,7 @@ impl Route {
         match (head.method.as_str(), gemini_action.map_or(path, |(_, action)| action)) {
             (_, path) if path.starts_with("/__fake/") => Self::Control,
             ("POST", "/v1/chat/completions" | "/chat/completions") => Self::Generate(Wire::Chat),
+            ("POST", path) if is_azure_deployment(path) => Self::Generate(Wire::Chat),
             ("POST", "/v1/responses" | "/responses") => Self::Generate(Wire::Responses),
             ("POST", "/v1/messages") => Self::Generate(Wire::Anthropic),
             ("POST", "/backend-api/codex/responses") => Self::Generate(Wire::Codex),
@@ -54,6 +55,11 @@ impl Route {
             _ => Self::Unknown,
         }
     }
+}
+
+fn is_azure_deployment(path: &str) -> bool {
+    let route = path.strip_prefix("/openai/deployments/").and_then(|rest| rest.split_once('/'));
+    route.is_some_and(|(_, route)| route == "chat/completions")
 }
 
 pub(crate) enum Routed {
@@ -99,12 +105,15 @@ fn refusal(shared: &Shared, request: &Request) -> Option<Response> {
     if shared.options.lenient {
         return None;
     }
+    if let Some(error) = account_objection(shared, request, wire) {
+        return Some(refuse(error));
+    }
     if wire == Wire::Codex {
         if let Err(error) = shared.issuer.lock().admit(request) {
             return Some(refuse(error));
         }
         let objection = match request.route() {
-            Route::Generate(_) => codex_objection(request.json()),
+            Route::Generate(_) => codex_objection(request),
             _ if request.query().contains("client_version=") => None,
             _ => Some("The query parameter client_version is required"),
         };
@@ -118,6 +127,20 @@ fn refusal(shared: &Shared, request: &Request) -> Option<Response> {
         _ if wire == Wire::Anthropic => check_anthropic_version(request).err().map(refuse),
         _ => None,
     }
+}
+
+/// The rules that depend on whose key it is.
+fn account_objection(shared: &Shared, request: &Request, wire: Wire) -> Option<ApiError> {
+    let options = &shared.options;
+    if let Some(name) = options.required_headers.iter().find(|name| request.header(name).is_none())
+    {
+        return Some(ApiError::status(400).message(format!("This key needs the header {name}.")));
+    }
+    let is_unverified = options.unverified_organization && wire == Wire::Responses;
+    (is_unverified && request.json()["reasoning"]["summary"].is_string()).then(|| {
+        let why = "Your organization must be verified to generate reasoning summaries.";
+        ApiError::invalid("reasoning.summary", why).code("unsupported_value")
+    })
 }
 
 fn models(wire: Wire) -> Value {
@@ -138,7 +161,10 @@ fn models(wire: Wire) -> Value {
             "first_id": MODEL,
             "last_id": MODEL,
         }),
-        Wire::Codex => json!({"models": [{"slug": MODEL, "display_name": MODEL}]}),
+        Wire::Codex => json!({"models": [
+            {"slug": MODEL, "display_name": MODEL},
+            {"slug": LITE_MODEL, "display_name": LITE_MODEL, "use_responses_lite": true},
+        ]}),
         Wire::Gemini => json!({"models": [{
             "name": format!("models/{MODEL}"),
             "supportedGenerationMethods": ["generateContent", "countTokens"],

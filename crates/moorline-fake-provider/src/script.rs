@@ -202,6 +202,7 @@ pub enum ScriptError {
         /// The file.
         path: PathBuf,
         /// What the system said.
+        #[source]
         cause: io::Error,
     },
     /// The text is not a script.

@@ -157,6 +157,7 @@ impl Issuer {
             .and_then(|serial| self.spent.get_mut(serial))
             .map(|s| std::mem::replace(s, true))
         {
+            None if serial.is_none() => refusal(400, "invalid_grant"),
             None => refusal(401, "refresh_token_invalidated"),
             Some(true) => refusal(401, "refresh_token_reused"),
             Some(false) => self.grant(lifetime),

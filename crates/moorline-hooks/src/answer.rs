@@ -3,7 +3,7 @@
 use moorline_process::Output;
 use serde_json::{Map, Value};
 
-use crate::{Hook, HookEvent, hook::Dialect};
+use crate::{Hook, HookEvent, Origin, hook::Dialect};
 
 /// What the hooks of an event decided. Reasons name their hook.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,10 +30,19 @@ pub struct HookOutcome {
     pub context: Vec<String>,
     /// Text for the user.
     pub notices: Vec<String>,
+    /// Whether a Claude Code hook of the user's, or of a trusted project, has said that the call needs no prompt.
+    pub approves: bool,
+    /// Whether the decision is that of a Claude Code hook, whose objection to the end of a turn makes the agent go on.
+    pub wants_more: bool,
+    /// Set when a Claude Code hook printed `"continue": false`: why the turn is to end.
+    pub stop: Option<String>,
 }
 
 impl HookOutcome {
     pub(crate) fn deny(&mut self, hook: &Hook, reason: &str) {
+        if hook.is_in_background() {
+            return;
+        }
         let reason = Some(reason.trim()).filter(|reason| !reason.is_empty()).unwrap_or("denied");
         let reason = format!("hook `{}`: {reason}", hook.name);
         self.decision = match std::mem::take(&mut self.decision) {
@@ -56,6 +65,13 @@ impl HookOutcome {
         let (stdout, stderr) = (stdout.trim_start_matches('\u{feff}').trim(), stderr.trim());
         let answer = parse(stdout);
         let objection = answer.as_ref().and_then(objection);
+        let is_claudes = hook.dialect != Dialect::Moorline && !hook.is_in_background();
+        if let Some(answer) = answer.as_ref().filter(|it| is_claudes && it["continue"] == false) {
+            let reason = text(answer, &["stopReason"]).unwrap_or(reason(answer));
+            self.stop = Some(format!("stopped by hook `{}`: {reason}", hook.name));
+        }
+        self.wants_more |= is_claudes && (objection.is_some() || output.status.code() == Some(2));
+        let asks = answer.as_ref().and_then(verdict).is_some_and(|verdict| verdict == "ask");
         let ended = || format!("failed ({}) {stderr}", output.status).trim_end().to_owned();
         match (output.status.code(), objection) {
             _ if output.timed_out => {
@@ -64,6 +80,9 @@ impl HookOutcome {
             (Some(0), _) => return self.absorb_success(hook, stdout, answer),
             (_, Some(reason)) => self.deny(hook, reason),
             (Some(2), None) => self.deny(hook, stderr),
+            (Some(..126), None) if is_claudes && asks => {
+                return self.absorb_success(hook, stdout, answer);
+            }
             // To Claude Code other codes are mere warnings. A shell gives 126 and above for a
             // program that could not start or was killed.
             (Some(..126), None) if hook.dialect != Dialect::Moorline => {
@@ -92,7 +111,12 @@ impl HookOutcome {
         self.notices.extend(text(&answer, &["systemMessage"]).map(Into::into));
         match (objection(&answer), verdict(&answer).as_deref()) {
             (Some(reason), _) => self.deny(hook, reason),
-            (None, None | Some("allow" | "approve")) => {}
+            _ if hook.is_in_background() => return None,
+            (None, None) => {}
+            (None, Some("allow" | "approve")) => {
+                self.approves |=
+                    hook.dialect != Dialect::Moorline && hook.origin != Origin::Project;
+            }
             (None, Some("ask")) if self.decision != Decision::Allow => {}
             (None, Some("ask")) => {
                 self.decision = Decision::Ask(format!("hook `{}`: {}", hook.name, reason(&answer)));

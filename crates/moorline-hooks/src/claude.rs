@@ -1,7 +1,8 @@
 //! Shows a call as the Claude Code tool calls that would do the same.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
+use moorline_backend::{Action, ToolCall, without_dots};
 use serde_json::{Map, Value, json};
 
 use crate::{HookEvent, input::Call};
@@ -10,7 +11,12 @@ use crate::{HookEvent, input::Call};
 type Fields = &'static [(&'static str, &'static str)];
 
 const WRITE: Fields = &[("path", "file_path"), ("content", "content")];
-const EDIT: Fields = &[("path", "file_path"), ("old", "old_string"), ("new", "new_string")];
+const EDIT: Fields = &[
+    ("path", "file_path"),
+    ("old", "old_string"),
+    ("new", "new_string"),
+    ("replace_all", "replace_all"),
+];
 
 /// A call, or one operation of a `files` call, as a hook sees it.
 pub(crate) struct View {
@@ -45,11 +51,27 @@ impl View {
         }
     }
 
-    /// `Tool(subject)`, for a permission rule to match.
+    /// `Tool(subject)`, for an `if` that the first release stored.
     pub(crate) fn as_rule(&self) -> String {
         let keys = ["command", "file_path", "path"];
         let subject = keys.iter().find_map(|&key| self.input[key].as_str());
         format!("{}({})", self.names[0], subject.unwrap_or_default())
+    }
+
+    /// The call that it shows, for a hook's `if` to match.
+    pub(crate) fn as_call(&self) -> ToolCall {
+        let (name, text) = (&self.names[0], |key: &str| self.input[key].as_str());
+        let call = ToolCall::new("", name, self.input.clone());
+        let action = match name.as_str() {
+            "Bash" => Action::run(text("command").unwrap_or_default()),
+            "Edit" | "Write" => Action::edit(text("file_path")),
+            "Read" => Action::read(text("file_path")),
+            "LS" | "Glob" | "Grep" => Action::search(text("path")),
+            "WebFetch" | "WebSearch" => Action::fetch(text("url").map(Into::into)),
+            "Task" => Action::Spawn,
+            _ => return call,
+        };
+        call.with_action(action)
     }
 
     /// Carries a hook's changes to this view back into the real arguments.
@@ -110,14 +132,7 @@ fn file_views(call: &Call, cwd: &Path) -> Vec<View> {
 
 /// Without `..`, so that a guard which compares prefixes is not led astray.
 fn absolute(cwd: &Path, path: &str) -> String {
-    let mut clean = PathBuf::new();
-    for component in cwd.join(path).components() {
-        match component {
-            Component::ParentDir => drop(clean.pop()),
-            other => clean.push(other),
-        }
-    }
-    clean.to_string_lossy().into_owned()
+    without_dots(&cwd.join(path)).to_string_lossy().into_owned()
 }
 
 pub(crate) fn event_name(event: HookEvent, on_failure: bool) -> &'static str {

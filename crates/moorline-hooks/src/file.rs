@@ -1,9 +1,10 @@
 //! The two file formats. Both keep their hooks under `hooks`: Moorline's as a list, Claude Code's
 //! as an object keyed by event.
 
-use std::{fmt, path::Path, time::Duration};
+use std::{collections::BTreeMap, fmt, path::Path, time::Duration};
 
 use moorline_config::ConfigError;
+use moorline_policy::Rule;
 use serde::{
     Deserialize, Deserializer,
     de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor},
@@ -11,23 +12,78 @@ use serde::{
 
 use crate::{Hook, HookEvent, Matcher, hook::Dialect};
 
-/// Returns the usable hooks of a file, and adds what is wrong with it to `errors`.
-pub(crate) fn read(path: &Path, errors: &mut Vec<ConfigError>) -> Vec<Hook> {
-    let file = moorline_config::read_json::<File>(path).unwrap_or_else(|error| {
-        errors.push(error);
-        None
+/// Runs a script of a Claude Code hook. Such hooks are written for bash as often as for sh.
+pub(crate) const BASH_OR_SH: &str = r#"command -v bash >/dev/null && exec bash -c "$0"; eval "$0""#;
+
+/// The events that happen here, under Claude Code's names.
+const EVENTS: [&str; 7] = [
+    "SessionStart",
+    "SessionEnd",
+    "UserPromptSubmit",
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "Stop",
+];
+
+/// Those of Claude Code that never happen here.
+#[rustfmt::skip]
+const CLAUDES_EVENTS: &[&str] = &[
+    "ConfigChange", "CwdChanged", "Elicitation", "ElicitationResult", "FileChanged", "InstructionsLoaded", "Notification",
+    "PermissionDenied", "PostCompact", "PostToolBatch", "PreCompact", "Setup", "StopFailure", "SubagentStart",
+    "SubagentStop", "TaskCompleted", "TaskCreated", "TeammateIdle", "UserPromptExpansion", "WorktreeCreate", "WorktreeRemove",
+];
+
+/// What a file holds.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub(crate) hooks: Vec<Hook>,
+    pub(crate) faults: Vec<Fault>,
+}
+
+pub(crate) struct Fault {
+    pub(crate) error: ConfigError,
+    pub(crate) loses: Loss,
+}
+
+/// What is lost with the part of a file that cannot be used.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Loss {
+    NoGuard,
+    /// Or what may have been one.
+    Guard,
+    /// A guard that only Claude Code can run.
+    ClaudesGuard,
+}
+
+pub(crate) fn read(path: &Path) -> Contents {
+    let unreadable =
+        |error| Contents { hooks: Vec::new(), faults: vec![Fault { error, loses: Loss::Guard }] };
+    let File { schema, hooks, others, .. } = match moorline_config::read_json::<File>(path) {
+        Ok(Some(file)) if !file.disable_all_hooks => file,
+        Ok(_) => return Contents::default(),
+        Err(error) => return unreadable(error),
+    };
+    let misspelt = others.keys().find(|key| {
+        moorline_config::meant_by(key, ["hooks"]).is_some() || EVENTS.contains(&&***key)
     });
-    let Some(File { schema, hooks, disable_all_hooks: false }) = file else { return Vec::new() };
-    let results = match (schema, hooks) {
-        (Some(schema @ (0 | 2..)), _) => vec![Err(format!("schema {schema} is unknown; use 1"))],
-        (_, Some(Entries(entries))) => entries,
-        (Some(_), None) => vec![Err("missing field `hooks`".into())],
-        (None, None) => Vec::new(),
+    let entries = match (schema, hooks, misspelt) {
+        (Some(schema @ (0 | 2..)), ..) => Err(format!("schema {schema} is unknown; use 1")),
+        (_, Some(Entries(entries)), _) => Ok(entries),
+        (Some(_), None, _) => Err("missing field `hooks`".into()),
+        (None, None, Some(key)) => Err(format!("it has `{key}`, and hooks belong under `hooks`")),
+        (None, None, None) => Ok(Vec::new()),
     };
-    let keep = |result: Result<Hook, String>| {
-        result.map_err(|cause| errors.push(ConfigError::new(path, cause))).ok()
-    };
-    results.into_iter().filter_map(keep).collect()
+    let mut contents = Contents::default();
+    for entry in entries.unwrap_or_else(|cause| vec![Err((cause, Loss::Guard))]) {
+        match entry {
+            Ok(hook) => contents.hooks.push(hook),
+            Err((cause, loses)) => {
+                contents.faults.push(Fault { error: ConfigError::new(path, cause), loses })
+            }
+        }
+    }
+    contents
 }
 
 #[derive(Deserialize)]
@@ -37,9 +93,11 @@ struct File {
     hooks: Option<Entries>,
     #[serde(default)]
     disable_all_hooks: bool,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
-struct Entries(Vec<Result<Hook, String>>);
+struct Entries(Vec<Result<Hook, (String, Loss)>>);
 
 // By hand, because an untagged enum would lose the line and the cause of an error.
 impl<'de> Deserialize<'de> for Entries {
@@ -68,7 +126,20 @@ impl<'de> Visitor<'de> for Entries {
             let known = de::value::StrDeserializer::<de::value::Error>::new(&name);
             let event = HookEvent::deserialize(known).ok();
             let Some(event) = event.or(on_failure.then_some(HookEvent::AfterTool)) else {
-                // Claude Code has many events that never happen here.
+                match moorline_config::meant_by(&name, EVENTS) {
+                    Some(meant) => {
+                        return Err(de::Error::custom(format!(
+                            "there is no event `{name}`; did you mean `{meant}`?"
+                        )));
+                    }
+                    None if name == "PermissionRequest" || !CLAUDES_EVENTS.contains(&&*name) => {
+                        self.0.push(Err((
+                            format!("Moorline runs no hooks for `{name}`"),
+                            Loss::NoGuard,
+                        )));
+                    }
+                    None => tracing::debug!(event = name, "hooks for this event never run"),
+                }
                 events.next_value::<IgnoredAny>()?;
                 continue;
             };
@@ -133,24 +204,38 @@ struct ClaudeEntry {
     #[serde(rename = "type")]
     kind: Option<String>,
     command: Option<String>,
+    /// With these, `command` is a program and no shell reads it.
+    args: Option<Vec<String>>,
     timeout: Option<Seconds>,
     #[serde(rename = "if")]
-    condition: Option<String>,
+    rule: Option<Box<Rule>>,
+    #[serde(default, rename = "async")]
+    in_background: bool,
 }
 
 impl ClaudeEntry {
-    fn into_hook(self, event: HookEvent, on_failure: bool) -> Result<Hook, String> {
-        if let Some(kind) = self.kind.filter(|kind| kind != "command") {
-            return Err(format!("a hook of type `{kind}` was left out: only `command` hooks run"));
+    fn into_hook(self, event: HookEvent, on_failure: bool) -> Result<Hook, (String, Loss)> {
+        let Self { kind, command, args, timeout, rule, in_background } = self;
+        let lost = |guard| if event.is_guard() { guard } else { Loss::NoGuard };
+        if let Some(kind) = kind.filter(|kind| kind != "command") {
+            let cause = format!("a hook of type `{kind}` was left out: only `command` hooks run");
+            return Err((cause, lost(Loss::ClaudesGuard)));
         }
-        let script = self.command.ok_or("a hook was left out: it has no `command`")?;
-        let condition = self.condition.as_deref().map(Matcher::from_rule).transpose();
-        let condition = condition.map_err(|error| error.to_string())?;
-        let name: String = script.lines().next().unwrap_or_default().chars().take(60).collect();
-        // Such hooks are written for bash as often as for sh.
-        let shell = r#"command -v bash >/dev/null && exec bash -c "$0"; eval "$0""#;
-        let hook = Hook::new(name, event, ["/bin/sh", "-c", shell, &script]);
-        let timeout = self.timeout.map_or(hook.timeout, |seconds| seconds.0);
-        Ok(Hook { timeout, dialect: Dialect::Claude { on_failure, condition }, ..hook })
+        let script = command
+            .ok_or(("a hook was left out: it has no `command`".into(), lost(Loss::Guard)))?;
+        let line =
+            [script.clone()].into_iter().chain(args.iter().flatten().cloned()).collect::<Vec<_>>();
+        let name: String =
+            line.join(" ").lines().next().unwrap_or_default().chars().take(60).collect();
+        let hook = match args {
+            Some(_) => Hook::new(name, event, line),
+            None => Hook::new(name, event, ["/bin/sh", "-c", BASH_OR_SH, &script]),
+        };
+        let timeout = timeout.map_or(hook.timeout, |seconds| seconds.0);
+        Ok(Hook {
+            timeout,
+            dialect: Dialect::Claude { on_failure, condition: None, rule, in_background },
+            ..hook
+        })
     }
 }

@@ -1,5 +1,9 @@
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
+use moorline_policy::Rule;
 use serde::{Deserialize, Serialize};
 
 use crate::Matcher;
@@ -31,7 +35,8 @@ pub enum HookEvent {
 }
 
 impl HookEvent {
-    pub(crate) fn is_guard(self) -> bool {
+    /// Whether its hooks can stop what is about to happen.
+    pub fn is_guard(self) -> bool {
         matches!(self, Self::PromptSubmit | Self::BeforeTool)
     }
 }
@@ -57,8 +62,14 @@ pub(crate) enum Dialect {
     Claude {
         /// Claude Code has separate events for calls that worked and calls that failed.
         on_failure: bool,
-        /// Its `if`, compiled to match `Tool(subject)`.
+        /// Its `if` as the first release stored it, compiled to match `Tool(subject)`.
         condition: Option<Matcher>,
+        /// Its `if`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rule: Option<Box<Rule>>,
+        /// Its `async`: nothing waits for it, so it decides nothing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        in_background: bool,
     },
 }
 
@@ -74,6 +85,11 @@ pub struct Hook {
     pub(crate) origin: Origin,
     pub(crate) dialect: Dialect,
     pub(crate) plugin: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) project: Option<PathBuf>,
+    /// Whether it is from a file that Claude Code reads too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_in_claude_settings: bool,
 }
 
 impl Hook {
@@ -93,6 +109,8 @@ impl Hook {
             origin: Origin::User,
             dialect: Dialect::Moorline,
             plugin: None,
+            project: None,
+            is_in_claude_settings: false,
         }
     }
 
@@ -123,8 +141,18 @@ impl Hook {
         self.origin
     }
 
+    /// The folder that it was written for, if that [encloses](crate::HookRegistry::append)
+    /// the project.
+    pub fn project(&self) -> Option<&Path> {
+        self.project.as_deref()
+    }
+
     /// The program and its arguments.
     pub fn command(&self) -> &[String] {
         &self.command
+    }
+
+    pub(crate) fn is_in_background(&self) -> bool {
+        matches!(self.dialect, Dialect::Claude { in_background: true, .. })
     }
 }

@@ -14,13 +14,15 @@ pub struct HookContext {
     pub cwd: PathBuf,
     /// `MOORLINE_PROJECT_DIR` and `CLAUDE_PROJECT_DIR`, and where a relative program is found.
     pub project: PathBuf,
+    /// What `~` stands for in a hook's `if`.
+    pub home: Option<PathBuf>,
 }
 
 impl HookContext {
     /// A session that works at the top of its project.
     pub fn new(session_id: impl Into<String>, project: impl Into<PathBuf>) -> Self {
         let project = project.into();
-        Self { session_id: session_id.into(), cwd: project.clone(), project }
+        Self { session_id: session_id.into(), cwd: project.clone(), project, home: None }
     }
 }
 
@@ -60,6 +62,11 @@ impl HookInput {
     /// A turn has completed.
     pub fn stop() -> Self {
         Self::plain(HookEvent::Stop, "stop_hook_active", false)
+    }
+
+    /// A turn has completed that a stop hook had asked for.
+    pub fn stop_again() -> Self {
+        Self::plain(HookEvent::Stop, "stop_hook_active", true)
     }
 
     /// A tool is about to be called.

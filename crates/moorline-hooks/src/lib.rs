@@ -3,6 +3,7 @@
 mod answer;
 mod claude;
 mod file;
+mod foreign;
 mod hook;
 mod input;
 mod matcher;
@@ -10,6 +11,7 @@ mod registry;
 mod run;
 
 pub use answer::{Decision, HookOutcome};
+pub use foreign::as_own_call;
 pub use hook::{Hook, HookEvent, Origin};
 pub use input::{HookContext, HookInput};
 pub use matcher::{InvalidMatcher, Matcher};

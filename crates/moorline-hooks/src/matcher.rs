@@ -2,6 +2,19 @@ use std::{str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+const GUARDED_TOOLS: [&str; 10] = [
+    "Bash",
+    "Edit",
+    "MultiEdit",
+    "Write",
+    "Read",
+    "WebFetch",
+    "NotebookEdit",
+    "shell",
+    "files",
+    "read",
+];
+
 /// Picks tools by name, as Claude Code does: empty or `*` is every tool, `a|b` is those exact
 /// names, and anything else is a JavaScript regular expression that may match part of a name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,14 +41,28 @@ impl Matcher {
         }
     }
 
-    /// Compiles a permission rule such as `Bash(git *)` or `Edit`, to match `Tool(subject)`.
-    pub(crate) fn from_rule(rule: &str) -> Result<Self, InvalidMatcher> {
-        let (tool, glob) = rule.split_once('(').unwrap_or((rule, "*)"));
-        let glob = glob.strip_suffix(')').unwrap_or(glob).replace(":*", "*").replace("**/", "");
-        let pieces: Vec<_> =
-            glob.trim_start_matches("./").split('*').map(regress::escape).collect();
-        // The glob may begin at any word or folder: `cd x && git push` is a `git` command too.
-        format!(r"^{}\(([^]*[\s/;&|(])?{}\)$", regress::escape(tool), pieces.join("[^]*")).parse()
+    /// What in it would match no tool, and the tool that was meant. A hook of Claude Code's knows only its names.
+    pub(crate) fn misspelling(&self, is_claudes: bool) -> Option<(&str, &'static str)> {
+        let other_name = |name: &str| match name {
+            "exec_command" | "run_shell_command" => Some("Bash"),
+            "apply_patch" | "write_file" => Some("Write"),
+            "shell" if is_claudes => Some("Bash"),
+            "files" if is_claudes => Some("Write"),
+            "read" if is_claudes => Some("Read"),
+            _ => None,
+        };
+        // A permission rule belongs in `if`.
+        let as_rule = |name: &str| {
+            GUARDED_TOOLS.into_iter().find(|tool| name.starts_with(&format!("{tool}(")))
+        };
+        let meant = |name| {
+            other_name(name).or(as_rule(name)).or_else(|| {
+                moorline_config::meant_by(name, GUARDED_TOOLS).filter(|_| self.regex.is_none())
+            })
+        };
+        let mut names = self.pattern.split(['|', ',']).map(str::trim);
+        // `Bash|bash` is someone making sure.
+        names.find_map(|name| Some((name, meant(name).filter(|meant| !self.matches(meant))?)))
     }
 }
 

@@ -3,7 +3,11 @@ use std::{fs, io::ErrorKind, path::Path, sync::Arc};
 use moorline_config::ConfigError;
 use serde::{Deserialize, Serialize};
 
-use crate::{Hook, Origin, file, hook::Dialect};
+use crate::{
+    Hook, HookEvent, Origin,
+    file::{self, Fault, Loss},
+    hook::Dialect,
+};
 
 /// Gathers hooks from files and from code, in the order that they will run.
 #[derive(Clone, Debug, Default)]
@@ -39,22 +43,58 @@ impl HookRegistry {
         }
     }
 
+    /// Adds another registry's hooks and errors. `enclosing` says that they were written for a folder
+    /// above the project, such as the top of its repository: they run there, and take it for their project.
+    pub fn append(&mut self, other: Self, enclosing: Option<&Path>) {
+        for hook in other.set.hooks() {
+            let project = enclosing.map(Path::to_owned).or_else(|| hook.project.clone());
+            self.add(Hook { project, ..hook.clone() });
+        }
+        self.errors.extend(other.errors);
+        self.set.lost_guards.extend(other.set.lost_guards);
+    }
+
     fn load_source(&mut self, source: &Path, origin: Origin, plugin: Option<&Path>) {
-        let mut files: Vec<_> = match fs::read_dir(source) {
+        let entries = fs::read_dir(source).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let mut files: Vec<_> = match entries {
             Ok(entries) => entries
-                .filter_map(|entry| Some(entry.ok()?.path()))
+                .iter()
+                .map(fs::DirEntry::path)
                 .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
                 .collect(),
             Err(error) if error.kind() == ErrorKind::NotFound => return,
             Err(error) if error.kind() == ErrorKind::NotADirectory => vec![source.to_owned()],
-            Err(error) => return self.errors.push(ConfigError::new(source, error)),
+            Err(error) => {
+                return self.note(
+                    Fault { error: ConfigError::new(source, error), loses: Loss::Guard },
+                    false,
+                );
+            }
         };
         files.sort();
         for path in files {
-            for hook in file::read(&path, &mut self.errors) {
-                self.add(Hook { origin, plugin: plugin.map(Path::to_owned), ..hook });
+            let is_in_claude_settings = [".claude/settings.json", ".claude/settings.local.json"]
+                .iter()
+                .any(|name| path.ends_with(name));
+            let contents = file::read(&path);
+            for hook in contents.hooks {
+                self.add(Hook {
+                    origin,
+                    plugin: plugin.map(Path::to_owned),
+                    is_in_claude_settings,
+                    ..hook
+                });
             }
+            contents.faults.into_iter().for_each(|fault| self.note(fault, is_in_claude_settings));
         }
+    }
+
+    fn note(&mut self, Fault { error, loses }: Fault, is_in_claude_settings: bool) {
+        if loses != Loss::NoGuard {
+            let claude_runs_it = loses == Loss::ClaudesGuard && is_in_claude_settings;
+            self.set.lost_guards.push(LostGuard { why: error.to_string(), claude_runs_it });
+        }
+        self.errors.push(error);
     }
 
     /// What could not be loaded.
@@ -73,6 +113,14 @@ impl HookRegistry {
 pub struct HookSet {
     format: Format,
     hooks: Arc<Vec<Hook>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lost_guards: Vec<LostGuard>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct LostGuard {
+    why: String,
+    claude_runs_it: bool,
 }
 
 impl HookSet {
@@ -81,12 +129,47 @@ impl HookSet {
         &self.hooks
     }
 
-    /// The set less the hooks written for Claude Code, for an agent that reads those itself.
+    /// The set less the hooks that were written in Claude Code's format. Run this one around an
+    /// agent CLI that reads those files itself, or each of them would run twice.
     #[must_use]
-    #[doc(hidden)]
     pub fn without_claude_hooks(mut self) -> Self {
         Arc::make_mut(&mut self.hooks).retain(|hook| hook.dialect == Dialect::Moorline);
+        self.without_claude_settings()
+    }
+
+    /// The set less the hooks in the settings files that Claude Code reads and runs itself.
+    #[must_use]
+    pub fn without_claude_settings(mut self) -> Self {
+        Arc::make_mut(&mut self.hooks).retain(|hook| !hook.is_in_claude_settings);
+        self.lost_guards.retain(|guard| !guard.claude_runs_it);
         self
+    }
+
+    /// The hooks that must be waited for, and those that asked to run in the background.
+    pub fn split_background(&self) -> (Self, Self) {
+        let (background, awaited): (Vec<_>, Vec<_>) =
+            self.hooks.iter().cloned().partition(Hook::is_in_background);
+        (
+            Self { hooks: awaited.into(), ..self.clone() },
+            Self { hooks: background.into(), ..Self::default() },
+        )
+    }
+
+    /// For each guard that could not be loaded, why not. No call should run while there is one.
+    pub fn lost_guards(&self) -> impl Iterator<Item = &str> {
+        self.lost_guards.iter().map(|guard| &*guard.why)
+    }
+
+    /// For each guard whose matcher misspells a built-in tool, and which would so never run, what is wrong.
+    pub fn misspelt_guards(&self) -> impl Iterator<Item = String> {
+        self.hooks.iter().filter(|hook| hook.event == HookEvent::BeforeTool).filter_map(|hook| {
+            let (typed, meant) =
+                hook.matcher.as_ref()?.misspelling(hook.dialect != Dialect::Moorline)?;
+            Some(format!(
+                "hook `{}` matches `{typed}`, which is no tool; did you mean `{meant}`?",
+                hook.name
+            ))
+        })
     }
 }
 

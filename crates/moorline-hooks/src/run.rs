@@ -1,11 +1,14 @@
-use std::{borrow::Cow, path::PathBuf};
+use std::{borrow::Cow, future::ready, path::PathBuf};
 
+use moorline_policy::Place;
 use moorline_process::{Command, RunOptions};
 use serde_json::{Value, json};
+use tracing::{Instrument, debug, info_span, warn};
 
 use crate::{
     Decision, Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin,
     claude::{self, View},
+    file,
     hook::Dialect,
 };
 
@@ -25,15 +28,35 @@ impl HookSet {
         context: &HookContext,
         prepare: impl Fn(&Hook, Command) -> Result<Command, String>,
     ) -> HookOutcome {
+        self.run_with(input, context, |hook, command| ready(prepare(hook, command))).await
+    }
+
+    /// As [`run`](Self::run), for a `prepare` that has to wait, such as one that reads files.
+    pub async fn run_with<Prepared: Future<Output = Result<Command, String>>>(
+        &self,
+        input: &HookInput,
+        context: &HookContext,
+        prepare: impl Fn(&Hook, Command) -> Prepared,
+    ) -> HookOutcome {
         let mut outcome = HookOutcome::default();
         let mut input = Cow::Borrowed(input);
         let event = input.event;
         for hook in self.hooks().iter().filter(|hook| hook.event == event) {
             for view in matching_views(hook, &input, context) {
+                if !meets_rule(hook, view.as_ref(), context).await {
+                    continue;
+                }
                 let stdin = payload(hook, &input, view.as_ref(), context);
-                let updated = match launch(hook, context, &stdin, &prepare).await {
-                    Ok(output) => outcome.absorb(hook, &output),
+                let span = info_span!("hook", name = hook.name, ?event, origin = ?hook.origin);
+                let ran = launch(hook, context, &stdin, &prepare).instrument(span.clone()).await;
+                let _entered = span.enter();
+                let updated = match ran {
+                    Ok(output) => {
+                        debug!(status = %output.status, output.timed_out, "the hook has ended");
+                        outcome.absorb(hook, &output)
+                    }
                     Err(why) => {
+                        warn!(why, "the hook could not start");
                         outcome.fail(hook, &format!("could not start: {why}"));
                         None
                     }
@@ -48,6 +71,7 @@ impl HookSet {
                     }
                 }
                 if event.is_guard() && matches!(outcome.decision, Decision::Deny(_)) {
+                    debug!("the hook denied it");
                     return outcome;
                 }
             }
@@ -73,13 +97,24 @@ fn matching_views(hook: &Hook, input: &HookInput, context: &HookContext) -> Vec<
             views = vec![View::unchanged(call)];
         }
         Dialect::Moorline => views.clear(),
-        Dialect::Claude { on_failure, condition } => {
+        Dialect::Claude { on_failure, condition, .. } => {
             let failed = call.result.as_ref().is_some_and(|&(_, failed)| failed);
             let meets = |view: &View| condition.as_ref().is_none_or(|c| c.matches(&view.as_rule()));
             views.retain(|view| failed == *on_failure && named(view) && meets(view));
         }
     }
     views.into_iter().map(Some).collect()
+}
+
+/// Whether the call is one that the hook's `if` names.
+async fn meets_rule(hook: &Hook, view: Option<&View>, context: &HookContext) -> bool {
+    let (Dialect::Claude { rule: Some(rule), .. }, Some(view)) = (&hook.dialect, view) else {
+        return true;
+    };
+    let mut place = Place::new(hook.project.as_ref().unwrap_or(&context.project));
+    (place.shell_folder, place.home) = (context.cwd.clone(), context.home.clone());
+    let (rule, call) = (rule.clone(), view.as_call());
+    tokio::task::spawn_blocking(move || rule.catches(&call, &place)).await.unwrap_or(true)
 }
 
 fn payload(hook: &Hook, input: &HookInput, view: Option<&View>, context: &HookContext) -> Value {
@@ -116,19 +151,36 @@ fn payload(hook: &Hook, input: &HookInput, view: Option<&View>, context: &HookCo
     payload
 }
 
-async fn launch(
+async fn launch<Prepared: Future<Output = Result<Command, String>>>(
     hook: &Hook,
     context: &HookContext,
     stdin: &Value,
-    prepare: &impl Fn(&Hook, Command) -> Result<Command, String>,
+    prepare: &impl Fn(&Hook, Command) -> Prepared,
 ) -> Result<moorline_process::Output, String> {
-    let (program, arguments) = hook.command.split_first().ok_or("its command is empty")?;
-    let base = hook.plugin.as_ref().unwrap_or(&context.project);
+    let project = hook.project.as_ref().unwrap_or(&context.project);
+    // With `args` there is no shell to expand these.
+    let fill_in = |word: &String| {
+        let folders = [
+            ("${CLAUDE_PROJECT_DIR}", Some(project)),
+            ("${CLAUDE_PLUGIN_ROOT}", hook.plugin.as_ref()),
+        ];
+        let folders = folders.into_iter().filter_map(|(name, folder)| Some((name, folder?)));
+        folders.fold(word.clone(), |word, (name, folder)| {
+            word.replace(name, &folder.to_string_lossy())
+        })
+    };
+    let has_args = hook.dialect != Dialect::Moorline
+        && !hook.command.iter().any(|word| word == file::BASH_OR_SH);
+    let words =
+        if has_args { hook.command.iter().map(fill_in).collect() } else { hook.command.clone() };
+    let (program, arguments) = words.split_first().ok_or("its command is empty")?;
+    let folder = hook.project.as_ref().unwrap_or(&context.cwd);
+    let base = hook.plugin.as_ref().unwrap_or(project);
     let program = if program.contains('/') { base.join(program) } else { PathBuf::from(program) };
-    let mut command =
-        prepare(hook, Command::new(program).args(arguments).current_dir(&context.cwd))?
-            .env("CLAUDE_PROJECT_DIR", &context.project)
-            .env("MOORLINE_PROJECT_DIR", &context.project);
+    let mut command = prepare(hook, Command::new(program).args(arguments).current_dir(folder))
+        .await?
+        .env("CLAUDE_PROJECT_DIR", project)
+        .env("MOORLINE_PROJECT_DIR", project);
     if let Some(plugin) = &hook.plugin {
         command = command.env("CLAUDE_PLUGIN_ROOT", plugin).env("MOORLINE_PLUGIN_ROOT", plugin);
     }

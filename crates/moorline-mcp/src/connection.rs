@@ -1,12 +1,12 @@
-use std::{collections::BTreeMap, error::Error, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, error::Error, path::PathBuf, sync::Arc, time::Duration};
 
 use moorline_process::{Child, Command};
 use rmcp::{
-    ClientHandler, Peer, RoleClient,
-    model::{ClientConfig, Implementation, ProtocolVersion, SubscriptionFilter, Tool},
+    ClientHandler, ErrorData, RoleClient,
+    model::{ClientConfig, Implementation, ProtocolVersion, SubscriptionFilter},
     service::{
-        ClientInitializeError, ClientLifecycleMode, NotificationContext, RunningService,
-        serve_client_with_lifecycle as serve,
+        ClientInitializeError, ClientLifecycleMode, NotificationContext, RequestContext,
+        RunningService, serve_client_with_lifecycle as serve,
     },
     transport::{
         StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
@@ -14,32 +14,47 @@ use rmcp::{
 };
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, debug, warn};
 
 use crate::{ServerConfig, config::Transport, http};
 
-const MAX_TOOLS: usize = 512;
 const GRACE: Duration = Duration::from_millis(300);
 
 pub(crate) type Service = RunningService<RoleClient, Listener>;
 
-pub(crate) struct Listener(Arc<Notify>);
+pub(crate) struct Listener {
+    list_changed: Arc<Notify>,
+    roots: Vec<PathBuf>,
+}
 
+#[allow(deprecated, reason = "roots are leaving the protocol, but today's servers ask for them")]
 impl ClientHandler for Listener {
     fn get_info(&self) -> ClientConfig {
         let mut info = ClientConfig::default();
         info.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
         info.client_info = Implementation::new("moorline", env!("CARGO_PKG_VERSION"));
+        if !self.roots.is_empty() {
+            info.capabilities.roots = Some(rmcp::model::RootsCapabilities::default());
+        }
         info
     }
 
+    async fn list_roots(
+        &self,
+        _context: RequestContext<RoleClient>,
+    ) -> Result<rmcp::model::ListRootsResult, ErrorData> {
+        let urls = self.roots.iter().flat_map(reqwest::Url::from_file_path);
+        Ok(rmcp::model::ListRootsResult::new(urls.map(rmcp::model::Root::new).collect()))
+    }
+
     async fn on_tool_list_changed(&self, _context: NotificationContext<RoleClient>) {
-        self.0.notify_one();
+        self.list_changed.notify_one();
     }
 }
 
 /// What a link to a server holds besides the protocol's own state.
-#[derive(Default)]
 pub(crate) struct Connection {
+    roots: Vec<PathBuf>,
     pub(crate) list_changed: Arc<Notify>,
     child: Option<Child>,
     helper: Option<AbortOnDropHandle<()>>,
@@ -58,6 +73,10 @@ impl From<String> for Failure {
 }
 
 impl Connection {
+    pub(crate) fn new(roots: Vec<PathBuf>) -> Self {
+        Self { roots, list_changed: Arc::default(), child: None, helper: None }
+    }
+
     /// Tries the handshake first, since some older servers die on any other first message. A server
     /// that rejects it is tried again with the revision that has none.
     pub(crate) async fn open(
@@ -72,17 +91,32 @@ impl Connection {
         };
         let mode =
             ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] };
-        let service = self.attempt(config, env, mode).await.map_err(|_| cause)?;
+        let service = match self.attempt(config, env, mode).await {
+            Ok(service) => service,
+            Err(Failure::Rejected(second) | Failure::Other(second)) => {
+                debug!(cause = second, "the revision with no handshake failed too");
+                return Err(cause);
+            }
+        };
+        let transport = config.transport.clone();
         let (peer, changed) = (service.peer().clone(), Arc::clone(&self.list_changed));
         // That revision sends list changes only to those who ask.
-        self.helper = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+        let follow = async move {
             let mut filter = SubscriptionFilter::default();
             filter.tools_list_changed = Some(true);
-            let Ok(mut changes) = peer.listen(filter).await else { return };
-            while let Ok(Some(_)) = changes.next().await {
+            let mut changes = peer.listen(filter).await.map_err(|error| explain(&error))?;
+            while changes.next().await.map_err(|error| explain(&error))?.is_some() {
                 changed.notify_one();
             }
-        })));
+            Ok(())
+        };
+        let helper = async move {
+            if let Err(cause) = follow.await {
+                let cause = without_query(cause, &transport);
+                debug!(cause, "cannot follow changes to the server's tools");
+            }
+        };
+        self.helper = Some(AbortOnDropHandle::new(tokio::spawn(helper.in_current_span())));
         Ok(service)
     }
 
@@ -92,7 +126,8 @@ impl Connection {
         env: &BTreeMap<String, String>,
         mode: ClientLifecycleMode,
     ) -> Result<Service, Failure> {
-        let listener = Listener(Arc::clone(&self.list_changed));
+        let listener =
+            Listener { list_changed: Arc::clone(&self.list_changed), roots: self.roots.clone() };
         let started = match &config.transport {
             Transport::Stdio { program, args } => {
                 let mut command = Command::new(program).args(args).envs(env).envs(&config.env);
@@ -105,13 +140,13 @@ impl Connection {
             }
             Transport::Http(url) => {
                 let settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
-                let client = http::client(config, url, env)?;
+                let client = http::client(config, url, env).await?;
                 serve(listener, StreamableHttpClientTransport::with_client(client, settings), mode)
                     .await
             }
             Transport::Sse(url) => {
                 let (stream, bridge) =
-                    http::bridge_sse(http::client(config, url, env)?, url).await?;
+                    http::bridge_sse(http::client(config, url, env).await?, url).await?;
                 self.helper = Some(bridge);
                 serve(listener, tokio::io::split(stream), mode).await
             }
@@ -130,27 +165,12 @@ impl Connection {
     /// Stops the server's processes, and returns the last lines of its stderr.
     pub(crate) async fn close(self) -> String {
         let Some(mut child) = self.child else { return String::new() };
-        let _ = child.shutdown(GRACE).await;
+        if let Err(error) = child.shutdown(GRACE).await {
+            warn!(%error, "cannot stop the server");
+        }
         let stderr = child.stderr_tail();
         stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(600))..].trim().to_owned()
     }
-}
-
-pub(crate) async fn list_tools(
-    peer: &Peer<RoleClient>,
-    config: &ServerConfig,
-) -> Result<Vec<Tool>, String> {
-    if peer.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
-        return Ok(Vec::new());
-    }
-    let mut tools = peer.list_all_tools().await.map_err(|error| explain(&error))?;
-    tools.retain(|tool| {
-        config.only.as_ref().is_none_or(|only| only.iter().any(|n| *n == tool.name))
-    });
-    if tools.len() > MAX_TOOLS {
-        return Err(format!("it has over {MAX_TOOLS} tools; list the ones you need in `tools`"));
-    }
-    Ok(tools)
 }
 
 /// An error with its causes.

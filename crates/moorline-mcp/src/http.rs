@@ -1,13 +1,16 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io};
 
 use futures_util::StreamExt;
-use reqwest::{Client, NoProxy, Proxy, Url, header::HeaderMap, redirect::Policy};
+use reqwest::{
+    Client, NoProxy, Proxy, RequestBuilder, Response, Url, header::HeaderMap, redirect::Policy,
+};
 use sse_stream::SseStream;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream},
     task::JoinSet,
 };
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, debug, warn};
 
 use crate::{ServerConfig, connection::explain};
 
@@ -15,7 +18,7 @@ const MAX_EVENT: usize = 16 << 20;
 const MAX_POSTS: usize = 64;
 
 /// A client that sends the server's headers, and takes its proxy from `env` alone.
-pub(crate) fn client(
+pub(crate) async fn client(
     config: &ServerConfig,
     url: &str,
     env: &BTreeMap<String, String>,
@@ -30,7 +33,12 @@ pub(crate) fn client(
     }
     let mut roots = rustls::RootCertStore::empty();
     if url.scheme() == "https" {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let loaded = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await;
+        let loaded = loaded.map_err(|error| explain(&error))?;
+        for error in &loaded.errors {
+            warn!(%error, "cannot read some of the system's certificates");
+        }
+        roots.add_parsable_certificates(loaded.certs);
     }
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
     let tls = rustls::ClientConfig::builder_with_provider(
@@ -72,7 +80,9 @@ pub(crate) async fn bridge_sse(
         response.and_then(|r| r.error_for_status()).map_err(|e| explain(&e.without_url()))?;
     let base = response.url().clone();
     let mut pending = 0;
-    let bounded = response.bytes_stream().take_while(move |chunk| {
+    // Without the URL, whose query may hold a token.
+    let chunks = response.bytes_stream().map(|chunk| chunk.map_err(reqwest::Error::without_url));
+    let bounded = chunks.take_while(move |chunk| {
         let chunk = chunk.as_deref().unwrap_or_default();
         let ends_event = chunk.windows(2).any(|pair| pair == b"\n\n" || pair == b"\n\r");
         pending = if ends_event { 0 } else { pending + chunk.len() };
@@ -80,7 +90,8 @@ pub(crate) async fn bridge_sse(
     });
     let mut events = Box::pin(SseStream::from_bytes_stream(bounded));
     let endpoint = loop {
-        let event = events.next().await.and_then(Result::ok).ok_or("it named no endpoint")?;
+        let event = events.next().await.ok_or("it named no endpoint")?;
+        let event = event.map_err(|error| format!("it named no endpoint: {}", explain(&error)))?;
         if event.event.as_deref() == Some("endpoint") {
             let endpoint = base.join(event.data.unwrap_or_default().trim()).ok();
             break endpoint
@@ -92,30 +103,38 @@ pub(crate) async fn bridge_sse(
     let (near, far) = tokio::io::duplex(64 * 1024);
     let (outgoing, mut incoming) = tokio::io::split(far);
     let receive = async move {
-        while let Some(Ok(event)) = events.next().await {
-            let line = event.data.unwrap_or_default().replace('\n', " ") + "\n";
-            incoming.write_all(line.as_bytes()).await.ok()?;
+        while let Some(event) = events.next().await {
+            let data = event.map_err(io::Error::other)?.data.unwrap_or_default();
+            incoming.write_all((data.replace('\n', " ") + "\n").as_bytes()).await?;
         }
-        Some(())
+        Ok(())
     };
     let send = async move {
         let (mut lines, mut posts) = (BufReader::new(outgoing).lines(), JoinSet::new());
         loop {
             tokio::select! {
-                Some(posted) = posts.join_next() => posted.ok()??,
+                Some(posted) = posts.join_next() => posted??,
                 line = lines.next_line(), if posts.len() < MAX_POSTS => {
-                    let line = line.ok()??;
+                    let Some(line) = line? else { return Ok(()) };
                     let is_call = line.contains(r#""tools/call""#);
-                    let request = client.post(endpoint.clone()).header("content-type", "application/json");
-                    let post = async { request.body(line).send().await.ok()?.error_for_status().ok().map(drop) };
+                    let post = post(client.post(endpoint.clone()).body(line));
                     // The handshake must keep its order; a slow call must not hold up its cancellation.
                     if is_call { drop(posts.spawn(post)) } else { post.await? }
                 }
             }
         }
     };
-    let bridge = tokio::spawn(async move {
-        let _: Option<()> = tokio::select! { end = receive => end, end = send => end };
-    });
-    Ok((near, AbortOnDropHandle::new(bridge)))
+    let bridge = async move {
+        let ended: io::Result<()> = tokio::select! { end = receive => end, end = send => end };
+        if let Err(error) = ended {
+            debug!(cause = explain(&error), "the event stream broke");
+        }
+    };
+    Ok((near, AbortOnDropHandle::new(tokio::spawn(bridge.in_current_span()))))
+}
+
+async fn post(request: RequestBuilder) -> io::Result<()> {
+    let response = request.header("content-type", "application/json").send().await;
+    let response = response.and_then(Response::error_for_status);
+    response.map(drop).map_err(|error| io::Error::other(error.without_url()))
 }

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use moorline_backend::{ToolDefinition, ToolOutput};
 use parking_lot::Mutex;
@@ -9,13 +9,16 @@ use rmcp::{
 use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, debug, info_span, warn};
 
 use crate::{
     ServerConfig,
-    connection::{Connection, explain, list_tools, without_query},
+    connection::{Connection, explain, without_query},
+    listing::{Listing, list_tools},
     tools,
 };
 
+const MAX_INSTRUCTIONS: usize = 4096;
 const MAX_RESTARTS: u32 = 3;
 
 /// Something that happened to a hub's servers.
@@ -30,6 +33,16 @@ pub enum HubEvent {
         /// Its name.
         server: String,
         /// What happened, with the end of its stderr.
+        cause: String,
+    },
+    /// A server listed a tool in a form that cannot be read. Its other tools are offered.
+    #[non_exhaustive]
+    ToolLeftOut {
+        /// The server's name.
+        server: String,
+        /// The tool's name.
+        tool: String,
+        /// What is wrong with it.
         cause: String,
     },
 }
@@ -51,6 +64,7 @@ struct Shared {
 struct State {
     servers: BTreeMap<String, Server>,
     offered: Arc<[ToolDefinition]>,
+    roots: Vec<PathBuf>,
 }
 
 struct Server {
@@ -73,6 +87,12 @@ impl McpHub {
     ) -> Self {
         let shared = Shared { env, state: Mutex::default(), observer: Box::new(observer) };
         Self { shared: Arc::new(shared), stop: CancellationToken::new(), tasks: TaskTracker::new() }
+    }
+
+    /// Names an absolute folder as one of the `roots` that the servers should work in. Those that
+    /// have started already are not told.
+    pub fn add_root(&self, folder: impl Into<PathBuf>) {
+        self.shared.state.lock().roots.push(folder.into());
     }
 
     /// Adds a server, in place of any of the same name. It starts at the next [`connect`](Self::connect).
@@ -110,7 +130,8 @@ impl McpHub {
                     settled: CancellationToken::new(),
                 };
                 let settled = run.settled.clone();
-                self.tasks.spawn(run.until(server.stop.clone()));
+                let span = info_span!("mcp_server", name = server.config.name);
+                self.tasks.spawn(run.until(server.stop.clone()).instrument(span));
                 settled
             });
             settled.clone()
@@ -124,6 +145,13 @@ impl McpHub {
     /// The tools on offer, named `mcp__SERVER__TOOL`. The allocation changes only with the list.
     pub fn tools(&self) -> Arc<[ToolDefinition]> {
         Arc::clone(&self.shared.state.lock().offered)
+    }
+
+    /// What a running server wants a model to know about using it, up to 4 KiB.
+    pub fn instructions(&self, server: &str) -> Option<String> {
+        let info = self.shared.state.lock().servers.get(server)?.peer.as_ref()?.peer_info()?;
+        let text = info.instructions.as_deref()?.trim();
+        (!text.is_empty()).then(|| text[..text.floor_char_boundary(MAX_INSTRUCTIONS)].to_owned())
     }
 
     /// The server behind an offered tool, and its own name for it.
@@ -154,6 +182,7 @@ impl McpHub {
             Ok(Err(error)) => without_query(explain(&error), &config.transport),
             Err(_) => format!("the call timed out after {:?}", config.call_timeout),
         };
+        debug!(server = config.name, tool, cause, "an MCP call failed");
         ToolOutput::error(format!("MCP server `{}`: {cause}", config.name))
     }
 
@@ -206,7 +235,7 @@ struct Run {
 impl Run {
     async fn until(self, stop: CancellationToken) {
         let _settled = self.settled.drop_guard_ref();
-        let mut connection = Connection::default();
+        let mut connection = Connection::new(self.shared.state.lock().roots.clone());
         let lost = stop.run_until_cancelled(self.serve(&mut connection)).await;
         let stderr = connection.close().await;
         self.update(|server| {
@@ -217,6 +246,8 @@ impl Run {
             server.tools.clear();
         });
         if let Some(cause) = lost {
+            // Without its stderr, which may hold its own tokens.
+            warn!(cause, "the server is lost");
             let cause =
                 if stderr.is_empty() { cause } else { format!("{cause}; it said: {stderr}") };
             (self.shared.observer)(HubEvent::ServerLost {
@@ -231,7 +262,7 @@ impl Run {
         let patience = self.config.start_timeout;
         let start = async {
             let service = connection.open(&self.config, &self.shared.env).await?;
-            self.publish(service.peer(), &list_tools(service.peer(), &self.config).await?);
+            self.publish(service.peer(), list_tools(service.peer(), &self.config).await?);
             Ok::<_, String>(service)
         };
         let service = match timeout(patience, start).await {
@@ -246,20 +277,30 @@ impl Run {
             loop {
                 connection.list_changed.notified().await;
                 // On a failure the last list stands.
-                if let Ok(Ok(tools)) = timeout(patience, list_tools(&peer, &self.config)).await {
-                    self.publish(&peer, &tools);
+                match timeout(patience, list_tools(&peer, &self.config)).await {
+                    Ok(Ok(listing)) => self.publish(&peer, listing),
+                    Ok(Err(cause)) => warn!(cause, "cannot list the server's tools again"),
+                    Err(_) => warn!("the server did not list its tools again in time"),
                 }
                 // A server that announces a change with every list must not keep us spinning.
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
         tokio::select! {
-            _ = service.waiting() => "has stopped".into(),
+            reason = service.waiting() => {
+                debug!(?reason, "the connection has closed");
+                "has stopped".into()
+            }
             never = follow_changes => never,
         }
     }
 
-    fn publish(&self, peer: &Peer<RoleClient>, tools: &[Tool]) {
+    fn publish(&self, peer: &Peer<RoleClient>, Listing { tools, left_out }: Listing) {
+        debug!(tools = tools.len(), "the server listed its tools");
+        for (tool, cause) in left_out {
+            let server = self.config.name.clone();
+            (self.shared.observer)(HubEvent::ToolLeftOut { server, tool, cause });
+        }
         let entry =
             |tool: &Tool| (tools::definition(&self.config.name, tool), tool.name.to_string());
         self.update(|server| {

@@ -5,6 +5,7 @@ mod connection;
 mod file;
 mod http;
 mod hub;
+mod listing;
 mod tools;
 
 pub use config::ServerConfig;

@@ -1,6 +1,6 @@
 //! Turns a server's tools and results into what a model is given.
 
-use moorline_backend::{ToolDefinition, ToolEffect, ToolOutput};
+use moorline_backend::{Image, ToolDefinition, ToolEffect, ToolOutput};
 use rmcp::model::{CallToolResult, Tool};
 use serde_json::{Value, json};
 
@@ -37,12 +37,34 @@ pub(crate) fn definition(server: &str, tool: &Tool) -> ToolDefinition {
 }
 
 pub(crate) fn output(result: &CallToolResult) -> ToolOutput {
-    let blocks = result.content.iter().map(|block| block_text(&json!(block)));
-    let mut text = blocks.collect::<Vec<_>>().join("\n");
-    if let (true, Some(structured)) = (text.is_empty(), &result.structured_content) {
-        text = structured.to_string();
+    let blocks: Vec<_> = result.content.iter().map(|block| json!(block)).collect();
+    let mut texts: Vec<_> = blocks.iter().map(block_text).collect();
+    if let Some(structured) = &result.structured_content {
+        // Servers are asked to repeat it as text. Many give a sentence instead.
+        let repeats = |text: &String| {
+            // The Python SDK wraps a plain value as `{"result": value}`.
+            let is_wrapped = |value: Value| *structured == json!({"result": value});
+            is_wrapped(text.as_str().into())
+                || serde_json::from_str(text)
+                    .is_ok_and(|value: Value| value == *structured || is_wrapped(value))
+        };
+        if !texts.iter().any(repeats) {
+            texts.retain(|text| !text.is_empty());
+            texts.push(structured.to_string());
+        }
     }
-    if result.is_error == Some(true) { ToolOutput::error(text) } else { ToolOutput::ok(text) }
+    let mut output = ToolOutput::ok(texts.join("\n"));
+    output.is_error = result.is_error == Some(true);
+    output.images = blocks.iter().filter_map(block_image).collect();
+    output
+}
+
+/// An image block, or an embedded resource that is an image.
+fn block_image(block: &Value) -> Option<Image> {
+    let (holder, key) =
+        if block["type"] == "image" { (block, "data") } else { (&block["resource"], "blob") };
+    let media_type = holder["mimeType"].as_str().filter(|name| name.starts_with("image/"))?;
+    Some(Image::new(media_type, holder[key].as_str()?))
 }
 
 fn block_text(block: &Value) -> String {

@@ -12,6 +12,7 @@ use tokio::{
     process::{ChildStderr, ChildStdin, ChildStdout},
     task::JoinHandle,
 };
+use tracing::{Instrument, debug, trace};
 
 use crate::{Capture, Error};
 
@@ -52,14 +53,24 @@ impl Child {
 
     pub(crate) fn drain_stderr(&mut self) {
         let tail = Arc::clone(&self.stderr);
-        self.stderr_reader = Some(tokio::spawn(drain(self.take_stderr(), move |bytes| {
+        let reader = drain(self.take_stderr(), move |bytes| {
             tail.lock().unwrap_or_else(PoisonError::into_inner).push(bytes);
-        })));
+        });
+        self.stderr_reader = Some(tokio::spawn(reader.in_current_span()));
     }
 
     /// The program's process id.
     pub fn id(&self) -> u32 {
         self.id
+    }
+
+    /// The ids of the descendants whose parents have ended. It is empty unless this is Linux, with a kernel that lists a
+    /// process's children.
+    pub fn orphans(&self) -> Vec<u32> {
+        let list = self.supervisor.id().map(|id| format!("/proc/{id}/task/{id}/children"));
+        let children = list.and_then(|list| std::fs::read_to_string(list).ok()).unwrap_or_default();
+        let children = children.split_whitespace().filter_map(|id| id.parse().ok());
+        children.filter(|&id| id != self.id).collect()
     }
 
     /// The program's input, the first time it is asked for. Drop it to send end-of-file.
@@ -86,10 +97,13 @@ impl Child {
     pub async fn wait(&mut self) -> Result<ExitStatus, Error> {
         let status = self.supervisor.wait().await.map_err(Error::Wait)?;
         if let Some(reader) = &mut self.stderr_reader {
-            let _ = tokio::time::timeout(PIPE_GRACE, &mut *reader).await;
+            if tokio::time::timeout(PIPE_GRACE, &mut *reader).await.is_err() {
+                debug!(pid = self.id, "a process outside the tree holds its stderr open");
+            }
             reader.abort();
             self.stderr_reader = None;
         }
+        debug!(pid = self.id, %status, "a process has ended");
         Ok(status)
     }
 
@@ -137,11 +151,15 @@ impl Killer {
 
     /// Kills the program and all of its descendants.
     pub fn kill(&self) {
-        let _ = self.lifeline.shutdown(Shutdown::Both);
+        if let Err(error) = self.lifeline.shutdown(Shutdown::Both) {
+            trace!(%error, "the process to kill is gone already");
+        }
     }
 
     fn signal(&self, signal: libc::c_int) {
-        let _ = (&*self.lifeline).write(&[signal as u8]);
+        if let Err(error) = (&*self.lifeline).write(&[signal as u8]) {
+            trace!(%error, signal, "the process to signal is gone already");
+        }
     }
 }
 
@@ -149,8 +167,12 @@ impl Killer {
 pub(crate) async fn drain(pipe: Option<impl AsyncRead + Unpin>, mut sink: impl FnMut(&[u8])) {
     let Some(mut pipe) = pipe else { return };
     let mut buffer = Vec::with_capacity(16 * 1024);
-    while let Ok(1..) = pipe.read_buf(&mut buffer).await {
-        sink(&buffer);
+    loop {
+        match pipe.read_buf(&mut buffer).await {
+            Ok(0) => return,
+            Ok(_) => sink(&buffer),
+            Err(error) => return debug!(%error, "cannot read a process's output"),
+        }
         buffer.clear();
     }
 }

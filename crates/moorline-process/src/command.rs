@@ -9,8 +9,9 @@ use std::{
 };
 
 use tokio::io::{AsyncRead, AsyncWriteExt};
+use tracing::debug;
 
-use crate::{Capture, Child, Error, Sandbox, child::drain, supervisor};
+use crate::{Capture, Child, Error, Sandbox, child::drain, lifetime, supervisor};
 
 /// A program to run under supervision. Its environment starts empty; nothing is inherited.
 ///
@@ -24,6 +25,7 @@ pub struct Command {
     env: BTreeMap<OsString, OsString>,
     folder: Option<PathBuf>,
     sandbox: Option<Sandbox>,
+    lifetime_log: Option<PathBuf>,
 }
 
 impl std::fmt::Debug for Command {
@@ -40,7 +42,14 @@ impl Command {
     /// A command with no arguments and no variables.
     pub fn new(program: impl Into<OsString>) -> Self {
         let program = program.into();
-        Self { program, args: Vec::new(), env: BTreeMap::new(), folder: None, sandbox: None }
+        Self {
+            program,
+            args: Vec::new(),
+            env: BTreeMap::new(),
+            folder: None,
+            sandbox: None,
+            lifetime_log: None,
+        }
     }
 
     /// Adds an argument.
@@ -80,6 +89,16 @@ impl Command {
         self
     }
 
+    /// Has the supervisor append to this file when the program starts, when its tree is about to be killed, and when
+    /// that is gone, even if the owner has been killed by then. A file that does not exist is passed over.
+    ///
+    /// A record is the byte `S`, `K` or `G`, and a time by the clock that stamps files, as nanoseconds since 1970 in eight
+    /// little-endian bytes. The supervisor holds a shared `flock` on the file until its last record.
+    pub fn log_lifetime(mut self, file: impl Into<PathBuf>) -> Self {
+        self.lifetime_log = Some(file.into());
+        self
+    }
+
     /// Starts a long-lived child. The caller must read its stdout; its stderr is drained.
     ///
     /// # Panics
@@ -100,7 +119,9 @@ impl Command {
         let feed = async {
             if let Some(mut stdin) = stdin {
                 // A program need not read its input.
-                let _ = stdin.write_all(&options.stdin).await;
+                if let Err(error) = stdin.write_all(&options.stdin).await {
+                    debug!(%error, "the program did not take all of its input");
+                }
             }
         };
         let talk = async {
@@ -117,7 +138,9 @@ impl Command {
             tokio::select! {
                 () = &mut talk => finish.await?,
                 end = &mut finish => {
-                    let _ = tokio::time::timeout(crate::child::PIPE_GRACE, talk).await;
+                    if tokio::time::timeout(crate::child::PIPE_GRACE, talk).await.is_err() {
+                        debug!("a process outside the tree holds its pipes open");
+                    }
                     end?
                 }
             }
@@ -141,14 +164,23 @@ impl Command {
         if let Some(folder) = &self.folder {
             command.current_dir(folder);
         }
-        supervisor::install(&mut command, far_end.as_raw_fd(), self.sandbox.clone());
+        let log = self.lifetime_log.as_deref().and_then(lifetime::open);
+        supervisor::install(
+            &mut command,
+            far_end.as_raw_fd(),
+            log.as_ref().map(AsRawFd::as_raw_fd),
+            self.sandbox.clone(),
+        );
         let supervisor = command.spawn()?;
         drop(far_end);
         // Written before `spawn` could return, so this does not block.
         let mut id = [0; 4];
         lifeline.read_exact(&mut id)?;
         lifeline.set_nonblocking(true)?;
-        Ok(Child::new(supervisor, u32::from_ne_bytes(id), lifeline))
+        let pid = u32::from_ne_bytes(id);
+        // Not its arguments, which may hold a token.
+        debug!(program = ?self.program, pid, sandboxed = self.sandbox.is_some(), "started a process");
+        Ok(Child::new(supervisor, pid, lifeline))
     }
 }
 

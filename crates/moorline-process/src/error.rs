@@ -11,6 +11,7 @@ pub enum Error {
         /// The program as it was named.
         program: String,
         /// The cause; its kind is `NotFound` for a missing program.
+        #[source]
         cause: io::Error,
     },
     /// The folder to run in is not there.
@@ -18,7 +19,7 @@ pub enum Error {
     Folder(PathBuf),
     /// The child's exit could not be observed.
     #[error("cannot wait for the child: {0}")]
-    Wait(io::Error),
+    Wait(#[source] io::Error),
     /// This system cannot enforce the policy.
     #[error("no sandbox is available: {0}")]
     SandboxUnavailable(String),
@@ -27,7 +28,7 @@ pub enum Error {
     HostRule(String),
     /// The proxy could not listen on loopback.
     #[error("cannot start the egress proxy: {0}")]
-    Proxy(io::Error),
+    Proxy(#[source] io::Error),
     /// The process's variables could not be hidden.
     #[error("cannot conceal variables: {0}")]
     Conceal(&'static str),

@@ -13,6 +13,7 @@ use tokio::{
     task::{JoinHandle, JoinSet},
     time::timeout,
 };
+use tracing::{Instrument, debug, warn};
 
 use crate::Error;
 
@@ -126,7 +127,11 @@ impl EgressProxy {
             refusals: Arc::clone(&refusals),
             observer: Box::new(observer),
         };
-        Ok(Self { address, refusals, listener: tokio::spawn(accept(listener, Arc::new(gate))) })
+        Ok(Self {
+            address,
+            refusals,
+            listener: tokio::spawn(accept(listener, Arc::new(gate)).in_current_span()),
+        })
     }
 
     /// Where the proxy listens.
@@ -161,11 +166,20 @@ async fn accept(listener: TcpListener, gate: Arc<Gate>) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            Some(_) = connections.join_next() => {}
+            Some(ended) = connections.join_next() => {
+                if let Err(error) = ended.unwrap_or_else(|panic| Err(io::Error::from(panic))) {
+                    debug!(%error, "a proxied connection broke");
+                }
+            }
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((client, _)) => drop(connections.spawn(serve(client, Arc::clone(&gate)))),
+                Ok((client, _)) => {
+                    connections.spawn(serve(client, Arc::clone(&gate)).in_current_span());
+                }
                 // Most likely out of descriptors: let some close.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(error) => {
+                    warn!(%error, "the proxy cannot take a connection");
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
             },
         }
     }
@@ -174,6 +188,7 @@ async fn accept(listener: TcpListener, gate: Arc<Gate>) {
 async fn serve(client: TcpStream, gate: Arc<Gate>) -> io::Result<()> {
     let mut client = BufReader::new(client);
     let head = timeout(PATIENCE, read_head(&mut client)).await?;
+    let head = head.inspect_err(|error| debug!(%error, "cannot read a request to the proxy")).ok();
     let Some(Request { host, port, forward }) = head.as_deref().and_then(Request::parse) else {
         return reject(client, "400 Bad Request", "expected CONNECT or an http:// URL").await;
     };
@@ -207,13 +222,15 @@ impl Gate {
     }
 }
 
-async fn read_head(client: &mut BufReader<TcpStream>) -> Option<String> {
+async fn read_head(client: &mut BufReader<TcpStream>) -> io::Result<String> {
     let mut limited = client.take(MAX_HEAD);
     let mut head = String::new();
     while !head.ends_with("\n\r\n") && !head.ends_with("\n\n") {
-        limited.read_line(&mut head).await.ok().filter(|&read| read > 0)?;
+        if limited.read_line(&mut head).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
     }
-    Some(head)
+    Ok(head)
 }
 
 struct Request {
@@ -248,6 +265,7 @@ impl Request {
 }
 
 async fn reject(mut client: BufReader<TcpStream>, status: &str, why: &str) -> io::Result<()> {
+    debug!(status, why, "the proxy refused a request");
     let length = why.len() + 1;
     let reply = format!(
         "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{why}\n"

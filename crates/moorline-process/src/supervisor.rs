@@ -11,7 +11,7 @@ use std::{io, mem, os::fd::RawFd, ptr};
 
 use libc::{c_int, pid_t};
 
-use crate::Sandbox;
+use crate::{Sandbox, lifetime};
 
 /// Makes `command` start under a supervisor that watches `lifeline`.
 ///
@@ -20,10 +20,11 @@ use crate::Sandbox;
 pub(crate) fn install(
     command: &mut tokio::process::Command,
     lifeline: RawFd,
+    log: Option<RawFd>,
     sandbox: Option<Sandbox>,
 ) {
     let in_child = move || {
-        split(lifeline)?;
+        split(lifeline, log)?;
         sandbox.as_ref().map_or(Ok(()), Sandbox::enter)
     };
     // SAFETY: `split` and `Sandbox::enter` make only async-signal-safe calls.
@@ -31,7 +32,7 @@ pub(crate) fn install(
 }
 
 /// Forks. Returns only in the half that goes on to become the program.
-fn split(lifeline: RawFd) -> io::Result<()> {
+fn split(lifeline: RawFd, log: Option<RawFd>) -> io::Result<()> {
     // SAFETY: system calls on values that live on this stack; all-zero is a valid signal set. The
     // process has one thread, so forking again is sound.
     unsafe {
@@ -44,8 +45,13 @@ fn split(lifeline: RawFd) -> io::Result<()> {
         libc::setsid();
         os::become_supervisor();
         let supervisor = libc::getpid();
+        lifetime::note(log, lifetime::STARTED);
         match libc::fork() {
-            -1 => Err(io::Error::last_os_error()),
+            -1 => {
+                let error = io::Error::last_os_error();
+                lifetime::note(log, lifetime::GONE);
+                Err(error)
+            }
             0 => {
                 // Its own session: `kill 0` misses the supervisor, and the terminal is out of reach.
                 libc::setsid();
@@ -53,20 +59,21 @@ fn split(lifeline: RawFd) -> io::Result<()> {
                 libc::sigprocmask(libc::SIG_SETMASK, &before, ptr::null_mut());
                 Ok(())
             }
-            program => supervise(program, lifeline),
+            program => supervise(program, lifeline, log),
         }
     }
 }
 
-fn supervise(program: pid_t, lifeline: RawFd) -> ! {
+fn supervise(program: pid_t, lifeline: RawFd, log: Option<RawFd>) -> ! {
     let id = program.to_ne_bytes();
     // SAFETY: `id` outlives the write. Nothing in this process uses its other descriptors again.
-    unsafe {
+    let log = unsafe {
         libc::write(lifeline, id.as_ptr().cast(), id.len());
         libc::dup2(lifeline, 0);
-    }
+        log.map(|log| libc::dup2(log, 1))
+    };
     // Holding them would keep the owner's locks, pipes and other lifelines open.
-    os::close_from(1);
+    os::close_from(if log.is_some() { 2 } else { 1 });
     let exits = os::exit_notices();
 
     let mut status = None;
@@ -82,6 +89,7 @@ fn supervise(program: pid_t, lifeline: RawFd) -> ! {
         signal_group(program, signal.into());
     }
 
+    lifetime::note(log, lifetime::KILLING);
     if status.is_none() || os::ORPHANS_ESCAPE {
         signal_group(program, libc::SIGKILL);
     }
@@ -93,6 +101,7 @@ fn supervise(program: pid_t, lifeline: RawFd) -> ! {
         os::for_each_child(|child| signal_group(child, libc::SIGKILL));
         wait_for_news(-1, exits, 5);
     }
+    lifetime::note(log, lifetime::GONE);
     exit_like(status.unwrap_or(libc::SIGKILL))
 }
 

@@ -155,14 +155,19 @@ impl ContentSearch {
         let sink = Mutex::new(sink);
         let deliver = |batch| sink.lock()(batch);
         let run = &Run { search: self, cancel, deliver: &deliver, counts: Counts::default() };
+        let span = &tracing::Span::current();
         walk.build_parallel().run(|| {
             let (matcher, mut searcher) = (matcher.clone(), self.searcher());
             Box::new(move |entry| {
                 let is_readable = match entry {
                     Ok(entry) if scope::is_file(&entry) => {
-                        run.file(scope, entry.path(), &matcher, &mut searcher).is_ok()
+                        let path = entry.path();
+                        run.file(scope, path, &matcher, &mut searcher)
+.inspect_err(|error| tracing::debug!(parent: span, ?path, %error, "cannot search")).is_ok()
                     }
-                    other => other.is_ok(),
+                    other => other
+                        .inspect_err(|error| tracing::debug!(parent: span, %error, "cannot walk"))
+                        .is_ok(),
                 };
                 if !is_readable {
                     run.counts.unreadable.fetch_add(1, Relaxed);

@@ -12,6 +12,7 @@ pub enum SearchError {
         /// The path.
         path: PathBuf,
         /// The cause.
+        #[source]
         cause: io::Error,
     },
     /// A path lies outside the scope, or in a part that it excludes.
@@ -31,7 +32,7 @@ pub enum SearchError {
     TooManySearches(usize),
     /// The system would not start a thread.
     #[error("cannot start a search: {0}")]
-    Thread(io::Error),
+    Thread(#[source] io::Error),
     /// A grammar does not fit its query or the tree-sitter that was linked.
     #[error("cannot load a grammar: {0}")]
     Grammar(String),

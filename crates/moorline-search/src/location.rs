@@ -48,5 +48,10 @@ pub(crate) fn read_source(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_SOURCE_BYTES {
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is over 2 MiB"));
     }
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// As [`read_source`], for a file that an answer can do without.
+pub(crate) fn source_if_readable(path: &Path) -> Option<String> {
+    read_source(path).inspect_err(|error| tracing::debug!(?path, %error, "cannot read")).ok()
 }

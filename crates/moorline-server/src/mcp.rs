@@ -9,7 +9,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use moorline_backend::UserMessage;
-use moorline_engine::{Delivery, EngineError, MessageId, Record, Settlement, Task};
+use moorline_engine::{
+    Cancellation, Delivery, EngineError, Message, MessageId, Outcome, Record, Settlement, Task,
+};
+use moorline_protocol::{CancelRequested, Paused, Sent, Settled, Spawned, TimedOut};
 use moorline_store::TaskId;
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,
@@ -25,10 +28,10 @@ use rmcp::{
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tracing::Instrument;
 
 use crate::{
     guard,
-    runners::Phase,
     service::{Origin, Refusal, Service, Submission},
 };
 
@@ -41,7 +44,7 @@ enum Call {
     CommitMemory { key: String, value: String },
     RecallMemory { key: String },
     SpawnTask { prompt: String, context: Option<String> },
-    SendMessage { task: String, text: String, steer: Option<bool> },
+    SendMessage { task: String, text: String, steer: Option<bool>, id: Option<MessageId> },
     WaitTask { task: String, message: Option<MessageId>, timeout_s: Option<f64> },
     CancelTask { task: String },
 }
@@ -81,7 +84,7 @@ fn tools() -> Vec<Tool> {
             "send_message",
             "Queue a message as a later turn of an unsettled task.",
             &["task", "text"],
-            json!({"task": task(), "text": text("The message."), "steer": {"type": "boolean", "description": "Deliver it to the running turn."}}),
+            json!({"task": task(), "text": text("The message."), "steer": {"type": "boolean", "description": "Deliver it to the running turn."}, "id": text("Your own id for it, which makes it safe to send again.")}),
         ),
         tool(
             "wait_task",
@@ -121,16 +124,19 @@ impl ServerHandler for Handler {
                 None,
             ));
         }
-        let result = match Call::deserialize(
-            json!({"name": request.name, "arguments": request.arguments.unwrap_or_default()}),
-        ) {
-            Ok(call) => match context.ct.run_until_cancelled(self.run(call)).await {
+        let span = tracing::debug_span!("mcp", tool = &*request.name);
+        let mut call = json!({"name": request.name});
+        call["arguments"] = request.arguments.unwrap_or_default().into();
+        let result = match Call::deserialize(call) {
+            Ok(call) => match context.ct.run_until_cancelled(self.run(call).instrument(span)).await
+            {
                 Some(result) => result.map_err(|refusal| refusal.to_string()),
                 None => Err("the call was cancelled".into()),
             },
             Err(error) => Err(format!("bad arguments: {error}")),
         };
         Ok(result
+            .inspect_err(|error| tracing::debug!(error, "a tool call failed"))
             .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error)]))
             .into())
     }
@@ -162,13 +168,17 @@ impl Handler {
                         origin: Origin::default(),
                     })
                     .await?;
-                json!({"task": id, "state": "running"})
+                json!(Spawned::running(id))
             }
-            Call::SendMessage { task, text, steer } => {
+            Call::SendMessage { task, text, steer, id } => {
                 let task = service.task(&task).await?;
-                service.ensure_driven(&task)?;
+                service.runner.drive(&task)?;
                 let delivery = if steer == Some(true) { Delivery::Steer } else { Delivery::Queued };
-                json!({"task": task.id, "message": engine.send(task.id, text, delivery).await?, "state": "accepted"})
+                let mut message = Message::new(text).delivery(delivery);
+                if let Some(id) = id {
+                    message = message.with_id(id);
+                }
+                json!(Sent::new(task.id, engine.send_message(task.id, message).await?, None))
             }
             Call::WaitTask { task, message, timeout_s } => {
                 let task = service.task(&task).await?;
@@ -183,50 +193,46 @@ impl Handler {
                 {
                     Ok(found) => found?,
                     Err(_) => {
-                        let (state, asking) = (
-                            engine.state(task.id).await?,
-                            service.pending_approval(task.id).await?,
-                        );
-                        let asking = asking.map(|(task, call)| json!({"task": task, "call": call}));
-                        json!({"task": task.id, "state": state, "code": "timeout", "timed_out": true, "pending_approval": asking})
+                        let state = engine.state(task.id).await?;
+                        json!(TimedOut::new(
+                            task.id,
+                            state,
+                            service.pending_approval(task.id).await?
+                        ))
                     }
                 }
             }
             Call::CancelTask { task } => {
                 let id = service.task(&task).await?.id;
-                let settlement = service.cancel(id).await?;
-                settlement.map_or(json!({"task": id, "state": "cancel_requested"}), |settlement| {
-                    settled(id, &settlement)
-                })
+                match service.runner.cancel(id).await? {
+                    Cancellation::Settled(settlement) => json!(Settled::new(id, None, *settlement)),
+                    Cancellation::Requested => json!(CancelRequested::new(id, None)),
+                }
             }
         };
         Ok(CallToolResult::structured(object))
     }
 
+    /// A task that was paused is tried again, and the answer is how that went.
     async fn wait(&self, task: &Task, message: Option<&MessageId>) -> Result<Value, Refusal> {
-        let mut runner = self.0.ensure_driven(task)?;
-        let stopped = async {
-            runner
-                .phase
-                .wait_for(|phase| !matches!(phase, Phase::Active))
-                .await
-                .map(|phase| phase.clone())
-        };
-        let phase = match message {
-            None => stopped.await,
+        let mut run = self.0.runner.drive(task)?;
+        let outcome = match message {
+            None => run.next_stop().await?,
             Some(message) => tokio::select! {
-                reply = self.reply(task.id, message) => return Ok(settled(task.id, &reply?)),
-                phase = stopped => phase,
+                biased;
+                reply = self.reply(task.id, message) => Outcome::Settled(reply?),
+                // The task's end does not answer for the message, which has a reply of its own by then.
+                stop = run.next_stop() => match stop? {
+                    Outcome::Settled(_) => Outcome::Settled(self.reply(task.id, message).await?),
+                    paused => paused,
+                },
             },
         };
-        match (phase, message) {
-            (Ok(Phase::Settled(_)), Some(message)) => {
-                Ok(settled(task.id, &self.reply(task.id, message).await?))
+        match outcome {
+            Outcome::Settled(end) => Ok(json!(Settled::new(task.id, message.cloned(), end))),
+            Outcome::Paused(pause) => {
+                Ok(json!(Paused::new(task.id, message.cloned(), pause, None)))
             }
-            (Ok(Phase::Settled(settlement)), None) => Ok(settled(task.id, &settlement)),
-            (Ok(Phase::Paused(pause)), _) => Ok(
-                json!({"task": task.id, "state": "paused", "code": pause.code, "error": pause.error}),
-            ),
             _ => Err(Refusal::Draining),
         }
     }
@@ -259,12 +265,6 @@ impl Handler {
     }
 }
 
-fn settled(task: TaskId, settlement: &Settlement) -> Value {
-    let mut object = json!(settlement);
-    object["task"] = json!(task);
-    object
-}
-
 /// The `/mcp` route. It keeps no sessions, so any replica can answer any request.
 pub(crate) fn http(
     service: Arc<Service>,
@@ -275,7 +275,7 @@ pub(crate) fn http(
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .with_max_request_body_bytes(guard::MAX_BODY_BYTES)
-        .with_cancellation_token(service.runners.stop.child_token());
+        .with_cancellation_token(service.stopped.child_token());
     let handler = Handler(service);
     let transport = StreamableHttpService::new(
         move || Ok(handler.clone()),

@@ -1,15 +1,17 @@
 //! The server's metrics. Label sets are closed, and every series is present from the start.
 
 use moorline_backend::EventKind;
-use moorline_engine::Record;
-use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, core::Collector};
+use moorline_engine::{Record, Runner};
+use parking_lot::Mutex;
+use prometheus::{
+    IntCounter, IntCounterVec, IntGauge, Opts, Registry,
+    core::{Collector, Desc},
+    proto::MetricFamily,
+};
 
+/// What is counted from the journals.
 #[derive(Clone)]
 pub(crate) struct Metrics {
-    pub(crate) accepted: IntGauge,
-    pub(crate) running: IntGauge,
-    pub(crate) refused: IntCounter,
-    pub(crate) sweep_errors: IntCounter,
     settled: IntCounterVec,
     pauses: IntCounter,
     turns: IntCounterVec,
@@ -27,7 +29,6 @@ impl Metrics {
         ) -> prometheus::Result<C> {
             registry.register(Box::new(metric.clone())).map(|()| metric)
         }
-        let gauge = |name, help| add(registry, IntGauge::new(name, help)?);
         let counter = |name, help| add(registry, IntCounter::new(name, help)?);
         let labelled = |name, help, label, values: &[&str]| {
             let counters = IntCounterVec::new(Opts::new(name, help), &[label])?;
@@ -35,22 +36,6 @@ impl Metrics {
             add(registry, counters)
         };
         Ok(Self {
-            accepted: gauge(
-                "moorline_tasks_unsettled",
-                "Tasks that this server is running, queueing or retrying.",
-            )?,
-            running: gauge(
-                "moorline_tasks_running",
-                "Tasks that hold one of this server's places.",
-            )?,
-            refused: counter(
-                "moorline_tasks_refused_total",
-                "Tasks refused because the queue was full.",
-            )?,
-            sweep_errors: counter(
-                "moorline_sweep_errors_total",
-                "Failed searches for abandoned tasks.",
-            )?,
             settled: labelled(
                 "moorline_tasks_total",
                 "Tasks that ended here.",
@@ -101,5 +86,61 @@ impl Metrics {
             }
             _ => {}
         }
+    }
+}
+
+/// The runner's own figures, read at each scrape.
+pub(crate) struct RunnerMetrics {
+    runner: Runner,
+    unsettled: IntGauge,
+    running: IntGauge,
+    refused: IntCounter,
+    sweep_errors: IntCounter,
+    /// Two scrapes at once would each add the same difference to a counter.
+    scraping: Mutex<()>,
+}
+
+impl RunnerMetrics {
+    pub(crate) fn register(registry: &Registry, runner: Runner) -> prometheus::Result<()> {
+        registry.register(Box::new(Self {
+            runner,
+            unsettled: IntGauge::new(
+                "moorline_tasks_unsettled",
+                "Tasks that this server is running, queueing or retrying.",
+            )?,
+            running: IntGauge::new(
+                "moorline_tasks_running",
+                "Tasks that hold one of this server's places.",
+            )?,
+            refused: IntCounter::new(
+                "moorline_tasks_refused_total",
+                "Tasks refused because the queue was full.",
+            )?,
+            sweep_errors: IntCounter::new(
+                "moorline_sweep_errors_total",
+                "Failed searches for abandoned tasks.",
+            )?,
+            scraping: Mutex::default(),
+        }))
+    }
+
+    fn parts(&self) -> [&dyn Collector; 4] {
+        [&self.unsettled, &self.running, &self.refused, &self.sweep_errors]
+    }
+}
+
+impl Collector for RunnerMetrics {
+    fn desc(&self) -> Vec<&Desc> {
+        self.parts().into_iter().flat_map(Collector::desc).collect()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let _scraping = self.scraping.lock();
+        let stats = self.runner.stats();
+        self.unsettled.set(stats.unsettled as i64);
+        self.running.set(stats.running as i64);
+        self.refused.inc_by(stats.refused - self.refused.get());
+        self.sweep_errors.inc_by(stats.adoption_errors - self.sweep_errors.get());
+        self.parts().into_iter().flat_map(Collector::collect).collect()
     }
 }

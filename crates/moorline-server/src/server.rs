@@ -12,7 +12,6 @@ use moorline_engine::{Engine, TaskOptions};
 use moorline_store::WorkspaceKey;
 use prometheus::Registry;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::sync::DropGuard;
 
 use crate::{
     a2a, guard, mcp,
@@ -71,8 +70,7 @@ impl ServerBuilder {
 
     /// How many tasks run at once (by default 1,024), and how many more may wait (4,096) before new ones are refused.
     pub fn capacity(mut self, running: u32, queued: u32) -> Self {
-        (self.config.max_running, self.config.max_queued) =
-            (running.max(1) as usize, queued as usize);
+        (self.config.max_running, self.config.max_queued) = (running, queued);
         self
     }
 
@@ -89,16 +87,25 @@ impl ServerBuilder {
     /// # Panics
     /// Outside a Tokio runtime.
     pub fn start(self) -> Result<Server, ServerError> {
-        let service = Service::new(self.engine, self.config)?;
-        service.start_sweeping();
-        Ok(Server { _stop_on_drop: service.runners.stop.clone().drop_guard(), service })
+        let service = Service::start(self.engine, self.config)?;
+        Ok(Server { _stop_on_drop: StopOnDrop(Arc::clone(&service)), service })
     }
 }
 
 /// A served agent. Dropping it stops its tasks, which stay resumable; [`drain`](Self::drain) also waits for that.
 pub struct Server {
     service: Arc<Service>,
-    _stop_on_drop: DropGuard,
+    _stop_on_drop: StopOnDrop,
+}
+
+/// The routers share the service, and may outlive the server.
+struct StopOnDrop(Arc<Service>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.runner.stop();
+        self.0.stopped.cancel();
+    }
 }
 
 impl Server {
@@ -125,7 +132,7 @@ impl Server {
         ServerBuilder { engine, config }
     }
 
-    /// The routes.
+    /// The routes. [`Connections`](crate::Connections) serves them with limits.
     pub fn router(&self) -> Router {
         let service = || Arc::clone(&self.service);
         let mcp = mcp::http(service());
@@ -154,12 +161,13 @@ impl Server {
 
     /// Refuses new work, gives running tasks `grace` to finish, and stops the rest, which stay resumable.
     pub async fn drain(&self, grace: Duration) {
-        self.service.runners.drain(grace).await;
+        self.service.runner.drain(grace).await;
+        self.service.stopped.cancel();
     }
 }
 
 async fn health(State(service): State<Arc<Service>>) -> impl IntoResponse {
-    if service.runners.is_draining() {
+    if service.runner.is_draining() {
         (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
     } else {
         (StatusCode::OK, "ok\n")

@@ -1,32 +1,21 @@
 //! What both protocols ask for, in the engine's terms.
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
 use moorline_backend::{ToolCall, UserMessage};
 use moorline_engine::{
-    Cancellation, Engine, EngineError, Outcome, Settlement, Task, TaskOptions, TaskRequest,
-    WaitOptions,
+    Engine, EngineError, Run, Runner, RunnerError, Task, TaskOptions, TaskRequest,
 };
-use moorline_store::{ListQuery, StoreError, TaskId, WorkspaceKey};
+use moorline_store::{StoreError, TaskId, WorkspaceKey};
 use prometheus::Registry;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
-    metrics::Metrics,
-    runners::{Runner, Runners},
-    uploads::{self, Upload},
+    metrics::{Metrics, RunnerMetrics},
+    uploads::{self, Fetcher, Upload},
 };
-
-const REPLICA_SWEEP: Duration = Duration::from_secs(1);
-/// Alone, a server has no peer to clean up after, and the file store looks at every task to find the unsettled.
-const LONE_SWEEP: Duration = Duration::from_secs(300);
-const LIST_PAGE: usize = 10_000;
-const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Config {
     pub(crate) name: String,
@@ -34,8 +23,8 @@ pub(crate) struct Config {
     pub(crate) token_hash: Option<[u8; 32]>,
     pub(crate) hosts: Vec<String>,
     pub(crate) registry: Registry,
-    pub(crate) max_running: usize,
-    pub(crate) max_queued: usize,
+    pub(crate) max_running: u32,
+    pub(crate) max_queued: u32,
     pub(crate) key: WorkspaceKey,
     pub(crate) is_replica: bool,
     pub(crate) workspace: PathBuf,
@@ -51,18 +40,27 @@ pub(crate) enum Refusal {
     Draining,
     #[error("the server already has {0} tasks running or queued; try again later")]
     Full(usize),
-    #[error("{0}")]
-    Internal(String),
+    #[error("cannot keep the files under {folder}: {0}", folder = uploads::FOLDER)]
+    Uploads(#[source] std::io::Error),
+    #[error(transparent)]
+    Runner(RunnerError),
     #[error(transparent)]
     Engine(EngineError),
 }
 
 impl From<EngineError> for Refusal {
     fn from(error: EngineError) -> Self {
-        if matches!(error, EngineError::Store(StoreError::NotFound(_))) {
-            Self::NotFound
-        } else {
-            Self::Engine(error)
+        if error.is_not_found() { Self::NotFound } else { Self::Engine(error) }
+    }
+}
+
+impl From<RunnerError> for Refusal {
+    fn from(error: RunnerError) -> Self {
+        match error {
+            RunnerError::Draining => Self::Draining,
+            RunnerError::Full(capacity) => Self::Full(capacity),
+            RunnerError::Engine(error) => error.into(),
+            error => Self::Runner(error),
         }
     }
 }
@@ -73,7 +71,7 @@ impl From<StoreError> for Refusal {
     }
 }
 
-/// What the server keeps with the tasks that it made. Having it is what makes a task the server's to resume.
+/// What the server keeps with the tasks and messages that it made. Having it is what makes a task the server's to resume.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Origin {
@@ -86,7 +84,17 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub(crate) fn of(task: &Task) -> Option<Self> {
-        Self::deserialize(task.annotations.get("served")?).ok()
+        Self::in_annotations(&task.annotations)
+    }
+
+    pub(crate) fn in_annotations(annotations: &Value) -> Option<Self> {
+        Self::deserialize(annotations.get("served")?)
+            .inspect_err(|error| tracing::warn!(%error, "ignoring what a server stored"))
+            .ok()
+    }
+
+    pub(crate) fn to_annotations(&self) -> Value {
+        json!({"served": self})
     }
 }
 
@@ -102,22 +110,28 @@ pub(crate) struct Submission {
 pub(crate) struct Service {
     pub(crate) engine: Engine,
     pub(crate) config: Config,
-    pub(crate) runners: Arc<Runners>,
+    pub(crate) runner: Runner,
     pub(crate) started: SystemTime,
-    /// Makes two copies of a message to a running task take turns, so that the second sees the first.
-    pub(crate) follow_ups: tokio::sync::Mutex<()>,
+    /// Cancelled once the tasks have been stopped.
+    pub(crate) stopped: CancellationToken,
 }
 
 impl Service {
-    pub(crate) fn new(engine: Engine, config: Config) -> prometheus::Result<Arc<Self>> {
-        let runners = Runners::new(engine.clone(), &config, Metrics::register(&config.registry)?);
-        Ok(Arc::new(Self {
-            engine,
-            config,
-            runners,
-            started: SystemTime::now(),
-            follow_ups: tokio::sync::Mutex::default(),
-        }))
+    pub(crate) fn start(engine: Engine, config: Config) -> prometheus::Result<Arc<Self>> {
+        let metrics = Metrics::register(&config.registry)?;
+        let mut runner = Runner::builder(engine.clone())
+            .capacity(config.max_running, config.max_queued)
+            .workspace(&config.workspace)
+            .observe(move |_, entry| metrics.count(&entry.record));
+        if config.is_replica {
+            let fetcher = Fetcher::new(engine.clone(), config.workspace.clone());
+            runner = runner.among_peers().preparation(Arc::new(fetcher));
+        }
+        let runner = runner.build();
+        RunnerMetrics::register(&config.registry, runner.clone())?;
+        runner.adopt(config.key, |task| Origin::of(task).is_some());
+        let (started, stopped) = (SystemTime::now(), CancellationToken::new());
+        Ok(Arc::new(Self { engine, config, runner, started, stopped }))
     }
 
     /// A task of this server's workspace, from a client's text.
@@ -131,55 +145,26 @@ impl Service {
     }
 
     /// Makes a task, or finds the one that an earlier copy of the submission made, and sees that it is driven.
-    pub(crate) async fn submit(
-        self: &Arc<Self>,
-        submission: Submission,
-    ) -> Result<(Task, Runner), Refusal> {
-        if let Some(runner) = self.runners.join(submission.id) {
-            return Ok((self.engine.task(submission.id).await?, runner));
+    pub(crate) async fn submit(&self, submission: Submission) -> Result<Run, Refusal> {
+        let (Submission { id, context, message, uploads, origin }, config) =
+            (submission, &self.config);
+        let mut request = TaskRequest::new(&config.workspace, message)
+            .options(config.options.clone())
+            .with_id(id)
+            .annotated(origin.to_annotations());
+        if let Some(context) = context {
+            request = request.in_context(context);
         }
-        let ticket = self.runners.ticket().inspect_err(|refusal| {
-            self.runners.metrics.refused.inc_by(matches!(refusal, Refusal::Full(_)).into());
-        })?;
-        let service = Arc::clone(self);
-        let work = async move {
-            let Submission { id, context, message, uploads, origin } = submission;
-            let (engine, config) = (&service.engine, &service.config);
-            let mut request =
-                TaskRequest::new(&config.workspace, message).options(config.options.clone());
-            if let Some(context) = context {
-                request = request.in_context(context);
+        // A full server writes no files.
+        if !uploads.is_empty() && self.runner.get(id).is_none() {
+            self.runner.require_room()?;
+        }
+        for upload in uploads::keep(&config.workspace, uploads).await? {
+            if config.is_replica {
+                request = request.with_blob(upload.path, upload.bytes);
             }
-            let uploads = uploads::keep(&config.workspace, uploads).await?;
-            engine.spawn(request.with_id(id).annotated(json!({"served": origin}))).await?;
-            for upload in uploads.into_iter().filter(|_| config.is_replica) {
-                engine.store().put_blob(id, &upload.path, upload.bytes).await?;
-            }
-            let task = engine.task(id).await?;
-            Ok((task.clone(), service.runners.start(task, ticket)))
-        };
-        self.runners.detached(work).await
-    }
-
-    pub(crate) fn ensure_driven(&self, task: &Task) -> Result<Runner, Refusal> {
-        match self.runners.join(task.id) {
-            Some(runner) => Ok(runner),
-            None => Ok(self.runners.start(task.clone(), self.runners.ticket()?)),
         }
-    }
-
-    /// Cancels a task and sees it settle, without its having to wait for a place. `None` if it is slow to stop.
-    pub(crate) async fn cancel(&self, id: TaskId) -> Result<Option<Settlement>, Refusal> {
-        if let Cancellation::Settled(settlement) = self.engine.cancel(id, None).await? {
-            return Ok(Some(*settlement));
-        }
-        let (engine, metrics) = (self.engine.clone(), self.runners.metrics.clone());
-        let options = WaitOptions::new().workspace(&self.config.workspace).timeout(CANCEL_PATIENCE);
-        let options = options.observe(move |_, entry| metrics.count(&entry.record));
-        let outcome =
-            self.runners.detached(async move { Ok(engine.wait(id, options).await?) }).await?;
-        self.runners.join(id);
-        Ok(if let Outcome::Settled(settlement) = outcome { Some(settlement) } else { None })
+        Ok(self.runner.spawn(request).await?)
     }
 
     /// The first call that waits for approval, in a task or below it.
@@ -189,76 +174,19 @@ impl Service {
     ) -> Result<Option<(TaskId, ToolCall)>, Refusal> {
         let (mut tasks, mut next) = (vec![root], 0);
         while let Some(&id) = tasks.get(next) {
-            let view = self.engine.inspect(id).await?;
+            next += 1;
+            let view = match self.engine.inspect(id).await {
+                // A child may have been removed.
+                Err(error) if error.is_not_found() && id != root => continue,
+                view => view?,
+            };
             if let Some(call) = view.pending_approvals.into_iter().next() {
                 return Ok(Some((id, call)));
             }
             let unseen: Vec<_> =
                 view.children.into_iter().filter(|child| !tasks.contains(child)).collect();
             tasks.extend(unseen);
-            next += 1;
         }
         Ok(None)
-    }
-
-    /// Newest first.
-    pub(crate) async fn task_ids(&self, unsettled_only: bool) -> Result<Vec<TaskId>, Refusal> {
-        let mut query = ListQuery::newest(LIST_PAGE);
-        query.unsettled_only = unsettled_only;
-        let mut ids = Vec::new();
-        loop {
-            let listing = self.engine.store().list(self.config.key, query.clone()).await?;
-            ids.extend(listing.tasks);
-            if listing.next.is_none() {
-                return Ok(ids);
-            }
-            query.cursor = listing.next;
-        }
-    }
-
-    pub(crate) fn start_sweeping(self: &Arc<Self>) {
-        let service = Arc::clone(self);
-        tokio::spawn(async move {
-            let sweep_for_ever = async {
-                loop {
-                    let is_complete = service.adopt_abandoned().await.unwrap_or_else(|_| {
-                        service.runners.metrics.sweep_errors.inc();
-                        false
-                    });
-                    tokio::time::sleep(if is_complete && !service.config.is_replica {
-                        LONE_SWEEP
-                    } else {
-                        REPLICA_SWEEP
-                    })
-                    .await;
-                }
-            };
-            tokio::select! {
-                () = service.runners.until_draining() => {}
-                () = sweep_for_ever => {}
-            }
-        });
-    }
-
-    /// Takes on the served tasks that nobody drives, oldest first. False if there was no room for them all.
-    async fn adopt_abandoned(&self) -> Result<bool, Refusal> {
-        for id in self.task_ids(true).await?.into_iter().rev() {
-            if self.runners.get(id).is_some() {
-                continue;
-            }
-            // One task that cannot be read must not keep the others from resuming.
-            let Ok(task) = self.engine.task(id).await else {
-                self.runners.metrics.sweep_errors.inc();
-                continue;
-            };
-            // A lone server waits on a held task too, since it will not look again soon.
-            if Origin::of(&task).is_some()
-                && !(self.config.is_replica && self.engine.store().is_attached(id).await?)
-            {
-                let Ok(ticket) = self.runners.ticket() else { return Ok(false) };
-                self.runners.start(task, ticket);
-            }
-        }
-        Ok(true)
     }
 }

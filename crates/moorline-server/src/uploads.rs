@@ -1,18 +1,25 @@
 //! Files that clients send, kept in the workspace where the tools can read them.
 
 use std::{
+    collections::HashSet,
     io::{self, Write},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use cap_std::{ambient_authority, fs::Dir};
-use moorline_engine::{Engine, Task};
+use moorline_backend::async_trait;
+use moorline_engine::{Engine, Pause, PauseCode, Preparation, Task};
+use moorline_store::TaskId;
+use parking_lot::Mutex;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::service::{Origin, Refusal};
 
-const FOLDER: &str = ".moorline/uploads";
+pub(crate) const FOLDER: &str = ".moorline/uploads";
 const MAX_NAME_BYTES: usize = 100;
+/// Past this many, a replica forgets which tasks' files it has, and looks again.
+const MAX_REMEMBERED: usize = 1 << 18;
 
 pub(crate) struct Upload {
     /// Relative to the workspace.
@@ -57,9 +64,7 @@ pub(crate) async fn keep(workspace: &Path, uploads: Vec<Upload>) -> Result<Vec<U
             .map(|()| uploads)
     };
     let written = tokio::task::spawn_blocking(write_all).await.map_err(io::Error::other).flatten();
-    written.map_err(|error| {
-        Refusal::Internal(format!("cannot keep the files under {FOLDER}: {error}"))
-    })
+    written.map_err(Refusal::Uploads)
 }
 
 fn write(root: &Dir, path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -77,20 +82,76 @@ fn write(root: &Dir, path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Brings in the files of a conversation that other replicas received.
-pub(crate) async fn fetch_missing(
-    engine: &Engine,
-    workspace: &Path,
-    task: &Task,
-) -> Result<(), Refusal> {
-    for id in engine.predecessors(task).await?.into_iter().chain([task.id]) {
-        let files = Origin::of(&engine.task(id).await?).unwrap_or_default().files;
-        for path in files.into_iter().filter(|path| !workspace.join(path).exists()) {
-            if let Some(bytes) = engine.store().blob(id, &path).await? {
-                keep(workspace, vec![Upload { path, bytes }]).await?;
+pub(crate) struct Fetcher {
+    engine: Engine,
+    workspace: PathBuf,
+    /// Settled tasks whose files are here, as are those of all the tasks before them.
+    fetched: Mutex<HashSet<TaskId>>,
+}
+
+impl Fetcher {
+    pub(crate) fn new(engine: Engine, workspace: PathBuf) -> Self {
+        Self { engine, workspace, fetched: Mutex::default() }
+    }
+
+    async fn fetch_conversation(&self, task: TaskId) -> Result<(), Refusal> {
+        let (mut next, mut earlier) = (self.fetch_task(task).await?, HashSet::new());
+        while let Some(id) =
+            next.filter(|id| !self.fetched.lock().contains(id) && earlier.insert(*id))
+        {
+            next = match self.fetch_task(id).await {
+                Err(Refusal::NotFound) => None,
+                previous => previous?,
+            };
+        }
+        let mut fetched = self.fetched.lock();
+        if fetched.len() > MAX_REMEMBERED {
+            fetched.clear();
+        }
+        fetched.extend(earlier);
+        Ok(())
+    }
+
+    /// Gives the task that this one continues.
+    async fn fetch_task(&self, id: TaskId) -> Result<Option<TaskId>, Refusal> {
+        let view = self.engine.inspect(id).await?;
+        self.fetch_files(id, &view.task.annotations).await?;
+        for message in &view.messages {
+            self.fetch_files(id, &message.annotations).await?;
+        }
+        Ok(view.task.continues)
+    }
+
+    async fn fetch_files(&self, task: TaskId, annotations: &Value) -> Result<(), Refusal> {
+        for path in Origin::in_annotations(annotations).unwrap_or_default().files {
+            if tokio::fs::try_exists(self.workspace.join(&path)).await.map_err(Refusal::Uploads)? {
+                continue;
+            }
+            match self.engine.store().blob(task, &path).await? {
+                Some(bytes) => drop(keep(&self.workspace, vec![Upload { path, bytes }]).await?),
+                None => tracing::warn!(%task, path, "an upload never reached the store"),
             }
         }
+        Ok(())
     }
-    Ok(())
+}
+
+#[async_trait]
+impl Preparation for Fetcher {
+    async fn before_attach(&self, task: &Task) -> Result<(), Pause> {
+        self.fetch_conversation(task.id).await.map_err(pause)
+    }
+
+    async fn before_message(&self, task: &Task, annotations: &Value) -> Result<(), Pause> {
+        self.fetch_files(task.id, annotations).await.map_err(pause)
+    }
+}
+
+fn pause(refusal: Refusal) -> Pause {
+    match refusal {
+        Refusal::Engine(error) => error.into(),
+        refusal => Pause::new(PauseCode::Storage, refusal),
+    }
 }
 
 #[test]

@@ -15,9 +15,12 @@ use tokio::{
     task::AbortHandle,
     time::{Instant, sleep, sleep_until, timeout},
 };
-use tokio_postgres::{Row, types::ToSql};
+use tokio_postgres::Row;
 
-use crate::database::{Database, column};
+use crate::{
+    database::{Database, column, unavailable},
+    parameter::{Parameter, Parameters},
+};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -47,7 +50,7 @@ const SETTLE: &str = "
     UPDATE moorline_tasks SET terminal = coalesce(terminal, $3), inbox_closed = true
     WHERE number = $1 AND epoch = $2 RETURNING terminal = $3, pg_notify('moorline_progress', id)::text";
 
-/// Two pools, so that a crowd of ordinary statements cannot starve a lease.
+/// Renewals have connections in reserve, so that a crowd of ordinary statements cannot starve a lease.
 #[derive(Clone)]
 pub(crate) struct Leases {
     pub(crate) work: Database,
@@ -71,9 +74,8 @@ impl Leases {
         &self,
         task: TaskId,
     ) -> Result<Option<Box<dyn Attachment>>, StoreError> {
-        let asked = Instant::now();
-        let rows =
-            self.renewals.rows(ACQUIRE, &[&task.to_string(), &self.length.as_secs_f64()]).await?;
+        let parameters: Parameters = &[&task.to_string(), &self.length.as_secs_f64()];
+        let (rows, asked) = self.renewals.timed_rows(ACQUIRE, parameters).await?;
         let row = rows.first().ok_or(StoreError::NotFound(task))?;
         let Some(epoch) = column(row, 1)? else { return Ok(None) };
         let fence = Fence { number: column(row, 0)?, epoch };
@@ -100,16 +102,14 @@ impl Leases {
     async fn keep_renewing(self, fence: Fence, trusted_until: watch::Sender<Instant>) {
         loop {
             sleep(self.length / 4).await;
-            let asked = Instant::now();
-            let renewed = self
-                .renewals
-                .rows(RENEW, &[&fence.number, &fence.epoch, &self.length.as_secs_f64()])
-                .await;
+            let parameters: Parameters = &[&fence.number, &fence.epoch, &self.length.as_secs_f64()];
+            let (rows, asked) = match self.renewals.timed_rows(RENEW, parameters).await {
+                Ok(renewed) => renewed,
+                Err(error) => return tracing::warn!(%error, "a lease cannot be renewed"),
+            };
             // Once lost it stays lost, even if nobody has taken it yet.
-            if !renewed.is_ok_and(|rows| !rows.is_empty())
-                || Instant::now() >= *trusted_until.borrow()
-            {
-                return;
+            if rows.is_empty() || Instant::now() >= *trusted_until.borrow() {
+                return tracing::warn!("a lease ran out before it was renewed");
             }
             trusted_until.send_replace(self.trusted_until(asked));
         }
@@ -117,9 +117,11 @@ impl Leases {
 
     /// If this fails, the lease runs out by itself.
     async fn release(self, fence: Fence) {
-        let _ =
-            timeout(RELEASE_TIMEOUT, self.renewals.rows(RELEASE, &[&fence.number, &fence.epoch]))
-                .await;
+        let parameters: Parameters = &[&fence.number, &fence.epoch];
+        let released = timeout(RELEASE_TIMEOUT, self.renewals.rows(RELEASE, parameters)).await;
+        if let Err(error) = released.map_err(unavailable).flatten() {
+            tracing::warn!(%error, "a lease was not released, and will run out instead");
+        }
     }
 }
 
@@ -136,9 +138,9 @@ struct Lease {
 
 impl Lease {
     /// Runs a statement whose `$1` and `$2` are the fence, and that gives no row if the epoch has moved on.
-    async fn fenced(&self, sql: &str, more: &[&(dyn ToSql + Sync)]) -> Result<Row, StoreError> {
+    async fn fenced(&self, sql: &str, more: Parameters<'_>) -> Result<Row, StoreError> {
         let parameters =
-            [&[&self.fence.number as &(dyn ToSql + Sync), &self.fence.epoch], more].concat();
+            [&[&self.fence.number as &dyn Parameter, &self.fence.epoch], more].concat();
         let rows = tokio::select! {
             biased;
             () = self.lost() => Vec::new(),

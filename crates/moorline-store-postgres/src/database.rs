@@ -10,17 +10,23 @@ use tokio_postgres::{
     error::SqlState,
     types::{FromSql, ToSql},
 };
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
-use crate::connect::Endpoint;
+use crate::{
+    connect::Endpoint,
+    parameter::{OwnedParameter, Parameters},
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
-
-pub(crate) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
+const SHARING_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
 pub(crate) struct Database {
     pool: Pool,
+    /// Connections of its own for statements that must not queue behind the others. It opens one only when needed.
+    reserve: Option<Pool>,
     patience: Duration,
 }
 
@@ -30,19 +36,63 @@ impl Database {
         connections: usize,
         patience: Duration,
     ) -> Result<Self, StoreError> {
-        let manager = Manager::new(endpoint.config.clone(), endpoint.tls.clone());
-        Ok(Self {
-            pool: Pool::builder(manager).max_size(connections).build().map_err(unavailable)?,
-            patience,
-        })
+        Ok(Self { pool: pool(endpoint, connections)?, reserve: None, patience })
     }
 
-    /// One try, so that a wrong URL is reported at once.
-    pub(crate) async fn connection(&self) -> Result<Object, StoreError> {
-        self.pool.get().await.map_err(|error| match error {
-            PoolError::Backend(error) => unavailable(error),
-            error => unavailable(error),
-        })
+    /// The same pool, and more connections for when it has none idle.
+    pub(crate) fn with_reserve(
+        &self,
+        endpoint: &Endpoint,
+        connections: usize,
+    ) -> Result<Self, StoreError> {
+        Ok(Self { reserve: Some(pool(endpoint, connections)?), ..self.clone() })
+    }
+
+    /// Waits only for a full server, so that a wrong URL is reported at once.
+    pub(crate) async fn first_connection(&self, wait: Duration) -> Result<Object, StoreError> {
+        let (give_up, mut is_first_try) = (Instant::now() + wait, true);
+        loop {
+            match self.pool.get().await {
+                Ok(connection) => return Ok(connection),
+                Err(error) if is_full(&error) && Instant::now() < give_up => {
+                    if std::mem::take(&mut is_first_try) {
+                        tracing::warn!(
+                            error = with_causes(&error),
+                            "waiting for a connection to PostgreSQL"
+                        );
+                    }
+                    sleep(LONGEST_RETRY).await;
+                }
+                Err(PoolError::Backend(error)) => return Err(unavailable(error)),
+                Err(error) => return Err(unavailable(error)),
+            }
+        }
+    }
+
+    async fn connection(&self) -> Result<Object, PoolError> {
+        let pool = match &self.reserve {
+            Some(reserve) if self.pool.status().available == 0 => reserve,
+            _ => &self.pool,
+        };
+        match pool.get().await {
+            // The connections that this process has are soon free again, and the server's may not be.
+            Err(error) if is_full(&error) && self.pool.status().size > 0 => {
+                tracing::debug!(
+                    error = with_causes(&error),
+                    "sharing the connections that are open"
+                );
+                // By then the server may have room again.
+                let ask_again = Instant::now() + LONGEST_RETRY;
+                while self.pool.status().available == 0
+                    && self.pool.status().size > 0
+                    && Instant::now() < ask_again
+                {
+                    sleep(SHARING_POLL).await;
+                }
+                self.pool.get().await
+            }
+            connection => connection,
+        }
     }
 
     pub(crate) async fn rows(
@@ -50,10 +100,39 @@ impl Database {
         sql: &str,
         parameters: Parameters<'_>,
     ) -> Result<Vec<Row>, StoreError> {
+        self.timed_rows(sql, parameters).await.map(|(rows, _)| rows)
+    }
+
+    /// Also gives when the statement that worked was sent, after any wait for a connection.
+    ///
+    /// The statement runs in a task of its own. A caller may leave this future unpolled while it awaits another
+    /// statement, as the arms of a `select!` do, and if it held a connection meanwhile the pool could deadlock.
+    pub(crate) async fn timed_rows(
+        &self,
+        sql: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<(Vec<Row>, Instant), StoreError> {
+        let (database, sql) = (self.clone(), sql.to_owned());
+        let parameters: Vec<_> = parameters.iter().map(|parameter| parameter.boxed()).collect();
+        let statement = async move { database.run(&sql, &parameters).await };
+        AbortOnDropHandle::new(tokio::spawn(statement.in_current_span()))
+            .await
+            .map_err(unavailable)?
+    }
+
+    async fn run(
+        &self,
+        sql: &str,
+        parameters: &[OwnedParameter],
+    ) -> Result<(Vec<Row>, Instant), StoreError> {
+        let parameters: &Vec<_> =
+            &parameters.iter().map(|parameter| &**parameter as &(dyn ToSql + Sync)).collect();
         let (give_up, mut delay) = (Instant::now() + self.patience, FIRST_RETRY);
         let attempt = async || {
-            let connection = self.pool.get().await?;
-            Ok(connection.query(&connection.prepare_cached(sql).await?, parameters).await?)
+            let connection = self.connection().await?;
+            let statement = connection.prepare_cached(sql).await?;
+            let sent = Instant::now();
+            Ok((connection.query(&statement, parameters).await?, sent))
         };
         loop {
             let Ok(attempt) = timeout_at(give_up, attempt()).await else {
@@ -65,7 +144,10 @@ impl Database {
             match attempt {
                 Ok(rows) => return Ok(rows),
                 Err(PoolError::Backend(error))
-                    if is_passing(&error) && Instant::now() + delay < give_up => {}
+                    if is_passing(&error) && Instant::now() + delay < give_up =>
+                {
+                    tracing::debug!(error = with_causes(&error), "sending a statement again");
+                }
                 Err(PoolError::Backend(error)) => return Err(unavailable(error)),
                 Err(error) => return Err(unavailable(error)),
             }
@@ -85,6 +167,15 @@ impl Database {
     {
         self.rows(sql, parameters).await?.first().map(|row| column(row, 0)).transpose()
     }
+}
+
+fn pool(endpoint: &Endpoint, connections: usize) -> Result<Pool, StoreError> {
+    let manager = Manager::new(endpoint.config.clone(), endpoint.tls.clone());
+    Pool::builder(manager).max_size(connections).build().map_err(unavailable)
+}
+
+fn is_full(error: &PoolError) -> bool {
+    matches!(error, PoolError::Backend(error) if error.code() == Some(&SqlState::TOO_MANY_CONNECTIONS))
 }
 
 pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T, StoreError> {

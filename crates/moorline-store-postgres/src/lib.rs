@@ -5,6 +5,10 @@ mod connect;
 mod database;
 mod listener;
 mod migrate;
+mod options;
+mod parameter;
+mod passfile;
 mod store;
+mod tls;
 
 pub use store::{PostgresStore, PostgresStoreBuilder};

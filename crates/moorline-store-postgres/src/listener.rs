@@ -17,9 +17,10 @@ use tokio::{
 };
 use tokio_postgres::AsyncMessage;
 
-use crate::connect::Endpoint;
+use crate::{connect::Endpoint, database::with_causes};
 
-const RECONNECT_AFTER: Duration = Duration::from_millis(250);
+const FIRST_RECONNECT: Duration = Duration::from_millis(125);
+const LONGEST_RECONNECT: Duration = Duration::from_secs(5);
 
 type Topics = Mutex<HashMap<(TaskId, Interest), watch::Sender<()>>>;
 
@@ -50,10 +51,21 @@ impl Listener {
         self.task.get_or_init(|| {
             let (endpoint, topics) = (self.endpoint.clone(), Arc::clone(&self.topics));
             let keep_listening = async move {
+                let mut delay = FIRST_RECONNECT;
                 loop {
+                    let began = Instant::now();
                     // Subscribers poll meanwhile, and their own statements report what is wrong.
-                    let _ = listen(&endpoint, &topics).await;
-                    sleep(RECONNECT_AFTER).await;
+                    if let Err(error) = listen(&endpoint, &topics).await {
+                        tracing::debug!(
+                            error = with_causes(&error),
+                            "not listening; polling instead"
+                        );
+                    }
+                    // A full server is not pestered, which would only keep others out.
+                    let has_worked = began.elapsed() > LONGEST_RECONNECT;
+                    delay =
+                        if has_worked { FIRST_RECONNECT } else { LONGEST_RECONNECT.min(delay * 2) };
+                    sleep(delay).await;
                 }
             };
             tokio::spawn(keep_listening).abort_handle()

@@ -2,10 +2,10 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use moorline_store::{
-    Attachment, Changes, Created, Damage, Interest, ListQuery, Listing, MalformedHandle, NewTask,
-    Page, Position, Record, Store, StoreError, TaskId, WorkspaceKey,
+    Attachment, Changes, Created, Damage, Interest, ListQuery, Listing, MalformedHandle,
+    MemoryKeys, NewTask, Page, Position, Record, Store, StoreError, TaskId, WorkspaceKey,
 };
-use tokio_postgres::types::{FromSql, ToSql};
+use tokio_postgres::types::FromSql;
 
 use crate::{
     attachment::Leases,
@@ -13,11 +13,23 @@ use crate::{
     database::{Database, column, unavailable},
     listener::Listener,
     migrate,
+    options::Variables,
+    parameter::{Parameter, Parameters},
 };
 
 const RENEWAL_CONNECTIONS: usize = 2;
 const LEASE_RANGE: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
+
+/// A statement cannot see the row that it has just made, so the blobs take the task's number from its sequence.
+const CREATE_WITH_BLOBS: &str = "
+    WITH made AS MATERIALIZED (SELECT moorline_create($1, $2, $3, $4, $5) AS outcome),
+    stored AS (
+        INSERT INTO moorline_blobs
+        SELECT currval(pg_get_serial_sequence('moorline_tasks', 'number')), sha256(name), bytes
+        FROM made, unnest($6::bytea[], $7::bytea[]) AS blob (name, bytes) WHERE outcome = 'new'
+        ON CONFLICT DO NOTHING)
+    SELECT outcome FROM made";
 
 /// A page is up to 512 records, and stops after the one that takes it past 4 MiB. A task with none gives one null row.
 macro_rules! page_of {
@@ -37,9 +49,11 @@ macro_rules! page_of {
 /// Settings for a [`PostgresStore`].
 pub struct PostgresStoreBuilder {
     url: String,
+    variables: Variables,
     lease: Duration,
     connections: usize,
     patience: Duration,
+    wait_for_room: Duration,
 }
 
 impl PostgresStoreBuilder {
@@ -49,7 +63,8 @@ impl PostgresStoreBuilder {
         Self { lease, ..self }
     }
 
-    /// The most pooled connections, by default 8. Two more serve leases and one listens.
+    /// The most pooled connections, by default 8. While those are all busy two more serve leases, and one
+    /// listens. On a full server the store makes do with the one that it has.
     #[must_use]
     pub fn connections(self, connections: usize) -> Self {
         Self { connections: connections.max(1), ..self }
@@ -61,6 +76,20 @@ impl PostgresStoreBuilder {
         Self { patience: patience.min(*LEASE_RANGE.end()), ..self }
     }
 
+    /// How long [`connect`](Self::connect) waits while the server has no connection left: by default 30 minutes, at
+    /// most 24 h.
+    #[must_use]
+    pub fn wait_for_room(self, wait: Duration) -> Self {
+        Self { wait_for_room: wait.min(*LEASE_RANGE.end()), ..self }
+    }
+
+    /// Fills in what the URL leaves out as `psql` would: from `PGPASSWORD`, `PGHOST` and the like, and from
+    /// `.pgpass` and `.postgresql/` under `HOME`. `lookup` gives a variable's value. Without it only the URL counts.
+    #[must_use]
+    pub fn environment(self, lookup: impl Fn(&str) -> Option<String>) -> Self {
+        Self { variables: Variables::read(lookup), ..self }
+    }
+
     /// Connects and brings the tables up to date.
     pub async fn connect(self) -> Result<PostgresStore, StoreError> {
         if !LEASE_RANGE.contains(&self.lease) {
@@ -69,10 +98,10 @@ impl PostgresStoreBuilder {
                 self.lease
             )));
         }
-        let endpoint = Endpoint::parse(&self.url)?;
+        let endpoint = Endpoint::parse(&self.url, &self.variables)?;
         let work = Database::new(&endpoint, self.connections, self.patience)?;
-        migrate::run(&**work.connection().await?).await?;
-        let renewals = Database::new(&endpoint, RENEWAL_CONNECTIONS, self.patience)?;
+        migrate::run(&**work.first_connection(self.wait_for_room).await?).await?;
+        let renewals = work.with_reserve(&endpoint, RENEWAL_CONNECTIONS)?;
         Ok(PostgresStore {
             leases: Leases { work, renewals, length: self.lease },
             listener: Listener::new(endpoint),
@@ -91,7 +120,9 @@ impl PostgresStore {
     /// Starts from a `postgres://` URL.
     pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
         let (lease, patience) = (Duration::from_secs(15), Duration::from_secs(60));
-        PostgresStoreBuilder { url: url.into(), lease, connections: 8, patience }
+        let wait_for_room = Duration::from_mins(30);
+        let (url, variables) = (url.into(), Variables::default());
+        PostgresStoreBuilder { url, variables, lease, connections: 8, patience, wait_for_room }
     }
 
     fn database(&self) -> &Database {
@@ -99,17 +130,12 @@ impl PostgresStore {
     }
 
     /// Runs a statement whose `$1` is the task, and that gives no row if there is no such task.
-    async fn of_task<T>(
-        &self,
-        id: TaskId,
-        sql: &str,
-        more: &[&(dyn ToSql + Sync)],
-    ) -> Result<T, StoreError>
+    async fn of_task<T>(&self, id: TaskId, sql: &str, more: Parameters<'_>) -> Result<T, StoreError>
     where
         T: for<'a> FromSql<'a>,
     {
         let handle = id.to_string();
-        let parameters = [&[&handle as &(dyn ToSql + Sync)], more].concat();
+        let parameters = [&[&handle as &dyn Parameter], more].concat();
         self.database().value(sql, &parameters).await?.ok_or(StoreError::NotFound(id))
     }
 
@@ -140,6 +166,12 @@ impl PostgresStore {
     }
 }
 
+/// A workspace's memory keys are values in the same table, under this name. A new column would need a migration, after
+/// which earlier releases refuse the whole database.
+fn keys_of(workspace: WorkspaceKey) -> String {
+    format!("{workspace}/keys")
+}
+
 fn parse<T: FromStr<Err = MalformedHandle>>(text: &str) -> Result<T, StoreError> {
     text.parse().map_err(unavailable)
 }
@@ -147,14 +179,26 @@ fn parse<T: FromStr<Err = MalformedHandle>>(text: &str) -> Result<T, StoreError>
 #[async_trait]
 impl Store for PostgresStore {
     async fn create(&self, task: NewTask) -> Result<Created, StoreError> {
+        self.create_with_blobs(task, Vec::new()).await
+    }
+
+    async fn create_with_blobs(
+        &self,
+        task: NewTask,
+        blobs: Vec<(String, Vec<u8>)>,
+    ) -> Result<Created, StoreError> {
         let context = task.context.as_ref().map(|(name, _)| name.as_bytes());
         let previous = task.context.as_ref().and_then(|(_, previous)| previous.map(String::from));
-        let more: [&(dyn ToSql + Sync); 4] =
-            [&task.id.workspace().to_string(), &task.meta, &context, &previous];
-        match &*self
-            .of_task::<String>(task.id, "SELECT moorline_create($1, $2, $3, $4, $5)", &more)
-            .await?
-        {
+        let (names, contents): (Vec<_>, Vec<_>) =
+            blobs.iter().map(|(name, bytes)| (name.as_bytes(), bytes)).unzip();
+        let more: [&dyn Parameter; 6] =
+            [&task.id.workspace().to_string(), &task.meta, &context, &previous, &names, &contents];
+        // `currval` needs a right to the sequence, so it is asked only when there are blobs.
+        let (sql, more) = match blobs.is_empty() {
+            true => ("SELECT moorline_create($1, $2, $3, $4, $5)", &more[..4]),
+            false => (CREATE_WITH_BLOBS, &more[..]),
+        };
+        match &*self.of_task::<String>(task.id, sql, more).await? {
             "new" => Ok(Created::New),
             "existing" => Ok(Created::Existing),
             _ => Err(StoreError::ContextMoved),
@@ -253,18 +297,54 @@ impl Store for PostgresStore {
         head.as_deref().map(parse).transpose()
     }
 
+    async fn release_context(
+        &self,
+        context: &str,
+        head: TaskId,
+        to: Option<TaskId>,
+    ) -> Result<bool, StoreError> {
+        let sql =
+            "UPDATE moorline_contexts SET head = (SELECT id FROM moorline_tasks WHERE id = $4)
+                   WHERE workspace = $1 AND name_hash = sha256($2) AND head = $3 RETURNING true";
+        let (workspace, to) = (head.workspace().to_string(), to.map(String::from));
+        let parameters: Parameters = &[&workspace, &context.as_bytes(), &head.to_string(), &to];
+        Ok(!self.database().rows(sql, parameters).await?.is_empty())
+    }
+
+    async fn tidy(&self, workspace: WorkspaceKey) -> Result<(), StoreError> {
+        let sql = "DELETE FROM moorline_contexts WHERE workspace = $1 AND head IS NULL";
+        self.database().rows(sql, &[&workspace.to_string()]).await.map(drop)
+    }
+
     async fn remember(
         &self,
         workspace: WorkspaceKey,
         key: &str,
         value: &str,
     ) -> Result<(), StoreError> {
-        let sql = "INSERT INTO moorline_memory VALUES ($1, sha256($2), $3)
+        let sql = "INSERT INTO moorline_memory SELECT $1, sha256($2), $3::bytea
+                   UNION ALL SELECT $4, sha256($2), $2 WHERE $5
                    ON CONFLICT (workspace, key_hash) DO UPDATE SET value = excluded.value";
-        self.database()
-            .rows(sql, &[&workspace.to_string(), &key.as_bytes(), &value.as_bytes()])
-            .await
-            .map(drop)
+        let is_listed = key.len() <= MemoryKeys::MAX_KEY_BYTES;
+        let parameters: Parameters = &[
+            &workspace.to_string(),
+            &key.as_bytes(),
+            &value.as_bytes(),
+            &keys_of(workspace),
+            &is_listed,
+        ];
+        self.database().rows(sql, parameters).await.map(drop)
+    }
+
+    async fn memory_keys(&self, workspace: WorkspaceKey) -> Result<MemoryKeys, StoreError> {
+        let sql = "SELECT (SELECT count(*) FROM moorline_memory WHERE workspace = $1),
+                   ARRAY (SELECT value FROM moorline_memory WHERE workspace = $2 ORDER BY value LIMIT $3)";
+        let limit = MemoryKeys::MAX_LISTED as i64;
+        let parameters: Parameters = &[&workspace.to_string(), &keys_of(workspace), &limit];
+        let rows = self.database().rows(sql, parameters).await?;
+        let Some(row) = rows.first() else { return Ok(MemoryKeys::default()) };
+        let keys = column::<Vec<&[u8]>>(row, 1)?.into_iter().map(String::from_utf8_lossy);
+        Ok(MemoryKeys::new(keys.map(Into::into).collect(), column::<i64>(row, 0)? as usize))
     }
 
     async fn recall(

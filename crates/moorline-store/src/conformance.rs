@@ -27,11 +27,20 @@ pub async fn run(store: Arc<dyn Store>, other: Arc<dyn Store>) -> Result<(), Sto
         settling_is_final(&*store, &*other).await?;
         listing_pages_newest_first(&*store, &*other).await?;
         a_context_has_one_head(&store, &other).await?;
+        blobs_come_with_their_task(&*store, &*other).await?;
+        a_held_task_can_be_settled(&*store, &*other).await?;
         memory_and_blobs_keep_any_name(&*store, &*other).await
     };
     tokio::time::timeout(TIMEOUT, cases)
         .await
         .map_err(|_| StoreError::Unavailable("a case hung".into()))?
+}
+
+/// Runs the cases for the methods whose defaults do less than a store can: [`Store::release_context`] and
+/// [`Store::memory_keys`].
+pub async fn run_optional(store: &dyn Store) -> Result<(), StoreError> {
+    a_context_is_released_only_by_its_head(store).await?;
+    memory_keys_are_listed(store).await
 }
 
 fn new_workspace() -> Checked<WorkspaceKey> {
@@ -288,5 +297,53 @@ async fn memory_and_blobs_keep_any_name(store: &dyn Store, other: &dyn Store) ->
         }
         assert_eq!(other.recall(new_workspace()?, name).await?, None);
     }
+    Ok(())
+}
+
+async fn blobs_come_with_their_task(store: &dyn Store, other: &dyn Store) -> Checked {
+    let id = TaskId::random(new_workspace()?)?;
+    let blobs = ["a", "b", "a"].map(|name| (name.to_owned(), name.as_bytes().to_vec()));
+    for expected in [Created::New, Created::Existing] {
+        let task = NewTask::new(id, b"{}".to_vec()).in_context("c", None);
+        assert_eq!(store.create_with_blobs(task, blobs.to_vec()).await?, expected);
+        assert_eq!(other.blob(id, "a").await?, Some(b"a".to_vec()));
+        assert_eq!(other.blob(id, "b").await?, Some(b"b".to_vec()));
+    }
+    Ok(())
+}
+
+async fn a_held_task_can_be_settled(store: &dyn Store, other: &dyn Store) -> Checked {
+    let id = create(store).await?;
+    let mut held = store.try_hold(id).await?.ok_or(StoreError::Lost(id))?;
+    assert!(other.try_attach(id).await?.is_none() && other.try_hold(id).await?.is_none());
+    held.settle(b"{}").await?;
+    assert_eq!(other.terminal(id).await?.as_deref(), Some(&b"{}"[..]));
+    Ok(())
+}
+
+async fn a_context_is_released_only_by_its_head(store: &dyn Store) -> Checked {
+    let workspace = new_workspace()?;
+    let (first, second) = (TaskId::random(workspace)?, TaskId::random(workspace)?);
+    store.create(NewTask::new(first, b"{}".to_vec()).in_context("c", None)).await?;
+    store.create(NewTask::new(second, b"{}".to_vec()).in_context("c", Some(first))).await?;
+
+    assert!(!store.release_context("c", first, None).await?);
+    assert!(store.release_context("c", second, Some(first)).await?);
+    store.tidy(workspace).await?;
+    assert_eq!(store.context_head(workspace, "c").await?, Some(first));
+    assert!(store.release_context("c", first, None).await?);
+    let late =
+        NewTask::new(TaskId::random(workspace)?, b"{}".to_vec()).in_context("c", Some(first));
+    assert!(matches!(store.create(late).await, Err(StoreError::ContextMoved)));
+    Ok(())
+}
+
+async fn memory_keys_are_listed(store: &dyn Store) -> Checked {
+    let workspace = new_workspace()?;
+    for key in ["b", "a\0.key", "b", &"long".repeat(2000)] {
+        store.remember(workspace, key, "value").await?;
+    }
+    let listed = store.memory_keys(workspace).await?;
+    assert_eq!((listed.keys, listed.unlisted), (vec!["a\0.key".to_owned(), "b".to_owned()], 1));
     Ok(())
 }

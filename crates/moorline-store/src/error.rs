@@ -35,6 +35,7 @@ pub enum StoreError {
         /// To what.
         path: PathBuf,
         /// What the system said.
+        #[source]
         cause: std::io::Error,
     },
     /// Any other failure of what the store is built on, such as a database that cannot be reached.

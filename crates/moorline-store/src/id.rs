@@ -96,6 +96,21 @@ impl FromStr for TaskId {
     }
 }
 
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for TaskId {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "TaskId".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({
+            "description": "A task's handle, `KEY/ID`.",
+            "type": "string",
+            "pattern": "^[0-9a-f]{16}/[0-9a-f]{32}$",
+        })
+    }
+}
+
 impl TryFrom<String> for TaskId {
     type Error = MalformedHandle;
 

@@ -12,4 +12,6 @@ pub use error::StoreError;
 pub use file::FileStore;
 pub use id::{MalformedHandle, TaskId, WorkspaceKey};
 pub use record::{Damage, MAX_RECORD_BYTES, Page, Position, Record};
-pub use store::{Attachment, Changes, Created, Interest, ListQuery, Listing, NewTask, Store};
+pub use store::{
+    Attachment, Changes, Created, Interest, ListQuery, Listing, MemoryKeys, NewTask, Store,
+};

@@ -1,3 +1,5 @@
+use serde::{Deserialize, Serialize};
+
 use crate::{StoreError, TaskId};
 
 /// The largest record that a journal or an inbox takes.
@@ -58,7 +60,7 @@ fn checksum_suffix(covered: &str) -> String {
 }
 
 /// A place in a journal or an inbox, between two records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     seq: u64,
     offset: u64,

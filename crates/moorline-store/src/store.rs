@@ -12,6 +12,22 @@ pub trait Store: Send + Sync {
     /// Records a task, wholly or not at all. A task that already exists is left as it is.
     async fn create(&self, task: NewTask) -> Result<Created, StoreError>;
 
+    /// As [`create`](Self::create), with named [blobs](Self::put_blob) that are there as soon as the task is.
+    ///
+    /// The default stores them afterwards, so a crash in between leaves the task without them.
+    async fn create_with_blobs(
+        &self,
+        task: NewTask,
+        blobs: Vec<(String, Vec<u8>)>,
+    ) -> Result<Created, StoreError> {
+        let id = task.id;
+        let created = self.create(task).await?;
+        for (name, bytes) in blobs {
+            self.put_blob(id, &name, bytes).await?;
+        }
+        Ok(created)
+    }
+
     /// The request, as it was created.
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError>;
 
@@ -20,6 +36,12 @@ pub trait Store: Send + Sync {
 
     /// Takes the attach lock and cuts off a torn tail of the journal. `None` while someone else holds the lock.
     async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError>;
+
+    /// Takes the attach lock without looking at the journal, which may be damaged. The holder may settle or delete the
+    /// task, but must not append. The default suits a store whose `try_attach` does not check the journal.
+    async fn try_hold(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
+        self.try_attach(id).await
+    }
 
     /// Whether someone holds the attach lock now.
     async fn is_attached(&self, id: TaskId) -> Result<bool, StoreError>;
@@ -59,6 +81,24 @@ pub trait Store: Send + Sync {
         context: &str,
     ) -> Result<Option<TaskId>, StoreError>;
 
+    /// Takes a context away from `head`, which is about to be deleted: it goes back to the task `to`, or starts afresh.
+    /// False, with nothing changed, if its head is another task. This is atomic with respect to [`create`](Self::create).
+    ///
+    /// The default only compares, and leaves it to [`delete`](Self::delete) what the context then points to.
+    async fn release_context(
+        &self,
+        context: &str,
+        head: TaskId,
+        _to: Option<TaskId>,
+    ) -> Result<bool, StoreError> {
+        Ok(self.context_head(head.workspace(), context).await? == Some(head))
+    }
+
+    /// Removes what deleted tasks have left behind in a workspace, such as contexts with no task.
+    async fn tidy(&self, _workspace: WorkspaceKey) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Sets a value in a workspace's memory. Keys are any text.
     async fn remember(
         &self,
@@ -73,6 +113,11 @@ pub trait Store: Send + Sync {
         workspace: WorkspaceKey,
         key: &str,
     ) -> Result<Option<String>, StoreError>;
+
+    /// The keys in a workspace's memory. The default says that this store cannot tell.
+    async fn memory_keys(&self, _workspace: WorkspaceKey) -> Result<MemoryKeys, StoreError> {
+        Err(StoreError::Unavailable("this store cannot list the keys of its memory".into()))
+    }
 
     /// Keeps bytes with a task under a name, which is any text, replacing what had that name. It needs no attachment,
     /// so name a blob by its content when a journal record will point to it.
@@ -211,5 +256,30 @@ impl Listing {
     /// For stores.
     pub fn new(tasks: Vec<TaskId>, next: Option<u64>) -> Self {
         Self { tasks, next }
+    }
+}
+
+/// The keys in a workspace's memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryKeys {
+    /// Sorted, and at most [`MAX_LISTED`](Self::MAX_LISTED).
+    pub keys: Vec<String>,
+    /// How many values there are besides: those past that limit, those with a very long key, and those that were last
+    /// set by a release that did not record keys.
+    pub unlisted: usize,
+}
+
+impl MemoryKeys {
+    /// The most keys that are listed.
+    pub const MAX_LISTED: usize = 1000;
+    /// A longer key is not recorded, and so not listed.
+    pub const MAX_KEY_BYTES: usize = 1024;
+
+    /// For stores: `keys` are some of `total` values.
+    pub fn new(mut keys: Vec<String>, total: usize) -> Self {
+        keys.sort();
+        keys.truncate(Self::MAX_LISTED);
+        Self { unlisted: total.saturating_sub(keys.len()), keys }
     }
 }

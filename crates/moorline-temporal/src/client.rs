@@ -3,7 +3,7 @@
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
-use moorline::{Moorline, Settings};
+use moorline::{Moorline, Settings, protocol::Submitted};
 use moorline_store::TaskId;
 use serde_json::json;
 use temporalio_client::{
@@ -75,7 +75,7 @@ pub(crate) async fn submit(
         };
     }
     let line = if arguments.json {
-        json!({"task": task, "state": state}).to_string()
+        json!(Submitted::new(task, &state)).to_string()
     } else {
         task.to_string()
     };

@@ -38,6 +38,7 @@ pub(crate) async fn run(
         std::fs::create_dir_all(&arguments.root).and_then(|()| arguments.root.canonicalize());
     let root =
         root.with_context(|| format!("cannot use the folder {}", arguments.root.display()))?;
+    moorline.own_folders_below(&root)?;
     let slots = TunerHolder::builder()
         .activity_task_slot_supplier(FixedSizeSlotSupplier::new(arguments.concurrency.get()))
         .workflow_task_slot_supplier(FixedSizeSlotSupplier::new(OTHER_SLOTS))
@@ -56,11 +57,14 @@ pub(crate) async fn run(
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangs_up = !moorline_process::ignores_hangup();
+    let mut hangup = signal(if hangs_up { SignalKind::hangup() } else { SignalKind::terminate() })?;
     let shut_down = worker.shutdown_handle();
     let until_signalled = async {
         tokio::select! {
             _ = terminate.recv() => shut_down(),
             _ = interrupt.recv() => shut_down(),
+            _ = hangup.recv() => shut_down(),
         }
         std::future::pending().await
     };

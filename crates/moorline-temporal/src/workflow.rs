@@ -112,8 +112,10 @@ impl Attacher {
         match outcome {
             Outcome::Settled(settlement) => {
                 // The store has its files. A folder that cannot be removed is no reason to drive the task again.
-                if !self.keeps_folders {
-                    let _ = tokio::fs::remove_dir_all(&folder).await;
+                if !self.keeps_folders
+                    && let Err(error) = tokio::fs::remove_dir_all(&folder).await
+                {
+                    tracing::warn!(%error, folder = %folder.display(), "a settled task's folder stays");
                 }
                 Ok(settlement.state.to_string())
             }

@@ -15,7 +15,7 @@ use std::{
 use cap_std::{ambient_authority, fs::Dir};
 use rustix::fs::{Mode, OFlags, openat};
 
-use crate::{WorkspaceError, sources::PROJECT_CONFIGURATION};
+use crate::{WorkspaceError, config::PROJECT_CONFIGURATION};
 
 const MAX_LINKS: u32 = 40;
 
@@ -48,6 +48,8 @@ pub(crate) struct Confinement {
     pub(crate) folder: PathBuf,
     pub(crate) confined: bool,
     pub(crate) hidden: Arc<[PathBuf]>,
+    /// A second folder that is open to them.
+    pub(crate) scratch: Option<PathBuf>,
 }
 
 /// An absolute path with no links above its last name, which a [`Confinement`] has admitted.
@@ -59,7 +61,7 @@ pub(crate) struct ConfinedPath {
 
 impl Confinement {
     pub(crate) fn within(root: PathBuf) -> Self {
-        Self { folder: root.clone(), root, confined: true, hidden: Arc::default() }
+        Self { folder: root.clone(), root, confined: true, hidden: Arc::default(), scratch: None }
     }
 
     pub(crate) fn resolve(&self, given: &Path) -> Result<ConfinedPath, PathError> {
@@ -103,9 +105,11 @@ impl Confinement {
                     && self.root.starts_with(hidden)
                     && self.root != *hidden)
         };
+        let in_scratch =
+            self.scratch.as_ref().is_some_and(|scratch| walk.real.starts_with(scratch));
         let refusal = if walk.links > MAX_LINKS {
             PathError::Loop
-        } else if self.confined && !walk.real.starts_with(&self.root) {
+        } else if self.confined && !walk.real.starts_with(&self.root) && !in_scratch {
             PathError::Outside
         } else if walk.dangling {
             PathError::Dangling

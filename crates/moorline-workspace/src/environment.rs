@@ -11,6 +11,7 @@ pub(crate) type Variables = BTreeMap<String, String>;
 pub const SECRET_VARIABLES: &[&str] = &[
     "ANTHROPIC_API_KEY",
     "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_CUSTOM_HEADERS",
     "AZURE_OPENAI_API_KEY",
     "CLAUDE_CODE_OAUTH_TOKEN",
     "CODEX_API_KEY",
@@ -20,13 +21,12 @@ pub const SECRET_VARIABLES: &[&str] = &[
     "MOORLINE_SERVE_TOKEN",
     "MOORLINE_STORE",
     "OPENAI_API_KEY",
+    "OPENAI_CUSTOM_HEADERS",
     "OPENROUTER_API_KEY",
 ];
 
-/// The values of the secret variables, and `others`.
-pub(crate) fn gather_secrets(environment: &Variables, others: Vec<String>) -> Secrets {
-    let named = SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned());
-    Secrets::new(named.chain(others))
+pub(crate) fn secret_values(environment: &Variables) -> impl Iterator<Item = String> {
+    SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned())
 }
 
 pub(crate) fn scrub(environment: &mut Variables, secrets: &Secrets) {

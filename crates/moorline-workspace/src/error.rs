@@ -1,4 +1,7 @@
-use std::{io, path::PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use moorline_backend::{Capability, SessionId};
 
@@ -13,6 +16,7 @@ pub enum WorkspaceError {
         /// The folder.
         path: PathBuf,
         /// The cause.
+        #[source]
         cause: io::Error,
     },
     /// A session's folder lies outside its root.
@@ -76,8 +80,27 @@ pub enum WorkspaceError {
         /// The file or folder.
         path: PathBuf,
         /// The cause.
+        #[source]
         cause: io::Error,
     },
+}
+
+/// For work that can be done without, such as tidying up.
+pub(crate) trait Optional<T> {
+    /// Logs an error as the reason why it `cannot` be done to `path`. A missing file is no news.
+    fn or_log(self, cannot: &str, path: impl AsRef<Path>) -> Option<T>;
+}
+
+impl<T> Optional<T> for io::Result<T> {
+    fn or_log(self, cannot: &str, path: impl AsRef<Path>) -> Option<T> {
+        use io::ErrorKind::{NotADirectory, NotFound};
+        if let Err(error) = &self
+            && !matches!(error.kind(), NotFound | NotADirectory)
+        {
+            tracing::debug!(path = ?path.as_ref(), %error, "cannot {cannot}");
+        }
+        self.ok()
+    }
 }
 
 impl WorkspaceError {

@@ -131,4 +131,6 @@ pub enum Denial {
     Confinement,
     /// A hook.
     Hook,
+    /// A rule.
+    Rule,
 }

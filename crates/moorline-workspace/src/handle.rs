@@ -5,7 +5,9 @@ use std::{
 };
 
 use moorline_backend::SessionId;
+use moorline_policy::Rules;
 use tokio::{sync::broadcast, task::JoinSet};
+use tracing::Instrument;
 
 use crate::{
     ConfigError, Hook, HookSet, ServerConfig, Session, SessionOptions, Trust, WorkspaceError,
@@ -54,7 +56,7 @@ impl WorkspaceHandle {
 
     /// The root, with its links resolved.
     pub fn root(&self) -> &Path {
-        &self.shared.options.root
+        &self.shared.setup.options.root
     }
 
     /// Where its sessions' checkpoints are kept.
@@ -73,21 +75,21 @@ impl WorkspaceHandle {
         Ok(())
     }
 
-    /// How the project stood when it was opened.
+    /// How the root's own configuration stood when it was opened.
     pub fn trust(&self) -> Trust {
-        self.shared.trust
+        self.shared.config.trust
     }
 
     /// The configuration that could not be loaded. A primary session's first turn also gives these
     /// as notices.
     pub fn load_errors(&self) -> &[ConfigError] {
-        &self.shared.errors
+        &self.shared.config.errors
     }
 
     /// What else the user should hear about the workspace, such as a server that did not start.
     /// A primary session's turn boundaries also give each of these once.
     pub fn notices(&self) -> Vec<String> {
-        self.shared.notices.lock().clone()
+        self.shared.bus.notices_from(0)
     }
 
     /// Creates a primary session.
@@ -156,12 +158,17 @@ impl WorkspaceHandle {
 
     /// The hooks that a new session would get. Store this to give a later session the same ones.
     pub fn hooks(&self) -> HookSet {
-        self.shared.hooks.lock().snapshot()
+        self.shared.config.hooks.lock().snapshot()
+    }
+
+    /// The `permissions` of Claude Code's settings files, as a new session would get them.
+    pub fn rules(&self) -> Rules {
+        self.shared.config.rules.clone()
     }
 
     /// Adds a hook for the sessions created from now on.
     pub fn add_hook(&self, hook: Hook) {
-        self.shared.hooks.lock().add(hook);
+        self.shared.config.hooks.lock().add(hook);
     }
 
     /// Adds or replaces an MCP server, and [connects](Self::connect_mcp).
@@ -183,7 +190,7 @@ impl WorkspaceHandle {
 
     /// Every session's events from now on. A receiver that falls 4,096 behind is told that it lagged.
     pub fn subscribe(&self) -> broadcast::Receiver<WorkspaceEvent> {
-        self.shared.subscribe()
+        self.shared.bus.subscribe()
     }
 
     /// The sum of the sessions' activity.
@@ -205,7 +212,7 @@ impl WorkspaceHandle {
     /// Drains, ends every session, stops the MCP and language servers and drops the code indexes.
     pub async fn shutdown(&self) {
         self.drain();
-        let end = |session: Session| async move { session.end().await };
+        let end = |session: Session| async move { session.end().await }.in_current_span();
         self.sessions().into_iter().map(end).collect::<JoinSet<_>>().join_all().await;
         self.shared.mcp.shutdown().await;
         self.shared.navigation.shutdown().await;

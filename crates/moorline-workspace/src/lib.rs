@@ -1,24 +1,35 @@
 #![doc = include_str!("../README.md")]
 
+mod blocking;
+mod carryover;
+mod checkpointer;
+mod config;
 mod confine;
+mod edits;
 mod environment;
 mod error;
+mod event_log;
 mod events;
+mod facts;
 mod handle;
-mod instructions;
+mod hook_runner;
 mod jail;
 mod metrics;
 mod navigation;
 mod options;
+mod paths;
+mod pictures;
 mod recorder;
+mod scratch;
 mod session;
+mod setup;
 mod shared;
-mod skills;
-mod sources;
 mod terminal;
 mod tools;
-mod trust;
 
+pub use carryover::forget_session;
+pub use config::{Trust, TrustStore, project_folders};
+pub use edits::recover_edits;
 pub use environment::SECRET_VARIABLES;
 pub use error::WorkspaceError;
 pub use events::{CallOutcome, Denial, WorkspaceEvent, WorkspaceEventKind};
@@ -32,6 +43,3 @@ pub use moorline_process::HostRule;
 pub use moorline_search as search;
 pub use options::{SandboxMode, WorkspaceOptions};
 pub use session::{Session, SessionOptions};
-#[doc(hidden)]
-pub use tools::recover_edits;
-pub use trust::{Trust, TrustStore};

@@ -70,6 +70,7 @@ impl WorkspaceMetrics {
             Denial::Capability => "capability",
             Denial::Confinement => "confinement",
             Denial::Hook => "hook",
+            Denial::Rule => "rule",
         };
         self.denials.with_label_values(&[guard]).inc();
     }

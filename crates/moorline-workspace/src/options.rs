@@ -87,7 +87,8 @@ impl WorkspaceOptions {
         self
     }
 
-    /// Also loads `.claude/settings.json`, `.claude/skills` and `.agents/skills` from this folder.
+    /// Also loads the settings, instructions and skills that the user keeps for Claude Code and Codex
+    /// under this folder, and the machine's `/etc/claude-code/CLAUDE.md`.
     pub fn user_home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.user_home = Some(folder.into());
         self

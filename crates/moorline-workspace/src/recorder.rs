@@ -1,79 +1,105 @@
 //! Where a session's events and notices go.
 
 use std::{
-    fs::{DirBuilder, File},
-    io::Write,
     mem,
-    os::unix::fs::{DirBuilderExt, FileExt},
-    path::{Path, PathBuf},
-    sync::Arc,
+    path::Path,
+    sync::{Arc, OnceLock},
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use moorline_backend::{SessionId, TurnReport};
 use parking_lot::Mutex;
-use serde::Serialize;
+use tokio::sync::broadcast;
 
-use crate::{WorkspaceEvent, WorkspaceEventKind, shared::Shared, trust::sha256_hex};
+use crate::{WorkspaceEvent, WorkspaceEventKind, event_log::EventLog, setup::Setup};
 
+/// Room for one event from each of several thousand sessions.
+const BUS_CAPACITY: usize = 4096;
 const MAX_LISTED: usize = 256;
 
+/// What concerns the whole workspace.
+#[derive(Default)]
+pub(crate) struct Bus {
+    events: OnceLock<broadcast::Sender<WorkspaceEvent>>,
+    /// Only ever added to, so a session can remember how many it has passed on.
+    notices: Mutex<Vec<String>>,
+}
+
+impl Bus {
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<WorkspaceEvent> {
+        self.events.get_or_init(|| broadcast::Sender::new(BUS_CAPACITY)).subscribe()
+    }
+
+    fn publish(&self, event: WorkspaceEvent) {
+        if self.events.get().is_some_and(|events| events.send(event).is_err()) {
+            tracing::trace!("nobody is subscribed to events any more");
+        }
+    }
+
+    pub(crate) fn notice(&self, text: String) {
+        push_once(&mut self.notices.lock(), text);
+    }
+
+    pub(crate) fn notices_from(&self, first: usize) -> Vec<String> {
+        self.notices.lock()[first..].to_vec()
+    }
+}
+
+/// What concerns one session.
 pub(crate) struct Recorder {
     session: SessionId,
-    shared: Arc<Shared>,
-    pub(crate) log_path: Option<PathBuf>,
-    log: Mutex<Log>,
+    setup: Arc<Setup>,
+    bus: Arc<Bus>,
+    log: Option<Arc<EventLog>>,
+    /// Locked while an event is recorded, so that the file and the bus agree on the order.
+    has_ended: Mutex<bool>,
     report: Mutex<TurnReport>,
 }
 
-enum Log {
-    Unopened,
-    Open(File),
-    Ended,
-}
-
-#[derive(Serialize)]
-struct Line<'a> {
-    format: u32,
-    #[serde(flatten)]
-    event: &'a WorkspaceEvent,
-}
-
 impl Recorder {
-    pub(crate) fn new(session: SessionId, shared: Arc<Shared>) -> Self {
-        let home = shared.options.event_log.then(|| shared.home());
-        let log_path =
-            home.map(|home| home.join("sessions").join(folder_name(&session)).join("events.jsonl"));
-        Self { session, shared, log_path, log: Mutex::new(Log::Unopened), report: Mutex::default() }
+    pub(crate) fn new(session: SessionId, setup: Arc<Setup>, bus: Arc<Bus>) -> Self {
+        let log = setup.options.event_log.then(|| Arc::new(EventLog::new(&setup.home, &session)));
+        Self { session, setup, bus, log, has_ended: Mutex::new(false), report: Mutex::default() }
+    }
+
+    pub(crate) fn log_path(&self) -> Option<&Path> {
+        self.log.as_ref().map(|log| &*log.path)
     }
 
     pub(crate) fn record(&self, kind: WorkspaceEventKind) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let event =
             WorkspaceEvent { session: self.session.clone(), at_ms: now.as_millis() as u64, kind };
-        // Held throughout, so that the file and the bus agree on the order.
-        let mut log = self.log.lock();
-        if matches!(*log, Log::Ended) {
+        let mut has_ended = self.has_ended.lock();
+        if *has_ended {
             return;
         }
-        if let Some(path) = &self.log_path
-            && let Err(error) = log.append(path, &event)
+        tracing::trace!(session = %self.session, kind = ?event.kind, "a workspace event");
+        *has_ended = event.kind == WorkspaceEventKind::SessionEnded;
+        if let Some(log) = &self.log {
+            log.append(event.clone());
+        }
+        self.bus.publish(event);
+    }
+
+    /// Waits until the events so far are in the log, so that a killed process loses none of them.
+    pub(crate) async fn flush(&self) {
+        if let Some(log) = &self.log
+            && let Err(error) = log.flush().await
         {
-            self.notice(format!("cannot write {}: {error}", path.display()));
+            self.notice(format!("cannot write {}: {error}", log.path.display()));
         }
-        if event.kind == WorkspaceEventKind::SessionEnded {
-            *log = Log::Ended;
-        }
-        self.shared.publish(event);
     }
 
     /// Queues text for the user, for the next turn boundary.
-    pub(crate) fn notice(&self, text: String) {
+    pub(crate) fn notice(&self, mut text: String) {
+        self.setup.secrets.redact(&mut text);
+        tracing::debug!(text, "a notice for the user");
         push_once(&mut self.report.lock().notices, text);
     }
 
     pub(crate) fn egress_denied(&self, target: String) {
-        self.shared.count(|metrics| metrics.count_denied_egress());
+        self.setup.count(|metrics| metrics.count_denied_egress());
         push_once(&mut self.report.lock().denied_egress, target.clone());
         self.record(WorkspaceEventKind::EgressDenied { target });
     }
@@ -87,45 +113,7 @@ impl Recorder {
     }
 }
 
-impl Log {
-    /// Unbuffered, so that a killed process loses nothing.
-    fn append(&mut self, path: &Path, event: &WorkspaceEvent) -> std::io::Result<()> {
-        let mut line = serde_json::to_vec(&Line { format: 1, event })?;
-        line.push(b'\n');
-        let mut file = match mem::replace(self, Self::Unopened) {
-            Self::Open(file) => file,
-            _ => open(path)?,
-        };
-        file.write_all(&line)?;
-        if event.kind == WorkspaceEventKind::SessionEnded {
-            file.sync_data()?;
-        }
-        *self = Self::Open(file);
-        Ok(())
-    }
-}
-
-fn open(path: &Path) -> std::io::Result<File> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-    let mut file = File::options().read(true).append(true).create(true).open(path)?;
-    let mut last = *b"\n";
-    file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
-    if &last != b"\n" {
-        // A torn line must not swallow the next one.
-        file.write_all(b"\n")?;
-    }
-    Ok(file)
-}
-
-/// An id is any text, so an unusual one is replaced by its hash.
-fn folder_name(session: &SessionId) -> String {
-    let id = session.as_str();
-    let plain =
-        id.len() < 64 && id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    if plain { id.into() } else { sha256_hex(id.as_bytes()) }
-}
-
-pub(crate) fn push_once(list: &mut Vec<String>, text: String) {
+fn push_once(list: &mut Vec<String>, text: String) {
     if list.len() < MAX_LISTED && !list.contains(&text) {
         list.push(text);
     }

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use moorline_backend::{SystemPrompt, UserMessage};
+use moorline_backend::UserMessage;
 use moorline_backend_http::SelectError;
 use moorline_engine::{Task, TaskOptions, TaskRequest};
 use moorline_process::HostRule;
+use serde_json::Value;
 
 use crate::{
-    BackendKind, Error, Moorline, Settings, project, stack::existing_folder, stored::Wiring,
+    BackendKind, Error, Moorline, Settings, project, stack::existing_folder, stored::TaskSettings,
 };
 
 const PROJECT_FILE: &str = ".moorline/config.toml";
@@ -43,8 +44,16 @@ impl Agent {
         &self.notices
     }
 
+    /// Adds a notice, which its tasks give too.
+    pub fn with_notice(mut self, notice: String) -> Result<Self, Error> {
+        let mut task = TaskSettings::of(&self.options)?;
+        task.notices.push(notice.clone());
+        self.options = task.to_options()?;
+        self.notices.push(notice);
+        Ok(self)
+    }
+
     /// Fails if this process has no provider or key for the agent. Its tasks can still be spawned for another to drive.
-    #[doc(hidden)]
     pub fn require_provider(&self) -> Result<(), Error> {
         self.missing_provider.clone().map_or(Ok(()), |missing| Err(missing.into()))
     }
@@ -73,55 +82,52 @@ impl Moorline {
         previous: Option<&TaskOptions>,
     ) -> Result<Agent, Error> {
         let workspace = existing_folder(folder)?;
-        let project_file = workspace.join(PROJECT_FILE);
-        let mut project = moorline_config::read_toml::<Settings>(&project_file)?
-            .unwrap_or_default()
-            .anchored(&workspace);
-        let ignored = project::restrict(&mut project, &self.user_settings, &workspace);
-        let notice = |key| {
-            format!(
-                "{}: ignored `{key}`, which a project may not set or loosen",
-                project_file.display()
-            )
+        let (mut configured, mut notices) = (self.user_settings.clone(), Vec::new());
+        let home = self.environment().get("HOME").map(PathBuf::from);
+        // From the top of the repository down. Each may only narrow what is above it.
+        for folder in moorline_workspace::project_folders(&workspace, home.as_deref()) {
+            let file = folder.join(PROJECT_FILE);
+            let Some(project) = moorline_config::read_toml::<Settings>(&file)? else { continue };
+            let mut project = project.anchored(&folder);
+            for key in project::restrict(&mut project, &configured, &folder) {
+                let file = file.display();
+                notices.push(format!(
+                    "{file}: ignored `{key}`, which a project may not set or loosen"
+                ));
+            }
+            configured = project.or(configured)?;
+        }
+
+        let mut task = match previous {
+            Some(options) => inherit(flags, TaskSettings::of(options)?, &configured)?,
+            None => TaskSettings {
+                base_url_yields: flags.base_url.is_none(),
+                settings: flags,
+                ..TaskSettings::default()
+            },
         };
-        let notices: Vec<_> = ignored.into_iter().map(notice).collect();
-
-        let mut base_url_yields = flags.base_url.is_none();
-        let mut settings = flags;
-        if let Some(options) = previous {
-            let wiring = Wiring::of(options)?;
-            base_url_yields &= wiring.base_url_yields;
-            settings = inherit(settings, wiring.into_settings(options));
-        }
-        let settings = settings.or(project).or(self.user_settings.clone());
-
-        let mut options = task_options(&settings)?;
-        let mut wiring = Wiring { base_url_yields, notices: notices.clone(), ..wiring(&settings)? };
-        let missing_provider = self.pin_endpoint(&mut options, &mut wiring)?;
-        wiring.prices =
-            options.model.as_ref().and_then(|model| settings.prices.get(model)).copied();
+        task.settings = task.settings.or(configured)?;
+        task.notices.clone_from(&notices);
+        check_and_load(&mut task)?;
+        let missing_provider = self.pin_endpoint(&mut task)?;
+        let options = task.to_options()?;
         if missing_provider.is_none() {
-            self.backends.check(&workspace, &options, &wiring)?;
+            self.backends.check(&workspace, &options, &task)?;
         }
-        wiring.store_in(&mut options)?;
         Ok(Agent { workspace, options, notices, missing_provider })
     }
 
     /// Stores what the environment chose, so that a later process needs only the key.
-    fn pin_endpoint(
-        &self,
-        options: &mut TaskOptions,
-        wiring: &mut Wiring,
-    ) -> Result<Option<SelectError>, Error> {
+    fn pin_endpoint(&self, task: &mut TaskSettings) -> Result<Option<SelectError>, Error> {
         let mut missing = None;
-        if wiring.backend != BackendKind::Http {
-            wiring.base_url = self.backends.agent_base_url(wiring);
+        if task.settings.backend_kind() != BackendKind::Http {
+            task.settings.base_url = self.backends.agent_base_url(task);
         } else {
-            match self.backends.endpoint(options.model.as_deref(), wiring) {
+            match self.backends.endpoint(task) {
                 Ok(endpoint) => {
-                    wiring.provider = Some(endpoint.provider());
-                    wiring.base_url = endpoint.chosen_base_url().map(str::to_owned);
-                    options.model = Some(endpoint.model().to_owned());
+                    task.settings.provider = Some(endpoint.provider());
+                    task.settings.base_url = endpoint.chosen_base_url().map(str::to_owned);
+                    task.settings.model = Some(endpoint.model().to_owned());
                 }
                 Err(
                     error @ (SelectError::NoProvider
@@ -133,7 +139,7 @@ impl Moorline {
                 Err(error) => return Err(error.into()),
             }
         }
-        if wiring.base_url.as_deref().is_some_and(holds_secret) {
+        if task.settings.base_url.as_deref().is_some_and(holds_secret) {
             let advice = "the base URL holds a password or key, and would be stored with the task; set MOORLINE_API_KEY instead";
             return Err(Error::Invalid(advice.into()));
         }
@@ -141,13 +147,27 @@ impl Moorline {
     }
 }
 
-/// A model, an address and a command mean nothing to another backend or provider.
-fn inherit(flags: Settings, mut previous: Settings) -> Settings {
-    let changes_backend = flags.backend.is_some() && flags.backend != previous.backend;
-    if changes_backend || (flags.provider.is_some() && flags.provider != previous.provider) {
-        (previous.provider, previous.base_url, previous.model) = (None, None, None);
+/// What `flags` leave unset is as it was for the task that is continued.
+fn inherit(
+    flags: Settings,
+    previous: TaskSettings,
+    configured: &Settings,
+) -> Result<TaskSettings, Error> {
+    let mut before = previous.settings;
+    // A model, its limits, an address and a command mean nothing to another backend or provider.
+    let changes_backend = flags.backend.is_some() && flags.backend != before.backend;
+    if changes_backend || (flags.provider.is_some() && flags.provider != before.provider) {
+        (before.provider, before.base_url, before.model) = (None, None, None);
+        (before.context_window, before.max_output_tokens) = (None, None);
     }
-    flags.or(previous)
+    // A price is a fact and not a choice, so today's wins.
+    before.prices.retain(|model, _| !configured.prices.contains_key(model));
+    Ok(TaskSettings {
+        base_url_yields: flags.base_url.is_none() && previous.base_url_yields,
+        output_schema: previous.output_schema.filter(|_| flags.output_schema.is_none()),
+        settings: flags.or(before)?,
+        ..TaskSettings::default()
+    })
 }
 
 fn holds_secret(url: &str) -> bool {
@@ -160,53 +180,29 @@ fn holds_secret(url: &str) -> bool {
         || query.split('&').any(names_secret)
 }
 
-fn task_options(settings: &Settings) -> Result<TaskOptions, Error> {
-    let mut options = TaskOptions::default();
-    options.model = settings.model.clone();
-    options.effort = settings.effort.clone();
-    options.system_prompt = match (&settings.system_prompt, &settings.append_system_prompt) {
-        (Some(text), Some(more)) => Some(SystemPrompt::Replace(format!("{text}\n\n{more}"))),
-        (Some(text), None) => Some(SystemPrompt::Replace(text.clone())),
-        (None, more) => more.clone().map(SystemPrompt::Append),
-    };
-    if let Some(file) = &settings.output_schema {
-        let missing =
-            || Error::Invalid(format!("the output schema {} does not exist", file.display()));
-        let schema = moorline_config::read_json(file)?.ok_or_else(missing)?;
-        jsonschema::validator_for(&schema).map_err(|error| {
-            Error::Invalid(format!("the output schema {} is not valid: {error}", file.display()))
-        })?;
-        options.output_schema = Some(schema);
+/// Refuses settings that can never work, and resolves the files and folders that they name.
+fn check_and_load(task: &mut TaskSettings) -> Result<(), Error> {
+    let settings = &mut task.settings;
+    if let (None, Some(file)) = (&task.output_schema, &settings.output_schema) {
+        task.output_schema = Some(read_schema(file)?);
     }
-    options.approve = settings.approve.unwrap_or_default();
-    options.capability = settings.capability;
-    options.deadline_ms =
-        settings.deadline.map(|deadline| u64::try_from(deadline.as_millis()).unwrap_or(u64::MAX));
-    options.tool_budget = settings.tool_budget;
-    options.token_budget = settings.token_budget;
-    Ok(options)
-}
-
-fn wiring(settings: &Settings) -> Result<Wiring, Error> {
     for host in &settings.allow_host {
         host.parse::<HostRule>().map_err(|error| Error::Invalid(format!("allow-host: {error}")))?;
     }
-    Ok(Wiring {
-        backend: settings.backend.unwrap_or_default(),
-        agent_command: settings.agent_command.clone(),
-        provider: settings.provider,
-        base_url: settings.base_url.clone(),
-        max_retries: settings.max_retries,
-        setup: settings.setup.clone(),
-        no_shell: settings.no_shell,
-        sandbox: settings.sandbox.unwrap_or_default(),
-        allow_write: settings
-            .allow_write
-            .iter()
-            .map(|folder| existing_folder(folder))
-            .collect::<Result<_, _>>()?,
-        no_network: settings.no_network,
-        allow_host: settings.allow_host.clone(),
-        ..Wiring::default()
-    })
+    for folder in std::mem::take(&mut settings.allow_write) {
+        let folder = existing_folder(&folder)?;
+        if !settings.allow_write.contains(&folder) {
+            settings.allow_write.push(folder);
+        }
+    }
+    Ok(())
+}
+
+fn read_schema(file: &Path) -> Result<Value, Error> {
+    let invalid = |why| Error::Invalid(format!("the output schema {} {why}", file.display()));
+    let schema =
+        moorline_config::read_json(file)?.ok_or_else(|| invalid("does not exist".into()))?;
+    jsonschema::validator_for(&schema)
+        .map_err(|error| invalid(format!("is not valid: {error}")))?;
+    Ok(schema)
 }

@@ -2,14 +2,16 @@
 
 use std::{collections::HashMap, path::Path, sync::Arc};
 
-use moorline_backend::{AgentBackend, SessionSpec};
+use moorline_backend::{Action, AgentBackend, SessionSpec};
 use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy, SelectError};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, Probe, SubprocessBackend};
 use moorline_engine::TaskOptions;
 use moorline_workspace::SandboxMode;
 use parking_lot::Mutex;
 
-use crate::{BackendKind, Error, Moorline, stack::Places, stored::Wiring};
+use crate::{
+    BackendKind, Error, Moorline, Settings, settings::Headers, stack::Places, stored::TaskSettings,
+};
 
 /// Past this many endpoints, the idle connections of all are let go.
 const MAX_CACHED: usize = 64;
@@ -19,23 +21,21 @@ type EndpointKey = (Provider, Option<String>, String);
 pub(crate) struct Backends {
     places: Arc<Places>,
     configured_base_url: Option<String>,
+    headers: Headers,
     /// So that the tasks of one process share connections.
     http: Mutex<HashMap<EndpointKey, HttpBackend>>,
 }
 
 impl Backends {
-    pub(crate) fn new(places: Arc<Places>, configured_base_url: Option<String>) -> Self {
-        Self { places, configured_base_url, http: Mutex::default() }
+    pub(crate) fn new(places: Arc<Places>, user: &Settings) -> Self {
+        let (configured_base_url, headers) = (user.base_url.clone(), user.headers.clone());
+        Self { places, configured_base_url, headers, http: Mutex::default() }
     }
 
-    pub(crate) fn build(
-        &self,
-        options: &TaskOptions,
-        wiring: &Wiring,
-    ) -> Result<Arc<dyn AgentBackend>, Error> {
-        Ok(match self.subprocess(wiring)? {
+    pub(crate) fn build(&self, task: &TaskSettings) -> Result<Arc<dyn AgentBackend>, Error> {
+        Ok(match self.subprocess(task)? {
             Some(backend) => Arc::new(backend),
-            None => Arc::new(self.http(options, wiring)?),
+            None => Arc::new(self.http(task)?),
         })
     }
 
@@ -44,16 +44,18 @@ impl Backends {
         &self,
         workspace: &Path,
         options: &TaskOptions,
-        wiring: &Wiring,
+        task: &TaskSettings,
     ) -> Result<(), Error> {
-        if wiring.backend == BackendKind::Http && wiring.agent_command.is_some() {
+        if task.settings.backend_kind() == BackendKind::Http
+            && task.settings.agent_command.is_some()
+        {
             return Err(Error::Invalid(
                 "--agent-command needs --backend claude, codex, gemini or acp".into(),
             ));
         }
-        let backend = self.build(options, wiring)?;
-        if wiring.backend != BackendKind::Http {
-            check_agent_flags(backend.name(), wiring)?;
+        let backend = self.build(task)?;
+        if task.settings.backend_kind() != BackendKind::Http {
+            check_agent_flags(backend.name(), task)?;
         }
         let mut spec = SessionSpec::new("check", workspace).with_prompt("check");
         spec.model = options.model.clone();
@@ -66,9 +68,9 @@ impl Backends {
     }
 
     /// `None` for the http backend.
-    fn subprocess(&self, wiring: &Wiring) -> Result<Option<SubprocessBackend>, Error> {
+    fn subprocess(&self, task: &TaskSettings) -> Result<Option<SubprocessBackend>, Error> {
         let environment = &self.places.environment;
-        let backend = match wiring.backend {
+        let backend = match task.settings.backend_kind() {
             BackendKind::Http => return Ok(None),
             BackendKind::Claude => SubprocessBackend::new(Claude),
             BackendKind::Codex => SubprocessBackend::new(Codex),
@@ -77,15 +79,15 @@ impl Backends {
         };
         let mut backend = backend
             .with_environment(environment.iter())
-            .with_shell(!wiring.no_shell)
-            .with_agent_sandbox(wiring.sandbox != SandboxMode::Off);
-        if let Some(line) = &wiring.agent_command {
+            .with_shell(!task.settings.no_shell)
+            .with_agent_sandbox(task.settings.sandbox_mode() != SandboxMode::Off);
+        if let Some(line) = &task.settings.agent_command {
             let words = shlex::split(line).filter(|words| !words.is_empty()).ok_or_else(|| {
                 Error::Invalid("--agent-command is empty or has an unclosed quote".into())
             })?;
             backend = backend.with_command(words);
         }
-        if let Some(url) = self.agent_base_url(wiring) {
+        if let Some(url) = self.agent_base_url(task) {
             // Agents take a bad address for an outage, and retry it for minutes.
             Endpoint::new(Provider::Chat, &url)?;
             backend = backend.with_base_url(url.trim());
@@ -93,35 +95,36 @@ impl Backends {
         if let Some(key) = environment.get("MOORLINE_API_KEY") {
             backend = backend.with_api_key(key.trim());
         }
-        if let Some(retries) = wiring.max_retries {
+        if let Some(retries) = task.settings.max_retries {
             backend = backend.with_max_retries(retries);
         }
         Ok(Some(backend))
     }
 
-    pub(crate) fn endpoint(
-        &self,
-        model: Option<&str>,
-        wiring: &Wiring,
-    ) -> Result<Endpoint, SelectError> {
+    pub(crate) fn endpoint(&self, task: &TaskSettings) -> Result<Endpoint, SelectError> {
         let mut settings = moorline_backend_http::EndpointSettings::default();
-        settings.provider = wiring.provider;
-        settings.base_url = wiring.base_url.clone().filter(|_| !wiring.base_url_yields);
-        settings.configured_base_url = wiring.base_url.clone().or(self.configured_base_url.clone());
-        settings.model = model.map(str::to_owned);
+        settings.provider = task.settings.provider;
+        settings.base_url = task.settings.base_url.clone().filter(|_| !task.base_url_yields);
+        settings.configured_base_url =
+            task.settings.base_url.clone().or(self.configured_base_url.clone());
+        settings.model = task.settings.model.clone();
         settings.codex_token_file = Some(self.places.codex_token_file());
-        Endpoint::select(&settings, |name| self.places.environment.get(name))
+        let mut endpoint = Endpoint::select(&settings, |name| self.places.environment.get(name))?;
+        for (name, value) in &self.headers.0 {
+            endpoint = endpoint.with_header(name, value)?;
+        }
+        Ok(endpoint)
     }
 
     /// Where a subprocess agent is pointed, if anywhere.
-    pub(crate) fn agent_base_url(&self, wiring: &Wiring) -> Option<String> {
+    pub(crate) fn agent_base_url(&self, task: &TaskSettings) -> Option<String> {
         let from_environment = self.places.environment.get("MOORLINE_BASE_URL");
-        let flag = wiring.base_url.clone().filter(|_| !wiring.base_url_yields);
-        flag.or(from_environment).or(wiring.base_url.clone())
+        let flag = task.settings.base_url.clone().filter(|_| !task.base_url_yields);
+        flag.or(from_environment).or(task.settings.base_url.clone())
     }
 
-    fn http(&self, options: &TaskOptions, wiring: &Wiring) -> Result<HttpBackend, SelectError> {
-        let endpoint = self.endpoint(options.model.as_deref(), wiring)?;
+    fn http(&self, task: &TaskSettings) -> Result<HttpBackend, SelectError> {
+        let endpoint = self.endpoint(task)?;
         let key = (
             endpoint.provider(),
             endpoint.chosen_base_url().map(str::to_owned),
@@ -132,10 +135,16 @@ impl Backends {
             cache.clear();
         }
         let mut backend = cache.entry(key).or_insert_with(|| HttpBackend::new(endpoint)).clone();
-        if let Some(retries) = wiring.max_retries {
+        if let Some(retries) = task.settings.max_retries {
             backend = backend.with_retry(RetryPolicy::default().with_max_retries(retries));
         }
-        if let Some(prices) = wiring.prices {
+        if let Some(tokens) = task.settings.context_window {
+            backend = backend.with_context_window(tokens.get());
+        }
+        if let Some(tokens) = task.settings.max_output_tokens {
+            backend = backend.with_max_output_tokens(tokens.get());
+        }
+        if let Some(prices) = task.settings.model_prices() {
             backend = backend.with_prices(prices);
         }
         Ok(backend)
@@ -143,16 +152,27 @@ impl Backends {
 }
 
 /// An agent runs its own tools, out of reach of our sandbox, and chooses its own wire.
-fn check_agent_flags(backend: &str, wiring: &Wiring) -> Result<(), Error> {
-    if wiring.backend == BackendKind::Acp && wiring.agent_command.is_none() {
+fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
+    if task.settings.backend_kind() == BackendKind::Acp && task.settings.agent_command.is_none() {
         let advice = "--backend acp needs --agent-command, such as --agent-command 'gemini --acp'";
         return Err(Error::Invalid(advice.into()));
     }
+    // The backend finds out for itself once the agent has started.
+    let is_known_to_ask =
+        |command: &String| ["opencode", "claude-agent-acp"].iter().any(|it| command.contains(it));
+    let reads_unasked = task.settings.backend_kind() == BackendKind::Acp
+        && !task.settings.agent_command.as_ref().is_some_and(is_known_to_ask);
     let flags = [
-        ("--provider", wiring.provider.is_some()),
-        ("--sandbox required", wiring.sandbox == SandboxMode::Required),
-        ("--allow-write", !wiring.allow_write.is_empty()),
-        ("--no-network", wiring.no_network),
+        (
+            "an ask or deny rule on reading with this agent, which may read without asking",
+            reads_unasked && task.settings.rules().is_aimed_at(&Action::search([""; 0])),
+        ),
+        ("--provider", task.settings.provider.is_some()),
+        ("--context-window", task.settings.context_window.is_some()),
+        ("--max-output-tokens", task.settings.max_output_tokens.is_some()),
+        ("--sandbox required", task.settings.sandbox_mode() == SandboxMode::Required),
+        ("--allow-write", !task.settings.allow_write.is_empty()),
+        ("--no-network", task.settings.no_network),
     ];
     match flags.into_iter().find(|(_, is_set)| *is_set) {
         Some((flag, _)) => {
@@ -164,20 +184,19 @@ fn check_agent_flags(backend: &str, wiring: &Wiring) -> Result<(), Error> {
 
 impl Moorline {
     /// The endpoint that the http backend uses when no flag says otherwise. Nothing is sent to it.
-    #[doc(hidden)]
     pub fn default_endpoint(&self) -> Result<Endpoint, Error> {
-        let wiring = Wiring { provider: self.user_settings.provider, ..Wiring::default() };
-        Ok(self.backends.endpoint(self.user_settings.model.as_deref(), &wiring)?)
+        // The backends know the user's base URL already, as one that the environment may correct.
+        let settings = Settings { base_url: None, ..self.user_settings.clone() };
+        Ok(self.backends.endpoint(&TaskSettings { settings, ..TaskSettings::default() })?)
     }
 
     /// Looks for a subprocess backend's program, under the user's `agent-command` if that is their backend.
-    #[doc(hidden)]
     pub async fn probe_agent(&self, backend: BackendKind) -> Result<Probe, Error> {
-        let settings = &self.user_settings;
-        let agent_command =
-            settings.agent_command.clone().filter(|_| settings.backend == Some(backend));
+        let user = &self.user_settings;
+        let agent_command = user.agent_command.clone().filter(|_| user.backend == Some(backend));
+        let settings = Settings { backend: Some(backend), agent_command, ..Settings::default() };
         let agent =
-            self.backends.subprocess(&Wiring { backend, agent_command, ..Wiring::default() })?;
+            self.backends.subprocess(&TaskSettings { settings, ..TaskSettings::default() })?;
         let agent = agent.ok_or(Error::Invalid("the http backend runs no program".into()))?;
         Ok(agent.probe().await)
     }

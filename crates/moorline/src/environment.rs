@@ -6,6 +6,9 @@ use moorline_workspace::SECRET_VARIABLES;
 
 use crate::Error;
 
+/// With no shared store it is the project's own, and its tools may need it.
+const STORE_PASSWORD: &str = "PGPASSWORD";
+
 /// The variables that Moorline is configured by and that its tools inherit. Nothing else is read from the process.
 #[derive(Clone, Default)]
 pub struct Environment {
@@ -40,10 +43,24 @@ impl Environment {
         caller.transpose().map_err(|error| Error::Invalid(format!("MOORLINE_TASK_ID: {error}")))
     }
 
+    /// The variables that no tool may see. A program should pass these to `moorline_process::conceal_variables` as it
+    /// starts.
+    pub fn secret_names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let store_password = self.shares_store().then_some(STORE_PASSWORD);
+        SECRET_VARIABLES.iter().copied().chain(store_password)
+    }
+
+    pub(crate) fn shares_store(&self) -> bool {
+        self.get("MOORLINE_STORE").is_some()
+    }
+
     pub(crate) fn secrets(&self) -> Secrets {
-        Secrets::new(
-            SECRET_VARIABLES.iter().filter_map(|name| Some(self.get(name)?.trim().to_owned())),
-        )
+        Secrets::new(self.secret_names().filter_map(|name| Some(self.get(name)?.trim().to_owned())))
+    }
+
+    /// Every variable but the store's password. A workspace takes out the other secrets itself, and their copies.
+    pub(crate) fn for_workspace(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.iter().filter(|(name, _)| !(self.shares_store() && *name == STORE_PASSWORD))
     }
 
     /// Every variable, secrets too.

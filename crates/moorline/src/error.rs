@@ -14,6 +14,15 @@ pub enum Error {
     /// A setting or variable has a value that cannot be used.
     #[error("{0}")]
     Invalid(String),
+    /// Settings cannot be stored with a task, or what is stored is not settings.
+    #[error("the task's settings cannot be stored or read: {0}")]
+    Settings(#[source] serde_json::Error),
+    /// A later release gave the task a setting that this one would have to ignore.
+    #[error("the task needs the setting `{0}`, which this version does not know; upgrade Moorline")]
+    NewerSetting(String),
+    /// Work that was handed to another thread panicked, or the runtime is shutting down.
+    #[error("an internal error stopped the work: {0}")]
+    Internal(#[from] tokio::task::JoinError),
     /// A file that someone typed is wrong.
     #[error(transparent)]
     Config(#[from] ConfigError),
@@ -27,6 +36,7 @@ pub enum Error {
         /// The folder.
         path: PathBuf,
         /// What the system said.
+        #[source]
         cause: std::io::Error,
     },
     /// No model provider can be chosen.

@@ -1,22 +1,21 @@
 //! What tasks did to their folders: diffs, rewinds, and clearing out old ones.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
     sync::Arc,
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
-use moorline_backend::{
-    BoundaryError, TurnBoundary, TurnEnd, TurnOpening, TurnReport, TurnStart, async_trait,
-};
 use moorline_checkpoint::{
-    CheckpointError, Checkpoints, Collected, FileDiff, RewindOptions, RewindReport, Timeline,
+    Checkpoints, Collected, DiffOptions, DiffReport, FileDiff, RewindOptions, RewindReport,
+    Timeline,
 };
-use moorline_engine::{Engine, TaskView};
-use moorline_store::TaskId;
+use moorline_engine::{EngineError, TaskView};
+use moorline_store::{Attachment, TaskId};
 
-use crate::{Error, Moorline, stack::existing_folder, travel::Luggage};
+use crate::{
+    Error, Moorline, blocking::blocking, continuation, stack::existing_folder, travel::Luggage,
+};
 
 /// How far to rewind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +25,8 @@ pub enum RewindTarget {
     BeforeTurn(u32),
     /// To just before the last rewind.
     Undo,
+    /// To just before the last undo.
+    Redo,
 }
 
 /// What [`Moorline::collect_garbage`] deleted.
@@ -36,6 +37,8 @@ pub struct Garbage {
     pub tasks: Vec<TaskId>,
     /// What that freed among the checkpoints.
     pub checkpoints: Collected,
+    /// Why tasks were left, such as that they cannot be read.
+    pub notices: Vec<String>,
 }
 
 impl Moorline {
@@ -51,11 +54,44 @@ impl Moorline {
         Ok((self.checkpoints().timeline(&view.task.id.to_string(), folder), luggage))
     }
 
-    /// What a task has changed so far, less what was rewound.
+    /// What a task's agent has changed so far, less what was rewound.
     pub async fn diff(&self, task: TaskId) -> Result<Vec<FileDiff>, Error> {
+        Ok(self.diff_with(task, DiffOptions::new()).await?.files)
+    }
+
+    /// As [`diff`](Self::diff), and says what that leaves out.
+    pub async fn diff_with(&self, task: TaskId, options: DiffOptions) -> Result<DiffReport, Error> {
         let view = self.engine().inspect(task).await?;
         let (timeline, _) = self.timeline(&view, &view.workspace).await?;
-        blocking(move || timeline.diff()).await
+        blocking(move || timeline.diff_with(&options)).await
+    }
+
+    /// Makes paths that a person typed in the folder `here` relative to a task's folder, or to `folder`. They start at
+    /// `here` if that lies within it, as with git, and else at its top.
+    pub async fn paths_in_task(
+        &self,
+        task: TaskId,
+        folder: Option<&Path>,
+        here: &Path,
+        paths: &[PathBuf],
+    ) -> Result<Vec<PathBuf>, Error> {
+        if paths.is_empty() {
+            return Ok(Vec::new());
+        }
+        let top = match folder {
+            Some(folder) => folder.to_owned(),
+            None => self.engine().inspect(task).await?.workspace,
+        };
+        let (here, paths) = (here.to_owned(), paths.to_vec());
+        blocking(move || {
+            let top = top.canonicalize().unwrap_or(top);
+            let start = here.canonicalize().ok().filter(|here| here.starts_with(&top));
+            paths
+                .iter()
+                .map(|path| within(&top, start.as_ref().unwrap_or(&top), path))
+                .collect::<Result<_, _>>()
+        })
+        .await
     }
 
     /// Rewinds a task's folder, or `folder`. Nobody can drive the task meanwhile.
@@ -66,7 +102,44 @@ impl Moorline {
         target: RewindTarget,
         options: RewindOptions,
     ) -> Result<RewindReport, Error> {
-        let lock = self.engine().store().try_attach(task).await?.ok_or(Error::Running(task))?;
+        self.rewind_paths(task, folder, target, &[], options).await
+    }
+
+    /// As [`rewind`](Self::rewind), for these paths in that folder and all below them, unless there are none.
+    pub async fn rewind_paths(
+        &self,
+        task: TaskId,
+        folder: Option<&Path>,
+        target: RewindTarget,
+        paths: &[PathBuf],
+        options: RewindOptions,
+    ) -> Result<RewindReport, Error> {
+        if !paths.is_empty() && !matches!(target, RewindTarget::BeforeTurn(_)) {
+            return Err(Error::Invalid(
+                "an undo or a redo is of a whole rewind, and takes no paths".into(),
+            ));
+        }
+        let lock = self.engine().store().try_hold(task).await?.ok_or(Error::Running(task))?;
+        // Shared with the work, so that the lock outlasts a rewind whose future is dropped.
+        let lock = Arc::new(lock);
+        let report = self
+            .rewind_held(task, folder, target, paths.to_vec(), options, Arc::clone(&lock))
+            .await;
+        if let Some(lock) = Arc::into_inner(lock) {
+            lock.detach().await;
+        }
+        report
+    }
+
+    async fn rewind_held(
+        &self,
+        task: TaskId,
+        folder: Option<&Path>,
+        target: RewindTarget,
+        paths: Vec<PathBuf>,
+        options: RewindOptions,
+        lock: Arc<Box<dyn Attachment>>,
+    ) -> Result<RewindReport, Error> {
         let view = self.engine().inspect(task).await?;
         if let RewindTarget::BeforeTurn(turn) = target
             && !(1..=view.turns.max(1)).contains(&turn)
@@ -76,103 +149,86 @@ impl Moorline {
                 "there is no turn {turn}; the task has had {turns}"
             )));
         }
-        let (timeline, luggage) =
-            self.timeline(&view, &existing_folder(folder.unwrap_or(&view.workspace))?).await?;
+        let folder = folder.unwrap_or(&view.workspace).to_owned();
+        let folder = blocking(move || existing_folder(&folder)).await?;
+        let (timeline, luggage) = self.timeline(&view, &folder).await?;
         if !luggage.is_empty() && view.settlement.is_none() {
             return Err(Error::Unsettled(task));
         }
         let data_dir = self.data_dir().to_owned();
-        moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
         let must_store = !luggage.is_empty() && !options.is_dry_run();
-        let (report, lock) = blocking(move || {
-            // Without it, only tasks that continue this one directly hear of the rewind.
-            let _ = fs::write(last_rewind(&data_dir), task.to_string());
-            match target {
-                RewindTarget::BeforeTurn(turn) => timeline.rewind(turn, options),
-                RewindTarget::Undo => timeline.undo(options),
+        let rewind = move || {
+            let _lock = lock;
+            moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
+            if !options.is_dry_run() {
+                continuation::note_rewind(&data_dir);
             }
-            .map(|report| (report, lock))
-        })
-        .await?;
+            Ok::<_, Error>(match target {
+                RewindTarget::BeforeTurn(turn) => timeline.rewind_paths(turn, &paths, options)?,
+                RewindTarget::Undo => timeline.undo(options)?,
+                RewindTarget::Redo => timeline.redo(options)?,
+            })
+        };
+        let report = blocking(rewind).await?;
         if must_store {
             luggage.pack_after_settling().await?;
         }
-        lock.detach().await;
         Ok(report)
     }
 
-    /// Deletes the [expired](moorline_engine::Engine::expired) tasks, and every checkpoint object
-    /// that no remaining task needs.
+    /// Deletes the [expired](moorline_engine::Engine::plan_collection) tasks, and every checkpoint object that no
+    /// remaining task needs.
     pub async fn collect_garbage(&self, age: Duration) -> Result<Garbage, Error> {
-        let (store, checkpoints) = (self.engine().store(), self.checkpoints().clone());
-        let tasks = self.engine().expired(age).await?;
-        for &task in &tasks {
-            // In this order, a crash in between leaves a task that the next run finds.
-            checkpoints.forget(&task.to_string())?;
-            store.delete(task).await?;
+        let collection = self.engine().collect(age, |task| self.forget(task)).await?;
+        let notices = collection.problems.iter().map(|(_, error)| error.to_string()).collect();
+        let checkpoints = self.checkpoints().clone();
+        let checkpoints = blocking(move || checkpoints.collect()).await?;
+        Ok(Garbage { tasks: collection.tasks, checkpoints, notices })
+    }
+
+    /// [Deletes](moorline_engine::Engine::remove) a task that nobody drives, a damaged one too. Its folder stays as it
+    /// is, and can no longer be rewound. The next [`collect_garbage`](Self::collect_garbage) frees its checkpoints'
+    /// space.
+    pub async fn remove(&self, task: TaskId) -> Result<(), Error> {
+        let caller = self.environment().caller()?;
+        match self.engine().remove(task, caller, |task| self.forget(task)).await {
+            Err(EngineError::Attached(task)) => Err(Error::Running(task)),
+            removed => Ok(removed?),
         }
-        Ok(Garbage { tasks, checkpoints: blocking(move || checkpoints.collect()).await? })
+    }
+
+    async fn forget(&self, task: TaskId) -> Result<(), Error> {
+        let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
+        blocking(move || {
+            // An edit that a crash cut short must not stay half done for ever.
+            moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
+            moorline_workspace::forget_session(&data_dir, &task.to_string().into())?;
+            Ok::<_, Error>(checkpoints.forget(&task.to_string())?)
+        })
+        .await
     }
 }
 
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, CheckpointError> + Send + 'static,
-) -> Result<T, Error> {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => Ok(result?),
-        Err(error) => Err(Error::Invalid(error.to_string())),
-    }
-}
-
-/// Its age spares a long conversation from looking at every earlier task for rewinds.
-fn last_rewind(data_dir: &Path) -> PathBuf {
-    data_dir.join("checkpoints/last-rewind")
-}
-
-/// Tells a task's first turn of the rewinds of the tasks that it continues.
-pub(crate) struct Continuation {
-    pub(crate) inner: Arc<dyn TurnBoundary>,
-    pub(crate) previous: TaskId,
-    pub(crate) engine: Engine,
-    pub(crate) checkpoints: Checkpoints,
-    pub(crate) data_dir: PathBuf,
-}
-
-impl Continuation {
-    async fn notes(&self) -> Result<Vec<String>, CheckpointError> {
-        let of = |id: TaskId| self.checkpoints.timeline(&id.to_string(), "").rewind_notes();
-        let mut notes = of(self.previous)?;
-        let marked = fs::metadata(last_rewind(&self.data_dir)).and_then(|file| file.modified());
-        if let Ok(marked) = marked
-            && let Ok(previous) = self.engine.task(self.previous).await
-            // File times are coarser than the clock.
-            && marked + Duration::from_secs(2) >= UNIX_EPOCH + Duration::from_millis(previous.created_ms)
-        {
-            // The previous task has itself heard of what happened before it began.
-            let (mut next, mut seen) = (previous.continues, vec![self.previous]);
-            while let Some(id) = next.filter(|id| !seen.contains(id)) {
-                notes.extend(of(id)?.into_iter().filter(|note| note.at_ms >= previous.created_ms));
-                seen.push(id);
-                next = self.engine.task(id).await.ok().and_then(|task| task.continues);
-            }
+/// `given`, which starts at `start`, as a path from `top`. Its last name is never followed, and need not exist.
+fn within(top: &Path, start: &Path, given: &Path) -> Result<PathBuf, Error> {
+    let mut path = PathBuf::new();
+    for component in start.join(given).components() {
+        path = path.canonicalize().unwrap_or(path);
+        match component {
+            Component::ParentDir => drop(path.pop()),
+            name => path.push(name),
         }
-        notes.sort_by_key(|note| note.at_ms);
-        Ok(notes.into_iter().map(|note| note.text).collect())
     }
-}
-
-#[async_trait]
-impl TurnBoundary for Continuation {
-    async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError> {
-        let notes =
-            if turn.number == 1 && !turn.resumed { self.notes().await } else { Ok(Vec::new()) };
-        let notes = notes.map_err(|error| BoundaryError::Storage(error.to_string()))?;
-        let mut opening = self.inner.before_turn(turn).await?;
-        opening.context.splice(0..0, notes);
-        Ok(opening)
-    }
-
-    async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError> {
-        self.inner.after_turn(turn).await
+    let outside = || {
+        Error::Invalid(format!(
+            "{} is not in the task's folder, {}",
+            given.display(),
+            top.display()
+        ))
+    };
+    match path.strip_prefix(top) {
+        Ok(inside) if !inside.as_os_str().is_empty() => Ok(inside.into()),
+        _ if path == top || path.canonicalize().is_ok_and(|real| real == top) => Ok(".".into()),
+        _ => Err(outside()),
     }
 }

@@ -1,11 +1,11 @@
 //! Wiring an agent to the server.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use moorline_server::{Server, ServerBuilder};
-use moorline_workspace::{WorkspaceHandle, WorkspaceMetrics};
+use moorline_workspace::WorkspaceHandle;
 
-use crate::{Agent, Error, Moorline, stored::Wiring, workspaces};
+use crate::{Agent, Error, Moorline, stored::TaskSettings, workspaces};
 
 /// Keeps a served agent's workspace open between its tasks, with its MCP servers and indexes.
 #[derive(Debug)]
@@ -22,19 +22,12 @@ impl Hosting {
 impl Moorline {
     /// A server for `agent`, whose `/metrics` includes the workspace's.
     pub fn server(&self, agent: &Agent) -> Result<(ServerBuilder, Hosting), Error> {
-        let registry = prometheus::Registry::new();
-        let metrics = WorkspaceMetrics::register(&registry)
-            .map_err(|error| Error::Invalid(error.to_string()))?;
-        if self.workspaces.metrics.set(metrics).is_err() {
+        if self.workspaces.is_served.swap(true, Ordering::Relaxed) {
             return Err(Error::Invalid("each server needs a `Moorline` of its own".into()));
         }
-        let mut options = agent.options().clone();
-        let wiring = Wiring { files_stay: true, ..Wiring::of(&options)? };
-        wiring.store_in(&mut options)?;
-        let hosting = Hosting(self.workspaces.acquire(agent.workspace(), &wiring)?);
-        Ok((
-            Server::builder(self.engine().clone(), agent.workspace(), options).registry(registry),
-            hosting,
-        ))
+        let task = TaskSettings { files_stay: true, ..TaskSettings::of(agent.options())? };
+        let hosting = Hosting(self.workspaces.acquire(agent.workspace(), &task.settings)?);
+        let server = Server::builder(self.engine().clone(), agent.workspace(), task.to_options()?);
+        Ok((server.registry(self.workspaces.registry.clone()), hosting))
     }
 }

@@ -25,6 +25,7 @@ pub(crate) fn restrict(
     let removed = [
         ("base-url", project.base_url.take().is_some()),
         ("agent-command", project.agent_command.take().is_some()),
+        ("headers", !std::mem::take(&mut project.headers.0).is_empty()),
         ("setup", project.setup.take().is_some()),
         // The user's key and prompt would go to another vendor.
         ("provider", project.provider.take_if(|named| Some(*named) != user.provider).is_some()),
@@ -59,6 +60,7 @@ pub(crate) fn restrict(
             "sandbox",
             project.sandbox.take_if(|choice| *choice < user.sandbox.unwrap_or_default()).is_some(),
         ),
+        ("allow", !std::mem::take(&mut project.allow).is_empty()),
         ("allow-write", !std::mem::take(&mut project.allow_write).is_empty()),
         ("allow-host", project.allow_host.extract_if(.., |host| opens_host(host)).count() > 0),
     ];
@@ -76,6 +78,7 @@ fn a_project_may_narrow_and_never_widen() {
         ("", "agent-command = 'x'", false),
         ("provider = 'chat'", "provider = 'anthropic'", false),
         ("", "setup = 'x'", false),
+        ("", "headers = { x = 'y' }", false),
         ("", "backend = 'claude'", false),
         ("backend = 'claude'", "backend = 'claude'", true),
         ("", "output-schema = '/'", false),
@@ -92,6 +95,8 @@ fn a_project_may_narrow_and_never_widen() {
         ("", "sandbox = 'off'", false),
         ("sandbox = 'required'", "sandbox = 'auto'", false),
         ("", "sandbox = 'required'", true),
+        ("", "allow = 'Bash'", false),
+        ("deny = 'Edit'", "deny = 'Bash'\nask = 'Read'", true),
         ("", "allow-write = '/'", false),
         ("no-network = true", "allow-host = 'a.test'", false),
         ("allow-host = 'a.test'", "allow-host = 'b.test'", false),

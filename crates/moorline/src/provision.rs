@@ -1,6 +1,6 @@
 //! Gives each task its backend and its session in a workspace.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use moorline_backend::{Feature, SessionId, async_trait};
 use moorline_backend_http::SelectError;
@@ -9,12 +9,15 @@ use moorline_workspace::{Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
 use crate::{
-    Error,
+    BackendKind, Error, Settings,
     backends::Backends,
-    history::Continuation,
+    blocking::blocking,
+    company::Presence,
+    continuation::Continuation,
+    pin::Pin,
     setup,
     stack::Places,
-    stored::Wiring,
+    stored::TaskSettings,
     travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
@@ -28,13 +31,14 @@ pub(crate) struct Wirer {
 #[async_trait]
 impl Provisioner for Wirer {
     async fn provision(&self, site: Site) -> Result<Rig, Pause> {
-        let wiring = Wiring::of(&site.task.options)
-            .map_err(|error| Pause::new(PauseCode::Corrupt, error))?;
-        let mut rig =
-            Rig::new(self.backends.build(&site.task.options, &wiring).map_err(provider_pause)?);
+        let task = TaskSettings::of(&site.task.options).map_err(|error| match error {
+            Error::NewerSetting(_) => provider_pause(error),
+            error => Pause::new(PauseCode::Corrupt, error),
+        })?;
+        let mut rig = Rig::new(self.backends.build(&task).map_err(provider_pause)?);
         rig.secrets = self.places.environment.secrets();
-        rig.notices.clone_from(&wiring.notices);
-        let travels = self.places.shares_store() && !wiring.files_stay;
+        rig.notices.clone_from(&task.notices);
+        let travels = self.places.shares_store() && !task.files_stay;
         // Before the workspace is opened, since the files include its configuration.
         if travels {
             let arrival = travel::arrive(
@@ -42,33 +46,44 @@ impl Provisioner for Wirer {
                 self.workspaces.checkpoints(),
                 site.task.id,
                 &site.workspace,
+                self.places.keeper_of(&site.workspace),
             )
             .await;
             let arrival = arrival.map_err(travel::pause)?;
             rig.notices.extend(arrival.notices);
-            setup::run_if_due(self, &site, &wiring, arrival.changed_files).await?;
+            setup::run_if_due(self, &site, &task.settings, arrival.changed_files).await?;
         }
-        let (store, task, bundles) =
+        let (store, id, bundles) =
             (Arc::clone(site.engine.store()), site.task.id, site.snapshots.clone());
-        let session = self.add_workspace(&mut rig, site, &wiring).await?;
+        let session = self.add_workspace(&mut rig, site, &task.settings).await?;
         if travels {
             rig.snapshots =
-                Some(Arc::new(Luggage::new(store, task, session.timeline().clone(), bundles)));
+                Some(Arc::new(Luggage::new(store, id, session.timeline().clone(), bundles)));
         }
         Ok(rig)
     }
 }
 
 impl Wirer {
+    pub(crate) async fn open(
+        &self,
+        folder: &Path,
+        settings: &Settings,
+    ) -> Result<Arc<WorkspaceHandle>, Error> {
+        let (workspaces, folder, settings) =
+            (Arc::clone(&self.workspaces), folder.to_owned(), settings.clone());
+        blocking(move || workspaces.acquire(&folder, &settings)).await
+    }
+
     async fn add_workspace(
         &self,
         rig: &mut Rig,
         site: Site,
-        wiring: &Wiring,
+        settings: &Settings,
     ) -> Result<Session, Pause> {
         let unusable = |error: &dyn ToString| Pause::new(PauseCode::Workspace, error.to_string());
         let handle =
-            self.workspaces.acquire(&site.workspace, wiring).map_err(|error| unusable(&error))?;
+            self.open(&site.workspace, settings).await.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
         // An attach that was dropped may not have finished ending its session.
         if let Some(stale) = handle.session(&id) {
@@ -77,29 +92,62 @@ impl Wirer {
         let uses_our_tools = rig.backend.features().has(Feature::HostTools);
         let mut options = SessionOptions::new(id)
             .capability(site.task.capability())
-            .no_shell(wiring.no_shell)
+            .no_shell(settings.no_shell)
             .subagent(site.task.parent.is_some())
             .host(site.host)
+            .adopts_children(true)
             // The engine keeps the depth limit, since a task's ancestors may be in other processes.
-            .fork_budget(u32::MAX);
-        if !uses_our_tools {
-            options = options.without_tools();
+            .fork_budget(u32::MAX)
+            .add_rules(settings.rules());
+        options = match uses_our_tools {
+            true => options.for_model(true),
+            false => options.for_agent(settings.backend_kind() == BackendKind::Claude),
+        };
+        if let Some(previous) = site.task.continues {
+            options = options.continues(previous.to_string());
         }
-        if let Some(pinned) = site.pinned {
-            let corrupt = |error| {
-                Pause::new(
-                    PauseCode::Corrupt,
-                    format_args!("the task's hooks cannot be read: {error}"),
-                )
-            };
-            options = options.hooks(serde_json::from_value(pinned).map_err(corrupt)?);
+        if uses_our_tools && !site.stopping {
+            // Now, since their instructions go in the system prompt.
+            handle.connect_mcp().await;
         }
-        let session = handle.create_session(options).map_err(|error| unusable(&error))?;
-        rig.teardown = Some(Arc::new(Occupancy(Mutex::new(Some((session.clone(), handle))))));
-        rig.pin = Some(serde_json::to_value(session.hooks()).map_err(|error| unusable(&error))?);
+        let is_first_run = site.pinned.is_none();
+        let pin = match site.pinned {
+            Some(stored) => {
+                let pin = Pin::read(stored)?;
+                options = pin.rules.iter().cloned().fold(options, SessionOptions::rules);
+                pin
+            }
+            None => Pin { hooks: handle.hooks(), rules: Some(handle.rules()) },
+        };
+        options = options.hooks(pin.hooks.clone());
+        // The occupancy is made on that thread too, so that the session is ended if this future is dropped.
+        let (data_dir, task) = (self.places.data_dir.clone(), site.task.id);
+        // A child is its parent's work.
+        let is_listed = site.task.parent.is_none();
+        let begin = move || {
+            let session = handle.create_session(options)?;
+            let _presence = is_listed.then(|| Presence::new(&data_dir, task, session.folder()));
+            let occupancy =
+                Occupancy(Mutex::new(Some(Held { session: session.clone(), handle, _presence })));
+            Ok::<_, Error>((session, occupancy))
+        };
+        let (session, occupancy) = blocking(begin).await.map_err(|error| unusable(&error))?;
+        if let Some(fault) = session.guard_fault().filter(|_| !site.stopping) {
+            // Nothing is pinned, so the next attach reads the mended file.
+            occupancy.teardown().await;
+            return Err(unusable(&format!(
+                "a guard cannot work, so no call may run until it is mended: {fault}"
+            )));
+        }
+        rig.teardown = Some(Arc::new(occupancy));
+        rig.pin = Some(serde_json::to_value(&pin).map_err(|error| unusable(&error))?);
+        if let Some(previous) = site.task.continues.filter(|_| is_first_run) {
+            rig.notices.extend(pin.losses_since(&site.engine, previous).await);
+        }
         rig.boundary = Some(match site.task.continues {
             Some(previous) => Arc::new(Continuation {
                 inner: session.turn_boundary(),
+                timeline: session.timeline().clone(),
                 previous,
                 engine: site.engine,
                 checkpoints: self.workspaces.checkpoints().clone(),
@@ -109,8 +157,11 @@ impl Wirer {
         });
         if uses_our_tools {
             rig.tools = Some(session.tool_provider());
-            rig.instructions = Some(session.instructions()).filter(|text| !text.is_empty());
+            let reader = session.clone();
+            let text = blocking(move || Ok::<_, Error>(reader.instructions())).await;
+            rig.instructions = Some(text.map_err(|error| unusable(&error))?);
         } else {
+            rig.guard = session.guard();
             rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
         }
         Ok(session)
@@ -130,13 +181,19 @@ fn provider_pause(error: Error) -> Pause {
 }
 
 /// A task's session and its share of the handle.
-struct Occupancy(Mutex<Option<(Session, Arc<WorkspaceHandle>)>>);
+struct Occupancy(Mutex<Option<Held>>);
+
+struct Held {
+    session: Session,
+    handle: Arc<WorkspaceHandle>,
+    _presence: Option<Presence>,
+}
 
 #[async_trait]
 impl Teardown for Occupancy {
     async fn teardown(&self) {
         let held = self.0.lock().take();
-        if let Some((session, handle)) = held {
+        if let Some(Held { session, handle, _presence }) = held {
             session.end().await;
             workspaces::release(handle).await;
         }
@@ -145,7 +202,7 @@ impl Teardown for Occupancy {
 
 impl Drop for Occupancy {
     fn drop(&mut self) {
-        if let (Some((session, _)), Ok(runtime)) =
+        if let (Some(Held { session, .. }), Ok(runtime)) =
             (self.0.get_mut().take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(async move { session.end().await });

@@ -1,6 +1,9 @@
-//! One description of an agent, which is both the flags and the keys of `config.toml`.
+//! One description of an agent: the flags, the keys of `config.toml`, and what a task stores.
+//!
+//! A new setting is a new field of [`Settings`]. Merging, storing and `--continue` go through its serde form, so they
+//! need no change. If a cloned repository must not set it, also name it in `project.rs`.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{
     Args, ValueEnum,
@@ -8,8 +11,12 @@ use clap::{
 };
 use moorline_backend::{ApprovalMode, Capability};
 use moorline_backend_http::{Prices, Provider};
+use moorline_policy::{Rule, Rules};
 use moorline_workspace::SandboxMode;
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde_json::{Map, Value};
+
+use crate::Error;
 
 /// A hundred years, which no clock overflows on.
 const MAX_DURATION: Duration = Duration::from_hours(100 * 8766);
@@ -33,7 +40,7 @@ pub enum BackendKind {
 }
 
 /// What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.
-#[derive(Clone, Debug, Default, PartialEq, Args, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Args, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
 #[command(next_help_heading = "Agent")]
 #[non_exhaustive]
@@ -58,6 +65,17 @@ pub struct Settings {
     /// How hard the model thinks, such as low, medium or high
     #[arg(long)]
     pub effort: Option<String>,
+    /// How many tokens the model's context holds, so that the conversation is compacted before it overflows
+    #[arg(long, value_name = "N")]
+    #[serde(alias = "context_window")]
+    pub context_window: Option<NonZeroU32>,
+    /// The most tokens in one reply, its thinking included
+    #[arg(long, value_name = "N")]
+    #[serde(alias = "max_output_tokens")]
+    pub max_output_tokens: Option<NonZeroU32>,
+    /// More headers for the http backend's requests. Only the user's `config.toml` sets them, and no task stores them
+    #[arg(skip)]
+    pub(crate) headers: Headers,
     /// Replace the agent's system prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[serde(alias = "system_prompt")]
@@ -70,7 +88,7 @@ pub struct Settings {
     #[arg(long, value_name = "FILE")]
     #[serde(alias = "output_schema")]
     pub output_schema: Option<PathBuf>,
-    /// How often a failed request is repeated before the task pauses (default: 4, or an agent's own)
+    /// How often a failed request is repeated before the task pauses (default: 4, 8 for a rate limit, or an agent's own)
     #[arg(long, value_name = "N")]
     #[serde(alias = "max_retries")]
     pub max_retries: Option<u32>,
@@ -83,7 +101,7 @@ pub struct Settings {
 
     /// Fail the task this long after its spawn, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = Settings::parse_duration, help_heading = "Bounds")]
-    #[serde(deserialize_with = "duration")]
+    #[serde(serialize_with = "write_duration", deserialize_with = "read_duration")]
     pub deadline: Option<Duration>,
     /// Fail the task rather than start more calls than this
     #[arg(long, value_name = "N", help_heading = "Bounds")]
@@ -101,6 +119,18 @@ pub struct Settings {
     /// Whether calls with effects run, wait for approval or are denied (default: always)
     #[arg(long, value_parser = named::<ApprovalMode>(&["always", "prompt", "never"]), help_heading = "Permissions")]
     pub approve: Option<ApprovalMode>,
+    /// Spare such calls the prompt of `--approve prompt`, such as 'Bash(cargo test *)'; may be repeated
+    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[serde(deserialize_with = "rules")]
+    pub allow: Vec<Rule>,
+    /// Have such calls wait for approval, such as 'Edit(/migrations/**)'; may be repeated
+    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[serde(deserialize_with = "rules")]
+    pub ask: Vec<Rule>,
+    /// Refuse such calls, such as 'Bash(git push *)' or 'Read(./.env)'; may be repeated
+    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[serde(deserialize_with = "rules")]
+    pub deny: Vec<Rule>,
     /// What the agent may do (default: the parent's, else all)
     #[arg(long, help_heading = "Permissions")]
     #[arg(value_parser = named::<Capability>(&["read-only", "read-write", "execute", "all"]))]
@@ -126,9 +156,19 @@ pub struct Settings {
     pub allow_host: Vec<String>,
 }
 
+/// Values by header name. They may be credentials.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Headers(pub(crate) BTreeMap<String, String>);
+
+impl fmt::Debug for Headers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
 impl Settings {
-    /// Reads a duration such as `1s`, `5m` or `2h`.
-    #[doc(hidden)]
+    /// Reads a duration as the flags do: `1s`, `5m` or `2h`, of at most 100 years. The error is worded for the user.
     pub fn parse_duration(text: &str) -> Result<Duration, String> {
         match humantime::parse_duration(text) {
             Ok(duration) if duration <= MAX_DURATION => Ok(duration),
@@ -137,37 +177,64 @@ impl Settings {
         }
     }
 
-    /// Fills what is unset from `weaker`.
-    pub(crate) fn or(self, weaker: Self) -> Self {
-        // An agent's command belongs to its backend, and a closed network is closed as the stronger side says.
-        let same_backend =
-            self.backend.is_none_or(|backend| backend == weaker.backend.unwrap_or(backend));
-        let closes_network = self.no_network || !self.allow_host.is_empty();
-        Self {
-            backend: self.backend.or(weaker.backend),
-            agent_command: self.agent_command.or(weaker.agent_command.filter(|_| same_backend)),
-            provider: self.provider.or(weaker.provider),
-            base_url: self.base_url.or(weaker.base_url),
-            model: self.model.or(weaker.model),
-            effort: self.effort.or(weaker.effort),
-            system_prompt: self.system_prompt.or(weaker.system_prompt),
-            append_system_prompt: self.append_system_prompt.or(weaker.append_system_prompt),
-            output_schema: self.output_schema.or(weaker.output_schema),
-            max_retries: self.max_retries.or(weaker.max_retries),
-            setup: self.setup.or(weaker.setup),
-            prices: weaker.prices.into_iter().chain(self.prices).collect(),
-            deadline: self.deadline.or(weaker.deadline),
-            tool_budget: self.tool_budget.or(weaker.tool_budget),
-            token_budget: self.token_budget.or(weaker.token_budget),
-            max_depth: self.max_depth.or(weaker.max_depth),
-            approve: self.approve.or(weaker.approve),
-            capability: self.capability.or(weaker.capability),
-            no_shell: self.no_shell || weaker.no_shell,
-            sandbox: self.sandbox.or(weaker.sandbox),
-            allow_write: [weaker.allow_write, self.allow_write].concat(),
-            no_network: if closes_network { self.no_network } else { weaker.no_network },
-            allow_host: if closes_network { self.allow_host } else { weaker.allow_host },
+    /// Fills what is unset from `weaker`. Lists and tables are joined.
+    pub(crate) fn or(mut self, mut weaker: Self) -> Result<Self, Error> {
+        // An agent's command belongs to its backend.
+        if self.backend.zip(weaker.backend).is_some_and(|(ours, theirs)| ours != theirs) {
+            weaker.agent_command = None;
         }
+        // A closed network is closed as the stronger side says.
+        if self.no_network || !self.allow_host.is_empty() {
+            (weaker.no_network, weaker.allow_host) = (false, Vec::new());
+        }
+        // This path is read and not stored, so it need not be text that JSON can hold.
+        let output_schema = self.output_schema.take().or(weaker.output_schema.take());
+
+        let mut merged = weaker.to_members()?;
+        for (name, value) in self.to_members()?.into_iter().filter(|(_, value)| is_set(value)) {
+            match (merged.entry(name).or_insert(Value::Null), value) {
+                (Value::Array(list), Value::Array(mut more)) => {
+                    more.retain(|item| !list.contains(item));
+                    list.append(&mut more);
+                }
+                (Value::Object(table), Value::Object(more)) => table.extend(more),
+                (weaker, stronger) => *weaker = stronger,
+            }
+        }
+        Ok(Self { output_schema, ..Self::from_members(merged)? })
+    }
+
+    /// Every setting as JSON, under its field's name.
+    pub(crate) fn to_members(&self) -> Result<Map<String, Value>, Error> {
+        let members: Map<_, _> =
+            serde_json::to_value(self).and_then(serde_json::from_value).map_err(Error::Settings)?;
+        Ok(members.into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect())
+    }
+
+    /// The reverse of [`to_members`](Self::to_members).
+    pub(crate) fn from_members(members: Map<String, Value>) -> Result<Self, Error> {
+        let set = members.into_iter().filter(|(_, value)| !value.is_null());
+        let keyed = set.map(|(name, value)| (name.replace('_', "-"), value)).collect();
+        serde_json::from_value(Value::Object(keyed)).map_err(Error::Settings)
+    }
+
+    pub(crate) fn backend_kind(&self) -> BackendKind {
+        self.backend.unwrap_or_default()
+    }
+
+    pub(crate) fn sandbox_mode(&self) -> SandboxMode {
+        self.sandbox.unwrap_or_default()
+    }
+
+    pub(crate) fn rules(&self) -> Rules {
+        let rules = self.allow.iter().cloned().fold(Rules::new(), Rules::allow);
+        let rules = self.ask.iter().cloned().fold(rules, Rules::ask);
+        self.deny.iter().cloned().fold(rules, Rules::deny)
+    }
+
+    /// The prices of the chosen model.
+    pub(crate) fn model_prices(&self) -> Option<Prices> {
+        self.prices.get(self.model.as_deref().unwrap_or_default()).copied()
     }
 
     /// Makes the paths of a configuration file relative to `folder`.
@@ -187,10 +254,30 @@ where
     PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
 }
 
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    Settings::parse_duration(&String::deserialize(deserializer)?)
-        .map(Some)
-        .map_err(de::Error::custom)
+/// Whether a setting, as JSON, says anything.
+pub(crate) fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Array(list) => !list.is_empty(),
+        Value::Object(table) => !table.is_empty(),
+        _ => true,
+    }
+}
+
+fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+    let duration = duration.map(|duration| duration.min(MAX_DURATION));
+    duration.map(|duration| humantime::format_duration(duration).to_string()).serialize(to)
+}
+
+fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    let text = Option::<String>::deserialize(from)?;
+    text.map(|text| Settings::parse_duration(&text).map_err(de::Error::custom)).transpose()
+}
+
+/// By way of text, since a choice between one and many would lose what is wrong with a rule.
+fn rules<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Rule>, D::Error> {
+    let texts: Vec<String> = one_or_many(from)?;
+    texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
 }
 
 fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(

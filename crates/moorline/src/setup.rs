@@ -1,14 +1,13 @@
 //! The command that rebuilds what does not travel, such as installed dependencies.
 
-use std::fs;
-
 use moorline_backend::{ToolCall, ToolProvider};
 use moorline_engine::{Pause, PauseCode, Site};
 use moorline_store::WorkspaceKey;
 use moorline_workspace::{HookSet, SessionOptions};
 use serde_json::json;
+use tokio::fs;
 
-use crate::{Error, provision::Wirer, stored::Wiring, workspaces};
+use crate::{Error, Settings, blocking::blocking, provision::Wirer, workspaces};
 
 const TIMEOUT_SECONDS: u32 = 3600;
 
@@ -16,22 +15,23 @@ const TIMEOUT_SECONDS: u32 = 3600;
 pub(crate) async fn run_if_due(
     wirer: &Wirer,
     site: &Site,
-    wiring: &Wiring,
+    settings: &Settings,
     files_arrived: bool,
 ) -> Result<(), Pause> {
-    let Some(command) = &wiring.setup else { return Ok(()) };
+    let Some(command) = &settings.setup else { return Ok(()) };
     let storage = |error| {
         Pause::new(PauseCode::Storage, format_args!("cannot keep track of the set-up: {error}"))
     };
     let pending = wirer.places.data_dir.join("set-up-pending");
     let note = pending.join(WorkspaceKey::of(&site.workspace).to_string());
     if files_arrived {
-        fs::create_dir_all(&pending).and_then(|()| fs::write(&note, "")).map_err(storage)?;
-    } else if !note.exists() {
+        fs::create_dir_all(&pending).await.map_err(storage)?;
+        fs::write(&note, "").await.map_err(storage)?;
+    } else if !fs::try_exists(&note).await.map_err(storage)? {
         return Ok(());
     }
-    match run(wirer, site, wiring, command).await {
-        Ok(None) => fs::remove_file(&note).map_err(storage),
+    match run(wirer, site, settings, command).await {
+        Ok(None) => fs::remove_file(&note).await.map_err(storage),
         Ok(Some(output)) => Err(Pause::new(
             PauseCode::Workspace,
             format_args!("the set-up command failed:\n{output}"),
@@ -44,14 +44,15 @@ pub(crate) async fn run_if_due(
 async fn run(
     wirer: &Wirer,
     site: &Site,
-    wiring: &Wiring,
+    settings: &Settings,
     command: &str,
 ) -> Result<Option<String>, Error> {
-    let handle = wirer.workspaces.acquire(&site.workspace, wiring)?;
+    let handle = wirer.open(&site.workspace, settings).await?;
     let options = SessionOptions::new(format!("{} set-up", site.task.id))
         .tools(["shell"])
         .hooks(HookSet::default());
-    let session = handle.create_session(options)?;
+    let (session, handle) =
+        blocking(move || handle.create_session(options).map(|session| (session, handle))).await?;
     let output = session
         .call(&ToolCall::new(
             "set-up",

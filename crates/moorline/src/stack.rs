@@ -3,7 +3,7 @@
 use std::{
     fmt, io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -15,8 +15,9 @@ use moorline_workspace::TrustStore;
 use crate::{
     Environment, Error, Settings,
     backends::Backends,
+    blocking::blocking,
     provision::Wirer,
-    travel::{self, Luggage},
+    travel::{self, Keeper, Luggage},
     workspaces::Workspaces,
 };
 
@@ -38,11 +39,18 @@ pub(crate) struct Places {
     pub(crate) data_dir: PathBuf,
     /// `None` with no home folder, which is no obstacle if the data folder is named.
     pub(crate) config_dir: Option<PathBuf>,
+    /// The folders below this one are the tasks' alone.
+    own_folders: OnceLock<PathBuf>,
 }
 
 impl Places {
     pub(crate) fn shares_store(&self) -> bool {
-        self.environment.get("MOORLINE_STORE").is_some()
+        self.environment.shares_store()
+    }
+
+    pub(crate) fn keeper_of(&self, folder: &Path) -> Keeper {
+        let is_own = self.own_folders.get().is_some_and(|root| folder.starts_with(root));
+        if is_own { Keeper::Task } else { Keeper::Person }
     }
 
     pub(crate) fn trust(&self) -> TrustStore {
@@ -62,7 +70,6 @@ impl Moorline {
 
     /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
     /// which a mistake in that file must not prevent.
-    #[doc(hidden)]
     pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
         Self::assemble(environment, false).await
     }
@@ -71,18 +78,24 @@ impl Moorline {
         let data_dir = moorline_config::data_dir(|name| environment.get_os(name))?;
         let data_dir = std::path::absolute(&data_dir)
             .map_err(|cause| Error::Folder { path: data_dir, cause })?;
-        let config_dir = moorline_config::config_dir(|name| environment.get_os(name)).ok();
-        let config_dir = config_dir.and_then(|folder| std::path::absolute(folder).ok());
+        let config_dir = moorline_config::config_dir(|name| environment.get_os(name))
+            .map_err(io::Error::other)
+            .and_then(std::path::absolute)
+            .inspect_err(|error| tracing::debug!(%error, "there is no configuration folder"))
+            .ok();
         let user_settings = match config_dir.as_ref().filter(|_| reads_settings) {
-            Some(folder) => moorline_config::read_toml::<Settings>(folder.join("config.toml"))?
-                .unwrap_or_default()
-                .anchored(folder),
+            Some(folder) => {
+                let file = folder.join("config.toml");
+                let read = blocking(|| moorline_config::read_toml::<Settings>(file)).await?;
+                read.unwrap_or_default().anchored(folder)
+            }
             None => Settings::default(),
         };
-        let places = Arc::new(Places { environment, data_dir, config_dir });
+        let places =
+            Arc::new(Places { environment, data_dir, config_dir, own_folders: OnceLock::new() });
         let store = open_store(&places).await?;
-        let backends = Arc::new(Backends::new(Arc::clone(&places), user_settings.base_url.clone()));
-        let workspaces = Arc::new(Workspaces::new(Arc::clone(&places)));
+        let backends = Arc::new(Backends::new(Arc::clone(&places), &user_settings));
+        let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
         let wirer = Wirer {
             places: Arc::clone(&places),
             backends: Arc::clone(&backends),
@@ -129,12 +142,29 @@ impl Moorline {
 
     /// Brings a settled task's files from a shared store into `folder`, unless that holds other work.
     /// With the file store there is nothing to bring.
-    #[doc(hidden)]
     pub async fn fetch_files(&self, task: TaskId, folder: &Path) -> Result<(), Error> {
         if self.shares_store() {
-            travel::arrive(&self.engine, self.checkpoints(), task, folder).await?;
+            travel::arrive(
+                &self.engine,
+                self.checkpoints(),
+                task,
+                folder,
+                self.places.keeper_of(folder),
+            )
+            .await?;
         }
         Ok(())
+    }
+
+    /// Says that no person works in the folders below `root`, as with a worker's. A task that comes back to one of them
+    /// gets exactly its stored files, and what an abandoned call left there is set aside. Any other folder is never
+    /// reverted. Only one root can be named.
+    pub fn own_folders_below(&self, root: &Path) -> Result<(), Error> {
+        let root = existing_folder(root)?;
+        match *self.places.own_folders.get_or_init(|| root.clone()) == root {
+            true => Ok(()),
+            false => Err(Error::Invalid("another folder has been named for the tasks' own".into())),
+        }
     }
 
     /// Where tasks, checkpoints, grants and tokens are kept.
@@ -143,13 +173,11 @@ impl Moorline {
     }
 
     /// The key that a folder's tasks are listed under.
-    #[doc(hidden)]
     pub fn workspace_key(&self, folder: &Path) -> Result<WorkspaceKey, Error> {
         Ok(WorkspaceKey::of(&existing_folder(folder)?))
     }
 
     /// The canonical form of a folder that a task is to go on in. With a shared store, a missing one is made.
-    #[doc(hidden)]
     pub fn destination(&self, folder: &Path) -> Result<PathBuf, Error> {
         if self.shares_store() {
             std::fs::create_dir_all(folder)
@@ -194,6 +222,7 @@ async fn open_store(places: &Places) -> Result<Arc<dyn Store>, Error> {
 async fn open_postgres(url: &str, environment: &Environment) -> Result<Arc<dyn Store>, Error> {
     Ok(Arc::new(
         moorline_store_postgres::PostgresStore::builder(url)
+            .environment(|name| environment.get(name))
             .lease(lease(environment)?)
             .connect()
             .await?,

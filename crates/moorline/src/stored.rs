@@ -1,84 +1,251 @@
-//! This crate's part of a task's `options`, which the engine keeps for it unread.
+//! [`Settings`] as the `options` of a stored task, and back.
+//!
+//! A setting is stored under its field's name. The engine reads those that it knows, and keeps the rest unread.
 
-use std::path::PathBuf;
+use std::time::Duration;
 
 use moorline_backend::SystemPrompt;
 use moorline_backend_http::{Prices, Provider};
 use moorline_engine::TaskOptions;
-use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use crate::{BackendKind, Error, Settings};
+use crate::{Error, Settings, settings::is_set};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Wiring {
-    pub(crate) backend: BackendKind,
-    pub(crate) agent_command: Option<String>,
-    pub(crate) provider: Option<Provider>,
-    pub(crate) base_url: Option<String>,
+/// Settings that are stored in another shape, or not at all.
+const NOT_STORED_BY_NAME: [&str; 7] = [
+    "system_prompt",
+    "append_system_prompt",
+    "output_schema",
+    "deadline",
+    "prices",
+    "max_depth",
+    "headers",
+];
+
+/// Required by a task on Anthropic's API, though it is no setting. The first release sends back thinking that was signed
+/// under another system prompt, and the refusal would fail the task for good.
+const SIGNED_THINKING: &str = "signed_thinking";
+
+/// What every release can read. Any other setting is stored only when it is set, and the task then requires it.
+const KNOWN_TO_FORMAT_1: [&str; 17] = [
+    "agent_command",
+    "allow_host",
+    "allow_write",
+    "approve",
+    "backend",
+    "base_url",
+    "capability",
+    "effort",
+    "max_retries",
+    "model",
+    "no_network",
+    "no_shell",
+    "provider",
+    "sandbox",
+    "setup",
+    "token_budget",
+    "tool_budget",
+];
+
+/// How a task runs.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TaskSettings {
+    pub(crate) settings: Settings,
+    /// What [`Settings::output_schema`] held at the spawn. The file may be gone by now.
+    pub(crate) output_schema: Option<Value>,
     /// Set when no flag gave the base URL, so that a later process's environment may correct it.
     pub(crate) base_url_yields: bool,
-    pub(crate) max_retries: Option<u32>,
-    pub(crate) setup: Option<String>,
-    pub(crate) prices: Option<Prices>,
-    pub(crate) no_shell: bool,
-    pub(crate) sandbox: SandboxMode,
-    pub(crate) allow_write: Vec<PathBuf>,
-    pub(crate) no_network: bool,
-    pub(crate) allow_host: Vec<String>,
     /// Set for a served task, whose folder belongs to its server and not to it, so its files do not travel.
     pub(crate) files_stay: bool,
     /// What there was to say about the configuration at the spawn.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) notices: Vec<String>,
 }
 
-impl Wiring {
+/// What is stored beside the settings.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Extras {
+    base_url_yields: bool,
+    files_stay: bool,
+    /// Of the task's model alone.
+    prices: Option<Prices>,
+    /// The end of a replaced system prompt that came from `append-system-prompt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    appended: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notices: Vec<String>,
+}
+
+impl TaskSettings {
     pub(crate) fn of(options: &TaskOptions) -> Result<Self, Error> {
-        let mut stored = options.provisioner.clone();
-        stored.retain(|_, value| !value.is_null());
-        serde_json::from_value(Value::Object(stored))
-            .map_err(|error| Error::Invalid(format!("the task's options: {error}")))
-    }
-
-    pub(crate) fn store_in(&self, options: &mut TaskOptions) -> Result<(), Error> {
-        let stored = serde_json::to_value(self).and_then(serde_json::from_value);
-        options.provisioner = stored
-            .map_err(|error| Error::Invalid(format!("the settings cannot be stored: {error}")))?;
-        Ok(())
-    }
-
-    /// The settings that a task was spawned with, for one that continues it.
-    pub(crate) fn into_settings(self, options: &TaskOptions) -> Settings {
-        let (system_prompt, append_system_prompt) = match options.system_prompt.clone() {
-            Some(SystemPrompt::Replace(text)) => (Some(text), None),
-            Some(SystemPrompt::Append(text)) => (None, Some(text)),
-            None => (None, None),
-        };
-        Settings {
-            backend: Some(self.backend),
-            agent_command: self.agent_command,
-            provider: self.provider,
-            base_url: self.base_url,
-            model: options.model.clone(),
-            effort: options.effort.clone(),
-            system_prompt,
-            append_system_prompt,
-            max_retries: self.max_retries,
-            setup: self.setup,
-            deadline: options.deadline_ms.map(std::time::Duration::from_millis),
-            tool_budget: options.tool_budget,
-            token_budget: options.token_budget,
-            approve: Some(options.approve),
-            capability: options.capability,
-            no_shell: self.no_shell,
-            sandbox: Some(self.sandbox),
-            allow_write: self.allow_write,
-            no_network: self.no_network,
-            allow_host: self.allow_host,
-            ..Settings::default()
+        let known = Settings::default().to_members()?;
+        let is_known = |name: &str| known.contains_key(name) || name == SIGNED_THINKING;
+        if let Some(name) = options.required.iter().find(|name| !is_known(name)) {
+            return Err(Error::NewerSetting(name.replace('_', "-")));
         }
+        let mut members = members_of(options)?;
+        members.retain(|_, value| !value.is_null());
+        let extras: Extras =
+            serde_json::from_value(Value::Object(members.clone())).map_err(Error::Settings)?;
+        members.retain(|name, _| known.contains_key(name) && is_stored_by_name(name));
+
+        let mut settings = with_defaults(Settings::from_members(members)?);
+        (settings.system_prompt, settings.append_system_prompt) =
+            split_system_prompt(options.system_prompt.clone(), extras.appended);
+        settings.deadline = options.deadline_ms.map(Duration::from_millis);
+        let model = settings.model.clone().unwrap_or_default();
+        settings.prices.extend(extras.prices.map(|prices| (model, prices)));
+        Ok(Self {
+            settings,
+            output_schema: options.output_schema.clone(),
+            base_url_yields: extras.base_url_yields,
+            files_stay: extras.files_stay,
+            notices: extras.notices,
+        })
+    }
+
+    pub(crate) fn to_options(&self) -> Result<TaskOptions, Error> {
+        let settings = with_defaults(Settings { output_schema: None, ..self.settings.clone() });
+        let is_old = |name: &str| KNOWN_TO_FORMAT_1.contains(&name);
+        let mut members = settings.to_members()?;
+        members.retain(|name, value| is_stored_by_name(name) && (is_old(name) || is_set(value)));
+        let mut required: Vec<_> = members.keys().filter(|name| !is_old(name)).cloned().collect();
+        if settings.provider == Some(Provider::Anthropic) {
+            required.push(SIGNED_THINKING.into());
+        }
+
+        let (replaced, appended) = (&settings.system_prompt, &settings.append_system_prompt);
+        members.extend(members_of(&Extras {
+            base_url_yields: self.base_url_yields,
+            files_stay: self.files_stay,
+            prices: settings.model_prices(),
+            appended: appended.clone().filter(|_| replaced.is_some()),
+            notices: self.notices.clone(),
+        })?);
+        let mut options: TaskOptions =
+            serde_json::from_value(Value::Object(members)).map_err(Error::Settings)?;
+        options.system_prompt = match (replaced, appended) {
+            (Some(text), Some(more)) => Some(SystemPrompt::Replace(format!("{text}\n\n{more}"))),
+            (Some(text), None) => Some(SystemPrompt::Replace(text.clone())),
+            (None, more) => more.clone().map(SystemPrompt::Append),
+        };
+        options.output_schema = self.output_schema.clone();
+        options.deadline_ms =
+            settings.deadline.map(|deadline| deadline.as_millis().try_into().unwrap_or(u64::MAX));
+        options.required = required;
+        Ok(options)
+    }
+}
+
+fn is_stored_by_name(name: &str) -> bool {
+    !NOT_STORED_BY_NAME.contains(&name)
+}
+
+/// These defaults are stored, so that a conversation keeps them when the configuration changes.
+fn with_defaults(mut settings: Settings) -> Settings {
+    settings.backend.get_or_insert_default();
+    settings.approve.get_or_insert_default();
+    settings.sandbox.get_or_insert_default();
+    settings
+}
+
+fn members_of(value: &impl Serialize) -> Result<Map<String, Value>, Error> {
+    serde_json::to_value(value).and_then(serde_json::from_value).map_err(Error::Settings)
+}
+
+/// Gives `system-prompt` and `append-system-prompt`.
+fn split_system_prompt(
+    prompt: Option<SystemPrompt>,
+    appended: Option<String>,
+) -> (Option<String>, Option<String>) {
+    match prompt {
+        None => (None, None),
+        Some(SystemPrompt::Append(more)) => (None, Some(more)),
+        Some(SystemPrompt::Replace(text)) => {
+            let own = appended.as_ref().and_then(|more| text.strip_suffix(&format!("\n\n{more}")));
+            match own {
+                Some(own) => (Some(own.to_owned()), appended),
+                None => (Some(text), None),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const EVERY_SETTING: &str = r#"
+        backend = "claude"
+        agent-command = "claude --verbose"
+        provider = "anthropic"
+        base-url = "http://127.0.0.1:1"
+        model = "m"
+        effort = "high"
+        context-window = 8192
+        max-output-tokens = 512
+        system-prompt = "Be brief."
+        append-system-prompt = "And kind."
+        max-retries = 0
+        setup = "make"
+        deadline = "90m"
+        tool-budget = 7
+        token-budget = 8
+        approve = "prompt"
+        allow = "Edit"
+        ask = ["Bash(make *)"]
+        deny = ["Bash(git push *)", "Read(./.env)"]
+        capability = "execute"
+        no-shell = true
+        sandbox = "required"
+        allow-write = ["/a", "/b"]
+        no-network = true
+        allow-host = "example.test"
+        prices.m = { input = 1.0, output = 2.0 }
+    "#;
+
+    #[test]
+    fn every_setting_survives_the_store_and_a_merge() {
+        let settings: Settings = moorline_config::parse_toml("config.toml", EVERY_SETTING).unwrap();
+        let members = settings.to_members().unwrap();
+        let mut unset: Vec<_> =
+            members.iter().filter(|(_, value)| !is_set(value)).map(|(name, _)| name).collect();
+        unset.sort();
+        assert_eq!(
+            unset,
+            ["headers", "max_depth", "output_schema"],
+            "add the new setting to this test"
+        );
+
+        let output_schema = Some(json!({"type": "object"}));
+        let task = TaskSettings { settings, output_schema, ..TaskSettings::default() };
+        let stored = serde_json::to_string(&task.to_options().unwrap()).unwrap();
+        let read = TaskSettings::of(&serde_json::from_str(&stored).unwrap()).unwrap();
+        assert_eq!((&read.settings, read.output_schema), (&task.settings, task.output_schema));
+
+        assert_eq!(Settings::default().or(read.settings.clone()).unwrap(), task.settings);
+        assert_eq!(read.settings.or(task.settings.clone()).unwrap(), task.settings);
+    }
+
+    #[test]
+    fn only_a_task_with_signed_thinking_is_kept_from_the_first_release() {
+        for (provider, required) in [(Provider::Chat, 0), (Provider::Anthropic, 1)] {
+            let settings = Settings { provider: Some(provider), ..Settings::default() };
+            let options =
+                TaskSettings { settings, ..TaskSettings::default() }.to_options().unwrap();
+            assert_eq!(options.required.len(), required);
+            assert!(TaskSettings::of(&options).is_ok());
+        }
+    }
+
+    #[test]
+    fn an_unknown_setting_is_ignored_unless_the_task_requires_it() {
+        let read = |options| TaskSettings::of(&serde_json::from_value(options).unwrap());
+        assert!(read(json!({"later_guard": true, "deadline": 5})).is_ok());
+        let refusal = read(json!({"later_guard": true, "required": ["later_guard"]})).unwrap_err();
+        assert!(matches!(refusal, Error::NewerSetting(name) if name == "later-guard"));
     }
 }

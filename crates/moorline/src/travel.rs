@@ -8,10 +8,18 @@ use moorline_engine::{Engine, EngineError, Pause, PauseCode, Snapshots, TaskView
 use moorline_store::{Store, StoreError, TaskId};
 use parking_lot::Mutex;
 
-use crate::{Error, history::blocking};
+use crate::{Error, blocking::blocking};
 
 /// The blob that lists the bundles made after the task settled, by rewinds, when its journal takes no more.
 const LATER_BUNDLES: &str = "later bundles";
+
+/// Whose a folder is.
+#[derive(Clone, Copy)]
+pub(crate) enum Keeper {
+    /// Nothing in it may be reverted.
+    Person,
+    Task,
+}
 
 /// One task's files, in one folder of this machine.
 pub(crate) struct Luggage {
@@ -81,23 +89,24 @@ impl Luggage {
         Ok(())
     }
 
-    /// Makes the folder hold the latest files, unless it holds other work.
-    pub(crate) async fn unpack(&self) -> Result<Restored, Error> {
+    /// Brings the folder up to the latest files. A child's may hold its parent's files, as they were when it began.
+    async fn unpack(&self, keeper: Keeper, is_child: bool) -> Result<Restored, Error> {
         self.fetch().await?;
-        let Some(latest) = self.bundles.lock().last().cloned() else {
-            return Ok(Restored::default());
-        };
-        self.on_timeline(move |timeline| timeline.restore(&latest)).await
-    }
-
-    /// As `unpack`, for a child in a folder that holds its parent's files as they were when it began.
-    async fn unpack_over_parent(&self) -> Result<Restored, Error> {
-        self.fetch().await?;
-        let Some(first) = self.bundles.lock().first().cloned() else {
-            return Ok(Restored::default());
-        };
-        self.on_timeline(move |timeline| timeline.restore(&first)).await?;
-        self.unpack().await
+        let names = self.bundles.lock().clone();
+        self.on_timeline(move |timeline| {
+            let (Some(first), Some(latest)) = (names.first(), names.last()) else {
+                return Ok(Restored::default());
+            };
+            match (keeper, is_child) {
+                (Keeper::Person, false) => timeline.resume(latest),
+                (Keeper::Person, true) => timeline.resume_from(first, latest),
+                (Keeper::Task, false) => timeline.restore(latest),
+                (Keeper::Task, true) => {
+                    timeline.restore(first).and_then(|_| timeline.restore(latest))
+                }
+            }
+        })
+        .await
     }
 
     async fn pack(&self) -> Result<Option<String>, Error> {
@@ -147,17 +156,22 @@ pub(crate) async fn arrive(
     checkpoints: &Checkpoints,
     task: TaskId,
     folder: &Path,
+    keeper: Keeper,
 ) -> Result<Arrival, Error> {
     let (mut arrival, mut view) = (Arrival::default(), engine.inspect(task).await?);
     let luggage = Luggage::of(engine, checkpoints, &view, folder).await?;
     if luggage.is_empty() && folder != view.task.workspace {
         return Err(Error::NoFiles { task, workspace: view.task.workspace });
     }
-    arrival.note(luggage.unpack().await?);
+    arrival.note(luggage.unpack(keeper, false).await?);
     while let Some(child) = view.running_child {
-        view = engine.inspect(child).await?;
+        view = match engine.inspect(child).await {
+            // Its parent will be told that it was removed.
+            Err(error) if error.is_not_found() => break,
+            view => view?,
+        };
         arrival.note(
-            Luggage::of(engine, checkpoints, &view, folder).await?.unpack_over_parent().await?,
+            Luggage::of(engine, checkpoints, &view, folder).await?.unpack(keeper, true).await?,
         );
     }
     Ok(arrival)
@@ -168,7 +182,7 @@ impl Arrival {
         self.changed_files |= restored.changed > 0;
         let say = |copies: std::path::PathBuf| {
             format!(
-                "files that had changed since the last committed call were put back; copies of them are in {}",
+                "the folder was brought up to the task's stored files; copies of those that were replaced are in {}",
                 copies.display()
             )
         };

@@ -3,16 +3,16 @@
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, Weak, atomic::AtomicBool},
 };
 
 use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
 
-use crate::{Error, stack::Places, stored::Wiring};
+use crate::{Error, Settings, stack::Places};
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     folder: PathBuf,
     sandbox: SandboxMode,
@@ -21,71 +21,82 @@ struct Key {
     allow_host: Vec<String>,
 }
 
+/// Locked while its handle is being opened, which holds up only the tasks that want the same one.
+type Slot = Arc<Mutex<Weak<WorkspaceHandle>>>;
+
 pub(crate) struct Workspaces {
     places: Arc<Places>,
-    pub(crate) metrics: OnceLock<WorkspaceMetrics>,
-    checkpoints: OnceLock<Checkpoints>,
-    open: Mutex<HashMap<Key, Weak<WorkspaceHandle>>>,
+    /// Holds the metrics from the start, so that a server shows all that was counted.
+    pub(crate) registry: prometheus::Registry,
+    pub(crate) is_served: AtomicBool,
+    metrics: WorkspaceMetrics,
+    /// One store for all handles, so that a folder's stat cache and watches outlive them.
+    checkpoints: Checkpoints,
+    open: Mutex<HashMap<Key, Slot>>,
 }
 
 impl Workspaces {
-    pub(crate) fn new(places: Arc<Places>) -> Self {
-        Self {
-            places,
-            metrics: OnceLock::new(),
-            checkpoints: OnceLock::new(),
-            open: Mutex::default(),
-        }
+    pub(crate) fn new(places: Arc<Places>) -> Result<Self, Error> {
+        let registry = prometheus::Registry::new();
+        let metrics = WorkspaceMetrics::register(&registry)
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        let Places { environment, data_dir, config_dir, .. } = &*places;
+        let options = CheckpointOptions::new(data_dir.join("checkpoints"))
+            .exclude(data_dir)
+            .git_environment(|name| environment.get_os(name))
+            .metrics(metrics.checkpoints());
+        let checkpoints =
+            Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude));
+        let is_served = AtomicBool::new(false);
+        Ok(Self { places, registry, is_served, metrics, checkpoints, open: Mutex::default() })
     }
 
-    /// One store for all handles, so that a folder's stat cache and watches outlive them.
     pub(crate) fn checkpoints(&self) -> &Checkpoints {
-        self.checkpoints.get_or_init(|| {
-            let Places { data_dir, config_dir, .. } = &*self.places;
-            let mut options =
-                CheckpointOptions::new(data_dir.join("checkpoints")).exclude(data_dir);
-            if let Some(metrics) = self.metrics.get() {
-                options = options.metrics(metrics.checkpoints());
-            }
-            Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude))
-        })
+        &self.checkpoints
     }
 
-    /// Give the handle back with [`release`].
+    /// May read the disk. Give the handle back with [`release`].
     pub(crate) fn acquire(
         &self,
         folder: &Path,
-        wiring: &Wiring,
+        settings: &Settings,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
         let key = Key {
             folder: folder.to_owned(),
-            sandbox: wiring.sandbox,
-            allow_write: wiring.allow_write.clone(),
-            no_network: wiring.no_network,
-            allow_host: wiring.allow_host.clone(),
+            sandbox: settings.sandbox_mode(),
+            allow_write: settings.allow_write.clone(),
+            no_network: settings.no_network,
+            allow_host: settings.allow_host.clone(),
         };
-        let mut open = self.open.lock();
-        if let Some(handle) = open.get(&key).and_then(Weak::upgrade) {
+        let slot = self.slot(&key);
+        let mut slot = slot.lock();
+        if let Some(handle) = slot.upgrade() {
             return Ok(handle);
         }
         let handle = Arc::new(WorkspaceHandle::open(self.options(&key)?)?);
-        open.retain(|_, handle| handle.strong_count() > 0);
-        open.insert(key, Arc::downgrade(&handle));
+        *slot = Arc::downgrade(&handle);
         Ok(handle)
     }
 
+    fn slot(&self, key: &Key) -> Slot {
+        let mut open = self.open.lock();
+        if !open.contains_key(key) {
+            // A slot that nobody else refers to is not locked, so this never waits.
+            open.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
+        }
+        Arc::clone(open.entry(key.clone()).or_default())
+    }
+
     fn options(&self, key: &Key) -> Result<WorkspaceOptions, Error> {
-        let Places { environment, data_dir, config_dir } = &*self.places;
+        let Places { environment, data_dir, config_dir, .. } = &*self.places;
         let mut options = WorkspaceOptions::new(&key.folder)
             .home(data_dir)
             .checkpoints(self.checkpoints().clone())
             .trust(self.places.trust())
-            .environment(environment.iter())
+            .environment(environment.for_workspace())
+            .metrics(self.metrics.clone())
             .sandbox(key.sandbox)
             .no_network(key.no_network);
-        if let Some(metrics) = self.metrics.get() {
-            options = options.metrics(metrics.clone());
-        }
         if let Some(folder) = config_dir {
             options = options.config_dir(folder);
         }

@@ -114,7 +114,7 @@ pub(super) fn a_narrow_capability_holds(agent: Agent) {
 }
 
 /// Drives a task to success, and hands over the id of each call that asks for approval.
-pub(super) fn attend(scene: &Scene, task: &str, mut on_request: impl FnMut(&str)) -> Value {
+pub(crate) fn attend(scene: &Scene, task: &str, mut on_request: impl FnMut(&str)) -> Value {
     let driver = scene.start(&mut scene.moorline(&["wait", task, "--json", "--timeout", "3m"]));
     let mut watch = scene.moorline(&["watch", task, "--json", "--timeout", "3m"]);
     let mut watch = watch.stdout(Stdio::piped()).spawn().unwrap();

@@ -151,3 +151,22 @@ fn the_example_engine_runs_on_each_kind_of_backend() {
         assert_eq!(scene.read("hello.txt"), "hello\n", "{backend}");
     }
 }
+
+#[test]
+fn claudes_turn_lasts_until_its_sub_agents_in_the_background_are_done() {
+    use moorline_fake_provider::{Script, When};
+    let (scene, when) = (scene([]), |text, step| When::new().user_contains(text).step(step));
+    let delegate = json!({"description": "d", "prompt": "assist", "run_in_background": true});
+    let script = Script::new()
+        .rule(when("delegate", 1), Reply::tool_call("Agent", delegate))
+        .rule(when("delegate", 2), Reply::text("early"))
+        .rule(when("assist", 1), Agent::Claude.shell("touch helped").gated("helper"))
+        .default_reply(Reply::text("done"));
+    scene.fake.set_script(script);
+    let task = Agent::Claude.run(&scene, "delegate", &["--resumable"], 0).text("task");
+    let driver = scene.start(&mut scene.moorline(&["wait", &task, "--json"]));
+    crate::attribution::until_recorded(&scene, &task, |record| record["text"] == "early");
+    scene.fake.gate("helper").open();
+    driver.finish().exited(0);
+    assert!(scene.workspace().join("helped").exists());
+}

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use moorline_backend::{
-    AgentBackend, SessionSpec, async_trait,
+    Action, AgentBackend, EventKind, Outcome, SessionSpec, ToolCall, Verdict, async_trait,
     conformance::{self, Harness, Scenario},
 };
+use moorline_backend_http::{Endpoint, HttpBackend, Provider};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, SubprocessBackend};
 use moorline_e2e::scene::{KEY, Scene};
 use moorline_fake_provider::{ApiError, Reply, Script};
+use moorline_workspace::{SessionOptions, WorkspaceHandle, WorkspaceOptions};
 
 use super::{Agent, PATH, scene};
 
@@ -29,24 +31,58 @@ impl Harness for Real {
             Scenario::Fails => script.default_reply(Reply::error(ApiError::status(400))),
             Scenario::Stalls => script.default_reply(Reply::stall()),
         });
-        let backend = match agent {
-            Agent::Claude => SubprocessBackend::new(Claude),
-            Agent::Codex => SubprocessBackend::new(Codex),
-            Agent::Gemini => SubprocessBackend::new(Gemini),
-            Agent::Acp => SubprocessBackend::new(Acp).with_command(agent.command().split(' ')),
-        };
-        let environment = [
-            ("PATH", PATH.clone()),
-            ("HOME", scene.path("home").into()),
-            ("TMPDIR", scene.path("tmp").into()),
-        ];
-        let backend =
-            backend.with_environment(environment).with_base_url(scene.fake.url()).with_api_key(KEY);
-        (
-            Arc::new(backend),
-            SessionSpec::new("session", scene.workspace()).with_model(agent.model()),
-        )
+        set_up(*agent, scene)
     }
+}
+
+fn set_up(agent: Agent, scene: &Scene) -> (Arc<dyn AgentBackend>, SessionSpec) {
+    let spec = SessionSpec::new("session", scene.workspace()).with_model(agent.model());
+    let backend = match agent {
+        Agent::Claude => SubprocessBackend::new(Claude),
+        Agent::Codex => SubprocessBackend::new(Codex),
+        Agent::Gemini => SubprocessBackend::new(Gemini),
+        Agent::Acp | Agent::Opencode | Agent::ClaudeAcp => SubprocessBackend::new(Acp)
+            .with_command(["sh", "-c", &format!("exec {}", agent.command())]),
+        Agent::Http => {
+            let workspace =
+                WorkspaceHandle::open(WorkspaceOptions::new(scene.workspace())).unwrap();
+            let tools =
+                workspace.create_session(SessionOptions::new("session")).unwrap().tool_provider();
+            let endpoint = Endpoint::new(Provider::Chat, &scene.fake.url()).unwrap();
+            return (Arc::new(HttpBackend::new(endpoint)), spec.with_tools(tools));
+        }
+    };
+    let environment = [
+        ("PATH", PATH.clone()),
+        ("HOME", scene.path("home").into()),
+        ("TMPDIR", scene.path("tmp").into()),
+    ];
+    (
+        Arc::new(
+            backend.with_environment(environment).with_base_url(scene.fake.url()).with_api_key(KEY),
+        ),
+        spec,
+    )
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub(super) async fn a_callback_judges_each_call(agent: Agent) {
+    let scene = scene([agent.shell("touch no"), agent.shell("touch yes"), Reply::text("done")]);
+    let guard = |call: &ToolCall| match call.action == Action::run("touch no") {
+        true => Verdict::Deny("not that".into()),
+        false => Verdict::Pass,
+    };
+    let (backend, spec) = set_up(agent, &scene);
+    let mut session =
+        backend.start(spec.with_prompt("go").with_guard(Arc::new(guard))).await.unwrap();
+    let mut outcomes = Vec::new();
+    while let Some(event) = session.next_event().await.unwrap() {
+        if let EventKind::ToolResult { output, .. } = event.kind {
+            outcomes.push(output.outcome());
+        }
+    }
+    assert_eq!(outcomes, [Outcome::Denied, Outcome::Done]);
+    assert_eq!(["no", "yes"].map(|file| scene.workspace().join(file).exists()), [false, true]);
 }
 
 #[tokio::main(flavor = "current_thread")]

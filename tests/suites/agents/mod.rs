@@ -1,13 +1,15 @@
 //! Pinned copies of the real agent CLIs, against the fake provider.
 
-mod cases;
+mod attribution;
+pub(crate) mod cases;
 mod command;
+mod guards;
 mod library;
 
 use std::{ffi::OsString, path::PathBuf, process::Command, sync::LazyLock};
 
 use moorline_e2e::{peers, scene::Scene};
-use moorline_fake_provider::{Reply, Script, ToolCall};
+use moorline_fake_provider::{Reply, Script, ToolCall, When};
 use serde_json::{Value, json};
 
 const PINS: [&str; 3] =
@@ -21,6 +23,34 @@ static PATH: LazyLock<OsString> = LazyLock::new(|| {
     std::env::join_paths::<_, PathBuf>(folders).unwrap()
 });
 
+const ACP_PINS: [&str; 2] = ["opencode-ai@1.19.5", "@agentclientprotocol/claude-agent-acp@0.101.0"];
+
+/// The start of the command for one of [`ACP_PINS`], which need a newer Node.
+static WITH_ACP_AGENTS: LazyLock<String> = LazyLock::new(|| {
+    let node = "nodejs=22";
+    let folder = peers::install("acp-agents", &[node, ACP_PINS[0], ACP_PINS[1]], |folder| {
+        let create = [
+            "create",
+            "--yes",
+            "--quiet",
+            "--override-channels",
+            "--channel=conda-forge",
+            node,
+            "--prefix",
+        ];
+        peers::run(Command::new("micromamba").args(create).arg(folder.join("node")));
+        let path = format!("{}/node/bin:{}", folder.display(), std::env::var("PATH").unwrap());
+        let install = ["install", "--no-audit", "--no-fund", "--prefix"];
+        peers::run(Command::new("npm").env("PATH", path).args(install).arg(folder).args(ACP_PINS));
+    });
+    // opencode would otherwise install its plugin package from the network.
+    let offline = "npm_config_offline=true npm_config_registry=http://127.0.0.1:1";
+    format!(
+        "env {offline} 'PATH={0}/node_modules/.bin:{0}/node/bin:/usr/bin:/bin'",
+        folder.display()
+    )
+});
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Agent {
     Claude,
@@ -28,27 +58,52 @@ enum Agent {
     Gemini,
     /// Gemini CLI again, as any ACP agent.
     Acp,
+    /// Moorline's own loop, for the cases that every backend must pass.
+    Http,
+    Opencode,
+    ClaudeAcp,
 }
 
 impl Agent {
     fn name(self) -> &'static str {
-        ["claude", "codex", "gemini", "acp"][self as usize]
+        ["claude", "codex", "gemini", "acp", "http", "acp", "acp"][self as usize]
     }
 
-    fn command(self) -> &'static str {
-        if self == Self::Acp { "gemini --acp" } else { self.name() }
+    fn command(self) -> String {
+        match self {
+            Self::Acp => "gemini --acp".into(),
+            Self::Opencode => format!("{} opencode acp", *WITH_ACP_AGENTS),
+            Self::ClaudeAcp => format!("{} claude-agent-acp", *WITH_ACP_AGENTS),
+            _ => self.name().into(),
+        }
+    }
+
+    fn is_acp(self) -> bool {
+        self.name() == "acp"
     }
 
     fn model(self) -> &'static str {
-        ["claude-sonnet-4-5", "gpt-5.5", "gemini-2.5-flash", "gemini-2.5-flash"][self as usize]
+        [
+            "claude-sonnet-4-5",
+            "gpt-5.5",
+            "gemini-2.5-flash",
+            "gemini-2.5-flash",
+            "m",
+            "anthropic/claude-sonnet-4-5",
+            "default",
+        ][self as usize]
     }
 
     fn shell(self, command: &str) -> Reply {
         match self {
-            Self::Claude => Reply::tool_call("Bash", json!({"command": command})),
+            Self::Claude | Self::ClaudeAcp => Reply::tool_call("Bash", json!({"command": command})),
+            Self::Opencode => {
+                Reply::tool_call("bash", json!({"command": command, "description": "run"}))
+            }
             Self::Codex => {
                 Reply::tool_call("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}))
             }
+            Self::Http => Reply::tool_call("shell", json!({"command": command})),
             _ => Reply::tool_call("run_shell_command", json!({"command": command})),
         }
     }
@@ -58,9 +113,26 @@ impl Agent {
         let file = json!({"file_path": scene.workspace().join("hello.txt"), "content": "hello\n"});
         let patch = "*** Begin Patch\n*** Add File: hello.txt\n+hello\n*** End Patch\n";
         match self {
-            Self::Claude => Reply::tool_call("Write", file),
+            Self::Claude | Self::ClaudeAcp => Reply::tool_call("Write", file),
+            Self::Opencode => Reply::tool_call(
+                "write",
+                json!({"filePath": file["file_path"], "content": "hello\n"}),
+            ),
             Self::Codex => Reply::tool_calls([ToolCall::custom("apply_patch", patch)]),
+            Self::Http => Reply::tool_calls([crate::cli::write("hello.txt", "hello\n")]),
             _ => Reply::tool_call("write_file", file),
+        }
+    }
+
+    /// Reads a file with the agent's own tool for that.
+    fn read(self, scene: &Scene, name: &str) -> Reply {
+        let file = json!({"file_path": scene.workspace().join(name)});
+        match self {
+            Self::Claude | Self::ClaudeAcp => Reply::tool_call("Read", file),
+            Self::Opencode => Reply::tool_call("read", json!({"filePath": file["file_path"]})),
+            Self::Codex => self.shell(&format!("cat {name}")),
+            Self::Http => Reply::tool_call("read", json!({"path": name})),
+            _ => Reply::tool_call("read_file", file),
         }
     }
 
@@ -68,8 +140,8 @@ impl Agent {
     fn spawn(self, scene: &Scene, prompt: &str, flags: &[&str]) -> Command {
         let mut command = scene.moorline(&["spawn", prompt, "--json", "--backend", self.name()]);
         command.args(["--base-url", &scene.fake.url(), "--model", self.model()]).args(flags);
-        if self == Self::Acp && !flags.contains(&"--agent-command") {
-            command.args(["--agent-command", self.command()]);
+        if self.is_acp() && !flags.contains(&"--agent-command") {
+            command.args(["--agent-command", &self.command()]);
         }
         command
     }
@@ -81,28 +153,53 @@ impl Agent {
 }
 
 fn scene(replies: impl IntoIterator<Item = Reply>) -> Scene {
-    let mut scene = Scene::new(replies.into_iter().fold(Script::new(), Script::reply));
+    // opencode and claude-agent-acp ask for one at a moment of their own choosing.
+    let with_title = |script: Script, words| {
+        script.rule(When::new().system_contains(words), Reply::text("Title"))
+    };
+    let script =
+        ["title generator", "naming a coding session"].into_iter().fold(Script::new(), with_title);
+    let mut scene = Scene::new(replies.into_iter().fold(script, Script::reply));
     scene.set_env("PATH", &*PATH);
     scene
 }
 
-/// Runs each named function of `module` as a test of each agent.
-macro_rules! on_every_agent {
-    ($($module:ident::$case:ident),* $(,)?) => {$(
+/// Runs each named function of `module` as a test of each agent in the list.
+macro_rules! on_each {
+    ($agents:tt: $($module:ident::$case:ident),* $(,)?) => {$(on_each!(@case $agents $module $case);)*};
+    (@case [$($name:ident $agent:ident),*] $module:ident $case:ident) => {
         mod $case {
-            use super::{Agent, $module::$case as case};
-            #[test] fn claude() { case(Agent::Claude) }
-            #[test] fn codex() { case(Agent::Codex) }
-            #[test] fn gemini() { case(Agent::Gemini) }
-            #[test] fn acp() { case(Agent::Acp) }
+            $(#[test] fn $name() { super::$module::$case(super::Agent::$agent) })*
         }
-    )*};
+    };
 }
 
-on_every_agent! {
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http, opencode Opencode, claude_acp ClaudeAcp]:
+    cases::effects_are_denied,
+    guards::calls_have_the_same_action_and_outcome,
+    guards::a_rule_denies,
+    guards::a_rule_on_reading_binds_or_is_refused,
+    guards::hooks_run_before_and_after,
+    guards::an_approval_given_after_a_kill_runs_the_call_once,
+    library::a_callback_judges_each_call,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http]:
+    guards::an_ask_rule_parks_and_an_allow_rule_spares_the_prompt,
+    guards::claude_codes_hooks_run_once,
+    guards::a_rewritten_command_is_what_is_approved_and_run,
+    guards::a_stop_hook_makes_the_agent_go_on,
+    guards::a_denial_given_after_a_kill_has_its_reason,
+    guards::always_answers_the_same_call_again,
+    guards::the_tool_budget_binds_before_the_call,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp]:
     cases::text_goes_both_ways_whole,
     cases::a_file_is_written,
-    cases::effects_are_denied,
     cases::a_narrow_capability_holds,
     cases::a_person_approves_and_denies,
     cases::turns_share_a_conversation,
@@ -111,5 +208,9 @@ on_every_agent! {
     cases::prose_is_not_structured_output,
     cases::cancel_leaves_no_survivor,
     cases::kill_9_is_resumed,
+    attribution::a_persons_work_between_calls_stays,
+    attribution::a_persons_work_just_before_a_call_stays,
+    attribution::a_persons_work_during_an_approval_stays,
+    attribution::a_persons_work_after_a_kill_stays,
     library::conforms,
 }

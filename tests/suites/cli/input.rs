@@ -111,9 +111,9 @@ fn a_newer_format_is_refused_by_name() {
     let scene = Scene::new(steps([]));
     let task = scene.record("go", &[]);
     let meta = scene.task_folder(&task).join("meta.json");
-    fs::write(&meta, r#"{"format": 2, "prompt": {"a new": "shape"}}"#).unwrap();
-    scene.run(&["wait", &task]).complained(1, "has format 2");
-    assert!(scene.json(&["list"], 0)["notices"][0].as_str().unwrap().contains("format 2"));
+    fs::write(&meta, r#"{"format": 3, "prompt": {"a new": "shape"}}"#).unwrap();
+    scene.run(&["wait", &task]).complained(1, "has format 3");
+    assert!(scene.json(&["list"], 0)["notices"][0].as_str().unwrap().contains("format 3"));
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn a_hand_written_request_has_the_limits_of_a_spawned_one() {
         assert!(end.has(json!({"code": "corrupt"})).text("error").contains("64 MiB"), "{end}");
     }
     assert_eq!(scene.json(&["list"], 0)["notices"].as_array().unwrap().len(), 3);
-    scene.run(&["gc", "--older-than", "0s"]).complained(1, "meta.json");
+    scene.run(&["gc", "--older-than", "0s"]).complained(0, "meta.json");
     assert_eq!(scene.fake.model_requests().len(), 0);
 }
 

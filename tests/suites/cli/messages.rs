@@ -117,3 +117,17 @@ fn messages_of_a_cancelled_task_are_cancelled() {
         .json(&["wait", &task, "--message", &id], 1)
         .has(json!({"message": id, "state": "cancelled"}));
 }
+
+#[test]
+fn a_message_with_the_senders_id_is_safe_to_send_again() {
+    let scene = echo_scene();
+    let task = &*scene.record("go", &[]);
+    let send = |text, code| scene.json(&["send", task, text, "--id", "-my id"], code);
+    let accepted = send("once", 0);
+    assert!(accepted.text("next").ends_with("--message '-my id'"));
+    assert_eq!(send("once", 0), accepted);
+    assert!(send("other words", 1).text("error").contains("different message"));
+
+    scene.json(&["wait", task, "--message", "-my id"], 0).has(json!({"result": "re: once"}));
+    assert_eq!((send("once", 0), scene.fake.model_requests().len()), (accepted, 2));
+}

@@ -3,14 +3,17 @@
 mod approvals;
 mod bounds;
 mod family;
-mod formats;
+pub(crate) mod formats;
 mod input;
+mod log;
 mod messages;
 mod output;
 mod pauses;
+mod protocol;
 mod providers;
 mod recovery;
 mod settings;
+mod wedges;
 
 use moorline_e2e::scene::Scene;
 use moorline_fake_provider::{FakeProvider, Reply, ToolCall};
@@ -32,10 +35,14 @@ pub(crate) fn call(call: ToolCall) -> Reply {
 }
 
 /// A model that answers `re: TEXT`.
-fn echo_scene() -> Scene {
+fn echo() -> FakeProvider {
     let echo = FakeProvider::builder()
         .handler(|request| Reply::text(format!("re: {}", request.conversation().user_text())));
-    Scene::with(echo.expect_no_refusals().start().unwrap())
+    echo.expect_no_refusals().start().unwrap()
+}
+
+fn echo_scene() -> Scene {
+    Scene::with(echo())
 }
 
 /// What the model was told about each call, in its latest request.

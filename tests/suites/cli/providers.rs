@@ -1,10 +1,10 @@
-//! Reaching a provider as a hosted one is reached: over TLS, through a proxy, and with a sign-in that processes share.
+//! Reaching a provider as a hosted one is reached, and keeping to what it takes.
 
 use std::{sync::Arc, time::Duration};
 
 use moorline_e2e::scene::{Json, KEY, Scene};
-use moorline_fake_provider::Wire;
-use serde_json::json;
+use moorline_fake_provider::{FakeProvider, Reply, Usage, Wire};
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
@@ -15,7 +15,7 @@ use tokio_rustls::{
     rustls::{ServerConfig, crypto::ring, pki_types::PrivateKeyDer},
 };
 
-use super::echo_scene;
+use super::{call, echo_scene, of_type, shell};
 
 /// Only the proxy knows where this is.
 const HOST: &str = "provider.test";
@@ -108,4 +108,67 @@ fn ten_processes_at_once_spend_one_refresh_token_once() {
         requests.iter().filter(|request| request.json()["grant_type"] == "refresh_token").count(),
         1
     );
+}
+
+fn spawn_on_anthropic(scene: &Scene, prompt: &str, flags: &[&str]) -> Value {
+    let url = scene.fake.url();
+    let spawn = ["spawn", prompt, "--provider", "anthropic", "--base-url", &url];
+    scene.json(&[&spawn, flags].concat(), 0)
+}
+
+#[test]
+fn a_conversation_with_thinking_outlives_new_instructions_and_another_folder() {
+    let thinking = FakeProvider::builder().expect_no_refusals().handler(|request| {
+        match request.conversation().step() {
+            1 => call(shell("true")).with_reasoning("first this"),
+            _ => Reply::text("done").with_reasoning("that is all"),
+        }
+    });
+    let scene = Scene::with(thinking.start().unwrap());
+    let first = spawn_on_anthropic(&scene, "one", &[]).text("task");
+    scene.write("AGENTS.md", "Be terse.");
+    let second = spawn_on_anthropic(&scene, "two", &["--continue", &first]).text("task");
+    let third = spawn_on_anthropic(&scene, "three", &["--continue", &second, "--resumable"]);
+    scene.write("../moved/AGENTS.md", "Be terse.");
+    scene.json(&["wait", &third.text("task"), "-C", "../moved"], 0).has(json!({"result": "done"}));
+}
+
+#[test]
+fn headers_come_from_the_user_s_file_and_the_vendor_s_variable_and_are_never_stored() {
+    let mut scene = echo_scene();
+    scene
+        .write("../config/config.toml", "[headers]\nanthropic-workspace-id = 'wrkspc_of_the_file'");
+    scene.write(".moorline/config.toml", "[headers]\nx-project = 'sneaked'");
+    scene.set_env("ANTHROPIC_CUSTOM_HEADERS", "X-Team: team_of_the_variable");
+    let task = spawn_on_anthropic(&scene, "go", &["--resumable"]).text("task");
+    let done = scene.json(&["wait", &task], 0);
+    assert!(done["notices"].to_string().contains("headers"), "{done}");
+
+    let request = &scene.fake.model_requests()[0];
+    let sent = ["anthropic-workspace-id", "x-team", "x-project"].map(|name| request.header(name));
+    assert_eq!(sent, [Some("wrkspc_of_the_file"), Some("team_of_the_variable"), None]);
+    for file in ["meta.json", "events.jsonl", "terminal.json"] {
+        let stored = std::fs::read_to_string(scene.task_folder(&task).join(file)).unwrap();
+        assert!(!stored.contains("_of_the_"), "{stored}");
+    }
+
+    scene.write("../config/config.toml", "[headers]\n'not a name' = 'x'");
+    scene.finish(&mut scene.spawn("go", &[])).complained(2, "the header `not`");
+}
+
+#[test]
+fn the_model_s_limits_reach_its_requests_and_outlive_a_continue() {
+    let nearly_full = Reply::text("one").with_usage(Usage::new(95_000, 10));
+    let scene = Scene::new([nearly_full, Reply::text("a summary"), Reply::text("two")]);
+    let flags = ["--context-window", "100000", "--max-output-tokens", "777"];
+    let first = spawn_on_anthropic(&scene, "go", &flags).text("task");
+    let second = scene.json(&["spawn", "again", "--continue", &first], 0);
+    second.has(json!({"result": "two"}));
+    assert_eq!(of_type(&scene.journal(&second.text("task")), "compaction").len(), 1);
+    assert!(scene.fake.model_requests().iter().all(|request| request.json()["max_tokens"] == 777));
+
+    scene.run(&["spawn", "go", "--context-window", "0"]).complained(2, "--context-window");
+    let on_an_agent =
+        ["spawn", "go", "--backend", "claude", "--context-window", "9000", "--resumable"];
+    scene.run(&on_an_agent).complained(2, "does not support --context-window");
 }

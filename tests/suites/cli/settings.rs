@@ -70,12 +70,82 @@ fn a_task_and_its_children_keep_the_hooks_that_it_first_ran_with() {
 }
 
 #[test]
-fn a_bad_hook_file_is_shown_and_is_not_a_crash() {
+fn a_guard_that_cannot_work_pauses_the_task_until_it_is_mended() {
+    let hook = |event: &str, matcher: &str, kind: &str| {
+        format!(
+            r#"{{"hooks": {{"{event}": [{{"matcher": "{matcher}", "hooks": [{{"type": "{kind}", "command": "exit 2"}}]}}]}}}}"#
+        )
+    };
+    let (own, claudes) = (".moorline/hooks.json", ".claude/settings.json");
+    for (file, text, words) in [
+        (own, "{\n\"hooks\": [oops".into(), "hooks.json:2"),
+        (
+            own,
+            r#"{"schema": 1, "hooks": [{"command": ["false"], "mather": "shell"}]}"#.into(),
+            "hooks.json:1",
+        ),
+        (claudes, hook("PreToolUSe", "Bash", "command"), "did you mean `PreToolUse`"),
+        (claudes, hook("PreToolUse", "bash", "command"), "did you mean `Bash`"),
+        (claudes, hook("PreToolUse", "shell", "command"), "did you mean `Bash`"),
+        (claudes, hook("PreToolUse", "Bash(touch *)", "command"), "did you mean `Bash`"),
+        (claudes, r#"{"deny": ["Bash"]}"#.into(), "use `permissions.deny`"),
+        (claudes, hook("PreToolUse", "Bash", "prompt"), "type `prompt`"),
+        (claudes, r#"{"PreToolUse": []}"#.into(), "belong under `hooks`"),
+        (claudes, r#"{"permissions": {"deny": ["Bash(touch *"]}}"#.into(), "must be `Tool`"),
+        (claudes, r#"{"permissions": {"deny": "Bash"}}"#.into(), "must be a list"),
+        (claudes, r#"{"permisions": {"deny": ["Bash"]}}"#.into(), "did you mean `permissions`"),
+    ] {
+        let scene =
+            Scene::new(steps([super::call(super::shell("touch ran")), Reply::text("done")]));
+        scene.write(file, text);
+        let paused = scene.finish(&mut scene.spawn("go", &["--json"])).object(1);
+        assert!(paused.has(json!({"state": "paused"})).text("error").contains(words), "{paused}");
+        scene.write(file, hook("PreToolUse", "Bash", "command"));
+        scene.json(&["wait", &paused.text("task")], 0);
+        assert!(
+            super::tool_results(&scene)[0].contains("Denied by hook")
+                && !scene.workspace().join("ran").exists()
+        );
+    }
+}
+
+#[test]
+fn a_bad_rule_is_a_usage_error() {
     let scene = echo_scene();
-    scene.write(".moorline/hooks.json", "{\n\"hooks\": [oops");
-    let notices =
-        scene.finish(&mut scene.spawn("go", &["--json"])).object(0)["notices"].to_string();
-    assert!(notices.contains("hooks.json:2"), "{notices}");
+    scene
+        .finish(&mut scene.spawn("go", &["--deny", "Bsah(rm *)"]))
+        .complained(2, "did you mean `Bash`");
+    scene.write(".moorline/config.toml", "\ndeny = ['Bash(rm']");
+    scene.finish(&mut scene.spawn("go", &[])).complained(2, "config.toml:2");
+}
+
+#[test]
+fn a_continued_task_says_which_guards_are_gone_and_keeps_its_flags() {
+    let calls = ["rm .moorline/hooks.json .claude/settings.json", "touch ran"]
+        .map(|it| super::call(super::shell(it)));
+    let [remove, touch] = calls;
+    let scene = Scene::new(
+        [remove, Reply::text("done"), touch, Reply::text("done")]
+            .into_iter()
+            .fold(moorline_fake_provider::Script::new(), |script, reply| script.reply(reply)),
+    );
+    scene.write(
+        ".moorline/hooks.json",
+        r#"{"schema": 1, "hooks": [{"name": "guard", "command": ["true"]}]}"#,
+    );
+    scene.write(".claude/settings.json", r#"{"permissions": {"deny": ["Bash(git push *)"]}}"#);
+    let first = scene
+        .finish(&mut scene.spawn("go", &["--json", "--deny", "Bash(touch *)"]))
+        .object(0)
+        .text("task");
+    let notices = scene.finish(&mut scene.spawn("on", &["--json", "--continue", &first])).object(0)
+        ["notices"]
+        .to_string();
+    assert!(
+        notices.contains("gone or changed: hook `guard`, rule `Bash(git push *)`"),
+        "{notices}"
+    );
+    assert!(!scene.workspace().join("ran").exists());
 }
 
 #[test]
@@ -190,4 +260,30 @@ fn a_mistake_in_the_users_file_stops_agents_but_not_a_cancel() {
     scene.write("../config/config.toml", "modle = 'x'");
     scene.run(&["wait", &task]).complained(2, "config.toml:1");
     scene.json(&["cancel", &task], 0);
+}
+
+#[test]
+fn a_continued_task_has_every_setting_of_the_one_before_even_once_the_files_are_gone() {
+    let scene = Scene::new(steps([Reply::text(r#"{"count": 3}"#)]));
+    scene.write("schema.json", r#"{"type": "object", "required": ["count"]}"#);
+    scene.write("../config/config.toml", "append-system-prompt = 'More.'\nallow-write = '../home'\nprices.test-model = {input = 1, output = 2}");
+    let flags = "--output-schema schema.json --effort low --system-prompt Less. --max-retries 1 --setup true --deadline 1h \
+                 --tool-budget 5 --token-budget 9000 --approve never --capability execute --no-shell --sandbox off \
+                 --no-network --allow-host example.test --json";
+    let flags: Vec<_> = flags.split_whitespace().collect();
+    let options = |task: &str| {
+        let meta = std::fs::read(scene.task_folder(task).join("meta.json")).unwrap();
+        serde_json::from_slice::<serde_json::Value>(&meta).unwrap()["options"].take()
+    };
+    let first = scene.finish(&mut scene.spawn("go", &flags)).object(0).text("task");
+    let second = scene.json(&["spawn", "again", "--continue", &first], 0).text("task");
+    for file in ["schema.json", "../config/config.toml"] {
+        std::fs::remove_file(scene.workspace().join(file)).unwrap();
+    }
+    let third = scene.json(&["spawn", "again", "--continue", &second], 0);
+    third.has(json!({"structured": {"count": 3}}));
+    assert_eq!(
+        [options(&second), options(&third.text("task"))],
+        [options(&first), options(&first)]
+    );
 }

@@ -1,6 +1,7 @@
 //! Many machines: a private PostgreSQL, Temporal's development server, and a data folder for each "machine".
 
 mod replicas;
-mod store;
+mod stored;
 mod travel;
+mod urls;
 mod workers;

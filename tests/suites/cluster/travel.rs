@@ -11,7 +11,10 @@ use moorline_fake_provider::{Reply, Script, ToolCall, When};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::cli::{call, shell};
+use crate::{
+    attribution::{files, kill},
+    cli::{call, shell},
+};
 
 fn append(line: &str) -> Reply {
     call(shell(format!("echo {line} >> lines")))
@@ -135,4 +138,60 @@ fn a_childs_committed_work_travels_with_its_parent() {
 
     scene.finish(&mut on(&scene, "second", &["wait", &task])).exited(0);
     assert_eq!(scene.read("../second/work/lines"), "zero\nchild\nparent\n");
+}
+
+#[test]
+fn tools_see_neither_the_stores_password_nor_a_providers_headers() {
+    let look = call(shell("env"));
+    let (_postgres, mut scene) = shared(steps([look, Reply::text("done")]));
+    scene.set_env("PGPASSWORD", "s3cret");
+    scene.set_env("OPENAI_CUSTOM_HEADERS", "X-Key: s3cret");
+    scene.finish(&mut scene.spawn("go", &["--sandbox", "off"])).exited(0);
+    let told = crate::cli::tool_results(&scene).concat();
+    assert!(
+        told.contains("HOME=") && !told.contains("s3cret") && !told.contains("redacted"),
+        "{told}"
+    );
+}
+
+#[test]
+fn a_resume_in_the_users_own_folder_reverts_nothing() {
+    let wire = Tripwire::default();
+    let cut_off = call(shell(format!("echo cut > cut; {}", wire.hold())));
+    let (_postgres, scene) =
+        shared(steps([append("one"), cut_off, append("two"), Reply::text("done")]));
+    scene.write("notes", "old\n");
+    let task = scene.record("go", &[]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    let _tool = wire.caught();
+    kill(&scene, driver);
+    scene.write("notes", "mine\n");
+    scene.write("added", "mine\n");
+
+    scene.run(&["wait", &task]).exited(0);
+    assert_eq!(files(&scene), "added=mine cut=cut lines=zero,one,two notes=mine");
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(files(&scene), "added=mine lines=zero notes=mine");
+}
+
+#[test]
+fn work_done_elsewhere_joins_a_folder_unless_the_same_file_changed_there() {
+    let (_postgres, scene) = shared(steps([append("one"), Reply::text("done")]));
+    let task = scene.record("go", &[]);
+    scene.finish(&mut on(&scene, "second", &["wait", &task])).exited(0);
+    scene.write("added", "mine\n");
+    scene.write("lines", "mine\n");
+    scene.run(&["wait", &task, "-C", "."]).complained(1, "changed here (lines)");
+    assert_eq!(files(&scene), "added=mine lines=mine");
+
+    scene.write("lines", "zero\n");
+    scene.run(&["wait", &task, "-C", "."]).exited(0);
+    assert_eq!(files(&scene), "added=mine lines=zero,one");
+    scene.run(&["rewind", &task]).complained(0, "second/work, where the task last ran");
+    assert_eq!(
+        [scene.read("../second/work/lines"), scene.read("lines")],
+        ["zero\n", "zero\none\n"]
+    );
+    scene.run(&["rewind", &task, "-C", "."]).exited(0);
+    assert_eq!(files(&scene), "added=mine lines=zero");
 }

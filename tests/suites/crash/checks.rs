@@ -88,7 +88,11 @@ pub(super) fn check_rewind(play: &Play) -> Result<(), String> {
         names.into_iter().map(|name| (scene.read(&name), name)).collect()
     };
     let (first, last) = (vec![(ORIGINAL.to_owned(), "file".to_owned())], files());
-    let rewound = scene.run(&["rewind", play.task()]);
+    let mut rewound = scene.run(&["rewind", play.task()]);
+    // No supervisor outlives a power loss, so nothing says when the last call ended.
+    if play.has_lost_power && rewound.stderr.contains("because it is unsure") {
+        rewound = scene.run(&["rewind", play.task(), "--force"]);
+    }
     require(files() == first, || format!("a rewind left {:?}: {rewound:?}", files()))?;
     let undone = scene.run(&["rewind", play.task(), "--undo"]);
     require(files() == last, || format!("an undo left {:?}: {undone:?}", files()))

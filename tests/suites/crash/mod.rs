@@ -6,6 +6,7 @@ mod checks;
 mod faults;
 mod rewinds;
 mod scenarios;
+mod stops;
 
 use std::{fs, time::Instant};
 
@@ -25,6 +26,8 @@ struct Sample {
 impl Sample {
     fn new() -> Self {
         let seed = std::env::var("MOORLINE_SWEEP_SEED").map_or(1, |seed| seed.parse().unwrap());
+        // Shown if the test fails.
+        println!("MOORLINE_SWEEP_SEED={seed}");
         Self {
             is_full: std::env::var_os("MOORLINE_SWEEP_ALL").is_some(),
             random: fastrand::Rng::with_seed(seed),
@@ -176,7 +179,6 @@ fn a_timeout_ends_a_wait_whose_disk_never_answers() {
     let mut play = Play::new(&scenarios::TOOLS);
     play.perform(Act::Spawn);
     let mut stuck = play.scene.moorline(&["wait", play.task(), "--timeout", "2s"]);
-    // That write is made on the command's only async thread, so none of its timers can fire.
     play.scene.finish(stuck.env("MOORLINE_FAIL", "journal_write=pause")).complained(3, "resumable");
     play.perform(Act::Wait);
     check(&play, &[]).unwrap();

@@ -72,7 +72,7 @@ const MESSAGES: Scenario = Scenario {
     ..TOOLS
 };
 
-const CHILDREN: Scenario = Scenario {
+pub(super) const CHILDREN: Scenario = Scenario {
     name: "children",
     effects: &["child", "prompt"],
     evidence: "tool_result",
@@ -137,6 +137,7 @@ pub(super) struct Play<'a> {
     task: Option<String>,
     /// The id and the text of each.
     pub(super) accepted_messages: Vec<(String, String)>,
+    pub(super) has_lost_power: bool,
     sends: usize,
 }
 
@@ -147,7 +148,14 @@ impl<'a> Play<'a> {
         );
         scene.set_env("MOORLINE_FAIL", scenario.sabotage.unwrap_or_default());
         scene.write("file", ORIGINAL);
-        Self { scenario, scene, task: None, accepted_messages: Vec::new(), sends: 0 }
+        Self {
+            scenario,
+            scene,
+            task: None,
+            accepted_messages: Vec::new(),
+            has_lost_power: false,
+            sends: 0,
+        }
     }
 
     pub(super) fn task(&self) -> &str {
@@ -177,6 +185,7 @@ impl<'a> Play<'a> {
         // The store may lose its power just after any act, too.
         if fault == Fault::PowerLoss {
             faults::drop_unsynced(&self.scene);
+            self.has_lost_power = true;
             let sabotage = self.scenario.sabotage.unwrap_or_default();
             self.scene.set_env("MOORLINE_FAIL", format!("{sabotage};boot=return(later)"));
         }

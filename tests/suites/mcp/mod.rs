@@ -48,7 +48,8 @@ async fn exercise(session: &Session) {
     assert_eq!(echoed, ToolOutput::ok("Echo: é\n✓"));
     assert!(call(session, "get-sum", json!({"a": 2, "b": 40})).await.text.contains("42"));
     assert!(call(session, "get-sum", json!({"a": "two"})).await.is_error);
-    assert!(call(session, "get-tiny-image", json!({})).await.text.contains("[image image/png]"));
+    let pictures = call(session, "get-tiny-image", json!({})).await.images;
+    assert_eq!(Vec::from_iter(pictures.iter().map(|image| &image.media_type)), ["image/png"]);
 }
 
 #[tokio::test]
@@ -58,6 +59,7 @@ async fn stdio_works_and_is_given_no_key() {
     )
     .await;
     exercise(&session).await;
+    assert!(session.instructions().starts_with("# From the MCP server `all`"));
     let env: Value =
         serde_json::from_str(&call(&session, "get-env", json!({})).await.text).unwrap();
     assert_eq!((&env["MINE"], &env["MOORLINE_API_KEY"]), (&json!("default"), &Value::Null));

@@ -129,3 +129,33 @@ fn metrics_start_at_zero_and_count_the_work() {
         "{counted}"
     );
 }
+
+#[test]
+fn out_of_descriptors_a_message_is_either_accepted_or_never_stored() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+    let scene = parrot();
+    let server = Served::start(&scene, &["--max-tasks", "1"]);
+    server.result("message/send", without_waiting(say("busy", "hold")));
+    scene.fake.gate("hold").reached(1).blocking();
+    let pid = server.process.id();
+    let open = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as u64;
+    let mut accepted = vec!["hold".to_owned()];
+    let mut refused = 0;
+    // Each limit lets a send get one descriptor further.
+    for spare in (1..=8).flat_map(|spare| [spare; 3]) {
+        let limit = Rlimit { current: Some(open + spare), maximum: Some(open + 8) };
+        prlimit(Pid::from_raw(pid as i32), Resource::Nofile, limit).unwrap();
+        let text = format!("message {}", accepted.len() + refused);
+        match server.call("message/send", without_waiting(say(&text, &text)))["result"] {
+            serde_json::Value::Null => refused += 1,
+            _ => accepted.insert(0, text),
+        }
+    }
+    drop(server);
+    let listed = scene.json(&["list"], 0)["tasks"].take();
+    let stored: Vec<_> =
+        listed.as_array().unwrap().iter().map(|task| task["prompt"].as_str().unwrap()).collect();
+    assert_eq!(stored, accepted);
+    assert!(refused > 0 && accepted.len() > 1, "{refused} refused, {accepted:?}");
+}

@@ -2,6 +2,7 @@
 
 mod a2a;
 mod canaries;
+mod deleted_data;
 mod durability;
 mod limits;
 mod mcp;

@@ -5,48 +5,83 @@ use moorline_backend::{BackendError, TurnResult};
 use serde_json::Value;
 
 use crate::compaction::clip;
-use crate::said::{Said, Stop};
+use crate::reply::{Correction, ModelReply, Stop};
+use crate::transcript::Tally;
 
 const MAX_QUOTE_BYTES: usize = 500;
+/// How often the model is asked again, after empty replies in a row or for one turn's schema.
+const MAX_CORRECTIONS: u32 = 2;
+const EMPTY_NOTE: &str = "<system-reminder>Your last reply was empty. Go on with the task: make the \
+    next call or, if the work is done, give your final answer.</system-reminder>";
+const MALFORMED_NOTE: &str = "<system-reminder>Your last tool call was malformed and was not run. \
+    Make it again, with one valid JSON object as its arguments.</system-reminder>";
 
 pub(super) fn compile(schema: &Value) -> Result<Validator, BackendError> {
     jsonschema::validator_for(schema)
         .map_err(|error| BackendError::Invalid(format!("the output schema is not valid: {error}")))
 }
 
-pub(super) fn conclude(said: &Said, schema: Option<&Validator>) -> TurnResult {
-    let text = said.text();
-    let failed = |why: &str| match text.trim() {
-        "" => TurnResult::error(why),
-        text => TurnResult::error(format!("{why}; it said: {}", clip(text, MAX_QUOTE_BYTES))),
+/// What to tell the model, if its reply cannot end the turn and it has tries left.
+pub(super) fn correction(
+    reply: &ModelReply,
+    schema: Option<&Validator>,
+    tally: &Tally,
+) -> Option<Correction> {
+    let text = reply.text();
+    let again = |note: &str| {
+        (tally.empty_replies_in_a_row < MAX_CORRECTIONS).then(|| Correction::Empty(note.into()))
     };
-    let schema = match (said.stop, schema) {
-        (Stop::OutOfTokens, _) => return failed("the model ran out of output tokens"),
-        (Stop::Refused, _) => return failed("the model or its provider refused to answer"),
+    match reply.stop {
+        _ if reply.calls().next().is_some() => None,
+        Stop::OutOfTokens | Stop::Refused => None,
+        Stop::MalformedCall => again(MALFORMED_NOTE),
+        Stop::Finished if text.trim().is_empty() => again(EMPTY_NOTE),
+        Stop::Finished if tally.schema_corrections >= MAX_CORRECTIONS => None,
+        Stop::Finished => {
+            let fault = validate(&text, schema?).err()?;
+            Some(Correction::Schema(format!(
+                "That cannot be used: {fault}. Give the answer again as one JSON value that matches \
+                 the schema, with nothing before or after it."
+            )))
+        }
+    }
+}
+
+pub(super) fn conclude(reply: &ModelReply, schema: Option<&Validator>) -> TurnResult {
+    let text = reply.text();
+    let fault = match (reply.stop, schema) {
+        (Stop::OutOfTokens, _) => "the model ran out of output tokens".into(),
+        (Stop::Refused, _) => "the model or its provider refused to answer".into(),
+        (Stop::MalformedCall, _) => "the model kept making malformed tool calls".into(),
+        (Stop::Finished, _) if text.trim().is_empty() => "the model's reply was empty".into(),
         (Stop::Finished, None) => return TurnResult::answer(text),
-        (Stop::Finished, Some(schema)) => schema,
+        (Stop::Finished, Some(schema)) => match validate(&text, schema) {
+            Ok((json, value)) => return TurnResult::answer(json).with_structured(value),
+            Err(fault) => fault,
+        },
     };
-    let whole = serde_json::from_str::<Value>(&text).map(|value| (text.trim(), value));
+    match text.trim() {
+        "" => TurnResult::error(fault),
+        text => TurnResult::error(format!("{fault}; it said: {}", clip(text, MAX_QUOTE_BYTES))),
+    }
+}
+
+/// The answer's JSON, as text and as a value, or what is wrong with it.
+fn validate<'a>(text: &'a str, schema: &Validator) -> Result<(&'a str, Value), String> {
+    let whole = serde_json::from_str::<Value>(text).map(|value| (text.trim(), value));
     let inside_fence = |error| {
-        let json = fenced(&text);
+        let json = fenced(text);
         json.and_then(|json| Some((json, serde_json::from_str(json).ok()?))).ok_or(error)
     };
-    let (json, value) = match whole.or_else(inside_fence) {
-        Ok(parsed) => parsed,
-        Err(error) => {
-            return failed(&format!(
-                "the answer is not the JSON that the output schema asks for: {error}"
-            ));
-        }
-    };
+    let (json, value) = whole.or_else(inside_fence).map_err(|error| {
+        format!("the answer is not the JSON that the output schema asks for: {error}")
+    })?;
     if let Err(error) = schema.validate(&value) {
         let (place, why) = (error.instance_path(), error.to_string());
         let why = clip(&why, MAX_QUOTE_BYTES);
-        return failed(&format!(
-            "the answer does not match the output schema at `#{place}`: {why}"
-        ));
+        return Err(format!("the answer does not match the output schema at `#{place}`: {why}"));
     }
-    TurnResult::answer(json).with_structured(value)
+    Ok((json, value))
 }
 
 /// What stands inside a Markdown code fence, which models like to put around JSON.

@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use moorline_backend::{
-    Admission, Approval, ApprovalMode, EventKind, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
-    ToolProvider, async_trait,
+    Approval, Clearance, EventKind, Ruling, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
+    ToolProvider, TurnResult, async_trait,
 };
 use serde_json::Value;
 
 use super::turn::Agent;
-use crate::transcript::Progress;
+use crate::reply::{Block, ModelReply, Part, Stop};
+use crate::transcript::{Entry, Progress};
 
 const MAX_PARALLEL_CALLS: usize = 16;
+/// From this many failures of the same calls on, the model is warned with each.
+const FAILURES_TO_WARN: u32 = 3;
+const FAILURES_TO_STOP: u32 = 8;
 
 /// Stands in when the host offers nothing.
 #[derive(Default)]
@@ -26,30 +30,6 @@ impl ToolProvider for NoTools {
 
     async fn call(&self, call: &ToolCall) -> ToolOutput {
         unknown_tool(call, &[])
-    }
-}
-
-enum Verdict {
-    Run,
-    Ask,
-    Refuse(ToolOutput),
-}
-
-fn decide(mode: ApprovalMode, effect: ToolEffect, admission: Admission) -> Verdict {
-    let deny = |why: String| Verdict::Refuse(ToolOutput::denied(why));
-    match (admission, mode) {
-        (Admission::Refuse(output), _) => Verdict::Refuse(output),
-        (Admission::Ask { .. }, ApprovalMode::Prompt) => Verdict::Ask,
-        (Admission::Ask { reason }, _) => deny(format!(
-            "This call was denied: it needs approval, and nobody can be asked. {reason}"
-        )),
-        (Admission::Allow, _) if effect == ToolEffect::ReadOnly => Verdict::Run,
-        (Admission::Allow, ApprovalMode::Always) => Verdict::Run,
-        (Admission::Allow, ApprovalMode::Prompt) => Verdict::Ask,
-        (Admission::Allow, ApprovalMode::Never) => deny(
-            "This call was denied: calls with effects are not approved in this session.".into(),
-        ),
-        _ => deny("This call was denied by a guard.".into()),
     }
 }
 
@@ -70,7 +50,44 @@ fn bad_arguments(call: &ToolCall) -> ToolOutput {
     ))
 }
 
+/// Why the way that its reply ended forbids running this call, if it does.
+fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
+    // Servers may close the JSON of a cut call, so that it reads as whole with its end missing.
+    let is_last = |block: &Block| matches!(&block.part, Part::Call(c) if c.id == call.id);
+    match reply.stop {
+        Stop::OutOfTokens if reply.blocks.last().is_some_and(is_last) => {
+            Some(ToolOutput::error(format!(
+                "Error: this call to `{}` was too long: your reply reached the output limit and was \
+                 cut off, so the call was not run. The same call would be cut again. Do the work in \
+                 several smaller calls, such as a short file first and additions to it afterwards.",
+                call.name
+            )))
+        }
+        Stop::Refused => Some(ToolOutput::error("This call was not run: its reply was refused.")),
+        // The provider has dropped a call, and the others may count on it.
+        Stop::MalformedCall => Some(ToolOutput::error(
+            "This call was not run, because another call in the same reply was malformed. Make them all again.",
+        )),
+        _ => None,
+    }
+}
+
 impl Agent {
+    /// The end of a turn whose model has gone on making the same failing calls, though warned.
+    pub(super) fn stuck(&self) -> Option<TurnResult> {
+        let Entry::Step(reply, outputs) = self.transcript.entries().last()? else { return None };
+        let failures = self.transcript.totals.turn.failures_of(reply);
+        let (call, output) = reply.calls().zip(outputs).find(|(_, output)| output.is_error)?;
+        (failures >= FAILURES_TO_STOP).then(|| {
+            let cause = output.text.lines().next().unwrap_or_default();
+            TurnResult::error(format!(
+                "the model was stopped after repeating the same failing call to `{}` {failures} \
+                 times: {cause:.300}",
+                call.name
+            ))
+        })
+    }
+
     /// Gives every open call a result. Neighbouring read-only calls run together, all others alone
     /// and in order.
     pub(super) async fn run_open_calls(&mut self) {
@@ -80,19 +97,21 @@ impl Agent {
         }
         let offered = self.tools.tools();
         let mut batch = Vec::new();
-        for (call, progress) in calls {
+        for (mut call, progress) in calls {
             let effect = offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect);
             let alone = self.spec.sequential_tools || effect != Some(ToolEffect::ReadOnly);
             if alone {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
+            let spoiled = self.transcript.open_reply().and_then(|reply| spoiled(&call, reply));
             let cleared = match (progress, effect) {
                 (Progress::Started { repeatable: false }, _) => Err(ToolOutput::interrupted()),
+                _ if let Some(refusal) = spoiled => Err(refusal),
                 (_, None) => Err(unknown_tool(&call, &offered)),
                 // It passed its guards before the crash.
                 (Progress::Started { .. }, _) => Ok(()),
                 _ if !call.arguments.is_object() => Err(bad_arguments(&call)),
-                (_, Some(effect)) => self.clear(&call, effect).await,
+                (_, Some(effect)) => self.clear(&mut call, effect).await,
             };
             if let Err(refusal) = cleared {
                 self.finish_call(call, refusal).await;
@@ -108,14 +127,30 @@ impl Agent {
         self.run_together(batch).await;
     }
 
-    /// Asks the guards, and a person if need be.
-    async fn clear(&mut self, call: &ToolCall, effect: ToolEffect) -> Result<(), ToolOutput> {
-        match decide(self.spec.approval, effect, self.tools.admit(call).await) {
-            Verdict::Run => return Ok(()),
-            Verdict::Refuse(output) => return Err(output),
-            Verdict::Ask => self.control.expect_approval(&call.id),
+    /// Asks the guards, and a person if need be. It leaves `call` as it is to run.
+    async fn clear(&mut self, call: &mut ToolCall, effect: ToolEffect) -> Result<(), ToolOutput> {
+        // The first release stored none.
+        call.action = self.tools.action(call);
+        let Ruling { mut verdict, rewritten, .. } = self.tools.judge(call).await?;
+        rewritten.into_iter().for_each(|rewritten| *call = rewritten);
+        if let Some(guard) = &self.spec.guard {
+            let ruling = Ruling::from(verdict).then(&**guard, call).await;
+            verdict = ruling.verdict;
+            if let Some(rewritten) = ruling.rewritten {
+                call.arguments = rewritten.arguments;
+                call.action = self.tools.action(call);
+                let again = self.tools.judge(call).await?;
+                again.rewritten.into_iter().for_each(|rewritten| *call = rewritten);
+                verdict = verdict.and(again.verdict);
+            }
         }
-        self.record(EventKind::approval_request(call.clone())).await;
+        let reason = match verdict.under(self.spec.approval, effect != ToolEffect::ReadOnly) {
+            Clearance::Run => return Ok(()),
+            Clearance::Deny(reason) => return Err(ToolOutput::denied(reason)),
+            Clearance::Ask(reason) => reason,
+        };
+        self.control.expect_approval(&call.id);
+        self.record(EventKind::approval_request_for(call.clone(), reason)).await;
         match self.control.approval().await {
             Approval::Allow => Ok(()),
             Approval::Deny { reason } if !reason.trim().is_empty() => {
@@ -126,10 +161,18 @@ impl Agent {
     }
 
     async fn run_together(&mut self, calls: Vec<ToolCall>) {
-        let tools = Arc::clone(&self.tools);
+        let (tools, guard) = (Arc::clone(&self.tools), self.spec.guard.clone());
         let run = move |call: ToolCall| {
-            let tools = Arc::clone(&tools);
-            async move { (tools.call(&call).await, call) }
+            let (tools, guard) = (Arc::clone(&tools), guard.clone());
+            async move {
+                let mut output = tools.call(&call).await;
+                if let Some(guard) = guard.filter(|guard| guard.follows_up() && !output.denied) {
+                    for note in guard.follow_up(&call, &output).await {
+                        output.text.extend(["\n\n", &note]);
+                    }
+                }
+                (output, call)
+            }
         };
         let mut running = stream::iter(calls).map(run).buffered(MAX_PARALLEL_CALLS);
         while let Some((output, call)) = running.next().await {
@@ -138,37 +181,16 @@ impl Agent {
     }
 
     async fn finish_call(&mut self, call: ToolCall, mut output: ToolOutput) {
-        self.exchange.redactor.text(&mut output.text);
-        self.record(EventKind::ToolResult { call_id: call.id, output }).await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_whole_approval_table() {
-        let ask = Admission::Ask { reason: "why".into() };
-        let refuse = Admission::Refuse(ToolOutput::denied("no"));
-        // The verdicts under `Always`, `Prompt` and `Never`.
-        let table = [
-            (Admission::Allow, ToolEffect::ReadOnly, ["run", "run", "run"]),
-            (Admission::Allow, ToolEffect::Idempotent, ["run", "ask", "deny"]),
-            (Admission::Allow, ToolEffect::Mutating, ["run", "ask", "deny"]),
-            (ask.clone(), ToolEffect::ReadOnly, ["deny", "ask", "deny"]),
-            (ask, ToolEffect::Mutating, ["deny", "ask", "deny"]),
-            (refuse.clone(), ToolEffect::ReadOnly, ["deny"; 3]),
-            (refuse, ToolEffect::Mutating, ["deny"; 3]),
-        ];
-        for (admission, effect, expected) in table {
-            let modes = [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never];
-            let verdicts = modes.map(|mode| match decide(mode, effect, admission.clone()) {
-                Verdict::Run => "run",
-                Verdict::Ask => "ask",
-                Verdict::Refuse(_) => "deny",
-            });
-            assert_eq!(verdicts, expected, "{admission:?} {effect:?}");
+        self.exchange.redactor.secrets.redact(&mut output.text);
+        let tally = &self.transcript.totals.turn;
+        let failures = 1 + self.transcript.open_reply().map_or(0, |reply| tally.failures_of(reply));
+        if output.is_error && failures >= FAILURES_TO_WARN {
+            output.text.push_str(&format!(
+                "\n\nWarning: you have now made this same call {failures} times, and it has failed \
+                 each time. Do something else, or tell the user what is in the way. At \
+                 {FAILURES_TO_STOP} repeats the task is stopped."
+            ));
         }
+        self.record(EventKind::ToolResult { call_id: call.id, output }).await;
     }
 }

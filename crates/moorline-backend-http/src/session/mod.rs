@@ -3,8 +3,12 @@
 //! the future as it was, and dropping the future stops its request and its tools.
 
 mod answer;
+mod ask;
 mod calls;
+mod compact;
 mod control;
+mod prompt;
+mod remedy;
 mod turn;
 
 use std::future::poll_fn;

@@ -1,24 +1,25 @@
-//! The loop: turns, their steps, and compaction.
+//! The loop: turns and their steps.
 
 use std::sync::Arc;
 
 use jsonschema::Validator;
 use moorline_backend::{
-    BackendError, EventKind, ExitStatus, Reply, SessionMode, SessionSpec, SystemPrompt,
-    ToolDefinition, ToolProvider, TurnResult, Usage, UserMessage,
+    BackendError, EventKind, ExitStatus, Reply, SessionMode, SessionSpec, ToolProvider, TurnResult,
+    Usage, UserMessage,
 };
 
+use super::ask::{Answered, Prepared};
 use super::calls::NoTools;
-use super::{Control, answer};
+use super::remedy::Tuning;
+use super::{Control, answer, prompt};
 use crate::HttpBackend;
-use crate::compaction::{self, Compacted, MIN_EXCERPT_BYTES, Plan, clip};
+use crate::catalog::Catalog;
 use crate::endpoint::UNNAMED_MODEL;
-use crate::exchange::{Deltas, Exchange};
+use crate::exchange::Exchange;
 use crate::failure::{Failure, Kind};
+use crate::reply::{Part, Stop};
 use crate::transcript::Transcript;
-use crate::wire::{Decoded, Items, Options, Preamble, Wire};
-
-const MAX_COMPACTIONS_IN_A_ROW: u32 = 3;
+use crate::wire::Wire;
 
 pub(super) struct Agent {
     pub(super) spec: SessionSpec,
@@ -26,33 +27,18 @@ pub(super) struct Agent {
     pub(super) transcript: Transcript,
     pub(super) exchange: Exchange,
     pub(super) tools: Arc<dyn ToolProvider>,
-    backend: HttpBackend,
-    wire: Wire,
-    model: String,
-    system: String,
+    pub(super) backend: HttpBackend,
+    pub(super) wire: Wire,
+    pub(super) model: String,
+    pub(super) system: String,
+    pub(super) tuning: Tuning,
+    /// Made again whenever the tools or the tuning change.
+    pub(super) prepared: Option<Prepared>,
+    /// What was spent on replies that were thrown away. The next event that has a usage takes it.
+    pub(super) discarded: Usage,
+    notices: Vec<String>,
+    catalog: Option<Arc<Catalog>>,
     schema: Option<Validator>,
-    /// The start of each request, and the tools that it lists.
-    preamble: Option<(Preamble, Arc<[ToolDefinition]>)>,
-}
-
-fn system_prompt(spec: &SessionSpec) -> String {
-    let own = format!(
-        "You are a coding agent working in {}. Use the tools to look before you change anything, \
-         do what was asked and no more, check your work, and end with a short, truthful answer.",
-        spec.cwd.display()
-    );
-    let prompt = match &spec.system_prompt {
-        None => own,
-        Some(SystemPrompt::Append(more)) => format!("{own}\n\n{more}"),
-        Some(SystemPrompt::Replace(other)) => other.clone(),
-    };
-    match &spec.output_schema {
-        None => prompt,
-        Some(schema) => format!(
-            "{prompt}\n\nYour final answer must be one JSON value that matches this JSON Schema, \
-             with nothing around it:\n{schema}"
-        ),
-    }
 }
 
 impl Agent {
@@ -64,26 +50,38 @@ impl Agent {
         let wire = Wire::of(backend.endpoint.provider());
         Ok(Self {
             schema: spec.output_schema.as_ref().map(answer::compile).transpose()?,
+            wire,
             model: spec.model.as_deref().unwrap_or(backend.endpoint.model()).to_owned(),
-            system: system_prompt(&spec),
+            system: prompt::system_prompt(&spec),
+            tuning: Tuning::new(&backend, &spec, wire),
             tools: spec.tools.clone().unwrap_or_else(|| Arc::new(NoTools::default())),
-            transcript: Transcript::new(wire),
+            transcript: Transcript::default(),
             exchange: Exchange::new(backend.clone(), spec.session_id.clone()),
-            preamble: None,
+            prepared: None,
+            discarded: Usage::default(),
+            notices: Vec::new(),
+            catalog: None,
             spec,
             control,
             backend,
-            wire,
         })
     }
 
     pub(super) async fn run(mut self) {
         // Letting go of the history spares its owner a copy at the next push.
         let history = std::mem::take(&mut self.spec.history);
-        history.events().iter().for_each(|event| self.transcript.apply(event));
+        self.transcript = Transcript::of(&history);
         let mut resuming = history.open_turn().is_some();
         drop(history);
 
+        if self.wire == Wire::Codex
+            && let Err(failure) = self.consult_catalog().await
+        {
+            tracing::debug!(error = failure.message, "starting without Codex's list of models");
+        }
+        if self.wire == Wire::Codex && self.backend.max_output_tokens.is_some() {
+            self.notice("Codex takes no limit on output tokens, so none was sent".into());
+        }
         let (session_id, model) = (self.spec.session_id.clone(), Some(self.model.clone()));
         self.record(EventKind::init(session_id, model, None)).await;
         loop {
@@ -94,24 +92,41 @@ impl Agent {
             }
             resuming = false;
             let result = self.turn().await.unwrap_or_else(|failure| self.failed(failure));
-            if self.spec.mode == SessionMode::SingleShot {
-                let status =
-                    if result.is_error { ExitStatus::Failed } else { ExitStatus::Completed };
-                self.control.end(status);
-            }
-            let spent = self.transcript.spent;
-            let result = result.with_usage(spent.usage, spent.cost_usd, spent.replies);
-            self.record(EventKind::Result(result)).await;
+            self.end_turn(result).await;
         }
     }
 
-    pub(super) async fn record(&mut self, event: EventKind) {
+    async fn end_turn(&mut self, mut result: TurnResult) {
+        if self.spec.mode == SessionMode::SingleShot {
+            let status = if result.is_error { ExitStatus::Failed } else { ExitStatus::Completed };
+            self.control.end(status);
+        }
+        let (mut tally, discarded) =
+            (self.transcript.totals.turn.clone(), std::mem::take(&mut self.discarded));
+        tally.spend(discarded, self.backend.cost(discarded).filter(|_| discarded.total() > 0));
+        result.notices = std::mem::take(&mut self.notices);
+        let result = result.with_usage(tally.usage, tally.cost_usd, tally.replies);
+        self.record(EventKind::Result(result)).await;
+    }
+
+    pub(super) async fn record(&mut self, mut event: EventKind) {
+        if let EventKind::ToolUse { call } = &mut event {
+            call.action = self.tools.action(call);
+        }
         self.transcript.apply(&event);
         self.control.emit(event).await;
     }
 
+    /// Tells the user, with the turn's result.
+    pub(super) fn notice(&mut self, text: String) {
+        if !self.notices.contains(&text) {
+            tracing::info!("{text}");
+            self.notices.push(text);
+        }
+    }
+
     async fn hear(&mut self, mut message: UserMessage, steer: bool) {
-        self.exchange.redactor.text(&mut message.text);
+        self.exchange.redactor.secrets.redact(&mut message.text);
         self.record(EventKind::user_message(message, steer)).await;
     }
 
@@ -122,94 +137,73 @@ impl Agent {
             while let Some(message) = self.control.take_steering() {
                 self.hear(message, true).await;
             }
-            if let Some(said) = self.transcript.final_reply() {
-                return Ok(answer::conclude(said, self.schema.as_ref()));
+            if let Some(reply) = self.transcript.final_reply() {
+                return Ok(answer::conclude(reply, self.schema.as_ref()));
             }
-            let Decoded { mut said, usage } = self.next_reply().await?;
-            self.transcript.claim_call_ids(&mut said);
-            let (events, state) = said.into_events(self.wire);
-            for event in events {
-                self.record(event).await;
+            if let Some(result) = self.stuck() {
+                return Ok(result);
             }
-            let reply = Reply::new(usage).with_cost(self.backend.cost(usage));
-            self.record(EventKind::ReplyComplete(reply.with_provider_state(state))).await;
+            self.choose_model().await?;
+            let answered = self.next_reply().await?;
+            self.commit(answered).await;
         }
+    }
+
+    async fn commit(&mut self, Answered { mut reply, mut usage, request }: Answered) {
+        if reply.stop == Stop::Refused {
+            reply.blocks.retain(|block| !matches!(block.part, Part::Call(_)));
+            reply.remove_seals();
+        }
+        reply.correction =
+            answer::correction(&reply, self.schema.as_ref(), &self.transcript.totals.turn);
+        self.transcript.claim_call_ids(&mut reply);
+        let (events, state) = reply.into_events(request);
+        for event in events {
+            self.record(event).await;
+        }
+        usage += std::mem::take(&mut self.discarded);
+        let reply = Reply::new(usage).with_cost(self.backend.cost(usage));
+        self.record(EventKind::ReplyComplete(reply.with_provider_state(state))).await;
+    }
+
+    /// Learns from Codex which model to use where none was named, and how to talk to it.
+    async fn consult_catalog(&mut self) -> Result<(), Failure> {
+        let catalog = self.exchange.catalog().await?;
+        if self.model == UNNAMED_MODEL {
+            let none = || Failure::new(Kind::Fatal, "Codex lists no model for this account");
+            self.model = catalog.preferred().ok_or_else(none)?.slug.clone();
+        }
+        if let Some(model) = catalog.named(&self.model) {
+            self.tuning.lite = model.use_responses_lite;
+            self.tuning.window = self.tuning.window.or(model.context_window);
+        }
+        self.catalog = Some(catalog);
+        Ok(())
+    }
+
+    /// A named model can be tried without the list. With none, there is no going on.
+    async fn choose_model(&mut self) -> Result<(), Failure> {
+        let mut attempt = 0;
+        while self.wire == Wire::Codex && self.model == UNNAMED_MODEL {
+            attempt += 1;
+            match self.consult_catalog().await {
+                Ok(()) => break,
+                Err(failure) => {
+                    self.exchange.wait_to_retry(failure, attempt, &self.control).await?
+                }
+            }
+        }
+        Ok(())
     }
 
     fn failed(&self, mut failure: Failure) -> TurnResult {
+        let unlisted = self.catalog.as_ref().filter(|catalog| catalog.named(&self.model).is_none());
         if failure.kind == Kind::Fatal && self.model == UNNAMED_MODEL {
             failure.message.push_str("; no model was named, and this server may need --model");
+        } else if let (Kind::Fatal, Some(catalog)) = (failure.kind, unlisted) {
+            let names: Vec<_> = catalog.listed().map(|model| model.slug.as_str()).collect();
+            failure.message.push_str(&format!("; the models on offer are: {}", names.join(", ")));
         }
         failure.into_result()
-    }
-
-    fn options<'a>(&'a self, tools: &'a [ToolDefinition]) -> Options<'a> {
-        Options {
-            model: &self.model,
-            system: &self.system,
-            tools,
-            effort: self.spec.effort.as_deref(),
-            schema: self.spec.output_schema.as_ref(),
-            max_output_tokens: self.backend.max_output_tokens,
-        }
-    }
-
-    fn request_body(&mut self) -> String {
-        let tools = self.tools.tools();
-        let preamble = match self.preamble.take() {
-            Some((preamble, listed)) if Arc::ptr_eq(&listed, &tools) => preamble,
-            _ => Preamble::new(self.wire, self.options(&tools)),
-        };
-        self.preamble.insert((preamble, tools)).0.body(self.transcript.encoded())
-    }
-
-    async fn next_reply(&mut self) -> Result<Decoded, Failure> {
-        let mut compactions = 0;
-        loop {
-            let body = self.request_body();
-            let overflow = match self.exchange.ask(body, Deltas::Shown, &self.control).await {
-                Err(failure) if failure.kind == Kind::Overflow => failure,
-                outcome => return outcome,
-            };
-            compactions += 1;
-            let plan =
-                Plan::new(&self.transcript).filter(|_| compactions <= MAX_COMPACTIONS_IN_A_ROW);
-            let Some(plan) = plan else { return Err(overflow) };
-            if self.exchange.showed_text {
-                // Tells the reader that what was streamed before the overflow is void.
-                let (attempt, reason) = (compactions, overflow.message);
-                self.record(EventKind::retry(attempt, 0, reason)).await;
-            }
-            let (summary, usage) = self.summarize(&plan).await?;
-            let state = Compacted::state(plan.keep, usage, self.backend.cost(usage));
-            self.record(EventKind::compaction(summary, Some(state))).await;
-        }
-    }
-
-    /// Asks the model for a summary. If it cannot give one, a short excerpt serves instead.
-    async fn summarize(&mut self, plan: &Plan) -> Result<(String, Usage), Failure> {
-        let options =
-            Options { system: compaction::INSTRUCTIONS, schema: None, ..self.options(&[]) };
-        let preamble = Preamble::new(self.wire, options);
-        let fallback = |usage| (plan.excerpt(plan.dropped_bytes / 32), usage);
-        for divisor in [2, 8, 32] {
-            let mut messages = Items::default();
-            let excerpt = UserMessage::new(plan.excerpt(plan.dropped_bytes / divisor));
-            self.wire.encode_user(&excerpt, &mut messages);
-            match self.exchange.ask(preamble.body(&messages), Deltas::Hidden, &self.control).await {
-                Ok(Decoded { said, usage }) => {
-                    let room = MIN_EXCERPT_BYTES.max(plan.dropped_bytes / 4);
-                    return Ok(match said.text().trim() {
-                        "" => fallback(usage),
-                        summary => (clip(summary, room).into_owned(), usage),
-                    });
-                }
-                Err(Failure { kind: Kind::Overflow, .. })
-                    if excerpt.text.len() > 2 * MIN_EXCERPT_BYTES => {}
-                Err(Failure { kind: Kind::Overflow | Kind::Fatal, .. }) => break,
-                Err(trouble) => return Err(trouble),
-            }
-        }
-        Ok(fallback(Usage::default()))
     }
 }

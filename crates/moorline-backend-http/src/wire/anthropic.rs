@@ -1,27 +1,38 @@
 //! Anthropic Messages.
 
-use moorline_backend::{CallId, ToolOutput, Usage, UserMessage};
+use moorline_backend::{CallId, Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Value, json};
 
 use super::reader::{Decoded, Decoder};
 use super::{
-    Items, Options, arguments_text, is_name_byte, list, text, valid_arguments, valid_name,
+    Items, Options, arguments_text, cache_marker, is_name_byte, list, text, valid_arguments,
+    valid_name,
 };
 use crate::failure::{Failure, Kind};
-use crate::said::{Block, Part, Said, Stop};
+use crate::reply::{Block, ModelReply, Part, Stop};
 
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
-/// How every encoded message ends: its last block, its content, itself.
-const MESSAGE_END: &str = "}]}";
+/// Thinking counts against the limit, and at these efforts there is much of it.
+const HIGH_EFFORTS: [&str; 3] = ["high", "xhigh", "max"];
+const HIGH_EFFORT_MAX_TOKENS: u32 = 64_000;
+
+pub(super) fn max_tokens(chosen: Option<u32>, effort: Option<&str>) -> u32 {
+    let thinks_hard = effort.is_some_and(|effort| HIGH_EFFORTS.contains(&effort));
+    let limit =
+        chosen.unwrap_or(if thinks_hard { HIGH_EFFORT_MAX_TOKENS } else { DEFAULT_MAX_TOKENS });
+    match effort.map(str::parse::<u32>) {
+        // A thinking budget must leave room for an answer.
+        Some(Ok(budget)) if limit <= budget => budget.saturating_add(limit),
+        _ => limit,
+    }
+}
 
 pub(super) fn members(options: Options) -> Value {
-    let max_tokens = options.max_output_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
-    let mut members = json!({"max_tokens": max_tokens});
+    let mut members = json!({"max_tokens": max_tokens(options.max_output_tokens, options.effort)});
     if !options.system.trim().is_empty() {
         // Tools come before the system prompt, so this marker caches both.
-        let marker = json!({"type": "ephemeral"});
         members["system"] =
-            json!([{"type": "text", "text": options.system, "cache_control": marker}]);
+            json!([{"type": "text", "text": options.system, "cache_control": cache_marker()}]);
     }
     if !options.tools.is_empty() {
         let tools = options.tools.iter().map(
@@ -33,9 +44,6 @@ pub(super) fn members(options: Options) -> Value {
         None | Some(("none", _)) => {}
         Some((_, Ok(budget))) => {
             members["thinking"] = json!({"type": "enabled", "budget_tokens": budget});
-            if max_tokens <= budget {
-                members["max_tokens"] = budget.saturating_add(max_tokens).into();
-            }
         }
         Some((level, Err(_))) => {
             members["thinking"] = json!({"type": "adaptive"});
@@ -45,24 +53,17 @@ pub(super) fn members(options: Options) -> Value {
     members
 }
 
-/// Marks the last block of a body that ends in a message. The marker moves with each request, so
-/// it cannot be part of what is encoded once.
-pub(super) fn mark_for_caching(body: &mut String) {
-    if body.ends_with(MESSAGE_END) {
-        body.insert_str(body.len() - MESSAGE_END.len(), r#","cache_control":{"type":"ephemeral"}"#);
-    }
-}
-
 fn push_message(role: &str, blocks: Value, items: &mut Items) {
     items.push(format_args!(r#"{{"role":"{role}","content":{blocks}}}"#));
 }
 
+fn image_block(image: &Image) -> Value {
+    let source = json!({"type": "base64", "media_type": image.media_type, "data": image.base64});
+    json!({"type": "image", "source": source})
+}
+
 pub(super) fn encode_user(message: &UserMessage, items: &mut Items) {
-    let images = message.images.iter().map(|image| {
-        let source =
-            json!({"type": "base64", "media_type": image.media_type, "data": image.base64});
-        json!({"type": "image", "source": source})
-    });
+    let images = message.images.iter().map(image_block);
     let text = if message.text.trim().is_empty() { "(no text)" } else { &message.text };
     push_message("user", images.chain([json!({"type": "text", "text": text})]).collect(), items);
 }
@@ -73,8 +74,8 @@ fn valid_id(id: &CallId) -> String {
     id.as_str().bytes().map(escape).collect()
 }
 
-pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items) {
-    let blocks = said.blocks.iter().filter_map(|Block { part, seal }| match part {
+pub(super) fn encode_step(reply: &ModelReply, outputs: &[ToolOutput], items: &mut Items) {
+    let blocks = reply.blocks.iter().filter_map(|Block { part, seal }| match part {
         Part::Text(text) => {
             (!text.trim().is_empty()).then(|| json!({"type": "text", "text": text}))
         }
@@ -92,11 +93,17 @@ pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items
         })),
     });
     push_message("assistant", blocks.collect(), items);
-    let results = said.calls().zip(outputs).map(|(call, output)| {
+    let results = reply.calls().zip(outputs).map(|(call, output)| {
+        let text = if output.text.trim().is_empty() { "(no output)" } else { &output.text };
+        let images = output.images.iter().map(image_block);
+        let content: Value = match output.images.is_empty() {
+            true => text.into(),
+            false => [json!({"type": "text", "text": text})].into_iter().chain(images).collect(),
+        };
         json!({
             "type": "tool_result",
             "tool_use_id": valid_id(&call.id),
-            "content": if output.text.trim().is_empty() { "(no output)" } else { &output.text },
+            "content": content,
             "is_error": output.is_error,
         })
     });
@@ -110,6 +117,7 @@ pub(super) struct Incoming {
     blocks: Vec<Open>,
     usage: Usage,
     stop: Stop,
+    promises_call: bool,
     complete: bool,
 }
 
@@ -178,7 +186,9 @@ impl Incoming {
             "model_context_window_exceeded" => {
                 return Err(Failure::new(Kind::Overflow, "the reply filled the context window"));
             }
-            _ => {}
+            "tool_use" => self.promises_call = true,
+            "" | "end_turn" | "stop_sequence" | "stop" => {}
+            other => return Err(Failure::transient(format!("the reply ended as {other}"))),
         }
         Ok(())
     }
@@ -221,7 +231,8 @@ impl Decoder for Incoming {
     }
 
     fn finish(self: Box<Self>) -> Option<Decoded> {
-        let stop = self.stop;
+        let has_call = self.blocks.iter().any(|block| block.start["type"] == "tool_use");
+        let stop = if self.promises_call && !has_call { Stop::MalformedCall } else { self.stop };
         let blocks = self.blocks.into_iter().filter_map(
             |Open { start, mut streamed, signature, .. }| {
                 Some(match text(&start["type"]) {
@@ -242,6 +253,6 @@ impl Decoder for Incoming {
                 })
             },
         );
-        self.complete.then(|| Decoded { said: Said::new(blocks, stop), usage: self.usage })
+        self.complete.then(|| Decoded { reply: ModelReply::new(blocks, stop), usage: self.usage })
     }
 }

@@ -1,17 +1,37 @@
 //! Chat Completions, as OpenAI and the many servers that imitate it speak it.
 
-use moorline_backend::{ToolOutput, Usage, UserMessage};
+use moorline_backend::{Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Value, json};
 
 use super::reader::{Decoded, Decoder};
-use super::{Items, Options, arguments_text, data_url, list, openai_usage, text};
+use super::{
+    Dialect, Items, Options, Wire, arguments_text, cache_marker, data_url, list, openai_usage, text,
+};
 use super::{valid_arguments, valid_name};
 use crate::failure::Failure;
-use crate::said::{Block, Part, Said, Stop};
+use crate::reply::{Block, ModelReply, Part, Stop};
 
-const REASONING_FIELDS: [&str; 2] = ["reasoning_content", "reasoning"];
+const REASONING_CONTENT: &str = "reasoning_content";
+const REASONING_FIELDS: [&str; 2] = [REASONING_CONTENT, "reasoning"];
+/// Goes between two messages of the user, which some models' templates refuse to see in a row.
+const ACKNOWLEDGEMENT: &str = "Understood.";
+/// A tool's message holds only text, so its pictures follow in one from the user.
+const IMAGE_CAPTION: &str =
+    "<system-reminder>These pictures belong to the tool results above, in order.</system-reminder>";
 
-pub(super) fn members(options: Options) -> Value {
+/// Whether the reply came with the field that DeepSeek then wants back on every reply.
+pub(crate) fn uses_reasoning_content(reply: &ModelReply) -> bool {
+    reply.wire == Some(Wire::Chat) && reply.blocks.iter().any(|b| b.seal == REASONING_CONTENT)
+}
+
+pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -> Value {
+    if !options.system.trim().is_empty() {
+        let mut content = content(dialect, &[], options.system);
+        if dialect.cache_markers {
+            content[0]["cache_control"] = cache_marker();
+        }
+        opening.push(json!({"role": "system", "content": content}));
+    }
     let mut members = json!({"stream_options": {"include_usage": true}});
     let tools = options.tools.iter().map(|tool| {
         let function =
@@ -35,21 +55,45 @@ pub(super) fn members(options: Options) -> Value {
     members
 }
 
-pub(super) fn encode_user(message: &UserMessage, items: &mut Items) {
-    let images = message.images.iter();
+/// Plain text where that will do, since not every server takes a list of parts.
+fn content(dialect: Dialect, images: &[Image], text: &str) -> Value {
+    if images.is_empty() && !dialect.cache_markers {
+        return text.into();
+    }
+    let text = if dialect.cache_markers && text.trim().is_empty() { "(no text)" } else { text };
+    let images = images.iter();
     let images =
         images.map(|image| json!({"type": "image_url", "image_url": {"url": data_url(image)}}));
-    let content: Value = match message.images.is_empty() {
-        true => message.text.as_str().into(),
-        false => images.chain([json!({"type": "text", "text": message.text})]).collect(),
-    };
-    items.push(json!({"role": "user", "content": content}));
+    images.chain([json!({"type": "text", "text": text})]).collect()
 }
 
-pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items) {
-    let mut message = json!({"role": "assistant", "content": said.text()});
+fn assistant(dialect: Dialect, text: &str) -> Value {
+    let mut message = json!({"role": "assistant", "content": text});
+    if dialect.reasoning_content {
+        message[REASONING_CONTENT] = "".into();
+    }
+    message
+}
+
+// Here and for a tool's message the content is written last, where a cache marker can be added.
+pub(super) fn encode_user(dialect: Dialect, message: &UserMessage, items: &mut Items) {
+    if items.ends_with_user {
+        items.push(assistant(dialect, ACKNOWLEDGEMENT));
+    }
+    let content = content(dialect, &message.images, &message.text);
+    items.push(format_args!(r#"{{"role":"user","content":{content}}}"#));
+    items.ends_with_user = true;
+}
+
+pub(super) fn encode_step(
+    dialect: Dialect,
+    reply: &ModelReply,
+    outputs: &[ToolOutput],
+    items: &mut Items,
+) {
+    let mut message = assistant(dialect, &reply.text());
     let mut calls = Vec::new();
-    for Block { part, seal } in &said.blocks {
+    for Block { part, seal } in &reply.blocks {
         match part {
             Part::Call(call) => {
                 let arguments = valid_arguments(call).to_string();
@@ -60,7 +104,7 @@ pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items
                 }
                 calls.push(call);
             }
-            // The seal is the name of the field that the text came in, or encrypted details.
+            // The seal is the name of the field that the text came in, or the list of details.
             Part::Reasoning(reasoning) => match seal {
                 Value::String(field) => message[field] = reasoning.as_str().into(),
                 Value::Array(_) => message["reasoning_details"] = seal.clone(),
@@ -76,8 +120,14 @@ pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items
         }
     }
     items.push(message);
-    for (call, output) in said.calls().zip(outputs) {
-        items.push(json!({"role": "tool", "tool_call_id": call.id, "content": output.text}));
+    for (call, output) in reply.calls().zip(outputs) {
+        let (id, content) = (json!(call.id), content(dialect, &[], &output.text));
+        items.push(format_args!(r#"{{"role":"tool","tool_call_id":{id},"content":{content}}}"#));
+    }
+    let mut pictures = UserMessage::new(IMAGE_CAPTION);
+    pictures.images.extend(outputs.iter().flat_map(|output| &output.images).cloned());
+    if !pictures.images.is_empty() {
+        encode_user(dialect, &pictures, items);
     }
 }
 
@@ -86,10 +136,12 @@ pub(super) struct Incoming {
     text: String,
     reasoning: String,
     reasoning_field: &'static str,
-    encrypted: Vec<Value>,
+    /// OpenRouter's `reasoning_details`, with their fragments joined.
+    details: Vec<Value>,
     calls: Vec<Call>,
     usage: Usage,
     saw_choice: bool,
+    promises_call: bool,
     refused: bool,
     stop: Option<Stop>,
 }
@@ -126,7 +178,7 @@ impl Incoming {
         }
         found.filter(|at| {
             let call = &self.calls[*at];
-            // Under its own id, a call may replace a placeholder or be said twice.
+            // Under its own id, a call may replace a placeholder or be reply twice.
             let restated = !id.is_empty() && (call.arguments == "{}" || call.arguments == piece);
             let starts_over = piece.starts_with('{') || (piece.is_empty() && id.is_empty());
             let is_another = starts_over && !restated && call.has_whole_arguments();
@@ -167,6 +219,22 @@ impl Incoming {
         }
     }
 
+    /// Readable reasoning comes in pieces, and its signature in the last of them.
+    fn detail(&mut self, fragment: &Value) {
+        let Some(members) = fragment.as_object() else { return };
+        let open = self.details.last_mut().filter(|open| {
+            let same = ["type", "index"].iter().all(|name| open[name] == fragment[name]);
+            same && open["data"].is_null() && text(&open["signature"]).is_empty()
+        });
+        let Some(open) = open else { return self.details.push(fragment.clone()) };
+        for (name, value) in members.iter().filter(|(_, value)| !value.is_null()) {
+            match (name.as_str(), &mut open[name]) {
+                ("text" | "summary", Value::String(so_far)) => so_far.push_str(text(value)),
+                (_, known) => *known = value.clone(),
+            }
+        }
+    }
+
     fn delta(&mut self, delta: &Value, whole: bool, deltas: &mut Vec<String>) {
         let parts = list(&delta["content"]).iter().map(|part| &part["text"]);
         for piece in parts.chain([&delta["content"], &delta["refusal"]]).map(text) {
@@ -180,9 +248,39 @@ impl Incoming {
             self.reasoning.push_str(text(&delta[field]));
             self.reasoning_field = field;
         }
-        let details = list(&delta["reasoning_details"]).iter();
-        self.encrypted.extend(details.filter(|detail| detail["data"].is_string()).cloned());
+        list(&delta["reasoning_details"]).iter().for_each(|detail| self.detail(detail));
         list(&delta["tool_calls"]).iter().for_each(|fragment| self.fragment(fragment, whole));
+    }
+}
+
+/// Servers have many words for a reply that ended as its model meant. Any other may be a cut.
+fn is_ordinary_stop(reason: &str) -> bool {
+    const WORDS: [&str; 10] =
+        ["", "null", "stop", "eos", "end", "tool", "function", "complete", "completed", "finished"];
+    let first_word = reason.split(['_', '-', ' ']).next().unwrap_or_default();
+    WORDS.iter().any(|word| word.eq_ignore_ascii_case(first_word))
+}
+
+/// Relays pass on their upstream's own word, or put it after theirs.
+fn unusual_stop(reason: &str) -> Option<Stop> {
+    let reason = reason.to_ascii_lowercase();
+    let says = |words: &[&str]| words.iter().any(|word| reason.contains(word));
+    if says(&["malformed", "unexpected_tool_call"]) {
+        Some(Stop::MalformedCall)
+    } else if says(&["length", "max_tokens", "max_output_tokens", "context_window"]) {
+        Some(Stop::OutOfTokens)
+    } else {
+        let refusals = [
+            "filter",
+            "refusal",
+            "safety",
+            "prohibited",
+            "recitation",
+            "blocklist",
+            "sensitive",
+            "spii",
+        ];
+        says(&refusals).then_some(Stop::Refused)
     }
 }
 
@@ -198,7 +296,11 @@ impl Decoder for Incoming {
         let whole = !self.saw_choice && choice["delta"].is_null() && choice["message"].is_object();
         self.saw_choice = true;
         self.delta(&choice[if whole { "message" } else { "delta" }], whole, deltas);
+        self.promises_call |= choice["finish_reason"] == "tool_calls";
         self.stop = match text(&choice["finish_reason"]) {
+            "error" if text(&choice["native_finish_reason"]).contains("MALFORMED") => {
+                Some(Stop::MalformedCall)
+            }
             reason if reason == "error" || choice["error"].is_object() => {
                 return Err(Failure::from_event(choice));
             }
@@ -206,9 +308,13 @@ impl Decoder for Incoming {
                 return Err(Failure::transient("the provider gave up in the middle of its reply"));
             }
             "" if !whole => self.stop,
-            "length" => Some(Stop::OutOfTokens),
-            "content_filter" => Some(Stop::Refused),
-            _ => self.stop.or(Some(Stop::Finished)),
+            reason if unusual_stop(reason).is_none() && !is_ordinary_stop(reason) => {
+                return Err(Failure::transient(format!("the reply ended as {reason}")));
+            }
+            reason => unusual_stop(reason)
+                .or_else(|| unusual_stop(text(&choice["native_finish_reason"])))
+                .or(self.stop)
+                .or(Some(Stop::Finished)),
         };
         Ok(false)
     }
@@ -218,22 +324,30 @@ impl Decoder for Incoming {
     }
 
     fn blocks(&self) -> usize {
-        self.calls.len()
+        self.calls.len() + self.details.len()
     }
 
     fn finish(self: Box<Self>) -> Option<Decoded> {
-        let stop = self.stop.map(|stop| if self.refused { Stop::Refused } else { stop })?;
-        // Reasoning goes back only with tool calls.
-        let owed = !self.calls.is_empty();
+        let stop = match self.stop? {
+            _ if self.refused => Stop::Refused,
+            Stop::Finished if self.promises_call && self.calls.is_empty() => Stop::MalformedCall,
+            stop => stop,
+        };
+        // Servers that use the other field want it back only with calls.
+        let owed = !self.calls.is_empty() || self.reasoning_field == REASONING_CONTENT;
         let field = (owed && !self.reasoning.is_empty()).then_some(self.reasoning_field);
-        let encrypted = (owed && !self.encrypted.is_empty()).then_some(self.encrypted);
+        let is_sealed = |d: &Value| d["data"].is_string() || !text(&d["signature"]).is_empty();
+        let details = self.details.iter().any(is_sealed).then_some(self.details);
         let opening = [
             Part::Reasoning(self.reasoning).sealed(field.into()),
-            Part::Reasoning(String::new()).sealed(encrypted.into()),
+            Part::Reasoning(String::new()).sealed(details.into()),
             Part::Text(self.text).plain(),
         ];
         let calls = self.calls.into_iter();
         let calls = calls.map(|c| Part::call(&c.id, &c.name, &c.arguments, stop).sealed(c.extra));
-        Some(Decoded { said: Said::new(opening.into_iter().chain(calls), stop), usage: self.usage })
+        Some(Decoded {
+            reply: ModelReply::new(opening.into_iter().chain(calls), stop),
+            usage: self.usage,
+        })
     }
 }

@@ -12,11 +12,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Provider;
-use crate::said::Said;
+use crate::reply::ModelReply;
 
+pub(crate) use chat::uses_reasoning_content;
 pub(crate) use reader::{Decoded, Reader};
 
-const MAX_NAME_BYTES: usize = 64;
+pub(crate) const MAX_NAME_BYTES: usize = 64;
+/// How a message that can take a cache marker ends: its last block, its content, itself.
+const MESSAGE_END: &str = "}]}";
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,21 +30,37 @@ pub(crate) enum Wire {
     Codex,
 }
 
-/// The members of a JSON array, already serialised.
+/// The members of a JSON array of messages, already serialised.
 #[derive(Default)]
-pub(crate) struct Items(String);
+pub(crate) struct Items {
+    json: String,
+    ends_with_user: bool,
+}
 
 impl Items {
     fn push(&mut self, item: impl ToString) {
-        if !self.0.is_empty() {
-            self.0.push(',');
+        if !self.json.is_empty() {
+            self.json.push(',');
         }
-        self.0.push_str(&item.to_string());
+        self.json.push_str(&item.to_string());
+        self.ends_with_user = false;
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
+    pub(crate) fn as_str(&self) -> &str {
+        &self.json
     }
+}
+
+/// A wire, and the variations on it that change how a message is written.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Dialect {
+    pub(crate) wire: Wire,
+    /// Codex: the model takes its tools and instructions as the first items of its input.
+    pub(crate) lite: bool,
+    /// Chat: every reply must carry `reasoning_content`, even an empty one.
+    pub(crate) reasoning_content: bool,
+    /// The provider caches only up to a marker.
+    cache_markers: bool,
 }
 
 /// Everything in a request but its messages.
@@ -51,21 +70,25 @@ pub(crate) struct Options<'a> {
     pub(crate) system: &'a str,
     pub(crate) tools: &'a [ToolDefinition],
     pub(crate) effort: Option<&'a str>,
+    pub(crate) reasoning_summary: bool,
     pub(crate) schema: Option<&'a Value>,
     pub(crate) max_output_tokens: Option<u32>,
 }
 
-/// A request body up to where its messages go. It changes only when the tools do.
+/// A request body up to where its messages go.
 pub(crate) struct Preamble {
-    wire: Wire,
+    dialect: Dialect,
     json: String,
 }
 
 impl Preamble {
-    pub(crate) fn new(wire: Wire, options: Options) -> Self {
-        let (mut members, list) = match wire {
-            Wire::Chat => (chat::members(options), "messages"),
-            Wire::Responses | Wire::Codex => (responses::members(wire, options), "input"),
+    pub(crate) fn new(dialect: Dialect, options: Options) -> Self {
+        let mut opening = Items::default();
+        let (mut members, list) = match dialect.wire {
+            Wire::Chat => (chat::members(dialect, options, &mut opening), "messages"),
+            Wire::Responses | Wire::Codex => {
+                (responses::members(dialect, options, &mut opening), "input")
+            }
             Wire::Anthropic => (anthropic::members(options), "messages"),
         };
         members["model"] = options.model.into();
@@ -73,19 +96,31 @@ impl Preamble {
         let mut json = members.to_string();
         json.pop();
         json.push_str(&format!(r#","{list}":["#));
-        if wire == Wire::Chat && !options.system.trim().is_empty() {
-            json.push_str(&format!("{},", json!({"role": "system", "content": options.system})));
+        if !opening.json.is_empty() {
+            json.extend([&opening.json, ","]);
         }
-        Self { wire, json }
+        Self { dialect, json }
     }
 
-    pub(crate) fn body(&self, messages: &Items) -> String {
-        let mut body = String::with_capacity(self.json.len() + messages.len() + 64);
-        body.extend([self.json.as_str(), &messages.0]);
-        if self.wire == Wire::Anthropic {
-            anthropic::mark_for_caching(&mut body);
+    pub(crate) fn len(&self) -> usize {
+        self.json.len()
+    }
+
+    /// `cache_key` steers the requests of one conversation to the same cache.
+    pub(crate) fn body(&self, messages: &Items, cache_key: Option<u64>) -> String {
+        let mut body = String::with_capacity(self.json.len() + messages.json.len() + 64);
+        body.extend([self.json.as_str(), &messages.json]);
+        // The marker moves with each request, so it cannot be part of what is encoded once.
+        if self.dialect.cache_markers && body.ends_with(MESSAGE_END) {
+            let marker = format!(r#","cache_control":{}"#, cache_marker());
+            body.insert_str(body.len() - MESSAGE_END.len(), &marker);
         }
-        body + "]}"
+        match (self.dialect.wire, cache_key) {
+            (Wire::Responses | Wire::Codex, Some(key)) => {
+                body + &format!(r#"],"prompt_cache_key":"{key:016x}"}}"#)
+            }
+            _ => body + "]}",
+        }
     }
 }
 
@@ -99,28 +134,56 @@ impl Wire {
         }
     }
 
-    pub(crate) fn encode_user(self, message: &UserMessage, items: &mut Items) {
+    /// The limit on output that a request names, if any.
+    pub(crate) fn output_limit(self, chosen: Option<u32>, effort: Option<&str>) -> Option<u32> {
         match self {
-            Self::Chat => chat::encode_user(message, items),
-            Self::Responses | Self::Codex => responses::encode_user(message, items),
-            Self::Anthropic => anthropic::encode_user(message, items),
-        }
-    }
-
-    pub(crate) fn encode_step(self, said: &Said, outputs: &[ToolOutput], items: &mut Items) {
-        // Providers refuse a reply that is blank or holds reasoning alone.
-        if outputs.is_empty() && said.text().trim().is_empty() {
-            return;
-        }
-        match self {
-            Self::Chat => chat::encode_step(said, outputs, items),
-            Self::Responses | Self::Codex => responses::encode_step(said, outputs, items),
-            Self::Anthropic => anthropic::encode_step(said, outputs, items),
+            Self::Anthropic => Some(anthropic::max_tokens(chosen, effort)),
+            Self::Codex => None,
+            Self::Chat | Self::Responses => chosen,
         }
     }
 }
 
-fn is_name_byte(byte: u8) -> bool {
+impl Dialect {
+    pub(crate) fn new(wire: Wire, model: &str) -> Self {
+        // This is how OpenRouter and gateways like it name Anthropic's models.
+        let relayed = wire == Wire::Chat && model.starts_with("anthropic/");
+        let cache_markers = wire == Wire::Anthropic || relayed;
+        Self { wire, lite: false, reasoning_content: false, cache_markers }
+    }
+
+    pub(crate) fn encode_user(self, message: &UserMessage, items: &mut Items) {
+        match self.wire {
+            Wire::Chat => chat::encode_user(self, message, items),
+            Wire::Responses | Wire::Codex => responses::encode_user(self, message, items),
+            Wire::Anthropic => anthropic::encode_user(message, items),
+        }
+    }
+
+    /// The seals of `reply` must be of this wire.
+    pub(crate) fn encode_step(self, reply: &ModelReply, outputs: &[ToolOutput], items: &mut Items) {
+        match self.wire {
+            _ if !reply.goes_back() => {}
+            Wire::Chat => chat::encode_step(self, reply, outputs, items),
+            Wire::Responses | Wire::Codex => responses::encode_step(self, reply, outputs, items),
+            Wire::Anthropic => anthropic::encode_step(reply, outputs, items),
+        }
+        if let Some(correction) = &reply.correction {
+            self.encode_user(&UserMessage::new(correction.text()), items);
+        }
+    }
+}
+
+/// Whether this is one of Anthropic's models, on whichever wire it is reached.
+pub(crate) fn is_claude(model: &str) -> bool {
+    model.to_ascii_lowercase().contains("claude")
+}
+
+fn cache_marker() -> Value {
+    json!({"type": "ephemeral"})
+}
+
+pub(crate) fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-'
 }
 

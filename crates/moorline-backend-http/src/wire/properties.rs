@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Reader, Wire};
 use crate::network::{Proxies, small_body};
-use crate::said::Part;
+use crate::reply::Part;
 use crate::{Endpoint, Provider};
 
 const PROVIDERS: [Provider; 4] =
@@ -92,15 +92,15 @@ fn any_reply_split_at_any_bytes_decodes_to_itself() {
                 reply = reply.with_tool_call(fake::ToolCall::new(name, arguments.clone()));
             }
             let bytes = render(provider, reply);
-            let said = Reader::read_all(Wire::of(provider), split(&bytes, &cuts)).unwrap().said;
+            let reply = Reader::read_all(Wire::of(provider), split(&bytes, &cuts)).unwrap().reply;
 
             let decoded: Vec<_> =
-                said.calls().map(|c| (c.name.clone(), c.arguments.clone())).collect();
-            let thought = said.blocks.iter().find_map(|block| match &block.part {
+                reply.calls().map(|c| (c.name.clone(), c.arguments.clone())).collect();
+            let thought = reply.blocks.iter().find_map(|block| match &block.part {
                 Part::Reasoning(text) => Some(text.clone()),
                 _ => None,
             });
-            prop_assert_eq!((thought, said.text(), decoded), (reasoning, chunks.concat(), calls));
+            prop_assert_eq!((thought, reply.text(), decoded), (reasoning, chunks.concat(), calls));
             Ok(())
         },
     );

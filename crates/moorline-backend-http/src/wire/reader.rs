@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Wire, anthropic, chat, responses};
 use crate::failure::{Failure, Kind};
-use crate::said::Said;
+use crate::reply::ModelReply;
 use crate::sse::{Event, Framer};
 
 const MAX_BODY_BYTES: usize = 256 << 20;
@@ -16,7 +16,7 @@ const MAX_BLOCKS: usize = 4096;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Decoded {
-    pub(crate) said: Said,
+    pub(crate) reply: ModelReply,
     pub(crate) usage: Usage,
 }
 

@@ -1,64 +1,91 @@
 //! OpenAI Responses, and its Codex variant. Nothing is stored at the provider.
 
-use moorline_backend::{ToolOutput, Usage, UserMessage};
+use moorline_backend::{Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Map, Value, json};
 
 use super::reader::{Decoded, Decoder};
-use super::{Items, Options, Wire, arguments_text, data_url, list, openai_usage, text};
+use super::{Dialect, Items, Options, arguments_text, data_url, list, openai_usage, text};
 use super::{valid_arguments, valid_name};
 use crate::failure::Failure;
-use crate::said::{Block, Part, Said, Stop};
+use crate::reply::{Block, ModelReply, Part, Stop};
 
 const SUMMARY_SEPARATOR: &str = "\n\n";
 /// Stands in a seal for the summary, whose text is already in the reasoning event.
 const SUMMARY_LENGTHS: &str = "summary_lengths";
 
-pub(super) fn members(wire: Wire, options: Options) -> Value {
-    let mut members = json!({
-        "instructions": options.system,
-        "store": false,
-        "include": ["reasoning.encrypted_content"],
+pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -> Value {
+    let mut members = json!({"store": false, "include": ["reasoning.encrypted_content"]});
+    let tools = options.tools.iter().map(|tool| {
+        json!({
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+            // Strict mode would make every optional argument required.
+            "strict": false,
+        })
     });
-    if !options.tools.is_empty() {
-        let tools = options.tools.iter().map(|tool| {
-            json!({
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters,
-                // Strict mode would make every optional argument required.
-                "strict": false,
-            })
-        });
-        members["tools"] = tools.collect();
+    let tools = (!options.tools.is_empty()).then(|| tools.collect::<Value>());
+    if dialect.lite {
+        if let Some(tools) = tools {
+            let group = json!({"type": "namespace", "name": "functions", "description": "", "tools": tools});
+            opening
+                .push(json!({"type": "additional_tools", "role": "developer", "tools": [group]}));
+        }
+        if !options.system.trim().is_empty() {
+            let content = [json!({"type": "input_text", "text": options.system})];
+            opening.push(json!({"type": "message", "role": "developer", "content": content}));
+        }
+        members["parallel_tool_calls"] = false.into();
+        members["reasoning"] = json!({"context": "all_turns"});
+    } else {
+        members["instructions"] = options.system.into();
+        if let Some(tools) = tools {
+            members["tools"] = tools;
+        }
     }
     if let Some(effort) = options.effort {
-        members["reasoning"] = json!({"effort": effort, "summary": "auto"});
+        members["reasoning"]["effort"] = effort.into();
+        if options.reasoning_summary {
+            members["reasoning"]["summary"] = "auto".into();
+        }
     }
     if let Some(schema) = options.schema.filter(|schema| schema["type"] == "object") {
         let format =
             json!({"type": "json_schema", "name": "answer", "schema": schema, "strict": false});
         members["text"] = json!({"format": format});
     }
-    if let Some(limit) = options.max_output_tokens.filter(|_| wire != Wire::Codex) {
+    if let Some(limit) = dialect.wire.output_limit(options.max_output_tokens, options.effort) {
         members["max_output_tokens"] = limit.into();
     }
     members
 }
 
-pub(super) fn encode_user(message: &UserMessage, items: &mut Items) {
-    let images = message.images.iter();
-    let images =
-        images.map(|i| json!({"type": "input_image", "image_url": data_url(i), "detail": "auto"}));
-    let content: Value =
-        images.chain([json!({"type": "input_text", "text": message.text})]).collect();
+fn content(dialect: Dialect, images: &[Image], text: &str) -> Value {
+    let images = images.iter().map(|image| {
+        let mut part = json!({"type": "input_image", "image_url": data_url(image)});
+        if !dialect.lite {
+            part["detail"] = "auto".into();
+        }
+        part
+    });
+    images.chain([json!({"type": "input_text", "text": text})]).collect()
+}
+
+pub(super) fn encode_user(dialect: Dialect, message: &UserMessage, items: &mut Items) {
+    let content = content(dialect, &message.images, &message.text);
     items.push(json!({"type": "message", "role": "user", "content": content}));
 }
 
-pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items) {
+pub(super) fn encode_step(
+    dialect: Dialect,
+    reply: &ModelReply,
+    outputs: &[ToolOutput],
+    items: &mut Items,
+) {
     // A reasoning item is refused unless the item that it led to follows it.
-    let last = said.blocks.iter().rposition(|block| !matches!(block.part, Part::Reasoning(_)));
-    for Block { part, seal } in &said.blocks[..last.map_or(0, |last| last + 1)] {
+    let last = reply.blocks.iter().rposition(|block| !matches!(block.part, Part::Reasoning(_)));
+    for Block { part, seal } in &reply.blocks[..last.map_or(0, |last| last + 1)] {
         let mut seal = seal.as_object().cloned().unwrap_or_default();
         let mut item = match part {
             Part::Reasoning(_) if seal.is_empty() => continue,
@@ -82,10 +109,12 @@ pub(super) fn encode_step(said: &Said, outputs: &[ToolOutput], items: &mut Items
         seal.into_iter().for_each(|(name, value)| item[name] = value);
         items.push(item);
     }
-    for (call, output) in said.calls().zip(outputs) {
-        items.push(
-            json!({"type": "function_call_output", "call_id": call.id, "output": output.text}),
-        );
+    for (call, output) in reply.calls().zip(outputs) {
+        let output = match output.images.is_empty() {
+            true => output.text.as_str().into(),
+            false => content(dialect, &output.images, &output.text),
+        };
+        items.push(json!({"type": "function_call_output", "call_id": call.id, "output": output}));
     }
 }
 
@@ -212,7 +241,7 @@ impl Decoder for Incoming {
         let stop = self.stop.map(|stop| if refused { Stop::Refused } else { stop })?;
         let reasoned = self.items.iter().any(Item::is_encrypted);
         let blocks = self.items.into_iter().filter_map(|item| item.into_block(stop, reasoned));
-        Some(Decoded { said: Said::new(blocks, stop), usage: self.usage })
+        Some(Decoded { reply: ModelReply::new(blocks, stop), usage: self.usage })
     }
 }
 

@@ -2,7 +2,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use moorline_backend::Trouble;
+use moorline_backend::{EventKind, Trouble};
 use moorline_backend_http::{CodexAuth, Endpoint, HttpBackend, Provider};
 use moorline_fake_provider::{ApiError, FakeProvider, Reply, Script};
 use serde_json::json;
@@ -72,9 +72,10 @@ async fn a_sign_in_that_cannot_be_mended_pauses_and_says_how_to_mend_it() {
     let file = folder.path().join("codex.json");
     store_tokens(&fake, &file, Duration::from_secs(3600));
     let spent = std::fs::read(&file).unwrap();
-    let cases: [(&[u8], &str); 4] = [
+    let cases: [(&[u8], &str); 5] = [
         (&spent, "HTTP 401"),
         (&spent, "refresh_token_reused"),
+        (br#"{"format": 1, "access_token": "a", "refresh_token": "unknown"}"#, "invalid_grant"),
         (b"{", "not a token file"),
         (br#"{"format": 2, "access_token": "", "refresh_token": ""}"#, "format 2"),
     ];
@@ -84,5 +85,46 @@ async fn a_sign_in_that_cannot_be_mended_pauses_and_says_how_to_mend_it() {
         assert_eq!(result.trouble, Some(Trouble::Auth));
         assert!(result.text.contains(cause) && result.text.contains("login codex"), "{result:?}");
     }
-    assert_eq!(refreshes(&fake), 2);
+    assert_eq!(refreshes(&fake), 3);
+}
+
+#[tokio::test]
+async fn the_model_is_the_first_that_the_account_has_and_the_list_is_asked_for_once() {
+    let fake = serve(vec![Reply::text("ok"); 2]);
+    let backend = backend(&fake, Provider::Codex);
+    for _ in 0..2 {
+        let turn = run(&backend, prompt()).await;
+        assert!(
+            matches!(&turn.events[0], EventKind::Init { model: Some(m), .. } if m == "fake-model")
+        );
+    }
+    let paths: Vec<_> =
+        fake.requests().iter().map(|r| r.path().rsplit('/').next().unwrap().to_owned()).collect();
+    assert_eq!(paths, ["models", "responses", "responses"]);
+    assert_eq!(last_request(&fake).conversation().model, "fake-model");
+}
+
+#[tokio::test]
+async fn a_lite_model_gets_its_tools_and_instructions_as_input() {
+    let fake =
+        serve([Reply::tool_calls([call("look", "a")]).with_reasoning("why"), Reply::text("ok")]);
+    let spec = prompt().with_model("fake-lite-model").with_tools(Tools::new());
+    assert_eq!(run(&backend(&fake, Provider::Codex), spec).await.answer(), "ok");
+    let request = last_request(&fake);
+    let seen = request.conversation();
+    assert!(seen.tools.len() == 3 && seen.system.contains("/project"));
+}
+
+#[tokio::test]
+async fn a_retired_model_is_refused_with_the_names_of_those_on_offer() {
+    let fake = serve([Reply::json(400, json!({"detail": "The 'gpt-5.5' model is not supported"}))]);
+    let result = run(&backend(&fake, Provider::Codex), prompt().with_model("gpt-5.5")).await.result;
+    assert!(result.text.ends_with("on offer are: fake-model, fake-lite-model"), "{result:?}");
+}
+
+#[tokio::test]
+async fn a_usage_limit_says_when_it_ends() {
+    let fake = serve([Reply::error(ApiError::quota())]);
+    let result = run(&backend(&fake, Provider::Codex), prompt()).await.result;
+    assert!(result.text.contains("the limit resets in"), "{result:?}");
 }

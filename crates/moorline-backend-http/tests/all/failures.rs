@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use moorline_backend::{AgentBackend, EventKind, Trouble};
-use moorline_backend_http::Provider;
+use moorline_backend_http::{Provider, RetryPolicy};
 use moorline_fake_provider::{ApiError, Fault, Reply, Script};
 
 use crate::support::*;
@@ -71,7 +71,7 @@ async fn each_failure_ends_the_turn_in_its_own_way_after_a_bounded_number_of_req
             let result = run(&backend(&fake, provider), prompt()).await.result;
             assert!(result.is_error && result.text.contains(word), "{provider}: {result:?}");
             assert_eq!(
-                (result.trouble, fake.requests().len()),
+                (result.trouble, fake.model_requests().len()),
                 (*trouble, *requests),
                 "{provider}: {result:?}"
             );
@@ -129,4 +129,38 @@ async fn the_key_is_in_no_event_even_when_it_is_echoed() {
         assert_eq!(all.streamed(), "is [redacted], sk-");
         assert!(all.result.text.contains("bad [redacted]"));
     }
+}
+
+#[tokio::test]
+async fn an_error_names_the_provider_s_request_id() {
+    for provider in PROVIDERS {
+        let name = if provider == Provider::Anthropic { "request-id" } else { "x-request-id" };
+        let refusal = Reply::error(ApiError::status(400)).with_header(name, "req_77");
+        for reply in [refusal.clone(), refusal.with_fault(Fault::ErrorAfter200)] {
+            let result = run(&backend(&serve([reply]), provider), prompt()).await.result;
+            assert!(result.text.contains("[request id req_77]"), "{provider}: {result:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_rate_limit_gets_more_retries_than_an_outage() {
+    let policy = RetryPolicy::default().with_backoff(Duration::ZERO, Duration::ZERO);
+    for (error, requests) in [(ApiError::rate_limit(), 9), (ApiError::status(500), 5)] {
+        let fake = serve(Script::new().default_reply(Reply::error(error)));
+        let turn = run(&backend(&fake, Provider::Chat).with_retry(policy), prompt()).await;
+        assert_eq!(
+            (turn.result.trouble, fake.requests().len()),
+            (Some(Trouble::Provider), requests)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_wait_that_is_given_only_in_the_body_sets_the_delay() {
+    let error = serde_json::json!([{"error": {"code": 429, "details": [{"retryDelay": "12s"}]}}]);
+    let fake = serve([Reply::json(429, error)]);
+    let mut session = backend(&fake, Provider::Chat).start(prompt()).await.unwrap();
+    let event = read_until(&mut *session, |e| matches!(e, EventKind::Retry { .. })).await.pop();
+    assert!(matches!(event, Some(EventKind::Retry { delay_ms: 12_000, .. })), "{event:?}");
 }

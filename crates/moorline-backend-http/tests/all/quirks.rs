@@ -11,7 +11,7 @@ async fn play(provider: Provider, reply: Reply, check: impl Fn(&Turn, &[String],
     for reply in [reply.clone(), reply.with_fault(Fault::OneByteWrites)] {
         let (fake, tools) = (serve([reply, Reply::text("ok")]), Tools::new());
         let turn = run(&backend(&fake, provider), prompt().with_tools(tools.clone())).await;
-        check(&turn, &tools.ran(), &fake.requests());
+        check(&turn, &tools.ran(), &fake.model_requests());
     }
 }
 
@@ -215,5 +215,31 @@ async fn half_a_surrogate_pair_does_not_fail_the_reply() {
     let body = format!(r#"{{"choices": [{{"message": {{"content": "{content}"}}}}]}}"#);
     let expected = "🌍 \\ud83c \u{fffd} \u{fffd}";
     play(Provider::Chat, Reply::raw(200, body), |turn, _, _| assert_eq!(turn.answer(), expected))
+        .await;
+}
+
+#[tokio::test]
+async fn a_reply_that_ends_for_an_unknown_reason_or_without_its_call_is_no_answer() {
+    let said = "I will now edit the";
+    let chat = |reason: &str| {
+        let choice = json!({"delta": {"content": said}, "finish_reason": reason});
+        (Provider::Chat, Reply::events([json!({"choices": [choice]}), json!("[DONE]")]))
+    };
+    let anthropic = |reason: &str| {
+        let content = json!([{"type": "text", "text": said}]);
+        let message = json!({"role": "assistant", "content": content, "stop_reason": reason});
+        (Provider::Anthropic, Reply::json(200, message))
+    };
+    let cut = ["network_error", "OTHER", "tool_calls"].map(chat);
+    for (provider, reply) in cut.into_iter().chain(["pause_turn", "tool_use"].map(anthropic)) {
+        runs_on_to("ok", provider, reply).await;
+    }
+    for (provider, reply) in [chat("eos_token"), chat("STOP"), anthropic("stop_sequence")] {
+        runs_on_to(said, provider, reply).await;
+    }
+}
+
+async fn runs_on_to(answer: &str, provider: Provider, reply: Reply) {
+    play(provider, reply.clone(), |turn, _, _| assert_eq!(turn.answer(), answer, "{reply:?}"))
         .await;
 }

@@ -25,8 +25,9 @@ async fn the_spec_reaches_every_wire_and_usage_comes_back_priced() {
         assert_eq!((turn.answer(), &*turn.streamed()), ("ab", "ab"));
         assert_eq!(turn.result.usage, Usage::new(1, 2).with_cache(3, 4));
         assert_eq!(turn.result.cost_usd, Some(4321.0));
+        assert_eq!(turn.result.notices.concat().contains("no limit"), provider == Provider::Codex);
 
-        let request = &fake.requests()[0];
+        let request = &fake.model_requests()[0];
         let seen = request.conversation();
         assert_eq!((&*seen.model, seen.user_text(), seen.tools.len()), ("gpt-5-named", "see", 3));
         assert!(seen.system.contains("/project") && seen.system.ends_with("Be brief."));
@@ -41,9 +42,9 @@ async fn the_spec_reaches_every_wire_and_usage_comes_back_priced() {
 async fn anthropic_cache_markers_sit_on_the_system_prompt_and_the_latest_block() {
     let step = Reply::tool_calls([call("look", "a")]);
     let fake = serve([step.clone(), step, Reply::text("ok")]);
-    let spec = prompt().with_tools(Tools::new()).with_effort("40000");
+    let spec = prompt().with_tools(Tools::new()).with_model("claude-opus-4-5").with_effort("40000");
     run(&backend(&fake, Provider::Anthropic), spec).await;
-    for request in fake.requests() {
+    for request in fake.model_requests() {
         let body = request.json();
         let latest = &body["messages"].as_array().unwrap().last().unwrap()["content"][0];
         assert!(
@@ -57,7 +58,8 @@ async fn anthropic_cache_markers_sit_on_the_system_prompt_and_the_latest_block()
 #[tokio::test]
 async fn blank_replies_and_prompts_leave_the_conversation_valid() {
     for provider in PROVIDERS {
-        let fake = serve([Reply::text(" ").with_reasoning("only this"), Reply::text("ok")]);
+        let blank = Reply::text(" ").with_reasoning("only this");
+        let fake = serve([blank, Reply::text("first"), Reply::text("ok")]);
         let backend = backend(&fake, provider);
         let first = run(&backend, spec().with_prompt(" ")).await;
         let bare = prompt().with_system_prompt(SystemPrompt::Replace(String::new()));
@@ -77,7 +79,7 @@ async fn structured_output_is_validated() {
     ];
     for provider in PROVIDERS {
         for (answer, complaint) in answers {
-            let fake = serve([Reply::text(answer)]);
+            let fake = serve(vec![Reply::text(answer); 3]);
             let result =
                 run(&backend(&fake, provider), prompt().with_output_schema(schema.clone()))
                     .await
@@ -85,7 +87,7 @@ async fn structured_output_is_validated() {
             assert_eq!(result.structured, complaint.is_none().then(|| json!({"n": 1})));
             assert_eq!(result.is_error, complaint.is_some());
             assert!(result.text.contains(complaint.unwrap_or("{\"n\": 1}")), "{result:?}");
-            assert!(fake.requests()[0].conversation().system.contains(&schema.to_string()));
+            assert!(fake.model_requests()[0].conversation().system.contains(&schema.to_string()));
         }
     }
     let broken = prompt().with_output_schema(json!({"type": 5}));
@@ -101,7 +103,39 @@ async fn clones_share_their_connections() {
         run(&clone, prompt()).await;
     }
     // A connection goes back to the pool in the background, so a request may just miss it.
-    let mut clients: Vec<_> = fake.requests().iter().map(fake::Request::client).collect();
+    let mut clients: Vec<_> = fake.model_requests().iter().map(fake::Request::client).collect();
     clients.dedup();
     assert!(clients.len() < 10, "{clients:?}");
+}
+
+#[tokio::test]
+async fn a_picture_in_a_tool_result_reaches_every_wire() {
+    for provider in PROVIDERS {
+        let calls = Reply::tool_calls([call("look", "picture"), call("look", "words")]);
+        let fake = serve([calls, Reply::text("seen")]);
+        run(&backend(&fake, provider), prompt().with_tools(Tools::new())).await.answer();
+        let request = last_request(&fake);
+        let seen = request.conversation();
+        let images: Vec<_> = seen.images().map(|i| (&*i.media_type, &*i.data)).collect();
+        let results: Vec<_> = seen.tool_results().iter().map(|r| &*r.content).collect();
+        assert_eq!((images, results), (vec![("image/png", "QUJD")], vec!["picture", "words"]));
+    }
+}
+
+#[tokio::test]
+async fn the_system_prompt_is_short_and_the_same_in_every_request_of_a_conversation() {
+    let fake = serve([Reply::tool_calls([call("look", "a")]), Reply::text("1"), Reply::text("2")]);
+    let (backend, mut conversation) = (backend(&fake, Provider::OpenAi), Conversation::default());
+    conversation.say(&backend, "one").await;
+    let other_session = SessionSpec::new("another", "/project").with_prompt("two");
+    conversation.run(&backend, other_session).await;
+
+    let requests = fake.model_requests();
+    let opening = |request: &fake::Request| {
+        (request.conversation().system.clone(), request.json()["prompt_cache_key"].clone())
+    };
+    let (system, cache_key) = opening(&requests[0]);
+    assert!(requests.iter().all(|request| opening(request) == opening(&requests[0])));
+    assert!(system.len() < 2048 && system.contains("Verify") && system.contains("push"));
+    assert!(cache_key.is_string());
 }

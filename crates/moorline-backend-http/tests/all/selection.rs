@@ -1,4 +1,4 @@
-use moorline_backend_http::{Endpoint, EndpointSettings, Provider, SelectError};
+use moorline_backend_http::{Endpoint, EndpointSettings, HttpBackend, Provider, SelectError};
 use moorline_fake_provider::{FakeProvider, Reply};
 
 use crate::support::*;
@@ -38,6 +38,11 @@ fn the_provider_and_its_url() {
             "provider=codex MOORLINE_CODEX_BASE_URL=http://a/v1",
             "http://a/backend-api/codex/responses",
         ),
+        ("ANTHROPIC_AUTH_TOKEN=t", "https://api.anthropic.com/v1/messages"),
+        (
+            "flag=http://a/openai/deployments/d?api-version=1",
+            "http://a/openai/deployments/d/chat/completions",
+        ),
         ("provider=codex flag=http://a/own/", "http://a/own/responses"),
     ];
     for (words, url) in cases {
@@ -55,6 +60,11 @@ fn errors_say_what_to_set() {
         ("provider=gpt", "chat, openai, anthropic or codex"),
         ("flag=localhost:8080", "`localhost:8080` is not an http"),
         ("OPENAI_API_KEY=a\nb", "line break"),
+        ("ANTHROPIC_API_KEY=k ANTHROPIC_CUSTOM_HEADERS=hush", "`ANTHROPIC_CUSTOM_HEADERS` cannot"),
+        (
+            "ANTHROPIC_API_KEY=k ANTHROPIC_CUSTOM_HEADERS=content-length:1",
+            "`content-length` cannot",
+        ),
     ];
     for (words, advice) in cases {
         let error = select(words).unwrap_err().to_string();
@@ -76,7 +86,40 @@ async fn a_vendor_key_goes_only_to_its_vendor() {
             "provider={provider} flag={} OPENAI_API_KEY=open ANTHROPIC_API_KEY=anth {more}",
             fake.url()
         );
-        run(&moorline_backend_http::HttpBackend::new(select(&words).unwrap()), prompt()).await;
+        run(&HttpBackend::new(select(&words).unwrap()), prompt()).await;
         assert_eq!(fake.requests()[0].api_key(), key);
     }
+}
+
+#[tokio::test]
+async fn a_vendor_s_header_variables_go_only_to_its_vendor() {
+    let variables = "ANTHROPIC_AUTH_TOKEN=token ANTHROPIC_CUSTOM_HEADERS=anthropic-workspace-id:w\nX-B:b:c \
+                     OPENAI_ORG_ID=org OPENAI_PROJECT_ID=project";
+    let names =
+        ["authorization", "anthropic-workspace-id", "x-b", "openai-organization", "openai-project"];
+    let cases = [
+        (Provider::Anthropic, [Some("Bearer token"), Some("w"), Some("b:c"), None, None]),
+        (Provider::OpenAi, [None, None, None, Some("org"), Some("project")]),
+        (Provider::Chat, [None; 5]),
+    ];
+    for (provider, expected) in cases {
+        let fake = FakeProvider::start([Reply::text("ok")]).unwrap();
+        let endpoint = select(&format!("provider={provider} flag={} {variables}", fake.url()));
+        run(&HttpBackend::new(endpoint.unwrap()), prompt()).await.answer();
+        let request = last_request(&fake);
+        assert_eq!(names.map(|name| request.header(name)), expected, "{provider}");
+    }
+}
+
+#[tokio::test]
+async fn an_azure_deployment_keeps_its_version_and_takes_its_key_in_its_own_header() {
+    let fake = serve([Reply::text("ok")]);
+    let url = format!("{}/openai/deployments/mine?api-version=2026-01-01", fake.url());
+    let endpoint = Endpoint::new(Provider::Chat, &url).unwrap().with_api_key(KEY).unwrap();
+    assert_eq!(run(&HttpBackend::new(endpoint), prompt()).await.answer(), "ok");
+    let request = last_request(&fake);
+    assert_eq!(
+        (request.query(), request.header("api-key"), request.header("authorization")),
+        ("api-version=2026-01-01", Some(KEY), None)
+    );
 }

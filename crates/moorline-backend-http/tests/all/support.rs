@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use moorline_backend::*;
 use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy};
-use moorline_fake_provider::{FakeProvider, Script};
+use moorline_fake_provider::{FakeProvider, Reply, Request, Script};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Barrier;
@@ -15,6 +15,25 @@ pub(crate) const KEY: &str = "sk-test-0123456789";
 /// A strict fake that fails the test if it has to refuse a request.
 pub(crate) fn serve(script: impl Into<Script>) -> FakeProvider {
     FakeProvider::builder().script(script).api_key(KEY).expect_no_refusals().start().unwrap()
+}
+
+/// The same, answering from a function.
+pub(crate) fn serve_with(
+    model: impl Fn(&Request) -> Reply + Send + Sync + 'static,
+) -> FakeProvider {
+    FakeProvider::builder().handler(model).api_key(KEY).expect_no_refusals().start().unwrap()
+}
+
+pub(crate) fn body(request: &Request) -> String {
+    String::from_utf8_lossy(request.body()).into_owned()
+}
+
+pub(crate) fn last_request(fake: &FakeProvider) -> Request {
+    fake.model_requests().pop().unwrap()
+}
+
+pub(crate) fn picture() -> Image {
+    Image::new("image/png", "QUJD")
 }
 
 pub(crate) fn quick_retries() -> RetryPolicy {
@@ -35,7 +54,7 @@ pub(crate) fn prompt() -> SessionSpec {
 }
 
 /// `look` and `meet` are read-only; `write` has effects. Each returns its `say` argument, and
-/// `meet` only once a second call has joined it.
+/// `meet` only once a second call has joined it. Saying `fail` fails, and `picture` shows one.
 pub(crate) struct Tools {
     ran: Mutex<Vec<String>>,
     meeting: Barrier,
@@ -76,7 +95,12 @@ impl ToolProvider for Tools {
         if call.name == "meet" {
             self.meeting.wait().await;
         }
-        ToolOutput::ok(said.repeat(call.arguments["times"].as_u64().unwrap_or(1) as usize))
+        let text = said.repeat(call.arguments["times"].as_u64().unwrap_or(1) as usize);
+        match said {
+            "fail" => ToolOutput::error(text),
+            "picture" => ToolOutput::ok(text).with_image(picture()),
+            _ => ToolOutput::ok(text),
+        }
     }
 }
 
@@ -155,4 +179,26 @@ pub(crate) fn stored(events: &[EventKind]) -> History {
         .iter()
         .map(|e| serde_json::from_str(&serde_json::to_string(e).unwrap()).unwrap())
         .collect()
+}
+
+/// Turns of one conversation, each in a session of its own, as an engine runs them.
+#[derive(Default)]
+pub(crate) struct Conversation {
+    pub(crate) events: Vec<EventKind>,
+}
+
+impl Conversation {
+    pub(crate) async fn run(&mut self, backend: &HttpBackend, spec: SessionSpec) -> Turn {
+        let turn = run(backend, spec.with_history(stored(&self.events))).await;
+        self.events.extend_from_slice(&turn.events);
+        turn
+    }
+
+    pub(crate) async fn say(
+        &mut self,
+        backend: &HttpBackend,
+        text: impl Into<UserMessage>,
+    ) -> Turn {
+        self.run(backend, spec().with_prompt(text).with_tools(Tools::new())).await
+    }
 }

@@ -1,6 +1,7 @@
 #![allow(clippy::unwrap_used, missing_docs)]
 
 mod effects;
+mod guarding;
 mod sessions;
 
 use std::sync::Arc;

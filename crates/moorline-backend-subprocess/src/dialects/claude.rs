@@ -1,14 +1,17 @@
 //! Claude Code, over `stream-json` in both directions.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use moorline_backend::{
-    Approval, BackendError, Feature, Features, SessionMode, SystemPrompt, ToolCall, ToolOutput,
-    TurnResult, Usage, UserMessage,
+    Action, Approval, BackendError, Feature, Features, SessionMode, SystemPrompt, ToolCall,
+    ToolOutput, TurnResult, Usage, UserMessage,
 };
 use serde_json::{Value, json};
 
-use super::{Fields, denies, not_a_command, text_of};
+use super::{
+    Fields, context_for_model, denial, denies, leading_number, not_a_command, report_time, text_of,
+    texts_at,
+};
 use crate::dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, failure};
 
 const EDITS: &[&str] = &["Edit", "Write", "NotebookEdit"];
@@ -17,9 +20,12 @@ const COMMANDS: &[&str] = &["Bash", "PowerShell", "Monitor"];
 #[rustfmt::skip]
 const READS: &[&str] = &[
     "Read", "Glob", "Grep", "LSP", "ToolSearch", "TodoWrite", "Skill", "Task", "Agent", "StructuredOutput",
+    "TaskCreate", "TaskGet", "TaskList", "TaskUpdate", "TaskOutput", "ListAgents", "CronList", "ReportFindings",
 ];
 /// Tools that change the repository or start work without asking.
 const UNGUARDED: &[&str] = &["EnterWorktree", "ExitWorktree", "CronCreate", "Workflow"];
+const MAX_HELPERS: usize = 256;
+const HOOK_TIMEOUT_S: u32 = 24 * 3600;
 /// Linux refuses an argument of 128 KiB.
 const MAX_ARGUMENT_BYTES: usize = 100_000;
 
@@ -34,9 +40,13 @@ impl Dialect for Claude {
 
     fn features(&self) -> Features {
         use Feature::*;
-        Features::of([Streaming, Steering, Approvals, Model, Effort, Capability, Images])
+        Features::of([Streaming, Steering, Approvals, Model, Effort, Capability, Images, Guard])
             .with(AppendSystemPrompt)
             .with(ReplaceSystemPrompt)
+    }
+
+    fn reports_every_call(&self) -> bool {
+        true
     }
 
     #[rustfmt::skip]
@@ -62,7 +72,10 @@ impl Dialect for Claude {
         launch.args(["--permission-prompt-tool", "stdio"]);
 
         // `ask` outranks any `allow` in the user's or the repository's settings, and this `env` outranks theirs.
-        let ask = [EDITS, COMMANDS, &["WebFetch", "WebSearch", "mcp__*"]].concat();
+        let ask = match spec.guard {
+            Some(_) => vec!["*"],
+            None => [EDITS, COMMANDS, &["WebFetch", "WebSearch", "mcp__*"]].concat(),
+        };
         let mut settings = json!({"permissions": {"defaultMode": "default", "ask": ask}});
         if let Some(url) = launch.base_url() {
             settings["env"] = json!({"ANTHROPIC_BASE_URL": url});
@@ -101,7 +114,11 @@ impl Dialect for Claude {
             // A background task that ends would open a turn that nobody asked for.
             launch.env("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1");
         }
-        let mut protocol = StreamJson::default();
+        let mut protocol = StreamJson {
+            reads_ask: spec.guard.is_some(),
+            follows_up: spec.guard.as_ref().is_some_and(|guard| guard.follows_up()),
+            ..StreamJson::default()
+        };
         if let Some(resume) = launch.resume() {
             launch.args([format!("--resume={}", resume.transcript)]);
             launch.args(resume.fork.then_some("--fork-session"));
@@ -129,6 +146,15 @@ pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
 
 #[derive(Default)]
 pub(super) struct StreamJson {
+    reads_ask: bool,
+    follows_up: bool,
+    shell_folder: Option<String>,
+    /// The sub-agents that are at work in the background. Each that ends gives the main agent another go.
+    helpers: HashSet<String>,
+    /// What the results that came while they worked had cost.
+    earlier_spend: (Usage, Option<f64>),
+    /// How many calls have been announced in this turn and have no result.
+    open_calls: usize,
     total_cost: f64,
     /// Output tokens of the streaming reply that are already reported.
     output_tokens: u64,
@@ -139,6 +165,18 @@ pub(super) struct StreamJson {
 }
 
 impl Protocol for StreamJson {
+    fn open(&mut self, out: &mut Outbox) {
+        if self.reads_ask {
+            let callback = json!([{"hookCallbackIds": ["moorline"], "timeout": HOOK_TIMEOUT_S}]);
+            let mut hooks = json!({"PreToolUse": callback});
+            if self.follows_up {
+                (hooks["PostToolUse"], hooks["PostToolUseFailure"]) = (callback.clone(), callback);
+            }
+            let request = json!({"subtype": "initialize", "hooks": hooks});
+            out.send(json!({"type": "control_request", "request_id": "hooks", "request": request}));
+        }
+    }
+
     fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
         // A steering message that came too late is already in the agent's queue.
         if self.offered.pop_front().is_none() {
@@ -153,34 +191,51 @@ impl Protocol for StreamJson {
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         let is_main_agent = line["parent_tool_use_id"].is_null();
+        report_time(&line["timestamp"], out);
         match line["type"].text() {
             "system" => self.system(line, out),
             "stream_event" if is_main_agent => self.stream_event(&line["event"], out),
             // A provider's error comes dressed as a reply, and again in the result.
             "assistant" if line["message"]["model"] != "<synthetic>" => {
                 for block in line["message"]["content"].items() {
-                    assistant_block(block, is_main_agent, out);
+                    self.assistant_block(block, is_main_agent, out);
                 }
             }
             "user" => self.user(line, out),
-            "control_request" => control_request(line, out),
+            "control_request" => self.control_request(line, out),
             "result" => self.result(line, out),
             _ => {}
         }
     }
 
     fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
-        let response = match approval {
-            Approval::Allow => json!({"behavior": "allow", "updatedInput": ticket["input"]}),
-            Approval::Deny { reason } => json!({"behavior": "deny", "message": reason}),
-            _ => json!({"behavior": "deny", "message": "The call was denied."}),
+        let response = match denial(approval) {
+            None => json!({"behavior": "allow", "updatedInput": ticket["input"]}),
+            Some(reason) => json!({"behavior": "deny", "message": reason}),
         };
-        let response =
-            json!({"subtype": "success", "request_id": ticket["id"], "response": response});
-        out.send(json!({"type": "control_response", "response": response}));
+        respond(&ticket["id"], response, out);
+    }
+
+    fn rewrite(&mut self, ticket: &mut Value, command: &str) -> bool {
+        ticket["input"]
+            .as_object_mut()
+            .and_then(|input| input.insert("command".into(), command.into()))
+            .is_some()
+    }
+
+    fn reports_runs(&self) -> bool {
+        true
+    }
+
+    fn follow_up(&mut self, ticket: &Value, text: &str, out: &mut Outbox) {
+        respond(&ticket["id"], context_for_model(&ticket["event"], text), out);
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
+        // Its model would later hear that the user rejected the call, and that it must stop.
+        if self.open_calls > 0 {
+            return;
+        }
         let request = json!({"subtype": "interrupt"});
         out.send(json!({"type": "control_request", "request_id": "stop", "request": request}));
     }
@@ -201,9 +256,25 @@ impl StreamJson {
                 if status == Some(401) && line["attempt"].count() == 2 {
                     self.given_up =
                         Some(failure(status, &format!("the key was refused: {reason}")));
+                    self.open_calls = 0;
                     return self.interrupt(out);
                 }
                 out.report(Report::Retry { delay_ms: line["retry_delay_ms"].count(), reason });
+            }
+            // A sub-agent in the background is no job, since each of its calls is reported.
+            "task_started"
+                if line["is_backgrounded"] == true && line["task_type"] != "local_agent" =>
+            {
+                out.report(Report::InBackground(line["task_id"].text().into()));
+            }
+            "task_started"
+                if line["is_backgrounded"] == true && self.helpers.len() < MAX_HELPERS =>
+            {
+                self.helpers.insert(line["task_id"].text().into());
+            }
+            "task_notification" => {
+                self.helpers.remove(line["task_id"].text());
+                out.report(Report::BackgroundOver(line["task_id"].text().into()))
             }
             "compact_boundary" => out.report(Report::Compacted),
             _ => {}
@@ -229,6 +300,78 @@ impl StreamJson {
         }
     }
 
+    fn assistant_block(&mut self, block: &Value, is_main_agent: bool, out: &mut Outbox) {
+        match block["type"].text() {
+            "text" if is_main_agent => out.report(Report::Text(block["text"].text().into())),
+            "thinking" if is_main_agent => {
+                out.report(Report::Reasoning(block["thinking"].text().into()))
+            }
+            "tool_use" => {
+                let (call, effect) = call_of(&block["id"], &block["name"], &block["input"]);
+                self.open_calls += 1;
+                out.report(Report::Call(call, effect));
+                if effect == Effect::Read && !self.reads_ask {
+                    out.report(Report::Started(block["id"].text().into()));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn control_request(&mut self, line: &Value, out: &mut Outbox) {
+        let (id, request) = (&line["request_id"], &line["request"]);
+        let input = &request["input"];
+        match request["subtype"].text() {
+            "can_use_tool" => {
+                let (mut call, effect) =
+                    call_of(&request["tool_use_id"], &request["tool_name"], input);
+                if let Action::Run { folder, .. } = &mut call.action {
+                    folder.clone_from(&self.shell_folder);
+                }
+                let (call_id, edited) = (call.id.clone(), call.action.paths().first().cloned());
+                out.report(Report::Call(call, effect));
+                if let Some(path) = edited.filter(|_| effect == Effect::Edit) {
+                    out.report(Report::Edits(call_id.clone(), path.into()));
+                }
+                if request["hook_asked"] == true {
+                    let reason =
+                        format!("a hook of Claude Code's: {}", request["hook_ask_reason"].text());
+                    out.report(Report::Doubt(call_id.clone(), reason));
+                }
+                out.report(Report::Permission {
+                    call: call_id,
+                    ticket: json!({"id": id, "input": input}),
+                });
+            }
+            // Only a hook is told where an earlier `cd` has left the shell.
+            "hook_callback" if input["hook_event_name"] == "PreToolUse" => {
+                self.shell_folder = input["cwd"].owned();
+                respond(id, json!({}), out);
+            }
+            "hook_callback" => {
+                let response = &input["tool_response"];
+                let output = match (input["error"].owned(), response["stdout"].as_str()) {
+                    (Some(error), _) => failed_call(error),
+                    (None, Some(stdout)) => {
+                        ToolOutput::ok([stdout, response["stderr"].text()].concat())
+                    }
+                    (None, None) => ToolOutput::ok(response.to_string()),
+                };
+                let ticket = json!({"id": id, "event": input["hook_event_name"]});
+                out.report(Report::Ran {
+                    call: input["tool_use_id"].text().into(),
+                    output,
+                    ticket,
+                });
+            }
+            _ => {
+                let response =
+                    json!({"subtype": "error", "request_id": id, "error": "not supported"});
+                out.send(json!({"type": "control_response", "response": response}));
+            }
+        }
+    }
+
     fn user(&mut self, line: &Value, out: &mut Outbox) {
         let content = &line["message"]["content"];
         if line["isReplay"] == true {
@@ -237,6 +380,10 @@ impl StreamJson {
                 out.report(Report::Steered);
             }
         }
+        // A command that takes too long is moved to the background.
+        if let Some(job) = line["tool_use_result"]["backgroundTaskId"].as_str() {
+            out.report(Report::InBackground(job.into()));
+        }
         for block in content.items().iter().filter(|block| block["type"] == "tool_result") {
             let (id, text) = (&block["tool_use_id"], text_of(&block["content"]));
             let is_rejected = line["tool_result_meta"].items().iter().any(|meta| {
@@ -244,14 +391,16 @@ impl StreamJson {
             });
             let output = match block["is_error"].as_bool() {
                 Some(true) if is_rejected => ToolOutput::denied(text),
-                Some(true) => ToolOutput::error(text),
+                Some(true) => failed_call(text),
                 _ => ToolOutput::ok(text),
             };
+            self.open_calls = self.open_calls.saturating_sub(1);
             out.report(Report::Finished(id.text().into(), output));
         }
     }
 
     fn result(&mut self, line: &Value, out: &mut Outbox) {
+        self.open_calls = 0;
         let errors: Vec<_> = line["errors"].items().iter().map(Fields::text).collect();
         let text = line["result"].owned().unwrap_or_else(|| errors.join("\n"));
         if errors.iter().any(|error| error.starts_with("No conversation found")) {
@@ -279,7 +428,14 @@ impl StreamJson {
         };
         self.total_cost = total.unwrap_or(self.total_cost);
         result.provider_state = Some(json!({"total_cost_usd": self.total_cost}));
-        out.report(Report::Done(result));
+        let (usage, cost_usd) = std::mem::take(&mut self.earlier_spend);
+        result.usage += usage;
+        result.cost_usd = result.cost_usd.into_iter().chain(cost_usd).reduce(|a, b| a + b);
+        if self.helpers.is_empty() || result.is_error {
+            out.report(Report::Done(result));
+        } else {
+            self.earlier_spend = (result.usage, result.cost_usd);
+        }
     }
 }
 
@@ -294,39 +450,31 @@ fn user_line(message: &UserMessage) -> Value {
     json!({"type": "user", "message": {"role": "user", "content": content}})
 }
 
-fn assistant_block(block: &Value, is_main_agent: bool, out: &mut Outbox) {
-    match block["type"].text() {
-        "text" if is_main_agent => out.report(Report::Text(block["text"].text().into())),
-        "thinking" if is_main_agent => {
-            out.report(Report::Reasoning(block["thinking"].text().into()))
-        }
-        "tool_use" => announce(&block["id"], &block["name"], &block["input"], out),
-        _ => {}
-    }
+fn respond(request: &Value, response: Value, out: &mut Outbox) {
+    let response = json!({"subtype": "success", "request_id": request, "response": response});
+    out.send(json!({"type": "control_response", "response": response}));
 }
 
-fn announce(id: &Value, name: &Value, input: &Value, out: &mut Outbox) {
-    let effect = match name.text() {
-        name if READS.contains(&name) => Effect::Read,
-        name if EDITS.contains(&name) => Effect::Edit,
-        name if COMMANDS.contains(&name) => Effect::Execute,
-        _ => Effect::Unknown,
+fn failed_call(text: String) -> ToolOutput {
+    let code = text.strip_prefix("Exit code ").and_then(leading_number);
+    ToolOutput::error(text).with_exit_code(code)
+}
+
+fn call_of(id: &Value, name: &Value, input: &Value) -> (ToolCall, Effect) {
+    let paths = || texts_at(input, &["file_path", "notebook_path", "filePath", "path"]);
+    let call = ToolCall::new(id.text(), name.text(), input.clone());
+    let (action, effect) = match name.text() {
+        name if EDITS.contains(&name) => (Action::edit(paths()), Effect::Edit),
+        name if COMMANDS.contains(&name) => (Action::run(input["command"].text()), Effect::Execute),
+        "Read" => (Action::read(paths()), Effect::Read),
+        "Glob" | "Grep" | "LSP" => (Action::search(paths()), Effect::Read),
+        "Task" | "Agent" => (Action::Spawn, Effect::Read),
+        "WebFetch" | "WebSearch" => (Action::fetch(input["url"].owned()), Effect::Unknown),
+        "AskUserQuestion" => (Action::Ask, Effect::Unknown),
+        name if READS.contains(&name) => return (call, Effect::Read),
+        _ => return (call, Effect::Unknown),
     };
-    out.report(Report::Call(ToolCall::new(id.text(), name.text(), input.clone()), effect));
-    if effect == Effect::Read {
-        out.report(Report::Started(id.text().into()));
-    }
-}
-
-fn control_request(line: &Value, out: &mut Outbox) {
-    let (id, request) = (&line["request_id"], &line["request"]);
-    if request["subtype"] != "can_use_tool" {
-        let response = json!({"subtype": "error", "request_id": id, "error": "not supported"});
-        return out.send(json!({"type": "control_response", "response": response}));
-    }
-    announce(&request["tool_use_id"], &request["tool_name"], &request["input"], out);
-    let ticket = json!({"id": id, "input": request["input"]});
-    out.report(Report::Permission { call: request["tool_use_id"].text().into(), ticket });
+    (call.with_action(action), effect)
 }
 
 fn usage(usage: &Value) -> Usage {

@@ -1,13 +1,12 @@
 //! What passes between a session's callers and its driver.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashSet, VecDeque};
 
 use moorline_backend::{
     AgentBackend, Approval, BackendError, CallId, Event, Feature, Features, SessionControl,
     SessionMode, UserMessage,
 };
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::sync::Notify;
 
 use crate::SubprocessBackend;
@@ -28,9 +27,9 @@ pub(super) struct Mail {
     pub(super) events: VecDeque<Event>,
     /// Each message, and whether it may join the running turn.
     pub(super) messages: VecDeque<(UserMessage, bool)>,
-    /// The calls that wait for approval, with their tickets.
-    pub(super) asked: HashMap<CallId, Value>,
-    pub(super) answers: Vec<(CallId, Value, Approval)>,
+    /// The calls that wait for approval.
+    pub(super) asked: HashSet<CallId>,
+    pub(super) answers: Vec<(CallId, Approval)>,
     pub(super) aborted: bool,
 }
 
@@ -51,6 +50,20 @@ impl Control {
 
     pub(super) fn is_aborted(&self) -> bool {
         self.mail.lock().aborted
+    }
+
+    /// `None` if the session is aborted first.
+    pub(super) async fn unless_aborted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let aborted = async {
+            while !self.is_aborted() {
+                self.changed.notified().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = aborted => None,
+            done = work => Some(done),
+        }
     }
 
     fn require(&self, feature: Feature) -> Result<(), BackendError> {
@@ -89,10 +102,10 @@ impl SessionControl for Control {
 
     fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
         let mut mail = self.mail.lock();
-        let Some((call, ticket)) = mail.asked.remove_entry(call) else {
+        let Some(call) = mail.asked.take(call) else {
             return Err(BackendError::Invalid(format!("call {call} is not waiting for approval")));
         };
-        mail.answers.push((call, ticket, approval));
+        mail.answers.push((call, approval));
         self.changed.notify_one();
         Ok(())
     }

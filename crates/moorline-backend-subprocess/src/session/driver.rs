@@ -1,13 +1,19 @@
 //! Runs one agent for one session.
 
-use std::{future::poll_fn, mem, sync::Arc, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    mem,
+    sync::Arc,
+    task::Poll,
+    time::{Duration, SystemTime},
+};
 
 use moorline_backend::{
-    Approval, BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, Trouble, TurnResult,
-    UserMessage,
+    BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, Trouble, TurnResult, UserMessage,
 };
 use serde_json::Value;
 use tokio::time::timeout;
+use tracing::debug;
 
 use super::{
     control::Control,
@@ -16,9 +22,11 @@ use super::{
 use crate::{
     SubprocessBackend,
     dialect::{Launch, Outbox, Protocol, Report, Resume},
+    hook::Hook,
+    launch::{Prepared, blocking, cannot_write},
     policy::Policy,
     resume, schema,
-    transcript::{Duty, Transcript},
+    transcript::{Duty, Transcript, Turn},
 };
 
 /// How long the agent has to end its turn when asked in-band.
@@ -26,21 +34,21 @@ const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 const STDERR_QUOTE_BYTES: usize = 2_000;
 
 pub(super) struct Driver {
-    backend: SubprocessBackend,
-    spec: SessionSpec,
-    control: Arc<Control>,
-    transcript: Transcript,
+    pub(super) backend: SubprocessBackend,
+    pub(super) spec: SessionSpec,
+    pub(super) control: Arc<Control>,
+    pub(super) transcript: Transcript,
     outbox: Outbox,
     /// `None` only if the history already holds the answer.
-    agent: Option<Agent>,
+    pub(super) agent: Option<Agent>,
     resume: Option<Resume>,
     /// The running turn's message; `None` for a turn that was cut off.
     message: Option<UserMessage>,
 }
 
-struct Agent {
+pub(super) struct Agent {
     pipes: Pipes,
-    protocol: Box<dyn Protocol>,
+    pub(super) protocol: Box<dyn Protocol>,
     schema_is_native: bool,
     was_prompted: bool,
     is_exiting: bool,
@@ -48,7 +56,7 @@ struct Agent {
 }
 
 impl Driver {
-    pub(super) fn start(
+    pub(super) async fn start(
         backend: SubprocessBackend,
         spec: SessionSpec,
         control: Arc<Control>,
@@ -60,6 +68,11 @@ impl Driver {
         if let Some(prompt) = &spec.prompt {
             transcript.open_turn(prompt.clone());
         }
+        control
+            .mail
+            .lock()
+            .asked
+            .extend(transcript.turn.iter().flat_map(Turn::unanswered).cloned());
         let (resume, message) = (Resume::find(name, &spec), spec.prompt.clone());
         let outbox = Outbox::default();
         let mut driver =
@@ -70,7 +83,7 @@ impl Driver {
             driver.outbox.report(Report::Ready { transcript, model: None });
             driver.outbox.report(Report::Done(TurnResult::answer("")));
         } else {
-            driver.launch()?;
+            driver.launch().await?;
         }
         Ok(driver)
     }
@@ -87,15 +100,29 @@ impl Driver {
         }
     }
 
-    fn launch(&mut self) -> Result<(), BackendError> {
-        let mut launch = Launch::new(&self.backend, &self.spec, self.resume.as_ref());
-        let mut protocol = self.backend.dialect.launch(&mut launch)?;
-        let child = launch.command()?.spawn().map_err(|error| self.backend.explain_spawn(error))?;
+    async fn launch(&mut self) -> Result<(), BackendError> {
+        let (backend, spec, resume) =
+            (self.backend.clone(), self.spec.clone(), self.resume.clone());
+        // A dialect reads and writes files here.
+        let prepared = blocking(move || Launch::new(&backend, &spec, resume.as_ref()).prepare());
+        let Prepared { command, mut protocol, litter, hook_folder, log, schema_is_native } =
+            prepared.await??;
+        let hook =
+            hook_folder.map(|folder| Hook::open(folder.clone()).map_err(cannot_write(&folder)));
+        let hook = hook.transpose()?;
+        let child = command.spawn().map_err(|error| self.backend.explain_spawn(error))?;
+        let transcript = self.resume.as_ref().map(|resume| &resume.transcript);
+        debug!(
+            agent = self.backend.dialect.name(),
+            pid = child.id(),
+            transcript,
+            "started an agent"
+        );
         self.outbox = Outbox::default();
         protocol.open(&mut self.outbox);
         self.agent = Some(Agent {
-            schema_is_native: launch.schema_is_native,
-            pipes: Pipes::new(child, launch.litter),
+            schema_is_native,
+            pipes: Pipes::new(child, hook, litter, log),
             protocol,
             was_prompted: false,
             is_exiting: false,
@@ -127,6 +154,11 @@ impl Driver {
                 message
             }
         };
+        if self.message.is_none() {
+            message.text.push_str(&resume::about_parked(
+                resume::cut_off_turn(&self.spec).unwrap_or_default(),
+            ));
+        }
         if let Some(schema) = self.spec.output_schema.as_ref().filter(|_| !agent.schema_is_native) {
             message.text.push_str(&schema::instruction(schema));
         }
@@ -146,7 +178,10 @@ impl Driver {
             if is_over || self.control.is_aborted() {
                 return Ok(());
             }
-            self.read_mail()?;
+            self.read_mail();
+            if self.agent.is_none() && self.transcript.turn.is_some() {
+                self.launch().await?;
+            }
             if self.transcript.events.is_empty() && self.outbox.reports.is_empty() {
                 line = self.listen().await?;
             }
@@ -155,7 +190,7 @@ impl Driver {
 
     /// Waits until the events have been read and the session is polled again. Only then is anything sent, so an
     /// engine has recorded a call as started, or has aborted, before the agent hears that it may run.
-    async fn hand_over(&mut self) {
+    pub(super) async fn hand_over(&mut self) {
         poll_fn(|context| {
             let mut mail = self.control.mail.lock();
             mail.events.append(&mut self.transcript.events);
@@ -174,11 +209,15 @@ impl Driver {
 
     async fn digest(&mut self, line: Option<Value>) -> Result<(), BackendError> {
         if let (Some(line @ Value::Object(_)), Some(agent)) = (&line, &mut self.agent) {
+            self.outbox.report(Report::At(agent.pipes.written.clone()));
             agent.protocol.receive(line, &mut self.outbox);
         }
         while let Some(report) = self.outbox.reports.pop_front() {
-            if let Some(duty) = self.transcript.apply(report)? {
-                self.perform(duty).await?;
+            let noticed = self.agent.as_mut().and_then(|agent| agent.pipes.notice_before(&report));
+            for report in noticed.into_iter().chain([report]) {
+                if let Some(duty) = self.transcript.apply(report)? {
+                    self.perform(duty).await?;
+                }
             }
         }
         let events = &mut self.transcript.events;
@@ -198,17 +237,30 @@ impl Driver {
     }
 
     async fn perform(&mut self, duty: Duty) -> Result<(), BackendError> {
-        let Some(agent) = &mut self.agent else { return Ok(()) };
+        let duty = match duty {
+            Duty::Judge { call, ticket } => self.judge(call, ticket).await,
+            duty => Some(duty),
+        };
+        let (Some(agent), Some(duty)) = (&mut self.agent, duty) else { return Ok(()) };
         match duty {
-            Duty::Allow { ticket } => {
-                agent.protocol.answer(&ticket, &Approval::Allow, &mut self.outbox)
+            Duty::Judge { .. } => {}
+            Duty::Answer { ticket, approval } => {
+                agent.protocol.answer(&ticket, &approval, &mut self.outbox)
             }
-            Duty::Deny { ticket, reason } => {
-                let denial = Approval::Deny { reason: reason.into() };
-                agent.protocol.answer(&ticket, &denial, &mut self.outbox);
+            Duty::Ask(call) => drop(self.control.mail.lock().asked.insert(call)),
+            Duty::FollowUp { ran, ticket } => {
+                let notes = match ran {
+                    Some((call, output)) => self.follow_up(&call, &output).await,
+                    None => Vec::new(),
+                };
+                if let Some(agent) = &mut self.agent {
+                    agent.protocol.follow_up(&ticket, &notes.join("\n\n"), &mut self.outbox);
+                }
             }
-            Duty::Ask { call, ticket } => drop(self.control.mail.lock().asked.insert(call, ticket)),
-            Duty::Withdraw(call) => drop(self.control.mail.lock().asked.remove(&call)),
+            Duty::Ended(ended) => {
+                self.control.mail.lock().asked.remove(&ended.call.id);
+                self.review(ended).await?;
+            }
             Duty::AwaitExit => agent.is_exiting = true,
             Duty::EndTurn { untaken } => {
                 // The agent may be about to make a turn of a message that came too late.
@@ -218,31 +270,28 @@ impl Driver {
                 untaken.into_iter().rev().for_each(|late| mail.messages.push_front((late, false)));
             }
             Duty::Relaunch => {
+                debug!("the agent does not have its transcript");
                 agent.pipes.stop(Duration::ZERO).await;
                 if self.resume.take().is_none() {
                     return Err(self.broke("asked for a transcript that it was not given"));
                 }
-                self.launch()?;
+                self.launch().await?;
             }
         }
         Ok(())
     }
 
-    fn read_mail(&mut self) -> Result<(), BackendError> {
+    fn read_mail(&mut self) {
         let control = Arc::clone(&self.control);
         let mut mail = control.mail.lock();
         if self.transcript.turn.is_none() {
-            let Some((message, _)) = mail.messages.pop_front() else { return Ok(()) };
+            let Some((message, _)) = mail.messages.pop_front() else { return };
             drop(mail);
             self.transcript.open_turn(message.clone());
             self.message = Some(message);
-            if self.agent.is_none() {
-                return self.launch();
-            }
-            self.prompt();
-            return Ok(());
+            return self.prompt();
         }
-        let Some(agent) = &mut self.agent else { return Ok(()) };
+        let Some(agent) = &mut self.agent else { return };
         // With a call open there is sure to be another step for the message to join.
         while self.transcript.has_open_call()
             && let Some(turn) = &mut self.transcript.turn
@@ -252,11 +301,12 @@ impl Driver {
             agent.protocol.steer(&message, &mut self.outbox);
             turn.steers.push_back(message);
         }
-        for (call, ticket, approval) in mail.answers.drain(..) {
-            self.transcript.decided(&call, approval == Approval::Allow);
-            agent.protocol.answer(&ticket, &approval, &mut self.outbox);
+        for (call, approval) in mail.answers.drain(..) {
+            if let Some(Duty::Answer { ticket, approval }) = self.transcript.answer(&call, approval)
+            {
+                agent.protocol.answer(&ticket, &approval, &mut self.outbox);
+            }
         }
-        Ok(())
     }
 
     /// Sends what is due and waits for a line, or for a caller.
@@ -280,6 +330,14 @@ impl Driver {
         };
         let grace = match heard {
             Ok(Heard::Line(line)) => return Ok(Some(line)),
+            Ok(Heard::Noticed(report)) => {
+                let now = SystemTime::now();
+                self.outbox.reports.extend([Report::At(now..=now), report]);
+                return Ok(None);
+            }
+            Ok(Heard::HookFailed(error)) => {
+                return Err(self.broke(&format!("ran a hook that could not be heard ({error})")));
+            }
             Ok(Heard::Overflow) => return Err(self.broke("printed a line of over 64 MiB")),
             Ok(Heard::End) => self.backend.exit_timeout,
             Err(_) if agent.is_exiting => Duration::ZERO,
@@ -310,7 +368,12 @@ impl Driver {
         if !outbox.input.is_empty() {
             agent.pipes.queue(&mut outbox);
             let turn_ends = async {
-                while let Heard::Line(line) = agent.pipes.listen().await {
+                loop {
+                    let line = match agent.pipes.listen().await {
+                        Heard::Line(line) => line,
+                        Heard::Noticed(_) => continue,
+                        _ => break,
+                    };
                     let mut outbox = Outbox::default();
                     agent.protocol.receive(&line, &mut outbox);
                     if outbox.reports.iter().any(|report| matches!(report, Report::Done(_))) {
@@ -318,12 +381,16 @@ impl Driver {
                     }
                 }
             };
-            let _ = timeout(INTERRUPT_GRACE, turn_ends).await;
+            if timeout(INTERRUPT_GRACE, turn_ends).await.is_err() {
+                debug!("the agent did not end its turn when asked");
+            }
         }
         agent.pipes.stop(if finished { self.backend.exit_timeout } else { Duration::ZERO }).await;
     }
 
     fn broke(&self, what: &str) -> BackendError {
+        // Without its stderr, which may hold a key.
+        tracing::warn!(agent = self.backend.dialect.name(), "the agent {what}");
         let stderr = self.agent.as_ref().map(|agent| agent.pipes.stderr()).unwrap_or_default();
         let stderr = stderr.trim();
         let tail =

@@ -2,6 +2,8 @@
 
 mod control;
 mod driver;
+mod guarding;
+mod orphans;
 mod pipes;
 
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
@@ -24,12 +26,12 @@ struct Session {
     status: Option<ExitStatus>,
 }
 
-pub(crate) fn start(
+pub(crate) async fn start(
     backend: SubprocessBackend,
     spec: SessionSpec,
 ) -> Result<Box<dyn AgentSession>, BackendError> {
     let (id, control) = (spec.session_id.clone(), Arc::new(Control::new(&backend, spec.mode)));
-    let driver = Driver::start(backend, spec, Arc::clone(&control))?;
+    let driver = Driver::start(backend, spec, Arc::clone(&control)).await?;
     Ok(Box::new(Session { id, control, driving: Some(Box::pin(driver.run())), status: None }))
 }
 

@@ -1,6 +1,12 @@
 //! A running agent's input and output. Neither waits for the other, so a full pipe cannot deadlock them.
 
-use std::{collections::VecDeque, mem, process::ExitStatus, time::Duration};
+use std::{
+    collections::VecDeque,
+    io, mem,
+    ops::RangeInclusive,
+    process::ExitStatus,
+    time::{Duration, SystemTime},
+};
 
 use moorline_process::Child;
 use serde_json::Value;
@@ -8,15 +14,21 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     process::{ChildStdin, ChildStdout},
 };
+use tracing::{debug, warn};
 
+use super::orphans::Orphans;
 use crate::{
-    dialect::Outbox,
+    dialect::{Outbox, Report},
+    hook::Hook,
     launch::Litter,
     lines::{Lines, MAX_LINE_BYTES},
+    wire_log::WireLog,
 };
 
 /// How long the agent has after SIGTERM.
 const TERM_GRACE: Duration = Duration::from_secs(2);
+/// How long a line may lie in the pipe of a reader that is waiting for it, on a busy machine.
+const WAKING: Duration = Duration::from_millis(100);
 const READ_BYTES: usize = 64 * 1024;
 
 pub(super) struct Pipes {
@@ -26,26 +38,58 @@ pub(super) struct Pipes {
     unsent: VecDeque<u8>,
     input_ends: bool,
     lines: Lines,
+    hook: Option<Hook>,
+    orphans: Orphans,
+    /// When the agent wrote the latest line.
+    pub(super) written: RangeInclusive<SystemTime>,
     /// After `child`, so that it is dropped after the kill.
-    _litter: Litter,
+    litter: Litter,
+    log: WireLog,
 }
 
 pub(super) enum Heard {
     Line(Value),
+    /// Something that the agent does not say itself.
+    Noticed(Report),
+    HookFailed(io::Error),
     Overflow,
     End,
 }
 
 impl Pipes {
-    pub(super) fn new(mut child: Child, litter: Litter) -> Self {
+    pub(super) fn new(mut child: Child, hook: Option<Hook>, litter: Litter, log: WireLog) -> Self {
         let (stdin, stdout) = (child.take_stdin(), child.take_stdout());
-        let (unsent, lines) = (VecDeque::new(), Lines::default());
-        Self { child, stdin, stdout, unsent, input_ends: false, lines, _litter: litter }
+        let (unsent, lines, orphans) = Default::default();
+        let written = SystemTime::now()..=SystemTime::now();
+        Self {
+            child,
+            stdin,
+            stdout,
+            unsent,
+            input_ends: false,
+            lines,
+            hook,
+            orphans,
+            written,
+            litter,
+            log,
+        }
     }
 
     pub(super) fn queue(&mut self, outbox: &mut Outbox) {
+        self.log.sent(&outbox.input);
         self.unsent.extend(mem::take(&mut outbox.input));
         self.input_ends |= mem::take(&mut outbox.input_ends);
+        for (ticket, output) in outbox.hook_answers.drain(..) {
+            if let Some(Err(error)) = self.hook.as_ref().map(|hook| hook.answer(ticket, &output)) {
+                warn!(%error, "cannot answer the agent's hook");
+            }
+        }
+    }
+
+    /// What must be reported ahead of `report`.
+    pub(super) fn notice_before(&mut self, report: &Report) -> Option<Report> {
+        self.orphans.before(report, &self.child)
     }
 
     /// Writes what is queued while it waits for a line. Cancel-safe.
@@ -56,6 +100,7 @@ impl Pipes {
                 self.unsent.clear();
             }
             if let Some(line) = self.lines.next() {
+                self.log.received(&line);
                 return Heard::Line(line);
             }
             if self.lines.buffer.len() > MAX_LINE_BYTES {
@@ -69,19 +114,41 @@ impl Pipes {
                     _ => std::future::pending().await,
                 }
             };
+            let hook_event = async {
+                match &mut self.hook {
+                    Some(hook) => hook.next().await,
+                    None => std::future::pending().await,
+                }
+            };
             // An agent that asks without ever reading the answers is left to the silence timeout.
             let may_read = self.unsent.len() <= MAX_LINE_BYTES;
+            let waits_since = SystemTime::now();
             tokio::select! {
                 biased;
                 written = write => match written {
                     Ok(bytes) => drop(self.unsent.drain(..bytes)),
                     // Its output or its exit will say why.
-                    Err(_) => self.stdin = None,
+                    Err(error) => {
+                        debug!(%error, "cannot write to the agent");
+                        self.stdin = None;
+                    }
                 },
                 read = stdout.read_buf(&mut self.lines.buffer), if may_read => if !matches!(read, Ok(1..)) {
+                    debug!(error = read.err().map(display), "the agent's output has ended");
                     self.stdout = None;
                     self.lines.finish();
+                } else {
+                    // What was there at once may have come at any time since the last read.
+                    let now = SystemTime::now();
+                    let earliest = if waits_since + WAKING < now { now - WAKING } else { *self.written.end() };
+                    self.written = earliest..=now;
                 },
+                // After the output, which tells of what led up to it.
+                event = hook_event => {
+                    event.iter().for_each(|line| self.log.received(line));
+                    return event.map_or_else(Heard::HookFailed, Heard::Line);
+                }
+                report = self.orphans.ended(&self.child) => return Heard::Noticed(report),
             }
         }
     }
@@ -90,13 +157,15 @@ impl Pipes {
     pub(super) async fn stop(&mut self, grace: Duration) -> Option<ExitStatus> {
         self.stdin = None;
         let exit = async {
-            while let Heard::Line(_) = self.listen().await {}
+            while let Heard::Line(_) | Heard::Noticed(_) = self.listen().await {}
             self.child.wait().await
         };
-        match tokio::time::timeout(grace, exit).await {
-            Ok(Ok(status)) => Some(status),
-            _ => self.child.shutdown(TERM_GRACE).await.ok(),
-        }
+        let status = match tokio::time::timeout(grace, exit).await {
+            Ok(Ok(status)) => Ok(status),
+            _ => self.child.shutdown(TERM_GRACE).await,
+        };
+        self.litter.remove().await;
+        status.inspect_err(|error| warn!(%error, "cannot stop the agent")).ok()
     }
 
     pub(super) fn stderr(&self) -> String {

@@ -64,7 +64,7 @@ fn events_keep_their_stored_shape() {
         ),
         (
             EventKind::ToolUse { call: ToolCall::new("c", "read", json!({"path": "a"})) },
-            json!({"type": "tool_use", "call": {"id": "c", "name": "read", "arguments": {"path": "a"}}}),
+            json!({"type": "tool_use", "call": {"id": "c", "name": "read", "arguments": {"path": "a"}, "action": {"kind": "other"}}}),
         ),
         (
             EventKind::ToolResult { call_id: "c".into(), output: ToolOutput::denied("no") },
@@ -94,4 +94,45 @@ fn secrets_are_masked_whole_and_placeholders_are_not() {
     assert!(!secrets.redact(&mut text));
     assert_eq!((secrets.possible_start(&text), secrets.possible_start("oll")), (5, 0));
     assert_eq!(format!("{secrets:?}"), "Secrets(2)");
+}
+
+#[test]
+fn a_shortened_history_remembers_the_calls_that_it_dropped() {
+    let call = |id: &str| EventKind::ToolUse { call: ToolCall::new(id, "shell", json!({})) };
+    let reply = || EventKind::ReplyComplete(Reply::default());
+    let mut history: History =
+        [user("q"), call("old"), reply(), call("new"), reply(), text("half")].into_iter().collect();
+
+    history.replace(vec![user("q"), call("new"), reply()]);
+    history.push(reply());
+    assert_eq!(history.events(), [user("q"), call("new"), reply(), text("half"), reply()]);
+    assert_eq!(history.dropped_calls().map(|id| id.as_str()).collect::<Vec<_>>(), ["old"]);
+}
+
+#[test]
+fn a_secret_is_masked_wherever_it_is_split_or_nested() {
+    let secret = r#"sk-"quoted"-é-key"#;
+    let secrets = moorline_backend::Secrets::new([secret]);
+    let whole = format!("a {secret} b");
+    for split in (0..whole.len()).filter(|&at| whole.is_char_boundary(at)) {
+        let mut held = whole[..split].to_owned();
+        let first = secrets.release(&mut held);
+        held.push_str(&whole[split..]);
+        assert_eq!(first + &secrets.release(&mut held) + &held, "a [redacted] b");
+    }
+
+    let mut value = json!({secret: [{"deep": whole}]});
+    assert!(secrets.occur_in_json(&value.to_string()));
+    secrets.redact_json(&mut value);
+    assert_eq!(value, json!({"[redacted]": [{"deep": "a [redacted] b"}]}));
+}
+
+#[test]
+fn a_call_with_no_action_or_a_newer_one_is_read() {
+    for action in [json!({}), json!({"action": {"kind": "teleport", "to": "x"}})] {
+        let mut stored = json!({"id": "c", "name": "n", "arguments": {}});
+        stored.as_object_mut().unwrap().extend(action.as_object().unwrap().clone());
+        let call: ToolCall = serde_json::from_value(stored).unwrap();
+        assert_eq!(call.action, moorline_backend::Action::Other);
+    }
 }

@@ -8,13 +8,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use git2::{AttrCheckFlags, IndexTime, Odb, OdbLookupFlags};
+use git2::AttrCheckFlags;
+use gix_index::{entry::stat::Time, hash::Kind};
+use gix_pack::{
+    Bundle,
+    data::{decode::header::ResolvedBase, entry::Header},
+};
 use rustix::fs::Stat;
 
 use super::{Repo, Staged};
 use crate::{
     disk,
-    error::{At, Result},
+    error::{At, Optional, Result},
     objects::{Id, Objects},
     path::RelPath,
 };
@@ -24,10 +29,17 @@ const CONVERSIONS: [&str; 2] = ["filter", "working-tree-encoding"];
 
 pub(crate) struct Lender<'a> {
     repo: &'a Repo,
-    staged: &'a Staged,
-    odb: Odb<'static>,
+    pub(crate) blobs: Blobs<'a>,
     may_convert: bool,
 }
+
+/// The part of a lender that threads can share.
+pub(crate) struct Blobs<'a> {
+    staged: &'a Staged,
+    packs: Vec<Bundle>,
+}
+
+const BORROW: &str = "borrow the repository's objects";
 
 impl<'a> Lender<'a> {
     /// `worth` is how many bytes would otherwise be read.
@@ -37,64 +49,104 @@ impl<'a> Lender<'a> {
         objects: &Objects,
         worth: u64,
     ) -> Option<Self> {
-        let (_, entries) = staged.read()?;
-        let packs = repo.git.commondir().join("objects/pack");
-        if !take_packs(&packs, &objects.borrowed.join("pack"), worth).ok()? {
+        staged.read()?;
+        let (from, to) = (repo.git.commondir().join("objects/pack"), objects.borrowed.join("pack"));
+        let taken = take_packs(&from, &to, worth).or_log(BORROW)?;
+        let packs: Vec<_> =
+            taken.iter().filter_map(|index| Bundle::at(index, Kind::Sha1).or_log(BORROW)).collect();
+        if packs.is_empty() {
             return None;
         }
-        let attributes = entries.iter().filter(|entry| entry.path.ends_with(b".gitattributes"));
+        let attributes = staged.paths().filter(|path| path.ends_with(b".gitattributes"));
         let mut attributes = attributes
-            .map(|entry| repo.top.join(RelPath(entry.path.clone()).as_path()))
+            .map(|path| repo.top.join(RelPath(path.into()).as_path()))
             .chain([repo.top.join(".gitattributes"), repo.git.commondir().join("info/attributes")]);
         let converts = |file: PathBuf| {
-            let text = if file.is_file() { fs::read(file).unwrap_or_default() } else { Vec::new() };
+            let text = if file.is_file() {
+                fs::read(file).or_log("read git's attributes").unwrap_or_default()
+            } else {
+                Vec::new()
+            };
             CONVERSIONS.iter().any(|word| String::from_utf8_lossy(&text).contains(word))
         };
-        let has_filters =
-            repo.git.config().ok()?.entries(Some(r"^filter\.")).ok()?.next().is_some();
+        let has_filters = repo
+            .git
+            .config()
+            .or_log(BORROW)?
+            .entries(Some(r"^filter\."))
+            .or_log(BORROW)?
+            .next()
+            .is_some();
         let may_convert = has_filters || attributes.any(converts);
-        Some(Self { repo, staged, odb: objects.open_borrowed().ok()?, may_convert })
+        Some(Self { repo, blobs: Blobs { staged, packs }, may_convert })
     }
 
-    /// The blob that holds exactly this file's bytes, if that is certain.
-    #[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
-    pub(crate) fn blob(&self, path: &RelPath, stat: &Stat) -> Option<Id> {
-        let ((index, _), entry) = (self.staged.read()?, self.staged.get(path)?);
-        let time = |time: IndexTime| (i64::from(time.seconds()), u64::from(time.nanoseconds()));
-        let changed = (stat.st_ctime as i64, stat.st_ctime_nsec as u64);
-        let untouched = time(entry.ctime) == changed
-            && time(entry.mtime) == (stat.st_mtime as i64, stat.st_mtime_nsec as u64)
-            && (entry.ino, entry.file_size) == (stat.st_ino as u32, stat.st_size as u32)
-            && changed < (index.st_mtime as i64, index.st_mtime_nsec as u64);
-        // Converting line endings or `$Id$` changes the size.
-        let exact = untouched
-            && self.odb.exists_ext(entry.id, OdbLookupFlags::NO_REFRESH)
-            && self.odb.read_header(entry.id).ok()?.0 == stat.st_size as usize
-            && !(self.may_convert && self.is_converted(path));
-        exact.then_some(Id(entry.id.as_bytes().try_into().ok()?))
-    }
-
-    fn is_converted(&self, path: &RelPath) -> bool {
-        let path = self.repo.prefix.join(&path.0);
-        CONVERSIONS.iter().any(|name| {
-            let flags = AttrCheckFlags::FILE_THEN_INDEX;
-            !matches!(self.repo.git.get_attr_bytes(path.as_path(), name, flags), Ok(None))
-        })
+    /// Whether git's blob may differ from this file even though both have one size.
+    pub(crate) fn is_converted(&self, path: &RelPath) -> bool {
+        self.may_convert
+            && CONVERSIONS.iter().any(|name| {
+                let (path, flags) =
+                    (self.repo.prefix.join(&path.0), AttrCheckFlags::FILE_THEN_INDEX);
+                !matches!(self.repo.git.get_attr_bytes(path.as_path(), name, flags), Ok(None))
+            })
     }
 }
 
-/// Returns whether there are any.
-fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<bool> {
-    let mut taken = false;
+impl Blobs<'_> {
+    /// Gives the packed blob that git has staged for a file, if the file is untouched since and has the blob's size.
+    /// Converting line endings or `$Id$` changes the size. It is quickest for paths in order.
+    pub(crate) fn finder(&self) -> impl FnMut(&RelPath, &Stat) -> Option<Id> {
+        let (mut inflate, mut find_staged) = (Default::default(), self.staged.finder());
+        move |path, stat| {
+            let (index, _) = self.staged.read()?;
+            let id = find_staged(path).filter(|staged| is_untouched(staged, index, stat))?.id;
+            let (bundle, row) =
+                self.packs.iter().find_map(|bundle| Some((bundle, bundle.index.lookup(id)?)))?;
+            let mut entry =
+                bundle.pack.entry(bundle.index.pack_offset_at_index(row)).or_log(BORROW)?;
+            // A delta states its result's size. Its bases would tell only the kind, which the index has told, so the
+            // chain of them is cut here.
+            if entry.header.is_delta() {
+                entry.header = Header::RefDelta { base_id: id };
+            }
+            let a_blob = |_: &_| {
+                let kind = Header::Blob.as_kind();
+                Ok(kind.map(|kind| ResolvedBase::OutOfPack { kind, num_deltas: None }))
+            };
+            let header = bundle.pack.decode_header(entry, &mut inflate, &a_blob).or_log(BORROW)?;
+            (header.object_size == stat.st_size as u64)
+                .then_some(Id(id.as_bytes().try_into().ok()?))
+        }
+    }
+}
+
+/// Whether a file is as it was when it was staged in this index.
+#[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
+fn is_untouched(staged: &gix_index::Entry, index: &Stat, file: &Stat) -> bool {
+    let time = |time: Time| (i64::from(time.secs), u64::from(time.nsecs));
+    let changed = (file.st_ctime as i64, file.st_ctime_nsec as u64);
+    time(staged.stat.ctime) == changed
+        && time(staged.stat.mtime) == (file.st_mtime as i64, file.st_mtime_nsec as u64)
+        && (staged.stat.ino, staged.stat.size) == (file.st_ino as u32, file.st_size as u32)
+        && changed < (index.st_mtime as i64, index.st_mtime_nsec as u64)
+}
+
+/// Returns their index files, in the new place.
+fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<Vec<PathBuf>> {
+    let mut taken = Vec::new();
     for index in
         disk::list(from)?.iter().filter(|path| path.extension().is_some_and(|e| e == "idx"))
     {
         disk::create_folder(to)?;
         // A pack counts as present once its index is, so that comes second.
         let mut files = [index.with_extension("pack"), index.clone()].into_iter();
-        taken |= files.all(|file| take(&file, to, &mut worth).unwrap_or(false));
+        if files.all(|file| {
+            file.is_file() && take(&file, to, &mut worth).or_log(BORROW).unwrap_or(false)
+        }) {
+            taken.push(to.join(index.file_name().unwrap_or_default()));
+        }
     }
-    if taken {
+    if !taken.is_empty() {
         to.ancestors().take(3).try_for_each(disk::sync_folder)?;
     }
     Ok(taken)

@@ -1,41 +1,51 @@
-//! The git domain: HEAD, the branch and the index. Only a rewind ever writes to the repository.
+//! The git domain: HEAD, the branch, the index and the operation in progress. Only a rewind ever writes to the repository.
 
 mod hazards;
+mod left_behind;
 mod lender;
+mod operation;
 mod restore;
 mod staged;
+mod status;
+mod traces;
+mod unstage;
+mod user_config;
 
 use std::{
     collections::BTreeMap,
     ffi::OsStr,
-    fs,
     path::{Path, PathBuf},
 };
 
-use git2::{Repository, RepositoryOpenFlags};
+use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
 pub(crate) use lender::Lender;
 pub(crate) use restore::{apply, plan};
 use serde::{Deserialize, Serialize};
 pub(crate) use staged::Staged;
+pub use status::{GitStatus, IndexWatch};
+pub(crate) use unstage::restaged;
+pub(crate) use user_config::{Ignoring, UserConfig};
 
+use self::operation::Operation;
 use crate::{
-    disk,
-    error::{At, Result, git_error},
-    objects::{Batch, Id},
+    CheckpointError, disk,
+    error::{At, Optional, Result, git_error},
+    objects::{Batch, Id, Objects},
     path::RelPath,
     scan::{Clock, UNSURE},
 };
 
 const HEAD: &str = "HEAD";
-const INDEX: &str = "index";
+pub(crate) const INDEX: &str = "index";
+const OPERATION: &str = "operation in progress";
 const SYMBOLIC: &str = "ref: ";
 
-/// What HEAD, a branch or the index holds.
+/// What HEAD, a branch, the index or the operation in progress holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Value {
     /// A commit, `ref: NAME`, or a digest of what is staged. Equal texts mean equal states.
     pub(crate) text: String,
-    /// The index file's bytes.
+    /// The index file's bytes, or the operation's files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) object: Option<Id>,
 }
@@ -43,6 +53,10 @@ pub(crate) struct Value {
 impl Value {
     fn plain(text: impl ToString) -> Self {
         Self { text: text.to_string(), object: None }
+    }
+
+    fn commit(&self) -> Option<Oid> {
+        Oid::from_str(&self.text).ok().filter(|_| self.object.is_none())
     }
 }
 
@@ -56,23 +70,43 @@ pub(crate) struct GitState {
     repository: RelPath,
     head: String,
     branches: BTreeMap<String, String>,
-    pub(crate) index: Option<Value>,
+    index: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    operation: Option<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GitChange {
-    /// `HEAD`, `index` or a branch's full name.
+    /// `HEAD`, `index`, `operation in progress` or a branch's full name.
     pub(crate) item: String,
     pub(crate) old: Option<Value>,
     pub(crate) new: Option<Value>,
+    /// Someone else may have made it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) unsure: bool,
+}
+
+impl GitChange {
+    /// Whether it is of HEAD or a branch.
+    pub(crate) fn is_reference(&self) -> bool {
+        ![INDEX, OPERATION].contains(&&*self.item)
+    }
+
+    /// Whether it creates a branch, or moves one or a detached HEAD.
+    pub(crate) fn is_between_commits(&self) -> bool {
+        self.new.is_some() && self.old.iter().chain(&self.new).all(|value| value.commit().is_some())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GitChanges {
     pub(crate) repository: RelPath,
     pub(crate) items: Vec<GitChange>,
-    /// A git pack of the commits that a rewind left behind, in case git prunes them.
+    /// A git pack of the commits and staged blobs that a rewind left behind, in case git prunes them.
     pub(crate) commits: Option<Id>,
+    /// That pack of the rewind which this one reverses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) needs: Option<Id>,
 }
 
 impl GitChanges {
@@ -81,29 +115,50 @@ impl GitChanges {
         let mut names: Vec<_> =
             [old, new].iter().filter_map(|s| s.head.strip_prefix(SYMBOLIC)).collect();
         names.dedup();
-        let change =
-            |item: &str| GitChange { item: item.into(), old: old.get(item), new: new.get(item) };
-        let items = names.into_iter().chain([HEAD, INDEX]).map(change);
+        let change = |item: &str| GitChange {
+            item: item.into(),
+            old: old.get(item),
+            new: new.get(item),
+            unsure: false,
+        };
+        let items = names.into_iter().chain([HEAD, INDEX, OPERATION]).map(change);
         let items =
             items.filter(|change| !same(change.old.as_ref(), change.new.as_ref())).collect();
         (old.repository == new.repository).then(|| Self {
             repository: old.repository.clone(),
             items,
-            commits: None,
+            ..Self::default()
         })
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = Id> {
         let values = self.items.iter().flat_map(|item| [&item.old, &item.new]).flatten();
-        values.filter_map(|value| value.object).chain(self.commits)
+        values.filter_map(|value| value.object).chain(self.commits).chain(self.needs)
     }
 }
 
 impl GitState {
+    pub(crate) fn store(&self, batch: &Batch<'_>) -> Result<Id> {
+        batch.put(&serde_json::to_vec(self).map_err(CheckpointError::corrupt)?)
+    }
+
+    /// `None` on a machine that the session has travelled to.
+    pub(crate) fn load(objects: &Objects, id: Id) -> Result<Option<Self>> {
+        let bytes = objects.try_read(id)?;
+        bytes
+            .map(|bytes| serde_json::from_slice(&bytes).map_err(CheckpointError::corrupt))
+            .transpose()
+    }
+
+    pub(crate) fn objects(&self) -> impl Iterator<Item = Id> {
+        [&self.index, &self.operation].into_iter().flatten().filter_map(|value| value.object)
+    }
+
     fn get(&self, item: &str) -> Option<Value> {
         match item {
             HEAD => Some(Value::plain(&self.head)),
             INDEX => self.index.clone(),
+            OPERATION => self.operation.clone(),
             branch => self.branches.get(branch).map(Value::plain),
         }
     }
@@ -118,11 +173,12 @@ pub(crate) struct IndexMemo {
 
 impl IndexMemo {
     pub(crate) fn load(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path).ok()?).ok()
+        serde_json::from_slice(&disk::read_cache(path)?).or_log("use the note on git's index")
     }
 
     pub(crate) fn save(&self, path: &Path) {
-        let _ = serde_json::to_vec(self).map(|bytes| disk::replace(path, &bytes));
+        let bytes = serde_json::to_vec(self).at(path);
+        bytes.and_then(|bytes| disk::replace(path, &bytes)).or_log("save a note on git's index");
     }
 }
 
@@ -133,22 +189,41 @@ pub(crate) struct Repo {
     pub(crate) prefix: RelPath,
 }
 
+fn open(top: &Path) -> Result<Repository, git2::Error> {
+    Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0])
+}
+
 impl Repo {
     /// `None` also for a repository in a format that libgit2 cannot read.
     pub(crate) fn around(folder: &Path) -> Option<Self> {
         let top = Self::top_above(folder)?;
         hazards::is_safe_to_open(top).then_some(())?;
-        let git =
-            Repository::open_ext(top, RepositoryOpenFlags::NO_SEARCH, [] as [&OsStr; 0]).ok()?;
+        let git = open(top).or_log("open the repository")?;
         Some(Self { git, top: top.into(), prefix: folder.strip_prefix(top).ok()?.into() })
     }
 
-    pub(crate) fn is_unreadable_around(folder: &Path) -> bool {
-        Self::top_above(folder).is_some() && Self::around(folder).is_none()
+    /// For the user, if there is a repository around `folder` and checkpoints cannot hold its state.
+    pub(crate) fn why_unreadable(folder: &Path) -> Option<String> {
+        let top = Self::top_above(folder)?;
+        let why = match hazards::is_safe_to_open(top).then(|| open(top)) {
+            // It ignores the folder.
+            Some(Ok(_)) if top != folder => return None,
+            Some(Err(error)) if error.code() == ErrorCode::Owner => format!(
+                "the git repository belongs to another user, and git's `safe.directory` does not list {}",
+                top.display()
+            ),
+            _ => "the git repository or its configuration cannot be read".into(),
+        };
+        Some(format!("{why}; only the files can be put back"))
     }
 
-    fn top_above(folder: &Path) -> Option<&Path> {
-        folder.ancestors().find(|folder| folder.join(".git").exists())
+    pub(crate) fn top_above(folder: &Path) -> Option<&Path> {
+        // Git looks past an empty `.git`, such as Codex's sandbox makes.
+        let is_empty = |path: &Path| path.read_dir().is_ok_and(|mut names| names.next().is_none());
+        folder.ancestors().find(|folder| {
+            let git = folder.join(".git");
+            git.exists() && !is_empty(&git)
+        })
     }
 
     pub(crate) fn exclude_file(&self) -> PathBuf {
@@ -174,13 +249,22 @@ impl Repo {
             (Some(commit), _) => commit.to_string(),
             (None, branch) => format!("{SYMBOLIC}{}", branch.unwrap_or_default()),
         };
-        let branches = self.git.references_glob("refs/heads/*").map_err(git_error)?.flatten();
+        let branches = self.git.references_glob("refs/heads/*").map_err(git_error)?;
         let branches = branches
-            .filter_map(|branch| Some((branch.name().ok()?.into(), branch.target()?.to_string())))
+            .filter_map(|branch| branch.or_log("read a branch"))
+            .filter_map(|branch| {
+                Some((branch.name().or_log("name a branch")?.into(), branch.target()?.to_string()))
+            })
             .collect();
         let memo = self.save_index(batch, staged, known)?;
         let index = memo.as_ref().map(|memo| memo.value.clone());
-        Ok((GitState { repository: self.git.path().into(), head, branches, index }, memo))
+        let operation = Some(Operation::read(self.git.path())?).filter(|files| !files.is_empty());
+        let operation = operation.map(|files| batch.put(&files.encode())).transpose()?;
+        let operation = operation.map(|id| Value { text: id.to_string(), object: Some(id) });
+        Ok((
+            GitState { repository: self.git.path().into(), head, branches, index, operation },
+            memo,
+        ))
     }
 
     fn save_index(
@@ -195,13 +279,8 @@ impl Repo {
         if stamp != UNSURE && known.is_some_and(|known| known.stamp == stamp) {
             return Ok(known.cloned());
         }
-        let object = batch.put(&fs::read(&path).at(&path)?)?;
-        let value = match known {
-            Some(known) if known.value.object == Some(object) => known.value.clone(),
-            _ => {
-                Value { text: staged.digest().unwrap_or(object).to_string(), object: Some(object) }
-            }
-        };
+        let (object, digest) = staged.save(batch)?;
+        let value = Value { text: digest.unwrap_or(object).to_string(), object: Some(object) };
         Ok(Some(IndexMemo { stamp, value }))
     }
 }

@@ -1,4 +1,4 @@
-//! Moves HEAD, branches and the index.
+//! Moves HEAD, branches, the index and the operation in progress.
 
 use std::{
     collections::BTreeSet,
@@ -8,9 +8,11 @@ use std::{
     path::Path,
 };
 
-use git2::{Buf, Oid};
+use git2::Oid;
 
-use super::{GitChange, GitChanges, HEAD, INDEX, Repo, SYMBOLIC, Value, same};
+use super::{
+    GitChange, GitChanges, HEAD, INDEX, OPERATION, Operation, Repo, SYMBOLIC, Value, same, unstage,
+};
 use crate::{
     CheckpointError, Conflict, disk,
     error::{At, Result, git_error},
@@ -19,14 +21,14 @@ use crate::{
 };
 
 const REFLOG: &str = "moorline rewind";
-/// More than this is a fetched history rather than an agent's work, and is left to the reflog.
-const MAX_SAVED_OBJECTS: usize = 20_000;
 
 #[derive(Default)]
 pub(crate) struct GitPlan {
     pub(crate) changes: GitChanges,
     pub(crate) conflicts: Vec<Conflict>,
     pub(crate) note: Option<String>,
+    /// The repository is here, and keeps the agent's work.
+    pub(crate) incomplete: bool,
 }
 
 fn open(folder: &Path, expected: &RelPath) -> Option<Repo> {
@@ -34,12 +36,7 @@ fn open(folder: &Path, expected: &RelPath) -> Option<Repo> {
 }
 
 /// Plans to reverse `history`, which is oldest first.
-pub(crate) fn plan(
-    folder: &Path,
-    objects: &Objects,
-    batch: &Batch<'_>,
-    history: &[&GitChanges],
-) -> Result<GitPlan> {
+pub(crate) fn plan(folder: &Path, batch: &Batch<'_>, history: &[&GitChanges]) -> Result<GitPlan> {
     let mut plan = GitPlan::default();
     let Some(last) = history.iter().rfind(|changes| !changes.items.is_empty()) else {
         return Ok(plan);
@@ -53,44 +50,65 @@ pub(crate) fn plan(
     };
     // For each item, its first old value and last new one, and whether someone moved it in between.
     let mut net: Vec<(GitChange, bool)> = Vec::new();
-    for change in history.iter().filter(|c| c.repository == last.repository).flat_map(|c| &c.items)
-    {
+    let changes = history.iter().filter(|c| c.repository == last.repository).flat_map(|c| &c.items);
+    for change in changes.clone() {
         match net.iter_mut().find(|(known, _)| known.item == change.item) {
             Some((known, broken)) => {
                 *broken |= !same(known.new.as_ref(), change.old.as_ref());
                 known.new.clone_from(&change.new);
+                known.unsure |= change.unsure;
             }
             None => net.push((change.clone(), false)),
         }
     }
-    let (now, _) = repo.capture(batch, &repo.staged(), None)?;
-    for (GitChange { item, old: target, new: expected }, broken) in net {
+    let staged = repo.staged();
+    let (now, _) = repo.capture(batch, &staged, None)?;
+    let own_operation = net.iter().find(|(change, _)| change.item == OPERATION);
+    let own_operation = own_operation.and_then(|(change, _)| change.new.clone());
+    for (GitChange { item, old: mut target, new: expected, unsure }, broken) in net {
         let current = now.get(&item);
+        let mut is_contested = broken || !same(current.as_ref(), expected.as_ref());
+        // The index of someone else's merge is not to be picked apart.
+        let is_separable =
+            now.operation.is_none() || same(now.operation.as_ref(), own_operation.as_ref());
+        if item == INDEX
+            && is_contested
+            && is_separable
+            && let Some((_, state)) = staged.read()
+        {
+            let own: Vec<_> = changes.clone().filter(|change| change.item == INDEX).collect();
+            if let Some(without_own) = unstage::reverse(batch, &own, state.clone())? {
+                (target, is_contested) = (Some(without_own), false);
+            }
+        }
         if same(current.as_ref(), target.as_ref()) {
             continue;
         }
-        let available = match &target {
-            Some(Value { object: Some(index), .. }) => objects.try_read(*index)?.is_some(),
-            Some(value) => last.commits.is_some() || repo.has(value),
-            None => true,
-        };
-        if !available {
+        if let Some(id) = target.as_ref().and_then(|value| value.object)
+            && batch.try_read(id)?.is_none()
+        {
             return leave(&format!("what {item} held is no longer in the repository"));
         }
-        if broken || !same(current.as_ref(), expected.as_ref()) {
+        if is_contested {
             plan.conflicts.push(Conflict::Git(item.clone()));
+        } else if unsure {
+            plan.conflicts.push(Conflict::UnsureGit(item.clone()));
         }
-        plan.changes.items.push(GitChange { item, old: current, new: target });
+        plan.changes.items.push(GitChange { item, old: current, new: target, unsure: false });
     }
     // Branches first, so that HEAD has something to point at.
     plan.changes.items.sort_by_key(|change| !change.item.starts_with("refs/"));
     plan.changes.repository = last.repository.clone();
-    plan.changes.commits = match last.commits {
-        None => {
-            repo.pack_left_behind(&plan.changes.items).map(|pack| batch.put(&pack)).transpose()?
+    plan.changes.needs = last.commits;
+    let items = &plan.changes.items;
+    for change in items.iter().filter(|_| last.commits.is_none()) {
+        if repo.has_lost(batch, change)? {
+            let why = format!("git has pruned what {} held", change.item);
+            return leave(&why).map(|plan| GitPlan { incomplete: true, ..plan });
         }
-        saved => saved,
-    };
+    }
+    plan.changes.commits =
+        repo.pack_left_behind(batch, items).map(|pack| batch.put(&pack)).transpose()?;
     Ok(plan)
 }
 
@@ -102,15 +120,11 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
     let Some(repo) = open(folder, &changes.repository) else {
         return Ok(changes.items.iter().map(|change| change.item.clone()).collect());
     };
-    let (now, _) = repo.capture(&objects.batch()?, &repo.staged(), None)?;
-    if let Some(commits) = changes.commits {
-        if changes.items.iter().flat_map(|change| &change.new).any(|value| !repo.has(value)) {
-            repo.unpack(&objects.read(commits)?)?;
-        }
-        repo.sync_packs()?;
-    }
+    let batch = objects.batch()?;
+    let (now, _) = repo.capture(&batch, &repo.staged(), None)?;
+    repo.bring_back(&batch, changes)?;
     let mut left = Vec::new();
-    for GitChange { item, old, new } in &changes.items {
+    for GitChange { item, old, new, .. } in &changes.items {
         let current = now.get(item);
         if item == INDEX {
             repo.clear_own_lock()?;
@@ -119,7 +133,11 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
             continue;
         }
         disk::fail_point().at(repo.git.path())?;
-        if !same(current.as_ref(), old.as_ref()) {
+        if item == OPERATION {
+            if !repo.set_operation(objects, old.as_ref(), new.as_ref())? {
+                left.push(item.clone());
+            }
+        } else if !same(current.as_ref(), old.as_ref()) {
             left.push(item.clone());
         } else if item == INDEX {
             repo.set_index(objects, new.as_ref().and_then(|value| value.object))?;
@@ -130,50 +148,11 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
     repo.sync(&changes.items).map(|()| left)
 }
 
-fn commit(value: &Value) -> Option<Oid> {
-    Oid::from_str(&value.text).ok().filter(|_| value.object.is_none())
-}
-
 impl Repo {
-    fn has(&self, value: &Value) -> bool {
-        commit(value).is_none_or(|commit| self.git.find_commit(commit).is_ok())
-    }
-
-    fn pack_left_behind(&self, items: &[GitChange]) -> Option<Buf> {
-        let mut walk = self.git.revwalk().ok()?;
-        for GitChange { old, new, .. } in items {
-            old.as_ref().and_then(commit).map(|old| walk.push(old));
-            new.as_ref().and_then(commit).map(|new| walk.hide(new));
-        }
-        for other in self.git.references().ok()?.flatten() {
-            if !items.iter().any(|change| change.item.as_bytes() == other.name_bytes()) {
-                other.target().map(|kept| walk.hide(kept));
-            }
-        }
-        let (mut builder, mut pack) = (self.git.packbuilder().ok()?, Buf::new());
-        builder.insert_walk(&mut walk).ok()?;
-        (1..=MAX_SAVED_OBJECTS).contains(&builder.object_count()).then_some(())?;
-        builder.write_buf(&mut pack).ok().map(|()| pack)
-    }
-
-    fn unpack(&self, pack: &[u8]) -> Result<()> {
-        let odb = self.git.odb().map_err(git_error)?;
-        let mut writer = odb.packwriter().map_err(git_error)?;
-        writer.write_all(pack).at(self.git.path())?;
-        writer.commit().map(drop).map_err(git_error)
-    }
-
-    /// No branch may point at commits that a power loss could take, even if an interrupted call unpacked them.
-    fn sync_packs(&self) -> Result<()> {
-        let folder = self.git.commondir().join("objects/pack");
-        let files = disk::list(&folder)?.into_iter().filter(|path| path.is_file());
-        files.chain([folder]).try_for_each(|path| disk::sync_path(&path))
-    }
-
     /// libgit2 syncs nothing unless the repository's configuration says so.
     fn sync(&self, items: &[GitChange]) -> Result<()> {
         let mut paths = BTreeSet::new();
-        for GitChange { item, new, .. } in items {
+        for GitChange { item, new, .. } in items.iter().filter(|change| change.item != OPERATION) {
             let is_branch = item.starts_with("refs/");
             let top = if is_branch { self.git.commondir() } else { self.git.path() };
             let file = top.join(item);
@@ -199,11 +178,28 @@ impl Repo {
             return self.git.reference_symbolic(name, branch, true, REFLOG).map(drop);
         }
         let target = Oid::from_str(&new.text)?;
-        match old.and_then(commit) {
+        match old.and_then(Value::commit) {
             _ if name == HEAD => self.git.set_head_detached(target),
             Some(old) => self.git.reference_matching(name, target, true, old, REFLOG).map(drop),
             None => self.git.reference(name, target, false, REFLOG).map(drop),
         }
+    }
+
+    /// False, with nothing changed, if someone has begun another.
+    fn set_operation(
+        &self,
+        objects: &Objects,
+        old: Option<&Value>,
+        new: Option<&Value>,
+    ) -> Result<bool> {
+        let load = |value: Option<&Value>| {
+            let bytes =
+                value.and_then(|value| value.object).map(|id| objects.read(id)).transpose()?;
+            Ok::<_, CheckpointError>(Operation::decode(&bytes.unwrap_or_default()))
+        };
+        let new = load(new)?;
+        let is_ours = Operation::read(self.git.path())?.lies_between(&load(old)?, &new);
+        is_ours.then(|| new.write(self.git.path())).transpose().map(|written| written.is_some())
     }
 
     /// The lock is taken as a link to a finished file of ours, so one left by a crash is known to be ours.

@@ -2,6 +2,7 @@
 //!
 //! A pack never changes once it has its name, so any number of processes may read and add at once.
 
+pub(crate) mod delta;
 mod id;
 mod pack;
 
@@ -13,12 +14,12 @@ use std::{
 
 use git2::{Odb, Oid};
 pub(crate) use id::Id;
-pub(crate) use pack::{Pack, PackWriter};
+pub(crate) use pack::{Pack, PackWriter, Place};
 use parking_lot::Mutex;
 
 use crate::{
     CheckpointError, disk,
-    error::{Result, git_error},
+    error::{Optional, Result, git_error},
 };
 
 /// Above this many small packs, they are merged.
@@ -91,12 +92,13 @@ impl Objects {
     fn read_borrowed(&self, id: Id) -> Option<Vec<u8>> {
         let mut odb = self.odb.lock();
         if odb.is_none() && self.borrowed.join("pack").exists() {
-            *odb = self.open_borrowed().ok();
+            *odb = self.open_borrowed().or_log("open the borrowed packs");
         }
-        Some(odb.as_ref()?.read(Oid::from_bytes(&id.0).ok()?).ok()?.data().into())
+        let object = odb.as_ref()?.read(Oid::from_bytes(&id.0).ok()?);
+        Some(object.or_log("read a borrowed object")?.data().into())
     }
 
-    pub(crate) fn open_borrowed(&self) -> Result<Odb<'static>> {
+    fn open_borrowed(&self) -> Result<Odb<'static>> {
         let odb = Odb::new().map_err(git_error)?;
         odb.add_disk_alternate(&self.borrowed.to_string_lossy()).map_err(git_error)?;
         Ok(odb)
@@ -123,16 +125,31 @@ impl Objects {
         }
         let kept = writer.finish()?;
         for path in merged.into_iter().filter(|path| **path != kept) {
-            let _ = fs::remove_file(path);
+            fs::remove_file(path).or_log("remove a merged pack");
         }
         Ok(())
     }
 }
 
 fn read_from(packs: &[Arc<Pack>], id: Id) -> Result<Option<Vec<u8>>> {
+    find_in(packs, id, |stored| match delta::split(stored) {
+        Some((base_id, frame)) => {
+            let base = find_in(packs, base_id, |stored| Ok(expand(base_id, stored)))?;
+            Ok(base.and_then(|base| delta::decode(id, &base, frame)))
+        }
+        None => Ok(expand(id, stored)),
+    })
+}
+
+/// The first copy of `id` that `open` can use.
+fn find_in(
+    packs: &[Arc<Pack>],
+    id: Id,
+    open: impl Fn(&[u8]) -> Result<Option<Vec<u8>>>,
+) -> Result<Option<Vec<u8>>> {
     for pack in packs {
         if let Some(place) = pack.find(id)?
-            && let Some(bytes) = expand(id, &pack.read(place)?)
+            && let Some(bytes) = open(&pack.read(place)?)?
         {
             return Ok(Some(bytes));
         }
@@ -148,7 +165,9 @@ pub(crate) fn compress(bytes: &[u8]) -> Vec<u8> {
 pub(crate) fn expand(id: Id, compressed: &[u8]) -> Option<Vec<u8>> {
     let mut reader = disk::Reader(compressed);
     let size = reader.u32().filter(|&size| size as usize / MAX_RATIO <= compressed.len())?;
-    lz4_flex::decompress(reader.0, size as usize).ok().filter(|bytes| Id::of(bytes) == id)
+    lz4_flex::decompress(reader.0, size as usize)
+        .or_log("expand an object")
+        .filter(|bytes| Id::of(bytes) == id)
 }
 
 /// Objects that become readable and durable together, as one pack.
@@ -164,11 +183,28 @@ impl Batch<'_> {
         self.put_as(id, bytes).map(|()| id)
     }
 
-    pub(crate) fn put_as(&self, id: Id, bytes: &[u8]) -> Result<()> {
+    /// Whether it is in this batch, or in a pack of ours from before it.
+    pub(crate) fn has(&self, id: Id) -> Result<bool> {
         for pack in self.existing.iter() {
             if pack.find(id)?.is_some() {
-                return Ok(());
+                return Ok(true);
             }
+        }
+        Ok(self.writer.lock().as_ref().is_some_and(|writer| writer.has(id)))
+    }
+
+    /// Also finds what has been put in this batch.
+    pub(crate) fn try_read(&self, id: Id) -> Result<Option<Vec<u8>>> {
+        let pending = self.writer.lock().as_mut().map(|writer| writer.read(id)).transpose()?;
+        match pending.flatten() {
+            Some(compressed) => Ok(expand(id, &compressed)),
+            None => self.objects.try_read(id),
+        }
+    }
+
+    pub(crate) fn put_as(&self, id: Id, bytes: &[u8]) -> Result<()> {
+        if self.has(id)? {
+            return Ok(());
         }
         let compressed = compress(bytes);
         match &mut *self.writer.lock() {
@@ -182,7 +218,7 @@ impl Batch<'_> {
         writer.finish()?;
         if self.existing.iter().filter(|pack| pack.size < SMALL_PACK).count() >= MAX_SMALL_PACKS {
             // The objects are safe either way.
-            let _ = self.objects.merge_small();
+            self.objects.merge_small().or_log("merge small packs");
         }
         self.objects.refresh().map(drop)
     }

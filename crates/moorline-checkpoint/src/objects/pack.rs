@@ -11,7 +11,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use super::Id;
+use super::{Id, delta};
 use crate::{
     CheckpointError,
     disk::{self, Reader},
@@ -25,7 +25,7 @@ const TRAILER: usize = 256 * 4 + MAGIC.len();
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     offset: u64,
-    length: u32,
+    pub(crate) length: u32,
 }
 
 pub(crate) struct Pack {
@@ -72,6 +72,13 @@ impl Pack {
         Ok(rows.binary_search_by_key(&id, |row| row.0).ok().map(|found| rows[found].1))
     }
 
+    /// The object that this one is stored as a difference from.
+    pub(crate) fn base_of(&self, place: Place) -> Result<Option<Id>> {
+        let head =
+            self.read(Place { length: place.length.min(delta::HEAD_BYTES as u32), ..place })?;
+        Ok(delta::split(&head).map(|(base, _)| base))
+    }
+
     /// Still compressed.
     pub(crate) fn read(&self, place: Place) -> Result<Vec<u8>> {
         if place.offset.saturating_add(place.length.into()) > self.index {
@@ -96,8 +103,21 @@ impl PackWriter {
         Ok(Self { file, folder: folder.into(), written: 0, rows: BTreeMap::new() })
     }
 
+    pub(crate) fn has(&self, id: Id) -> bool {
+        self.rows.contains_key(&id)
+    }
+
+    /// Still compressed.
+    pub(crate) fn read(&mut self, id: Id) -> Result<Option<Vec<u8>>> {
+        let Some(place) = self.rows.get(&id) else { return Ok(None) };
+        let mut bytes = vec![0; place.length as usize];
+        self.file.flush().at(&self.folder)?;
+        self.file.get_ref().as_file().read_exact_at(&mut bytes, place.offset).at(&self.folder)?;
+        Ok(Some(bytes))
+    }
+
     pub(crate) fn add(&mut self, id: Id, compressed: &[u8]) -> Result<()> {
-        if !self.rows.contains_key(&id) {
+        if !self.has(id) {
             self.file.write_all(compressed).at(&self.folder)?;
             self.rows.insert(id, Place { offset: self.written, length: compressed.len() as u32 });
             self.written += compressed.len() as u64;

@@ -18,7 +18,7 @@ use rustix::{
 use crate::{
     change::Change,
     disk,
-    error::{At, Result},
+    error::{At, Optional, Result},
     objects::Id,
     path::RelPath,
     power_loss::Threat,
@@ -111,7 +111,7 @@ fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
         plan.iter().map(|change| (change.path.split().0, &change.path)).collect();
     for path in by_folder.into_values() {
         // A folder that is gone is a change of the one above it. One that cannot be opened cannot be synced.
-        if let Ok(Some(folder)) = worktree.parent(path) {
+        if let Some(Some(folder)) = worktree.parent(path).or_log("open a folder") {
             disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
         }
     }
@@ -154,14 +154,17 @@ fn scratch_name(name: &[u8]) -> String {
     format!(".moorline-{:016x}.restoring", Id::of(name).short())
 }
 
+/// Whether it is what a rewind or the `files` tool writes before it renames.
 pub(crate) fn is_scratch(path: &RelPath) -> bool {
     let name = path.split().1;
-    name.starts_with(b".moorline-") && name.ends_with(b".restoring")
+    name.starts_with(b".moorline-") && (name.ends_with(b".restoring") || name.ends_with(b".tmp"))
 }
 
 fn remove_scratch(worktree: &Worktree, path: &RelPath) {
-    if let Ok(Some(parent)) = worktree.parent(path) {
-        let _ = unlinkat(parent, scratch_name(path.split().1), AtFlags::empty());
+    const REMOVE: &str = "remove a scratch file";
+    if let Some(Some(parent)) = worktree.parent(path).or_log(REMOVE) {
+        let removed = unlinkat(parent, scratch_name(path.split().1), AtFlags::empty());
+        removed.if_present(path.as_path()).or_log(REMOVE);
     }
 }
 
@@ -191,7 +194,8 @@ fn put(parent: &OwnedFd, name: &[u8], entry: Entry, bytes: &[u8], sync: bool) ->
         file.write_all(bytes)?;
         // Run as root, a rewind must not take the user's files away from them.
         let owner = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).or_else(|_| fstat(parent))?;
-        let _ = std::os::unix::fs::fchown(&file, Some(owner.st_uid), Some(owner.st_gid));
+        std::os::unix::fs::fchown(&file, Some(owner.st_uid), Some(owner.st_gid))
+            .or_log("keep a file's owner");
         fchmod(&file, mode(entry.mode))?;
         if sync { disk::sync(&file) } else { Ok(()) }
     };
@@ -206,7 +210,7 @@ fn put(parent: &OwnedFd, name: &[u8], entry: Entry, bytes: &[u8], sync: bool) ->
         .and_then(|()| disk::fail_point())
         .and_then(|()| Ok(renameat(parent, &scratch, parent, name)?));
     if placed.is_err() {
-        let _ = unlinkat(parent, &scratch, AtFlags::empty());
+        unlinkat(parent, &scratch, AtFlags::empty()).or_log("remove a scratch file");
     }
     placed
 }

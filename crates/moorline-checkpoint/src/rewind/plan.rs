@@ -11,18 +11,22 @@ const NEW_FOLDER_MODE: u16 = 0o755;
 
 /// The net effect of several changes on one path.
 pub(crate) struct Net {
-    pub(crate) first: Option<Entry>,
-    pub(crate) last: Option<Entry>,
+    first: Option<Entry>,
+    last: Option<Entry>,
     /// Someone else changed it between two of them.
     broken: bool,
+    /// One of them may be someone else's.
+    unsure: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct History(pub(crate) BTreeMap<RelPath, Net>);
 
 impl History {
-    pub(crate) fn add(&mut self, Change { path, old, new }: Change) {
-        let net = self.0.entry(path).or_insert(Net { first: old, last: old, broken: false });
+    pub(crate) fn add(&mut self, Change { path, old, new }: Change, unsure: bool) {
+        let net =
+            self.0.entry(path).or_insert(Net { first: old, last: old, broken: false, unsure });
+        net.unsure |= unsure;
         net.broken |= net.last != old;
         net.last = new;
     }
@@ -33,6 +37,8 @@ pub(crate) struct FilePlan {
     /// From what is there now to what should be.
     pub(crate) changes: BTreeMap<RelPath, Change>,
     pub(crate) conflicts: BTreeSet<RelPath>,
+    /// The other paths that need force.
+    pub(crate) unsure: BTreeSet<RelPath>,
 }
 
 impl FilePlan {
@@ -43,7 +49,7 @@ impl FilePlan {
         history: History,
     ) -> Result<Self> {
         let mut plan = Self::default();
-        for (path, Net { first, last, broken }) in history.0 {
+        for (path, Net { first, last, broken, unsure }) in history.0 {
             // Nothing came of the turns here, or the old state was never saved.
             if (first == last && !broken) || first.and_then(Entry::skip_reason).is_some() {
                 continue;
@@ -54,6 +60,8 @@ impl FilePlan {
             }
             if broken || now != last || now.and_then(Entry::skip_reason).is_some() {
                 plan.conflicts.insert(path.clone());
+            } else if unsure {
+                plan.unsure.insert(path.clone());
             }
             plan.changes.insert(path.clone(), Change { path, old: now, new: first });
         }

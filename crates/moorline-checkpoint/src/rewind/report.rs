@@ -1,6 +1,6 @@
 use std::{fmt, path::PathBuf};
 
-use crate::{ChangeKind, Skipped};
+use crate::{ChangeKind, Skipped, change::Change, ledger::Rewinding};
 
 /// How to rewind or undo.
 #[derive(Clone, Copy, Debug, Default)]
@@ -8,11 +8,11 @@ use crate::{ChangeKind, Skipped};
 pub struct RewindOptions {
     pub(super) force: bool,
     pub(super) dry_run: bool,
+    pub(super) skip_unsure: bool,
 }
 
 impl RewindOptions {
-    /// Whether it only reports.
-    #[doc(hidden)]
+    /// Whether it only reports what would change, and touches nothing.
     pub fn is_dry_run(&self) -> bool {
         self.dry_run
     }
@@ -22,9 +22,16 @@ impl RewindOptions {
         Self::default()
     }
 
-    /// Overwrites what others have changed since. After a rewind, an undo brings that back too.
+    /// Overwrites what others have changed since, and takes back what is unsure. An undo brings that back; after a forced
+    /// undo, a redo does.
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
+        self
+    }
+
+    /// Takes what is unsure for someone else's, and so leaves it alone.
+    pub fn skip_unsure(mut self, skip_unsure: bool) -> Self {
+        self.skip_unsure = skip_unsure;
         self
     }
 
@@ -35,21 +42,32 @@ impl RewindOptions {
     }
 }
 
-/// Something that a rewind would restore, and that someone else has changed.
+/// Something that a rewind would restore, and that someone else has changed, or may have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Conflict {
     /// A path, relative to the folder.
     Path(PathBuf),
-    /// `HEAD`, `index` or the full name of a branch.
+    /// `HEAD`, `index`, `operation in progress` or the full name of a branch.
     Git(String),
+    /// A path that changed at a time when the agent and someone else may both have been at work.
+    Unsure(PathBuf),
+    /// The same for a part of git's state.
+    UnsureGit(String),
+}
+
+impl Conflict {
+    /// Whether it is only in doubt whose change it is.
+    pub fn is_unsure(&self) -> bool {
+        matches!(self, Self::Unsure(_) | Self::UnsureGit(_))
+    }
 }
 
 impl fmt::Display for Conflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Path(path) => path.display().fmt(f),
-            Self::Git(item) => write!(f, "git {item}"),
+            Self::Path(path) | Self::Unsure(path) => path.display().fmt(f),
+            Self::Git(item) | Self::UnsureGit(item) => write!(f, "git {item}"),
         }
     }
 }
@@ -72,14 +90,43 @@ pub struct RewindReport {
     pub to_turn: u32,
     /// The files and folders.
     pub paths: Vec<PathChange>,
-    /// Which of `HEAD`, `index` and the branches moved.
+    /// Which of `HEAD`, `index`, the operation in progress and the branches moved.
     pub git: Vec<String>,
     /// The conflicts that were overwritten by force.
     pub forced: Vec<Conflict>,
-    /// What the checkpoints left out, and so was not touched.
+    /// What the agent touched that the checkpoints left out, and so stays as it is.
     pub skipped: Vec<Skipped>,
     /// What else the user should know.
     pub notes: Vec<String>,
+    /// Some of the agent's changes were never recorded or cannot be reversed, and stay. The notes say which.
+    pub incomplete: bool,
+    /// It reversed an undo.
+    pub redo: bool,
+}
+
+impl RewindReport {
+    pub(super) fn of(rewinding: &Rewinding, changes: &[Change]) -> Self {
+        let paths =
+            changes.iter().filter(|change| change.old != change.new).map(|change| PathChange {
+                path: change.path.to_path_buf(),
+                kind: ChangeKind::of(change.old, change.new),
+            });
+        Self {
+            to_turn: rewinding.to_turn,
+            paths: paths.collect(),
+            git: rewinding.git.items.iter().map(|change| change.item.clone()).collect(),
+            redo: rewinding.redo,
+            ..Self::default()
+        }
+    }
+
+    /// Adds what was done first, to complete an interrupted rewind.
+    pub(super) fn after(mut self, earlier: Self) -> Self {
+        self.paths.splice(0..0, earlier.paths);
+        self.git.splice(0..0, earlier.git);
+        self.notes.splice(0..0, earlier.notes);
+        self
+    }
 }
 
 /// A rewind or an undo, in words for the model.

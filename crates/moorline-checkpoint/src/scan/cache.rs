@@ -5,7 +5,7 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs::File,
     io::Write,
     path::PathBuf,
     time::{SystemTime, UNIX_EPOCH},
@@ -15,6 +15,7 @@ use rustix::fs::Stat;
 
 use crate::{
     disk::{self, Reader, put_field},
+    error::Optional,
     objects::Id,
     path::RelPath,
     tree::{self, Entry},
@@ -128,7 +129,7 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn load(path: PathBuf) -> Self {
-        let bytes = fs::read(&path).unwrap_or_default();
+        let bytes = disk::read_cache(&path).unwrap_or_default();
         let (mut reader, mut nodes, mut read) = (Reader(&bytes), HashMap::new(), 0);
         while let Some((folder, node)) = Node::decode(&mut reader) {
             nodes.insert(folder, node);
@@ -168,11 +169,13 @@ impl Cache {
         let grown = self.length.map(|length| length + bytes.len());
         self.length = if grown.is_some_and(|grown| grown < live * 3 / 2 + (64 << 10)) {
             let file = File::options().append(true).open(&self.path);
-            file.and_then(|mut file| file.write_all(&bytes)).ok().and(grown)
+            file.and_then(|mut file| file.write_all(&bytes))
+                .or_log("add to the stat cache")
+                .and(grown)
         } else {
             bytes.clear();
             self.nodes.iter().for_each(|(path, node)| node.encode(path, &mut bytes));
-            disk::replace(&self.path, &bytes).ok().map(|()| bytes.len())
+            disk::replace(&self.path, &bytes).or_log("save the stat cache").map(|()| bytes.len())
         };
     }
 }

@@ -44,6 +44,7 @@ fn read_file(worktree: &Worktree, batch: &Batch<'_>, file: &mut ChangedFile) -> 
     let Gap { path, entry, .. } = &mut file.gap;
     match worktree::content(&worktree.root, &path.0, entry.kind, file.stat.st_size as u64) {
         Err(error) if worktree::is_about_the_path(&error) => {
+            tracing::debug!(%error, "skipping a file that cannot be read");
             *entry = Entry::skipped(SkipReason::Unreadable);
         }
         bytes => {

@@ -9,7 +9,6 @@ mod watch;
 
 use std::{
     collections::BTreeSet,
-    fs,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::atomic::{AtomicU64, AtomicUsize, Ordering},
@@ -21,13 +20,15 @@ use parking_lot::Mutex;
 
 use self::{
     cache::{Cache, mix},
-    rules::Rules,
+    rules::{BaseRules, Rules},
     walk::{Draft, Walk},
     watch::{Dirty, Watcher},
 };
 use crate::{
-    CheckpointError, SkipReason, disk,
-    error::{At, Result},
+    CheckpointError, SkipReason,
+    attribution::neighbours::Point,
+    disk,
+    error::{At, Optional, Result},
     git::{self, GitState, IndexMemo, Repo, Staged},
     ledger::Skips,
     metrics::Domain,
@@ -40,8 +41,6 @@ use crate::{
 
 /// The most skipped paths that a snapshot names.
 const MAX_SKIPS: usize = 200;
-/// Short-lived processes take two snapshots, and setting up watches would only slow them.
-const WATCH_AFTER: u64 = 2;
 /// Looking in the repository's packs pays off from this many changed files.
 const BORROW_FROM: usize = 1000;
 const REFUSAL_LASTS: Duration = Duration::from_secs(60);
@@ -50,9 +49,17 @@ const REFUSAL_LASTS: Duration = Duration::from_secs(60);
 pub(crate) struct Snapshot {
     pub(crate) tree: Id,
     pub(crate) git: Option<GitState>,
+    /// The same state, as it is stored.
+    pub(crate) git_object: Option<Id>,
     pub(crate) skipped: Skips,
     pub(crate) examined: usize,
     pub(crate) hashed: usize,
+}
+
+impl Snapshot {
+    pub(crate) fn point(&self) -> Point {
+        Point { tree: self.tree, git: self.git_object }
+    }
 }
 
 /// The paths that ignore rules do not apply to.
@@ -67,7 +74,8 @@ struct Tracked<'a> {
 
 impl Tracked<'_> {
     fn contains(&self, path: &RelPath) -> bool {
-        let carried = || tree::lookup(self.objects, self.carried?, path).ok()?;
+        let carried =
+            || tree::lookup(self.objects, self.carried?, path).or_log("read a carried tree")?;
         self.staged.is_some_and(|staged| staged.contains(path))
             || carried().is_some_and(|entry| entry.skip_reason().is_none())
     }
@@ -88,7 +96,7 @@ pub(crate) struct Scanner {
 struct State {
     cache: Option<Cache>,
     index: Option<IndexMemo>,
-    /// With the identity of the folder and its tracked paths when it was last right.
+    /// With the inode of the folder that it watches.
     watcher: Option<(Watcher, u64)>,
     cannot_watch: bool,
     last: Option<(u64, Snapshot)>,
@@ -134,9 +142,13 @@ impl Scanner {
             });
         }
         let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
-        let result = self.capture(store, &mut state, number);
+        let result = self.capture(store, &mut state);
         match &result {
-            Ok(snapshot) => state.last = Some((number, snapshot.clone())),
+            Ok(snapshot) => {
+                let Snapshot { tree, examined, hashed, .. } = snapshot;
+                tracing::debug!(folder = ?self.folder, %tree, examined, hashed, "took a snapshot");
+                state.last = Some((number, snapshot.clone()));
+            }
             Err(CheckpointError::TooLarge { limit, .. }) => {
                 state.refused = Some((Instant::now(), limit.clone()));
             }
@@ -145,9 +157,9 @@ impl Scanner {
         result
     }
 
-    fn capture(&self, store: &Store, state: &mut State, number: u64) -> Result<Snapshot> {
+    fn capture(&self, store: &Store, state: &mut State) -> Result<Snapshot> {
         let (meter, batch) = (&store.options.meter, store.objects.batch()?);
-        let (repo, rules) = self.repository();
+        let (repo, rules, base) = self.repository(store);
         let staged = repo.as_ref().map(Repo::staged);
         let memo_file = self.stem.with_extension("index");
         let known = state.index.clone().or_else(|| IndexMemo::load(&memo_file));
@@ -156,28 +168,34 @@ impl Scanner {
         });
         let (git, memo) = match git.transpose() {
             // The files are worth saving even if the repository is broken.
-            Err(CheckpointError::Git(_)) => (None, None),
+            Err(error @ CheckpointError::Git(_)) => {
+                tracing::warn!(%error, "the snapshot leaves the repository out");
+                (None, None)
+            }
             git => git?.map_or((None, None), |(git, memo)| (Some(git), memo)),
         };
-        let carried = fs::read_to_string(&self.carried).ok().and_then(|hex| Id::parse(&hex));
+        let carried = disk::read_cache(&self.carried)
+            .and_then(|hex| Id::parse(&String::from_utf8_lossy(&hex)));
         let index = memo.as_ref().map(|memo| Id::of(memo.value.text.as_bytes()));
         let key = [index, carried].into_iter().map(|id| id.map_or(0, Id::short)).fold(0, mix) | 1;
         let tracked = Tracked { key, staged: staged.as_ref(), objects: &store.objects, carried };
-        let source =
-            Source { repo: repo.as_ref(), rules, tracked, may_watch: number > WATCH_AFTER };
+        let source = Source { repo: repo.as_ref(), rules, base, tracked };
+        let git_object = git.as_ref().map(|git| git.store(&batch)).transpose()?;
         let snapshot = meter.capture(Domain::Files, || self.scan(store, state, batch, &source))?;
         if let Some(memo) = memo.as_ref().filter(|&memo| Some(memo) != known.as_ref()) {
             memo.save(&memo_file);
         }
         state.index = memo;
-        Ok(Snapshot { git, ..snapshot })
+        Ok(Snapshot { git, git_object, ..snapshot })
     }
 
-    /// The repository that the folder is part of, and the rules that reach it from there.
-    fn repository(&self) -> (Option<Repo>, Rules) {
-        let none = || (None, Rules::salted(self.salt));
-        let Some(repo) = Repo::around(&self.folder) else { return none() };
-        let mut rules = Rules::salted(self.salt).with_file(&repo.top, &repo.exclude_file());
+    /// The repository that the folder is part of, the rules that reach it from there, and where a nested one starts.
+    fn repository(&self, store: &Store) -> (Option<Repo>, Rules, BaseRules) {
+        let repo = Repo::around(&self.folder);
+        let base = BaseRules::new(self.salt, store.options.git_user.ignoring(repo.as_ref()));
+        let none = || (None, base.outside_repository(), base.clone());
+        let Some(repo) = repo else { return none() };
+        let mut rules = base.in_repository(&repo.top, &repo.exclude_file());
         let mut folder = repo.top.clone();
         for name in repo.prefix.as_path() {
             rules = rules.with_file(&folder, &folder.join(".gitignore"));
@@ -186,7 +204,7 @@ impl Scanner {
                 return none();
             }
         }
-        (Some(repo), rules)
+        (Some(repo), rules, base)
     }
 
     fn scan(
@@ -200,26 +218,28 @@ impl Scanner {
         let cache =
             state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
         let inode = rustix::fs::fstat(&worktree.root).at(&self.folder)?.st_ino;
-        let identity = mix(source.tracked.key, inode);
         // Taken, so that a scan which fails does not leave a watcher whose news is spent.
         let (watcher, mut dirty) = match state.watcher.take() {
             Some((watcher, was)) => {
-                let dirty = watcher.drain().filter(|_| was == identity);
+                let dirty = watcher.drain().filter(|_| was == inode);
                 (Some(watcher), dirty)
             }
             None => {
-                let wanted = source.may_watch
-                    && !state.cannot_watch
-                    && cache.entry_count() >= store.options.watch_from;
+                let entries = match cache.nodes.is_empty() {
+                    true => source.tracked.staged.map_or(0, Staged::count_in_folder),
+                    false => cache.entry_count(),
+                };
+                let wanted = !state.cannot_watch && entries >= store.options.watch_from;
                 (wanted.then(Watcher::new).flatten(), None)
             }
         };
         if let Some(dirty) = &mut dirty {
-            cache
-                .nodes
-                .iter()
-                .filter(|(_, node)| node.volatile)
-                .for_each(|(path, _)| dirty.add(path));
+            for (path, node) in &cache.nodes {
+                // What git tracks overrides the ignore rules, and changes with no event in the folder.
+                if node.volatile || ![0, source.tracked.key].contains(&node.tracked) {
+                    dirty.add(path);
+                }
+            }
         }
         let walk = |dirty: Option<&Dirty>| {
             let walk = Walk {
@@ -228,7 +248,7 @@ impl Scanner {
                 cache,
                 tracked: &source.tracked,
                 excluded: &self.excluded,
-                salt: self.salt,
+                base: &source.base,
                 watcher: watcher.as_ref(),
                 dirty,
                 clock: Clock::now(),
@@ -255,8 +275,15 @@ impl Scanner {
         built.removed.into_iter().for_each(|path| cache.remove(path));
         cache.update(built.changed);
         state.cannot_watch |= watcher.as_ref().is_some_and(|watcher| !watcher.is_complete());
-        state.watcher = watcher.filter(Watcher::is_complete).map(|watcher| (watcher, identity));
-        Ok(Snapshot { tree: built.root, git: None, skipped: skips(cache), examined, hashed })
+        state.watcher = watcher.filter(Watcher::is_complete).map(|watcher| (watcher, inode));
+        Ok(Snapshot {
+            tree: built.root,
+            git: None,
+            git_object: None,
+            skipped: skips(cache),
+            examined,
+            hashed,
+        })
     }
 }
 
@@ -264,8 +291,8 @@ impl Scanner {
 struct Source<'a> {
     repo: Option<&'a Repo>,
     rules: Rules,
+    base: BaseRules,
     tracked: Tracked<'a>,
-    may_watch: bool,
 }
 
 impl Source<'_> {
@@ -278,10 +305,19 @@ impl Source<'_> {
         }
         let bytes = files().map(|file| file.stat.st_size as u64).sum();
         let Some(lender) = git::Lender::new(repo, staged, &store.objects, bytes) else { return };
-        for file in drafts.iter_mut().flat_map(|draft| &mut draft.files) {
-            if let Some(id) = lender.blob(&file.gap.path, &file.stat) {
-                (file.gap.entry.id, file.resolved) = (id, true);
+        let (blobs, is_many) = (&lender.blobs, files().count() >= BORROW_FROM);
+        let find = |draft: &mut Draft, _: &mut Vec<_>| {
+            let mut finder = blobs.finder();
+            for file in &mut draft.files {
+                if let Some(id) = finder(&file.gap.path, &file.stat) {
+                    (file.gap.entry.id, file.resolved) = (id, true);
+                }
             }
+            Ok(())
+        };
+        pool::run(drafts.iter_mut().collect(), || is_many, find).or_log("borrow objects");
+        for file in drafts.iter_mut().flat_map(|draft| &mut draft.files) {
+            file.resolved = file.resolved && !lender.is_converted(&file.gap.path);
         }
     }
 }

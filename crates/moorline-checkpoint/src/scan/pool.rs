@@ -4,7 +4,10 @@ use std::thread;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{CheckpointError, error::Result};
+use crate::{
+    CheckpointError,
+    error::{Optional, Result},
+};
 
 const MAX_THREADS: usize = 8;
 
@@ -47,7 +50,9 @@ pub(super) fn run<J: Send, T: Send>(
         for _ in 1..thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
         {
             // With no more threads to be had, this one does it all.
-            let _ = thread::Builder::new().spawn_scoped(scope, || while step() {});
+            let (span, step) = (tracing::Span::current(), &step);
+            let work = move || span.in_scope(|| while step() {});
+            thread::Builder::new().spawn_scoped(scope, work).or_log("start a thread");
         }
         while step() {}
     });

@@ -9,13 +9,14 @@ use std::{
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::cache::mix;
-use crate::objects::Id;
+use crate::{error::Optional, git::Ignoring, objects::Id};
 
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
     innermost: Option<Arc<Layer>>,
     /// Inside an ignored folder that was entered for the sake of its tracked files.
     everything: bool,
+    ignores_case: bool,
     /// Equal for equal rules.
     pub(super) hash: u64,
 }
@@ -24,21 +25,46 @@ struct Layer {
     outer: Option<Arc<Layer>>,
     folder: PathBuf,
     text: Vec<u8>,
+    ignores_case: bool,
     compiled: OnceLock<Gitignore>,
 }
 
-impl Rules {
-    /// No rules. Decisions cached under another `salt` are not reused.
-    pub(super) fn salted(salt: u64) -> Self {
-        Self { hash: salt, ..Self::default() }
+/// What the rules of every repository in a folder start from.
+#[derive(Clone)]
+pub(super) struct BaseRules {
+    /// Decisions cached under another one are not reused.
+    salt: u64,
+    user: Ignoring,
+}
+
+impl BaseRules {
+    pub(super) fn new(salt: u64, user: Ignoring) -> Self {
+        // So that folders which a watcher vouches for are judged again when the user's file changes.
+        let salt =
+            if user.patterns.is_empty() { salt } else { mix(salt, Id::of(&user.patterns).short()) };
+        Self { salt: if user.ignores_case { mix(salt, 2) } else { salt }, user }
     }
 
+    pub(super) fn outside_repository(&self) -> Rules {
+        Rules { hash: self.salt, ..Rules::default() }
+    }
+
+    pub(super) fn in_repository(&self, top: &Path, exclude_file: &Path) -> Rules {
+        let rules = Rules { ignores_case: self.user.ignores_case, ..self.outside_repository() };
+        let patterns = self.user.patterns.clone();
+        if patterns.is_empty() { rules } else { rules.with(top, patterns) }
+            .with_file(top, exclude_file)
+    }
+}
+
+impl Rules {
     /// Adds the lines of an ignore file that applies from `folder` down.
     pub(super) fn with(self, folder: &Path, text: Vec<u8>) -> Self {
         let place = folder.as_os_str().len() as u64;
         let hash = mix(mix(self.hash, place), Id::of(&text).short());
+        let (outer, ignores_case) = (self.innermost, self.ignores_case);
         let layer =
-            Layer { outer: self.innermost, folder: folder.into(), text, compiled: OnceLock::new() };
+            Layer { outer, folder: folder.into(), text, ignores_case, compiled: OnceLock::new() };
         Self { innermost: Some(Arc::new(layer)), hash, ..self }
     }
 
@@ -50,15 +76,21 @@ impl Rules {
     }
 
     pub(super) fn ignoring_everything(&self) -> Self {
-        Self { innermost: None, everything: true, hash: mix(self.hash, 1) }
+        Self {
+            innermost: None,
+            everything: true,
+            ignores_case: self.ignores_case,
+            hash: mix(self.hash, 1),
+        }
     }
 
     pub(super) fn ignores(&self, path: &Path, is_folder: bool) -> bool {
         let layers =
             std::iter::successors(self.innermost.as_deref(), |layer| layer.outer.as_deref());
         let mut verdicts = layers.filter_map(|layer| {
-            let below = path.strip_prefix(&layer.folder).ok()?;
-            let verdict = layer.compiled.get_or_init(|| layer.compile()).matched(below, is_folder);
+            let patterns = layer.compiled.get_or_init(|| layer.compile());
+            let below = (!patterns.is_empty()).then(|| path.strip_prefix(&layer.folder).ok())??;
+            let verdict = patterns.matched(below, is_folder);
             (!verdict.is_none()).then(|| verdict.is_ignore())
         });
         self.everything || verdicts.next().unwrap_or(false)
@@ -68,10 +100,11 @@ impl Rules {
 impl Layer {
     fn compile(&self) -> Gitignore {
         let mut builder = GitignoreBuilder::new(".");
+        builder.case_insensitive(self.ignores_case).or_log("ignore case");
         for line in String::from_utf8_lossy(&self.text).trim_start_matches('\u{feff}').lines() {
             // As in git, a pattern that makes no sense matches nothing.
-            let _ = builder.add_line(None, line);
+            builder.add_line(None, line).or_log("use an ignore pattern");
         }
-        builder.build().unwrap_or_else(|_| Gitignore::empty())
+        builder.build().or_log("use an ignore file").unwrap_or_else(Gitignore::empty)
     }
 }

@@ -16,7 +16,7 @@ use super::{
     Tracked,
     cache::{Cache, Clock, Node, UNSURE},
     pool,
-    rules::Rules,
+    rules::{BaseRules, Rules},
     watch::{Dirty, Watcher},
 };
 use crate::{
@@ -68,7 +68,7 @@ pub(super) struct Walk<'a> {
     pub(super) cache: &'a Cache,
     pub(super) tracked: &'a Tracked<'a>,
     pub(super) excluded: &'a [RelPath],
-    pub(super) salt: u64,
+    pub(super) base: &'a BaseRules,
     pub(super) watcher: Option<&'a Watcher>,
     pub(super) dirty: Option<&'a Dirty>,
     pub(super) clock: Clock,
@@ -178,8 +178,8 @@ impl Walk<'_> {
         let has = |name: &[u8]| names.binary_search(&name).is_ok();
         let mut rules = job.rules.clone();
         if has(b".git") && !job.path.is_root() {
-            // A nested repository answers to its own rules alone.
-            rules = Rules::salted(self.salt).with_file(full, &full.join(".git/info/exclude"));
+            // A nested repository answers to its own rules and the user's alone.
+            rules = self.base.in_repository(full, &full.join(".git/info/exclude"));
         }
         let read = || -> io::Result<_> {
             let size = statat(folder, ".gitignore", AtFlags::SYMLINK_NOFOLLOW)?.st_size as u64;

@@ -34,6 +34,7 @@ mod system {
         sync::atomic::{AtomicBool, Ordering},
     };
 
+    use crate::error::Optional;
     use parking_lot::Mutex;
     use rustix::{
         fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
@@ -54,7 +55,8 @@ mod system {
 
     impl Watcher {
         pub(crate) fn new() -> Option<Self> {
-            let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
+            let queue =
+                inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).or_log("watch")?;
             Some(Self { queue, folders: Mutex::default(), incomplete: AtomicBool::new(false) })
         }
 
@@ -64,8 +66,10 @@ mod system {
                 - (WatchFlags::ACCESS | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE);
             let local =
                 rustix::fs::fstatfs(handle).is_ok_and(|fs| LOCAL.contains(&(fs.f_type as u32)));
-            match inotify::add_watch(&self.queue, full, events | WatchFlags::DONT_FOLLOW) {
-                Ok(watch) if local => drop(self.folders.lock().insert(watch, path.clone())),
+            match inotify::add_watch(&self.queue, full, events | WatchFlags::DONT_FOLLOW)
+                .or_log("watch a folder")
+            {
+                Some(watch) if local => drop(self.folders.lock().insert(watch, path.clone())),
                 _ => self.incomplete.store(true, Ordering::Relaxed),
             }
         }
@@ -84,7 +88,7 @@ mod system {
                 let event = match reader.next() {
                     Ok(event) => event,
                     Err(Errno::AGAIN) => return (!lost).then_some(dirty),
-                    Err(_) => return None,
+                    Err(error) => return Err(error).or_log("read what has changed"),
                 };
                 lost |= event.events().intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
                 let Some(folder) = folders.get(&event.wd()) else { continue };

@@ -1,11 +1,13 @@
 //! Lets a session's files and history follow it to another machine.
 
 mod bundle;
+mod restore;
 mod trail;
 
-use std::{collections::HashSet, fs, path::PathBuf};
+use std::collections::HashSet;
 
 pub use bundle::Bundle;
+pub use restore::Restored;
 pub(crate) use trail::Trail;
 
 use self::{
@@ -14,36 +16,17 @@ use self::{
 };
 use crate::{
     CheckpointError, Timeline,
-    change::Change,
-    disk,
-    error::{At, Result},
+    error::Result,
     ledger::{self, Record},
     log::{Log, Survives},
     objects::Id,
-    rewind::{
-        apply::{apply, is_scratch},
-        plan::FilePlan,
-    },
     store::Access,
     timeline::State,
-    tree::{self, Entry},
-    worktree::Worktree,
+    tree,
 };
 
 /// A bundle is built in memory, and must fit in one value of a database.
 const MAX_BUNDLE: usize = 900 << 20;
-
-/// What [`Timeline::restore`] did.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Restored {
-    /// How many files and folders it wrote or removed. Above zero, ignored outputs may need rebuilding.
-    pub changed: usize,
-    /// The folder already had that bundle, and someone has edited it since. It was left as it is.
-    pub kept_edits: bool,
-    /// Where copies of the files that an abandoned turn had changed were put.
-    pub displaced: Option<PathBuf>,
-}
 
 fn parse(name: &str) -> Result<Id> {
     Id::parse(name).ok_or_else(|| CheckpointError::UnknownBundle(name.into()))
@@ -59,11 +42,12 @@ impl Timeline {
         let parent = after.map(parse).transpose()?;
         let mut state = self.state()?;
         let (access, objects) = (self.store.access()?, &self.store.objects);
-        let State { ledger, trail, .. } = &mut *state;
+        self.close_edits(&access, &mut state)?;
+        let State { ledger, trail, turn } = &mut *state;
         trail.log.refresh()?;
         let chain = trail.chain(parent)?;
         let tree = self.store.snapshot(&access, &self.folder)?.tree;
-        let is_idle = ledger::open(&ledger.records).is_none();
+        let is_idle = turn.is_none() && ledger::open(&ledger.records).is_none();
         let mark =
             Mark { folder: identity(&self.folder)?, bundle: parent, tree: is_idle.then_some(tree) };
         if chain.tree == Some(tree) && chain.ledger == ledger.records {
@@ -137,91 +121,6 @@ impl Timeline {
         let adopted = trail.chain(last).and_then(|chain| adopt(ledger, &chain.ledger));
         let steps = trail.log.records.split_off(stored);
         adopted.and_then(|()| trail.log.append(steps, Survives::PowerLoss))
-    }
-
-    /// Makes the folder hold the files of an imported bundle. Safe to repeat after a crash.
-    ///
-    /// The folder must be missing, empty, equal to the bundle, or as this session left it on this
-    /// machine, even in the middle of a turn. One that had this very bundle and has been edited since
-    /// is left as it is. Any other is [`Occupied`](CheckpointError::Occupied).
-    pub fn restore(&self, name: &str) -> Result<Restored> {
-        let bundle = Some(parse(name)?);
-        let mut state = self.idle_state()?;
-        let (access, objects) = (self.store.access()?, &self.store.objects);
-        let State { ledger, trail, .. } = &mut *state;
-        trail.log.refresh()?;
-        let target = trail.chain(bundle)?.tree.unwrap_or_default();
-        let occupied = || CheckpointError::Occupied(self.folder.to_path_buf());
-        if self.folder.symlink_metadata().is_ok() && !self.folder.is_dir() {
-            return Err(occupied());
-        }
-        fs::create_dir_all(&self.folder).at(&self.folder)?;
-        let (folder, worktree) = (identity(&self.folder)?, self.worktree()?);
-        let is_empty = disk::list(&self.folder)?.is_empty();
-        let mark = trail.last_mark(folder).filter(|_| !is_empty);
-        let now = match self.store.snapshot(&access, &self.folder) {
-            Err(CheckpointError::TooLarge { .. }) => return Err(occupied()),
-            now => now?.tree,
-        };
-        let changes = self.differences(&worktree, now, target)?;
-        let is_ours = match mark {
-            _ if is_empty || changes.is_empty() => true,
-            Some(Mark { tree: Some(left), .. }) => {
-                self.differences(&worktree, now, left)?.is_empty()
-            }
-            mark => mark.is_some(),
-        };
-        if !is_ours {
-            let kept = Restored { kept_edits: true, ..Restored::default() };
-            return mark.filter(|mark| mark.bundle == bundle).map(|_| kept).ok_or_else(occupied);
-        }
-        let mut restored = Restored { changed: changes.len(), ..Restored::default() };
-        if !changes.is_empty() {
-            if mark.is_some_and(|mark| mark.tree.is_none()) {
-                restored.displaced = self.keep_copies(&worktree, &changes)?;
-            }
-            trail.mark(Mark { folder, bundle, tree: None }, Survives::PowerLoss)?;
-            self.store.scanner(&self.folder)?.carry(target)?;
-            let mut plan = FilePlan::default();
-            plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
-            plan.provide_parents(&worktree, &objects.batch()?)?;
-            apply(&worktree, &self.store, &plan.changes.into_values().collect::<Vec<_>>())?;
-        }
-        adopt(ledger, &trail.chain(bundle)?.ledger)?;
-        trail.mark(Mark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;
-        Ok(restored)
-    }
-
-    /// What would turn the folder, whose snapshot is `now`, into `target`. What `target` skipped is left alone.
-    fn differences(&self, worktree: &Worktree, now: Id, target: Id) -> Result<Vec<Change>> {
-        let is_skipped = |side: Option<Entry>| side.and_then(Entry::skip_reason).is_some();
-        let mut changes = Vec::new();
-        for mut change in tree::diff(&self.store.objects, now, target)? {
-            if is_skipped(change.old) && change.new.is_some() && !is_skipped(change.new) {
-                change.old = worktree.read(&change.path)?.0;
-            }
-            let stays = is_skipped(change.new) || (is_skipped(change.old) && change.new.is_none());
-            if !stays && change.old != change.new {
-                changes.push(change);
-            }
-        }
-        Ok(changes)
-    }
-
-    /// Nothing can tell an abandoned turn's changes from a person's, so none is thrown away.
-    fn keep_copies(&self, worktree: &Worktree, changes: &[Change]) -> Result<Option<PathBuf>> {
-        let place =
-            self.store.session_file(&self.session, "displaced").join(disk::now_ms().to_string());
-        let mut copied = false;
-        for Change { path, old, .. } in changes {
-            if old.and_then(Entry::content).is_some() && !is_scratch(path) && path.is_safe() {
-                let copy = place.join(path.as_path());
-                disk::create_folder(disk::parent(&copy))?;
-                fs::write(&copy, worktree.read(path)?.1).at(&copy)?;
-                copied = true;
-            }
-        }
-        Ok(copied.then_some(place))
     }
 
     /// Notes how a turn left the folder, so that a restore can tell that from other work.

@@ -91,6 +91,15 @@ impl Trail {
         Ok(&self.chain)
     }
 
+    /// The latest bundle that both are, or descend from.
+    pub(super) fn common_ancestor(&self, one: Option<Id>, other: Id) -> Option<Id> {
+        let parents: HashMap<_, _> =
+            self.bundles().map(|(name, manifest)| (name, manifest.parent)).collect();
+        let lineage = |tip| std::iter::successors(tip, |name| *parents.get(name)?);
+        let of_other: HashSet<_> = lineage(Some(other)).collect();
+        lineage(one).find(|name| of_other.contains(name))
+    }
+
     pub(super) fn last_mark(&self, folder: Id) -> Option<Mark> {
         self.log.records.iter().rev().find_map(|step| match step {
             Step::Mark(mark) if mark.folder == folder => Some(*mark),

@@ -1,3 +1,5 @@
+use moorline_checkpoint::RewindOptions;
+
 use crate::{Machine, REPO, picture};
 
 const STATE: &str = "cat $(git rev-parse --git-dir)/HEAD; git for-each-ref; git ls-files -s; git status --porcelain";
@@ -36,7 +38,10 @@ fn it_works_in_a_linked_worktree_and_in_a_subfolder() {
     let linked =
         Machine::new(&format!("mkdir ../main; cd ../main; {REPO}; git worktree add -q ../work"));
     round_trip(&linked, script);
-    round_trip(&Machine::new(&format!("cd ..; echo store > .gitignore; {REPO}")), script);
+    for inside in ["true", "mkdir .git"] {
+        let setup = format!("{inside}; cd ..; echo store > .gitignore; {REPO}");
+        round_trip(&Machine::new(&setup), script);
+    }
 }
 
 #[test]
@@ -44,12 +49,56 @@ fn undo_brings_back_commits_that_git_has_pruned() {
     let machine = Machine::new(REPO);
     machine.turn(1, "echo two > a; git commit -qam two");
     machine.rewind(1);
-    machine.sh("git reflog expire --expire=now --all; git gc -q --prune=now");
+    machine.sh(PRUNE);
     machine.undo();
     assert_eq!(
         machine.sh("git fsck 2>&1; git log --format=%s; git status --porcelain"),
         "two\none\n"
     );
+}
+
+const PRUNE: &str = "git reflog expire --expire=now --all; git gc -q --prune=now";
+
+#[test]
+fn what_was_only_staged_comes_back_after_git_has_pruned_it() {
+    let machine = Machine::new(REPO);
+    machine.turn(1, "echo agent > a; git add a");
+    machine.sh("echo mine > a; git add a; echo agent > a");
+    machine.force();
+    machine.sh(PRUNE);
+    machine.undo();
+    assert_eq!(machine.sh("git show :a; cat a"), "mine\nagent\n");
+
+    let machine = Machine::new(&format!("{REPO}; echo mine > a; git add a"));
+    machine.turn(1, &format!("echo agent > a; git add a; {PRUNE}"));
+    assert!(!machine.rewind(1).incomplete);
+    assert_eq!(machine.sh("git show :a"), "mine\n");
+}
+
+#[test]
+fn a_redo_brings_back_the_commits_that_a_forced_undo_dropped() {
+    let machine = Machine::new(REPO);
+    machine.turn(1, "echo two > a; git commit -qam two");
+    machine.rewind(1);
+    machine.sh("git commit -q --allow-empty -m mine");
+    machine.timeline.undo(RewindOptions::new().force(true)).unwrap();
+    machine.sh(PRUNE);
+    machine.timeline.redo(RewindOptions::new()).unwrap();
+    assert_eq!(machine.sh("git log --format=%s"), "mine\none\n");
+}
+
+#[test]
+fn a_rewind_to_what_git_has_pruned_is_incomplete_and_breaks_nothing() {
+    for (setup, script) in [
+        ("true", "git commit -q --amend -m amended"),
+        ("echo staged > a; git add a; echo more >> a", "git add a"),
+    ] {
+        let machine = Machine::new(&format!("{REPO}; {setup}"));
+        machine.turn(1, &format!("{script}; {PRUNE}"));
+        let (before, report) = (machine.sh(STATE), machine.rewind(1));
+        assert!(report.incomplete && report.notes[0].contains("pruned"), "{report:?}");
+        assert_eq!(machine.sh(STATE), before);
+    }
 }
 
 #[test]
@@ -102,4 +151,19 @@ fn a_repository_that_cannot_be_read_is_reported_and_the_files_still_come_back() 
     let machine = Machine::new(&format!("{REPO}; echo '[broken' >> .git/config"));
     machine.round_trip("echo two > a");
     assert!(machine.rewind(1).notes[0].contains("cannot be read"));
+}
+
+#[test]
+fn the_status_names_the_branch_and_what_is_not_committed() {
+    let status = |setup: &str| {
+        let machine = Machine::new(setup);
+        let status = moorline_checkpoint::GitStatus::of(&machine.folder.canonicalize().unwrap())?;
+        Some((status.branch, status.commit.is_some(), status.changed.unwrap()))
+    };
+    let main = || Some("main".to_owned());
+    assert_eq!(status("git init -qb main"), Some((main(), false, vec![])));
+    let touched = format!("{REPO}; touch -d 2001-01-01 a; git checkout -q --detach");
+    assert_eq!(status(&touched), Some((None, true, vec![])));
+    let edited = format!("{REPO}; echo staged > b; git add b; echo two > a; touch -d 2001-01-01 a");
+    assert_eq!(status(&edited), Some((main(), true, vec!["a".into(), "b".into()])));
 }

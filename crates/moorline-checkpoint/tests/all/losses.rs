@@ -22,6 +22,19 @@ fn line_endings_and_filters_are_not_applied() {
 }
 
 #[test]
+fn blobs_packed_as_deltas_are_borrowed_only_if_they_hold_the_files_bytes() {
+    let machine = Machine::new(
+        r"git init -q
+        for n in $(seq 20); do seq $((500 + n)) > lf$n; seq $((600 + n)) | sed 's/$/\r/' > crlf$n; done
+        touch -d 2020-01-01 *; sleep 0.03
+        git -c core.autocrlf=input add . 2>&1; git commit -qm one; git gc -q",
+    );
+    assert!(machine.sh("git verify-pack -v .git/objects/pack/*.idx").contains("chain length = 2"));
+    assert_eq!(machine.store().snapshot(&machine.folder).unwrap().hashed, 20);
+    machine.round_trip("rm ./*");
+}
+
+#[test]
 fn permission_bits_come_back() {
     Machine::new("echo k > key; chmod 600 key; echo x > run; chmod 4751 run; mkdir -m 2750 d ro; echo r > ro/f; chmod 555 ro")
         .round_trip("rm key; chmod 644 run; chmod 700 d; chmod u+w ro; echo w > ro/new; rm ro/f; chmod u-w ro");
@@ -178,7 +191,7 @@ fn a_turn_of_edits_by_name_is_charged_with_nothing_else() {
 fn large_and_special_files_are_reported_and_left() {
     let machine =
         Machine::with("seq 99 > big; mkfifo pipe; echo 1 > grows", |o| o.max_file_size(100));
-    machine.turn(1, "seq 98 > big; seq 99 > grows");
+    machine.turn(1, "seq 98 > big; touch pipe; seq 99 > grows");
     assert_eq!(machine.conflicts(), ["grows"]);
     assert_eq!(
         skipped(&machine.force()),

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use moorline_checkpoint::{
-    CheckpointError, CheckpointMetrics, CheckpointOptions, Checkpoints, RewindOptions,
+    CheckpointError, CheckpointMetrics, CheckpointOptions, Checkpoints, DiffOptions, RewindOptions,
 };
 use prometheus::{Registry, TextEncoder};
 
@@ -155,4 +155,67 @@ fn metrics_count_by_domain_and_outcome() {
     ] {
         assert!(text.contains(line), "{line} is not in {text}");
     }
+}
+
+#[test]
+fn a_store_that_is_deleted_under_a_process_starts_again() {
+    for deleted in ["store", "store/v1/packs", "store/v1/caches", "store/v1/sessions"] {
+        let machine = Machine::new("mkdir d; echo old > d/a; echo old > b");
+        let_stamps_settle();
+        machine.turn(1, "echo first > b");
+        machine.sh(&format!("rm -r ../{deleted}"));
+        let before = machine.picture();
+        machine.turn(2, "echo new > d/a");
+        machine.rewind(2);
+        assert_eq!(machine.picture(), before, "{deleted}");
+    }
+}
+
+#[test]
+fn a_turn_goes_on_from_a_new_checkpoint_if_its_store_is_deleted() {
+    let machine = Machine::new("echo old > a");
+    machine.timeline.begin_turn(1).unwrap();
+    machine.timeline.before_effects().unwrap();
+    machine.sh("rm -r ../store");
+    machine.timeline.before_edits([Path::new("a")]).unwrap();
+    machine.sh("echo new > a");
+    machine.timeline.end_turn(true).unwrap();
+    machine.rewind(1);
+    assert_eq!(machine.sh("cat a"), "old\n");
+}
+
+#[test]
+fn a_turn_that_outgrows_the_limit_gives_back_what_it_can_and_says_so() {
+    let machine = Machine::with("echo 0 | tee a b", |options| options.max_entries(10));
+    machine.turn(1, "echo 1 > a; rm b; touch $(seq 20)");
+    let diff = machine.timeline.diff_with(&DiffOptions::new()).unwrap();
+    assert_eq!((diff.files.len(), diff.gaps.len()), (2, 1));
+    assert!(machine.rewind(1).incomplete);
+    assert_eq!(machine.sh("cat a b; ls | wc -l"), "0\n0\n22\n");
+}
+
+#[test]
+fn collecting_keeps_the_versions_of_a_large_file_as_differences() {
+    let mut machine = Machine::new("seq 60000 | shuf > log");
+    let megabytes = || {
+        let bytes = machine.sh("du -sb ../store/v1/packs | cut -f1");
+        bytes.trim().parse::<f64>().unwrap() / 1e6
+    };
+    for turn in 1..=20 {
+        machine.turn(turn, &format!("echo turn {turn} >> log"));
+        // Later versions must find the base that an earlier collection chose.
+        if turn == 10 {
+            assert!(megabytes() > 3.0);
+            machine.store().collect().unwrap();
+        }
+    }
+    machine.store().collect().unwrap();
+    assert!(megabytes() < 0.4, "{}", megabytes());
+
+    machine.restart();
+    machine.rewind(13);
+    assert_eq!(machine.sh("tail -n1 log; wc -l < log"), "turn 12\n60012\n");
+    machine.store().forget("s").unwrap();
+    machine.store().collect().unwrap();
+    assert_eq!(machine.sh("ls ../store/v1/packs"), "");
 }

@@ -26,6 +26,8 @@ impl Builder {
         let options = Options {
             lenient: false,
             api_key: None,
+            required_headers: Vec::new(),
+            unverified_organization: false,
             keep_requests: None,
             timeout: Duration::from_secs(60),
             request_timeout: Duration::from_secs(30),
@@ -77,6 +79,19 @@ impl Builder {
     /// Answers 401 to requests that do not carry this key. By default any key will do, or none.
     pub fn api_key(mut self, key: impl Into<String>) -> Self {
         self.options.api_key = Some(key.into());
+        self
+    }
+
+    /// Answers 400 to requests without this header, as Anthropic does without `anthropic-workspace-id`
+    /// for a key that spans several workspaces.
+    pub fn require_header(mut self, name: impl Into<String>) -> Self {
+        self.options.required_headers.push(name.into());
+        self
+    }
+
+    /// Refuses `reasoning.summary`, as OpenAI does for an organization that is not verified.
+    pub fn unverified_organization(mut self) -> Self {
+        self.options.unverified_organization = true;
         self
     }
 

@@ -36,6 +36,8 @@ pub(super) enum Handler {
 pub(crate) struct Options {
     pub(crate) lenient: bool,
     pub(crate) api_key: Option<String>,
+    pub(crate) required_headers: Vec<String>,
+    pub(crate) unverified_organization: bool,
     pub(crate) keep_requests: Option<usize>,
     pub(crate) timeout: Duration,
     pub(crate) request_timeout: Duration,
@@ -104,7 +106,10 @@ impl Shared {
                         connections.spawn(connection::serve(socket, client, Arc::clone(&self)));
                     }
                     // Most likely out of file descriptors, which takes a moment to clear.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
                 },
             }
         }
@@ -117,6 +122,7 @@ impl Shared {
     }
 
     async fn stopped(&self) {
+        // This fails only once the sender is gone, and `self` holds it.
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
 

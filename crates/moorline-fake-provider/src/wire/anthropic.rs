@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::{Value, json};
 
-use super::{Turn, content, halves, is_identifier, list, require, text};
+use super::{
+    Turn, binding, content, generation, halves, is_identifier, list, require, text, tools,
+};
 use crate::response::{Events, Quoted};
 use crate::seal::Seals;
 use crate::{ApiError, Conversation, Fault, Request};
@@ -56,9 +58,11 @@ pub(super) fn check(request: &Request, seals: &Seals) -> Result<(), ApiError> {
         let why = "thinking.budget_tokens: must be at least 1024 and less than max_tokens";
         require(budget >= 1024 && Some(budget) < max_tokens, "thinking", why)?;
     }
+    check_thinking_type(body)?;
     let named = |tool: &Value| is_identifier(text(&tool["name"]));
     let why = "tools: a name must match ^[A-Za-z0-9_-]+$";
     require(list(&body["tools"]).iter().all(named), "tools", why)?;
+    tools::check_anthropic(list(&body["tools"]))?;
 
     let system = list(&body["system"]);
     require(!system.iter().any(is_blank_text), "system", "system: text blocks must be non-empty")?;
@@ -83,7 +87,17 @@ pub(super) fn check(request: &Request, seals: &Seals) -> Result<(), ApiError> {
             checker.turn(turn).map_err(|why| format!("messages.{index}: {why}"))
         })
         .and_then(|()| checker.all_answered())
+        .and_then(|()| binding::check(body))
         .map_err(|why| ApiError::invalid("messages", why))
+}
+
+fn check_thinking_type(body: &Value) -> Result<(), ApiError> {
+    let Some(generation) = generation(text(&body["model"]), "claude") else { return Ok(()) };
+    let kind = text(&body["thinking"]["type"]);
+    let why = "thinking.type.enabled is not supported for this model. Use thinking.type.adaptive.";
+    require(kind != "enabled" || generation < (4, 7), "thinking", why)?;
+    let why = "adaptive thinking is not supported on this model";
+    require(kind != "adaptive" || generation >= (4, 6), "thinking", why)
 }
 
 fn is_blank_text(block: &Value) -> bool {
@@ -123,7 +137,11 @@ impl<'a> Checker<'a> {
             self.all_answered()?;
         }
         let (id, answers) = (text(&block["id"]), text(&block["tool_use_id"]));
-        let signed = || self.seals.signed(text(&block["thinking"]), text(&block["signature"]));
+        // What follows a dot ties the block to its conversation, which is checked apart.
+        let signature = text(&block["signature"]);
+        let own = signature.split('.').next().unwrap_or_default();
+        let signed =
+            || [own, signature].iter().any(|s| self.seals.signed(text(&block["thinking"]), s));
         let problem = match kind {
             "text" if is_blank_text(block) => "text content blocks must be non-empty",
             "text" if self.second_version && role == "user" => match list(&block["citations"]) {
@@ -166,8 +184,13 @@ fn tool_use(turn: &Turn, index: usize, input: Value) -> Value {
     json!({"type": "tool_use", "id": turn.call_id("toolu", index), "name": name, "input": input})
 }
 
+fn sign(turn: &Turn, thinking: &str) -> String {
+    binding::sign(turn.request.json(), thinking, turn.seals)
+}
+
 fn stop_reason(turn: &Turn) -> &'static str {
     match turn.reply {
+        reply if reply.refused => "refusal",
         reply if reply.out_of_tokens => "max_tokens",
         reply if reply.tool_calls.is_empty() => "end_turn",
         _ => "tool_use",
@@ -195,9 +218,10 @@ fn opening(turn: &Turn) -> Value {
 
 pub(super) fn plain(turn: &Turn) -> Value {
     let reply = turn.reply;
-    let thinking = reply.reasoning.iter().map(
-        |text| json!({"type": "thinking", "thinking": text, "signature": turn.seals.sign(text)}),
-    );
+    let thinking = reply
+        .reasoning
+        .iter()
+        .map(|text| json!({"type": "thinking", "thinking": text, "signature": sign(turn, text)}));
     let text = (!reply.pieces().is_empty())
         .then(|| json!({"type": "text", "text": reply.pieces().concat()}));
     let calls = reply.tool_calls.iter().enumerate();
@@ -229,7 +253,7 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         index += 1;
     };
     if let Some(reasoning) = &reply.reasoning {
-        let signature = turn.seals.sign(reasoning);
+        let signature = sign(turn, reasoning);
         let [first, second] = halves(reasoning).map(|piece| ("thinking_delta", "thinking", piece));
         let start = json!({"type": "thinking", "thinking": "", "signature": ""});
         block(start, &[first, second, ("signature_delta", "signature", &signature)]);

@@ -4,13 +4,16 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::{Turn, check_tool_name, content, halves, list, require, text};
+use super::{Turn, check_tool_name, content, generation, halves, list, require, text, tools};
 use crate::response::{Events, Quoted};
 use crate::seal::{Owed, Seals};
 use crate::sign_in::now;
 use crate::{ApiError, Conversation, Fault};
 
 const REASONING_MODELS: [&str; 5] = ["o1", "o3", "o4", "gpt-5", "gpt-6"];
+/// The chat templates of these families want user and assistant to take turns.
+const ALTERNATING_MODELS: [&str; 2] = ["gemma", "mistral"];
+const MAX_TOOLS: usize = 128;
 
 pub(super) fn read(body: &Value, seen: &mut Conversation) {
     seen.tools.extend(list(&body["tools"]).iter().map(|t| text(&t["function"]["name"]).into()));
@@ -49,8 +52,10 @@ pub(super) fn check(body: &Value, seals: &Seals) -> Result<(), ApiError> {
         if tool["type"] != "custom" {
             let param = format_args!("tools[{index}].function.name");
             check_tool_name(&tool["function"]["name"], param)?;
+            tools::check_openai(&tool["function"], format!("tools[{index}].function.parameters"))?;
         }
     }
+    check_for_model(body)?;
 
     let mut unanswered = Vec::new();
     for (index, message) in messages.iter().enumerate() {
@@ -95,6 +100,31 @@ pub(super) fn check(body: &Value, seals: &Seals) -> Result<(), ApiError> {
     check_answered(&unanswered)
 }
 
+/// The rules that only some models have.
+fn check_for_model(body: &Value) -> Result<(), ApiError> {
+    let (model, messages) = (text(&body["model"]), list(&body["messages"]));
+    let tools = list(&body["tools"]).len();
+    require(tools <= MAX_TOOLS, "tools", "Invalid 'tools': array too long. The maximum is 128.")?;
+    require(
+        tools == 0 || body["reasoning_effort"] == "none" || generation(model, "gpt") < Some((5, 6)),
+        "reasoning_effort",
+        "Function tools with reasoning_effort are not supported for this model. Set it to 'none'.",
+    )?;
+    let repeats = messages.windows(2).any(|pair| pair.iter().all(|m| m["role"] == "user"));
+    require(
+        !(repeats && ALTERNATING_MODELS.iter().any(|family| model.starts_with(family))),
+        "messages",
+        "Conversation roles must alternate between user and assistant.",
+    )?;
+    let replies = || messages.iter().filter(|message| message["role"] == "assistant");
+    let has_field = |message: &Value| message["reasoning_content"].is_string();
+    require(
+        !model.starts_with("deepseek") || !replies().any(has_field) || replies().all(has_field),
+        "messages",
+        "In thinking mode, every assistant message must have its reasoning_content.",
+    )
+}
+
 fn check_answered(unanswered: &[&str]) -> Result<(), ApiError> {
     if unanswered.is_empty() {
         return Ok(());
@@ -109,6 +139,13 @@ fn check_returned(message: &Value, call: &Value, seals: &Seals) -> Result<(), &'
     let signature = call["extra_content"]["google"]["thought_signature"].as_str();
     if signature.is_some_and(|signature| !seals.issued(signature)) {
         return Err("The thought_signature is not valid.");
+    }
+    for detail in
+        list(&message["reasoning_details"]).iter().filter(|d| d["type"] == "reasoning.text")
+    {
+        if !seals.signed(text(&detail["text"]), text(&detail["signature"])) {
+            return Err("Invalid `signature` in `thinking` block");
+        }
     }
     let Some(owed) = seals.owed(text(&call["id"])) else { return Ok(()) };
     if owed.reasoning.is_some_and(|owed| text(&message["reasoning_content"]) != owed) {
@@ -133,18 +170,25 @@ fn call(turn: &Turn, index: usize, arguments: &str) -> Value {
         call["extra_content"] = json!({"google": {"thought_signature": signature}});
     }
     // A scripted id may be used again by a reply that owes nothing.
-    if reply.tool_calls[index].id.is_none() && (signed || reply.reasoning.is_some()) {
-        turn.seals.owe(id, Owed { reasoning: reply.reasoning.clone(), signature });
+    let reasoning = reply.reasoning.clone().filter(|_| !reply.has(Fault::ReasoningDetails));
+    if reply.tool_calls[index].id.is_none() && (signed || reasoning.is_some()) {
+        turn.seals.owe(id, Owed { reasoning, signature });
     }
     call
 }
 
 fn finish_reason(turn: &Turn) -> &'static str {
     match turn.reply {
+        reply if reply.refused => "content_filter",
+        reply if reply.has(Fault::MalformedFunctionCall) => "MALFORMED_FUNCTION_CALL",
         reply if reply.out_of_tokens => "length",
         reply if reply.tool_calls.is_empty() || reply.has(Fault::StopWithToolCalls) => "stop",
         _ => "tool_calls",
     }
+}
+
+fn details(text: &str, signature: Option<String>) -> Value {
+    json!([{"type": "reasoning.text", "index": 0, "text": text, "signature": signature}])
 }
 
 fn usage(turn: &Turn) -> Value {
@@ -164,8 +208,13 @@ fn usage(turn: &Turn) -> Value {
 pub(super) fn plain(turn: &Turn) -> Value {
     let reply = turn.reply;
     let mut message = json!({"role": "assistant", "content": reply.pieces().concat()});
-    if let Some(reasoning) = &reply.reasoning {
-        message["reasoning_content"] = reasoning.as_str().into();
+    match &reply.reasoning {
+        Some(reasoning) if reply.has(Fault::ReasoningDetails) => {
+            message["reasoning"] = reasoning.as_str().into();
+            message["reasoning_details"] = details(reasoning, Some(turn.seals.sign(reasoning)));
+        }
+        Some(reasoning) => message["reasoning_content"] = reasoning.as_str().into(),
+        None => {}
     }
     if !reply.tool_calls.is_empty() {
         let calls = reply.tool_calls.iter().enumerate();
@@ -200,8 +249,19 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         events.push("", format_args!(r#"{{{identity},"choices":[{choice}]}}"#));
     };
     delta(&r#"{"role":"assistant","content":""}"#);
-    for piece in reply.reasoning.iter().flat_map(|reasoning| halves(reasoning)) {
-        delta(&json!({"content": null, "reasoning_content": piece}));
+    match &reply.reasoning {
+        Some(reasoning) if reply.has(Fault::ReasoningDetails) => {
+            for piece in halves(reasoning) {
+                delta(&json!({"reasoning": piece, "reasoning_details": details(piece, None)}));
+            }
+            delta(&json!({"reasoning_details": details("", Some(turn.seals.sign(reasoning)))}));
+        }
+        Some(reasoning) => {
+            for piece in halves(reasoning) {
+                delta(&json!({"content": null, "reasoning_content": piece}));
+            }
+        }
+        None => {}
     }
     for piece in reply.pieces() {
         delta(&format_args!(r#"{{"content":{}}}"#, Quoted(piece)));

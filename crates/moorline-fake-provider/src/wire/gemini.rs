@@ -72,7 +72,11 @@ fn finished(turn: &Turn, parts: Vec<Value>) -> Value {
         "candidates": [{
             "content": {"role": "model", "parts": parts},
             "index": 0,
-            "finishReason": if turn.reply.out_of_tokens { "MAX_TOKENS" } else { "STOP" },
+            "finishReason": match turn.reply {
+                reply if reply.refused => "SAFETY",
+                reply if reply.out_of_tokens => "MAX_TOKENS",
+                _ => "STOP",
+            },
         }],
         "usageMetadata": {
             "promptTokenCount": usage.all_input(),

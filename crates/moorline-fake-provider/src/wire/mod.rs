@@ -1,9 +1,11 @@
 //! The wires. Each module reads requests into the neutral view, checks them, and renders replies.
 
 mod anthropic;
+mod binding;
 mod chat;
 mod gemini;
 mod responses;
+mod tools;
 
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +17,7 @@ use crate::seal::Seals;
 use crate::{ApiError, Conversation, Fault, Image, Reply, Request, Usage};
 
 pub(crate) use anthropic::check_version as check_anthropic_version;
-pub(crate) use responses::codex_objection;
+pub(crate) use responses::{LITE_MODEL, codex_objection};
 
 /// A provider's HTTP protocol.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -78,7 +80,11 @@ impl Turn<'_> {
                 self.seals.note_raw(&raw.body);
                 raw
             }
-            None => self.failure().unwrap_or_else(|| self.success()),
+            None => {
+                let name = if self.wire == Wire::Anthropic { "request-id" } else { "x-request-id" };
+                let response = self.failure().unwrap_or_else(|| self.success());
+                response.header(name, format!("req_{}", self.tag))
+            }
         };
         for (name, value) in &reply.headers {
             response = response.header(name, value);
@@ -223,6 +229,13 @@ fn content(content: &Value) -> (Vec<&str>, Vec<Image>) {
         }
     }
     (texts, images)
+}
+
+/// The version in a model's name: (4, 5) in `claude-haiku-4-5-20251001`, (5, 6) in `gpt-5.6-sol`.
+fn generation(model: &str, family: &str) -> Option<(u32, u32)> {
+    let words = model.strip_prefix(family)?.split(['-', '.']);
+    let mut numbers = words.filter(|word| word.len() <= 2).filter_map(|word| word.parse().ok());
+    Some((numbers.next()?, numbers.next().unwrap_or(0)))
 }
 
 fn is_identifier(name: &str) -> bool {

@@ -5,11 +5,14 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::{Turn, check_tool_name, content, halves, list, require, text};
+use super::{Turn, check_tool_name, content, halves, list, require, text, tools};
 use crate::response::{Events, Quoted};
 use crate::seal::Seals;
 use crate::sign_in::now;
-use crate::{ApiError, Conversation, Fault, Wire};
+use crate::{ApiError, Conversation, Fault, Request, Wire};
+
+/// The model that Codex's list marks `use_responses_lite`.
+pub(crate) const LITE_MODEL: &str = "fake-lite-model";
 
 pub(super) fn read(body: &Value, seen: &mut Conversation) {
     read_tools(&body["tools"], seen);
@@ -46,11 +49,21 @@ fn read_tools(tools: &Value, seen: &mut Conversation) {
 }
 
 /// What Codex refuses on top of Responses. It says so as `{"detail": …}`.
-pub(crate) fn codex_objection(body: &Value) -> Option<&'static str> {
+pub(crate) fn codex_objection(request: &Request) -> Option<&'static str> {
+    let body = request.json();
+    let is_lite = || {
+        request.header("x-openai-internal-codex-responses-lite") == Some("true")
+            && body["parallel_tool_calls"] == false
+            && body["reasoning"]["context"] == "all_turns"
+            && list(&body["tools"]).is_empty()
+            && text(&body["instructions"]).is_empty()
+    };
     if body["stream"] != true {
         Some("Stream must be set to true")
     } else if body["store"] != false {
         Some("Store must be set to false")
+    } else if request.model() == LITE_MODEL && !is_lite() {
+        Some("This model takes only Responses Lite requests")
     } else {
         body.get("max_output_tokens").map(|_| "Unsupported parameter: max_output_tokens")
     }
@@ -60,6 +73,7 @@ pub(super) fn check(body: &Value, seals: &Seals) -> Result<(), ApiError> {
     for (index, tool) in list(&body["tools"]).iter().enumerate() {
         if tool["type"] == "function" {
             check_tool_name(&tool["name"], format_args!("tools[{index}].name"))?;
+            tools::check_openai(tool, format!("tools[{index}].parameters"))?;
         }
     }
     let items = list(&body["input"]);
@@ -178,9 +192,10 @@ fn finished(turn: &Turn, mut response: Value, output: Vec<Value>) -> Value {
         },
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     });
-    if turn.reply.out_of_tokens {
+    if turn.reply.out_of_tokens || turn.reply.refused {
+        let reason = if turn.reply.refused { "content_filter" } else { "max_output_tokens" };
         response["status"] = "incomplete".into();
-        response["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        response["incomplete_details"] = json!({"reason": reason});
     }
     response
 }
@@ -296,7 +311,8 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         if turn.wire == Wire::Codex || reply.has(Fault::EmptyFinalOutput) {
             items.clear();
         }
-        let kind = if reply.out_of_tokens { "response.incomplete" } else { "response.completed" };
+        let stopped = reply.out_of_tokens || reply.refused;
+        let kind = if stopped { "response.incomplete" } else { "response.completed" };
         stream.emit(kind, format_args!(r#""response":{}"#, finished(turn, response, items)));
     }
 }

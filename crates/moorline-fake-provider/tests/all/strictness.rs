@@ -24,11 +24,17 @@ fn user() -> Value {
     json!({"role": "user", "content": "hi"})
 }
 
+fn with_property(name: &str, schema: Value) -> Value {
+    json!({"type": "object", "properties": {name: schema}})
+}
+
 #[test]
 fn chat() {
     let call = json!({"id": "a", "function": {"name": "f", "arguments": "{}"}});
     let calls = json!({"role": "assistant", "tool_calls": [call]});
     let result = json!({"role": "tool", "tool_call_id": "a", "content": "r"});
+    let thought = json!({"role": "assistant", "content": "a", "reasoning_content": "b"});
+    let tool = |schema: Value| json!({"function": {"name": "f", "parameters": schema}});
     let cases = [
         (json!({"messages": [user(), calls, result]}), 200, "ok"),
         (json!({"messages": [user(), calls]}), 400, "Unanswered: a"),
@@ -41,6 +47,21 @@ fn chat() {
         (json!({"tools": [{"function": {"name": "a".repeat(65)}}]}), 400, "1,64"),
         (json!({"stream": false, "stream_options": {}}), 400, "stream_options"),
         (json!({"model": "gpt-5", "max_tokens": 5}), 400, "max_completion_tokens"),
+        (json!({"tools": vec![tool(json!({})); 129]}), 400, "128"),
+        (json!({"tools": [tool(json!({"type": "object", "anyOf": []}))]}), 400, "top level"),
+        (json!({"tools": [tool(with_property("a", json!({"type": "array"})))]}), 400, "items"),
+        (json!({"model": "gpt-5.6-sol", "tools": [tool(json!({}))]}), 400, "reasoning_effort"),
+        (
+            json!({"model": "gpt-6", "tools": [tool(json!({}))], "reasoning_effort": "none"}),
+            200,
+            "ok",
+        ),
+        (json!({"model": "gemma-3", "messages": [user(), user()]}), 400, "alternate"),
+        (
+            json!({"model": "deepseek-v4", "messages": [user(), thought, user(), calls, result]}),
+            400,
+            "every",
+        ),
     ];
     check(Wire::Chat, HEADERS, &cases);
 }
@@ -66,6 +87,7 @@ fn responses_and_codex() {
         (json!({"store": true}), 400, r#"{"detail":"Store"#),
         (json!({"max_output_tokens": 9}), 400, r#"{"detail":"Unsupported"#),
         (json!({"input": [user(), call]}), 400, "No tool output"),
+        (json!({"model": "fake-lite-model"}), 400, "Responses Lite"),
     ];
     check(Wire::Codex, HEADERS, &cases);
     check(Wire::Codex, "", &[(json!({}), 401, "bearer")]);
@@ -81,6 +103,7 @@ fn anthropic() {
     let (result, text) = (said("user", json!([block])), json!({"type": "text", "text": "t"}));
     let thinking =
         said("assistant", json!([{"type": "thinking", "thinking": "t", "signature": ""}]));
+    let tool = |schema: Value| json!({"tools": [{"name": "f", "input_schema": schema}]});
     let marked = merged(text.clone(), json!({"cache_control": {"type": "ephemeral"}}));
     let cases = [
         (json!({"messages": [user(), user(), call("a"), result], "temperature": 1}), 200, "ok"),
@@ -104,6 +127,15 @@ fn anthropic() {
         (json!({"thinking": {"budget_tokens": 1023}}), 400, "budget_tokens"),
         (json!({"thinking": {"budget_tokens": 2000}}), 400, "budget_tokens"),
         (json!({"system": vec![marked; 5]}), 400, "cache_control"),
+        (tool(json!({"type": "object", "oneOf": []})), 400, "tools.0.input_schema"),
+        (tool(with_property("$top", json!({}))), 400, "property keys"),
+        (tool(with_property("a", json!({"required": true}))), 400, "2020-12"),
+        (json!({"model": "claude-opus-4-7", "thinking": {"type": "enabled"}}), 400, "adaptive"),
+        (
+            json!({"model": "claude-haiku-4-5-20251001", "thinking": {"type": "adaptive"}}),
+            400,
+            "adaptive",
+        ),
     ];
     check(Wire::Anthropic, HEADERS, &cases);
     check(Wire::Anthropic, "x-api-key: k\r\n", &[(json!({}), 400, "anthropic-version")]);
@@ -133,6 +165,37 @@ fn a_signature_holds_only_for_its_text_and_its_server() {
     assert_eq!(post(&other, Wire::Anthropic, &body).status, 400);
     body["messages"][1]["content"][0]["thinking"] = "edited".into();
     assert_eq!(post(&fake, Wire::Anthropic, &body).status, 400);
+}
+
+#[test]
+fn a_newer_model_s_signature_holds_only_in_its_conversation() {
+    let fake =
+        FakeProvider::start(Script::new().default_reply(Reply::text("a").with_reasoning("b")));
+    let fake = fake.unwrap();
+    let changes = json!({"stream": false, "model": "claude-opus-5-6", "system": "s", "tools": []});
+    let mut body = merged(prompt(Wire::Anthropic, "hi"), changes);
+    for _ in 0..3 {
+        let content = post(&fake, Wire::Anthropic, &body).json()["content"].take();
+        let reply = json!({"role": "assistant", "content": content});
+        body["messages"].as_array_mut().unwrap().extend([reply, user()]);
+    }
+    let without_thinking = json!("a");
+    let marked = json!([{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}]);
+    let edits = [
+        ("/messages/0/content", marked, 200),
+        ("/messages/1/content", without_thinking.clone(), 200),
+        ("/messages/3/content", without_thinking, 400),
+        ("/messages/0/content", json!("other"), 400),
+        ("/system", json!("other"), 400),
+        ("/tools", json!([{"name": "f"}]), 400),
+    ];
+    for (place, value, status) in edits {
+        let mut edited = body.clone();
+        *edited.pointer_mut(place).unwrap() = value;
+        let answer = post(&fake, Wire::Anthropic, &edited);
+        assert_eq!(answer.status, status, "{place}: {answer:?}");
+        assert_eq!(answer.body.contains("different conversation"), status == 400);
+    }
 }
 
 #[test]

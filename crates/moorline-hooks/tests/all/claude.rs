@@ -99,3 +99,43 @@ async fn what_a_start_hook_prints_is_context() {
     assert_eq!(project.run(HookInput::session_start(false)).await.context, ["on main"]);
     assert!(project.run(HookInput::session_start(true)).await.context.is_empty());
 }
+
+fn before_tool(hook: serde_json::Value) -> Project {
+    Project::new(&json!({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}))
+}
+
+#[tokio::test]
+async fn args_are_passed_with_no_shell() {
+    let args = ["-c", "echo \"$0\" \"$1\" >&2; exit 2", "$(a b)", "${CLAUDE_PROJECT_DIR}/x"];
+    let project = before_tool(json!({"command": "sh", "args": args}));
+    let outcome = project.run(shell("ls")).await;
+    let expected = format!("$(a b) {}/x", project.folder.path().display());
+    assert!(denial(&outcome).unwrap().ends_with(&expected), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn if_is_a_permission_rule() {
+    let edit = |path: &str| {
+        let operations = json!({"operations": [{"op": "write", "path": path, "content": ""}]});
+        moorline_hooks::HookInput::before_tool("c", "files", operations)
+    };
+    for (rule, input, runs) in [
+        ("Bash(git push *)", shell("git push"), true),
+        ("Bash(git status)", shell("git status; echo"), true),
+        ("Bash(git push *)", shell("echo git push x"), false),
+        ("Edit(/src/**)", edit("src/a"), true),
+        ("Edit(/src/**)", edit("lib/a"), false),
+    ] {
+        let outcome = before_tool(json!({"command": "exit 2", "if": rule})).run(input).await;
+        assert_eq!(denial(&outcome).is_some(), runs, "{rule}");
+    }
+}
+
+#[tokio::test]
+async fn ask_counts_with_exit_1_and_a_background_hook_decides_nothing() {
+    let ask = r#"echo '{"hookSpecificOutput": {"permissionDecision": "ask"}}'; exit 1"#;
+    let outcome = before_tool(json!({"command": ask})).run(shell("ls")).await;
+    assert!(matches!(outcome.decision, moorline_hooks::Decision::Ask(_)), "{outcome:?}");
+    let outcome = before_tool(json!({"command": "exit 2", "async": true})).run(shell("ls")).await;
+    assert_eq!(outcome.decision, moorline_hooks::Decision::Allow);
+}

@@ -1,6 +1,6 @@
 use std::{path::Path, time::Duration};
 
-use moorline_backend::{ToolEffect, ToolOutput};
+use moorline_backend::{Image, ToolEffect, ToolOutput};
 use moorline_mcp::{HubEvent, McpHub, ServerConfig};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -15,6 +15,7 @@ async fn connect(
     let (sender, events) = unbounded_channel();
     let hub =
         McpHub::new([("PATH".into(), env!("PATH").into())].into(), move |e| drop(sender.send(e)));
+    hub.add_root("/work dir");
     servers.into_iter().for_each(|server| hub.add(server));
     hub.connect().await;
     (hub, events)
@@ -33,12 +34,28 @@ async fn a_noisy_server_of_either_revision_works_and_ends_with_the_hub() {
         assert_eq!(effect("mcp__t__pid"), ToolEffect::ReadOnly);
         assert_eq!(effect("mcp__t__grow"), ToolEffect::Mutating);
         assert_eq!(call(&hub, "fail").await, ToolOutput::error("broke"));
-        assert_eq!(call(&hub, "picture").await, ToolOutput::ok("[image image/png]"));
+        let picture =
+            ToolOutput::ok("[image image/png]").with_image(Image::new("image/png", "AAAA"));
+        assert_eq!(call(&hub, "picture").await, picture);
 
         let process = format!("/proc/{}", call(&hub, "pid").await.text);
         assert!(Path::new(&process).exists());
         hub.shutdown().await;
         assert!(!Path::new(&process).exists());
+    }
+}
+
+#[tokio::test]
+async fn a_tool_that_is_listed_badly_does_not_cost_the_others() {
+    for config in [server(), server().env("MODERN", "1")] {
+        let (hub, mut events) = connect([config.env("SLOPPY", "1")]).await;
+        let event = events.recv().await.unwrap();
+        assert!(
+            matches!(&event, HubEvent::ToolLeftOut { tool, .. } if tool == "wrong"),
+            "{event:?}"
+        );
+        let is_offered = |name| hub.origin(&format!("mcp__t__{name}")).is_some();
+        assert_eq!(["first", "pid", "bare", "wrong"].map(is_offered), [true, true, true, false]);
     }
 }
 
@@ -138,4 +155,13 @@ async fn an_http_server_gets_its_headers_and_its_refusal_shows_no_token() {
         cause.contains("401") && !cause.contains("rmcp::") && !cause.contains("private"),
         "{cause}"
     );
+}
+
+#[tokio::test]
+async fn structured_content_instructions_and_roots_get_through() {
+    let (hub, _events) = connect([server()]).await;
+    assert_eq!(call(&hub, "summary").await.text, "found\n{\"n\":2}");
+    assert_eq!(call(&hub, "repeated").await.text, r#"{"n": 2}"#);
+    assert_eq!(hub.instructions("t").as_deref(), Some("Be kind."));
+    assert_eq!(call(&hub, "roots").await.text, "file:///work%20dir");
 }

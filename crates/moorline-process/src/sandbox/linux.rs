@@ -15,9 +15,9 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-use super::{Network, SandboxPolicy, mask::Mask};
+use super::{Network, SandboxPolicy, mask::Mask, terminals};
 
-/// Not `/dev/pts`: that would hand over the user's other terminals.
+/// `/dev/pts` is granted only on request, by [`terminals::allow`].
 const DEVICES: [&str; 8] = [
     "/dev/null",
     "/dev/zero",
@@ -34,6 +34,7 @@ pub(super) struct Rules {
     ruleset: OwnedFd,
     /// Preferred where it works: a mask, and the rules that leave its paths to it.
     masked: Option<(Mask, OwnedFd)>,
+    terminals: bool,
 }
 
 impl Rules {
@@ -67,7 +68,7 @@ impl Rules {
         });
         let mask = if inside.is_empty() { None } else { Mask::new(&inside, &writable) };
         let masked = mask.map(|mask| build(&beside).map(|rules| (mask, rules))).transpose()?;
-        Ok(Self { ruleset: build(&hidden)?, masked })
+        Ok(Self { ruleset: build(&hidden)?, masked, terminals: policy.terminals })
     }
 
     pub(super) fn enter(&self) -> io::Result<()> {
@@ -75,6 +76,9 @@ impl Rules {
             Some((mask, ruleset)) if mask.works() => mask.apply().map(|()| ruleset)?,
             _ => &self.ruleset,
         };
+        if self.terminals {
+            terminals::allow(ruleset)?;
+        }
         // SAFETY: system calls with integers; the descriptor is open for as long as `self` lives.
         let failed = unsafe {
             libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) != 0
@@ -140,19 +144,27 @@ fn grant(
         return Ok(());
     }
     if hidden.iter().any(|hidden| hidden.starts_with(path)) {
-        let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
-        return entries.try_for_each(|entry| grant(ruleset, &entry.path(), access, hidden));
+        let entries = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.inspect_err(|error| not_granted(path, error)).unwrap_or_default();
+        return entries.iter().try_for_each(|entry| grant(ruleset, &entry.path(), access, hidden));
     }
     // A link is not followed: it could point into a hidden folder.
     let opened =
         File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path);
-    let Ok(file) = opened else { return Ok(()) };
+    let Ok(file) = opened.inspect_err(|error| not_granted(path, error)) else { return Ok(()) };
     let access = match file.metadata() {
         Ok(metadata) if metadata.is_dir() => access,
         Ok(metadata) if !metadata.is_symlink() => access & AccessFs::from_file(ABI::V3),
         _ => return Ok(()),
     };
     ruleset.add_rule(PathBeneath::new(file, access)).map(drop)
+}
+
+fn not_granted(path: &Path, error: &io::Error) {
+    // Most of the package caches that a policy names do not exist.
+    if error.kind() != io::ErrorKind::NotFound {
+        tracing::debug!(?path, %error, "the sandbox grants nothing here");
+    }
 }
 
 /// Canonicalizes as much of `path` as exists.

@@ -33,7 +33,8 @@ impl Mask {
                 continue;
             }
             if !path.exists() {
-                fs::DirBuilder::new().recursive(true).mode(0o700).create(path).ok()?;
+                let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+                made.inspect_err(|error| tracing::debug!(?path, %error, "cannot mask")).ok()?;
             }
             covered.push((text(path)?, path.is_dir()));
             let movable = |above: &&Path| {

@@ -7,6 +7,8 @@ mod linux;
 #[cfg(target_os = "linux")]
 mod mask;
 #[cfg(target_os = "linux")]
+mod terminals;
+#[cfg(target_os = "linux")]
 use linux::Rules;
 
 /// Which connections a sandboxed program may open.
@@ -34,6 +36,7 @@ pub struct SandboxPolicy {
     readable: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
     network: Network,
+    terminals: bool,
 }
 
 impl SandboxPolicy {
@@ -63,6 +66,16 @@ impl SandboxPolicy {
     /// the folders above it take no new entries.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.hidden.push(path.into());
+        self
+    }
+
+    /// Allows opening pseudo-terminals.
+    ///
+    /// Where the program may have a mount namespace, as under root, it gets a `/dev/pts` of its own.
+    /// Elsewhere it can also write to the user's other terminals. A user namespace would prevent
+    /// that, but makes root's files look like nobody's, and `ssh` then refuses its configuration.
+    pub fn allow_terminals(mut self) -> Self {
+        self.terminals = true;
         self
     }
 

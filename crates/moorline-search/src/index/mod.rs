@@ -14,7 +14,7 @@ use tree_sitter_tags::TagsContext;
 use self::outline::Outline;
 use crate::{
     Cancel, Location, Scope, SearchError,
-    location::read_source,
+    location::source_if_readable,
     tracker::{Change, Tracker},
 };
 
@@ -132,7 +132,12 @@ impl CodeIndex {
         thread::scope(|pool| {
             // A thread that cannot start leaves its share to the others.
             let helpers: Vec<_> = (1..threads)
-                .flat_map(|_| thread::Builder::new().spawn_scoped(pool, work))
+                .flat_map(|_| {
+                    let span = tracing::Span::current();
+                    thread::Builder::new()
+                        .spawn_scoped(pool, move || span.in_scope(work))
+                        .inspect_err(|error| tracing::debug!(%error, "cannot start a thread"))
+                })
                 .collect();
             work().and(helpers.into_iter().flat_map(|helper| helper.join()).collect())
         })
@@ -159,7 +164,7 @@ impl CodeIndex {
             let (count, room) = (outline.select(name, role).count(), limit - found.symbols.len());
             found.total += count;
             if count > 0 && room > 0 {
-                let source = read_source(path).unwrap_or_default();
+                let source = source_if_readable(path).unwrap_or_default();
                 let (path, lines) = (self.scope.relative(path), Vec::from_iter(source.lines()));
                 let marks = outline.select(name, role).take(room);
                 found.symbols.extend(marks.map(|mark| outline.symbol(mark, path, &lines)));

@@ -8,7 +8,7 @@ use std::{
 use tree_sitter_tags::{TagsConfiguration, TagsContext};
 
 use super::{Role, Symbol};
-use crate::{Location, location::read_source};
+use crate::{Location, location::source_if_readable};
 
 /// A longer line means a minified file, which is slow to index and of no use.
 const MAX_LINE: usize = 10_000;
@@ -36,8 +36,10 @@ impl Outline {
         grammar: &'static TagsConfiguration,
         parser: &mut TagsContext,
     ) -> Option<Self> {
-        let source = read_source(path).ok().filter(|s| s.lines().all(|l| l.len() <= MAX_LINE))?;
-        let (tags, _) = parser.generate_tags(grammar, source.as_bytes(), None).ok()?;
+        let source = source_if_readable(path).filter(|s| s.lines().all(|l| l.len() <= MAX_LINE))?;
+        let parsed = parser.generate_tags(grammar, source.as_bytes(), None);
+        let (tags, _) =
+            parsed.inspect_err(|error| tracing::debug!(?path, %error, "cannot parse")).ok()?;
         let marks = tags.map_while(Result::ok).filter_map(|tag| {
             Some(Mark {
                 name: hash(source.get(tag.name_range)?),

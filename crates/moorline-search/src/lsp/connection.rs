@@ -9,6 +9,7 @@ use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     sync::{mpsc, oneshot, watch},
 };
+use tracing::{Instrument, debug, info_span, warn};
 
 use super::{LanguageServerConfig, convert};
 use crate::SearchError;
@@ -63,7 +64,8 @@ impl Connection {
         let (published, requests, ending) = Default::default();
         let link = Arc::new(Link { config, published, outbox, requests, ending });
         let killer = child.killer();
-        tokio::spawn(Arc::clone(&link).run(child, queue));
+        let span = info_span!("language_server", name = link.config.name);
+        tokio::spawn(Arc::clone(&link).run(child, queue).instrument(span));
         Ok(Self { link, killer })
     }
 
@@ -88,7 +90,8 @@ impl Link {
             loop {
                 let body = queue.recv().await?.to_string();
                 let frame = format!("Content-Length: {}\r\n\r\n{body}", body.len());
-                stdin.write_all(frame.as_bytes()).await.ok()?;
+                let written = stdin.write_all(frame.as_bytes()).await;
+                written.inspect_err(|error| debug!(%error, "cannot write to the server")).ok()?;
             }
         };
         let read = async {
@@ -101,11 +104,14 @@ impl Link {
             }
         };
         let broken: Option<String> = tokio::select! { why = write => why, why = read => why };
-        let _ = child.kill().await;
+        if let Err(error) = child.kill().await {
+            warn!(%error, "cannot stop the server");
+        }
         let stderr = child.stderr_tail();
         let stderr =
             stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(SHOWN_STDERR))..].trim();
         let why = broken.unwrap_or_else(|| "has stopped".into());
+        debug!(why, "the server is gone");
         self.ending.send_replace(Some(if stderr.is_empty() {
             why
         } else {
@@ -117,17 +123,22 @@ impl Link {
         let params = message.get_mut("params").map(Value::take).unwrap_or_default();
         match (message["method"].as_str(), message.get("id")) {
             (Some(method), Some(id)) => {
-                let _ = self.send(match self.answer(method, &params) {
+                let sent = self.send(match self.answer(method, &params) {
                     Some(result) => json!({"id": id, "result": result}),
                     None => {
                         json!({"id": id, "error": {"code": METHOD_NOT_FOUND, "message": method}})
                     }
                 });
+                if let Err(error) = sent {
+                    debug!(method, %error, "cannot answer the server");
+                }
             }
             (Some("textDocument/publishDiagnostics"), None) => self.keep_diagnostics(&params),
             (None, Some(id)) => {
                 let waiting = id.as_u64().and_then(|id| self.requests.lock().waiting.remove(&id));
-                let _ = waiting.map(|waiting| waiting.send(message));
+                if waiting.is_none_or(|waiting| waiting.send(message).is_err()) {
+                    debug!("an answer came that nobody waits for");
+                }
             }
             _ => {}
         }
@@ -198,12 +209,15 @@ impl Link {
         struct Pending<'a>(&'a Link, u64);
         impl Drop for Pending<'_> {
             fn drop(&mut self) {
-                if self.0.requests.lock().waiting.remove(&self.1).is_some() {
-                    let _ = self.0.notify("$/cancelRequest", json!({"id": self.1}));
+                if self.0.requests.lock().waiting.remove(&self.1).is_some()
+                    && let Err(error) = self.0.notify("$/cancelRequest", json!({"id": self.1}))
+                {
+                    debug!(%error, "cannot cancel a request");
                 }
             }
         }
 
+        debug!(server = self.config.name, method, "asking a language server");
         let (sender, response) = oneshot::channel();
         let pending = {
             let mut requests = self.requests.lock();

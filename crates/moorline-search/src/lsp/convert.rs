@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::{Diagnostic, Locations};
-use crate::{Location, Position, Scope, location::read_source};
+use crate::{Location, Position, Scope, location::source_if_readable};
 
 const MAX_LOCATIONS: usize = 1000;
 
@@ -65,7 +65,7 @@ pub(super) fn locations(scope: &Scope, answer: &Value) -> Locations {
     let mut found = Locations { locations: Vec::new(), total: places.len(), outside };
     places.truncate(MAX_LOCATIONS);
     for places in places.chunk_by(|a, b| a.0 == b.0) {
-        let source = read_source(&places[0].0).unwrap_or_default();
+        let source = source_if_readable(&places[0].0).unwrap_or_default();
         let lines = Vec::from_iter(source.lines());
         let places = places.iter().map(|(path, at)| location(scope.relative(path), &lines, *at));
         found.locations.extend(places);

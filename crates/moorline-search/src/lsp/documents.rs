@@ -77,7 +77,10 @@ impl Documents {
                     )?;
                     self.open[at].1 = text;
                 }
-                Err(_) => self.close(link, at)?,
+                Err(error) => {
+                    tracing::debug!(?path, %error, "closing a document that cannot be read");
+                    self.close(link, at)?;
+                }
             }
         }
         Ok(())

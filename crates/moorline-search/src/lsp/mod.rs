@@ -67,6 +67,21 @@ impl LanguageServers {
         path: &Path,
         prepare: impl FnOnce(Command) -> Result<Command, E>,
     ) -> Result<Arc<LanguageServer>, SearchError> {
+        self.for_file_with(path, |command| {
+            std::future::ready(prepare(command).map_err(|error| error.to_string()))
+        })
+        .await
+    }
+
+    /// As [`for_file`](Self::for_file), for a `prepare` that has to wait, such as one that reads files.
+    pub async fn for_file_with<
+        E: std::fmt::Display,
+        Prepared: Future<Output = Result<Command, E>>,
+    >(
+        &self,
+        path: &Path,
+        prepare: impl FnOnce(Command) -> Prepared,
+    ) -> Result<Arc<LanguageServer>, SearchError> {
         let slot = self.slots.iter().rfind(|slot| slot.config.language_of(path).is_some());
         let no_server = || SearchError::NoServer(self.scope.relative(path).into());
         let Slot { config, running } = slot.ok_or_else(no_server)?;
@@ -77,6 +92,7 @@ impl LanguageServers {
                 return Ok(Arc::clone(server));
             }
             let command = prepare(Command::new(&config.command).args(&config.args))
+                .await
                 .map_err(|error| config.error(format!("did not start: {error}")))?;
             let command = command.envs(&config.env).current_dir(self.scope.root());
             let server = LanguageServer::start(config, &self.scope, command).await?;

@@ -114,8 +114,10 @@ impl LanguageServer {
         let is_known = |all: &All| all.get(path).is_none_or(|one| one.items.is_some());
         let mut published = self.connection.link.published.subscribe();
         if !is_fresh(&published.borrow()) {
-            let _ = timeout(REPEAT_WAIT, published.wait_for(is_fresh)).await;
-            let _ = published.wait_for(is_known).await;
+            if timeout(REPEAT_WAIT, published.wait_for(is_fresh)).await.is_err() {
+                tracing::debug!(?path, "the server did not repeat its diagnostics");
+            }
+            published.wait_for(is_known).await.ok()?;
             while let Ok(Ok(())) = timeout(QUIET, published.changed()).await {}
         }
         published.borrow().get(path)?.items.clone()
@@ -137,10 +139,13 @@ impl LanguageServer {
     }
 
     async fn sync(&self, path: &Path) -> Result<(PathBuf, String), SearchError> {
-        let path = self.scope.resolve(path)?;
+        let (scope, path) = (self.scope.clone(), path.to_owned());
         let (link, documents) = (Arc::clone(&self.connection.link), Arc::clone(&self.documents));
-        blocking(move |cancel| documents.lock().sync(&link, &path, cancel).map(|text| (path, text)))
-            .await
+        blocking(move |cancel| {
+            let path = scope.resolve(&path)?;
+            documents.lock().sync(&link, &path, cancel).map(|text| (path, text))
+        })
+        .await
     }
 }
 
@@ -149,7 +154,8 @@ async fn blocking<T: Send + 'static>(
 ) -> Result<T, SearchError> {
     let cancel = Cancel::new();
     let _guard = cancel.on_drop();
-    let done = tokio::task::spawn_blocking(move || work(&cancel)).await;
+    let span = tracing::Span::current();
+    let done = tokio::task::spawn_blocking(move || span.in_scope(|| work(&cancel))).await;
     done.map_err(|error| SearchError::Thread(error.into()))?
 }
 

@@ -136,7 +136,10 @@ impl Tracker {
         let mut files = BTreeMap::new();
         self.truncated = false;
         let walk = self.scope.walk(Visibility::default(), |_| true).build();
-        for (visited, entry) in walk.flatten().enumerate() {
+        let entries = walk.filter_map(|entry| {
+            entry.inspect_err(|error| tracing::debug!(%error, "a path is left out")).ok()
+        });
+        for (visited, entry) in entries.enumerate() {
             cancel.check()?;
             if files.len() >= MAX_FILES || visited >= MAX_VISITED {
                 self.truncated = true;
@@ -161,7 +164,7 @@ impl Tracker {
 }
 
 fn linked_git_folder(dot_git: &Path) -> Option<PathBuf> {
-    let text = crate::location::read_source(dot_git).ok()?;
+    let text = crate::location::source_if_readable(dot_git)?;
     Some(dot_git.parent()?.join(text.strip_prefix("gitdir:")?.trim()))
 }
 

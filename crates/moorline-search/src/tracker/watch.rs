@@ -22,7 +22,9 @@ impl Watch {
 
     pub(super) fn new() -> Option<Self> {
         use rustix::fs::inotify::{CreateFlags, init};
-        let queue = init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
+        let queue = init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
+            .inspect_err(|error| tracing::debug!(%error, "cannot watch, so the tree is walked"))
+            .ok()?;
         Some(Self { queue, folders: Default::default() })
     }
 
@@ -31,7 +33,9 @@ impl Watch {
         use rustix::fs::inotify::{WatchFlags as On, add_watch};
         let changes = On::CREATE | On::DELETE | On::MODIFY | On::CLOSE_WRITE | On::ATTRIB;
         let flags = changes | On::MOVE | On::MOVE_SELF | On::DONT_FOLLOW | On::ONLYDIR;
-        let Ok(id) = add_watch(&self.queue, folder, flags) else { return false };
+        let added = add_watch(&self.queue, folder, flags)
+            .inspect_err(|error| tracing::debug!(?folder, %error, "cannot watch"));
+        let Ok(id) = added else { return false };
         self.folders.insert(id, folder.into());
         self.folders.len() <= Self::MAX_FOLDERS
     }
@@ -50,7 +54,10 @@ impl Watch {
             let event = match reader.next() {
                 Ok(event) => event,
                 Err(rustix::io::Errno::AGAIN) => return events,
-                Err(_) => break,
+                Err(error) => {
+                    tracing::debug!(%error, "cannot read the changes, so the tree is walked");
+                    break;
+                }
             };
             if event.events().contains(ReadFlags::IGNORED) {
                 self.folders.remove(&event.wd());

@@ -99,7 +99,10 @@ impl From<Refusal> for RpcError {
                 | EngineError::TooLarge { .. }
                 | EngineError::NotPending(..),
             ) => Self::invalid(refusal),
-            Refusal::Engine(_) | Refusal::Internal(_) => Self::new(Code::Internal, refusal),
+            Refusal::Engine(_) | Refusal::Uploads(_) | Refusal::Runner(_) => {
+                tracing::warn!(%refusal, "a request failed");
+                Self::new(Code::Internal, refusal)
+            }
         }
     }
 }

@@ -5,11 +5,11 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig, general_purpose::STANDARD},
 };
 use moorline_backend::{Image, UserMessage};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::error::RpcError;
-use crate::uploads::Upload;
+use crate::{service::Origin, uploads::Upload};
 
 const MAX_ID_BYTES: usize = 1024;
 const MAX_PARTS: usize = 256;
@@ -41,7 +41,8 @@ pub(super) struct Message {
 #[derive(Deserialize)]
 struct Part {
     text: Option<String>,
-    data: Option<Value>,
+    /// It may be large, so it is used where it is and not copied.
+    data: Option<IgnoredAny>,
     #[serde(alias = "bytes")]
     raw: Option<String>,
     #[serde(alias = "uri")]
@@ -85,10 +86,10 @@ impl Message {
         }
         let mut content = Content::default();
         for (index, part) in self.parts.iter().enumerate() {
-            let added = Part::deserialize(part.get("file").unwrap_or(part))
-                .map_err(|error| error.to_string());
-            added
-                .and_then(|part| content.add(part))
+            let members = part.get("file").unwrap_or(part);
+            Part::deserialize(members)
+                .map_err(|error| error.to_string())
+                .and_then(|part| content.add(part, &members["data"]))
                 .map_err(|why| RpcError::invalid(format!("message.parts[{index}]: {why}")))?;
         }
         Ok(content)
@@ -96,7 +97,15 @@ impl Message {
 }
 
 impl Content {
-    fn add(&mut self, part: Part) -> Result<(), String> {
+    pub(super) fn origin(&self, message: &Message) -> Origin {
+        Origin {
+            message_id: message.message_id.clone(),
+            files: self.uploads.iter().map(|upload| upload.path.clone()).collect(),
+            notices: self.notices.clone(),
+        }
+    }
+
+    fn add(&mut self, part: Part, data: &Value) -> Result<(), String> {
         let name = part.filename.filter(|name| !name.is_empty()).unwrap_or("file".into());
         let section = match (part.text, part.raw, part.url, part.data) {
             (Some(text), ..) => text,
@@ -109,7 +118,7 @@ impl Content {
                     "The user linked a file named {name:?} at {url:?}. It was not fetched, so you have not seen it."
                 )
             }
-            (.., Some(data)) => data.to_string(),
+            (.., Some(IgnoredAny)) => data.to_string(),
             _ => return Err("it has no text, file or data".into()),
         };
         if !self.message.text.is_empty() {

@@ -62,7 +62,7 @@ pub(super) async fn list(
     };
     let mut tasks = Vec::new();
     for &id in ids.iter().skip(start).take(page_size) {
-        let (task, standing) = open(service, id).await?;
+        let Some((task, standing)) = open(service, id).await? else { continue };
         tasks.push(version.task(&task, &standing, detail));
     }
     let next = ids.get(start + page_size).map(TaskId::to_string).unwrap_or_default();
@@ -71,10 +71,21 @@ pub(super) async fn list(
     )
 }
 
-async fn open(service: &Service, id: TaskId) -> Result<(Task, Standing), Refusal> {
-    let task = service.engine.task(id).await?;
-    let standing = Standing::of(service, &task).await?;
-    Ok((task, standing))
+/// `None` for a task that is gone or cannot be read, which must not hide the others.
+async fn open(service: &Service, id: TaskId) -> Result<Option<(Task, Standing)>, Refusal> {
+    let read = async {
+        let task = service.engine.task(id).await?;
+        let standing = Standing::of(service, &task).await?;
+        Ok((task, standing))
+    };
+    match read.await {
+        Err(Refusal::NotFound) => Ok(None),
+        Err(Refusal::Engine(error)) if error.is_about_one_task() => {
+            tracing::warn!(task = %id, %error, "a task is left out of a list");
+            Ok(None)
+        }
+        read => read.map(Some),
+    }
 }
 
 async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcError> {
@@ -94,7 +105,7 @@ async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcEr
         after.map(|at| at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
 
     let ids = match query.context_id.as_deref().filter(|context| !context.is_empty()) {
-        None => service.task_ids(false).await?,
+        None => service.engine.tasks(service.config.key, false).await?,
         Some(context) => {
             match service.engine.store().context_head(service.config.key, context).await? {
                 None => Vec::new(),
@@ -111,14 +122,12 @@ async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcEr
     }
     let mut matches = Vec::new();
     for id in ids.into_iter().take(MAX_FILTERED) {
-        let (_, standing) = open(service, id).await?;
+        let Some((_, standing)) = open(service, id).await? else { continue };
         if state.as_ref().is_none_or(|state| state == standing.state())
             && after_ms.is_none_or(|at| standing.as_of_ms() >= at)
         {
             matches.push(id);
         }
-        // Reads of the file store never yield by themselves.
-        tokio::task::coop::consume_budget().await;
     }
     Ok(matches)
 }

@@ -2,25 +2,21 @@
 
 use std::sync::Arc;
 
-use moorline_backend::Approval;
-use moorline_engine::{Delivery, Ending, Task};
+use moorline_engine::{Cancellation, Ending, Run};
 use moorline_store::TaskId;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
     error::{Code, RpcError},
+    follow_up,
     incoming::{Content, Message},
     list,
     standing::Standing,
     updates::{self, Updates},
     wire::{Detail, Version, context_of},
 };
-use crate::{
-    runners::Runner,
-    service::{Origin, Refusal, Service, Submission},
-    uploads,
-};
+use crate::service::{Refusal, Service, Submission};
 
 #[derive(Clone, Copy)]
 pub(super) enum Method {
@@ -125,11 +121,11 @@ pub(super) async fn call(
             if matches!(standing, Standing::Settled(_)) {
                 return Err(RpcError::finished());
             }
-            let runner = service.ensure_driven(&task)?;
+            let run = service.runner.drive(&task).map_err(Refusal::from)?;
             let first = version.wrapped("task", version.task(&task, &standing, detail(None)));
-            updates::stream(Arc::clone(service), version, task, runner, first, false)
-                .await
-                .map(Answer::Stream)
+            Ok(Answer::Stream(
+                updates::stream(Arc::clone(service), version, run, first, false).await,
+            ))
         }
         Method::Push => Err(RpcError::no_push()),
         Method::ExtendedCard if version == Version::V1 => {
@@ -144,8 +140,10 @@ pub(super) async fn call(
 async fn cancel(service: &Service, version: Version, lookup: Lookup) -> Result<Value, RpcError> {
     let task = service.task(&lookup.id).await?;
     let was_settled = service.engine.settlement(task.id).await?.is_some();
-    match service.cancel(task.id).await? {
-        Some(settlement) if was_settled || settlement.state != Ending::Cancelled => {
+    match service.runner.cancel(task.id).await.map_err(Refusal::from)? {
+        Cancellation::Settled(settlement)
+            if was_settled || settlement.state != Ending::Cancelled =>
+        {
             Err(RpcError::new(
                 Code::NotCancelable,
                 format!("the task has already {}", settlement.state),
@@ -161,39 +159,45 @@ async fn send(
     request: Send,
     streams: bool,
 ) -> Result<Answer, RpcError> {
-    let (message, configuration) = (request.message, request.configuration.unwrap_or_default());
+    let (mut message, configuration) = (request.message, request.configuration.unwrap_or_default());
     if configuration.push_notification_config.is_some() {
         return Err(RpcError::no_push());
     }
     let content = message.content()?;
-    let (task, runner) = match message.task() {
-        Some(handle) => follow_up(service, handle, &message, content).await?,
-        None => begin(service, &message, content).await?,
+    let run = match message.task().map(str::to_owned) {
+        Some(handle) => add_to_task(service, &handle, &mut message, content).await?,
+        None => begin(service, &mut message, content).await?,
     };
+    // The message is accepted and will run, so from here on the client must not be told that it failed.
+    let is_new = message.task().is_none();
+    drop(message);
+    let accepted = if is_new { Standing::Submitted } else { Standing::Working };
     let render = |standing: &Standing| {
-        version.wrapped("task", version.task(&task, standing, detail(configuration.history_length)))
+        let detail = detail(configuration.history_length);
+        version.wrapped("task", version.task(run.task(), standing, detail))
     };
     if streams {
         // Never final, so that the answer comes once, as an update.
-        let is_new = message.task().is_none();
-        let first = render(if is_new { &Standing::Submitted } else { &Standing::Working });
-        return updates::stream(Arc::clone(service), version, task, runner, first, is_new)
-            .await
-            .map(Answer::Stream);
+        let first = render(&accepted);
+        let updates = updates::stream(Arc::clone(service), version, run, first, is_new).await;
+        return Ok(Answer::Stream(updates));
     }
     let standing = if configuration.blocking == Some(false)
         || configuration.return_immediately == Some(true)
     {
-        Standing::of(service, &task).await?
+        Standing::of(service, run.task()).await.unwrap_or_else(|error| {
+            tracing::warn!(%error, "cannot read how an accepted task stands");
+            accepted
+        })
     } else {
-        updates::next_stop(service, &task, runner).await?
+        updates::next_stop(service, run.clone()).await?
     };
     Ok(Answer::One(render(&standing)))
 }
 
 /// The same for a message that is sent again.
-fn fingerprint(service: &Service, context: &str, message: &Message) -> TaskId {
-    let mut parts = json!(message.parts);
+fn fingerprint(service: &Service, context: &str, message: &mut Message) -> TaskId {
+    let mut parts = Value::Array(std::mem::take(&mut message.parts));
     parts.sort_all_objects();
     let parts = parts.to_string();
     TaskId::derived(
@@ -202,65 +206,31 @@ fn fingerprint(service: &Service, context: &str, message: &Message) -> TaskId {
     )
 }
 
-async fn begin(
-    service: &Arc<Service>,
-    message: &Message,
-    content: Content,
-) -> Result<(Task, Runner), Refusal> {
+async fn begin(service: &Service, message: &mut Message, content: Content) -> Result<Run, Refusal> {
     let context = message.context().map_or_else(|| uuid::Uuid::new_v4().to_string(), str::to_owned);
-    let files = content.uploads.iter().map(|upload| upload.path.clone()).collect();
     let submission = Submission {
         id: fingerprint(service, &context, message),
         context: Some(context),
+        origin: content.origin(message),
         message: content.message,
         uploads: content.uploads,
-        origin: Origin { message_id: message.message_id.clone(), files, notices: content.notices },
     };
     service.submit(submission).await
 }
 
-/// A message that names a task answers its request for approval, or else becomes its next turn.
-async fn follow_up(
-    service: &Arc<Service>,
+async fn add_to_task(
+    service: &Service,
     handle: &str,
-    message: &Message,
+    message: &mut Message,
     content: Content,
-) -> Result<(Task, Runner), RpcError> {
+) -> Result<Run, RpcError> {
     let task = service.task(handle).await?;
     let context = context_of(&task);
     if message.context().is_some_and(|claimed| claimed != context) {
         return Err(RpcError::invalid("the contextId is not that of the task"));
     }
-    let receipt = format!("received {}", fingerprint(service, &context, message));
-    let runner = service.ensure_driven(&task)?;
-    let (owner, id) = (Arc::clone(service), task.id);
-    service.runners.detached(async move { deliver(&owner, id, &receipt, content).await }).await?;
-    Ok((task, runner))
-}
-
-async fn deliver(
-    service: &Service,
-    id: TaskId,
-    receipt: &str,
-    content: Content,
-) -> Result<(), Refusal> {
-    let (engine, _turn) = (&service.engine, service.follow_ups.lock().await);
-    if engine.store().blob(id, receipt).await?.is_some() {
-        return Ok(());
-    }
-    if let Some((asker, call)) = service.pending_approval(id).await? {
-        // The receipt goes first: a "yes" that is sent again must never allow the next call.
-        engine.store().put_blob(id, receipt, Vec::new()).await?;
-        return Ok(engine.approve(asker, &call.id, approval(&content.message.text)).await?);
-    }
-    uploads::keep(&service.config.workspace, content.uploads).await?;
-    engine.send(id, content.message, Delivery::Queued).await?;
-    Ok(engine.store().put_blob(id, receipt, Vec::new()).await?)
-}
-
-fn approval(reply: &str) -> Approval {
-    match &*reply.trim().trim_end_matches(['.', '!']).to_lowercase() {
-        "yes" | "y" | "ok" | "allow" | "approve" | "approved" => Approval::Allow,
-        _ => Approval::Deny { reason: format!("The user denied this call, saying: {reply}") },
-    }
+    let run = service.runner.drive(&task).map_err(Refusal::from)?;
+    let (origin, fingerprint) = (content.origin(message), fingerprint(service, &context, message));
+    follow_up::deliver(service, &task, fingerprint, origin, content).await?;
+    Ok(run)
 }

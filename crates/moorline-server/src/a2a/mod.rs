@@ -2,6 +2,7 @@
 
 mod card;
 mod error;
+mod follow_up;
 mod incoming;
 mod list;
 mod methods;
@@ -21,6 +22,7 @@ use axum::{
 };
 use futures_util::StreamExt;
 use serde_json::{Value, json};
+use tracing::Instrument;
 
 pub(crate) use self::card::card;
 use self::{
@@ -47,7 +49,9 @@ pub(crate) async fn handle(State(service): State<Arc<Service>>, request: Request
         Ok(route) => route,
         Err(error) => return error_response(&id, fallback, &error),
     };
-    match methods::call(&service, version, method, envelope["params"].take()).await {
+    let span = tracing::debug_span!("a2a", method = envelope["method"].as_str());
+    match methods::call(&service, version, method, envelope["params"].take()).instrument(span).await
+    {
         Ok(Answer::One(result)) => json_response(StatusCode::OK, &reply(&id, version, Ok(result))),
         Ok(Answer::Stream(updates)) => {
             let event = move |update| {
@@ -117,6 +121,7 @@ fn reply(id: &Value, version: Version, outcome: Result<Value, RpcError>) -> Valu
 }
 
 fn error_response(id: &Value, version: Version, error: &RpcError) -> Response {
+    tracing::debug!(?error, "refusing a request");
     let mut response = json_response(error.status, &reply(id, version, Err(error.clone())));
     if matches!(error.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
         response.headers_mut().insert(header::RETRY_AFTER, 1.into());

@@ -1,15 +1,12 @@
 //! Where a task stands, in A2A's terms.
 
-use std::{sync::Arc, time::UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use moorline_backend::{ApprovalMode, ToolCall};
 use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
 use moorline_store::TaskId;
 
-use crate::{
-    runners::Phase,
-    service::{Refusal, Service},
-};
+use crate::service::{Refusal, Service};
 
 pub(super) enum Standing {
     Submitted,
@@ -18,18 +15,16 @@ pub(super) enum Standing {
     Working,
     Asking(ToolCall),
     Paused(Pause),
-    Settled(Arc<Settlement>),
+    Settled(Box<Settlement>),
 }
 
 impl Standing {
     pub(super) async fn of(service: &Service, task: &Task) -> Result<Self, Refusal> {
         let is_attached = service.engine.store().is_attached(task.id).await?;
         if let Some(settlement) = service.engine.settlement(task.id).await? {
-            return Ok(Self::Settled(Arc::new(settlement)));
+            return Ok(Self::Settled(Box::new(settlement)));
         }
-        if let Some(Phase::Paused(pause)) =
-            service.runners.get(task.id).map(|runner| runner.phase.borrow().clone())
-        {
+        if let Some(pause) = service.runner.get(task.id).and_then(|run| run.pause()) {
             return Ok(Self::Paused(pause));
         }
         if task.options.approve == ApprovalMode::Prompt

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use moorline_backend::{ApprovalMode, EventKind};
-use moorline_engine::{Follower, Record, Task};
+use moorline_engine::{Follower, Outcome, Record, Run, Task};
 use serde_json::Value;
 
 use super::{
@@ -13,36 +13,33 @@ use super::{
     standing::Standing,
     wire::{ANSWER, Version},
 };
-use crate::{
-    runners::{Phase, Runner},
-    service::{Refusal, Service},
-};
+use crate::service::{Refusal, Service};
 
 /// A child's request for approval is in the child's journal, which nothing here follows.
 const APPROVAL_POLL: Duration = Duration::from_secs(1);
 
 /// Waits until a blocking send should return.
-pub(super) async fn next_stop(
-    service: &Service,
-    task: &Task,
-    mut runner: Runner,
-) -> Result<Standing, Refusal> {
-    let runner_stops = async {
-        loop {
-            // A pause from before this request does not count, since the task is being tried again.
-            let is_closed = runner.phase.changed().await.is_err();
-            match &*runner.phase.borrow_and_update() {
-                Phase::Settled(settlement) => return Ok(Standing::Settled(Arc::clone(settlement))),
-                _ if is_closed => return Err(Refusal::Draining),
-                Phase::Paused(pause) => return Ok(Standing::Paused(pause.clone())),
-                Phase::Active => {}
+pub(super) async fn next_stop(service: &Service, mut run: Run) -> Result<Standing, Refusal> {
+    let may_ask = (run.task().options.approve == ApprovalMode::Prompt).then(|| run.clone());
+    let asking = async {
+        while let Some(run) = &may_ask {
+            match next_question(service, run.task()).await {
+                Ok(asking) => return asking,
+                // The runner meets whatever lasts, and says so.
+                Err(error) => tracing::warn!(%error, "cannot look for a request for approval"),
             }
+            tokio::time::sleep(APPROVAL_POLL).await;
         }
+        std::future::pending().await
     };
     tokio::select! {
         biased;
-        stop = runner_stops => stop,
-        asking = next_question(service, task), if task.options.approve == ApprovalMode::Prompt => asking,
+        stop = run.next_stop() => Ok(match stop? {
+            Outcome::Settled(settlement) => Standing::Settled(Box::new(settlement)),
+            Outcome::Paused(pause) => Standing::Paused(pause),
+            _ => Standing::Working,
+        }),
+        asking = asking => Ok(asking),
     }
 }
 
@@ -53,10 +50,8 @@ async fn next_question(service: &Service, task: &Task) -> Result<Standing, Refus
         if let Some((_, call)) = service.pending_approval(task.id).await? {
             return Ok(Standing::Asking(call));
         }
-        for earlier in service.engine.predecessors(task).await? {
-            if service.engine.settlement(earlier).await?.is_none()
-                && service.pending_approval(earlier).await?.is_some()
-            {
+        for earlier in service.engine.unsettled_predecessors(task).await? {
+            if service.pending_approval(earlier).await?.is_some() {
                 return Ok(Standing::Behind(earlier));
             }
         }
@@ -78,14 +73,13 @@ pub(super) type Updates = BoxStream<'static, Result<Value, RpcError>>;
 pub(super) async fn stream(
     service: Arc<Service>,
     version: Version,
-    task: Task,
-    runner: Runner,
+    run: Run,
     first: Value,
     is_new: bool,
-) -> Result<Updates, RpcError> {
+) -> Updates {
+    let task = run.task().clone();
     let follower = service.engine.follower(task.id);
-    let watched = task.clone();
-    let stop = Box::pin(async move { next_stop(&service, &watched, runner).await });
+    let stop = Box::pin(async move { next_stop(&service, run).await });
     let mut state = Streaming {
         version,
         task,
@@ -96,7 +90,10 @@ pub(super) async fn stream(
         reply_is_over: true,
     };
     if !is_new {
-        state.catch_up().await?;
+        // The task is named first even so, since a message that came with this request has been accepted.
+        if let Err(error) = state.catch_up().await {
+            return futures_util::stream::iter([Ok(first), Err(error)]).boxed();
+        }
         state.queue.clear();
         if !state.reply.is_empty() {
             state.push_chunk(&state.reply.clone(), false, false);
@@ -105,7 +102,7 @@ pub(super) async fn stream(
     state.queue.push_front(first);
     let next =
         async |mut state: Streaming| state.next().await.transpose().map(|update| (update, state));
-    Ok(futures_util::stream::unfold(state, next).boxed())
+    futures_util::stream::unfold(state, next).boxed()
 }
 
 struct Streaming {

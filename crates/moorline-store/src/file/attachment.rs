@@ -9,6 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use fs2::FileExt;
+use tokio::task::JoinHandle;
 
 use super::{
     TERMINAL,
@@ -79,10 +80,22 @@ impl Drop for Announcer {
     }
 }
 
+/// What the lock is taken for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// The journal is checked and mended, so that records can follow it.
+    Drive,
+    /// The journal is left as it is.
+    Hold,
+}
+
 pub(super) struct FileAttachment {
     held: Arc<Held>,
-    last_seq: u64,
+    /// `None` if the journal was not read.
+    last_seq: Option<u64>,
     buffer: Vec<u8>,
+    /// A write whose caller may have stopped waiting. The next one waits for it, so that records stay in order.
+    writing: Option<JoinHandle<Result<(), StoreError>>>,
     unsynced: bool,
     /// A failed write may have left half a line, and a failed sync may have dropped pages for good.
     broken: bool,
@@ -93,6 +106,7 @@ impl FileAttachment {
         task: TaskId,
         folder: PathBuf,
         notifier: Arc<Notifier>,
+        purpose: Purpose,
     ) -> Result<Option<Self>, StoreError> {
         let Some(lock) = try_lock(&folder)? else { return Ok(None) };
         let log = Log::new(task, &folder, Kind::Journal);
@@ -102,63 +116,78 @@ impl FileAttachment {
             inbox::ensure(task, &folder)?;
             disk::sync_folder(&folder)?;
         }
-        let last_seq = log.mend(&journal)?.seq();
+        let last_seq = match purpose {
+            Purpose::Drive => Some(log.mend(&journal)?.seq()),
+            Purpose::Hold => None,
+        };
         let held =
             Held { task, folder, log, _lock: lock, journal, notifier: Announcer(notifier, task) };
-        // A killed holder may have left records that were written but never synced.
         Ok(Some(Self {
             held: Arc::new(held),
             last_seq,
             buffer: Vec::new(),
-            unsynced: last_seq > 0,
+            writing: None,
+            // A killed holder may have left records that were written but never synced.
+            unsynced: last_seq.is_some_and(|seq| seq > 0),
             broken: false,
         }))
     }
 
-    fn guarded(&mut self, write: Result<(), StoreError>) -> Result<(), StoreError> {
-        self.broken = write.is_err();
-        write
-    }
-}
-
-#[async_trait]
-impl Attachment for FileAttachment {
-    fn append(&mut self, body: &[u8]) -> Result<Record, StoreError> {
-        let record = Record::seal(self.last_seq + 1, body)?;
-        self.last_seq += 1;
-        self.buffer.extend_from_slice(record.json().as_bytes());
-        self.buffer.push(b'\n');
-        Ok(record)
-    }
-
-    async fn flush(&mut self) -> Result<(), StoreError> {
+    async fn write_out(&mut self, durably: bool) -> Result<(), StoreError> {
+        self.finish_writing().await?;
         if self.broken {
             return Err(StoreError::Unavailable(format!(
                 "an earlier write to {} failed",
                 self.held.log.path.display()
             )));
         }
-        if self.buffer.is_empty() {
+        let bytes = mem::take(&mut self.buffer);
+        if bytes.is_empty() && !(durably && self.unsynced) {
             return Ok(());
         }
-        self.unsynced = true;
-        #[cfg(feature = "failpoints")]
-        fail::fail_point!("journal_write");
-        let written =
-            disk::write(&self.held.journal, &self.held.log.path, &mem::take(&mut self.buffer));
-        self.held.notifier.announce();
-        self.guarded(written)
+        self.unsynced = !durably;
+        let held = Arc::clone(&self.held);
+        self.writing = Some(disk::start(move || {
+            if !bytes.is_empty() {
+                #[cfg(feature = "failpoints")]
+                fail::fail_point!("journal_write");
+                disk::write(&held.journal, &held.log.path, &bytes)?;
+                held.notifier.announce();
+            }
+            if durably { disk::sync(&held.journal, &held.log.path) } else { Ok(()) }
+        }));
+        self.finish_writing().await
+    }
+
+    async fn finish_writing(&mut self) -> Result<(), StoreError> {
+        let Some(writing) = &mut self.writing else { return Ok(()) };
+        let written = disk::joined(writing.await);
+        self.writing = None;
+        self.broken = written.is_err();
+        written
+    }
+}
+
+#[async_trait]
+impl Attachment for FileAttachment {
+    fn append(&mut self, body: &[u8]) -> Result<Record, StoreError> {
+        let Some(last_seq) = &mut self.last_seq else {
+            let why = "a task that is only held takes no records; attach to it instead";
+            return Err(StoreError::Unavailable(why.into()));
+        };
+        let record = Record::seal(*last_seq + 1, body)?;
+        *last_seq += 1;
+        self.buffer.extend_from_slice(record.json().as_bytes());
+        self.buffer.push(b'\n');
+        Ok(record)
+    }
+
+    async fn flush(&mut self) -> Result<(), StoreError> {
+        self.write_out(false).await
     }
 
     async fn commit(&mut self) -> Result<(), StoreError> {
-        self.flush().await?;
-        if !self.unsynced {
-            return Ok(());
-        }
-        let held = Arc::clone(&self.held);
-        let synced = disk::blocking(move || disk::sync(&held.journal, &held.log.path)).await;
-        self.unsynced = false;
-        self.guarded(synced)
+        self.write_out(true).await
     }
 
     async fn close_inbox(&mut self, if_read_to: Option<Position>) -> Result<bool, StoreError> {
@@ -167,17 +196,23 @@ impl Attachment for FileAttachment {
     }
 
     async fn settle(&mut self, terminal: &[u8]) -> Result<(), StoreError> {
-        if self.held.folder.join(TERMINAL).exists() {
-            return Err(StoreError::Closed(self.held.task));
-        }
         self.commit().await?;
         let (held, terminal) = (Arc::clone(&self.held), terminal.to_vec());
         disk::blocking(move || {
+            if held.folder.join(TERMINAL).exists() {
+                return Err(StoreError::Closed(held.task));
+            }
             inbox::close(held.task, &held.folder, None)?;
             disk::replace(&held.folder, TERMINAL, &terminal)?;
             held.notifier.announce();
             Ok(())
         })
         .await
+    }
+
+    async fn detach(mut self: Box<Self>) {
+        if let Err(error) = self.finish_writing().await {
+            tracing::warn!(%error, "the last write to the journal failed");
+        }
     }
 }

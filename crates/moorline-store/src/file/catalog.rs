@@ -11,7 +11,7 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    AGENTS, META, TERMINAL, attachment,
+    AGENTS, BLOBS, META, TERMINAL, attachment,
     disk::{self, Context},
     hashed_name, inbox,
     index::Index,
@@ -25,6 +25,9 @@ const STAGING: &str = "staging";
 /// Anything this old in the staging folder was left by a crash.
 const STAGING_LIFETIME: Duration = Duration::from_secs(3600);
 const LIST_BATCH: u64 = 256;
+
+/// A name and its bytes.
+type Blob = (String, Vec<u8>);
 
 pub(super) struct Catalog {
     pub(super) workspace: WorkspaceKey,
@@ -46,23 +49,26 @@ impl Catalog {
         Ok(staging.join(format!("{:032x}", id::random()?)))
     }
 
-    pub(super) fn create(&self, task: &NewTask) -> Result<Created, StoreError> {
-        let (agents, contexts) = (self.folder.join(AGENTS), self.folder.join(CONTEXTS));
-        disk::ensure_folder(&agents)?;
-        if task.context.is_some() {
-            disk::ensure_folder(&contexts)?;
+    pub(super) fn create(&self, task: &NewTask, blobs: &[Blob]) -> Result<Created, StoreError> {
+        let mut changed = Vec::new();
+        for name in task.context.iter().map(|_| CONTEXTS).chain([AGENTS]) {
+            let path = self.folder.join(name);
+            disk::ensure_folder(&path)?;
+            changed.push((disk::open_folder(&path)?, path));
         }
         let draft = self.staging_path()?;
-        let created = draft_task(task, &draft).and_then(|()| self.publish(task, &draft));
-        if !matches!(created, Ok(Created::New)) {
-            let _ = fs::remove_dir_all(&draft);
+        let created = draft_task(task, blobs, &draft).and_then(|()| self.publish(task, &draft));
+        if !matches!(created, Ok(Created::New))
+            && let Err(error) = fs::remove_dir_all(&draft).if_present("remove", &draft)
+        {
+            tracing::warn!(%error, "a draft of a task was left for a later clean-up");
         }
         let created = created?;
         // Also for an existing task: its creator may have died just before this point.
-        if task.context.is_some() {
-            disk::sync_folder(&contexts)?;
+        for (folder, path) in &changed {
+            disk::sync_open_folder(folder, path)?;
         }
-        disk::sync_folder(&agents).map(|()| created)
+        Ok(created)
     }
 
     fn publish(&self, task: &NewTask, draft: &Path) -> Result<Created, StoreError> {
@@ -75,15 +81,12 @@ impl Catalog {
                 return Err(StoreError::ContextMoved);
             }
             // The link names the old head too, which stays the head if we die before the task is in place.
-            let heads: Vec<_> =
-                [Some(task.id), *previous].into_iter().flatten().map(TaskId::folder_name).collect();
-            let link = draft.with_extension("link");
-            symlink(heads.join(","), &link).at("create", &link)?;
-            disk::rename(&link, &self.context_link(context))?;
+            self.point_context(context, [task.id].into_iter().chain(*previous))?;
         }
         disk::rename(draft, &self.task_folder(task.id))?;
-        // The task exists now, and an index that missed it is rebuilt by its next user.
-        let _ = index.extend(&[task.id]);
+        if let Err(error) = index.extend(&[task.id]) {
+            tracing::warn!(%error, "the index missed a task, and is rebuilt by its next user");
+        }
         Ok(Created::New)
     }
 
@@ -91,14 +94,59 @@ impl Catalog {
         self.folder.join(CONTEXTS).join(hashed_name(context))
     }
 
+    /// The context's head is the first of `heads` that exists.
+    fn point_context(
+        &self,
+        context: &str,
+        heads: impl IntoIterator<Item = TaskId>,
+    ) -> Result<(), StoreError> {
+        let heads: Vec<_> = heads.into_iter().map(TaskId::folder_name).collect();
+        let link = self.staging_path()?.with_extension("link");
+        symlink(heads.join(","), &link).at("create", &link)?;
+        disk::rename(&link, &self.context_link(context))
+    }
+
     pub(super) fn context_head(&self, context: &str) -> Result<Option<TaskId>, StoreError> {
-        let link = self.context_link(context);
-        let heads = fs::read_link(&link).if_present("read", &link)?.unwrap_or_default();
+        self.head_at(&self.context_link(context))
+    }
+
+    fn head_at(&self, link: &Path) -> Result<Option<TaskId>, StoreError> {
+        let heads = fs::read_link(link).if_present("read", link)?.unwrap_or_default();
         let heads = heads.to_string_lossy();
         Ok(heads
             .split(',')
             .filter_map(|name| TaskId::from_folder_name(self.workspace, name))
             .find(|&id| self.exists(id)))
+    }
+
+    pub(super) fn release_context(
+        &self,
+        context: &str,
+        head: TaskId,
+        to: Option<TaskId>,
+    ) -> Result<bool, StoreError> {
+        let _no_creation = Index::lock(&self.folder)?;
+        if self.context_head(context)? != Some(head) {
+            return Ok(false);
+        }
+        let link = self.context_link(context);
+        match to {
+            Some(to) => self.point_context(context, [to])?,
+            None => fs::remove_file(&link).at("remove", &link)?,
+        }
+        disk::sync_folder(&self.folder.join(CONTEXTS)).map(|()| true)
+    }
+
+    pub(super) fn tidy(&self) -> Result<(), StoreError> {
+        let contexts = self.folder.join(CONTEXTS);
+        for link in disk::names(&contexts)?.into_iter().map(|name| contexts.join(name)) {
+            // A creation points the link at its task just before the task is in place.
+            let _no_creation = Index::lock(&self.folder)?;
+            if link.is_symlink() && self.head_at(&link)?.is_none() {
+                fs::remove_file(&link).at("remove", &link)?;
+            }
+        }
+        self.sweep_staging()
     }
 
     pub(super) fn list(&self, query: &ListQuery) -> Result<Listing, StoreError> {
@@ -156,7 +204,10 @@ impl Catalog {
     pub(super) fn delete(&self, id: TaskId) -> Result<(), StoreError> {
         let grave = self.staging_path()?;
         disk::rename(&self.task_folder(id), &grave)?;
-        fs::remove_dir_all(&grave).at("remove", &grave)?;
+        // The task is gone by now, whatever becomes of its files.
+        if let Err(error) = fs::remove_dir_all(&grave) {
+            tracing::warn!(%error, path = %grave.display(), "files were left for a later clean-up");
+        }
         self.sweep_staging()
     }
 
@@ -176,11 +227,18 @@ impl Catalog {
 }
 
 /// The logs are made now, so that one sync of the folder covers them.
-fn draft_task(task: &NewTask, draft: &Path) -> Result<(), StoreError> {
+fn draft_task(task: &NewTask, blobs: &[Blob], draft: &Path) -> Result<(), StoreError> {
     disk::make_folder(draft).at("create", draft)?;
     disk::open_appending(&Log::new(task.id, draft, Kind::Journal).path)?;
     disk::open_appending(&draft.join(attachment::LOCK))?;
     inbox::ensure(task.id, draft)?;
     disk::write_new(&draft.join(META), &task.meta)?;
+    if !blobs.is_empty() {
+        let folder = draft.join(BLOBS);
+        disk::make_folder(&folder).at("create", &folder)?;
+        for (name, bytes) in blobs {
+            disk::replace(&folder, &hashed_name(name), bytes)?;
+        }
+    }
     disk::sync_folder(draft)
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use fs2::FileExt;
+use tokio::task::{JoinError, JoinHandle};
 
 use crate::{MAX_RECORD_BYTES, StoreError, id};
 
@@ -35,9 +36,19 @@ impl<T> Context<T> for io::Result<T> {
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, StoreError> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| StoreError::Unavailable(error.to_string()))?
+    joined(start(work).await)
+}
+
+/// As `blocking`, for work that is waited for later.
+pub(super) fn start<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    let span = tracing::Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(work))
+}
+
+pub(super) fn joined<T>(
+    outcome: Result<Result<T, StoreError>, JoinError>,
+) -> Result<T, StoreError> {
+    outcome.map_err(|error| StoreError::Unavailable(error.to_string()))?
 }
 
 /// Where the crash sweep kills the process or fills the disk.
@@ -69,7 +80,17 @@ pub(super) fn sync(file: &File, path: &Path) -> Result<(), StoreError> {
 }
 
 pub(super) fn sync_folder(path: &Path) -> Result<(), StoreError> {
-    fail_point().and_then(|()| File::open(path)?.sync_all()).at("sync", path)?;
+    sync_open_folder(&open_folder(path)?, path)
+}
+
+/// For a folder that is to be synced after a write that cannot be taken back, when it is too late to find that the
+/// process is out of descriptors.
+pub(super) fn open_folder(path: &Path) -> Result<File, StoreError> {
+    File::open(path).at("open", path)
+}
+
+pub(super) fn sync_open_folder(folder: &File, path: &Path) -> Result<(), StoreError> {
+    fail_point().and_then(|()| folder.sync_all()).at("sync", path)?;
     #[cfg(feature = "failpoints")]
     for note in names(path)?.iter().filter(|name| name.ends_with(".unsynced")) {
         fs::remove_file(path.join(note)).if_present("remove", path)?;
@@ -124,6 +145,15 @@ pub(super) fn ensure_folder(path: &Path) -> Result<(), StoreError> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
     let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
     ensure_folder(parent)?;
+    make_durably(parent, path)
+}
+
+/// Makes a private folder in one that must exist, durably.
+pub(super) fn ensure_subfolder(parent: &Path, path: &Path) -> Result<(), StoreError> {
+    if path.is_dir() { Ok(()) } else { make_durably(parent, path) }
+}
+
+fn make_durably(parent: &Path, path: &Path) -> Result<(), StoreError> {
     match make_folder(path) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error).at("create", path),
         _ => sync_folder(parent),
@@ -140,8 +170,10 @@ pub(super) fn write_new(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
 pub(super) fn replace(folder: &Path, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
     let draft = folder.join(format!(".{:032x}.tmp", id::random()?));
     let written = write_new(&draft, bytes).and_then(|()| rename(&draft, &folder.join(name)));
-    if written.is_err() {
-        let _ = fs::remove_file(&draft);
+    if written.is_err()
+        && let Err(error) = fs::remove_file(&draft).if_present("remove", &draft)
+    {
+        tracing::warn!(%error, "a draft was left behind");
     }
     written.and_then(|()| sync_folder(folder))
 }
@@ -160,6 +192,8 @@ impl Locked {
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        let _ = FileExt::unlock(&self.0);
+        if let Err(error) = FileExt::unlock(&self.0) {
+            tracing::debug!(%error, "cannot unlock a file; closing it will");
+        }
     }
 }

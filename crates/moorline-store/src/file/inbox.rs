@@ -23,11 +23,14 @@ pub(super) fn post(task: TaskId, folder: &Path, body: &[u8]) -> Result<(), Store
     if is_closed() {
         return Err(StoreError::Closed(task));
     }
+    // Before the write, so that a post that is refused for want of a descriptor is never read.
+    if !existed {
+        disk::sync_folder(folder)?;
+    }
     let end = log.mend_end(&inbox.0)?;
     let line = format!("{}\n", Record::seal(end + 1, body)?.json());
     disk::write(&inbox.0, &log.path, line.as_bytes())?;
-    disk::sync(&inbox.0, &log.path)?;
-    if existed { Ok(()) } else { disk::sync_folder(folder) }
+    disk::sync(&inbox.0, &log.path)
 }
 
 pub(super) fn close(

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{StoreError, TaskId, WorkspaceKey};
 
+const NAME: &str = "tasks.index";
 /// 32 hex digits of id, a space, 16 of time and a newline.
 const ENTRY_BYTES: u64 = 50;
 
@@ -29,9 +30,13 @@ pub(super) struct Index {
 }
 
 impl Index {
+    /// Keeps tasks from being created in the workspace, without bringing the index up to date.
+    pub(super) fn lock(folder: &Path) -> Result<Locked, StoreError> {
+        Locked::wait_for(&folder.join(NAME))
+    }
+
     pub(super) fn open(workspace: WorkspaceKey, folder: &Path) -> Result<Self, StoreError> {
-        let path = folder.join("tasks.index");
-        let file = Locked::wait_for(&path)?;
+        let (path, file) = (folder.join(NAME), Self::lock(folder)?);
         let bytes = file.0.metadata().at("measure", &path)?.len();
         let mut index =
             Self { workspace, agents: folder.join(AGENTS), path, file, len: bytes / ENTRY_BYTES };

@@ -50,7 +50,10 @@ impl Log {
 
     pub(super) fn read_page(&self, file: &File, from: Position) -> Result<Page, StoreError> {
         // A tail that is cut and written over during a read can look like damage once.
-        self.try_read_page(file, from).or_else(|_| self.try_read_page(file, from))
+        self.try_read_page(file, from).or_else(|error| {
+            tracing::debug!(%error, "reading the page again");
+            self.try_read_page(file, from)
+        })
     }
 
     fn try_read_page(&self, file: &File, from: Position) -> Result<Page, StoreError> {

@@ -6,22 +6,28 @@ mod disk;
 mod inbox;
 mod index;
 mod log;
+mod memory;
 mod notifier;
 
-use std::{fmt, fs::File, path::PathBuf, sync::Arc};
+use std::{
+    fmt,
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 
 use self::{
-    attachment::FileAttachment,
+    attachment::{FileAttachment, Purpose},
     catalog::Catalog,
     disk::{Context, blocking},
     log::{Kind, Log},
     notifier::Notifier,
 };
 use crate::{
-    Attachment, Changes, Created, Interest, ListQuery, Listing, NewTask, Page, Position, Store,
-    StoreError, TaskId, WorkspaceKey, id,
+    Attachment, Changes, Created, Interest, ListQuery, Listing, MemoryKeys, NewTask, Page,
+    Position, Store, StoreError, TaskId, WorkspaceKey, id,
 };
 
 const AGENTS: &str = "agents";
@@ -57,18 +63,53 @@ impl FileStore {
         self.catalog(id.workspace()).task_folder(id)
     }
 
-    fn existing_folder(&self, id: TaskId) -> Result<PathBuf, StoreError> {
-        let folder = self.folder(id);
-        let meta = folder.join(META);
-        meta.metadata().if_present("read", &meta)?.map(|_| folder).ok_or(StoreError::NotFound(id))
+    fn memory(&self, workspace: WorkspaceKey) -> PathBuf {
+        self.catalog(workspace).folder.join(MEMORY)
     }
 
-    fn read_log(&self, id: TaskId, kind: Kind, from: Position) -> Result<Page, StoreError> {
-        let log = Log::new(id, &self.folder(id), kind);
-        match File::open(&log.path).if_present("open", &log.path)? {
-            Some(file) => log.read_page(&file, from),
-            None => self.existing_folder(id).map(|_| Page::new(Vec::new(), from)),
-        }
+    /// Runs `work` on the folder of a task that exists, away from the async threads.
+    async fn in_task<T: Send + 'static>(
+        &self,
+        id: TaskId,
+        work: impl FnOnce(&Path) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let folder = self.folder(id);
+        blocking(move || {
+            let meta = folder.join(META);
+            let exists = || meta.metadata().if_present("read", &meta).map(|found| found.is_some());
+            if !exists()? {
+                return Err(StoreError::NotFound(id));
+            }
+            match work(&folder) {
+                // The task was deleted meanwhile.
+                Err(StoreError::Io { .. }) if !exists()? => Err(StoreError::NotFound(id)),
+                outcome => outcome,
+            }
+        })
+        .await
+    }
+
+    async fn lock(
+        &self,
+        id: TaskId,
+        purpose: Purpose,
+    ) -> Result<Option<Box<dyn Attachment>>, StoreError> {
+        let notifier = Arc::clone(&self.notifier);
+        let lock =
+            move |folder: &Path| FileAttachment::try_new(id, folder.into(), notifier, purpose);
+        let attachment = self.in_task(id, lock).await?;
+        Ok(attachment.map(|attachment| Box::new(attachment) as Box<dyn Attachment>))
+    }
+
+    async fn read_log(&self, id: TaskId, kind: Kind, from: Position) -> Result<Page, StoreError> {
+        self.in_task(id, move |folder| {
+            let log = Log::new(id, folder, kind);
+            match File::open(&log.path).if_present("open", &log.path)? {
+                Some(file) => log.read_page(&file, from),
+                None => Ok(Page::new(Vec::new(), from)),
+            }
+        })
+        .await
     }
 }
 
@@ -77,61 +118,67 @@ fn hashed_name(name: &str) -> String {
     format!("{:032x}", id::digest(&[name.as_bytes()]))
 }
 
-async fn put(folder: PathBuf, name: &str, bytes: Vec<u8>) -> Result<(), StoreError> {
-    let name = hashed_name(name);
-    blocking(move || {
-        disk::ensure_folder(&folder).and_then(|()| disk::replace(&folder, &name, &bytes))
-    })
-    .await
-}
-
 #[async_trait]
 impl Store for FileStore {
     async fn create(&self, task: NewTask) -> Result<Created, StoreError> {
+        self.create_with_blobs(task, Vec::new()).await
+    }
+
+    async fn create_with_blobs(
+        &self,
+        task: NewTask,
+        blobs: Vec<(String, Vec<u8>)>,
+    ) -> Result<Created, StoreError> {
         let catalog = self.catalog(task.id.workspace());
-        blocking(move || catalog.create(&task)).await
+        blocking(move || catalog.create(&task, &blobs)).await
     }
 
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
-        disk::read_record(&self.folder(id).join(META))?.ok_or(StoreError::NotFound(id))
+        let path = self.folder(id).join(META);
+        blocking(move || disk::read_record(&path)).await?.ok_or(StoreError::NotFound(id))
     }
 
     async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
-        disk::read_record(&self.existing_folder(id)?.join(TERMINAL))
+        self.in_task(id, |folder| disk::read_record(&folder.join(TERMINAL))).await
     }
 
     async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
-        let (folder, notifier) = (self.existing_folder(id)?, Arc::clone(&self.notifier));
-        if attachment::is_locked(&folder)? {
-            return Ok(None);
-        }
-        let attachment = blocking(move || FileAttachment::try_new(id, folder, notifier)).await?;
-        Ok(attachment.map(|attachment| Box::new(attachment) as Box<dyn Attachment>))
+        self.lock(id, Purpose::Drive).await
+    }
+
+    async fn try_hold(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
+        self.lock(id, Purpose::Hold).await
     }
 
     async fn is_attached(&self, id: TaskId) -> Result<bool, StoreError> {
-        attachment::is_locked(&self.existing_folder(id)?)
+        self.in_task(id, attachment::is_locked).await
     }
 
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
-        self.read_log(id, Kind::Journal, from)
+        self.read_log(id, Kind::Journal, from).await
     }
 
     async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
         let log = Log::new(id, &self.folder(id), Kind::Journal);
-        let file = File::open(&log.path).if_present("open", &log.path)?;
-        file.map_or(Ok(Position::START), |file| log.tail(&file))
+        blocking(move || {
+            let file = File::open(&log.path).if_present("open", &log.path)?;
+            file.map_or(Ok(Position::START), |file| log.tail(&file))
+        })
+        .await
     }
 
     async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError> {
-        let (folder, body) = (self.existing_folder(id)?, body.to_vec());
-        blocking(move || inbox::post(id, &folder, &body)).await?;
-        self.notifier.notify(id, Interest::Inbox);
-        Ok(())
+        let (body, notifier) = (body.to_vec(), Arc::clone(&self.notifier));
+        self.in_task(id, move |folder| {
+            inbox::post(id, folder, &body)?;
+            notifier.notify(id, Interest::Inbox);
+            Ok(())
+        })
+        .await
     }
 
     async fn read_inbox(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
-        self.read_log(id, Kind::Inbox, from)
+        self.read_log(id, Kind::Inbox, from).await
     }
 
     fn subscribe(&self, id: TaskId, interest: Interest) -> Box<dyn Changes> {
@@ -144,7 +191,9 @@ impl Store for FileStore {
     }
 
     async fn workspaces(&self) -> Result<Vec<WorkspaceKey>, StoreError> {
-        Ok(disk::names(&self.workspaces)?.iter().filter_map(|name| name.parse().ok()).collect())
+        let folder = self.workspaces.clone();
+        let names = blocking(move || disk::names(&folder)).await?;
+        Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
     }
 
     async fn scan_for_children(&self, parent: TaskId) -> Result<Vec<TaskId>, StoreError> {
@@ -161,7 +210,23 @@ impl Store for FileStore {
         workspace: WorkspaceKey,
         context: &str,
     ) -> Result<Option<TaskId>, StoreError> {
-        self.catalog(workspace).context_head(context)
+        let (catalog, context) = (self.catalog(workspace), context.to_owned());
+        blocking(move || catalog.context_head(&context)).await
+    }
+
+    async fn release_context(
+        &self,
+        context: &str,
+        head: TaskId,
+        to: Option<TaskId>,
+    ) -> Result<bool, StoreError> {
+        let (catalog, context) = (self.catalog(head.workspace()), context.to_owned());
+        blocking(move || catalog.release_context(&context, head, to)).await
+    }
+
+    async fn tidy(&self, workspace: WorkspaceKey) -> Result<(), StoreError> {
+        let catalog = self.catalog(workspace);
+        blocking(move || catalog.tidy()).await
     }
 
     async fn remember(
@@ -170,7 +235,8 @@ impl Store for FileStore {
         key: &str,
         value: &str,
     ) -> Result<(), StoreError> {
-        put(self.catalog(workspace).folder.join(MEMORY), key, value.into()).await
+        let (folder, key, value) = (self.memory(workspace), key.to_owned(), value.to_owned());
+        blocking(move || memory::remember(&folder, &key, &value)).await
     }
 
     async fn recall(
@@ -178,24 +244,40 @@ impl Store for FileStore {
         workspace: WorkspaceKey,
         key: &str,
     ) -> Result<Option<String>, StoreError> {
-        let value =
-            disk::read(&self.catalog(workspace).folder.join(MEMORY).join(hashed_name(key)))?;
-        Ok(value.map(|value| String::from_utf8_lossy(&value).into_owned()))
+        let (folder, key) = (self.memory(workspace), key.to_owned());
+        blocking(move || memory::recall(&folder, &key)).await
+    }
+
+    async fn memory_keys(&self, workspace: WorkspaceKey) -> Result<MemoryKeys, StoreError> {
+        let folder = self.memory(workspace);
+        blocking(move || memory::keys(&folder)).await
     }
 
     async fn put_blob(&self, id: TaskId, name: &str, bytes: Vec<u8>) -> Result<(), StoreError> {
-        put(self.existing_folder(id)?.join(BLOBS), name, bytes).await
+        let name = hashed_name(name);
+        self.in_task(id, move |folder| {
+            let blobs = folder.join(BLOBS);
+            // Not its parents too, which would bring back a task that was just deleted.
+            disk::ensure_subfolder(folder, &blobs)?;
+            disk::replace(&blobs, &name, &bytes)
+        })
+        .await
     }
 
     async fn blob(&self, id: TaskId, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let path = self.existing_folder(id)?.join(BLOBS).join(hashed_name(name));
-        blocking(move || disk::read(&path)).await
+        let name = hashed_name(name);
+        self.in_task(id, move |folder| disk::read(&folder.join(BLOBS).join(name))).await
     }
 
     async fn delete(&self, id: TaskId) -> Result<(), StoreError> {
-        self.existing_folder(id)?;
         let catalog = self.catalog(id.workspace());
-        blocking(move || catalog.delete(id)).await
+        let notifier = Arc::clone(&self.notifier);
+        self.in_task(id, move |_| {
+            catalog.delete(id)?;
+            notifier.notify(id, Interest::Progress);
+            Ok(())
+        })
+        .await
     }
 }
 

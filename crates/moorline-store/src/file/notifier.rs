@@ -93,13 +93,16 @@ impl Notifier {
             *count -= 1;
         } else if let (Some(_), Some(watcher)) = (users.remove(path), watcher) {
             // It fails only when the path is gone, and its watch with it.
-            let _ = watcher.unwatch(path);
+            if let Err(error) = watcher.unwatch(path) {
+                tracing::trace!(%error, "a watch was already gone");
+            }
         }
     }
 }
 
 fn new_watcher(notifier: Weak<Notifier>) -> notify::Result<RecommendedWatcher> {
     let on_event = move |event: notify::Result<notify::Event>| {
+        let event = event.inspect_err(|error| tracing::debug!(%error, "a file event was lost"));
         let (Some(notifier), Ok(event)) = (notifier.upgrade(), event) else { return };
         for (task, interest) in event.paths.iter().filter_map(|path| topic_of(path)) {
             notifier.notify(task, interest);
@@ -135,7 +138,11 @@ impl Changes for Subscription {
             return;
         }
         if !self.watching && self.notifier.file_events {
-            self.watching = self.notifier.watch(&self.path).is_ok();
+            self.watching = self
+                .notifier
+                .watch(&self.path)
+                .inspect_err(|error| tracing::trace!(%error, "no file events; polling instead"))
+                .is_ok();
         }
         self.next_poll =
             Instant::now() + if self.watching { POLL_WITH_EVENTS } else { POLL_WITHOUT_EVENTS };

@@ -61,6 +61,7 @@ async fn passes_the_suite_with_file_events_and_with_polling() {
     let root = tempfile::tempdir().unwrap();
     let open = || FileStore::new(root.path());
     conformance::run(Arc::new(open()), Arc::new(open())).await.unwrap();
+    conformance::run_optional(&open()).await.unwrap();
     conformance::run(
         Arc::new(open().without_file_events()),
         Arc::new(open().without_file_events()),
@@ -170,4 +171,42 @@ fn only_two_hex_numbers_are_a_handle() {
     {
         assert!(bad.parse::<TaskId>().is_err(), "{bad}");
     }
+}
+
+#[tokio::test]
+async fn a_damaged_task_can_be_held_and_its_journal_is_left_alone() {
+    let fixture = Fixture::new().await;
+    fs::write(fixture.journal(), "damage\ntorn").unwrap();
+    let mut held = fixture.store.try_hold(fixture.id).await.unwrap().unwrap();
+    assert!(held.append(br#"{"text":"next"}"#).is_err());
+    held.settle(b"{}").await.unwrap();
+    assert_eq!(fs::read_to_string(fixture.journal()).unwrap(), "damage\ntorn");
+}
+
+#[tokio::test]
+async fn records_stay_in_order_when_a_flush_is_dropped() {
+    let fixture = Fixture::new().await;
+    let mut attachment = fixture.store.try_attach(fixture.id).await.unwrap().unwrap();
+    for _ in 0..200 {
+        attachment.append(br#"{"text":"more"}"#).unwrap();
+        tokio::select! { biased; _ = attachment.flush() => {}, () = async {} => {} }
+    }
+    attachment.commit().await.unwrap();
+    let page = fixture.store.read_journal(fixture.id, Position::START).await.unwrap();
+    assert_eq!(page.records.len(), 203);
+}
+
+#[tokio::test]
+async fn tidying_removes_only_the_contexts_that_have_no_task() {
+    let fixture = Fixture::new().await;
+    let (store, key) = (&fixture.store, fixture.id.workspace());
+    let [gone, kept] = [(); 2].map(|()| TaskId::random(key).unwrap());
+    for (id, context) in [(gone, "gone"), (kept, "kept")] {
+        store.create(NewTask::new(id, b"{}".to_vec()).in_context(context, None)).await.unwrap();
+    }
+    store.delete(gone).await.unwrap();
+    store.tidy(key).await.unwrap();
+    let contexts = fixture.root.path().join(format!("workspaces/{key}/contexts"));
+    assert_eq!(fs::read_dir(contexts).unwrap().count(), 1);
+    assert_eq!(store.context_head(key, "kept").await.unwrap(), Some(kept));
 }

@@ -36,8 +36,13 @@ pub(super) fn on_network(output: &str, failed: bool) -> Option<String> {
     Some("the sandbox limits the network, which may be what stopped a command; the user can allow a host with `--allow-host HOST[:PORT]`".into())
 }
 
-pub(super) fn on_files(output: &str, failed: bool, place: &Confinement) -> Option<String> {
-    let line = line_with(output, failed, &DENIED).filter(|line| !line.contains("(publickey"))?;
+/// The line in which a command says that it was denied a file.
+pub(super) fn denial(output: &str, failed: bool) -> Option<&str> {
+    line_with(output, failed, &DENIED).filter(|line| !line.contains("(publickey"))
+}
+
+/// Blocks.
+pub(super) fn on_files(line: &str, place: &Confinement) -> Option<String> {
     let words = line.split(|c: char| c.is_whitespace() || "'\"`‘’:,()".contains(c));
     let path = words
         .filter(|word| word.contains('/'))

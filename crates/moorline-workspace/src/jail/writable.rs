@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::environment::Variables;
+use crate::{environment::Variables, error::Optional};
 
 /// The repository's git folder, which lies elsewhere for a subfolder, a worktree or a submodule.
 ///
@@ -19,9 +19,14 @@ pub(super) fn git_folder(root: &Path) -> Option<PathBuf> {
     if !kind.is_file() {
         return kind.is_dir().then_some(dot_git);
     }
-    let read = |file: &Path| moorline_config::read_text(file).ok().flatten();
-    let own =
-        work_tree.join(read(&dot_git)?.strip_prefix("gitdir:")?.trim()).canonicalize().ok()?;
+    let read = |file: &Path| {
+        let text = moorline_config::read_text(file).map_err(std::io::Error::other);
+        text.or_log("find git's folder", file)?
+    };
+    let own = work_tree
+        .join(read(&dot_git)?.strip_prefix("gitdir:")?.trim())
+        .canonicalize()
+        .or_log("find git's folder", &dot_git)?;
     let leads_to =
         |path: &str, target: &Path| own.join(path.trim()).canonicalize().is_ok_and(|p| p == target);
     if read(&own.join("gitdir")).is_some_and(|back| leads_to(&back, &dot_git)) {
@@ -86,7 +91,7 @@ pub(super) fn package_caches(env: &Variables) -> Vec<PathBuf> {
     let mut caches = Vec::new();
     let mut add = |program, path: PathBuf, is_folder: bool| {
         if is_folder && !path.exists() && installed(program) {
-            let _ = fs::create_dir_all(&path);
+            fs::create_dir_all(&path).or_log("create a package cache", &path);
         }
         caches.push(path);
     };

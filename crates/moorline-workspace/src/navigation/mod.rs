@@ -5,20 +5,41 @@ mod index;
 #[cfg(feature = "lsp")]
 mod servers;
 
-use moorline_search::{FileSearches, FindOptions, Scope, SearchError, SearchId, SearchOwner};
+use std::{path::Path, sync::Arc};
 
-use crate::{Session, WorkspaceError};
+use moorline_backend::SessionId;
+use moorline_search::{FileSearches, Scope, SearchError};
+use tokio_util::sync::CancellationToken;
+
+use crate::{ConfigError, WorkspaceError, blocking::blocking, paths::Paths, recorder::Recorder};
 
 #[derive(Default)]
 pub(crate) struct Navigation {
     pub(crate) files: FileSearches,
+    /// The notice that a project's language servers are held back for want of trust.
+    pub(crate) withheld: Option<String>,
     #[cfg(feature = "symbols")]
     indexes: index::Indexes,
     #[cfg(feature = "lsp")]
-    pub(crate) servers: servers::Servers,
+    servers: servers::Servers,
 }
 
 impl Navigation {
+    /// Adds the language servers that a folder of configuration names.
+    #[cfg_attr(not(feature = "lsp"), allow(unused_variables, clippy::ptr_arg))]
+    pub(crate) fn load_servers(&mut self, folder: &Path, errors: &mut Vec<ConfigError>) {
+        #[cfg(feature = "lsp")]
+        self.servers.load(folder, errors);
+    }
+
+    pub(crate) fn has_language_servers(&self) -> bool {
+        #[cfg(feature = "lsp")]
+        if !self.servers.configs.is_empty() {
+            return true;
+        }
+        false
+    }
+
     pub(crate) async fn shutdown(&self) {
         self.files.close_where(|_| true);
         #[cfg(feature = "symbols")]
@@ -28,14 +49,26 @@ impl Navigation {
     }
 }
 
-impl Session {
-    /// What it may search: its root, less all that is hidden from tools. Pass this to
-    /// [`find`](moorline_search::find) or a [`ContentSearch`](moorline_search::ContentSearch).
-    pub fn search_scope(&self) -> Result<Scope, WorkspaceError> {
-        if self.has_ended() {
-            return Err(WorkspaceError::UnknownSession(self.id().clone()));
+/// One session's way to them.
+#[cfg_attr(
+    not(any(feature = "symbols", feature = "lsp")),
+    expect(dead_code, reason = "plain searches keep nothing between calls")
+)]
+pub(crate) struct Finder {
+    pub(crate) session: SessionId,
+    pub(crate) navigation: Arc<Navigation>,
+    pub(crate) paths: Arc<Paths>,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) ending: CancellationToken,
+}
+
+impl Finder {
+    /// The root, less all that is hidden from tools. Blocks.
+    pub(crate) fn scope(&self) -> Result<Scope, WorkspaceError> {
+        if self.ending.is_cancelled() {
+            return Err(WorkspaceError::UnknownSession(self.session.clone()));
         }
-        let place = &self.0.settings.place;
+        let place = &self.paths.place;
         let scope = Scope::new(&place.root)?;
         if scope.root() != place.root {
             // A link has taken the root's place.
@@ -45,26 +78,13 @@ impl Session {
         let hidden = place.hidden.iter().filter(|hidden| hidden.starts_with(&place.root));
         Ok(hidden.fold(scope.exclude("/proc"), Scope::exclude))
     }
-
-    /// Opens a live search of its root for one of its clients. Work it through
-    /// [`WorkspaceHandle::file_searches`](crate::WorkspaceHandle::file_searches). It closes when
-    /// the session ends.
-    pub fn open_file_search(
-        &self,
-        client: impl Into<String>,
-        options: FindOptions,
-    ) -> Result<SearchId, WorkspaceError> {
-        let owner = SearchOwner::new(self.id().as_str(), client);
-        Ok(self.0.shared.navigation.files.open(self.search_scope()?, options, owner)?)
-    }
 }
 
 /// Runs a search off the async threads, and stops it if the future is dropped.
-pub(crate) async fn cancellable<T: Send + 'static>(
-    work: impl FnOnce(&moorline_search::Cancel) -> Result<T, SearchError> + Send + 'static,
-) -> Result<T, SearchError> {
+pub(crate) async fn cancellable<T: Send + 'static, E: From<SearchError> + Send + 'static>(
+    work: impl FnOnce(&moorline_search::Cancel) -> Result<T, E> + Send + 'static,
+) -> Result<T, E> {
     let cancel = moorline_search::Cancel::new();
     let _guard = cancel.on_drop();
-    let done = tokio::task::spawn_blocking(move || work(&cancel)).await;
-    done.map_err(|error| SearchError::Thread(error.into()))?
+    blocking(move || work(&cancel)).await.map_err(SearchError::Thread)?
 }

@@ -8,16 +8,16 @@ use moorline_search::{LanguageServer, LanguageServerConfig, LanguageServers};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use super::{Finder, cancellable};
 use crate::{
-    ConfigError, Session, Trust, WorkspaceError, WorkspaceOptions, jail, sources::subfolders,
+    ConfigError, WorkspaceError, blocking::blocking, config::subfolders, error::Optional,
+    scratch::temp_folder,
 };
 
 #[derive(Default)]
 pub(crate) struct Servers {
     /// Those that may start. Of two for one extension, the later wins.
-    configs: Vec<LanguageServerConfig>,
-    /// Whether the project has servers that are held back for want of trust.
-    pub(crate) withheld: bool,
+    pub(super) configs: Vec<LanguageServerConfig>,
     roots: Mutex<BTreeMap<PathBuf, Arc<Root>>>,
 }
 
@@ -28,20 +28,8 @@ struct Root {
 }
 
 impl Servers {
-    pub(crate) fn load(
-        &mut self,
-        options: &WorkspaceOptions,
-        trust: Trust,
-        errors: &mut Vec<ConfigError>,
-    ) {
-        let mut files = options.config_dir.as_deref().map(files_in).unwrap_or_default();
-        let project = files_in(&options.root.join(".moorline"));
-        if trust == Trust::Trusted {
-            files.extend(project);
-        } else {
-            self.withheld = project.iter().any(|file| file.exists());
-        }
-        for entry in files.iter().flat_map(|file| LanguageServerConfig::load(file)) {
+    pub(super) fn load(&mut self, folder: &Path, errors: &mut Vec<ConfigError>) {
+        for entry in files_in(folder).iter().flat_map(|file| LanguageServerConfig::load(file)) {
             match entry {
                 Ok(config) => self.configs.push(config),
                 Err(error) => errors.push(error),
@@ -51,8 +39,9 @@ impl Servers {
 
     pub(super) async fn shutdown(&self) {
         let roots = std::mem::take(&mut *self.roots.lock());
-        for root in roots.into_values() {
+        for (folder, root) in roots {
             root.servers.shutdown().await;
+            blocking(move || drop(root)).await.or_log("remove the servers' temp folder", folder);
         }
     }
 }
@@ -62,26 +51,28 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
     plugins.map(|plugin| plugin.join(".lsp.json")).chain([folder.join("lsp.json")]).collect()
 }
 
-impl Session {
-    /// The language server for a file, which starts now if need be, in a sandbox like the shell's.
-    /// Sessions with one root share it. A relative path starts at the root.
-    pub async fn language_server(
-        &self,
+impl Finder {
+    pub(crate) async fn language_server(
+        self: &Arc<Self>,
         path: &Path,
     ) -> Result<Arc<LanguageServer>, WorkspaceError> {
-        let root = self.server_root()?;
-        let prepare = |command| self.0.jail.language_server(command, root.temp.path());
-        Ok(root.servers.for_file(path, prepare).await?)
+        let finder = Arc::clone(self);
+        let root = cancellable(move |_| finder.server_root()).await?;
+        let (jail, temp) = (Arc::clone(&self.paths.terminal.jail), root.temp.path().to_owned());
+        let prepare = |command| cancellable(move |_| jail.language_server(command, &temp));
+        Ok(root.servers.for_file_with(path, prepare).await?)
     }
 
+    /// Blocks.
     fn server_root(&self) -> Result<Arc<Root>, WorkspaceError> {
-        let (shared, scope) = (&self.0.shared, self.search_scope()?);
-        let Servers { configs, roots, .. } = &shared.navigation.servers;
+        let scope = self.scope()?;
+        let Servers { configs, roots, .. } = &self.navigation.servers;
         let mut roots = roots.lock();
         if let Some(root) = roots.get(scope.root()) {
             return Ok(Arc::clone(root));
         }
-        let (folder, temp) = (scope.root().into(), jail::temp_folder(&shared.options.environment)?);
+        let (folder, temp) =
+            (scope.root().into(), temp_folder(&self.paths.setup.options.environment)?);
         let root = Arc::new(Root { servers: LanguageServers::new(scope, configs.clone()), temp });
         roots.insert(folder, Arc::clone(&root));
         Ok(root)

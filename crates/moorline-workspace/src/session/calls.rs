@@ -6,20 +6,28 @@ use std::{
 };
 
 use moorline_backend::{
-    Admission, CallId, ToolCall, ToolDefinition, ToolOutput, ToolProvider, async_trait,
+    Action, Admission, CallId, Ruling, ToolCall, ToolDefinition, ToolOutput, ToolProvider, Verdict,
+    async_trait,
 };
-use moorline_hooks::{Decision, HookEvent, HookInput};
-use moorline_process::Capture;
-use serde_json::Value;
+use moorline_hooks::HookEvent;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, debug, info_span};
 
-use super::Session;
+use super::{Session, guard::Passed};
 use crate::{
     CallOutcome, Denial, WorkspaceEventKind,
-    tools::{self, Selection, ToolError},
+    blocking::blocking,
+    checkpointer::{Busy, Running},
+    error::Optional,
+    terminal::{LongText, command_words},
+    tools::{Selection, ToolError, Toolset},
 };
 
 const MAX_ADMITTED: usize = 256;
+const MAX_DOUBTS: usize = 3;
+/// Of a command's words, how many are taken for paths.
+const MAX_WORDS: usize = 32;
 /// Above what the built-in tools allow themselves, so this cuts only MCP results and the like.
 const MAX_OUTPUT: usize = 160 * 1024;
 
@@ -28,13 +36,19 @@ pub(super) struct Calls {
     running: BTreeMap<u64, (CallId, CancellationToken)>,
     next: u64,
     admitted: VecDeque<Admitted>,
+    /// What hooks said for the model before an agent's own calls. It goes with the next result.
+    pub(super) waiting_notes: Vec<String>,
 }
 
 /// A call that has passed the guards, with what the hooks added.
 struct Admitted {
+    asked: ToolCall,
+    is_rewritten: bool,
+    /// With its arguments put in order, and any that a hook has changed.
     call: ToolCall,
-    arguments: Option<Value>,
     context: Vec<String>,
+    /// The guards ran in it, and so will the tool.
+    span: Span,
 }
 
 impl Calls {
@@ -43,8 +57,12 @@ impl Calls {
     }
 
     pub(super) fn cancel(&self, wanted: impl Fn(&CallId) -> bool) -> usize {
-        let calls = self.running.values().filter(|(id, _)| wanted(id));
-        calls.map(|(_, token)| token.cancel()).fold(0, |count, ()| count + 1)
+        let mut count = 0;
+        for (_, token) in self.running.values().filter(|(id, _)| wanted(id)) {
+            token.cancel();
+            count += 1;
+        }
+        count
     }
 
     pub(super) fn end_turn(&mut self) {
@@ -53,100 +71,145 @@ impl Calls {
     }
 
     fn take_admitted(&mut self, call: &ToolCall) -> Option<Admitted> {
-        self.admitted.remove(self.admitted.iter().position(|admitted| admitted.call == *call)?)
+        let is_it = |it: &Admitted| it.asked == *call || (it.is_rewritten && it.call == *call);
+        self.admitted.remove(self.admitted.iter().position(is_it)?)
     }
 }
 
 #[async_trait]
 impl ToolProvider for Session {
     fn tools(&self) -> Arc<[ToolDefinition]> {
-        self.0.toolset.lock().definitions(&self.0.settings)
+        self.0.toolset.lock().definitions()
+    }
+
+    fn before_reply(&self) {
+        self.0.carryover.begin_reply();
+    }
+
+    fn after_compaction(&self) {
+        self.0.instructions.forget_results();
+    }
+
+    fn action(&self, call: &ToolCall) -> Action {
+        self.0.toolset().action(call).within(self.folder())
     }
 
     async fn admit(&self, call: &ToolCall) -> Admission {
-        let judged = self.cancellable(call, self.judge(call)).await;
-        let (admitted, ask) = match judged.unwrap_or_else(|| Err(self.cancelled())) {
+        match self.judge(call).await.map(|ruling| ruling.verdict) {
+            Ok(Verdict::Ask(reason) | Verdict::Doubt(reason)) => Admission::Ask { reason },
+            Ok(_) => Admission::Allow,
+            Err(output) => Admission::Refuse(output),
+        }
+    }
+
+    async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolOutput> {
+        let judged = self.cancellable(call, self.run_guards(call)).instrument(span_of(call)).await;
+        let (admitted, verdict) = match judged.unwrap_or_else(|| Err(self.cancelled())) {
             Ok(judged) => judged,
-            Err(output) => return Admission::Refuse(self.fit(output)),
+            Err(output) => {
+                self.0.recorder.flush().await;
+                return Err(self.fit(output).await);
+            }
         };
+        let mut ruling = Ruling::from(verdict);
+        ruling.rewritten = admitted.is_rewritten.then(|| admitted.call.clone());
         let mut calls = self.0.calls.lock();
         calls.take_admitted(call);
         if calls.admitted.len() == MAX_ADMITTED {
             calls.admitted.pop_front();
         }
         calls.admitted.push_back(admitted);
-        ask.map_or(Admission::Allow, |reason| Admission::Ask { reason })
+        Ok(ruling)
     }
 
     async fn call(&self, call: &ToolCall) -> ToolOutput {
+        let admitted = self.0.calls.lock().take_admitted(call);
+        let span =
+            admitted.as_ref().map_or_else(|| span_of(call), |admitted| admitted.span.clone());
         let output = self.cancellable(call, async {
-            let admitted = self.0.calls.lock().take_admitted(call);
             match admitted {
                 Some(admitted) => self.run(admitted).await,
-                None => match self.judge(call).await {
-                    Ok((admitted, None)) => self.run(admitted).await,
-                    Ok((_, Some(ask))) => self.fail(call, ToolError::Denied(Denial::Hook, ask)),
+                None => match self.run_guards(call).await {
+                    Ok((_, Verdict::Doubt(why))) => {
+                        self.fail(call, ToolError::Denied(Denial::Hook, why))
+                    }
+                    Ok((_, Verdict::Ask(why))) => {
+                        self.fail(call, ToolError::Denied(Denial::Rule, why))
+                    }
+                    Ok((admitted, _)) => self.run(admitted).await,
                     Err(output) => output,
                 },
             }
         });
-        self.fit(output.await.unwrap_or_else(|| self.cancelled()))
+        let output = output.instrument(span).await;
+        self.0.checkpointer.catch_up().await;
+        self.0.recorder.flush().await;
+        self.fit(output.unwrap_or_else(|| self.cancelled())).await
     }
 }
 
+fn span_of(call: &ToolCall) -> Span {
+    info_span!("call", id = %call.id, tool = call.name)
+}
+
 impl Session {
-    /// Runs the guards. A call that passes may come with a reason to ask a person first.
-    async fn judge(&self, call: &ToolCall) -> Result<(Admitted, Option<String>), ToolOutput> {
-        tools::check(self, call).map_err(|error| self.fail(call, error))?;
-        let input = || HookInput::before_tool(call.id.as_str(), &call.name, call.arguments.clone());
-        let outcome = self.run_hooks(HookEvent::BeforeTool, input).await;
-        let mut ask = match outcome.decision {
-            Decision::Deny(reason) => {
-                return Err(
-                    self.fail(call, ToolError::Denied(Denial::Hook, format!("Denied by {reason}")))
-                );
-            }
-            Decision::Ask(reason) => Some(reason),
-            _ => None,
-        };
-        if let Selection::Own(tools) = &self.0.settings.tools {
-            match tools.admit(call).await {
+    /// The verdict on a call that passes is never a denial.
+    async fn run_guards(&self, asked: &ToolCall) -> Result<(Admitted, Verdict), ToolOutput> {
+        let (toolset, fail) = (self.0.toolset(), |error| self.fail(asked, error));
+        let mut call = toolset.accept(asked).await.map_err(fail)?;
+        call.action = self.action(&call);
+        let Passed { mut verdict, arguments, mut context } =
+            self.apply_guards(&call, &call.name, &call.arguments).await.map_err(fail)?;
+        if let Selection::Own(tools) = &*self.0.settings.tools {
+            match tools.admit(asked).await {
                 Admission::Refuse(output) => return Err(output),
-                Admission::Ask { reason } => ask = Some(reason),
+                Admission::Ask { reason } => verdict = verdict.and(Verdict::Doubt(reason)),
                 _ => {}
             }
         }
-        Ok((
-            Admitted { call: call.clone(), arguments: outcome.arguments, context: outcome.context },
-            ask,
-        ))
-    }
-
-    async fn run(&self, Admitted { mut call, arguments, mut context }: Admitted) -> ToolOutput {
+        let is_rewritten = arguments.is_some();
         if let Some(arguments) = arguments {
             context.push(format!("A hook changed this call's arguments to {arguments}"));
             call.arguments = arguments;
+            call = toolset.accept(&call).await.map_err(fail)?;
+            call.action = self.action(&call);
+            verdict = verdict.and(self.apply_rules(&call).await.map_err(fail)?);
         }
-        if let Err(refusal) = self.checkpoint_before(&call).await {
-            return ToolOutput::error(refusal);
-        }
-        let mut span = Span::start(self, &call);
-        let mut output =
-            tools::run(self, &call).await.unwrap_or_else(|error| self.fail(&call, error));
-        span.outcome = if output.is_error { CallOutcome::Error } else { CallOutcome::Ok };
-        drop(span);
+        Ok((
+            Admitted { asked: asked.clone(), is_rewritten, call, context, span: Span::current() },
+            verdict,
+        ))
+    }
 
-        self.0.shared.secrets.redact(&mut output.text);
+    async fn run(&self, Admitted { call, mut context, .. }: Admitted) -> ToolOutput {
+        let (toolset, mcp) = (self.0.toolset(), &self.0.shared.mcp);
+        let _running = match self.busy_with(&toolset, &call) {
+            Some(busy) => match self.0.checkpointer.enter(busy).await {
+                Err(refusal) => return ToolOutput::error(refusal),
+                Ok(running) => Some(running),
+            },
+            None => None,
+        };
+        let mut record = CallRecord::start(self, &call);
+        if let Some((server, tool)) =
+            mcp.origin(&call.name).filter(|_| !matches!(*self.0.settings.tools, Selection::Own(_)))
+        {
+            self.0.recorder.record(WorkspaceEventKind::McpCall {
+                call: call.id.clone(),
+                server,
+                tool,
+            });
+        }
+        self.0.recorder.flush().await;
+        let mut output =
+            toolset.run(&call, mcp).await.unwrap_or_else(|error| self.fail(&call, error));
+        record.outcome = if output.is_error { CallOutcome::Error } else { CallOutcome::Ok };
+        drop(record);
+
+        self.0.shared.setup.secrets.redact(&mut output.text);
         if !output.denied {
-            let ToolCall { id, name, arguments, .. } = call;
-            let input = || {
-                HookInput::after_tool(id.as_str(), &name, arguments, &output.text, output.is_error)
-            };
-            let outcome = self.run_hooks(HookEvent::AfterTool, input).await;
-            context.extend(outcome.context);
-            if let Decision::Deny(feedback) = outcome.decision {
-                context.push(format!("Feedback from {feedback}"));
-            }
+            context.extend(self.notes_after(&toolset, &call, &output).await);
+            context.extend(self.hooks_after(&call, &output, toolset.has_effects(&call.name)).await);
         }
         for text in context {
             output.text.extend(["\n\n", &text]);
@@ -154,11 +217,81 @@ impl Session {
         output
     }
 
-    fn fail(&self, call: &ToolCall, error: ToolError) -> ToolOutput {
+    /// `None` unless the call may change files that it does not name.
+    fn busy_with(&self, toolset: &Toolset, call: &ToolCall) -> Option<Busy> {
+        let settings = &self.0.settings;
+        match call.name.as_str() {
+            name if !toolset.is_builtin(name) => toolset.has_effects(name).then_some(Busy::Tool),
+            "shell" => Some(Busy::Command),
+            "spawn" => {
+                let host = settings.host.as_ref().filter(|_| settings.adopts_children);
+                let child = host.and_then(|host| host.child_session(&call.id));
+                Some(child.map_or(Busy::UnknownChild, |child| Busy::Child(child.to_string())))
+            }
+            _ => None,
+        }
+    }
+
+    /// What a hook such as a formatter does after the agent has acted is the agent's work too. A hook may be a guard, so
+    /// it runs even with no checkpoint.
+    pub(super) async fn watch_hooks(&self, event: HookEvent, has_acted: bool) -> Option<Running> {
+        if !has_acted || !self.0.settings.hooks.handles(event) {
+            return None;
+        }
+        let entered = self.0.checkpointer.enter(Busy::Command).await;
+        entered.inspect_err(|why| debug!(why, "the hooks run with no checkpoint")).ok()
+    }
+
+    /// What a model should hear besides the result.
+    async fn notes_after(
+        &self,
+        toolset: &Toolset,
+        call: &ToolCall,
+        output: &ToolOutput,
+    ) -> Vec<String> {
+        let (kit, for_model) = (&self.0.kit, self.0.settings.for_model);
+        let named = toolset.paths_in(call);
+        let doubts = named.iter().filter_map(|path| kit.paths.doubt_about(path.as_ref()));
+        let doubts = doubts.filter(|doubt| !output.text.contains(doubt)).take(MAX_DOUBTS);
+        // A program takes the result of any other tool for content.
+        let doubts = doubts.filter(|_| for_model || call.name == "files");
+        let mut notes: Vec<_> = doubts.map(|doubt| format!("[{doubt}]")).collect();
+        if !for_model {
+            return notes;
+        }
+        let news = kit.terminal.take_news();
+        let mut paths: Vec<_> = named.iter().map(|path| self.folder().join(path)).collect();
+        let command = call.arguments["command"].as_str().filter(|_| toolset.is_builtin(&call.name));
+        let mut shown = Vec::new();
+        if let Some(command) = command {
+            let folder = kit.terminal.folder().unwrap_or_else(|| self.folder().into());
+            let in_folder = |word| folder.join(word);
+            shown.extend(command_words::files_shown(command).take(MAX_WORDS).map(in_folder));
+            paths.extend(command_words::paths(command).take(MAX_WORDS).map(in_folder));
+            paths.push(folder);
+        }
+        if !paths.is_empty() || !news.is_empty() {
+            let session = self.clone();
+            let found = blocking(move || {
+                session.0.kit.editor.mark_shown_by_command(&shown);
+                session.0.carry_terminal_over();
+                session.0.instructions.first_needed_for(&paths)
+            });
+            notes.extend(
+                found.await.or_log("look for instructions", self.folder()).unwrap_or_default(),
+            );
+        }
+        notes.extend(self.0.turns.lock().take_rewind_notes());
+        notes.extend(news);
+        notes
+    }
+
+    pub(super) fn fail(&self, call: &ToolCall, error: ToolError) -> ToolOutput {
         match error {
             ToolError::Failed(text) => ToolOutput::error(text),
             ToolError::Denied(by, text) => {
-                self.0.shared.count(|metrics| metrics.count_denial(by));
+                debug!(?by, "the call is denied");
+                self.0.shared.setup.count(|metrics| metrics.count_denial(by));
                 self.0.recorder.record(WorkspaceEventKind::ToolDenied {
                     call: call.id.clone(),
                     tool: call.name.clone(),
@@ -170,12 +303,12 @@ impl Session {
     }
 
     /// Makes an output safe to journal and to send to a model.
-    fn fit(&self, mut output: ToolOutput) -> ToolOutput {
-        self.0.shared.secrets.redact(&mut output.text);
+    async fn fit(&self, mut output: ToolOutput) -> ToolOutput {
+        self.0.shared.setup.secrets.redact(&mut output.text);
         if output.text.len() > MAX_OUTPUT {
-            let mut capture = Capture::new(MAX_OUTPUT);
-            capture.push(output.text.as_bytes());
-            output.text = capture.text();
+            let mut text = LongText::new(&self.0.jail.scratch, MAX_OUTPUT);
+            text.push(&output.text);
+            output.text = text.finish().await;
         }
         output
     }
@@ -193,11 +326,14 @@ impl Session {
 
     /// Counts `work` as a running call, and drops it when that call is cancelled.
     async fn cancellable<T>(&self, call: &ToolCall, work: impl Future<Output = T>) -> Option<T> {
-        struct Registered<'a>(&'a Session, u64);
+        struct Registered<'a> {
+            calls: &'a Mutex<Calls>,
+            key: u64,
+        }
 
         impl Drop for Registered<'_> {
             fn drop(&mut self) {
-                self.0.0.calls.lock().running.remove(&self.1);
+                self.calls.lock().running.remove(&self.key);
             }
         }
 
@@ -207,7 +343,7 @@ impl Session {
             calls.next += 1;
             let key = calls.next;
             calls.running.insert(key, (call.id.clone(), token.clone()));
-            Registered(self, key)
+            Registered { calls: &self.0.calls, key }
         };
         tokio::select! {
             biased;
@@ -218,14 +354,15 @@ impl Session {
 }
 
 /// Records a call's start, and its end even when its future is dropped.
-struct Span<'a> {
+struct CallRecord<'a> {
     session: &'a Session,
     call: &'a ToolCall,
     outcome: CallOutcome,
 }
 
-impl<'a> Span<'a> {
+impl<'a> CallRecord<'a> {
     fn start(session: &'a Session, call: &'a ToolCall) -> Self {
+        debug!("the call starts");
         session.0.recorder.record(WorkspaceEventKind::ToolStarted {
             call: call.id.clone(),
             tool: call.name.clone(),
@@ -234,10 +371,11 @@ impl<'a> Span<'a> {
     }
 }
 
-impl Drop for Span<'_> {
+impl Drop for CallRecord<'_> {
     fn drop(&mut self) {
         let Self { session, call, outcome } = *self;
-        session.0.shared.count(|metrics| metrics.count_call(&call.name, outcome));
+        debug!(?outcome, "the call has ended");
+        session.0.shared.setup.count(|metrics| metrics.count_call(&call.name, outcome));
         session.0.recorder.record(WorkspaceEventKind::ToolEnded { call: call.id.clone(), outcome });
     }
 }

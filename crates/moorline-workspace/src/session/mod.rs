@@ -1,26 +1,32 @@
+mod assembly;
 mod calls;
-mod checkpoints;
-mod hooks;
+mod guard;
 mod options;
+mod search;
 mod turns;
 
-use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::Path,
+    sync::Arc,
+};
 
+pub(crate) use assembly::State;
 use moorline_backend::{CallId, Capability, SessionId, ToolProvider, TurnBoundary};
-use moorline_hooks::{HookInput, HookSet};
+use moorline_checkpoint::{HunkTracker, Timeline};
+use moorline_hooks::{HookEvent, HookInput, HookSet};
+pub(crate) use options::Rights;
 pub use options::SessionOptions;
-pub(crate) use options::Settings;
-use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::OnceCell;
-use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Activity, WorkspaceError, WorkspaceEventKind, instructions,
-    jail::Jail,
-    recorder::Recorder,
+    Activity, WorkspaceError, WorkspaceEventKind,
+    blocking::blocking,
+    edits::remove_empty_note,
+    error::Optional,
+    facts,
     shared::Shared,
-    terminal::Terminal,
     tools::{Selection, Toolset},
 };
 
@@ -31,19 +37,6 @@ use crate::{
 #[derive(Clone)]
 pub struct Session(pub(crate) Arc<State>);
 
-pub(crate) struct State {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) settings: Settings,
-    pub(crate) recorder: Arc<Recorder>,
-    pub(crate) jail: Jail,
-    pub(crate) toolset: Mutex<Toolset>,
-    terminal: Arc<Terminal>,
-    calls: Mutex<calls::Calls>,
-    turns: Mutex<turns::Turns>,
-    ending: CancellationToken,
-    ended: OnceCell<()>,
-}
-
 impl Session {
     pub(crate) fn new(
         shared: &Arc<Shared>,
@@ -51,28 +44,9 @@ impl Session {
         options: SessionOptions,
     ) -> Result<Self, WorkspaceError> {
         let settings = options.settle(shared, parent.map(|parent| &parent.0.settings))?;
-        let recorder = Arc::new(Recorder::new(settings.id.clone(), Arc::clone(shared)));
-        let ending = CancellationToken::new();
-        let terminal = Arc::new(Terminal::new(ending.child_token()));
         // Held until this session is listed, so that no MCP change falls in between.
         let mut followers = shared.followers.lock();
-        let toolset = Toolset::build(shared, &settings, Arc::clone(&terminal));
-        if toolset.offers("shell") {
-            shared.enforcement.admit_shell(|notice| recorder.notice(notice))?;
-        }
-        shared.count(|metrics| metrics.sessions.inc());
-        let state = Arc::new(State {
-            shared: Arc::clone(shared),
-            jail: Jail::new(Arc::clone(shared), &settings, Arc::clone(&recorder)),
-            settings,
-            recorder,
-            toolset: Mutex::new(toolset),
-            terminal,
-            calls: Mutex::default(),
-            turns: Mutex::default(),
-            ending,
-            ended: OnceCell::new(),
-        });
+        let state = Arc::new(State::new(shared, settings)?);
         followers.retain(|follower| follower.strong_count() > 0);
         followers.push(Arc::downgrade(&state));
         Ok(Self(state))
@@ -134,22 +108,47 @@ impl Session {
 
     /// Its `events.jsonl`, if the [event log](crate::WorkspaceOptions::event_log) is on.
     pub fn event_log(&self) -> Option<&Path> {
-        self.0.recorder.log_path.as_deref()
+        self.0.recorder.log_path()
     }
 
-    /// Text for the system prompt: `AGENTS.md`, else `CLAUDE.md`, of each folder from the root down
-    /// to the session's, and the list of skills. Empty if there is none of that.
+    /// Text for the system prompt: the user's and the project's instructions, such as `AGENTS.md`, those
+    /// of the MCP servers that are [running](crate::WorkspaceHandle::connect_mcp), and the list of
+    /// skills. In a session [for a model](SessionOptions::for_model), facts about the environment come
+    /// first; they stay the same through a conversation. Empty if there is none of that. Blocks.
     pub fn instructions(&self) -> String {
-        let State { shared, settings, recorder, .. } = &*self.0;
-        let config = shared.options.config_dir.as_deref();
-        let mut sections =
-            instructions::files(config, &settings.place, |text| recorder.notice(text));
-        if self.0.toolset.lock().offers("skill") {
-            sections.push(instructions::skill_list(&shared.skills));
+        let State { shared, settings, carryover, instructions, .. } = &*self.0;
+        let (toolset, mut sections) = (self.0.toolset(), Vec::new());
+        if settings.for_model {
+            sections.push(facts::describe(
+                &shared.setup,
+                &settings.place,
+                carryover,
+                toolset.offers("shell"),
+            ));
+        }
+        sections.extend(instructions.at_start());
+        let tools = self.tools();
+        let servers = tools.iter().filter_map(|tool| shared.mcp.origin(&tool.name));
+        for server in servers.map(|(server, _)| server).collect::<BTreeSet<_>>() {
+            let text = shared.mcp.instructions(&server);
+            sections.extend(text.map(|text| format!("# From the MCP server `{server}`\n\n{text}")));
+        }
+        if toolset.offers("skill") {
+            sections.push(shared.config.skills.list());
         }
         let mut text = sections.join("\n\n");
-        shared.secrets.redact(&mut text);
+        shared.setup.secrets.redact(&mut text);
         text
+    }
+
+    /// Its checkpoints, for diffs and rewinds. They cover its root.
+    pub fn timeline(&self) -> &Timeline {
+        &self.0.settings.timeline
+    }
+
+    /// Its hunks.
+    pub fn hunk_tracker(&self) -> HunkTracker {
+        self.timeline().hunk_tracker()
     }
 
     /// This session as a backend's tools.
@@ -171,7 +170,7 @@ impl Session {
     pub fn activity(&self) -> Activity {
         let open_turns = usize::from(self.0.turns.lock().open);
         let calls = self.0.calls.lock().running();
-        let background_tasks = self.0.terminal.running_tasks();
+        let background_tasks = self.0.kit.terminal.running_tasks();
         Activity { open_turns, calls, background_tasks, draining: self.0.shared.is_draining() }
     }
 
@@ -198,51 +197,45 @@ impl Session {
         let state = &self.0;
         if !state.ending.is_cancelled() {
             state.ending.cancel();
-            state.shared.count(|metrics| metrics.sessions.dec());
+            state.shared.setup.count(|metrics| metrics.sessions.dec());
             state.shared.sessions.upgrade().map(|all| all.lock().remove(self.id()));
         }
         state.shared.navigation.files.close_where(|owner| owner.session == self.id().as_str());
-        state.terminal.closed().await;
+        state.kit.terminal.closed().await;
         if state.turns.lock().close() {
-            self.run_hooks(moorline_hooks::HookEvent::SessionEnd, HookInput::session_end).await;
+            state.hooks.run(HookEvent::SessionEnd, HookInput::session_end).await;
         }
-        state.jail.close();
-        crate::tools::remove_empty_note(state.shared.home(), self.id());
+        state.hooks.finish().await;
+        let session = self.clone();
+        let tidy = blocking(move || {
+            session.0.jail.close();
+            remove_empty_note(&session.0.shared.setup.home, session.id());
+        });
+        tidy.await.or_log("tidy up", self.folder());
         state.recorder.record(WorkspaceEventKind::SessionEnded);
-    }
-
-    pub(crate) fn has_ended(&self) -> bool {
-        self.0.ending.is_cancelled()
+        state.recorder.flush().await;
     }
 
     pub(crate) fn rebuild_tools(&self) {
-        let State { shared, settings, terminal, ending, .. } = &*self.0;
-        if !ending.is_cancelled() && !matches!(settings.tools, Selection::Own(_) | Selection::None)
+        let State { shared, settings, kit, ending, .. } = &*self.0;
+        if !ending.is_cancelled() && matches!(*settings.tools, Selection::All | Selection::Named(_))
         {
-            self.swap_tools(|| Toolset::build(shared, settings, Arc::clone(terminal)));
+            let (kit, tools) = (Arc::clone(kit), Arc::clone(&settings.tools));
+            self.swap_tools(|| Toolset::new(kit, tools, settings.capability, &shared.mcp));
         }
     }
 
     fn swap_tools(&self, build: impl FnOnce() -> Toolset) {
         let mut toolset = self.0.toolset.lock();
         let old = std::mem::replace(&mut *toolset, build());
-        self.0.shared.count(|metrics| {
+        self.0.shared.setup.count(|metrics| {
             metrics.toolset_swaps.inc();
-            if !Arc::ptr_eq(&old.terminal, &toolset.terminal) {
+            if !Arc::ptr_eq(&old.kit.terminal, &toolset.kit.terminal) {
                 metrics.orphaned_terminals.inc();
             }
         });
         drop(toolset);
         self.0.recorder.record(WorkspaceEventKind::ToolsChanged);
-    }
-}
-
-impl Drop for State {
-    fn drop(&mut self) {
-        if !self.ending.is_cancelled() {
-            self.ending.cancel();
-            self.shared.count(|metrics| metrics.sessions.dec());
-        }
     }
 }
 
@@ -254,23 +247,20 @@ impl fmt::Debug for Session {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::{WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
+    use crate::{SessionOptions, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 
     #[test]
     fn the_tripwire_fires_only_when_a_swap_changes_the_terminal() {
         let root = tempfile::tempdir().unwrap();
         let metrics = WorkspaceMetrics::register(&prometheus::Registry::new()).unwrap();
         let options = WorkspaceOptions::new(root.path()).metrics(metrics.clone());
-        let session = WorkspaceHandle::open(options)
-            .unwrap()
-            .create_session(SessionOptions::new("s"))
-            .unwrap();
+        let handle = WorkspaceHandle::open(options).unwrap();
+        let [session, stranger] =
+            ["a", "b"].map(|id| handle.create_session(SessionOptions::new(id)).unwrap());
         session.rebuild_tools();
         assert_eq!(metrics.orphaned_terminals.get(), 0);
 
-        let stranger = Arc::new(Terminal::new(CancellationToken::new()));
-        session.swap_tools(|| Toolset::build(&session.0.shared, &session.0.settings, stranger));
+        session.swap_tools(|| stranger.0.toolset());
         assert_eq!(metrics.orphaned_terminals.get(), 1);
     }
 }

@@ -3,6 +3,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use moorline_backend::{Capability, SessionId, ToolHost, ToolProvider};
 use moorline_checkpoint::{HunkTracker, Timeline};
 use moorline_hooks::HookSet;
+use moorline_policy::Rules;
 use serde_json::Value;
 
 use crate::{
@@ -29,9 +30,15 @@ pub struct SessionOptions {
     env: Variables,
     context: Option<Value>,
     hooks: Option<HookSet>,
+    agent_is_claude: Option<bool>,
+    rules: Option<Rules>,
+    more_rules: Rules,
     host: Option<Arc<dyn ToolHost>>,
+    adopts_children: bool,
     hunk_tracker: Option<HunkTracker>,
     subagent: bool,
+    for_model: Option<bool>,
+    continues: Option<SessionId>,
 }
 
 impl SessionOptions {
@@ -48,9 +55,15 @@ impl SessionOptions {
             env: Variables::new(),
             context: None,
             hooks: None,
+            agent_is_claude: None,
+            rules: None,
+            more_rules: Rules::new(),
             host: None,
+            adopts_children: false,
             hunk_tracker: None,
             subagent: false,
+            for_model: None,
+            continues: None,
         }
     }
 
@@ -73,10 +86,18 @@ impl SessionOptions {
     }
 
     /// Offers no tools, for an agent that brings its own. No MCP server starts for it, and Claude
-    /// Code's hooks are left to that agent. Turn boundaries and the proxy still work.
+    /// Code's hooks are left to that agent. Turn boundaries and the proxy still work. For any
+    /// other agent than Claude Code, use [`for_agent`](Self::for_agent).
     pub fn without_tools(mut self) -> Self {
         self.tools = Some(Selection::None);
         self
+    }
+
+    /// Offers no tools, for an agent that brings its own and whose calls go through the session's
+    /// [guard](crate::Session::guard). If it `is_claude_code`, the hooks in its settings files are left to it.
+    pub fn for_agent(mut self, is_claude_code: bool) -> Self {
+        self.agent_is_claude = Some(is_claude_code);
+        self.without_tools()
     }
 
     /// Offers the caller's tools instead, behind the same hooks. Those with effects need
@@ -124,9 +145,29 @@ impl SessionOptions {
         self
     }
 
+    /// Follows these rules, such as stored [ones](crate::WorkspaceHandle::rules), instead of the workspace's.
+    pub fn rules(mut self, rules: Rules) -> Self {
+        self.rules = Some(rules);
+        self
+    }
+
+    /// Follows these rules as well.
+    pub fn add_rules(mut self, rules: Rules) -> Self {
+        self.more_rules = self.more_rules.and(rules, "");
+        self
+    }
+
     /// Adds the `spawn` and memory tools. A fork does not inherit it, since a host acts for one task.
     pub fn host(mut self, host: Arc<dyn ToolHost>) -> Self {
         self.host = Some(host);
+        self
+    }
+
+    /// Says that each child of its host runs as the [session that the host names](ToolHost::child_session), in the same
+    /// root and store of checkpoints. A child's work then counts as this session's, call by call. Otherwise all that
+    /// changes while a child runs does.
+    pub fn adopts_children(mut self, adopts_children: bool) -> Self {
+        self.adopts_children = adopts_children;
         self
     }
 
@@ -140,6 +181,27 @@ impl SessionOptions {
     /// Marks it as a subagent's. A fork always is.
     pub fn subagent(mut self, subagent: bool) -> Self {
         self.subagent = subagent;
+        self
+    }
+
+    /// Says that a model makes its calls and reads the results. Off by default, for a program.
+    ///
+    /// - `read` numbers the lines, unless a call sets `line_numbers` to false.
+    /// - [`instructions`](crate::Session::instructions) begins with the system, the date, the folder,
+    ///   git's state and what the sandbox allows.
+    /// - A result may end with notes: a subfolder's instructions, or that a background task has ended.
+    /// - What the model takes for granted is kept in the [home](crate::WorkspaceOptions::home), for
+    ///   a later session with the same id or one that [continues](Self::continues) it: those facts,
+    ///   the files that it has seen, the shell's folder and what was running. Delete that with
+    ///   [`forget_session`](crate::forget_session).
+    pub fn for_model(mut self, for_model: bool) -> Self {
+        self.for_model = Some(for_model);
+        self
+    }
+
+    /// Names the session [for a model](Self::for_model) whose conversation it goes on with.
+    pub fn continues(mut self, previous: impl Into<SessionId>) -> Self {
+        self.continues = Some(previous.into());
         self
     }
 
@@ -158,7 +220,7 @@ impl SessionOptions {
         }
         let (capability, fork_budget) = match parent {
             Some(parent) => {
-                let (capability, left) = parent.for_child(self.capability)?;
+                let (capability, left) = parent.rights().for_child(self.capability)?;
                 (capability, left.min(self.fork_budget.unwrap_or(left)))
             }
             None => (
@@ -170,13 +232,25 @@ impl SessionOptions {
         if let Some(tools) = &self.tools {
             tools.check(&shared.mcp)?;
         }
-        let tools = self.tools.or_else(|| Some(parent?.tools.clone())).unwrap_or(Selection::All);
+        let tools = self.tools.map(Arc::new).or_else(|| Some(Arc::clone(&parent?.tools)));
+        let tools = tools.unwrap_or_else(|| Arc::new(Selection::All));
 
         let hooks = self.hooks.or_else(|| Some(parent?.hooks.clone()));
-        let hooks = hooks.unwrap_or_else(|| shared.hooks.lock().snapshot());
+        let hooks = hooks.unwrap_or_else(|| shared.config.hooks.lock().snapshot());
+        let agent_is_claude = self.agent_is_claude.or_else(|| parent?.agent_is_claude);
+        let hooks = match (&*tools, agent_is_claude) {
+            (Selection::None, Some(true)) => hooks.without_claude_settings(),
+            (Selection::None, None) => hooks.without_claude_hooks(),
+            _ => hooks,
+        };
+        let (rules, lost_rules) = match (self.rules, parent) {
+            (Some(rules), _) => (rules, Vec::new()),
+            (None, Some(parent)) => (Rules::clone(&parent.rules), parent.lost_rules.clone()),
+            (None, None) => (shared.config.rules.clone(), shared.config.lost_rules.clone()),
+        };
         let mut env = parent.map(|parent| parent.env.clone()).unwrap_or_default();
         env.extend(self.env);
-        crate::environment::scrub(&mut env, &shared.secrets);
+        crate::environment::scrub(&mut env, &shared.setup.secrets);
         let timeline = match self.hunk_tracker {
             Some(tracker) if real_folder(tracker.timeline().folder())? != place.root => {
                 return Err(WorkspaceError::OutsideRoot(tracker.timeline().folder().into()));
@@ -191,12 +265,14 @@ impl SessionOptions {
             subagent: self.subagent || parent.is_some(),
             no_shell: self.no_shell || parent.is_some_and(|parent| parent.no_shell),
             context: self.context.or_else(|| Some(parent?.context.clone())).unwrap_or_default(),
-            hooks: if matches!(tools, Selection::None) {
-                hooks.without_claude_hooks()
-            } else {
-                hooks
-            },
+            hooks,
+            agent_is_claude,
+            rules: rules.and(self.more_rules, "").into(),
+            lost_rules,
             host: self.host,
+            adopts_children: self.adopts_children,
+            for_model: self.for_model.or(parent.map(|parent| parent.for_model)).unwrap_or(false),
+            continues: self.continues,
             place,
             tools,
             capability,
@@ -210,7 +286,7 @@ impl SessionOptions {
         shared: &Shared,
         parent: Option<&Settings>,
     ) -> Result<Confinement, WorkspaceError> {
-        let mut place = parent.map_or(&shared.place, |parent| &parent.place).clone();
+        let mut place = parent.map_or(&shared.setup.place, |parent| &parent.place).clone();
         if let Some(name) = &self.root {
             let root = shared.roots.lock().get(name).cloned();
             place.root = root.ok_or_else(|| WorkspaceError::UnknownRoot(name.clone()))?;
@@ -238,7 +314,7 @@ pub(crate) struct Settings {
     pub(crate) parent: Option<SessionId>,
     pub(crate) subagent: bool,
     pub(crate) place: Confinement,
-    pub(crate) tools: Selection,
+    pub(crate) tools: Arc<Selection>,
     pub(crate) no_shell: bool,
     pub(crate) capability: Capability,
     pub(crate) fork_budget: u32,
@@ -246,11 +322,30 @@ pub(crate) struct Settings {
     pub(crate) env: Variables,
     pub(crate) context: Value,
     pub(crate) hooks: HookSet,
+    agent_is_claude: Option<bool>,
+    pub(crate) rules: Arc<Rules>,
+    pub(crate) lost_rules: Vec<String>,
     pub(crate) timeline: Timeline,
     pub(crate) host: Option<Arc<dyn ToolHost>>,
+    pub(crate) adopts_children: bool,
+    pub(crate) for_model: bool,
+    pub(crate) continues: Option<SessionId>,
 }
 
 impl Settings {
+    pub(crate) fn rights(&self) -> Rights {
+        Rights { id: self.id.clone(), capability: self.capability, fork_budget: self.fork_budget }
+    }
+}
+
+/// What a session can pass on.
+pub(crate) struct Rights {
+    id: SessionId,
+    capability: Capability,
+    fork_budget: u32,
+}
+
+impl Rights {
     /// The capability and the largest budget of a fork or a `spawn` child.
     pub(crate) fn for_child(
         &self,

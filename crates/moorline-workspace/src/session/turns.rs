@@ -1,13 +1,16 @@
-use std::mem;
+use std::{mem, sync::Arc};
 
 use moorline_backend::{
-    BoundaryError, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome, TurnReport, TurnStart,
-    async_trait,
+    BoundaryError, CallActivity, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome, TurnReport,
+    TurnStart, async_trait,
 };
 use moorline_hooks::{Decision, HookEvent, HookInput};
 
 use super::{Session, State};
-use crate::{WorkspaceError, WorkspaceEventKind, tools::Selection};
+use crate::{
+    WorkspaceError, WorkspaceEventKind, blocking::blocking, checkpointer::Sight,
+    edits::remove_empty_note, tools::Selection,
+};
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -15,13 +18,36 @@ pub(super) struct Turns {
     pub(super) always_approve: bool,
     /// Whether the session-start hooks have run.
     started: bool,
+    /// Whether the terminal has gone on from an earlier session's.
+    took_over: bool,
     /// How many of the workspace's notices have been passed on.
     notices_given: usize,
     /// What a stop hook objected to, for the model to hear with its next prompt.
     feedback: Option<String>,
+    /// How many turns in a row stop hooks have asked for.
+    demanded: u32,
+    /// Why a hook wants the turn to end.
+    stop: Option<String>,
+    /// What the model has not been given of rewinds, in this turn.
+    rewind_notes: Vec<String>,
 }
 
+/// A stop hook that is never content is overruled after so many.
+const MAX_DEMANDED_TURNS: u32 = 8;
+
 impl Turns {
+    pub(super) fn note_stop(&mut self, stop: Option<String>) {
+        self.stop = self.stop.take().or(stop);
+    }
+
+    pub(super) fn take_rewind_notes(&mut self) -> Vec<String> {
+        mem::take(&mut self.rewind_notes)
+    }
+
+    fn has_given_rewind_notes(&self) -> bool {
+        self.open && self.rewind_notes.is_empty()
+    }
+
     /// Returns whether the session ever started.
     pub(super) fn close(&mut self) -> bool {
         self.open = false;
@@ -33,16 +59,27 @@ impl Turns {
 impl TurnBoundary for Session {
     async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError> {
         let State { shared, settings, recorder, turns, .. } = &*self.0;
-        self.check_usable().map_err(|error| BoundaryError::Workspace(error.to_string()))?;
-        if matches!(settings.tools, Selection::All | Selection::Named(_)) {
+        let uses_servers = matches!(*settings.tools, Selection::All | Selection::Named(_));
+        if uses_servers && !shared.mcp.servers().is_empty() {
+            // A server that fails to start in a missing folder is not tried again.
+            self.at_boundary(Self::check_usable).await?;
             shared.mcp.connect().await;
         }
 
         let mut opening = TurnOpening::default();
-        opening.context = self.begin_checkpoints(turn.number, turn.resumed).await?;
+        let (number, resumed) = (turn.number, turn.resumed);
+        let sight = match (&*settings.tools, turn.tells_of_calls) {
+            (_, true) => Sight::Told,
+            (Selection::None, false) => Sight::Blind,
+            _ => Sight::OwnTools,
+        };
+        opening.context =
+            self.at_boundary(move |session| session.begin_on_disk(number, resumed, sight)).await?;
+        opening.process_log = turn.tells_of_calls.then(|| self.timeline().process_log());
+        self.0.checkpointer.keep_looking();
         let (first, toggled) = {
             let mut turns = turns.lock();
-            turns.open = true;
+            (turns.open, turns.stop) = (true, None);
             opening.context.extend(turns.feedback.take());
             let toggled =
                 turn.always_approve.filter(|&on| mem::replace(&mut turns.always_approve, on) != on);
@@ -59,21 +96,22 @@ impl TurnBoundary for Session {
         }
 
         if first && !settings.subagent {
-            opening.notices.extend(shared.errors.iter().map(ToString::to_string));
+            opening.notices.extend(shared.config.errors.iter().map(ToString::to_string));
         }
         if first {
             let input = || HookInput::session_start(turn.resumed || turn.message_count > 0);
-            opening.context.extend(self.run_hooks(HookEvent::SessionStart, input).await.context);
+            opening.context.extend(self.0.hooks.run(HookEvent::SessionStart, input).await.context);
         }
-        // A resumed turn's prompt has been judged already.
-        if !turn.resumed {
+        // A resumed turn's prompt has been judged already, and a stop hook's is not the user's.
+        if !turn.resumed && turns.lock().demanded == 0 {
             let input = || HookInput::prompt_submit(&turn.prompt);
-            let outcome = self.run_hooks(HookEvent::PromptSubmit, input).await;
+            let outcome = self.0.hooks.run(HookEvent::PromptSubmit, input).await;
             opening.context.extend(outcome.context);
             if let Decision::Deny(reason) | Decision::Ask(reason) = outcome.decision {
                 opening.blocked = Some(reason);
             }
         }
+        recorder.flush().await;
         self.collect_workspace_notices();
         opening.notices.extend(recorder.take_notices());
         Ok(opening)
@@ -89,15 +127,14 @@ impl TurnBoundary for Session {
             }
             _ => ("failed", None, None),
         };
-        if turn.outcome == TurnOutcome::Completed
-            && !ending.is_cancelled()
-            && let Decision::Deny(reason) =
-                self.run_hooks(HookEvent::Stop, HookInput::stop).await.decision
-        {
-            recorder.notice(reason.clone());
-            turns.lock().feedback = Some(reason);
-        }
-        let checkpoint = self.end_checkpoints(turn.outcome == TurnOutcome::Completed).await;
+        let completed = turn.outcome == TurnOutcome::Completed;
+        let demanded = mem::take(&mut turns.lock().demanded);
+        let go_on = match completed && !ending.is_cancelled() {
+            true => self.run_stop_hooks(demanded).await,
+            false => None,
+        };
+        self.0.kit.terminal.stopped_shell_is_gone().await;
+        let checkpoint = self.at_boundary(move |session| session.end_on_disk(completed)).await;
         turns.lock().open = false;
         recorder.record(WorkspaceEventKind::TurnEnded {
             number: turn.number,
@@ -105,30 +142,144 @@ impl TurnBoundary for Session {
             category,
             context,
         });
+        recorder.flush().await;
         self.collect_workspace_notices();
         let checkpoint = checkpoint?;
         let mut report = recorder.take_report();
-        report.checkpoint = checkpoint;
+        (report.checkpoint, report.go_on) = (checkpoint, go_on);
         Ok(report)
+    }
+
+    fn follows_calls(&self) -> bool {
+        true
+    }
+
+    async fn on_call(&self, activity: &CallActivity) -> Result<(), BoundaryError> {
+        let activity = activity.clone();
+        self.at_boundary(move |session| session.0.checkpointer.follow(&activity)).await
+    }
+
+    fn wants_to_stop(&self) -> Option<String> {
+        self.0.turns.lock().stop.clone()
     }
 }
 
 impl Session {
-    fn check_usable(&self) -> Result<(), WorkspaceError> {
-        if self.0.ending.is_cancelled() {
-            return Err(WorkspaceError::UnknownSession(self.id().clone()));
+    /// Returns the prompt for another turn, if a hook wants one. They have `demanded` so many already.
+    async fn run_stop_hooks(&self, demanded: u32) -> Option<String> {
+        let State { recorder, turns, .. } = &*self.0;
+        let _hooks = self.watch_hooks(HookEvent::Stop, self.0.checkpointer.has_acted()).await;
+        let input = if demanded == 0 { HookInput::stop } else { HookInput::stop_again };
+        let outcome = self.0.hooks.run(HookEvent::Stop, input).await;
+        let Decision::Deny(reason) = outcome.decision else { return None };
+        let wants_more = outcome.wants_more && outcome.stop.is_none();
+        if wants_more && demanded < MAX_DEMANDED_TURNS {
+            turns.lock().demanded = demanded + 1;
+            return Some(format!("Your answer was not accepted by {reason}"));
         }
-        if self.0.shared.is_draining() {
-            return Err(WorkspaceError::Draining);
+        recorder.notice(match wants_more {
+            true => format!("after {demanded} more turns, the answer stands against {reason}"),
+            false => reason.clone(),
+        });
+        turns.lock().feedback = Some(reason);
+        None
+    }
+
+    /// Runs the file I/O of a turn boundary, after that of any earlier one.
+    async fn at_boundary<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, BoundaryError> + Send + 'static,
+    ) -> Result<T, BoundaryError> {
+        let (session, turn) = (self.clone(), Arc::clone(&self.0.boundary).lock_owned().await);
+        let done = blocking(move || {
+            let _turn = turn;
+            work(&session)
+        });
+        done.await.map_err(|error| BoundaryError::Workspace(error.to_string()))?
+    }
+
+    /// Returns what has happened without the model's knowing. Blocks.
+    fn begin_on_disk(
+        &self,
+        turn: u32,
+        resumed: bool,
+        sight: Sight,
+    ) -> Result<Vec<String>, BoundaryError> {
+        let State { settings, checkpointer, carryover, kit, turns, .. } = &*self.0;
+        self.check_usable()?;
+        if resumed {
+            // The wait that was dropped may have left a `files` call running in this process.
+            drop(checkpointer.timeline.lock_folder());
         }
-        crate::confine::real_folder(self.folder()).map(drop)
+        self.recover_edits()?;
+        let is_first = !mem::replace(&mut turns.lock().took_over, true);
+        if is_first && kit.terminal.folder().is_none() {
+            let earlier = carryover.known().terminal.clone();
+            kit.terminal.take_over(earlier, &settings.place.root);
+        }
+        checkpointer.begin_turn(turn, sight)?;
+        turns.lock().rewind_notes = checkpointer.rewind_notes()?;
+        // The context of a resumed turn goes nowhere. The news then goes with the next result.
+        if resumed {
+            return Ok(Vec::new());
+        }
+        let mut context = turns.lock().take_rewind_notes();
+        context.extend(kit.terminal.take_news());
+        Ok(context)
+    }
+
+    /// Returns the name of the checkpoint, if the turn changed anything. Blocks.
+    fn end_on_disk(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
+        let State { checkpointer, recorder, kit, turns, .. } = &*self.0;
+        self.recover_edits()?;
+        remove_empty_note(&self.0.shared.setup.home, self.id());
+        let running = kit.terminal.running();
+        if !running.is_empty() {
+            recorder.notice(format!(
+                "still running in the background, and stopped as soon as this task ends or pauses: {}",
+                running.join(", ")
+            ));
+        }
+        // Else an earlier session's state would be lost before any had taken it over.
+        if turns.lock().took_over {
+            self.0.carry_terminal_over();
+        }
+        // The prompt of any other turn may never have reached the model.
+        let has_heard = completed && turns.lock().has_given_rewind_notes();
+        let marked = if has_heard { checkpointer.mark_rewinds_told() } else { Ok(()) };
+        let checkpoint = checkpointer.end_turn(completed)?;
+        marked.map(|()| checkpoint)
+    }
+
+    /// Blocks.
+    fn recover_edits(&self) -> Result<(), BoundaryError> {
+        // In a turn of this process, a note belongs to a call that is still finishing.
+        if self.0.turns.lock().open {
+            return Ok(());
+        }
+        crate::recover_edits(&self.0.shared.setup.home, self.id())
+            .map_err(|error| BoundaryError::Workspace(error.to_string()))
+    }
+
+    /// Blocks.
+    fn check_usable(&self) -> Result<(), BoundaryError> {
+        let usable = if self.0.ending.is_cancelled() {
+            Err(WorkspaceError::UnknownSession(self.id().clone()))
+        } else if self.0.shared.is_draining() {
+            Err(WorkspaceError::Draining)
+        } else {
+            crate::confine::real_folder(self.folder()).map(drop)
+        };
+        usable.map_err(|error| BoundaryError::Workspace(error.to_string()))
     }
 
     fn collect_workspace_notices(&self) {
         if !self.0.settings.subagent {
-            let all = self.0.shared.notices.lock();
-            let given = mem::replace(&mut self.0.turns.lock().notices_given, all.len());
-            all[given..].iter().for_each(|notice| self.0.recorder.notice(notice.clone()));
+            let mut turns = self.0.turns.lock();
+            for notice in self.0.shared.bus.notices_from(turns.notices_given) {
+                turns.notices_given += 1;
+                self.0.recorder.notice(notice);
+            }
         }
     }
 }

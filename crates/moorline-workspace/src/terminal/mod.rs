@@ -1,81 +1,198 @@
 //! A session's shell and background tasks.
 
+pub(crate) mod command_words;
+mod output;
 mod process;
+mod screen;
 mod script;
 mod shell;
+mod state;
 mod task;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    mem,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
+use moorline_process::Command;
+pub(crate) use output::LongText;
+use output::Output;
 use parking_lot::Mutex;
 pub(crate) use process::Ending;
-use process::Process;
+use process::{Process, ProcessWatch};
 use shell::Shell;
+use state::ShellState;
 use task::Task;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
-use crate::jail::Jail;
+use crate::{blocking::blocking, carryover::TerminalState, jail::Jail};
 
-const OUTPUT_LIMIT: usize = 48 * 1024;
 const MAX_RUNNING_TASKS: usize = 32;
 const MAX_KEPT_TASKS: usize = 128;
 
 pub(crate) struct Terminal {
+    pub(crate) jail: Arc<Jail>,
     /// Cancelled when the session ends, which kills every process here.
     closing: CancellationToken,
     processes: TaskTracker,
+    process_log: PathBuf,
+    /// Of the latest shell.
+    shell_watch: Mutex<Option<ProcessWatch>>,
     /// Empty until the first command, and after one that was killed.
     shell: tokio::sync::Mutex<Option<Shell>>,
-    /// A script that gives a new shell the folder and variables that the last command left.
-    state: Mutex<Vec<u8>>,
+    /// As the last command left it.
+    state: Mutex<ShellState>,
     tasks: Mutex<Vec<Arc<Task>>>,
+    /// What was stopped with an earlier session, until the model is told.
+    lost: Mutex<Vec<String>>,
+}
+
+/// A command that has ended.
+pub(crate) struct Finished {
+    pub(crate) output: String,
+    pub(crate) ending: Ending,
+    /// The jobs of earlier commands, or of this one, that died with the shell.
+    pub(crate) killed_jobs: Vec<String>,
 }
 
 impl Terminal {
-    pub(crate) fn new(closing: CancellationToken) -> Self {
-        Self {
-            closing,
-            processes: TaskTracker::new(),
-            shell: tokio::sync::Mutex::default(),
-            state: Mutex::default(),
-            tasks: Mutex::default(),
+    pub(crate) fn new(jail: Arc<Jail>, closing: CancellationToken, process_log: PathBuf) -> Self {
+        let (processes, shell_watch, shell, state, tasks, lost) = Default::default();
+        Self { jail, closing, processes, process_log, shell_watch, shell, state, tasks, lost }
+    }
+
+    /// Goes on from an earlier session's terminal. The model may be about to run a command that
+    /// counts on the folder, so the shell starts there again. Blocks.
+    pub(crate) fn take_over(&self, earlier: TerminalState, root: &Path) {
+        *self.lost.lock() = earlier.running;
+        let is_usable =
+            |folder: &String| Path::new(folder).starts_with(root) && Path::new(folder).is_dir();
+        if let Some(folder) = earlier.folder.filter(is_usable) {
+            let script = script::enter(&folder);
+            *self.state.lock() =
+                ShellState { script, folder: Some(folder.into()), jobs: Vec::new() };
         }
     }
 
-    fn spawn(&self, jail: &Jail) -> Result<(Process, process::Pipes), String> {
-        let command = jail.shell(script::interpreter()).map_err(|error| error.to_string())?;
-        Process::spawn(&command, self.closing.child_token(), &self.processes)
+    /// For a later session to [take over](Self::take_over).
+    pub(crate) fn to_carry_over(&self) -> TerminalState {
+        let folder = self.folder().filter(|folder| folder != self.jail.folder());
+        let mut running = self.running();
+        running.extend_from_slice(&self.lost.lock());
+        TerminalState { folder: folder.map(|folder| folder.to_string_lossy().into()), running }
+    }
+
+    /// Where the shell is, once it has been used.
+    pub(crate) fn folder(&self) -> Option<PathBuf> {
+        self.state.lock().folder.clone()
+    }
+
+    pub(crate) fn has_variable(&self, name: &str) -> bool {
+        self.state.lock().has_variable(name)
+    }
+
+    /// The names of the background tasks, and of the shell's own jobs.
+    pub(crate) fn running(&self) -> Vec<String> {
+        let mut names: Vec<_> = self
+            .tasks
+            .lock()
+            .iter()
+            .filter(|task| task.is_running())
+            .map(|task| task.name.clone())
+            .collect();
+        names.extend(self.state.lock().running_jobs().map(|job| job.name.clone()));
+        names
+    }
+
+    /// What has stopped without the model's knowing.
+    pub(crate) fn take_news(&self) -> Vec<String> {
+        let mut news = Vec::new();
+        let lost = mem::take(&mut *self.lost.lock());
+        if !lost.is_empty() {
+            news.push(format!(
+                "[no longer running, since the process that ran this conversation has ended in between: {}]",
+                lost.join(", ")
+            ));
+        }
+        for task in self.tasks.lock().iter() {
+            if let Some(ending) = task.take_untold_ending() {
+                news.push(format!(
+                    "[{} has ended: {ending}; `task_output` has its output]",
+                    task.name
+                ));
+            }
+        }
+        news
+    }
+
+    /// Building the sandbox reads the disk.
+    async fn command(&self) -> Result<Command, String> {
+        let jail = Arc::clone(&self.jail);
+        let command = blocking(move || jail.shell(script::interpreter())).await;
+        let command =
+            command.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?;
+        Ok(command.log_lifetime(&self.process_log))
+    }
+
+    fn spawn(&self, command: &Command) -> Result<(Process, process::Pipes), String> {
+        Process::spawn(command, self.closing.child_token(), &self.processes)
     }
 
     /// Runs a command in the persistent shell. Dropping the future kills that shell, and the next
     /// one takes up its folder and variables.
-    pub(crate) async fn run(
-        &self,
-        jail: &Jail,
-        command: &str,
-        timeout: Duration,
-    ) -> Result<(String, Ending), String> {
+    pub(crate) async fn run(&self, command: &str, timeout: Duration) -> Result<Finished, String> {
         let mut slot = self.shell.lock().await;
+        let mut killed_jobs = Vec::new();
         let mut shell = match slot.take().filter(Shell::is_alive) {
             Some(shell) => shell,
-            None => Shell::new(self.spawn(jail)?, &self.state.lock()),
+            None => {
+                let process = self.spawn(&self.command().await?)?;
+                *self.shell_watch.lock() = Some(process.0.watch());
+                let mut state = self.state.lock();
+                killed_jobs.extend(state.jobs.drain(..).map(|job| job.name));
+                Shell::new(process, &state.script)
+            }
         };
-        let result = shell.run(command, timeout).await;
-        if let Some(state) = result.state {
-            *self.state.lock() = state;
+        // A job may have ended by itself since the last command.
+        let jobs = self.state.lock().running_jobs().map(|job| job.name.clone()).collect::<Vec<_>>();
+        let mut output = Output::new(&self.jail.scratch);
+        let (ending, reported) = shell.run(command, timeout, &mut output).await;
+        {
+            let mut state = self.state.lock();
+            let jobs = reported
+                .as_ref()
+                .map_or(jobs, |now| now.jobs.iter().map(|job| job.name.clone()).collect());
+            if let Some(reported) = reported {
+                *state = reported;
+            }
+            if !shell.is_alive() {
+                state.jobs.clear();
+                killed_jobs.extend(jobs);
+            }
         }
         *slot = Some(shell).filter(Shell::is_alive);
-        Ok((result.output, result.ending))
+        Ok(Finished { output: output.finish().await, ending, killed_jobs })
+    }
+
+    /// A command that was cancelled may go on writing until its processes are gone.
+    pub(crate) async fn stopped_shell_is_gone(&self) {
+        let watch = self.shell_watch.lock().clone();
+        if let Some(watch) = watch {
+            watch.gone_if_stopped().await;
+        }
     }
 
     /// Starts a command in a copy of the shell. Its id is `wanted`, if no other task here has that.
-    pub(crate) fn start_task(
+    pub(crate) async fn start_task(
         &self,
-        jail: &Jail,
         wanted: &str,
         command: &str,
         timeout: Option<Duration>,
     ) -> Result<String, String> {
+        let interpreter = self.command().await?;
         let mut tasks = self.tasks.lock();
         if tasks.iter().filter(|task| task.is_running()).count() >= MAX_RUNNING_TASKS {
             return Err(format!(
@@ -86,8 +203,11 @@ impl Terminal {
         if id.is_empty() || tasks.iter().any(|task| task.id == id) {
             id = format!("{wanted}-{:08x}", fastrand::u32(..));
         }
-        let script = script::background(&self.state.lock(), command);
-        tasks.push(Task::start(id.clone(), self.spawn(jail)?, script, timeout, &self.processes));
+        let script = script::background(&self.state.lock().script, command);
+        let process = self.spawn(&interpreter)?;
+        let task = Arc::new(Task::new(id.clone(), command, &process.0, &self.jail.scratch));
+        tasks.push(Arc::clone(&task));
+        self.processes.spawn(task.run(process, script, timeout).in_current_span());
         if tasks.len() > MAX_KEPT_TASKS
             && let Some(oldest) = tasks.iter().position(|task| !task.is_running())
         {

@@ -6,6 +6,7 @@ use tokio::{
     sync::watch,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
 pub(super) type Pipes = (ChildStdin, ChildStdout, ChildStderr);
 
@@ -46,14 +47,27 @@ impl Process {
         let pipes = pipes().ok_or("the shell has no pipes")?;
         let (report, ending) = watch::channel(None);
         let stopped = stop.clone();
-        tracker.spawn(async move {
-            let status = stopped.run_until_cancelled(child.wait()).await.and_then(Result::ok);
-            let natural = status
-                .and_then(|s| s.code().map(Ending::Exited).or(s.signal().map(Ending::Signalled)));
-            let _ = child.kill().await;
-            report.send_replace(Some(natural.unwrap_or(Ending::Killed)));
-        });
+        let lost =
+            |error: &moorline_process::Error| tracing::warn!(%error, "lost sight of a shell");
+        tracker.spawn(
+            async move {
+                let status = stopped.run_until_cancelled(child.wait()).await;
+                let natural =
+                    status.and_then(|status| status.inspect_err(lost).ok()).and_then(|s| {
+                        s.code().map(Ending::Exited).or(s.signal().map(Ending::Signalled))
+                    });
+                if let Err(error) = child.kill().await {
+                    lost(&error);
+                }
+                report.send_replace(Some(natural.unwrap_or(Ending::Killed)));
+            }
+            .in_current_span(),
+        );
         Ok((Self { stop, ending }, pipes))
+    }
+
+    pub(super) fn watch(&self) -> ProcessWatch {
+        ProcessWatch { stop: self.stop.clone(), ending: self.ending.clone() }
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -76,5 +90,20 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.stop.cancel();
+    }
+}
+
+/// Follows a [`Process`] without keeping it alive.
+#[derive(Clone)]
+pub(super) struct ProcessWatch {
+    stop: CancellationToken,
+    ending: watch::Receiver<Option<Ending>>,
+}
+
+impl ProcessWatch {
+    pub(super) async fn gone_if_stopped(mut self) {
+        if self.stop.is_cancelled() && self.ending.wait_for(Option::is_some).await.is_err() {
+            tracing::debug!("the runtime has dropped a shell's owner");
+        }
     }
 }

@@ -7,9 +7,11 @@ use tokio::{
 };
 
 use super::{
-    Ending, OUTPUT_LIMIT,
+    Ending,
+    output::Output,
     process::{Pipes, Process},
     script,
+    state::ShellState,
 };
 
 const STATE_LIMIT: usize = 4 << 20;
@@ -22,12 +24,6 @@ pub(super) struct Shell {
     reports: Reader<ChildStderr>,
     /// Goes out ahead of the first command.
     unsent: Vec<u8>,
-}
-
-pub(super) struct Finished {
-    pub(super) output: String,
-    pub(super) ending: Ending,
-    pub(super) state: Option<Vec<u8>>,
 }
 
 impl Shell {
@@ -43,15 +39,30 @@ impl Shell {
         self.process.is_alive()
     }
 
-    pub(super) async fn run(&mut self, command: &str, timeout: Duration) -> Finished {
+    /// Returns how the command ended, and the state that it left if the shell could say.
+    pub(super) async fn run(
+        &mut self,
+        command: &str,
+        timeout: Duration,
+        output: &mut Output,
+    ) -> (Ending, Option<ShellState>) {
         let script = [std::mem::take(&mut self.unsent), script::foreground(command)].concat();
-        let (mut output, mut state) = (Capture::new(OUTPUT_LIMIT), None);
+        let mut state = None;
         let exchange = async {
-            let (_, _, report) = tokio::join!(
-                self.stdin.write_all(&script),
-                self.output.until_marker(&mut output),
-                self.reports.report()
-            );
+            let printed = async {
+                while let Some(piece) = self.output.next_piece().await {
+                    output.push(&piece.bytes);
+                    output.keep_up().await;
+                    if piece.is_last {
+                        break;
+                    }
+                }
+            };
+            let (written, (), report) =
+                tokio::join!(self.stdin.write_all(&script), printed, self.reports.report());
+            if let Err(error) = written {
+                tracing::debug!(%error, "the shell did not take the whole command");
+            }
             let code;
             (code, state) = report.unwrap_or_default();
             match code {
@@ -66,7 +77,7 @@ impl Shell {
         if !self.is_alive() {
             output.push(&self.output.pending);
         }
-        Finished { output: output.text(), ending, state }
+        (ending, state)
     }
 }
 
@@ -77,30 +88,50 @@ struct Reader<Pipe> {
     pending: Vec<u8>,
 }
 
+struct Piece {
+    bytes: Vec<u8>,
+    /// Whether the marker came after it.
+    is_last: bool,
+}
+
 impl<Pipe: AsyncRead + Unpin> Reader<Pipe> {
     /// Reads a command's exit code (none if the shell is leaving) and the state that it left.
-    async fn report(&mut self) -> Option<(Option<i32>, Option<Vec<u8>>)> {
+    async fn report(&mut self) -> Option<(Option<i32>, Option<ShellState>)> {
         let mut report = Capture::new(STATE_LIMIT);
-        self.until_marker(&mut report).await?;
-        let mut state = report.bytes();
-        let code: Vec<_> = state.drain(..=memchr::memchr(b'\n', &state)?).collect();
-        let code = str::from_utf8(&code).ok().and_then(|code| code.trim().parse().ok());
-        Some((code, (report.omitted() == 0).then_some(state)))
+        loop {
+            let piece = self.next_piece().await?;
+            report.push(&piece.bytes);
+            if piece.is_last {
+                break;
+            }
+        }
+        let bytes = report.bytes();
+        let (code, state) = bytes.split_at(memchr::memchr(0, &bytes)?);
+        let code = String::from_utf8_lossy(code).parse().ok();
+        Some((code, ShellState::parse(&state[1..]).filter(|_| report.omitted() == 0)))
     }
 
-    /// `None` if the stream ends first.
-    async fn until_marker(&mut self, capture: &mut Capture) -> Option<()> {
+    /// `None` if the stream ends before the marker. Cancel-safe.
+    async fn next_piece(&mut self) -> Option<Piece> {
         let marker = self.marker.as_bytes();
         loop {
             if let Some(at) = memchr::memmem::find(&self.pending, marker) {
-                capture.push(&self.pending[..at]);
+                let bytes = self.pending[..at].to_vec();
                 self.pending.drain(..at + marker.len());
-                return Some(());
+                return Some(Piece { bytes, is_last: true });
             }
-            let certain = self.pending.len().saturating_sub(marker.len());
-            capture.push(self.pending.drain(..certain).as_slice());
+            if self.pending.len() > marker.len() {
+                let held = self.pending.split_off(self.pending.len() - marker.len());
+                return Some(Piece {
+                    bytes: std::mem::replace(&mut self.pending, held),
+                    is_last: false,
+                });
+            }
             self.pending.reserve(16 * 1024);
-            self.pipe.read_buf(&mut self.pending).await.ok().filter(|&read| read > 0)?;
+            let read = self.pipe.read_buf(&mut self.pending).await;
+            let read =
+                read.inspect_err(|error| tracing::debug!(%error, "cannot read from the shell"));
+            read.ok().filter(|&read| read > 0)?;
         }
     }
 }

@@ -1,61 +1,98 @@
-use std::{mem, sync::Arc, time::Duration};
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use moorline_process::Capture;
-use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    sync::SetOnce,
+    sync::{Mutex, SetOnce},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
 
 use super::{
-    Ending, OUTPUT_LIMIT,
+    Ending,
+    output::Output,
     process::{Pipes, Process},
+    state::quoted,
 };
+use crate::scratch::Scratch;
 
 /// A command that runs in the background.
 pub(crate) struct Task {
     pub(crate) id: String,
+    /// Its id and the start of its command.
+    pub(super) name: String,
     stop: CancellationToken,
+    scratch: Arc<Scratch>,
     /// What it has printed since the model last asked.
-    output: Mutex<Capture>,
+    output: Mutex<Output>,
     ending: SetOnce<Ending>,
+    ending_is_told: AtomicBool,
 }
 
 impl Task {
-    pub(super) fn start(
+    pub(super) fn new(
         id: String,
+        command: &str,
+        process: &Process,
+        scratch: &Arc<Scratch>,
+    ) -> Self {
+        Self {
+            name: format!("task {id} ({})", quoted(command)),
+            id,
+            stop: process.stop.clone(),
+            scratch: Arc::clone(scratch),
+            output: Mutex::new(Output::new(scratch)),
+            ending: SetOnce::new(),
+            ending_is_told: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) async fn run(
+        self: Arc<Self>,
         (process, (mut stdin, mut stdout, _)): (Process, Pipes),
         script: Vec<u8>,
         timeout: Option<Duration>,
-        tracker: &TaskTracker,
-    ) -> Arc<Self> {
-        let output = Mutex::new(Capture::new(OUTPUT_LIMIT));
-        let started =
-            Arc::new(Self { id, stop: process.stop.clone(), output, ending: SetOnce::new() });
-        let task = Arc::clone(&started);
-        tracker.spawn(async move {
-            let feed = async move { stdin.write_all(&script).await };
-            let drain = async {
-                let mut buffer = vec![0; 16 * 1024];
-                while let Some(Ok(read @ 1..)) =
-                    task.stop.run_until_cancelled(stdout.read(&mut buffer)).await
-                {
-                    task.output.lock().push(&buffer[..read]);
-                }
-            };
-            let run = async { tokio::join!(feed, drain, process.wait()).2 };
-            let ending = match tokio::time::timeout(timeout.unwrap_or(Duration::MAX), run).await {
-                Ok(ending) => ending,
-                Err(_) => process.time_out().await,
-            };
-            let _ = task.ending.set(ending);
-        });
-        started
+    ) {
+        let feed = async move { stdin.write_all(&script).await };
+        let drain = async {
+            let mut buffer = vec![0; 16 * 1024];
+            while let Some(read) = self.stop.run_until_cancelled(stdout.read(&mut buffer)).await {
+                let read @ 1.. = read? else { break };
+                let mut output = self.output.lock().await;
+                output.push(&buffer[..read]);
+                output.keep_up().await;
+            }
+            Ok(())
+        };
+        let run = async {
+            let (fed, drained, ending) = tokio::join!(feed, drain, process.wait());
+            if let Err(error) = fed.and(drained) {
+                debug!(id = self.id, %error, "a background task's pipe broke");
+            }
+            ending
+        };
+        let ending = match tokio::time::timeout(timeout.unwrap_or(Duration::MAX), run).await {
+            Ok(ending) => ending,
+            Err(_) => process.time_out().await,
+        };
+        debug!(id = self.id, %ending, "a background task has ended");
+        // Nothing else sets it.
+        self.ending.set(ending).ok();
     }
 
     pub(super) fn is_running(&self) -> bool {
         self.ending.get().is_none()
+    }
+
+    /// Its ending, if it has one that the model has not been given.
+    pub(super) fn take_untold_ending(&self) -> Option<Ending> {
+        self.ending.get().copied().filter(|_| !self.ending_is_told.swap(true, Ordering::Relaxed))
     }
 
     pub(crate) async fn ended(&self) -> Ending {
@@ -63,13 +100,16 @@ impl Task {
     }
 
     pub(crate) async fn kill(&self) -> Ending {
+        self.ending_is_told.store(true, Ordering::Relaxed);
         self.stop.cancel();
         self.ended().await
     }
 
-    pub(crate) fn take_output(&self) -> (String, Option<Ending>) {
+    pub(crate) async fn take_output(&self) -> (String, Option<Ending>) {
         // Read first, so that an ended task's output is whole.
         let ending = self.ending.get().copied();
-        (mem::replace(&mut *self.output.lock(), Capture::new(OUTPUT_LIMIT)).text(), ending)
+        self.ending_is_told.fetch_or(ending.is_some(), Ordering::Relaxed);
+        let output = mem::replace(&mut *self.output.lock().await, Output::new(&self.scratch));
+        (output.finish().await, ending)
     }
 }

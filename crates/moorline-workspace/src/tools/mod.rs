@@ -2,6 +2,7 @@
 //!
 //! A new built-in tool is one [`Builtin`] value, listed in [`BUILTINS`].
 
+mod conform;
 mod files;
 mod host;
 mod read;
@@ -10,21 +11,22 @@ mod shell;
 
 use std::{pin::Pin, sync::Arc};
 
-pub use files::recover_edits;
-pub(crate) use files::remove_empty_note;
+pub(crate) use host::Host;
 use moorline_backend::{
-    Capability, ToolCall, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
+    Action, Capability, ToolCall, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
 };
 use moorline_mcp::McpHub;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Denial, Session, WorkspaceError, WorkspaceEventKind, confine::PathError, session::Settings,
-    shared::Shared, terminal::Terminal,
+    Denial, WorkspaceError, config::Skills, confine::PathError, edits::Editor, navigation::Finder,
+    paths::Paths, terminal::Terminal,
 };
 
 pub(crate) const MCP_PREFIX: &str = "mcp__";
+
+const PATH_KEYS: [&str; 2] = ["path", "to"];
 
 static BUILTINS: &[Builtin] = &[
     read::READ,
@@ -45,8 +47,20 @@ static BUILTINS: &[Builtin] = &[
     read::SKILL,
 ];
 
-type Reply = Result<String, ToolError>;
-type Running<'a> = Pin<Box<dyn Future<Output = Reply> + Send + 'a>>;
+/// What the built-in tools work with. Each is handed only its own part.
+pub(crate) struct Kit {
+    pub(crate) paths: Arc<Paths>,
+    pub(crate) editor: Arc<Editor>,
+    pub(crate) finder: Arc<Finder>,
+    pub(crate) terminal: Arc<Terminal>,
+    pub(crate) skills: Arc<Skills>,
+    pub(crate) host: Option<Host>,
+    pub(crate) has_shell: bool,
+    pub(crate) numbers_lines: bool,
+}
+
+type Reply<T = String> = Result<T, ToolError>;
+type Running<'a> = Pin<Box<dyn Future<Output = Reply<ToolOutput>> + Send + 'a>>;
 
 struct Builtin {
     name: &'static str,
@@ -54,9 +68,14 @@ struct Builtin {
     parameters: fn() -> Value,
     effect: ToolEffect,
     capability: Capability,
-    /// Whether the session has what the tool works with.
-    available: fn(&Shared, &Settings) -> bool,
-    run: for<'a> fn(&'a Session, &'a ToolCall) -> Running<'a>,
+    /// Whether there is anything behind it.
+    available: fn(&Kit) -> bool,
+    run: for<'a> fn(&'a Kit, &'a ToolCall) -> Running<'a>,
+}
+
+/// For a tool whose result is text alone.
+fn text<'a>(reply: impl Future<Output = Reply> + Send + 'a) -> Running<'a> {
+    Box::pin(async { reply.await.map(ToolOutput::ok) })
 }
 
 pub(crate) fn builtin_names() -> impl Iterator<Item = &'static str> {
@@ -72,6 +91,17 @@ fn builtin(name: &str) -> Option<&'static Builtin> {
 pub(crate) enum ToolError {
     Failed(String),
     Denied(Denial, String),
+}
+
+impl ToolError {
+    /// Says which operation of a `files` call it is about.
+    pub(crate) fn in_operation(self, number: usize) -> Self {
+        let explain = |text| format!("operation {number} failed, so nothing was changed: {text}");
+        match self {
+            Self::Failed(text) => Self::Failed(explain(text)),
+            Self::Denied(by, text) => Self::Denied(by, explain(text)),
+        }
+    }
 }
 
 impl From<String> for ToolError {
@@ -123,39 +153,44 @@ impl Selection {
     }
 }
 
-/// A session's tools at one moment, and the terminal that they work in.
+/// A session's tools at one moment.
+#[derive(Clone)]
 pub(crate) struct Toolset {
-    pub(crate) terminal: Arc<Terminal>,
+    pub(crate) kit: Arc<Kit>,
+    selection: Arc<Selection>,
+    capability: Capability,
     offered: Arc<[ToolDefinition]>,
-    /// The caller's own list, from which `offered` was last filtered.
+    /// The servers' list or the caller's own, from which `offered` was last filtered.
     source: Arc<[ToolDefinition]>,
 }
 
 impl Toolset {
-    pub(crate) fn build(shared: &Shared, settings: &Settings, terminal: Arc<Terminal>) -> Self {
-        let allowed = |name, needs: Capability| {
-            settings.tools.includes(name) && needs.is_subset_of(settings.capability)
-        };
+    pub(crate) fn new(
+        kit: Arc<Kit>,
+        selection: Arc<Selection>,
+        capability: Capability,
+        mcp: &McpHub,
+    ) -> Self {
+        let allowed =
+            |name, needs: Capability| selection.includes(name) && needs.is_subset_of(capability);
         let builtins = BUILTINS
             .iter()
-            .filter(|tool| {
-                allowed(tool.name, tool.capability) && (tool.available)(shared, settings)
-            })
+            .filter(|tool| allowed(tool.name, tool.capability) && (tool.available)(&kit))
             .map(|tool| {
                 ToolDefinition::new(tool.name, tool.description, (tool.parameters)(), tool.effect)
             });
-        let mcp = shared.mcp.tools();
-        let mcp = mcp.iter().filter(|tool| allowed(&tool.name, foreign_capability(tool))).cloned();
-        Self { terminal, offered: builtins.chain(mcp).collect(), source: Arc::default() }
+        let source = mcp.tools();
+        let served = source.iter().filter(|tool| allowed(&tool.name, foreign_capability(tool)));
+        let offered = builtins.chain(served.cloned()).collect();
+        Self { kit, selection, capability, offered, source }
     }
 
-    pub(crate) fn definitions(&mut self, settings: &Settings) -> Arc<[ToolDefinition]> {
-        if let Selection::Own(tools) = &settings.tools {
+    pub(crate) fn definitions(&mut self) -> Arc<[ToolDefinition]> {
+        if let Selection::Own(tools) = &*self.selection {
             let source = tools.tools();
             if !Arc::ptr_eq(&source, &self.source) {
-                let allowed = |tool: &&ToolDefinition| {
-                    foreign_capability(tool).is_subset_of(settings.capability)
-                };
+                let allowed =
+                    |tool: &&ToolDefinition| foreign_capability(tool).is_subset_of(self.capability);
                 self.offered = source.iter().filter(allowed).cloned().collect();
                 self.source = source;
             }
@@ -166,6 +201,110 @@ impl Toolset {
     pub(crate) fn offers(&self, name: &str) -> bool {
         self.offered.iter().any(|tool| tool.name == name)
     }
+
+    /// Whether the tool is one of ours, and not a server's or the caller's.
+    pub(crate) fn is_builtin(&self, name: &str) -> bool {
+        !matches!(*self.selection, Selection::Own(_)) && builtin(name).is_some()
+    }
+
+    pub(crate) fn has_effects(&self, name: &str) -> bool {
+        self.offered.iter().any(|tool| tool.name == name && tool.effect != ToolEffect::ReadOnly)
+    }
+
+    /// The call as it will run, which is what the guards must judge, if the session may make it at all.
+    pub(crate) async fn accept(&self, call: &ToolCall) -> Result<ToolCall, ToolError> {
+        let tool = self.offered.iter().find(|tool| tool.name == call.name);
+        let tool = tool.ok_or_else(|| self.why_not(&call.name))?;
+        let mut call = call.clone();
+        if matches!(*self.selection, Selection::Own(_)) {
+            conform::require_object(&call.name, &call.arguments)?;
+        } else {
+            call.arguments = conform::arguments(tool, call.arguments, self.is_builtin(&call.name))?;
+        }
+        if self.paths_in(&call).into_iter().any(Paths::may_expand) {
+            let paths = Arc::clone(&self.kit.paths);
+            return blocking(move || expand_paths(&paths, &mut call.arguments).map(|()| call))
+                .await;
+        }
+        Ok(call)
+    }
+
+    /// What a call does, with its paths as they are written.
+    pub(crate) fn action(&self, call: &ToolCall) -> Action {
+        if let Selection::Own(tools) = &*self.selection {
+            return tools.action(call);
+        }
+        let mut call = call.clone();
+        if let Some(tool) =
+            self.offered.iter().find(|tool| tool.name == call.name && self.is_builtin(&call.name))
+        {
+            call.arguments =
+                conform::arguments(tool, call.arguments.clone(), true).unwrap_or(call.arguments);
+        }
+        match call.name.as_str() {
+            "shell" => Action::run(call.arguments["command"].as_str().unwrap_or_default()),
+            "files" => Action::edit(self.paths_in(&call)),
+            "read" => Action::read(self.paths_in(&call)),
+            "list" | "find" | "search" | "symbols" | "lsp" => Action::search(self.paths_in(&call)),
+            "spawn" => Action::Spawn,
+            name => Action::of_mcp_tool(name).unwrap_or_default(),
+        }
+    }
+
+    /// The paths in the workspace that an accepted call names.
+    pub(crate) fn paths_in<'a>(&self, call: &'a ToolCall) -> Vec<&'a str> {
+        if !self.is_builtin(&call.name) || call.name == read::SKILL.name {
+            return Vec::new();
+        }
+        let operations = call.arguments["operations"].as_array().into_iter().flatten();
+        let holders = operations.chain([&call.arguments]);
+        holders.flat_map(|holder| PATH_KEYS.map(|key| holder[key].as_str())).flatten().collect()
+    }
+
+    fn why_not(&self, name: &str) -> ToolError {
+        let foreign = self.source.iter().find(|tool| tool.name == name).map(foreign_capability);
+        let ours = builtin(name).filter(|_| self.is_builtin(name));
+        let refusal = match ours.map(|tool| tool.capability).or(foreign) {
+            Some(needs) if needs.is_subset_of(self.capability) => {
+                format!("`{name}` is turned off in this session")
+            }
+            Some(needs) => {
+                format!(
+                    "`{name}` needs the capability `{needs}`; this session has `{}`",
+                    self.capability
+                )
+            }
+            None => {
+                let names: Vec<_> = self.offered.iter().map(|tool| tool.name.as_str()).collect();
+                return format!("unknown tool `{name}`; the tools are: {}", names.join(", "))
+                    .into();
+            }
+        };
+        ToolError::Denied(Denial::Capability, refusal)
+    }
+
+    /// Runs a call that has been [accepted](Self::accept).
+    pub(crate) async fn run(&self, call: &ToolCall, mcp: &McpHub) -> Result<ToolOutput, ToolError> {
+        if let Selection::Own(tools) = &*self.selection {
+            return Ok(tools.call(call).await);
+        }
+        if let Some(tool) = builtin(&call.name) {
+            return (tool.run)(&self.kit, call).await;
+        }
+        let mut output = mcp.call(&call.name, &call.arguments).await;
+        crate::pictures::check(&mut output);
+        Ok(output)
+    }
+}
+
+fn expand_paths(paths: &Paths, arguments: &mut Value) -> Reply<()> {
+    for key in PATH_KEYS {
+        if let Some(Value::String(path)) = arguments.get_mut(key) {
+            *path = paths.expand(path)?;
+        }
+    }
+    let operations = arguments.get_mut("operations").and_then(Value::as_array_mut);
+    operations.into_iter().flatten().try_for_each(|operation| expand_paths(paths, operation))
 }
 
 /// Nothing says whether a foreign tool's effect is an edit or a command, so it needs both.
@@ -173,69 +312,8 @@ fn foreign_capability(tool: &ToolDefinition) -> Capability {
     if tool.effect == ToolEffect::ReadOnly { Capability::ReadOnly } else { Capability::All }
 }
 
-/// Whether the session may make this call at all.
-pub(crate) fn check(session: &Session, call: &ToolCall) -> Result<(), ToolError> {
-    let (name, settings) = (&call.name, &session.0.settings);
-    let offered = session.tools();
-    if offered.iter().any(|tool| tool.name == *name) {
-        return match &call.arguments {
-            Value::Object(_) | Value::Null => Ok(()),
-            other => {
-                Err(format!("the arguments of `{name}` are not a JSON object: {other:.200}").into())
-            }
-        };
-    }
-    let foreign = |tools: Arc<[ToolDefinition]>| {
-        tools.iter().find(|tool| tool.name == *name).map(foreign_capability)
-    };
-    let needs = match &settings.tools {
-        Selection::Own(tools) => foreign(tools.tools()),
-        _ => builtin(name)
-            .map(|tool| tool.capability)
-            .or_else(|| foreign(session.0.shared.mcp.tools())),
-    };
-    let refusal = match needs {
-        Some(needs) if needs.is_subset_of(settings.capability) => {
-            format!("`{name}` is turned off in this session")
-        }
-        Some(needs) => format!(
-            "`{name}` needs the capability `{needs}`; this session has `{}`",
-            settings.capability
-        ),
-        None => {
-            let names: Vec<_> = offered.iter().map(|tool| tool.name.as_str()).collect();
-            return Err(
-                format!("unknown tool `{name}`; the tools are: {}", names.join(", ")).into()
-            );
-        }
-    };
-    Err(ToolError::Denied(Denial::Capability, refusal))
-}
-
-/// Runs a call that has passed [`check`].
-pub(crate) async fn run(session: &Session, call: &ToolCall) -> Result<ToolOutput, ToolError> {
-    if let Selection::Own(tools) = &session.0.settings.tools {
-        return Ok(tools.call(call).await);
-    }
-    if let Some(tool) = builtin(&call.name) {
-        return (tool.run)(session, call).await.map(ToolOutput::ok);
-    }
-    let mcp = &session.0.shared.mcp;
-    if let Some((server, tool)) = mcp.origin(&call.name) {
-        session.0.recorder.record(WorkspaceEventKind::McpCall {
-            call: call.id.clone(),
-            server,
-            tool,
-        });
-    }
-    Ok(mcp.call(&call.name, &call.arguments).await)
-}
-
 fn arguments<T: for<'de> Deserialize<'de>>(call: &ToolCall) -> Result<T, ToolError> {
-    let parsed = match &call.arguments {
-        Value::Null => T::deserialize(json!({})),
-        arguments => T::deserialize(arguments),
-    };
+    let parsed = T::deserialize(&call.arguments);
     parsed.map_err(|error| format!("bad arguments for `{}`: {error}", call.name).into())
 }
 
@@ -243,11 +321,6 @@ fn schema(properties: Value, required: &[&str]) -> Value {
     json!({"type": "object", "properties": properties, "required": required})
 }
 
-/// Runs file I/O off the async threads.
-async fn blocking(
-    session: &Session,
-    work: impl FnOnce(&Session) -> Reply + Send + 'static,
-) -> Reply {
-    let session = session.clone();
-    tokio::task::spawn_blocking(move || work(&session)).await.map_err(|error| error.to_string())?
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
+    crate::blocking::blocking(work).await.map_err(|error| error.to_string())?
 }

@@ -1,21 +1,19 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use moorline_backend::{Capability, ToolCall, ToolEffect};
+use moorline_backend::{Capability, ToolCall, ToolEffect, ToolOutput};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Builtin, Reply, arguments, schema};
-use crate::{
-    Session,
-    terminal::{Ending, Terminal},
-};
+use super::{Builtin, Reply, arguments, schema, text};
+use crate::terminal::{Ending, Finished, Terminal};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) const SHELL: Builtin = Builtin {
     name: "shell",
-    description: "Run a bash command. The folder and variables carry over to the next command. There is no \
-                  terminal and no input. Use `background` for servers and long jobs.",
+    description: "Run a bash command. The folder and variables carry over to the next command; options such as \
+                  `set -e` do not. There is no terminal and no input. Use `background` for servers and long jobs. \
+                  Whatever still runs is stopped when the task ends.",
     parameters: || {
         let properties = json!({
             "command": {"type": "string"},
@@ -26,8 +24,8 @@ pub(super) const SHELL: Builtin = Builtin {
     },
     effect: ToolEffect::Mutating,
     capability: Capability::Execute,
-    available: |_, settings| !settings.no_shell,
-    run: |session, call| Box::pin(shell(session, call)),
+    available: |kit| kit.has_shell,
+    run: |kit, call| Box::pin(shell(&kit.terminal, call)),
 };
 
 pub(super) const TASK_OUTPUT: Builtin = Builtin {
@@ -41,7 +39,7 @@ pub(super) const TASK_OUTPUT: Builtin = Builtin {
         schema(properties, &["task_ids"])
     },
     effect: ToolEffect::ReadOnly,
-    run: |session, call| Box::pin(task_output(session, call)),
+    run: |kit, call| text(task_output(&kit.terminal, call)),
     ..SHELL
 };
 
@@ -50,13 +48,9 @@ pub(super) const KILL_TASK: Builtin = Builtin {
     description: "Stop a background task and everything that it started.",
     parameters: || schema(json!({"task_id": {"type": "string"}}), &["task_id"]),
     effect: ToolEffect::Idempotent,
-    run: |session, call| Box::pin(kill_task(session, call)),
+    run: |kit, call| text(kill_task(&kit.terminal, call)),
     ..SHELL
 };
-
-fn terminal(session: &Session) -> Arc<Terminal> {
-    Arc::clone(&session.0.toolset.lock().terminal)
-}
 
 /// Models write 0 for a field that they mean to leave out.
 fn timeout(seconds: Option<f64>) -> Result<Option<Duration>, String> {
@@ -64,7 +58,7 @@ fn timeout(seconds: Option<f64>) -> Result<Option<Duration>, String> {
     duration.transpose().map_err(|_| "`timeout_s` must be a positive number of seconds".into())
 }
 
-async fn shell(session: &Session, call: &ToolCall) -> Reply {
+async fn shell(terminal: &Terminal, call: &ToolCall) -> Reply<ToolOutput> {
     #[derive(Deserialize)]
     struct Arguments {
         command: String,
@@ -75,22 +69,32 @@ async fn shell(session: &Session, call: &ToolCall) -> Reply {
     if command.trim().is_empty() || command.contains('\0') {
         return Err("`command` is empty or holds a NUL character".to_owned().into());
     }
-    let (terminal, jail, timeout) = (terminal(session), &session.0.jail, timeout(timeout_s)?);
+    let timeout = timeout(timeout_s)?;
     if background == Some(true) {
-        let id = terminal.start_task(jail, call.id.as_str(), &command, timeout)?;
-        return Ok(format!("started task {id}"));
+        let id = terminal.start_task(call.id.as_str(), &command, timeout).await?;
+        return Ok(ToolOutput::ok(format!("started task {id}")));
     }
     let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
-    let (output, ending) = terminal.run(jail, &command, timeout).await?;
+    let Finished { output, ending, killed_jobs } = terminal.run(&command, timeout).await?;
     let failed = ending != Ending::Exited(0);
+    let code = if let Ending::Exited(code) = ending { Some(code) } else { None };
     let status = match ending {
         Ending::Exited(0) => output.is_empty().then(|| "no output".into()),
         Ending::TimedOut => Some(format!("timed out after {timeout:?} and was killed")),
         other => Some(other.to_string()),
     };
-    let advice = jail.advice(&output, failed);
-    let text = with_notes(output, status.into_iter().chain(advice));
-    if failed { Err(text.into()) } else { Ok(text) }
+    let killed = (!killed_jobs.is_empty()).then(|| {
+        format!(
+            "the shell had ended, and with it its jobs: {}; `background` outlasts that",
+            killed_jobs.join(", ")
+        )
+    });
+    let advice = match terminal.jail.left_behind().await {
+        None => terminal.jail.advice(&output, failed).await,
+        left_behind => left_behind,
+    };
+    let text = with_notes(output, status.into_iter().chain(killed).chain(advice));
+    Ok(if failed { ToolOutput::error(text).with_exit_code(code) } else { ToolOutput::ok(text) })
 }
 
 fn with_notes(mut text: String, notes: impl IntoIterator<Item = String>) -> String {
@@ -101,7 +105,7 @@ fn with_notes(mut text: String, notes: impl IntoIterator<Item = String>) -> Stri
     text
 }
 
-async fn task_output(session: &Session, call: &ToolCall) -> Reply {
+async fn task_output(terminal: &Terminal, call: &ToolCall) -> Reply {
     #[derive(Deserialize)]
     struct Arguments {
         task_ids: Vec<String>,
@@ -111,7 +115,6 @@ async fn task_output(session: &Session, call: &ToolCall) -> Reply {
     if task_ids.is_empty() {
         return Err("`task_ids` is empty".to_owned().into());
     }
-    let terminal = terminal(session);
     let tasks: Vec<_> = task_ids.iter().map(|id| terminal.task(id)).collect();
     if let Some(patience) = timeout(timeout_s)? {
         let all_ended = async {
@@ -119,27 +122,34 @@ async fn task_output(session: &Session, call: &ToolCall) -> Reply {
                 task.ended().await;
             }
         };
-        let _ = tokio::time::timeout(patience, all_ended).await;
+        if tokio::time::timeout(patience, all_ended).await.is_err() {
+            tracing::debug!("some tasks are still running");
+        }
     }
-    let reports = tasks.iter().map(|task| {
+    let mut reports = Vec::new();
+    for task in &tasks {
         let task = match task {
             Ok(task) => task,
-            Err(lost) => return lost.clone(),
+            Err(lost) => {
+                reports.push(lost.clone());
+                continue;
+            }
         };
-        let (output, ending) = task.take_output();
-        let advice = session.0.jail.advice(&output, ending.is_some_and(|e| e != Ending::Exited(0)));
+        let (output, ending) = task.take_output().await;
+        let failed = ending.is_some_and(|ending| ending != Ending::Exited(0));
+        let advice = terminal.jail.advice(&output, failed).await;
         let state = ending.map_or("running".into(), |ending| ending.to_string());
-        with_notes(format!("[task {}: {state}]\n{output}", task.id), advice)
-    });
-    let text = reports.collect::<Vec<_>>().join("\n");
+        reports.push(with_notes(format!("[task {}: {state}]\n{output}", task.id), advice));
+    }
+    let text = reports.join("\n");
     if tasks.iter().all(Result::is_ok) { Ok(text) } else { Err(text.into()) }
 }
 
-async fn kill_task(session: &Session, call: &ToolCall) -> Reply {
+async fn kill_task(terminal: &Terminal, call: &ToolCall) -> Reply {
     #[derive(Deserialize)]
     struct Arguments {
         task_id: String,
     }
-    let task = terminal(session).task(&arguments::<Arguments>(call)?.task_id)?;
+    let task = terminal.task(&arguments::<Arguments>(call)?.task_id)?;
     Ok(format!("[task {}: {}]", task.id, task.kill().await))
 }

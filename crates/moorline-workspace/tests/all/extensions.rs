@@ -11,8 +11,9 @@ use crate::{Scratch, alive, background, begin, call, open, shell, tool_names};
 const SERVER: &str = r#"while read -r line; do
   [[ $line =~ \"id\":([0-9]+) ]] || continue
   case $line in
-    *initialize*) r='"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"t","version":"1"}' ;;
-    *tools/list*) r='"tools":[{"name":"ping","inputSchema":{}}]' ;;
+    *initialize*) r='"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"t","version":"1"},"instructions":"Ping first."' ;;
+    *tools/list*) r='"tools":[{"name":"ping","inputSchema":{"properties":{"n":{"type":"integer"}}}}]' ;;
+    *'"n":1'*) r='"content":[{"type":"image","mimeType":"image/png","data":"AAAA"}]' ;;
     *) r='"content":[{"type":"text","text":"pong"}]' ;;
   esac
   echo "{\"jsonrpc\":\"2.0\",\"id\":${BASH_REMATCH[1]},\"result\":{$r}}"
@@ -143,6 +144,10 @@ impl ToolHost for Host {
     async fn recall_memory(&self, key: &str) -> Result<Option<String>, HostError> {
         Ok(self.0.lock().get(key).cloned())
     }
+
+    async fn list_memory(&self) -> Result<(Vec<String>, usize), HostError> {
+        Ok((self.0.lock().keys().cloned().collect(), 0))
+    }
 }
 
 #[tokio::test]
@@ -158,5 +163,20 @@ async fn spawn_obeys_the_fork_rules_and_memory_goes_to_the_host() {
 
     call(&parent, "commit_memory", json!({"key": "k", "value": "blue"})).await;
     assert_eq!(call(&fork, "recall_memory", json!({"key": "k"})).await.text, "blue");
+    assert_eq!(call(&fork, "recall_memory", json!({})).await.text, "k");
     assert!(call(&fork, "recall_memory", json!({"key": "x"})).await.text.contains("nothing"));
+}
+
+#[tokio::test]
+async fn a_server_is_heard_and_given_no_unknown_argument_and_its_bad_picture_is_held_back() {
+    let scratch = Scratch::new();
+    let (handle, session) = open(scratch.options());
+    handle.add_mcp_server(ServerConfig::stdio("t", "bash", ["-c", SERVER])).await;
+    assert_eq!(session.instructions(), "# From the MCP server `t`\n\nPing first.");
+    crate::assert_refused(
+        call(&session, "mcp__t__ping", json!({"dry_run": true})).await,
+        "`dry_run`",
+    );
+    let picture = call(&session, "mcp__t__ping", json!({"n": "1"})).await;
+    assert!(picture.images.is_empty() && picture.text.contains("is not shown"), "{picture:?}");
 }

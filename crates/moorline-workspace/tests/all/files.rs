@@ -6,7 +6,7 @@ use std::{
 use moorline_workspace::SessionOptions;
 use serde_json::json;
 
-use crate::{Scratch, call, files, open, shell};
+use crate::{Scratch, assert_refused, call, files, open, read, shell, write};
 
 #[tokio::test]
 async fn paths_that_leave_are_refused() {
@@ -184,4 +184,126 @@ async fn read_and_list_page_and_bad_calls_name_their_cause() {
         let text = call(&session, tool, arguments).await.text;
         assert!(text.contains(expected), "{text}");
     }
+}
+
+#[tokio::test]
+async fn an_edit_that_the_model_has_not_seen_is_not_thrown_away() {
+    let scratch = Scratch::new();
+    scratch.write("root/f", "one\n");
+    let session = scratch.session();
+    read(&session, "f").await;
+    scratch.write("root/f", "one\nthe user's\n");
+    assert_refused(write(&session, "f", "two\n").await, "`read` it again");
+    assert_refused(
+        files(&session, json!([{"op": "delete", "path": "f"}])).await,
+        "`read` it again",
+    );
+    // This keeps the user's line, and does not count as having seen it.
+    files(&session, json!([{"op": "replace", "path": "f", "old": "one", "new": "1"}])).await;
+    assert_refused(write(&session, "f", "two\n").await, "`read` it again");
+    assert_eq!(read(&session, "f").await.text, "1\nthe user's\n");
+
+    scratch.write("root/f", "1\nthe user's\n");
+    for content in ["two", "three"] {
+        assert!(!write(&session, "f", content).await.is_error);
+    }
+    scratch.write("root/f", "again");
+    assert_refused(write(&session, "f", "four").await, "`read` it again");
+}
+
+#[tokio::test]
+async fn neither_reading_a_part_nor_moving_the_file_counts_as_seeing_an_edit() {
+    let scratch = Scratch::new();
+    scratch.write("root/f", "one\n");
+    let session = scratch.session();
+    read(&session, "f").await;
+    scratch.write("root/f", "one\nthe user's\n");
+    call(&session, "read", json!({"path": "f", "limit": 1})).await;
+    assert_refused(write(&session, "f", "two\n").await, "`read` it again");
+    files(&session, json!([{"op": "move", "path": "f", "to": "g"}])).await;
+    assert_refused(write(&session, "g", "two\n").await, "`read` it again");
+}
+
+#[tokio::test]
+async fn line_ends_are_converted_when_asked_and_an_edit_that_changes_nothing_says_so() {
+    let scratch = Scratch::new();
+    scratch.write("root/f", "a\r\nb\r\n");
+    let session = scratch.session();
+    let replace = async |old: &str, new: &str| {
+        let edit =
+            json!({"op": "replace", "path": "f", "old": old, "new": new, "replace_all": true});
+        files(&session, json!([edit])).await
+    };
+    assert!(write(&session, "f", "a\nb\n").await.text.contains("f is unchanged"));
+    assert!(replace("a", "a").await.text.contains("f is unchanged"));
+    assert_refused(replace("\r", "").await, "to change line ends");
+    replace("\r\n", "\n").await;
+    assert_eq!(scratch.read("root/f"), "a\nb\n");
+    replace("\n", "\r\n").await;
+    assert_eq!(scratch.read("root/f"), "a\r\nb\r\n");
+}
+
+#[tokio::test]
+async fn a_file_is_read_and_edited_in_its_encoding_or_left_alone() {
+    let scratch = Scratch::new();
+    let replace = |old, new| json!([{"op": "replace", "path": "f", "old": old, "new": new}]);
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let utf16 = |text: &str| {
+            format!("\u{feff}{text}").encode_utf16().flat_map(unit).collect::<Vec<_>>()
+        };
+        let session = scratch.session();
+        scratch.write("root/f", utf16("é 😀\r\nb\r\n"));
+        assert_eq!(read(&session, "f").await.text, "é 😀\r\nb\r\n");
+        files(&session, replace("😀\nb", "ü\nc")).await;
+        assert_eq!(fs::read(scratch.at("root/f")).unwrap(), utf16("é ü\r\nc\r\n"));
+        write(&session, "f", "ß\n").await;
+        assert_eq!(fs::read(scratch.at("root/f")).unwrap(), utf16("ß\r\n"));
+    }
+    let session = scratch.session();
+    for (before, operations, words) in [
+        (&b"caf\xE9 a"[..], replace(" a", " ü"), "two encodings"),
+        (b"caf\xE9 a", replace("caf\u{fffd}", "x"), "not UTF-8"),
+        (
+            b"caf\xE9 a",
+            json!([{"op": "write", "path": "f", "content": "caf\u{fffd} b"}]),
+            "not UTF-8",
+        ),
+        (b"\xFF\xFE\0\0a\0\0\0", json!([{"op": "write", "path": "f", "content": "b"}]), "UTF-32"),
+        (b"\x95\x5C", replace("\\", "/"), "inside a character"),
+        (b"a\0b\0", replace("a", "xy"), "no byte-order mark"),
+        (b"\xFF\xFEa\0\0\xD8", replace("a", "b"), "not valid UTF-16LE"),
+    ] {
+        scratch.write("root/f", before);
+        assert_refused(files(&session, operations).await, words);
+        assert_eq!(fs::read(scratch.at("root/f")).unwrap(), before);
+    }
+}
+
+#[tokio::test]
+async fn every_match_is_replaced_on_request() {
+    let scratch = Scratch::new();
+    scratch.write("root/f", "aaa\r\naa\n");
+    let all =
+        json!([{"op": "replace", "path": "f", "old": "aa", "new": "aa\n", "replace_all": true}]);
+    assert_eq!(files(&scratch.session(), all).await.text, "edited f in 2 places");
+    assert_eq!(scratch.read("root/f"), "aa\r\na\r\naa\n\n");
+}
+
+#[tokio::test]
+async fn a_model_gets_line_numbers_and_pictures() {
+    let scratch = Scratch::new();
+    scratch.write("root/f", "a\n\nb");
+    let session = scratch.model_session(SessionOptions::new("s"));
+    assert_eq!(read(&session, "f").await.text, "1\ta\n2\t\n3\tb");
+    assert_eq!(read(&scratch.session(), "f").await.text, "a\n\nb");
+
+    let gif = |side: u16| [&b"GIF89a"[..], &side.to_le_bytes(), b"\x01\0\0\0\0;"].concat();
+    scratch.write("root/misnamed.png", gif(2));
+    let shown = read(&session, "misnamed.png").await;
+    assert_eq!(shown.text, "[image/gif, 2 by 1 pixels]");
+    assert_eq!(shown.images, [moorline_backend::Image::new("image/gif", "R0lGODlhAgABAAAAADs=")]);
+    scratch.write("root/wide.gif", gif(9000));
+    assert_refused(read(&session, "wide.gif").await, "from 1 to 8000");
+    scratch.write("root/large.gif", [gif(2), vec![0; 4_000_000]].concat());
+    assert_refused(read(&session, "large.gif").await, "smaller copy");
 }

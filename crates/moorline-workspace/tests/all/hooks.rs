@@ -36,7 +36,7 @@ async fn a_guard_stops_a_call_and_a_stored_snapshot_outlives_its_file() {
 }
 
 #[tokio::test]
-async fn every_source_and_event_runs_and_a_bad_file_is_shown() {
+async fn every_source_and_event_runs() {
     let scratch = Scratch::new();
     let claude = |event: &str, command: &str| {
         json!({"hooks": {event: [{"hooks": [{"command": command}]}]}}).to_string()
@@ -51,13 +51,12 @@ async fn every_source_and_event_runs_and_a_bad_file_is_shown() {
     );
     scratch.write("root/.moorline/hooks/a.json", hook_file("stop", "echo 5 >>log"));
     scratch.write("root/.moorline/hooks.json", hook_file("session_end", "echo 6 >>log"));
-    scratch.write("root/.moorline/hooks/bad.json", "\n{");
     let (handle, session) =
         open(scratch.options().config_dir(scratch.at("config")).user_home(scratch.at("user")));
 
     let opening = begin(&session).await;
     assert_eq!(opening.context, ["started"]);
-    assert!(opening.blocked.is_some() && opening.notices[0].contains("bad.json:2:"));
+    assert!(opening.blocked.is_some());
     let list = ToolCall::new("c", "list", json!({}));
     assert_eq!(session.admit(&list).await, Admission::Allow);
     assert!(session.call(&list).await.text.ends_with(": lint"));
@@ -65,13 +64,24 @@ async fn every_source_and_event_runs_and_a_bad_file_is_shown() {
     handle.shutdown().await;
     assert_eq!(
         (handle.load_errors().len(), scratch.read("root/log").replace('\n', "")),
-        (1, "123456".into())
+        (0, "123456".into())
     );
 
     let (handle, _) =
         open(scratch.options().config_dir(scratch.at("config")).user_home(scratch.at("user")));
     let bare = handle.create_session(SessionOptions::new("bare").without_tools()).unwrap();
     assert!(bare.tools().is_empty() && begin(&bare).await.context.is_empty());
+}
+
+#[tokio::test]
+async fn with_a_bad_file_the_handle_opens_and_no_call_runs() {
+    let scratch = Scratch::new();
+    scratch.write("root/.moorline/hooks/bad.json", "\n{");
+    let (handle, session) = open(scratch.options());
+    assert_eq!(handle.load_errors().len(), 1);
+    assert!(begin(&session).await.notices[0].contains("bad.json:2:"));
+    let output = session.call(&ToolCall::new("c", "list", json!({}))).await;
+    assert!(output.denied && output.text.contains("bad.json:2:"), "{output:?}");
 }
 
 #[tokio::test]

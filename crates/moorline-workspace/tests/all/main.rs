@@ -1,9 +1,12 @@
 #![allow(clippy::unwrap_used, missing_docs)]
 
+mod arguments;
 mod checkpoints;
+mod conversation;
 mod extensions;
 mod files;
 mod hooks;
+mod project;
 mod sandbox;
 mod search;
 mod sessions;
@@ -53,6 +56,23 @@ impl Scratch {
 
     fn session(&self) -> Session {
         open(self.options()).1
+    }
+
+    /// With a home that outlives the handle, as the command has.
+    fn model_session(&self, options: SessionOptions) -> Session {
+        let handle = WorkspaceHandle::open(self.options().home(self.at("data"))).unwrap();
+        handle.create_session(options.for_model(true)).unwrap()
+    }
+
+    /// Runs a script as the user would, in the workspace.
+    fn sh(&self, script: &str) {
+        let identity = "git() { command git -c user.name=n -c user.email=e \"$@\"; }";
+        let mut command = std::process::Command::new("sh");
+        command.args(["-ec", &format!("{identity}; {script}")]).current_dir(self.at("root"));
+        assert!(
+            command.env_clear().env("PATH", env!("PATH")).status().unwrap().success(),
+            "{script}"
+        );
     }
 
     /// Waits for a command to write its process id to a file.
@@ -107,4 +127,17 @@ async fn begin(session: &Session) -> TurnOpening {
 
 async fn finish(session: &Session) -> TurnReport {
     session.after_turn(&TurnEnd::new(1, TurnOutcome::Completed)).await.unwrap()
+}
+
+async fn read(session: &Session, path: &str) -> ToolOutput {
+    call(session, "read", json!({"path": path})).await
+}
+
+async fn write(session: &Session, path: &str, content: &str) -> ToolOutput {
+    files(session, json!([{"op": "write", "path": path, "content": content}])).await
+}
+
+#[track_caller]
+fn assert_refused(output: ToolOutput, words: &str) {
+    assert!(output.is_error && output.text.contains(words), "{words:?} is not in {output:?}");
 }

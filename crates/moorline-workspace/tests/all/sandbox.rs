@@ -96,3 +96,30 @@ async fn a_key_reaches_no_tool_hook_or_result() {
         seen.matches("KEPT=1").count() == 3 && !seen.contains(key) && !seen.contains("API_KEY")
     );
 }
+
+#[tokio::test]
+async fn a_program_can_open_a_pseudo_terminal() {
+    let scratch = Scratch::new();
+    let echo = "import os, pty; a, b = pty.openpty(); os.write(a, b'hi\\n'); print(os.read(b, 9), os.ttyname(b)[:8])";
+    // The second covers its home with a mount.
+    for options in [scratch.options(), scratch.options().home(scratch.at("root/data"))] {
+        let output = shell(&open(options).1, &format!("python3 -c \"{echo}\"")).await;
+        assert_eq!(output.text, "b'hi\\n' /dev/pts\n");
+    }
+}
+
+#[tokio::test]
+async fn a_branch_switch_that_the_sandbox_cuts_in_half_is_reported() {
+    let scratch = Scratch::new();
+    scratch.sh(
+        "git init -qb main; mkdir web api; echo 1 | tee web/a api/changed api/removed >api/same; git add .; git commit -qm 1
+         git switch -qc topic; echo 2 | tee web/a >api/changed; git rm -q api/removed; git commit -qam 2; git switch -q main",
+    );
+    let options = moorline_workspace::WorkspaceOptions::new(scratch.at("root/web"));
+    let (_, session) = open(options);
+    assert_eq!(shell(&session, "echo 3 >b; git add b; git rm -qf b").await.text, "[no output]");
+    let text = shell(&session, "git switch -q topic 2>/dev/null").await.text;
+    assert!(text.contains("left as they were: api/changed, api/removed."), "{text}");
+    assert!(finish(&session).await.notices[0].contains("api/changed"));
+    assert_eq!(shell(&session, "true").await.text, "[no output]");
+}

@@ -57,6 +57,8 @@ async fn nothing_hidden_or_outside_the_root_is_found() {
     }
     symlink(scratch.at("out"), scratch.at("root/away")).unwrap();
     symlink(scratch.at("root/data/f.py"), scratch.at("root/link.py")).unwrap();
+    let server = json!({"x": {"command": "false", "extensionToLanguage": {".x": "x"}}});
+    scratch.write("root/config/lsp.json", server.to_string());
     let options = scratch.options().home(scratch.at("root/data")).hide("keys").confined(false);
     let (_handle, session) = open(options.config_dir(scratch.at("root/config")));
     for (tool, mut arguments, expected) in [

@@ -54,8 +54,7 @@ async fn capabilities_filter_the_roster_the_call_and_forks() {
         let session =
             handle.create_session(named(capability.as_str()).capability(capability)).unwrap();
         let symbols = if cfg!(feature = "symbols") { " symbols" } else { "" };
-        let lsp = if cfg!(feature = "lsp") { " lsp" } else { "" };
-        let roster = roster.replace("list", &format!("list find search{symbols}{lsp}"));
+        let roster = roster.replace("list", &format!("list find search{symbols}"));
         assert_eq!(tool_names(&session), roster);
         assert_eq!(shell(&session, "true").await.denied, !roster.contains("shell"));
         assert_eq!(files(&session, json!([])).await.denied, !roster.contains("files"));

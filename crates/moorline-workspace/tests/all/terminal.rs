@@ -116,3 +116,64 @@ async fn what_a_job_prints_never_becomes_part_of_the_saved_state() {
     shell(&session, "exit").await;
     assert_eq!(shell(&session, "echo $v; ls").await.text, "kept\n");
 }
+
+#[tokio::test]
+async fn options_end_with_their_command_and_a_job_does_not_die_unannounced() {
+    let scratch = Scratch::new();
+    let session = scratch.session();
+    let options =
+        async || shell(&session, "set +o; shopt; trap -p ERR DEBUG; printf %q \"$IFS\"").await;
+    let before = options().await;
+    shell(
+        &session,
+        "set -aCfEeuo pipefail; shopt -s nullglob; IFS=:; trap 'exit 9' ERR; trap 'echo x' DEBUG",
+    )
+    .await;
+    assert_eq!(options().await, before);
+    assert_eq!(
+        shell(&session, "seq 200000 | head -1 && echo fine").await,
+        ToolOutput::ok("1\nfine\n")
+    );
+
+    for ending in
+        [json!({"command": "set -e; false"}), json!({"command": "sleep 600", "timeout_s": 0.05})]
+    {
+        shell(&session, "sleep 601 &").await;
+        let text = call(&session, "shell", ending).await.text;
+        assert!(text.contains("with it its jobs: `sleep 601`"), "{text}");
+        assert_eq!(shell(&session, "echo on").await.text, "on\n");
+    }
+}
+
+#[tokio::test]
+async fn output_is_as_a_terminal_shows_it_and_the_whole_can_be_read() {
+    let scratch = Scratch::new();
+    let session = scratch.session();
+    let bar = r"bar() { for i in $(seq 3000); do printf '\r\033[32m%d of 3000\033[0m' $i; done; }";
+    let command = format!(r"{bar}; bar; printf '\r\033[Kerror: no disk\n'; bar");
+    assert_eq!(shell(&session, &command).await.text, "error: no disk\n3000 of 3000");
+
+    background(&session, "seq 200000").await;
+    let task = call(&session, "task_output", json!({"task_ids": ["c"], "timeout_s": 60})).await;
+    for text in [shell(&session, "seq 200000").await.text, task.text] {
+        let (_, rest) = text.split_once("finds the whole output in ").unwrap();
+        let path = rest.split_once(']').unwrap().0;
+        let middle =
+            call(&session, "read", json!({"path": path, "offset": 100_000, "limit": 1})).await;
+        assert!(middle.text.starts_with("100000\n"), "{middle:?}");
+        assert_eq!(std::fs::read_to_string(path).unwrap().lines().count(), 200_000);
+    }
+}
+
+#[tokio::test]
+async fn a_system_with_no_bash_still_has_a_shell() {
+    let scratch = Scratch::new();
+    scratch.write("root/sub/f", "");
+    let (_, session) = open(scratch.options().environment([("PATH", "/nowhere")]));
+    assert_eq!(shell(&session, "set -eu; cd sub; export A=kept").await.text, "[no output]");
+    assert_eq!(
+        shell(&session, "false; echo $UNSET$A *; exit 3").await.text,
+        "kept f\n[exit code 3]"
+    );
+    assert_eq!(shell(&session, "echo $A *").await.text, "kept f\n");
+}

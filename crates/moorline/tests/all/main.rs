@@ -34,3 +34,37 @@ async fn a_wait_that_was_dropped_can_be_made_again_in_the_same_process() {
     assert_eq!(settlement.result.as_deref(), Some("done"));
     assert_eq!(std::fs::read_to_string(project.path().join("a.txt")).unwrap(), "hello");
 }
+
+#[tokio::test]
+async fn checkpoints_are_counted_even_if_they_were_asked_for_before_the_server() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let write = json!({"operations": [{"op": "create", "path": "a.txt", "content": "hello"}]});
+    let fake =
+        FakeProvider::start([Reply::tool_call("files", write), Reply::text("done")]).unwrap();
+    let (home, project) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let environment =
+        Environment::default().with("HOME", home.path()).with("MOORLINE_BASE_URL", fake.url());
+    let moorline = Moorline::open(environment).await.unwrap();
+    moorline.checkpoints();
+    let agent = moorline.agent(project.path(), Settings::default()).unwrap();
+    let (builder, _hosting) = moorline.server(&agent).unwrap();
+    let server = builder.start().unwrap();
+    let task = moorline.spawn(agent.request("go")).await.unwrap();
+    moorline.engine().wait(task, WaitOptions::new()).await.unwrap();
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut client = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    tokio::spawn(moorline::server::Connections::new().serve(
+        listener,
+        server.router(),
+        std::future::pending(),
+    ));
+    client.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+    let mut metrics = String::new();
+    client.read_to_string(&mut metrics).await.unwrap();
+    let is_counted = |line: &str| {
+        line.starts_with("moorline_") && line.contains("checkpoint") && !line.ends_with(" 0")
+    };
+    assert!(metrics.lines().any(is_counted), "{metrics}");
+}

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
 use moorline_search::FindOptions;
@@ -7,9 +7,8 @@ use serde_json::json;
 
 use super::{Listing, limit, scope, shown};
 use crate::{
-    Session,
-    navigation::cancellable,
-    tools::{Builtin, Reply, arguments, read::READ, schema},
+    navigation::{Finder, cancellable},
+    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
 pub(in crate::tools) const FIND: Builtin = Builtin {
@@ -26,7 +25,7 @@ pub(in crate::tools) const FIND: Builtin = Builtin {
         });
         schema(properties, &["query"])
     },
-    run: |session, call| Box::pin(find(session, call)),
+    run: |kit, call| text(find(&kit.finder, call)),
     ..READ
 };
 
@@ -39,20 +38,23 @@ struct Arguments {
     limit: Option<usize>,
 }
 
-async fn find(session: &Session, call: &ToolCall) -> Reply {
+async fn find(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
-    let (scope, query) = (scope(session, asked.path)?, without_globs(&asked.query));
+    let (searcher, query) = (Arc::clone(finder), without_globs(&asked.query));
     let options = FindOptions::new()
         .hidden(true)
         .gitignore(asked.ignored != Some(true))
         .folders_only(asked.folders_only == Some(true))
         .limit(limit(asked.limit, 30));
-    let found =
-        cancellable(move |stop| moorline_search::find(&scope, &query, &options, stop)).await?;
+    let found = cancellable(move |stop| {
+        let scope = scope(&searcher, asked.path)?;
+        Ok::<_, ToolError>(moorline_search::find(&scope, &query, &options, stop)?)
+    })
+    .await?;
     let rows = found
         .matches
         .iter()
-        .map(|found| shown(session, &found.path) + if found.is_folder { "/" } else { "" });
+        .map(|found| shown(finder, &found.path) + if found.is_folder { "/" } else { "" });
     Listing::of(rows)
         .out_of(found.total, "no path matches")
         .note_if(found.truncated, "the tree is too large to list whole; give a `path`")

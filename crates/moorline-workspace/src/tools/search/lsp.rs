@@ -1,6 +1,7 @@
 use std::{
-    io::{BufRead, BufReader, Read},
+    io::Read,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use moorline_backend::ToolCall;
@@ -10,9 +11,9 @@ use serde_json::json;
 
 use super::{Listing, limit, shown_place, target};
 use crate::{
-    Session, WorkspaceError,
-    navigation::cancellable,
-    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema},
+    WorkspaceError,
+    navigation::{Finder, cancellable},
+    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
 /// No server is given a larger file.
@@ -20,7 +21,7 @@ const MAX_SCANNED: u64 = 2 << 20;
 
 pub(in crate::tools) const LSP: Builtin = Builtin {
     name: "lsp",
-    description: "Ask a language server, if one is set up, for a file's diagnostics, or for the \
+    description: "Ask a language server for a file's diagnostics, or for the \
         definition, references or hover (type and docs) of a `symbol` in it.",
     parameters: || {
         let actions = ["definition", "references", "hover", "diagnostics"];
@@ -34,7 +35,8 @@ pub(in crate::tools) const LSP: Builtin = Builtin {
         });
         schema(properties, &["action", "path"])
     },
-    run: |session, call| Box::pin(lsp(session, call)),
+    available: |kit| kit.finder.navigation.has_language_servers(),
+    run: |kit, call| text(lsp(&kit.finder, call)),
     ..READ
 };
 
@@ -57,11 +59,12 @@ enum Action {
     Diagnostics,
 }
 
-async fn lsp(session: &Session, call: &ToolCall) -> Reply {
+async fn lsp(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
-    let (path, limit) = (target(session, Some(asked.path.clone()))?, limit(asked.limit, 100));
-    let server = server(session, &path).await?;
-    let at = position(session, &asked);
+    let (searcher, path, limit) = (Arc::clone(finder), asked.path.clone(), limit(asked.limit, 100));
+    let path = cancellable(move |_| target(&searcher, Some(path))).await?;
+    let server = server(finder, &path).await?;
+    let at = position(finder, &asked);
     let Locations { locations, total, outside, .. } = match asked.action {
         Action::Definition => server.definition(&path, at.await?).await?,
         Action::References => server.references(&path, at.await?).await?,
@@ -74,67 +77,61 @@ async fn lsp(session: &Session, call: &ToolCall) -> Reply {
             let all = server.diagnostics(&path).await?;
             let rows =
                 all.iter().take(limit).map(|Diagnostic { severity, message, location, .. }| {
-                    format!("{}: {severity}: {message}", shown_place(session, location))
+                    format!("{}: {severity}: {message}", shown_place(finder, location))
                 });
             return Listing::of(rows).out_of(all.len(), "no problems").finish();
         }
     };
-    let rows = locations.iter().map(|at| format!("{}: {}", shown_place(session, at), at.text));
+    let rows = locations.iter().map(|at| format!("{}: {}", shown_place(finder, at), at.text));
     Listing::of(rows.take(limit))
         .out_of(total, "none in the workspace")
         .note_if(outside > 0, format!("{outside} outside the workspace; `hover` describes it"))
         .finish()
 }
 
-async fn server(session: &Session, path: &Path) -> Result<std::sync::Arc<LanguageServer>, String> {
-    session.language_server(path).await.map_err(|error| {
+async fn server(finder: &Arc<Finder>, path: &Path) -> Result<Arc<LanguageServer>, String> {
+    finder.language_server(path).await.map_err(|error| {
         let WorkspaceError::Search(SearchError::NoServer(_)) = error else {
             return error.to_string();
         };
-        if session.0.shared.navigation.servers.withheld {
-            let why = "this project's language servers were not started: its configuration is not \
-                trusted as it stands; look it over, then run `moorline trust`";
-            session.0.recorder.notice(why.into());
-            format!("{error}; the project's own do not start until the user runs `moorline trust`")
-        } else {
-            format!(
-                "{error}; use the other search tools, or the user can add one to .moorline/lsp.json"
-            )
+        if let Some(notice) = &finder.navigation.withheld {
+            finder.recorder.notice(notice.clone());
+            return format!(
+                "{error}; the project's own do not start until the user runs `moorline trust`"
+            );
         }
+        format!(
+            "{error}; use the other search tools, or the user can add one to .moorline/lsp.json"
+        )
     })
 }
 
 /// Models count columns badly, so they may name the symbol instead.
-async fn position(session: &Session, asked: &Arguments) -> Result<Position, ToolError> {
+async fn position(finder: &Arc<Finder>, asked: &Arguments) -> Result<Position, ToolError> {
     let line = asked.line.filter(|&line| line > 0);
     let Some(symbol) = asked.symbol.clone().filter(|symbol| !symbol.is_empty()) else {
         let at = line.zip(asked.column).map(|(line, column)| Position { line, column });
         return Ok(at.ok_or("give `symbol`, or `line` and `column`".to_owned())?);
     };
-    let path = session.0.settings.place.resolve(&asked.path)?;
-    let place = line.map_or(format!("in {path}"), |line| format!("on line {line} of {path}"));
-    let missing = format!("`{symbol}` is not {place}");
-    let found = cancellable(move |_| {
-        let file = path
-            .open_file()
-            .map_err(|cause| SearchError::Io { path: path.to_string().into(), cause })?;
-        let lines =
-            (1..).zip(BufReader::new(file.take(MAX_SCANNED)).split(b'\n').map_while(Result::ok));
-        Ok(lines.filter(|(number, _)| line.is_none_or(|line| line == *number)).find_map(
-            |(line, text)| {
-                Some(Position {
-                    line,
-                    column: column_of(&symbol, &String::from_utf8_lossy(&text))?,
-                })
-            },
-        ))
+    let (place, given) = (finder.paths.place.clone(), asked.path.clone());
+    let within = line.map_or("in".into(), |line| format!("on line {line} of"));
+    let missing = format!("`{symbol}` is not {within} {}", given.display());
+    let found = cancellable::<_, ToolError>(move |_| {
+        let path = place.resolve(&given)?;
+        let mut bytes = Vec::new();
+        let read = path.open_file().and_then(|file| file.take(MAX_SCANNED).read_to_end(&mut bytes));
+        read.map_err(|cause| SearchError::Io { path: given, cause })?;
+        let source = encoding_rs::UTF_8.decode(&bytes).0;
+        let mut lines =
+            (1..).zip(source.lines()).filter(|(number, _)| line.is_none_or(|line| line == *number));
+        Ok(lines
+            .find_map(|(line, text)| Some(Position { line, column: column_of(&symbol, text)? })))
     });
     Ok(found.await?.ok_or(missing)?)
 }
 
 /// Where the last name of `symbol`, which may be `a.b` or `A::b`, first stands as a whole word.
 fn column_of(symbol: &str, line: &str) -> Option<u32> {
-    let line = line.trim_start_matches('\u{feff}');
     let in_word = |character: char| character.is_alphanumeric() || character == '_';
     let (start, _) = line.match_indices(symbol).find(|&(start, _)| {
         !line[..start].ends_with(in_word) && !line[start + symbol.len()..].starts_with(in_word)

@@ -18,7 +18,7 @@ pub(super) use symbols::SYMBOLS;
 pub(super) use text::SEARCH;
 
 use super::ToolError;
-use crate::{Session, WorkspaceError, confine::Confinement};
+use crate::{WorkspaceError, confine::Confinement, navigation::Finder};
 
 const MAX_RESULTS: usize = 1000;
 const MAX_BYTES: usize = 32 * 1024;
@@ -36,28 +36,30 @@ impl From<WorkspaceError> for ToolError {
 }
 
 /// The real path that a call names, by default the working folder. It lies in the root even where
-/// the file tools are not confined.
-fn target(session: &Session, path: Option<PathBuf>) -> Result<PathBuf, ToolError> {
-    let place = Confinement { confined: true, ..session.0.settings.place.clone() };
-    let path = place.resolve(&path.filter(|p| !p.as_os_str().is_empty()).unwrap_or(".".into()))?;
+/// the file tools are not confined. Blocks.
+fn target(finder: &Finder, path: Option<PathBuf>) -> Result<PathBuf, ToolError> {
+    let place = Confinement { confined: true, ..finder.paths.place.clone() };
+    let path = path.filter(|path| !path.as_os_str().is_empty()).unwrap_or(".".into());
+    finder.paths.refuse_shell_syntax(&path)?;
+    let path = place.resolve(&path)?;
     path.real().metadata().map_err(|error| format!("cannot search {path}: {error}"))?;
     Ok(path.real().into())
 }
 
-fn scope(session: &Session, path: Option<PathBuf>) -> Result<Scope, ToolError> {
-    Ok(session.search_scope()?.within(target(session, path)?)?)
+fn scope(finder: &Finder, path: Option<PathBuf>) -> Result<Scope, ToolError> {
+    Ok(finder.scope()?.within(target(finder, path)?)?)
 }
 
 /// A path from the root, in a form that the other tools take.
-fn shown(session: &Session, path: &Path) -> String {
-    let place = &session.0.settings.place;
+fn shown(finder: &Finder, path: &Path) -> String {
+    let place = &finder.paths.place;
     let path = place.root.join(path);
     path.strip_prefix(&place.folder).unwrap_or(&path).display().to_string()
 }
 
 #[cfg(any(feature = "symbols", feature = "lsp"))]
-fn shown_place(session: &Session, at: &moorline_search::Location) -> String {
-    format!("{}:{}:{}", shown(session, &at.path), at.position.line, at.position.column)
+fn shown_place(finder: &Finder, at: &moorline_search::Location) -> String {
+    format!("{}:{}:{}", shown(finder, &at.path), at.position.line, at.position.column)
 }
 
 fn limit(asked: Option<usize>, default: usize) -> usize {

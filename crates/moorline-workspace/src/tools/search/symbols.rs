@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
 use moorline_search::{Role, Symbol};
@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::{Listing, limit, shown_place, target};
 use crate::{
-    Session,
-    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema},
+    navigation::{Finder, cancellable},
+    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
 pub(in crate::tools) const SYMBOLS: Builtin = Builtin {
@@ -24,7 +24,7 @@ pub(in crate::tools) const SYMBOLS: Builtin = Builtin {
         });
         schema(properties, &[])
     },
-    run: |session, call| Box::pin(symbols(session, call)),
+    run: |kit, call| text(symbols(&kit.finder, call)),
     ..READ
 };
 
@@ -36,7 +36,7 @@ struct Arguments {
     limit: Option<usize>,
 }
 
-async fn symbols(session: &Session, call: &ToolCall) -> Reply {
+async fn symbols(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     // The index knows `Store::open` and `store.open` as `open`.
     let name = asked.name.as_deref().and_then(|name| name.trim().rsplit([':', '.']).next());
@@ -45,13 +45,17 @@ async fn symbols(session: &Session, call: &ToolCall) -> Reply {
     if name.is_none() && (asked.path.is_none() || role == Role::Reference) {
         return Err(ToolError::Failed("give a `name`, or only a `path` to outline".into()));
     }
-    let under = target(session, asked.path)?;
-    let found = session.symbols(name, role, &under, limit(asked.limit, 100)).await?;
+    let (searcher, name) = (Arc::clone(finder), name.map(str::to_owned));
+    let found = cancellable(move |cancel| {
+        let (under, limit) = (target(&searcher, asked.path)?, limit(asked.limit, 100));
+        Ok::<_, ToolError>(searcher.look_up(name.as_deref(), role, &under, limit, cancel)?)
+    });
+    let found = found.await?;
     let rows = found.symbols.iter().map(|Symbol { kind, location, .. }| match role {
         Role::Definition => {
-            format!("{}: {kind}: {}", shown_place(session, location), location.text)
+            format!("{}: {kind}: {}", shown_place(finder, location), location.text)
         }
-        Role::Reference => format!("{}: {}", shown_place(session, location), location.text),
+        Role::Reference => format!("{}: {}", shown_place(finder, location), location.text),
     });
     Listing::of(rows)
         .out_of(found.total, "none found; `search` also covers other languages and hidden files")

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
 use moorline_search::{ContentSearch, Line, SearchError};
@@ -7,9 +7,8 @@ use serde_json::json;
 
 use super::{Listing, limit, scope, shown};
 use crate::{
-    Session,
-    navigation::cancellable,
-    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema},
+    navigation::{Finder, cancellable},
+    tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
 /// More are gathered than are shown, so that the same search shows the same lines, and a total.
@@ -35,7 +34,7 @@ pub(in crate::tools) const SEARCH: Builtin = Builtin {
         });
         schema(properties, &["pattern"])
     },
-    run: |session, call| Box::pin(search(session, call)),
+    run: |kit, call| text(search(&kit.finder, call)),
     ..READ
 };
 
@@ -68,25 +67,27 @@ impl Arguments {
     }
 }
 
-async fn search(session: &Session, call: &ToolCall) -> Reply {
+async fn search(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     if asked.pattern.is_empty() {
         return Err(ToolError::Failed("the pattern is empty".into()));
     }
-    let (search, scope) = (asked.search(), scope(session, asked.path)?);
+    let (search, searcher) = (asked.search(), Arc::clone(finder));
     let gathered = cancellable(move |cancel| {
+        let scope = scope(&searcher, asked.path)?;
         let mut files = BTreeMap::<PathBuf, Vec<Line>>::new();
-        let totals =
-            search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines));
-        Ok((totals?, files))
+        match search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines)) {
+            Ok(totals) => Ok((totals, files)),
+            Err(error @ SearchError::Pattern(_)) => {
+                Err(format!("{error}\n[to search for plain text, set `literal`]").into())
+            }
+            Err(error) => Err(ToolError::from(error)),
+        }
     });
-    let (totals, files) = gathered.await.map_err(|error| match error {
-        SearchError::Pattern(_) => format!("{error}\n[to search for plain text, set `literal`]"),
-        _ => error.to_string(),
-    })?;
+    let (totals, files) = gathered.await?;
     let rows = files.iter().flat_map(|(path, lines)| match asked.files_only {
-        Some(true) => vec![shown(session, path)],
-        _ => rows(&shown(session, path), lines),
+        Some(true) => vec![shown(finder, path)],
+        _ => rows(&shown(finder, path), lines),
     });
     let none = format!("no match in {} files", totals.searched);
     Listing::of(rows.take(limit(asked.limit, 100)))

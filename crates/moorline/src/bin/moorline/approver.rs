@@ -2,8 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use moorline_backend::{Approval, ToolCall};
-use moorline_engine::{Engine, EngineError};
+use moorline_backend::{Approval, EventKind, ToolCall};
+use moorline_engine::{Engine, EngineError, Record};
 use moorline_store::TaskId;
 use rustix::termios::{QueueSelector, tcflush};
 use tokio::sync::mpsc;
@@ -15,33 +15,49 @@ pub(crate) struct Request {
     /// Of the request's record.
     pub(crate) seq: u64,
     pub(crate) call: ToolCall,
+    pub(crate) reason: Option<String>,
 }
 
-pub(crate) fn denial() -> Approval {
-    Approval::Deny { reason: "The user denied this call.".into() }
+pub(crate) fn denial(reason: Option<String>) -> Approval {
+    let reason = reason.filter(|reason| !reason.trim().is_empty());
+    let reason = reason.map_or("The user denied this call.".into(), |why| {
+        format!("The user denied this call: {why}")
+    });
+    Approval::Deny { reason }
 }
 
 /// Runs until it is dropped.
 pub(crate) async fn serve(engine: &Engine, mut requests: mpsc::Receiver<Request>) {
     let mut keyboard = None;
-    let mut next = requests.recv().await;
-    while let Some(request) = next.take() {
-        if is_unanswered(engine, &request).await.unwrap_or(false) {
-            show(&request.call);
+    while let Some(request) = requests.recv().await {
+        let is_open = is_unanswered(engine, &request).await;
+        if is_open.inspect_err(|error| output::notice(&error.to_string())).unwrap_or(false) {
+            show(&request);
             if io::stdin().is_terminal() && io::stderr().is_terminal() {
                 tokio::select! {
                     answer = ask(keyboard.get_or_insert_with(read_lines)) => answer_with(engine, &request, answer).await,
-                    // Someone answered from another process, and the agent has gone on.
-                    later = requests.recv() => next = later,
+                    () = answered_elsewhere(engine, &request) => output::note(""),
                 }
             } else {
                 explain(&request);
             }
         }
-        if next.is_none() {
-            next = requests.recv().await;
+    }
+}
+
+/// Returns once another process has answered, or the agent has stopped waiting.
+async fn answered_elsewhere(engine: &Engine, request: &Request) {
+    let mut follower = engine.follower(request.task);
+    while let Ok(Some(entry)) = follower.next().await {
+        if let Record::Approval { call_id, .. }
+        | Record::Agent(EventKind::ToolResult { call_id, .. }) = &entry.record
+            && entry.seq() > request.seq
+            && *call_id == request.call.id
+        {
+            return;
         }
     }
+    std::future::pending().await
 }
 
 /// The driver shows a request before it is stored, and only a stored one can be answered.
@@ -52,7 +68,7 @@ async fn is_unanswered(engine: &Engine, request: &Request) -> Result<bool, Engin
 }
 
 /// The whole of the arguments, since that is what is approved.
-fn show(call: &ToolCall) {
+fn show(Request { call, reason, .. }: &Request) {
     let arguments = serde_json::to_string_pretty(&call.arguments).unwrap_or_default();
     output::note(format_args!(
         "{} {} {}",
@@ -60,6 +76,7 @@ fn show(call: &ToolCall) {
         styled(STRONG, safe(&call.name)),
         safe(&arguments)
     ));
+    reason.iter().for_each(|reason| output::note(format_args!("because {}", safe(reason))));
 }
 
 fn explain(request: &Request) {
@@ -80,7 +97,7 @@ async fn ask(keyboard: &mut mpsc::Receiver<String>) -> Option<Approval> {
     Some(if matches!(&*answer.trim().to_lowercase(), "y" | "yes") {
         Approval::Allow
     } else {
-        denial()
+        denial(None)
     })
 }
 

@@ -5,7 +5,6 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use moorline::Settings;
 use moorline_store::TaskId;
-use serde_json::json;
 
 use crate::{exit::Exit, output, verbs};
 
@@ -50,6 +49,9 @@ pub(crate) enum Verb {
         /// Deliver it at the running turn's next step
         #[arg(long)]
         steer: bool,
+        /// Your own id for it, which makes it safe to send again
+        #[arg(long, value_name = "ID", allow_hyphen_values = true)]
+        id: Option<String>,
     },
     /// Show the messages sent to a task, and their replies
     Inbox(Target),
@@ -63,16 +65,24 @@ pub(crate) enum Verb {
     Approve {
         #[command(flatten)]
         target: Target,
-        /// The call's id, as `moorline show` gives it
-        call: String,
+        /// The call's id, as `moorline show` gives it (default: the only one that waits)
+        call: Option<String>,
         /// Refuse the call
         #[arg(long)]
         deny: bool,
+        /// Tell the model why it is refused
+        #[arg(long, value_name = "TEXT", requires = "deny", allow_hyphen_values = true)]
+        reason: Option<String>,
+        /// Give the same answer whenever this task wants the same command, files or tool again
+        #[arg(long)]
+        always: bool,
     },
     /// Show what a task changed, as a patch that `git apply` takes
     Diff(verbs::Diff),
     /// Put back the files and git state that a task changed
     Rewind(verbs::Rewind),
+    /// Delete a task that nobody drives, a damaged one too
+    Remove(Target),
     /// Delete old settled tasks and the checkpoints that nothing needs
     Gc(verbs::Gc),
     /// Serve this workspace's agent over A2A and MCP
@@ -94,10 +104,12 @@ pub(crate) enum Verb {
         #[arg(value_enum, default_value = "codex")]
         provider: LoginProvider,
     },
-    /// Report which backends, keys, sandbox and store are usable
+    /// Report which backends, keys, sandbox and store are usable, and which tasks are damaged
     Doctor,
     /// Watch a task survive kill -9, with a scripted model, no key and no network
     Demo,
+    /// Print the JSON Schema of every object and journal record
+    Schema,
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -166,7 +178,7 @@ pub(crate) struct Wait {
     #[command(flatten)]
     pub(crate) target: Target,
     /// Wait for the reply to this message instead
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", allow_hyphen_values = true)]
     pub(crate) message: Option<String>,
     /// Go on in this folder; with a shared store, an empty one is filled with the task's files
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
@@ -205,7 +217,7 @@ impl Cli {
                 let rendered = error.to_string();
                 let cause =
                     rendered.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-                output::json(&json!({"error": cause, "code": "usage"}));
+                output::json(&moorline_protocol::Failure::new("usage", cause));
             }
             Exit::Usage
         })

@@ -7,7 +7,6 @@ use moorline_backend_http::SelectError;
 use moorline_checkpoint::CheckpointError;
 use moorline_engine::{Ending, EngineError, Pause, Settlement};
 use moorline_store::StoreError;
-use serde_json::json;
 
 use crate::output::{self, BAD, styled};
 
@@ -72,7 +71,7 @@ impl Failure {
     pub(crate) fn report(self, json: bool) -> Exit {
         output::note(format_args!("{} {}", styled(BAD, "error:"), output::safe(&self.message)));
         if json {
-            output::json(&json!({"error": self.message, "code": self.code}));
+            output::json(&moorline_protocol::Failure::new(self.code, self.message));
         }
         self.exit
     }
@@ -82,6 +81,7 @@ impl From<EngineError> for Failure {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::EmptyPrompt
+            | EngineError::BadMessageId
             | EngineError::TooLarge { .. }
             | EngineError::Unstorable(_) => Self::usage(error),
             EngineError::Store(StoreError::NotFound(_)) | EngineError::UnknownMessage(..) => {
@@ -90,6 +90,7 @@ impl From<EngineError> for Failure {
             EngineError::Store(StoreError::Closed(task)) => Self::refused(format_args!(
                 "refused: task {task} has settled and takes nothing more; go on with `moorline spawn --continue {task} PROMPT`"
             )),
+            EngineError::Attached(_) => Self::new(Exit::Failed, "running", error),
             EngineError::Store(_) | EngineError::Unreadable { .. } => {
                 let pause = Pause::from(error);
                 Self::new(Exit::Failed, pause.code, pause.error)
@@ -123,12 +124,23 @@ impl From<Error> for Failure {
             Error::Checkpoint(CheckpointError::Corrupt(_)) => {
                 Self::new(Exit::Failed, "corrupt", error)
             }
+            Error::Checkpoint(
+                CheckpointError::UnknownPath(_) | CheckpointError::OutsideFolder(_),
+            ) => Self::usage(error),
             Error::Workspace(_)
             | Error::Checkpoint(_)
+            | Error::Internal(_)
+            | Error::NewerSetting(_)
             | Error::NoFiles { .. }
             | Error::Unsettled(_)
             | Error::Unsaved(_) => Self::refused(error),
             _ => Self::usage(error),
         }
     }
+}
+
+#[tokio::test]
+async fn a_panic_is_a_failure_and_not_a_wrong_invocation() {
+    let panicked = tokio::spawn(async { panic!("a bug") }).await.unwrap_err();
+    assert_eq!(Failure::from(Error::from(panicked)).exit, Exit::Failed);
 }

@@ -6,9 +6,9 @@ mod args;
 mod crash_switch;
 mod exit;
 mod interrupt;
+mod next;
 mod output;
 mod progress;
-mod report;
 mod spinner;
 mod transcript;
 mod verbs;
@@ -43,8 +43,10 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli, environment: Environment) -> Result<Exit, Failure> {
     // Tools get a clean environment, but could otherwise read ours under /proc.
-    moorline_process::conceal_variables(moorline_workspace::SECRET_VARIABLES)
-        .map_err(Failure::refused)?;
+    moorline_process::conceal_variables(environment.secret_names()).map_err(Failure::refused)?;
+    if let Some(log) = environment.log(output::log)? {
+        tracing::dispatcher::set_global_default(log).map_err(Failure::refused)?;
+    }
     let mut runtime = match cli.verb {
         Verb::Demo | Verb::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),

@@ -39,7 +39,10 @@ pub(crate) fn raw(bytes: impl AsRef<[u8]>) -> bool {
 }
 
 pub(crate) fn json(value: &impl Serialize) -> bool {
-    serde_json::to_string(value).is_ok_and(|text| raw(text + "\n"))
+    match serde_json::to_string(value) {
+        Ok(text) => raw(text + "\n"),
+        Err(error) => delivered(Err(error.into())),
+    }
 }
 
 /// Styled text for a person, on stdout. False once nobody reads.
@@ -55,6 +58,10 @@ pub(crate) fn line(line: impl Display) -> bool {
 /// A styled line on stderr.
 pub(crate) fn note(line: impl Display) {
     let _ = anstream::stderr().lock().write_all(format!("{line}\n").as_bytes());
+}
+
+pub(crate) fn log(line: &str) {
+    note(safe(line));
 }
 
 pub(crate) fn notice(text: &str) {

@@ -6,14 +6,15 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::level_filters::LevelFilter;
 
 /// It is on stderr until it is dropped. Print nothing meanwhile.
 pub(crate) struct Spinner(ProgressBar);
 
 impl Spinner {
-    /// `None` unless stderr is a terminal.
+    /// `None` unless stderr is a terminal, and no log is written there.
     pub(crate) fn start(doing: &'static str) -> Option<Self> {
-        io::stderr().is_terminal().then(|| {
+        (io::stderr().is_terminal() && LevelFilter::current() == LevelFilter::OFF).then(|| {
             let style = ProgressStyle::with_template("{spinner} {msg} {elapsed:.dim}")
                 .unwrap_or(ProgressStyle::default_spinner());
             let bar = ProgressBar::new_spinner().with_style(style).with_message(doing);

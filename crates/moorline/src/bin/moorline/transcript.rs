@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anstyle::Style;
-use moorline_backend::{Approval, CallId, EventKind, ToolCall, ToolOutput, Usage};
+use moorline_backend::{Action, Approval, CallId, EventKind, ToolCall, ToolOutput, Usage};
 use moorline_engine::{Ending, Record, State};
 use moorline_store::TaskId;
 use serde_json::Value;
@@ -44,7 +44,15 @@ pub(crate) fn describe_call(call: &ToolCall) -> String {
         operations.iter().filter_map(describe).collect::<Vec<_>>().join(", ")
     });
     let keys = ["command", "cmd", "query", "pattern", "path", "file_path", "prompt", "key"];
-    let gist = operations.or_else(|| keys.iter().find_map(|key| text(&call.arguments, key)));
+    let of_action = match &call.action {
+        Action::Run { command, .. } => Some(command.clone()),
+        Action::Edit { paths, .. } | Action::Read { paths, .. } if !paths.is_empty() => {
+            Some(paths.join(", "))
+        }
+        _ => None,
+    };
+    let gist =
+        operations.or(of_action).or_else(|| keys.iter().find_map(|key| text(&call.arguments, key)));
     let gist = gist.unwrap_or_else(|| call.arguments.to_string());
     format!("{} {}", excerpt(&call.name, 80), styled(FAINT, excerpt(&gist, WIDTH)))
 }

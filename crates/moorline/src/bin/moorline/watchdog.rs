@@ -1,6 +1,6 @@
 //! Ends a process whose stop is stuck, perhaps on a dead disk. That is no worse for its task than a kill.
 
-use std::{thread, time::Duration};
+use std::{sync::mpsc, thread, time::Duration};
 
 use tokio::sync::oneshot;
 
@@ -24,24 +24,36 @@ impl Watchdog {
     ) -> Result<Self, Failure> {
         // On a thread and a runtime of its own, since the thread that is stuck may be the only other.
         let (leash, released) = oneshot::channel();
+        let (report, reported) = mpsc::sync_channel(1);
         let watch = move || {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let ready = runtime.map_err(Failure::refused).and_then(|runtime| {
+                let signal = runtime.block_on(async { interrupt::listen() })?;
+                Ok((runtime, signal))
+            });
+            let (runtime, signal) = match ready {
+                Ok(ready) => ready,
+                Err(failure) => return drop(report.send(failure)),
+            };
+            drop(report);
+            let overdue = async {
+                let signal = tokio::time::timeout(patience, signal).await.ok();
+                tokio::time::sleep(STOP_GRACE).await;
+                signal
+            };
             runtime.block_on(async {
-                let signal = interrupt::listen().ok()?;
-                let overdue = async {
-                    let signal = tokio::time::timeout(patience, signal).await.ok();
-                    tokio::time::sleep(STOP_GRACE).await;
-                    signal
-                };
                 tokio::select! {
                     biased;
-                    _ = released => Some(()),
+                    _ = released => {}
                     signal = overdue => std::process::exit(last_words(signal).code().into()),
                 }
-            })
+            });
         };
         thread::Builder::new().name("watchdog".into()).spawn(watch).map_err(Failure::refused)?;
+        // The channel closes with no message once the thread is watching.
+        if let Ok(failure) = reported.recv() {
+            return Err(failure);
+        }
         Ok(Self { _leash: leash })
     }
 }

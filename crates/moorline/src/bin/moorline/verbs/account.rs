@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use moorline::Error;
-use serde_json::json;
+use moorline_protocol::{SignedIn, TrustGrant};
 
 use super::{Context, Outcome};
 use crate::{
@@ -22,10 +22,11 @@ pub(super) fn trust(context: &Context, folder: &Path, revoke: bool) -> Outcome {
         .map(|path| path.to_string_lossy().into_owned())
         .collect();
     let folder = folder.canonicalize().unwrap_or(folder.to_owned());
+    let notices = if revoke { Vec::new() } else { untrusted_above(context, &folder) };
     if context.json {
-        output::json(
-            &json!({"workspace": folder.to_string_lossy(), "trusted": !revoke, "covers": covered}),
-        );
+        let mut grant = TrustGrant::new(folder.to_string_lossy(), !revoke, covered);
+        grant.notices = notices;
+        output::json(&grant);
     } else if revoke {
         output::line(format_args!("no longer trusted: {}", folder.display()));
     } else {
@@ -36,8 +37,18 @@ pub(super) fn trust(context: &Context, folder: &Path, revoke: bool) -> Outcome {
         for path in &covered {
             output::line(format_args!("  {}", safe(path)));
         }
+        notices.iter().for_each(|notice| output::notice(notice));
     }
     Ok(Exit::Done)
+}
+
+/// The configuration of the folders above applies here too, and nobody should trust it without having seen it.
+fn untrusted_above(context: &Context, folder: &Path) -> Vec<String> {
+    let (grants, home) = (context.moorline.trust(), context.moorline.environment().get("HOME"));
+    let folders = moorline_workspace::project_folders(folder, home.as_deref().map(Path::new));
+    let untrusted = folders.into_iter().filter(|above| grants.withholds(above));
+    let advice = "has configuration that applies here and is not trusted; look it over, then run `moorline trust` there";
+    untrusted.map(|above| format!("{} {advice}", above.display())).collect()
 }
 
 pub(super) async fn login(context: &Context, LoginProvider::Codex: LoginProvider) -> Outcome {
@@ -48,7 +59,7 @@ pub(super) async fn login(context: &Context, LoginProvider::Codex: LoginProvider
     output::note(format_args!("Open {url} and enter the code {code}"));
     login.finish().await.map_err(Failure::refused)?;
     if context.json {
-        output::json(&json!({"provider": "codex", "signed_in": true}));
+        output::json(&SignedIn::new("codex"));
     } else {
         output::line("signed in; use `--provider codex`");
     }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use clap::Args;
 use moorline::{Environment, Settings};
 use moorline_canary::{Canary, Simulator, Verdict};
-use serde_json::json;
+use moorline_protocol::{CanaryResult, CanaryState};
 
 use super::Outcome;
 use crate::{
@@ -29,25 +29,24 @@ pub(super) async fn run(environment: &Environment, arguments: Canaries, json: bo
     if let Some(token) = environment.get("MOORLINE_SERVE_TOKEN") {
         runtime = runtime.with_token(token.trim());
     }
-    let (mut results, mut all_passed) = (Vec::new(), true);
+    let mut results = Vec::new();
     for canary in Canary::ALL {
-        let (state, detail) = match canary.run(&runtime).await {
-            Ok(Verdict::Passed) => ("passed", None),
-            Ok(Verdict::Failed(why)) => ("failed", Some(why)),
-            Err(fault) => ("error", Some(fault.to_string())),
+        let (state, word, detail) = match canary.run(&runtime).await {
+            Ok(Verdict::Passed) => (CanaryState::Passed, "passed", None),
+            Ok(Verdict::Failed(why)) => (CanaryState::Failed, "failed", Some(why)),
+            Err(fault) => (CanaryState::Error, "error", Some(fault.to_string())),
         };
-        all_passed &= detail.is_none();
         if !json {
-            let state =
-                styled(if detail.is_none() { GOOD } else { BAD }, format_args!("{state:<6}"));
+            let word = styled(if detail.is_none() { GOOD } else { BAD }, format_args!("{word:<6}"));
             let detail =
                 detail.as_ref().map(|detail| format!(": {}", safe(detail))).unwrap_or_default();
-            output::line(format_args!("{state} {canary}{detail}"));
+            output::line(format_args!("{word} {canary}{detail}"));
         }
-        results.push(json!({"name": canary.to_string(), "state": state, "detail": detail}));
+        results.push(CanaryResult::new(canary.to_string(), state, detail));
     }
+    let report = moorline_protocol::Canaries::new(results);
     if json {
-        output::json(&json!({"passed": all_passed, "canaries": results}));
+        output::json(&report);
     }
-    Ok(if all_passed { Exit::Done } else { Exit::Failed })
+    Ok(if report.passed { Exit::Done } else { Exit::Failed })
 }

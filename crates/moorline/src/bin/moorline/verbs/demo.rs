@@ -6,6 +6,7 @@ use std::{fmt::Display, fs, path::PathBuf};
 use moorline::Environment;
 use moorline_fake_provider::{FakeProvider, Reply, Script, ToolCall, When, Wire};
 use moorline_process::{Child, Command};
+use moorline_protocol::Demo;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -86,7 +87,7 @@ fn expect(holds: bool, otherwise: &str) -> Result<(), Failure> {
 }
 
 impl Stage {
-    async fn play(&self) -> Result<Value, Failure> {
+    async fn play(&self) -> Result<Demo, Failure> {
         fs::create_dir(self.project()).map_err(broke)?;
         for (name, content) in PROJECT {
             fs::write(self.project().join(name), content).map_err(broke)?;
@@ -138,9 +139,7 @@ impl Stage {
         };
         expect(PROJECT.iter().all(is_back), "a file was not put back")?;
         self.say(styled(GOOD, "Every file is byte for byte as it was."));
-        Ok(
-            json!({"task": task, "rewound": true, "model": "scripted", "check_passed": true, "calls": calls, "starts": starts}),
-        )
+        Ok(Demo::new(task.parse().map_err(broke)?, calls, starts))
     }
 
     fn project(&self) -> PathBuf {

@@ -1,11 +1,11 @@
 //! Shows what a task changed.
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, path::PathBuf};
 
 use anstyle::{AnsiColor, Style};
 use clap::Args;
-use moorline_checkpoint::FileDiff;
-use serde_json::{Value, json};
+use moorline_checkpoint::{DiffOptions, DiffReport, FileDiff};
+use moorline_protocol::FileChange;
 
 use super::{Context, Outcome};
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
 };
 
 const REMOVED: Style = AnsiColor::Red.on_default();
+const MAX_UNSURE_SHOWN: usize = 10;
 const BAR_WIDTH: usize = 40;
 
 #[derive(Args)]
@@ -24,18 +25,46 @@ pub(crate) struct Diff {
     /// Only count the changed lines of each file
     #[arg(long)]
     stat: bool,
+    /// Also show the changes that may be someone else's
+    #[arg(long)]
+    unsure: bool,
+    /// Only these files and folders
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
 }
 
-pub(super) async fn run(context: &Context, Diff { target, stat }: Diff) -> Outcome {
-    let files = context.showing("comparing", context.moorline.diff(target.task)).await?;
-    let forced = context.moorline.environment().get("CLICOLOR_FORCE").is_some_and(|on| on != "0");
+pub(super) async fn run(context: &Context, request: Diff) -> Outcome {
+    let Diff { target: Target { task }, stat, unsure: shows_unsure, paths } = request;
+    let paths = context.moorline.paths_in_task(task, None, ".".as_ref(), &paths).await?;
+    let options = DiffOptions::new().paths(&paths).unsure(shows_unsure);
+    let DiffReport { files, unsure, gaps, notes, .. } =
+        context.showing("comparing", context.moorline.diff_with(task, options)).await?;
+    let exit = if gaps.is_empty() { Exit::Done } else { Exit::Failed };
     if context.json {
-        let files: Vec<_> = files.iter().map(|file| as_json(file, stat)).collect();
-        output::json(&json!({"task": target.task, "files": files}));
-    } else if files.is_empty() {
-        let task = target.task;
+        let mut diff = moorline_protocol::Diff::new(
+            task,
+            files.iter().map(|file| describe(file, stat)).collect(),
+        );
+        diff.unsure = unsure.iter().map(|path| path.to_string_lossy().into()).collect();
+        (diff.incomplete, diff.notices) = (!gaps.is_empty(), [gaps, notes].concat());
+        output::json(&diff);
+        return Ok(exit);
+    }
+    gaps.iter().chain(&notes).for_each(|note| output::notice(note));
+    if !unsure.is_empty() && !shows_unsure {
+        let names: Vec<_> =
+            unsure.iter().take(MAX_UNSURE_SHOWN).map(|path| output::path(path)).collect();
+        let (names, more) =
+            (names.join(", "), if unsure.len() > MAX_UNSURE_SHOWN { " and more" } else { "" });
+        output::notice(&format!(
+            "left out, since they may be someone else's (--unsure shows them): {names}{more}"
+        ));
+    }
+    let forced = context.moorline.environment().get("CLICOLOR_FORCE").is_some_and(|on| on != "0");
+    if files.is_empty() {
         match context.moorline.checkpoints().timeline(&task.to_string(), "").can_undo() {
-            Ok(true) => output::note(format_args!(
+            _ if !gaps.is_empty() || !notes.is_empty() || !unsure.is_empty() => {}
+            Ok(true) if paths.is_empty() => output::note(format_args!(
                 "the task's changes were rewound; `moorline rewind {task} --undo` brings them back"
             )),
             _ => output::note("no files changed"),
@@ -47,17 +76,16 @@ pub(super) async fn run(context: &Context, Diff { target, stat }: Diff) -> Outco
     } else {
         files.iter().all(|file| output::raw(&file.patch));
     }
-    Ok(Exit::Done)
+    Ok(exit)
 }
 
-fn as_json(file: &FileDiff, stat: bool) -> Value {
-    let FileDiff { path, kind, added, removed, binary, patch, .. } = file;
-    let (path, change) = (path.to_string_lossy(), kind.to_string());
-    let mut object = json!({"path": path, "change": change, "added": added, "removed": removed, "binary": binary});
-    if !stat {
-        object["patch"] = String::from_utf8_lossy(patch).into();
-    }
-    object
+fn describe(file: &FileDiff, stat: bool) -> FileChange {
+    let mut change = FileChange::default();
+    change.path = file.path.to_string_lossy().into();
+    change.change = file.kind.to_string();
+    (change.added, change.removed, change.binary) = (file.added, file.removed, file.binary);
+    change.patch = (!stat).then(|| String::from_utf8_lossy(&file.patch).into());
+    change
 }
 
 fn coloured(file: &FileDiff) -> String {

@@ -2,7 +2,7 @@
 
 use moorline::{BackendKind, Environment, Moorline};
 use moorline_process::SandboxPolicy;
-use serde::Serialize;
+use moorline_protocol::{Checkup, DamagedTask, Finding};
 
 use super::Outcome;
 use crate::{
@@ -10,30 +10,13 @@ use crate::{
     output::{self, GOOD, STRONG, WARN, safe, styled},
 };
 
-const KEYS: [&str; 4] =
-    ["MOORLINE_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"];
-
-#[derive(Serialize)]
-struct Report {
-    backends: Vec<Finding>,
-    keys: Vec<Finding>,
-    sandbox: Finding,
-    store: Finding,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    name: &'static str,
-    usable: bool,
-    detail: String,
-}
-
-impl Finding {
-    fn new(name: &'static str, outcome: Result<String, impl ToString>) -> Self {
-        let usable = outcome.is_ok();
-        Self { name, usable, detail: outcome.unwrap_or_else(|problem| problem.to_string()) }
-    }
-}
+const KEYS: [&str; 5] = [
+    "MOORLINE_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "OPENAI_API_KEY",
+    "GEMINI_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+];
 
 /// Fails only if the configuration or the store is unusable: every backend is optional.
 pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
@@ -41,20 +24,25 @@ pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
     let key =
         |name| Finding::new(name, environment.get(name).map(|_| "set".into()).ok_or("not set"));
     let store_kind = if environment.get("MOORLINE_STORE").is_some() { "postgres" } else { "files" };
-    let mut report = Report {
-        backends: Vec::new(),
-        keys: KEYS.map(key).into(),
-        sandbox: Finding::new(
-            "landlock",
-            SandboxPolicy::new().check().map(|()| "available".into()),
-        ),
-        store: Finding::new(
-            store_kind,
-            opened.as_ref().map_err(ToString::to_string).and_then(data_folder),
-        ),
-    };
+    let mut report = Checkup::default();
+    report.keys = KEYS.map(key).into();
+    report.sandbox =
+        Finding::new("landlock", SandboxPolicy::new().check().map(|()| "available".into()));
+    let store = opened.as_ref().map_err(ToString::to_string).and_then(data_folder);
+    report.store = Finding::new(store_kind, store);
     if let Ok(moorline) = &opened {
         report.backends = backends(moorline).await;
+        match moorline.engine().damaged_tasks().await {
+            Ok(tasks) => report
+                .damaged
+                .extend(tasks.into_iter().map(|(task, why)| DamagedTask::new(task, why))),
+            Err(error) if report.store.usable => {
+                report.store = Finding::new(store_kind, Err(error))
+            }
+            Err(error) => {
+                tracing::debug!(%error, "the store that is not usable cannot be read either")
+            }
+        }
     }
     if json {
         output::json(&report);
@@ -63,6 +51,7 @@ pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
         print("Keys", &report.keys);
         print("Sandbox", [&report.sandbox]);
         print("Store", [&report.store]);
+        print_damaged(&report.damaged);
     }
     Ok(if report.store.usable { Exit::Done } else { Exit::Failed })
 }
@@ -103,8 +92,21 @@ fn data_folder(moorline: &Moorline) -> Result<String, String> {
 
 fn print<'a>(heading: &str, findings: impl IntoIterator<Item = &'a Finding>) {
     output::line(styled(STRONG, heading));
-    for Finding { name, usable, detail } in findings {
+    for Finding { name, usable, detail, .. } in findings {
         let mark = if *usable { styled(GOOD, "yes") } else { styled(WARN, "no ") };
         output::line(format_args!("  {mark}  {name:<18} {}", safe(detail)));
     }
+}
+
+fn print_damaged(tasks: &[DamagedTask]) {
+    if tasks.is_empty() {
+        return;
+    }
+    output::line(styled(STRONG, "Damaged tasks"));
+    for DamagedTask { task, error, .. } in tasks {
+        output::line(format_args!("  {task}\n    {}", safe(error)));
+    }
+    output::line(
+        "  `moorline cancel TASK` settles one that has not ended, and `moorline remove TASK` deletes one.",
+    );
 }

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::HumanBytes;
-use moorline::Garbage;
-use serde_json::json;
+use moorline_protocol::Collected;
 
 use super::{Context, Outcome};
 use crate::{exit::Exit, output};
@@ -21,26 +20,32 @@ pub(crate) struct Gc {
 }
 
 pub(super) async fn run(context: &Context, Gc { older_than, dry_run }: Gc) -> Outcome {
-    let (tasks, freed) = if dry_run {
-        (context.moorline.engine().expired(older_than).await?, Default::default())
+    let mut report = Collected::default();
+    report.dry_run = dry_run;
+    if dry_run {
+        let plan = context.moorline.engine().plan_collection(older_than).await?;
+        report.notices.extend(plan.problems.iter().map(|(_, error)| error.to_string()));
+        report.tasks = plan.tasks;
     } else {
-        let Garbage { tasks, checkpoints, .. } =
+        let garbage =
             context.showing("collecting", context.moorline.collect_garbage(older_than)).await?;
-        (tasks, checkpoints)
-    };
-    let count = output::count(tasks.len(), "task");
+        (report.tasks, report.notices) = (garbage.tasks, garbage.notices);
+        (report.objects, report.bytes) = (garbage.checkpoints.objects, garbage.checkpoints.bytes);
+    }
     if context.json {
-        output::json(
-            &json!({"tasks": tasks, "objects": freed.objects, "bytes": freed.bytes, "dry_run": dry_run}),
-        );
-    } else if dry_run {
-        tasks.iter().all(output::line);
+        output::json(&report);
+        return Ok(Exit::Done);
+    }
+    for notice in &report.notices {
+        output::notice(&format!("{notice}; it was kept, and `moorline remove` deletes it"));
+    }
+    let count = output::count(report.tasks.len(), "task");
+    if dry_run {
+        report.tasks.iter().all(output::line);
         output::line(format_args!("would delete {count}"));
     } else {
-        output::line(format_args!(
-            "deleted {count}, and freed {} of checkpoints",
-            HumanBytes(freed.bytes)
-        ));
+        let freed = HumanBytes(report.bytes);
+        output::line(format_args!("deleted {count}, and freed {freed} of checkpoints"));
     }
     Ok(Exit::Done)
 }

@@ -1,61 +1,117 @@
 //! The verbs that say something to a task without attaching.
 
+use std::time::Duration;
+
 use moorline_backend::{Approval, CallId};
-use moorline_engine::{Cancellation, Delivery};
+use moorline_engine::{Cancellation, Delivery, Message, Settlement, WaitOptions};
+use moorline_protocol::{Answered, CancelRequested, Receipt, Sent, Settled};
 use moorline_store::TaskId;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::{Context, Outcome};
 use crate::{
-    approver,
-    exit::Exit,
+    exit::{Exit, Failure},
+    next,
     output::{self, FAINT, styled},
-    report,
 };
 
-fn accepted(context: &Context, object: Value, line: String, next: &str) -> Outcome {
+/// How long `cancel` waits for the children of a damaged task.
+const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(10);
+
+fn accepted(context: &Context, object: &impl Serialize, line: String, next: &str) -> Outcome {
     if context.json {
-        output::json(&report::merged(object, json!({"next": next})));
+        output::json(object);
     } else {
         output::line(output::safe(&line));
-        output::note(styled(FAINT, format_args!("next: use `{next}`")));
+        output::note(styled(FAINT, format_args!("next: use `{}`", output::safe(next))));
     }
     Ok(Exit::Done)
 }
 
-pub(super) async fn send(context: &Context, task: TaskId, text: String, steer: bool) -> Outcome {
+pub(super) async fn send(
+    context: &Context,
+    task: TaskId,
+    text: String,
+    steer: bool,
+    id: Option<String>,
+) -> Outcome {
     let delivery = if steer { Delivery::Steer } else { Delivery::Queued };
-    let message = context.moorline.engine().send(task, text, delivery).await?;
-    let object = json!({"task": task, "message": message, "state": "accepted"});
-    let next = format!("{} --message {message}", report::wait_command(task));
-    accepted(context, object, format!("message {message}: accepted"), &next)
+    let mut message = Message::new(text).delivery(delivery);
+    if let Some(id) = id {
+        message = message.with_id(id.as_str());
+    }
+    let id = context.moorline.engine().send_message(task, message).await?;
+    let (line, next) = (format!("message {id}: accepted"), next::wait_for_reply(task, &id));
+    accepted(context, &Sent::new(task, id, Some(next.clone())), line, &next)
 }
 
 pub(super) async fn cancel(context: &Context, task: TaskId) -> Outcome {
-    match context.moorline.engine().cancel(task, context.moorline.environment().caller()?).await? {
-        Cancellation::Requested => {
-            let object = json!({"task": task, "state": "cancel_requested"});
-            return accepted(
-                context,
-                object,
-                format!("task {task}: cancel_requested"),
-                &report::wait_command(task),
-            );
-        }
-        Cancellation::Settled(settlement) if context.json => {
-            output::json(&report::settled(task, None, &settlement))
-        }
-        Cancellation::Settled(settlement) => {
-            output::line(format_args!("task {task}: already {}", settlement.state))
-        }
+    let caller = context.moorline.environment().caller()?;
+    let (settlement, was_over) = match context.moorline.engine().cancel(task, caller).await? {
+        Cancellation::Settled(settlement) => (Some(*settlement), true),
+        Cancellation::Requested => (give_up_if_damaged(context, task).await?, false),
     };
+    let Some(settlement) = settlement else {
+        let (line, next) = (format!("task {task}: cancel_requested"), next::wait(task));
+        return accepted(context, &CancelRequested::new(task, Some(next.clone())), line, &next);
+    };
+    if context.json {
+        output::json(&Settled::new(task, None, settlement));
+    } else if was_over {
+        output::line(format_args!("task {task}: already {}", settlement.state));
+    } else {
+        settlement.notices.iter().for_each(|notice| output::notice(notice));
+        output::line(format_args!("task {task}: {}", settlement.state));
+    }
     Ok(Exit::Done)
 }
 
-pub(super) async fn approve(context: &Context, task: TaskId, call: CallId, deny: bool) -> Outcome {
-    let (approval, state) =
-        if deny { (approver::denial(), "denied") } else { (Approval::Allow, "approved") };
-    context.moorline.engine().approve(task, &call, approval).await?;
-    let object = json!({"task": task, "call": call, "state": state});
-    accepted(context, object, format!("call {call}: {state}"), &report::wait_command(task))
+/// Nobody expects to have to wait for a task that cannot run, so that is done here.
+async fn give_up_if_damaged(
+    context: &Context,
+    task: TaskId,
+) -> Result<Option<Settlement>, Failure> {
+    let engine = context.moorline.engine();
+    if engine.store().is_attached(task).await? || engine.damage(task).await?.is_none() {
+        return Ok(None);
+    }
+    Ok(match engine.wait(task, WaitOptions::new().timeout(GIVE_UP_TIMEOUT)).await? {
+        moorline_engine::Outcome::Settled(settlement) => Some(settlement),
+        _ => None,
+    })
+}
+
+pub(super) async fn approve(
+    context: &Context,
+    task: TaskId,
+    call: Option<CallId>,
+    approval: Approval,
+    always: bool,
+) -> Outcome {
+    let engine = context.moorline.engine();
+    let call = match call {
+        Some(call) => call,
+        None => the_waiting_call(context, task).await?,
+    };
+    let (state, word) = match approval {
+        Approval::Allow => (Receipt::Approved, "approved"),
+        _ => (Receipt::Denied, "denied"),
+    };
+    match always {
+        true => engine.approve_always(task, &call, approval).await?,
+        false => engine.approve(task, &call, approval).await?,
+    }
+    let (line, next) = (format!("call {call}: {word}"), next::wait(task));
+    accepted(context, &Answered::new(task, call, state, next.clone()), line, &next)
+}
+
+async fn the_waiting_call(context: &Context, task: TaskId) -> Result<CallId, Failure> {
+    let waiting = context.moorline.engine().inspect(task).await?.pending_approvals;
+    let ids: Vec<_> = waiting.iter().map(|call| call.id.as_str()).collect();
+    let problem = match ids[..] {
+        [only] => return Ok(only.into()),
+        [] => format!("no call of task {task} waits for approval"),
+        _ => format!("several calls wait for approval; name one of {}", ids.join(", ")),
+    };
+    Err(moorline::Error::Invalid(problem).into())
 }

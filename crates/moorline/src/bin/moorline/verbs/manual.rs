@@ -1,4 +1,4 @@
-//! Completions and man pages, generated from the arguments.
+//! What the command says about itself: completions, man pages and the schema of its output.
 
 use std::{fs, io, path::Path};
 
@@ -7,7 +7,8 @@ use clap_mangen::{
     Man,
     roff::{Roff, roman},
 };
-use serde_json::json;
+use moorline_protocol::{Completions, ManPage, ManPages};
+use serde::Serialize;
 
 use super::Outcome;
 use crate::{
@@ -19,14 +20,24 @@ use crate::{
 pub(super) fn completions(shell: clap_complete::Shell, json: bool) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);
-    print("script", &script, json)
+    print(&script, Completions::new, json)
+}
+
+pub(super) fn schema(json: bool) -> Outcome {
+    let schema = moorline_protocol::schema();
+    if json {
+        output::json(&schema);
+    } else {
+        output::raw(format!("{schema:#}\n"));
+    }
+    Ok(Exit::Done)
 }
 
 pub(super) fn man(into: Option<&Path>, json: bool) -> Outcome {
     let mut command = Cli::command().disable_help_subcommand(true);
     command.build();
     let Some(folder) = into else {
-        return print("page", &page(&command).map_err(Failure::refused)?, json);
+        return print(&page(&command).map_err(Failure::refused)?, ManPage::new, json);
     };
     let write = |command: &Command| {
         let name = Man::new(command.clone()).get_filename();
@@ -39,7 +50,7 @@ pub(super) fn man(into: Option<&Path>, json: bool) -> Outcome {
         Failure::refused(format_args!("cannot write into {}: {error}", folder.display()))
     })?;
     if json {
-        output::json(&json!({"pages": names}));
+        output::json(&ManPages::new(names));
     }
     Ok(Exit::Done)
 }
@@ -63,9 +74,9 @@ fn page(command: &Command) -> io::Result<Vec<u8>> {
     Ok(page)
 }
 
-fn print(key: &str, text: &[u8], json: bool) -> Outcome {
+fn print<T: Serialize>(text: &[u8], wrap: fn(String) -> T, json: bool) -> Outcome {
     if json {
-        output::json(&json!({key: String::from_utf8_lossy(text)}));
+        output::json(&wrap(String::from_utf8_lossy(text).into()));
     } else {
         output::raw(text);
     }

@@ -2,7 +2,6 @@
 
 mod account;
 mod canary;
-mod connections;
 mod demo;
 mod diff;
 mod doctor;
@@ -10,12 +9,16 @@ mod gc;
 mod mail;
 mod manual;
 mod read;
+mod remove;
 mod rewind;
 mod serve;
 mod spawn;
 mod wait;
 
+use std::time::Duration;
+
 use moorline::{Environment, Moorline};
+use moorline_store::StoreError;
 
 pub(crate) use self::{canary::Canaries, diff::Diff, gc::Gc, rewind::Rewind, serve::Serve};
 use crate::{
@@ -23,6 +26,9 @@ use crate::{
     exit::{Exit, Failure},
     spinner::Spinner,
 };
+
+/// `--timeout 0s` asks how a task stands, which still takes a connection.
+const SHORTEST_OPEN: Duration = Duration::from_secs(15);
 
 type Outcome = Result<Exit, Failure>;
 
@@ -40,22 +46,35 @@ impl Context {
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
     let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_));
+    let patience = match &verb {
+        Verb::Spawn(arguments) => arguments.patience.timeout,
+        Verb::Wait(arguments) => arguments.patience.timeout,
+        Verb::Watch { patience, .. } => patience.timeout,
+        _ => None,
+    };
     let open = async || {
-        let moorline = if runs_agents {
-            Moorline::open(environment.clone()).await?
-        } else {
-            Moorline::open_without_settings(environment.clone()).await?
+        let opening = async {
+            if runs_agents {
+                Moorline::open(environment.clone()).await
+            } else {
+                Moorline::open_without_settings(environment.clone()).await
+            }
         };
-        Ok::<_, Failure>(Context { moorline, json })
+        // A full database is waited for, but not for much longer than the user would wait for the task.
+        let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
+        let opened = tokio::time::timeout(limit, opening).await.map_err(|_| {
+            StoreError::Unavailable(format!("the store did not take a connection in {limit:?}"))
+        })?;
+        Ok::<_, Failure>(Context { moorline: opened?, json })
     };
     match verb {
         Verb::Spawn(arguments) => {
             let prompt = words("prompt", &arguments.prompt)?;
             spawn::run(&open().await?, prompt, *arguments).await
         }
-        Verb::Send { target, text, steer } => {
+        Verb::Send { target, text, steer, id } => {
             let text = words("message", &text)?;
-            mail::send(&open().await?, target.task, text, steer).await
+            mail::send(&open().await?, target.task, text, steer, id).await
         }
         Verb::Wait(arguments) => wait::run(&open().await?, arguments).await,
         Verb::Watch { target, patience } => {
@@ -65,11 +84,17 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::List(arguments) => read::list(&open().await?, arguments).await,
         Verb::Show(target) => read::show(&open().await?, target.task).await,
         Verb::Cancel(target) => mail::cancel(&open().await?, target.task).await,
-        Verb::Approve { target, call, deny } => {
-            mail::approve(&open().await?, target.task, call.into(), deny).await
+        Verb::Approve { target, call, deny, reason, always } => {
+            let approval = if deny {
+                crate::approver::denial(reason)
+            } else {
+                moorline_backend::Approval::Allow
+            };
+            mail::approve(&open().await?, target.task, call.map(Into::into), approval, always).await
         }
         Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
         Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
+        Verb::Remove(target) => remove::run(&open().await?, target.task).await,
         Verb::Gc(arguments) => gc::run(&open().await?, arguments).await,
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,
@@ -77,6 +102,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Canary(arguments) => canary::run(&environment, arguments, json).await,
         Verb::Doctor => doctor::run(&environment, json).await,
         Verb::Demo => demo::run(&environment, json).await,
+        Verb::Schema => manual::schema(json),
         Verb::Completions { shell } => manual::completions(shell, json),
         Verb::Man { into } => manual::man(into.as_deref(), json),
     }

@@ -4,15 +4,16 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use moorline_backend::EventKind;
 use moorline_engine::{Ending, Engine, EngineError, MessageView, Record, State, TaskView};
+use moorline_protocol::{Inbox, TaskDetails, TaskList, TaskRow};
 use moorline_store::{ListQuery, TaskId};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Context, Outcome};
 use crate::{
     args::List,
     exit::Exit,
+    next,
     output::{self, FAINT, STRONG, WARN, excerpt, safe, styled},
-    report,
     transcript::{Transcript, describe_call, describe_usage, state_style},
 };
 
@@ -55,7 +56,7 @@ pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) ->
     if let Some(settlement) = engine.settlement(task).await? {
         return Ok(Exit::of(&settlement));
     }
-    let (state, next) = (engine.state(task).await?, report::wait_command(task));
+    let (state, next) = (engine.state(task).await?, next::wait(task));
     output::note(format_args!(
         "{} the task is {state}; `{next}` sees it through",
         styled(WARN, "timed out:")
@@ -71,22 +72,14 @@ fn message_state(message: &MessageView) -> String {
 pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
     let view = context.moorline.engine().inspect(task).await?;
     if context.json {
-        let describe = |message: &MessageView| {
-            let sent = json!({"message": message.id, "text": message.message.text, "steer": message.steer});
-            report::merged(
-                report::merged(sent, json!(message.reply)),
-                json!({"state": message_state(message)}),
-            )
-        };
-        let messages: Vec<_> = view.messages.iter().map(describe).collect();
-        output::json(&json!({"task": task, "state": view.state, "messages": messages}));
+        output::json(&Inbox::from(view));
     } else if view.messages.is_empty() {
         output::note("no messages");
     } else {
         for message in &view.messages {
             output::line(format_args!(
                 "{} {}",
-                styled(STRONG, &message.id),
+                styled(STRONG, safe(message.id.as_str())),
                 message_state(message)
             ));
             output::line(format_args!("> {}", safe(&message.message.text)));
@@ -102,23 +95,9 @@ pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-struct Row {
-    id: TaskId,
-    state: State,
-    prompt: String,
-    parent: Option<TaskId>,
-    created_ms: u64,
-}
-
-async fn row(engine: &Engine, id: TaskId) -> Result<Row, EngineError> {
+async fn row(engine: &Engine, id: TaskId) -> Result<TaskRow, EngineError> {
     let (task, state) = (engine.task(id).await?, engine.state(id).await?);
-    Ok(Row {
-        id,
-        state,
-        prompt: excerpt(&task.prompt, 200),
-        parent: task.parent,
-        created_ms: task.created_ms,
-    })
+    Ok(TaskRow::new(&task, state, excerpt(&task.prompt, 200)))
 }
 
 pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
@@ -135,9 +114,9 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
         }
     }
     if context.json {
-        let describe = |row: &Row| json!({"task": row.id, "state": row.state, "prompt": row.prompt, "parent": row.parent, "created_ms": row.created_ms});
-        let tasks: Vec<_> = rows.iter().map(describe).collect();
-        output::json(&json!({"tasks": tasks, "after": listing.next, "notices": notices}));
+        let mut list = TaskList::default();
+        (list.tasks, list.after, list.notices) = (rows, listing.next, notices);
+        output::json(&list);
         return Ok(Exit::Done);
     }
     // A handle, a state and an age take 67 columns.
@@ -149,7 +128,11 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
     for row in &rows {
         let state = styled(state_style(row.state), format_args!("{:<9}", row.state.to_string()));
         let age = styled(FAINT, format_args!("{:>4}", age(row.created_ms)));
-        output::line(format_args!("{}  {state} {age}{gap}{}", row.id, excerpt(&row.prompt, width)));
+        output::line(format_args!(
+            "{}  {state} {age}{gap}{}",
+            row.task,
+            excerpt(&row.prompt, width)
+        ));
     }
     notices.iter().for_each(|notice| output::notice(notice));
     match listing.next {
@@ -182,7 +165,7 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
                 transcript.extend(serde_json::from_str::<Value>(entry.json()));
             }
         }
-        output::json(&report::merged(summary(&view), json!({"transcript": transcript})));
+        output::json(&TaskDetails::new(view, transcript));
         return Ok(Exit::Done);
     }
     print_head(&view);
@@ -200,16 +183,6 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
         ));
     }
     Ok(Exit::Done)
-}
-
-fn summary(view: &TaskView) -> Value {
-    let standing = json!({
-        "task": view.task.id, "state": view.state, "prompt": view.task.prompt, "workspace": view.workspace,
-        "parent": view.task.parent, "continues": view.task.continues, "children": view.children, "model": view.model,
-        "turns": view.turns, "tool_calls": view.tool_calls, "usage": view.usage, "cost_usd": view.cost_usd,
-        "pending_approvals": view.pending_approvals, "cancel_requested": view.cancel_requested,
-    });
-    report::merged(report::merged(standing, json!(view.pause)), json!(view.settlement))
 }
 
 fn print_head(view: &TaskView) {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use moorline::{Error, RewindTarget};
 use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions, RewindReport};
+use moorline_protocol::{PathChange, RewindRefused, Rewound, SkippedPath};
 use moorline_store::TaskId;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Context, Outcome};
 use crate::{
@@ -27,72 +28,119 @@ pub(crate) struct Rewind {
     /// Only say what would change
     #[arg(long)]
     dry_run: bool,
-    /// Also overwrite what has been changed since; --undo brings that back
+    /// Also overwrite what has been changed since, or may be someone else's; --undo brings that back
     #[arg(long)]
     force: bool,
+    /// Leave alone what may be someone else's, and rewind the rest
+    #[arg(long, conflicts_with_all = ["undo", "redo"])]
+    skip_unsure: bool,
     /// Reverse the last rewind
-    #[arg(long, conflicts_with = "to_turn")]
+    #[arg(long, conflicts_with_all = ["to_turn", "paths"])]
     undo: bool,
+    /// Reverse the last undo, and bring back what it overwrote
+    #[arg(long, conflicts_with_all = ["to_turn", "undo", "paths"])]
+    redo: bool,
     /// Rewind this copy of the workspace instead
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     folder: Option<PathBuf>,
+    /// Only these files and folders; git's state then stays
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
 }
 
 pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
-    let Rewind { target: Target { task }, to_turn, dry_run, force, undo, ref folder } = request;
-    let target = if undo { RewindTarget::Undo } else { RewindTarget::BeforeTurn(to_turn) };
-    let options = RewindOptions::new().force(force).dry_run(dry_run);
-    let rewinding = context.moorline.rewind(task, folder.as_deref(), target, options);
-    match context.showing("rewinding", rewinding).await {
-        Ok(report) if context.json => drop(output::json(&as_json(&request, &report))),
-        Ok(report) => show(&request, &report),
+    let Rewind { target: Target { task }, dry_run, force, skip_unsure, .. } = request;
+    let target = match request {
+        Rewind { undo: true, .. } => RewindTarget::Undo,
+        Rewind { redo: true, .. } => RewindTarget::Redo,
+        Rewind { to_turn, .. } => RewindTarget::BeforeTurn(to_turn),
+    };
+    let options = RewindOptions::new().force(force).skip_unsure(skip_unsure).dry_run(dry_run);
+    let (moorline, folder) = (&context.moorline, request.folder.as_deref());
+    let paths = moorline.paths_in_task(task, folder, ".".as_ref(), &request.paths).await?;
+    let rewinding = moorline.rewind_paths(task, folder, target, &paths, options);
+    let mut report = match context.showing("rewinding", rewinding).await {
         Err(Error::Checkpoint(CheckpointError::Conflicts(conflicts))) => {
-            refuse(task, &conflicts, force, context.json);
+            refuse(&request, &conflicts, context.json);
             return Ok(Exit::Failed);
         }
-        Err(error) => return Err(error.into()),
+        report => report?,
+    };
+    if folder.is_none() {
+        report.notes.extend(other_copy(context, task).await?);
     }
-    Ok(Exit::Done)
+    if context.json {
+        output::json(&describe(&request, &report));
+    } else {
+        show(&request, &report);
+    }
+    Ok(if report.incomplete { Exit::Failed } else { Exit::Done })
+}
+
+/// A task whose files travel may have copies in several folders, and the user may be standing in the wrong one.
+async fn other_copy(context: &Context, task: TaskId) -> Result<Option<String>, Error> {
+    let view = context.moorline.engine().inspect(task).await?;
+    let is_here = std::env::current_dir().is_ok_and(|here| here.starts_with(&view.workspace));
+    Ok((!is_here && !view.snapshots.is_empty()).then(|| {
+        format!(
+            "these paths are in {}, where the task last ran; `-C .` rewinds a copy in this folder",
+            view.workspace.display()
+        )
+    }))
 }
 
 fn names(conflicts: &[Conflict]) -> Vec<String> {
     conflicts.iter().map(ToString::to_string).collect()
 }
 
-fn refuse(task: TaskId, conflicts: &[Conflict], forced: bool, json: bool) {
-    let error = "nothing was touched, because these have been changed since";
+fn refuse(request: &Rewind, conflicts: &[Conflict], json: bool) {
+    let (unsure, changed): (Vec<_>, Vec<_>) =
+        conflicts.iter().cloned().partition(Conflict::is_unsure);
+    let list = |conflicts: &[Conflict]| {
+        names(conflicts)
+            .iter()
+            .for_each(|name| output::note(format_args!("  {}", excerpt(name, 4096))));
+    };
+    let (error, first) = match changed.is_empty() {
+        true => ("nothing was touched, because it is unsure whose these changes are", &unsure),
+        false => ("nothing was touched, because these have been changed since", &changed),
+    };
     output::note(format_args!("{} {error}:", styled(BAD, "error:")));
-    names(conflicts)
-        .iter()
-        .for_each(|name| output::note(format_args!("  {}", excerpt(name, 4096))));
-    output::note(match forced {
-        true => "They are in the way and cannot be saved; move them first.",
-        false => "--force overwrites them.",
+    list(first);
+    if !changed.is_empty() && !unsure.is_empty() {
+        output::note("And it is unsure whose these changes are:");
+        list(&unsure);
+    }
+    output::note(match request {
+        Rewind { force: true, .. } => "They are in the way and cannot be saved; move them first.",
+        Rewind { undo: true, .. } => "--force overwrites them, and --redo then brings them back.",
+        _ if unsure.is_empty() => "--force overwrites them.",
+        _ => {
+            "--force overwrites them; --skip-unsure leaves the unsure ones alone, and `diff --unsure` shows them."
+        }
     });
     if json {
-        output::json(
-            &json!({"task": task, "error": error, "code": "conflict", "conflicts": names(conflicts)}),
-        );
+        let mut refused = RewindRefused::new(request.target.task, error, names(conflicts));
+        refused.unsure = names(&unsure);
+        output::json(&refused);
     }
 }
 
-fn as_json(request: &Rewind, report: &RewindReport) -> Value {
-    let paths = report.paths.iter();
-    let paths =
-        paths.map(|it| json!({"path": it.path.to_string_lossy(), "change": it.kind.to_string()}));
-    let skipped = report.skipped.iter();
-    let skipped = skipped.map(|it| json!({"path": it.path.to_string_lossy(), "reason": it.reason}));
-    json!({
-        "task": request.target.task,
-        "to_turn": report.to_turn,
-        "undo": request.undo,
-        "dry_run": request.dry_run,
-        "paths": paths.collect::<Vec<_>>(),
-        "git": report.git,
-        "forced": names(&report.forced),
-        "skipped": skipped.collect::<Vec<_>>(),
-        "notices": report.notes,
-    })
+fn describe(request: &Rewind, report: &RewindReport) -> Rewound {
+    let mut rewound = Rewound::new(request.target.task, report.to_turn);
+    (rewound.undo, rewound.dry_run) = (request.undo, request.dry_run);
+    for change in &report.paths {
+        rewound.paths.push(PathChange::new(change.path.to_string_lossy(), change.kind.to_string()));
+    }
+    for skip in &report.skipped {
+        // Its stored name, since its `Display` is a phrase for a person.
+        let reason = json!(skip.reason).as_str().unwrap_or_default().to_owned();
+        rewound.skipped.push(SkippedPath::new(skip.path.to_string_lossy(), reason));
+    }
+    (rewound.git, rewound.notices) = (report.git.clone(), report.notes.clone());
+    (rewound.redo, rewound.incomplete) = (report.redo, report.incomplete);
+    rewound.forced = names(&report.forced);
+    rewound
 }
 
 fn show(request: &Rewind, report: &RewindReport) {
@@ -117,9 +165,21 @@ fn show(request: &Rewind, report: &RewindReport) {
     notes.iter().for_each(|note| output::notice(note));
     let task = request.target.task;
     output::line(match request {
+        _ if report.incomplete => {
+            "some of the task's changes cannot be taken back, and stay".into()
+        }
         _ if paths.is_empty() && git.is_empty() => "nothing to put back".into(),
         Rewind { dry_run: true, .. } => "a dry run; nothing was touched".into(),
+        _ if report.redo => "the undo is taken back".into(),
+        Rewind { undo: true, .. } if !forced.is_empty() => {
+            format!(
+                "the rewind is undone; `moorline rewind {task} --redo` brings back what was overwritten"
+            )
+        }
         Rewind { undo: true, .. } => "the rewind is undone".into(),
+        Rewind { paths, .. } if !paths.is_empty() => format!(
+            "these files are back as before turn {to_turn}, and git's state stays; `moorline rewind {task} --undo` reverses this"
+        ),
         _ => {
             format!("back as before turn {to_turn}; `moorline rewind {task} --undo` reverses this")
         }

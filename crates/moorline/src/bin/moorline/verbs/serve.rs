@@ -2,11 +2,11 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::Args;
 use moorline::Settings;
-use moorline_server::ServerBuilder;
+use moorline_server::{Connections, ServerBuilder};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::{Context, Outcome, connections::Connections};
+use super::{Context, Outcome};
 use crate::{
     exit::{Exit, Failure},
     interrupt, output,
@@ -90,8 +90,9 @@ pub(super) async fn run(context: &Context, arguments: Serve) -> Outcome {
         Some(listener) => {
             let address = listener.local_addr().map_err(Failure::refused)?;
             output::line(format_args!("listening on http://{address}"));
-            let connections =
-                Connections { limit: arguments.max_connections, idle: arguments.idle_timeout };
+            let connections = Connections::new()
+                .limit(arguments.max_connections)
+                .idle_timeout(arguments.idle_timeout);
             connections.serve(listener, server.router(), stop).await;
             Ok(())
         }
@@ -155,7 +156,9 @@ async fn bind(text: &str, has_token: bool) -> Result<TcpListener, Failure> {
 fn allow_more_descriptors() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.map_or(DESCRIPTORS, |maximum| maximum.min(DESCRIPTORS));
-    if current.is_some_and(|current| current < wanted) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    if current.is_some_and(|current| current < wanted)
+        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
+    {
+        tracing::warn!(%error, "cannot raise the limit on open files");
     }
 }

@@ -1,13 +1,12 @@
 use moorline::Agent;
-use moorline_engine::State;
-use serde_json::json;
+use moorline_protocol::Spawned;
 
 use super::{Context, Outcome, wait};
 use crate::{
     args::Spawn,
     exit::{Exit, Failure},
+    next,
     output::{self, FAINT, styled},
-    report,
 };
 
 pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> Outcome {
@@ -17,6 +16,8 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
     if drives {
         agent.require_provider()?;
     }
+    let company = context.moorline.shared_folder_notice(agent.workspace()).await?;
+    let agent = company.into_iter().try_fold(agent, Agent::with_notice)?;
     let mut request = agent.request(prompt);
     if let Some(parent) = caller.filter(|_| !arguments.detached) {
         request = request.child_of(parent);
@@ -36,11 +37,9 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
         }
         return exit;
     }
-    let next = report::wait_command(task);
+    let next = next::wait(task);
     if context.json {
-        output::json(
-            &json!({"task": task, "state": State::Resumable, "next": next, "notices": agent.notices()}),
-        );
+        output::json(&Spawned::resumable(task, next, agent.notices().to_vec()));
     } else {
         agent.notices().iter().for_each(|notice| output::notice(notice));
         output::line(format_args!("task {task}: resumable"));

@@ -7,7 +7,10 @@ use std::{
 };
 
 use moorline_backend::EventKind;
-use moorline_engine::{MessageId, Outcome as Found, Record, Settlement, State, WaitOptions};
+use moorline_engine::{
+    MessageId, Outcome as Found, PauseCode, Record, Settlement, State, WaitOptions,
+};
+use moorline_protocol::{Paused, Settled, StopCause, Unfinished};
 use moorline_store::TaskId;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -17,10 +20,9 @@ use crate::{
     approver,
     args::{Patience, Wait},
     exit::{Exit, Failure},
-    interrupt,
+    interrupt, next,
     output::{self, BAD, WARN, safe, styled},
     progress::Progress,
-    report,
     watchdog::Watchdog,
 };
 
@@ -89,7 +91,7 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
             Ok(print_unfinished(task, goal.message.as_ref(), state, signalled.get().copied(), json))
         }
         (found, Some(progress)) => print_text(task, &found, progress),
-        (found, None) => print_json(&goal, &found),
+        (found, None) => print_json(goal, found),
     }
 }
 
@@ -126,9 +128,14 @@ async fn wait_showing(
     let progress = Arc::clone(progress);
     let options = options.observe(move |task, entry| {
         progress.lock().show(task, &entry.record);
-        if let Record::Agent(EventKind::ApprovalRequest { call, .. }) = &entry.record {
+        if let Record::Agent(EventKind::ApprovalRequest { call, reason, .. }) = &entry.record {
             // One that does not fit can still be answered with `moorline approve`.
-            let _ = ask.try_send(approver::Request { task, seq: entry.seq(), call: call.clone() });
+            let _ = ask.try_send(approver::Request {
+                task,
+                seq: entry.seq(),
+                call: call.clone(),
+                reason: reason.clone(),
+            });
         }
     });
     let approve = async {
@@ -145,17 +152,19 @@ fn unknown(found: &Found) -> Failure {
     Failure::refused(format_args!("unexpected outcome: {found:?}"))
 }
 
-fn print_json(goal: &Goal, found: &Found) -> Outcome {
-    let (task, message) = (goal.task, goal.message.as_ref());
-    let (object, exit) = match found {
+fn print_json(Goal { task, message, .. }: Goal, found: Found) -> Outcome {
+    match found {
         Found::Settled(settlement) => {
-            (report::settled(task, message, settlement), Exit::of(settlement))
+            let exit = Exit::of(&settlement);
+            output::json(&Settled::new(task, message, settlement));
+            Ok(exit)
         }
-        Found::Paused(pause) => (report::paused(task, message, pause), Exit::Failed),
-        other => return Err(unknown(other)),
-    };
-    output::json(&object);
-    Ok(exit)
+        Found::Paused(pause) => {
+            output::json(&Paused::new(task, message, pause, Some(next::wait(task))));
+            Ok(Exit::Failed)
+        }
+        other => Err(unknown(&other)),
+    }
 }
 
 fn print_unfinished(
@@ -166,17 +175,24 @@ fn print_unfinished(
     json: bool,
 ) -> Exit {
     if json {
-        output::json(&report::unfinished(task, message, state, signal.is_none()));
+        let cause = if signal.is_some() { StopCause::Interrupted } else { StopCause::Timeout };
+        output::json(&Unfinished::new(
+            task,
+            message.cloned(),
+            cause,
+            state,
+            Some(next::wait(task)),
+        ));
     } else {
         let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
-        let next = report::wait_command(task);
+        let next = next::wait(task);
         output::note(format_args!("{why} the task is {state}; to go on, run `{next}`"));
     }
     signal.unwrap_or(Exit::Bounded)
 }
 
 fn print_text(task: TaskId, found: &Found, progress: &mut Progress) -> Outcome {
-    let next = report::wait_command(task);
+    let next = next::wait(task);
     match found {
         Found::Settled(settlement) => {
             print_settlement(settlement, progress);
@@ -189,6 +205,11 @@ fn print_text(task: TaskId, found: &Found, progress: &mut Progress) -> Outcome {
                 safe(&pause.error)
             ));
             output::note(format_args!("Nothing is lost. Once that is mended, run `{next}`."));
+            if pause.code == PauseCode::Corrupt {
+                output::note(
+                    "If it cannot be mended, `moorline cancel` settles the damaged task. If that one had settled already, use `moorline remove`.",
+                );
+            }
             Ok(Exit::Failed)
         }
         other => Err(unknown(other)),

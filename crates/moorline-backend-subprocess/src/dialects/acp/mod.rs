@@ -1,0 +1,416 @@
+//! Any agent that speaks the Agent Client Protocol, version 1.
+
+mod asking;
+mod calls;
+
+use std::{collections::HashMap, path::PathBuf};
+
+use agent_client_protocol_schema::{ProtocolVersion, v1 as acp};
+use moorline_backend::{
+    Approval, BackendError, Feature, Features, ToolOutput, Trouble, TurnResult, Usage, UserMessage,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::asking::Asking;
+use super::{Fields, claude, gemini, not_a_command};
+use crate::dialect::{Dialect, Launch, Outbox, Program, Protocol, Report, Resume, failure};
+
+const AUTH_REQUIRED: i64 = -32000;
+const MAX_EARLY_REQUESTS: usize = 256;
+
+/// Any ACP agent. It has no default command; give one with
+/// [`with_command`](crate::SubprocessBackend::with_command).
+///
+/// The protocol cannot take tools away, so guards bind only the calls that the agent asks about. It is put in a mode
+/// in which it asks, and a call that should have waited and did not fails the turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Acp;
+
+impl Dialect for Acp {
+    fn name(&self) -> &str {
+        "acp"
+    }
+
+    fn features(&self) -> Features {
+        use Feature::*;
+        Features::of([Streaming, Approvals, Model, Capability, Images, Guard])
+    }
+
+    fn reports_every_call(&self) -> bool {
+        true
+    }
+
+    #[rustfmt::skip]
+    fn program(&self) -> Program {
+        Program::new(&[], "install an ACP agent and give its command, such as `gemini --acp`").variables(&[
+            "ANTHROPIC_*", "CLAUDE_CONFIG_DIR", "OPENAI_*", "CODEX_HOME", "GEMINI_API_KEY", "GEMINI_CLI_*", "GOOGLE_*",
+        ])
+    }
+
+    fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
+        // The agent is unknown, so it is pointed at the endpoint in each vendor's way.
+        if launch.api_key_in("OPENAI_API_KEY") {
+            if let Some(url) = launch.base_url() {
+                launch.env("OPENAI_BASE_URL", format!("{url}/v1"));
+            }
+            claude::point_at_endpoint(launch);
+            gemini::set_up(launch, json!({}), "")?;
+        }
+        let mut client = Client::new(launch, launch.spec().model.clone())?;
+        client.asking.set_up_opencode(launch);
+        Ok(Box::new(client))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Client {
+    asking: Asking,
+    /// The mode to set before the first prompt.
+    mode: Option<&'static str>,
+    /// The requests for permission that came before their calls' input, by call.
+    early_requests: HashMap<String, Value>,
+    cwd: PathBuf,
+    resume: Option<Resume>,
+    model: Option<String>,
+    session: Option<acp::SessionId>,
+    /// Until then, updates are a replay of the past.
+    is_ready: bool,
+    takes_images: bool,
+    held: Option<UserMessage>,
+    /// The id and method of the one request that is out.
+    pending: (u64, &'static str),
+    /// All that has been said of each open call: an update gives only what is new.
+    calls: HashMap<String, acp::ToolCallUpdateFields>,
+    cost_before_turn: f64,
+    total_cost: Option<f64>,
+}
+
+impl Protocol for Client {
+    fn open(&mut self, out: &mut Outbox) {
+        self.request("initialize", acp::InitializeRequest::new(ProtocolVersion::V1), out);
+    }
+
+    fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
+        let Some(session) = self.session.clone().filter(|_| self.is_ready) else {
+            self.held = Some(message.clone());
+            return;
+        };
+        if !message.images.is_empty() && !self.takes_images {
+            return out
+                .report(Report::Done(TurnResult::error("this ACP agent does not take images")));
+        }
+        let images = message.images.iter().map(|image| {
+            acp::ContentBlock::Image(acp::ImageContent::new(&image.base64, &image.media_type))
+        });
+        let text = acp::ContentBlock::Text(acp::TextContent::new(not_a_command(&message.text)));
+        let prompt = acp::PromptRequest::new(session, images.chain([text]).collect());
+        self.request("session/prompt", prompt, out);
+    }
+
+    fn receive(&mut self, line: &Value, out: &mut Outbox) {
+        match (line["method"].as_str(), line.get("id")) {
+            (Some("session/update"), None) if self.is_ready => {
+                // An update of a kind that is newer than the schema is passed on as `Other`.
+                match acp::SessionNotification::deserialize(&line["params"]) {
+                    Ok(notice) => self.update(notice.update, out),
+                    // Not the error's text, which quotes what the agent wrote.
+                    Err(error) => {
+                        tracing::debug!(kind = ?error.classify(), "an update is not understood")
+                    }
+                }
+            }
+            (Some(method), Some(id)) => {
+                match acp::RequestPermissionRequest::deserialize(&line["params"]) {
+                    Ok(request) if method == "session/request_permission" => {
+                        self.permission(id, request, out)
+                    }
+                    _ => {
+                        let error = acp::Error::method_not_found();
+                        out.send(json!({"jsonrpc": "2.0", "id": id, "error": error}));
+                    }
+                }
+            }
+            (None, Some(id)) if *id == self.pending.0 => {
+                let method = std::mem::take(&mut self.pending.1);
+                if !line["error"].is_null() {
+                    return refused(method, &line["error"], out);
+                }
+                if let Err(error) = self.response(method, &line["result"], out) {
+                    let message =
+                        format!("the ACP agent's reply to {method} is not valid: {error}");
+                    out.report(Report::Broken(BackendError::unavailable(
+                        Trouble::Provider,
+                        message,
+                    )));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
+        let option = ticket[if *approval == Approval::Allow { "allow" } else { "deny" }].owned();
+        let outcome = option.map_or(acp::RequestPermissionOutcome::Cancelled, |option| {
+            acp::RequestPermissionOutcome::Selected(acp::SelectedPermissionOutcome::new(option))
+        });
+        let result = acp::RequestPermissionResponse::new(outcome);
+        out.send(json!({"jsonrpc": "2.0", "id": ticket["id"], "result": result}));
+        if let Approval::Deny { reason } = approval {
+            self.calls.remove(ticket["call"].text());
+            // Not every agent says what became of a call that was refused.
+            out.report(Report::Finished(ticket["call"].text().into(), ToolOutput::denied(reason)));
+        }
+    }
+
+    fn interrupt(&mut self, out: &mut Outbox) {
+        if let Some(session) = self.session.clone() {
+            let params = acp::CancelNotification::new(session);
+            out.send(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": params}));
+        }
+    }
+}
+
+impl Client {
+    pub(super) fn new(launch: &Launch<'_>, model: Option<String>) -> Result<Self, BackendError> {
+        let cwd = std::path::absolute(&launch.spec().cwd).ok().filter(|cwd| cwd.to_str().is_some());
+        let cwd =
+            cwd.ok_or(BackendError::Invalid("ACP needs a folder whose path is UTF-8".into()))?;
+        let resume = launch.resume().cloned();
+        let cost_before_turn =
+            resume.as_ref().and_then(|it| it.state["total_cost_usd"].as_f64()).unwrap_or_default();
+        Ok(Self {
+            asking: Asking::of(launch),
+            cwd,
+            resume,
+            model,
+            cost_before_turn,
+            ..Self::default()
+        })
+    }
+
+    fn request(&mut self, method: &'static str, params: impl Serialize, out: &mut Outbox) {
+        self.pending = (self.pending.0 + 1, method);
+        let mut params = json!(params);
+        if ["session/new", "session/load", "session/fork"].contains(&method)
+            && let Some(meta) = self.asking.session_meta()
+        {
+            params["_meta"] = meta;
+        }
+        out.send(
+            json!({"jsonrpc": "2.0", "id": self.pending.0, "method": method, "params": params}),
+        );
+    }
+
+    fn response(
+        &mut self,
+        method: &str,
+        result: &Value,
+        out: &mut Outbox,
+    ) -> serde_json::Result<()> {
+        match method {
+            "initialize" => {
+                let agent = acp::InitializeResponse::deserialize(result)?;
+                if agent.protocol_version != ProtocolVersion::V1 {
+                    return Err(serde::de::Error::custom("it does not speak version 1"));
+                }
+                match self.asking.meet(result["agentInfo"]["name"].text()) {
+                    Ok(()) => self.open_session(&agent.agent_capabilities, out),
+                    Err(refusal) => out.report(Report::Broken(refusal)),
+                }
+            }
+            "session/new" | "session/fork" | "session/load" => {
+                let session = match &self.resume {
+                    Some(resume) if !resume.fork => resume.transcript.clone().into(),
+                    _ => acp::SessionId::deserialize(&result["sessionId"])?,
+                };
+                (self.session, self.mode) = (Some(session.clone()), self.asking.mode(result));
+                let mut options = result["configOptions"].items().iter();
+                let option = options.find(|option| option["category"] == "model");
+                match (&self.model, option) {
+                    (Some(model), Some(option)) => {
+                        let params =
+                            json!({"sessionId": session, "configId": option["id"], "value": model});
+                        self.request("session/set_config_option", params, out);
+                    }
+                    (Some(model), None) => {
+                        let params = json!({"sessionId": session, "modelId": model});
+                        self.request("session/set_model", params, out);
+                    }
+                    (None, _) => {
+                        let current = option.map(|option| &option["currentValue"]);
+                        self.model = current.unwrap_or(&result["models"]["currentModelId"]).owned();
+                        self.ready(out);
+                    }
+                }
+            }
+            "session/set_config_option" | "session/set_model" | "session/set_mode" => {
+                self.ready(out)
+            }
+            "session/prompt" => self.conclude(acp::PromptResponse::deserialize(result)?, out),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn open_session(&mut self, agent: &acp::AgentCapabilities, out: &mut Outbox) {
+        self.takes_images = agent.prompt_capabilities.image;
+        let cwd = self.cwd.clone();
+        match self.resume.clone() {
+            None => self.request("session/new", acp::NewSessionRequest::new(cwd), out),
+            Some(Resume { transcript, fork: false, .. }) if agent.load_session => {
+                self.request("session/load", acp::LoadSessionRequest::new(transcript, cwd), out);
+            }
+            Some(Resume { transcript, fork: true, .. })
+                if agent.session_capabilities.fork.is_some() =>
+            {
+                self.request("session/fork", acp::ForkSessionRequest::new(transcript, cwd), out);
+            }
+            Some(_) => out.report(Report::TranscriptMissing),
+        }
+    }
+
+    fn ready(&mut self, out: &mut Outbox) {
+        if let Some(mode) = self.mode.take() {
+            return self.request(
+                "session/set_mode",
+                json!({"sessionId": self.session, "modeId": mode}),
+                out,
+            );
+        }
+        self.is_ready = true;
+        let transcript = self.session.as_ref().map(ToString::to_string);
+        out.report(Report::Ready { transcript, model: self.model.clone() });
+        if let Some(message) = self.held.take() {
+            self.prompt(&message, out);
+        }
+    }
+
+    fn update(&mut self, update: acp::SessionUpdate, out: &mut Outbox) {
+        match update {
+            acp::SessionUpdate::AgentMessageChunk(chunk) => {
+                out.report(Report::Delta(text_in(&chunk.content).into()));
+            }
+            acp::SessionUpdate::AgentThoughtChunk(chunk) => {
+                out.report(Report::Reasoning(text_in(&chunk.content).into()));
+            }
+            acp::SessionUpdate::ToolCall(call) => {
+                self.calls.entry(call.tool_call_id.to_string()).or_default();
+                self.progress(call.into(), out);
+            }
+            acp::SessionUpdate::ToolCallUpdate(call) => self.progress(call, out),
+            acp::SessionUpdate::UsageUpdate(usage) => {
+                let dollars = usage.cost.filter(|cost| cost.currency == "USD");
+                self.total_cost = dollars.map(|cost| cost.amount).or(self.total_cost);
+            }
+            _ => {}
+        }
+    }
+
+    fn progress(&mut self, update: acp::ToolCallUpdate, out: &mut Outbox) {
+        use acp::ToolCallStatus::*;
+        let (id, status) = (update.tool_call_id.to_string(), update.fields.status);
+        let Some(known) = self.calls.get_mut(&id) else { return };
+        calls::merge(known, update.fields);
+        let (call, effect) = calls::call_of(&id, known);
+        if let Some(ticket) = self.early_requests.remove(&id) {
+            out.report(Report::Call(call.clone(), effect));
+            out.report(Report::Permission { call: call.id.clone(), ticket });
+        }
+        let report = match status {
+            // opencode says so before it asks.
+            Some(InProgress) if !self.asking.is_certain => Report::Started(call.id.clone()),
+            Some(status @ (Completed | Failed)) => {
+                let output = calls::output_of(known, status == Failed);
+                self.calls.remove(&id);
+                Report::Finished(call.id.clone(), output)
+            }
+            // Its input may not be whole yet.
+            _ => return,
+        };
+        out.report(Report::Call(call, effect));
+        out.report(report);
+    }
+
+    fn permission(&mut self, id: &Value, request: acp::RequestPermissionRequest, out: &mut Outbox) {
+        use acp::PermissionOptionKind::*;
+        let option = |kinds: &[_]| {
+            let offered = |kind| request.options.iter().find(|option| option.kind == kind);
+            kinds.iter().copied().find_map(offered).map(|option| &option.option_id)
+        };
+        let call = request.tool_call.tool_call_id.to_string();
+        let (allow, deny) = (option(&[AllowOnce, AllowAlways]), option(&[RejectOnce]));
+        let ticket = json!({"id": id, "call": call, "allow": allow, "deny": deny});
+        let known = self.calls.entry(call.clone()).or_default();
+        calls::merge(known, request.tool_call.fields);
+        let is_about_files =
+            matches!(known.kind, Some(acp::ToolKind::Read | acp::ToolKind::Search));
+        if self.asking.is_certain
+            && is_about_files
+            && known.raw_input.is_none()
+            && self.early_requests.len() < MAX_EARLY_REQUESTS
+        {
+            self.early_requests.insert(call, ticket);
+            return;
+        }
+        let (announced, effect) = calls::call_of(&call, known);
+        out.report(Report::Call(announced, effect));
+        out.report(Report::Permission { call: call.into(), ticket });
+    }
+
+    fn conclude(&mut self, response: acp::PromptResponse, out: &mut Outbox) {
+        self.calls.clear();
+        if let Some(tokens) = response.usage {
+            let read = tokens.cached_read_tokens.unwrap_or_default();
+            let written = tokens.cached_write_tokens.unwrap_or_default();
+            // Agents differ on whether input includes the cache and output the thinking; the total settles it.
+            let cached = read.saturating_add(written);
+            let uncached = tokens.total_tokens.saturating_sub(cached);
+            let input = match tokens.input_tokens.saturating_add(tokens.output_tokens) > uncached {
+                true => tokens.input_tokens.saturating_sub(cached),
+                false => tokens.input_tokens,
+            };
+            let output = uncached.saturating_sub(input).max(tokens.output_tokens);
+            out.report(Report::Spent(Usage::new(input, output).with_cache(read, written)));
+        }
+        let mut result = match response.stop_reason {
+            acp::StopReason::EndTurn => TurnResult::answer(""),
+            reason => {
+                TurnResult::error(format!("the agent stopped early: {}", json!(reason).text()))
+            }
+        };
+        if let Some(total) = self.total_cost {
+            let before = std::mem::replace(&mut self.cost_before_turn, total);
+            result.cost_usd = Some(if total < before { total } else { total - before });
+            result.provider_state = Some(json!({"total_cost_usd": total}));
+        }
+        out.report(Report::Done(result));
+    }
+}
+
+fn refused(method: &str, error: &Value, out: &mut Outbox) {
+    let details = error["data"]["details"].as_str().or(error["data"].as_str()).unwrap_or_default();
+    let message = format!("{} {details}", error["message"].text());
+    let message = message.trim();
+    out.report(match method {
+        _ if error["code"] == AUTH_REQUIRED => {
+            Report::Done(TurnResult::troubled(Trouble::Auth, message))
+        }
+        "session/load" | "session/fork" => Report::TranscriptMissing,
+        "session/set_config_option" | "session/set_model" => Report::Broken(BackendError::Invalid(
+            format!("the ACP agent cannot use that model: {message}"),
+        )),
+        // Some agents pass the provider's HTTP status on as the code.
+        _ => Report::Done(failure(
+            error["code"].as_u64().filter(|code| (400..600).contains(code)),
+            message,
+        )),
+    });
+}
+
+fn text_in(block: &acp::ContentBlock) -> &str {
+    match block {
+        acp::ContentBlock::Text(block) => &block.text,
+        _ => "",
+    }
+}

@@ -1,0 +1,144 @@
+//! The hooks in which Codex waits for us before and after each call.
+
+use moorline_backend::{Action, Approval, BackendError, ToolOutput};
+use serde_json::{Value, json};
+
+use super::{MAX_REMEMBERED_CALLS, calls};
+use crate::{
+    dialect::{Effect, Launch, Outbox, Report},
+    dialects::{Fields, denial, text_of},
+};
+
+/// A year, since it runs the call when a hook is out of time.
+const TIMEOUT_S: u32 = 365 * 24 * 3600;
+const EVENTS: [&str; 2] = ["PreToolUse", "PostToolUse"];
+
+#[derive(Default)]
+pub(super) struct Hooks {
+    command: String,
+    has_guard: bool,
+    /// Its commands run in a sandbox that lets them only read.
+    is_reader: bool,
+    pub(super) are_running: bool,
+    /// The calls that have passed the hook and have no item yet. Some never get one.
+    unannounced: Vec<Unannounced>,
+}
+
+struct Unannounced {
+    id: String,
+    turn: Value,
+    is_command: bool,
+    response: String,
+}
+
+impl Hooks {
+    pub(super) fn install(launch: &mut Launch<'_>, is_reader: bool) -> Result<Self, BackendError> {
+        let command = launch.hook()?;
+        let handler =
+            format!(r#"{{type="command",command={},timeout={TIMEOUT_S}}}"#, json!(command));
+        for event in EVENTS {
+            launch.args(["-c".to_owned(), format!("hooks.{event}=[{{hooks=[{handler}]}}]")]);
+        }
+        Ok(Self { command, has_guard: launch.spec().guard.is_some(), is_reader, ..Self::default() })
+    }
+
+    /// Codex runs only the hooks that are trusted. This makes ours so for one thread, and no other.
+    pub(super) fn trust(&mut self, listed: &Value, thread: &mut Value) -> Result<(), BackendError> {
+        let hooks = listed["data"][0]["hooks"].items().iter();
+        for ours in hooks.filter(|hook| hook["command"] == self.command && hook["enabled"] == true)
+        {
+            thread["config"]["hooks.state"][ours["key"].text()]["trusted_hash"] =
+                ours["currentHash"].clone();
+            self.are_running |= ours["eventName"] == "preToolUse";
+        }
+        if self.has_guard && !self.are_running {
+            return Err(BackendError::Invalid(
+                "codex has its hooks turned off, so its calls cannot be guarded".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn effect(&self, effect: Effect) -> Effect {
+        if self.is_reader && effect == Effect::Execute { Effect::Read } else { effect }
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        ticket: &Value,
+        event: &Value,
+        workdir: Option<String>,
+        out: &mut Outbox,
+    ) {
+        let id = event["tool_use_id"].text();
+        if event["hook_event_name"] == EVENTS[1] {
+            let text = text_of(&event["tool_response"]);
+            self.unannounced
+                .iter_mut()
+                .filter(|call| call.id == id)
+                .for_each(|call| call.response.clone_from(&text));
+            return out.report(Report::Ran {
+                call: id.into(),
+                output: ToolOutput::ok(text),
+                ticket: ticket.clone(),
+            });
+        }
+        let (mut call, effect) = calls::of_hook(event);
+        if let Action::Run { folder, .. } = &mut call.action {
+            *folder = workdir;
+        }
+        if effect == Effect::Read && !self.has_guard {
+            return out.answer_hook(ticket, json!({}));
+        }
+        if self.unannounced.len() < MAX_REMEMBERED_CALLS {
+            let (turn, is_command) = (event["turn_id"].clone(), effect == Effect::Execute);
+            self.unannounced.push(Unannounced {
+                id: id.into(),
+                turn,
+                is_command,
+                response: String::new(),
+            });
+        }
+        out.report(Report::Call(call, self.effect(effect)));
+        out.report(Report::Permission {
+            call: id.into(),
+            ticket: json!({"hook": ticket, "call": id}),
+        });
+    }
+
+    pub(super) fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
+        let mut decision = match (denial(approval), ticket.get("command")) {
+            (None, None) => return out.answer_hook(&ticket["hook"], json!({})),
+            (None, Some(command)) => {
+                json!({"permissionDecision": "allow", "updatedInput": {"command": command}})
+            }
+            (Some(reason), _) => {
+                self.has_item(&ticket["call"]);
+                out.report(Report::Finished(
+                    ticket["call"].text().into(),
+                    ToolOutput::denied(reason),
+                ));
+                json!({"permissionDecision": "deny", "permissionDecisionReason": reason})
+            }
+        };
+        decision["hookEventName"] = EVENTS[0].into();
+        out.answer_hook(&ticket["hook"], json!({"hookSpecificOutput": decision}));
+    }
+
+    pub(super) fn has_item(&mut self, id: &Value) {
+        self.unannounced.retain(|call| *id != call.id);
+    }
+
+    /// The calls of a turn's reply have all answered.
+    pub(super) fn end_reply(&mut self, turn: &Value, out: &mut Outbox) {
+        for call in self.unannounced.extract_if(.., |call| call.turn == *turn) {
+            // A command gets no item when its sandbox has stopped it, whatever it had done by then.
+            let output = if call.is_command {
+                ToolOutput::error(call.response)
+            } else {
+                ToolOutput::ok(call.response)
+            };
+            out.report(Report::Finished(call.id.into(), output));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Lets an agent that does not ask over its own protocol wait for us in one of its hooks.
+//!
+//! The hook is a shell script that talks through named pipes, since a library has no program of its own to run.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines, Take},
+    net::unix::pipe,
+};
+
+use crate::lines::MAX_LINE_BYTES;
+
+/// A protocol receives each event as a line with the hook's ticket under this key, and the event under `input`.
+pub(crate) const TICKET: &str = "moorline/hook";
+/// Enough for the tickets of a million calls.
+const MAX_REQUEST_BYTES: u64 = 8 << 20;
+
+/// Makes the hook's files in a new `folder`, and returns the command line for the agent's settings.
+pub(crate) fn install(folder: &Path) -> io::Result<String> {
+    fs::create_dir(folder)?;
+    let script = folder.join("hook.sh");
+    fs::write(&script, include_str!("hook.sh"))?;
+    rustix::fs::mkfifoat(rustix::fs::CWD, folder.join("requests"), Mode::RUSR | Mode::WUSR)?;
+    let script = script.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"))?;
+    // Both agents take status 2 for a refusal, and any other failure for no objection.
+    Ok(format!("/bin/sh {} || exit 2", shlex::try_quote(script).map_err(io::Error::other)?))
+}
+
+/// Our end of an installed hook. Its files are small and in a scratch folder, so they are read on the spot.
+pub(crate) struct Hook {
+    folder: PathBuf,
+    requests: Lines<BufReader<Take<pipe::Receiver>>>,
+    /// Without a writer, the pipe would end whenever no hook is running.
+    _writer: pipe::Sender,
+}
+
+impl Hook {
+    pub(crate) fn open(folder: PathBuf) -> io::Result<Self> {
+        let (path, options) = (folder.join("requests"), pipe::OpenOptions::new());
+        let requests =
+            BufReader::new(options.open_receiver(&path)?.take(MAX_REQUEST_BYTES)).lines();
+        Ok(Self { folder, requests, _writer: options.open_sender(&path)? })
+    }
+
+    /// Waits for the next event. Cancel-safe.
+    pub(crate) async fn next(&mut self) -> io::Result<Value> {
+        let line = self.requests.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let ticket: u32 = line.parse().map_err(io::Error::other)?;
+        let file = fs::File::open(self.file(ticket.into(), "input"))?;
+        let file = io::BufReader::new(io::Read::take(file, MAX_LINE_BYTES as u64));
+        Ok(json!({TICKET: ticket, "input": serde_json::from_reader::<_, Value>(file)?}))
+    }
+
+    /// Has the hook print `output` and end.
+    pub(crate) fn answer(&self, ticket: u64, output: &Value) -> io::Result<()> {
+        fs::write(self.file(ticket, "answer"), output.to_string())?;
+        // It fails rather than waits if the agent has stopped the hook meanwhile.
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let ready = rustix::fs::open(self.file(ticket, "ready"), flags, Mode::empty())?;
+        Ok(rustix::io::write(ready, b"\n").map(drop)?)
+    }
+
+    fn file(&self, ticket: u64, extension: &str) -> PathBuf {
+        self.folder.join(format!("{ticket}.{extension}"))
+    }
+}

@@ -1,0 +1,308 @@
+//! The way of one call through a turn: announced, judged, perhaps approved, started and finished.
+
+use std::{collections::VecDeque, mem, path::Path};
+
+use moorline_backend::{
+    Action, Approval, CallId, Clearance, Event, EventKind, ToolCall, ToolOutput,
+    Verdict as GuardVerdict,
+};
+use serde_json::Value;
+use tracing::{Span, debug, info_span};
+
+use super::{Duty, Turn, push};
+use crate::{
+    activity::Start,
+    dialect::{Effect, Verdict},
+    policy::Policy,
+};
+
+/// How many finished calls are kept for an agent that says afterwards that they ran.
+const MAX_FINISHED: usize = 16;
+
+pub(super) struct OpenCall {
+    /// `None` for one that waited for approval when its session ended, until the model makes it again.
+    agents_id: Option<CallId>,
+    call: ToolCall,
+    effect: Effect,
+    started: bool,
+    refused: bool,
+    has_asked: bool,
+    doubt: Option<String>,
+    request: Option<Request>,
+    /// Lasts from the agent's announcing the call to its result.
+    span: Span,
+}
+
+/// A request for a person's approval.
+struct Request {
+    shown: ToolCall,
+    /// Set while the agent waits.
+    ticket: Option<Value>,
+    answer: Option<Approval>,
+}
+
+impl Request {
+    fn is_for(&self, call: &ToolCall) -> bool {
+        match (&self.shown.action, &call.action) {
+            (Action::Run { .. }, action) => self.shown.action == *action,
+            _ => self.shown == *call,
+        }
+    }
+}
+
+/// A call that is over.
+pub(crate) struct Ended {
+    pub(crate) call: ToolCall,
+    pub(crate) output: ToolOutput,
+    pub(crate) effect: Effect,
+    pub(crate) has_run: bool,
+    pub(crate) has_asked: bool,
+}
+
+impl OpenCall {
+    fn new(call: ToolCall) -> Self {
+        let span = info_span!("call", id = %call.id, tool = call.name);
+        let (agents_id, started, refused, has_asked, doubt, request) = Default::default();
+        Self {
+            agents_id,
+            call,
+            effect: Effect::Unknown,
+            started,
+            refused,
+            has_asked,
+            doubt,
+            request,
+            span,
+        }
+    }
+
+    /// A model that repeats a command may describe it in other words.
+    fn is_made_again_by(&self, call: &ToolCall) -> bool {
+        let is_same = match call.action {
+            Action::Run { .. } if self.call.action != Action::Other => {
+                self.call.action == call.action
+            }
+            _ => self.call.arguments == call.arguments,
+        };
+        self.agents_id.is_none() && self.call.name == call.name && is_same
+    }
+}
+
+impl Turn {
+    pub(super) fn find(&self, agents_id: &CallId) -> Option<usize> {
+        self.calls.iter().position(|open| open.agents_id.as_ref() == Some(agents_id))
+    }
+
+    fn find_ours(&self, id: &CallId) -> Option<usize> {
+        self.calls.iter().position(|open| open.call.id == *id)
+    }
+
+    /// Takes over a call that waited for approval as `shown` when an earlier session ended.
+    pub(super) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
+        let request = Some(Request { shown, ticket: None, answer: None });
+        self.calls.push(OpenCall { request, ..OpenCall::new(call) });
+    }
+
+    /// The calls that wait for a person.
+    pub(crate) fn unanswered(&self) -> impl Iterator<Item = &CallId> {
+        let requests = self.calls.iter().filter_map(|open| open.request.as_ref());
+        requests.filter(|request| request.answer.is_none()).map(|request| &request.shown.id)
+    }
+
+    /// `unique` gives a call an id that is new to the conversation.
+    pub(super) fn announce(
+        &mut self,
+        (mut call, effect): (ToolCall, Effect),
+        unique: impl FnOnce(&CallId) -> CallId,
+        policy: Policy,
+        events: &mut VecDeque<Event>,
+    ) {
+        let agents_id = call.id.clone();
+        self.reply.flush(events);
+        self.reply.has_calls = true;
+        let place =
+            self.calls.iter().position(|open| open.is_made_again_by(&call)).unwrap_or_else(|| {
+                call.id = unique(&call.id);
+                events.push_back(EventKind::ToolUse { call: call.clone() }.into());
+                self.calls.push(OpenCall::new(call));
+                self.calls.len() - 1
+            });
+        let open = &mut self.calls[place];
+        (open.agents_id, open.effect) = (Some(agents_id.clone()), effect);
+        open.refused = matches!(policy.verdict(effect), Verdict::Deny(_));
+        debug!(parent: &open.span, ?effect, open.refused, "the agent makes a call");
+        if effect != Effect::Read {
+            self.activities.announce(agents_id);
+        }
+    }
+
+    /// What is judged must be what will run, and the agent may have changed a call, or learnt more of it, since it was
+    /// announced.
+    pub(super) fn correct(&mut self, call: ToolCall, folder: &Path) {
+        if let Some(open) = self.find(&call.id).map(|place| &mut self.calls[place])
+            && !open.has_asked
+            && !open.started
+        {
+            (open.call.arguments, open.call.action) = (call.arguments, call.action.within(folder));
+        }
+    }
+
+    pub(super) fn doubt(&mut self, agents_id: &CallId, reason: String) {
+        if let Some(place) = self.find(agents_id) {
+            self.calls[place].doubt = Some(reason);
+        }
+    }
+
+    /// The agent asks whether a call may run.
+    pub(super) fn ask(
+        &mut self,
+        agents_id: &CallId,
+        ticket: Value,
+        policy: Policy,
+        events: &mut VecDeque<Event>,
+    ) -> Duty {
+        let Some(place) = self.find(agents_id) else {
+            return Duty::deny(ticket, "The call was never announced.");
+        };
+        self.commit_calls(events);
+        let open = &mut self.calls[place];
+        match policy.verdict(open.effect) {
+            Verdict::Deny(reason) => Duty::deny(ticket, reason),
+            // Codex asks in our hook, and then in its protocol.
+            _ if mem::replace(&mut open.has_asked, true) && open.started => {
+                Duty::Answer { ticket, approval: Approval::Allow }
+            }
+            _ => Duty::Judge { call: open.call.clone(), ticket },
+        }
+    }
+
+    /// Takes the guard's verdict on a call, which is to run as `shown`.
+    pub(super) fn rule(
+        &mut self,
+        (shown, verdict): (ToolCall, GuardVerdict),
+        ticket: Value,
+        policy: Policy,
+        events: &mut VecDeque<Event>,
+    ) -> Option<Duty> {
+        let place = self.find_ours(&shown.id)?;
+        let open = &mut self.calls[place];
+        let verdict = verdict.and(open.doubt.take().map(GuardVerdict::Doubt).unwrap_or_default());
+        let earlier = open.request.take().filter(|request| request.is_for(&shown));
+        let approval = match (verdict.under(policy.approval, open.effect != Effect::Read), earlier)
+        {
+            (Clearance::Deny(reason), _) => Approval::Deny { reason },
+            (_, Some(Request { answer: Some(answer), .. })) => answer,
+            (_, Some(request)) => {
+                open.request = Some(Request { ticket: Some(ticket), ..request });
+                return None;
+            }
+            (Clearance::Run, None) => Approval::Allow,
+            (Clearance::Ask(reason), None) => {
+                let parked = open.agents_id.as_ref().and_then(|id| self.activities.park(id));
+                push(events, Some(EventKind::approval_request_for(shown.clone(), reason)), parked);
+                let duty = Duty::Ask(shown.id.clone());
+                open.request = Some(Request { shown, ticket: Some(ticket), answer: None });
+                return Some(duty);
+            }
+        };
+        Some(self.settle(place, ticket, approval, events))
+    }
+
+    /// Takes a person's answer. It is kept if the model has yet to make the call again.
+    pub(super) fn answer(
+        &mut self,
+        id: &CallId,
+        approval: Approval,
+        events: &mut VecDeque<Event>,
+    ) -> Option<Duty> {
+        let place = self.find_ours(id)?;
+        let request = self.calls[place].request.as_mut()?;
+        request.answer = Some(approval.clone());
+        let ticket = request.ticket.take()?;
+        Some(self.settle(place, ticket, approval, events))
+    }
+
+    fn settle(
+        &mut self,
+        place: usize,
+        ticket: Value,
+        approval: Approval,
+        events: &mut VecDeque<Event>,
+    ) -> Duty {
+        self.calls[place].refused = approval != Approval::Allow;
+        self.start(place, Start::Permitted, events);
+        Duty::Answer { ticket, approval }
+    }
+
+    /// Does nothing for a call that was refused.
+    pub(super) fn start(&mut self, place: usize, start: Start, events: &mut VecDeque<Event>) {
+        self.commit_calls(events);
+        let open = &mut self.calls[place];
+        if open.refused && !matches!(start, Start::Implied) {
+            return;
+        }
+        let (call_id, repeatable) = (open.call.id.clone(), open.effect == Effect::Read);
+        let is_news = !mem::replace(&mut open.started, true);
+        let kind = is_news.then(|| EventKind::tool_started(call_id, repeatable));
+        push(events, kind, open.agents_id.as_ref().and_then(|id| self.activities.start(id, start)));
+    }
+
+    pub(super) fn finish(
+        &mut self,
+        place: usize,
+        mut output: ToolOutput,
+        events: &mut VecDeque<Event>,
+    ) -> Ended {
+        self.commit_calls(events);
+        let open = &self.calls[place];
+        // To an agent, a tool that was taken away is merely unknown.
+        output.denied |= output.is_error && open.refused;
+        // One that fails with no start may have had bad arguments.
+        let has_run = !output.denied && (open.started || !output.is_error);
+        if !output.denied && !output.interrupted && open.agents_id.is_some() {
+            self.start(place, Start::Implied, events);
+        }
+        let OpenCall { call, agents_id, span, effect, has_asked, .. } = self.calls.remove(place);
+        let ToolOutput { is_error, denied, interrupted, .. } = output;
+        debug!(parent: &span, is_error, denied, interrupted, "the call has ended");
+        let result = EventKind::ToolResult { call_id: call.id.clone(), output: output.clone() };
+        push(events, Some(result), agents_id.as_ref().and_then(|id| self.activities.finish(id)));
+        if let Some(agents_id) = agents_id.filter(|_| self.follows_up) {
+            self.finished.push_front((agents_id, call.clone(), output.clone()));
+            self.finished.truncate(MAX_FINISHED);
+        }
+        Ended { call, output, effect, has_run, has_asked }
+    }
+
+    /// Gives each call that is still open its result, since the turn is over.
+    pub(super) fn finish_all(&mut self, events: &mut VecDeque<Event>) {
+        while let Some(open) = self.calls.first() {
+            let output = match (
+                &open.agents_id,
+                open.request.as_ref().and_then(|it| it.answer.clone()),
+            ) {
+                (Some(_), _) => ToolOutput::interrupted(),
+                (None, Some(Approval::Deny { reason })) => ToolOutput::denied(reason),
+                (None, _) => {
+                    let ToolCall { id, name, .. } = &open.call;
+                    self.notices.push(format!(
+                        "call {id} ({name}) never ran: it waited for approval when the agent was stopped, and the model did not make it again"
+                    ));
+                    ToolOutput::error("This call was not run, because it was not made again.")
+                }
+            };
+            self.finish(0, output, events);
+        }
+    }
+
+    /// The call that the agent says has run, and what came of it.
+    pub(super) fn ran(
+        &self,
+        agents_id: &CallId,
+        output: ToolOutput,
+    ) -> Option<(ToolCall, ToolOutput)> {
+        let finished = self.finished.iter().find(|(id, ..)| id == agents_id);
+        let open = self.find(agents_id).map(|place| (self.calls[place].call.clone(), output));
+        open.or_else(|| finished.map(|(_, call, output)| (call.clone(), output.clone())))
+    }
+}

@@ -1,0 +1,389 @@
+//! Puts what an agent reports into the seam's order of events.
+
+mod calls;
+
+use std::{
+    collections::{HashSet, VecDeque},
+    mem,
+    path::PathBuf,
+};
+
+use moorline_backend::{
+    Approval, BackendError, CallActivity, CallId, Event, EventKind, Reply, SessionId, SessionSpec,
+    ToolCall, ToolOutput, Trouble, TurnResult, Usage, UserMessage, Verdict,
+};
+use serde_json::Value;
+use tracing::debug;
+
+pub(crate) use self::calls::Ended;
+use self::calls::OpenCall;
+use crate::{
+    activity::{Activities, Start},
+    dialect::Report,
+    lines::MAX_LINE_BYTES,
+    policy::Policy,
+    resume,
+    schema::OutputSchema,
+    shorten,
+};
+
+pub(crate) struct Transcript {
+    pub(crate) events: VecDeque<Event>,
+    session_id: SessionId,
+    dialect: String,
+    folder: PathBuf,
+    follows_up: bool,
+    policy: Policy,
+    schema: Option<OutputSchema>,
+    used_ids: HashSet<CallId>,
+    pub(crate) is_ready: bool,
+    pub(crate) turn: Option<Turn>,
+    pub(crate) last_turn_failed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Turn {
+    /// The events that open the turn, held until `Init` is out.
+    opening: Vec<EventKind>,
+    calls: Vec<OpenCall>,
+    /// Whether a guard wants to hear of the calls that have run.
+    follows_up: bool,
+    /// The latest of those, by the agent's ids.
+    finished: VecDeque<(CallId, ToolCall, ToolOutput)>,
+    pub(crate) activities: Activities,
+    reply: OpenReply,
+    last_text: String,
+    /// Spent in this session: in all, and since the last reply was committed.
+    spent: Usage,
+    unassigned: Usage,
+    /// Spent in the sessions that were cut off.
+    inherited: Usage,
+    replies: u32,
+    retries: u32,
+    pub(crate) notices: Vec<String>,
+    /// Messages offered to the agent and not yet taken.
+    pub(crate) steers: VecDeque<UserMessage>,
+}
+
+/// What has come since the last `ReplyComplete`.
+#[derive(Default)]
+struct OpenReply {
+    reasoning: String,
+    streamed: String,
+    text: String,
+    has_calls: bool,
+}
+
+/// What a report leaves for the driver to do.
+pub(crate) enum Duty {
+    /// Ask the guard, and pass its verdict to [`Transcript::rule`].
+    Judge {
+        call: ToolCall,
+        ticket: Value,
+    },
+    Answer {
+        ticket: Value,
+        approval: Approval,
+    },
+    /// Take a person's answer on this call, and pass it to [`Transcript::answer`].
+    Ask(CallId),
+    FollowUp {
+        ran: Option<(ToolCall, ToolOutput)>,
+        ticket: Value,
+    },
+    Ended(Ended),
+    EndTurn {
+        untaken: VecDeque<UserMessage>,
+    },
+    Relaunch,
+    AwaitExit,
+}
+
+impl Duty {
+    fn deny(ticket: Value, reason: &str) -> Self {
+        Self::Answer { ticket, approval: Approval::Deny { reason: reason.into() } }
+    }
+}
+
+impl Transcript {
+    pub(crate) fn new(
+        dialect: &str,
+        spec: &SessionSpec,
+        policy: Policy,
+    ) -> Result<Self, BackendError> {
+        let used_ids = spec.history.events().iter().filter_map(|event| match event {
+            EventKind::ToolUse { call } => Some(call.id.clone()),
+            _ => None,
+        });
+        Ok(Self {
+            events: VecDeque::new(),
+            session_id: spec.session_id.clone(),
+            dialect: dialect.to_owned(),
+            folder: std::path::absolute(&spec.cwd).unwrap_or_else(|_| spec.cwd.clone()),
+            follows_up: spec.guard.as_ref().is_some_and(|guard| guard.follows_up()),
+            policy,
+            schema: spec.output_schema.as_ref().map(OutputSchema::compile).transpose()?,
+            used_ids: used_ids.chain(spec.history.dropped_calls().cloned()).collect(),
+            is_ready: false,
+            turn: None,
+            last_turn_failed: false,
+        })
+    }
+
+    pub(crate) fn open_turn(&mut self, message: UserMessage) {
+        let mut opening = vec![EventKind::user_message(message, false)];
+        if self.is_ready {
+            self.events.extend(opening.drain(..).map(Event::from));
+        }
+        self.turn = Some(Turn { opening, follows_up: self.follows_up, ..Turn::default() });
+    }
+
+    /// Takes up a turn that was cut off. Returns whether its final reply was already committed.
+    pub(crate) fn resume_turn(&mut self, events: &[EventKind]) -> bool {
+        let mut turn = Turn { follows_up: self.follows_up, ..Turn::default() };
+        let (outputs, parked) = (resume::outputs(events), resume::parked(events));
+        let (mut reply, mut is_answered) = (OpenReply::default(), false);
+        for event in events {
+            match event {
+                EventKind::Text { text } => reply.add_text(text),
+                EventKind::ToolUse { call } => {
+                    reply.has_calls = true;
+                    if let Some(&(shown, reason)) = parked.get(&call.id) {
+                        turn.carry(call.clone(), shown.clone());
+                        turn.opening
+                            .push(EventKind::approval_request_for(shown.clone(), reason.clone()));
+                    } else if !outputs.contains_key(&call.id) {
+                        let (call_id, output) = (call.id.clone(), ToolOutput::interrupted());
+                        turn.opening.push(EventKind::ToolResult { call_id, output });
+                    }
+                }
+                EventKind::ReplyComplete(committed) => {
+                    turn.inherited += committed.usage;
+                    turn.replies += shorten::replies_in(committed);
+                    is_answered = !reply.has_calls;
+                    turn.last_text = mem::take(&mut reply).text;
+                }
+                // A reply that only made a parked call again has no call of its own.
+                EventKind::UserMessage { .. } | EventKind::ToolResult { .. } => is_answered = false,
+                _ => {}
+            }
+        }
+        is_answered &= turn.opening.is_empty();
+        if !is_answered {
+            turn.last_text.clear();
+        }
+        self.turn = Some(turn);
+        is_answered
+    }
+
+    pub(crate) fn has_open_call(&self) -> bool {
+        self.turn.as_ref().is_some_and(|turn| !turn.calls.is_empty())
+    }
+
+    pub(crate) fn apply(&mut self, report: Report) -> Result<Option<Duty>, BackendError> {
+        match report {
+            Report::Broken(error) => Err(error),
+            Report::At(time) => {
+                self.turn.iter_mut().for_each(|turn| turn.activities.time = time.clone());
+                Ok(None)
+            }
+            Report::Exiting => Ok(Some(Duty::AwaitExit)),
+            Report::Ready { .. } | Report::TranscriptMissing if self.is_ready => Ok(None),
+            Report::TranscriptMissing => Ok(Some(Duty::Relaunch)),
+            Report::Ready { transcript, model } => {
+                self.announce(transcript, model);
+                Ok(None)
+            }
+            Report::Done(result) if !self.is_ready && result.is_error => Err(
+                BackendError::unavailable(result.trouble.unwrap_or(Trouble::Provider), result.text),
+            ),
+            Report::Permission { ticket, .. } if self.turn.is_none() => {
+                Ok(Some(Duty::deny(ticket, "No turn is running.")))
+            }
+            Report::Ran { ticket, .. } if self.turn.is_none() => {
+                Ok(Some(Duty::FollowUp { ran: None, ticket }))
+            }
+            _ if self.turn.is_none() => Ok(None),
+            report => {
+                if !self.is_ready {
+                    self.announce(None, None);
+                }
+                self.apply_in_turn(report)
+            }
+        }
+    }
+
+    fn announce(&mut self, transcript: Option<String>, model: Option<String>) {
+        debug!(transcript, model, "the agent is ready");
+        self.is_ready = true;
+        let resume_token = transcript.map(|id| format!("{}:{id}", self.dialect));
+        let init = EventKind::init(self.session_id.clone(), model, resume_token);
+        let opening = self.turn.iter_mut().flat_map(|turn| turn.opening.drain(..));
+        self.events.extend([init].into_iter().chain(opening).map(Event::from));
+    }
+
+    fn apply_in_turn(&mut self, report: Report) -> Result<Option<Duty>, BackendError> {
+        let (Some(turn), events) = (&mut self.turn, &mut self.events) else { return Ok(None) };
+        match report {
+            Report::Delta(text) => {
+                turn.reply.streamed.push_str(&text);
+                events.push_back(EventKind::TextDelta { text }.into());
+            }
+            Report::Text(text) => {
+                turn.reply.streamed = text;
+                turn.reply.flush(events);
+            }
+            Report::Reasoning(text) => turn.reply.reasoning.push_str(&text),
+            Report::Spent(usage) => {
+                turn.spent += usage;
+                turn.unassigned += usage;
+            }
+            Report::Call(mut call, effect) if turn.find(&call.id).is_none() => {
+                // Some agents and endpoints count from zero in each process.
+                let unique = |id: &CallId| {
+                    let mut id = id.clone();
+                    while !self.used_ids.insert(id.clone()) {
+                        id = format!("{id}-{}", self.used_ids.len()).into();
+                    }
+                    id
+                };
+                call.action = call.action.within(&self.folder);
+                turn.announce((call, effect), unique, self.policy, events);
+            }
+            Report::Call(call, _) => turn.correct(call, &self.folder),
+            Report::Doubt(id, reason) => turn.doubt(&id, reason),
+            Report::Permission { call, ticket } => {
+                return Ok(Some(turn.ask(&call, ticket, self.policy, events)));
+            }
+            Report::Started(id) => {
+                turn.find(&id)
+                    .into_iter()
+                    .for_each(|place| turn.start(place, Start::Reported, events));
+            }
+            Report::Ran { call, output, ticket } => {
+                return Ok(Some(Duty::FollowUp { ran: turn.ran(&call, output), ticket }));
+            }
+            Report::Finished(id, output) => {
+                return Ok(turn
+                    .find(&id)
+                    .map(|place| Duty::Ended(turn.finish(place, output, events))));
+            }
+            Report::Edits(id, path) => turn.activities.add_path(&id, path),
+            Report::InBackground(id) => push(events, None, turn.activities.start_job(id)),
+            Report::BackgroundOver(id) => push(events, None, turn.activities.finish_job(&id)),
+            Report::Steered => {
+                let taken = turn.steers.pop_front();
+                events.extend(taken.map(|message| EventKind::user_message(message, true).into()));
+            }
+            Report::Retry { delay_ms, reason } => {
+                turn.commit_calls(events);
+                turn.reply = OpenReply::default();
+                turn.retries += 1;
+                events.push_back(EventKind::retry(turn.retries, delay_ms, reason).into());
+            }
+            Report::Compacted => {
+                events.push_back(EventKind::compaction(String::new(), None).into());
+            }
+            Report::Done(result) => return Ok(self.conclude(result)),
+            _ => {}
+        }
+        let OpenReply { reasoning, streamed, text, .. } = &turn.reply;
+        if reasoning.len() + streamed.len() + text.len() > MAX_LINE_BYTES {
+            let message = format!("{} gave a reply of over 64 MiB", self.dialect);
+            return Err(BackendError::unavailable(Trouble::Provider, message));
+        }
+        Ok(None)
+    }
+
+    /// Takes the guard's verdict on a call, which is to run as `shown`.
+    pub(crate) fn rule(
+        &mut self,
+        shown: ToolCall,
+        verdict: Verdict,
+        ticket: Value,
+    ) -> Option<Duty> {
+        self.turn.as_mut()?.rule((shown, verdict), ticket, self.policy, &mut self.events)
+    }
+
+    /// Takes the engine's answer on a call, which it names by our id.
+    pub(crate) fn answer(&mut self, call: &CallId, approval: Approval) -> Option<Duty> {
+        self.turn.as_mut()?.answer(call, approval, &mut self.events)
+    }
+
+    fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
+        let (mut turn, events) = (self.turn.take()?, &mut self.events);
+        turn.finish_all(events);
+        if !result.is_error {
+            turn.reply.flush(events);
+            if !turn.reply.text.is_empty() {
+                turn.commit(events);
+            }
+            if result.text.is_empty() {
+                result.text = turn.last_text;
+            }
+            if let Some(schema) = &self.schema {
+                schema.enforce(&mut result);
+            }
+        } else if result.text.trim().is_empty() {
+            result.text = format!("{} failed and gave no reason", self.dialect);
+        }
+        if result.usage.total() == 0 {
+            result.usage = turn.spent;
+        }
+        result.usage += turn.inherited;
+        result.num_turns = turn.replies;
+        result.notices.append(&mut turn.notices);
+        self.last_turn_failed = result.is_error;
+        events.push_back(EventKind::Result(result).into());
+        Some(Duty::EndTurn { untaken: turn.steers })
+    }
+}
+
+impl Turn {
+    /// A reply with no call is committed only as a turn's answer, which is how a later session knows one.
+    fn commit_calls(&mut self, events: &mut VecDeque<Event>) {
+        if self.reply.has_calls {
+            self.commit(events);
+            self.last_text.clear();
+        }
+    }
+
+    fn commit(&mut self, events: &mut VecDeque<Event>) {
+        self.reply.flush(events);
+        self.last_text = mem::take(&mut self.reply).text;
+        (self.replies, self.retries) = (self.replies + 1, 0);
+        events.push_back(
+            EventKind::ReplyComplete(Reply::new(mem::take(&mut self.unassigned))).into(),
+        );
+    }
+}
+
+/// Activity that comes with no event of its own gets an `Other`.
+fn push(events: &mut VecDeque<Event>, kind: Option<EventKind>, activity: Option<CallActivity>) {
+    if kind.is_some() || activity.is_some() {
+        let mut event = Event::from(kind.unwrap_or(EventKind::Other));
+        event.activity = activity;
+        events.push_back(event);
+    }
+}
+
+impl OpenReply {
+    /// Emits what came in pieces as whole blocks.
+    fn flush(&mut self, events: &mut VecDeque<Event>) {
+        if !self.reasoning.is_empty() {
+            events.push_back(EventKind::Reasoning { text: mem::take(&mut self.reasoning) }.into());
+        }
+        if !self.streamed.is_empty() {
+            let text = mem::take(&mut self.streamed);
+            self.add_text(&text);
+            events.push_back(EventKind::Text { text }.into());
+        }
+    }
+
+    fn add_text(&mut self, block: &str) {
+        if !self.text.is_empty() {
+            self.text.push_str("\n\n");
+        }
+        self.text.push_str(block);
+    }
+}

@@ -1,0 +1,187 @@
+//! The one way in which every backend decides whether a call may run.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{Action, ApprovalMode, ToolCall, ToolOutput};
+
+/// Judges calls before they run, whoever runs them. A closure from `&ToolCall` to [`Verdict`] is one.
+///
+/// A backend first applies the capability, then asks its [guard](crate::SessionSpec::guard), and then goes by
+/// [`Verdict::under`] the approval mode. A call that had not started may be judged again after a crash.
+#[async_trait]
+pub trait Guard: Send + Sync {
+    /// Judges a call, by its [action](ToolCall::action) if it is to mean the same on every backend.
+    async fn check(&self, call: &ToolCall) -> Ruling;
+
+    /// Whether it was written to hold back actions of this kind. A backend that cannot make its agent wait before such a
+    /// call takes that tool away, or refuses the session. Any other call that did not wait is judged when it has run,
+    /// and an objection then fails the turn.
+    fn is_aimed_at(&self, _kind: &Action) -> bool {
+        false
+    }
+
+    /// Whether it wants [`follow_up`](Self::follow_up).
+    fn follows_up(&self) -> bool {
+        false
+    }
+
+    /// Told of a call that has run. Returns text for the model.
+    async fn follow_up(&self, _call: &ToolCall, _output: &ToolOutput) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+#[async_trait]
+impl<F: Fn(&ToolCall) -> Verdict + Send + Sync> Guard for F {
+    async fn check(&self, call: &ToolCall) -> Ruling {
+        self(call).into()
+    }
+}
+
+/// What a guard says of a call, from the mildest to the strictest.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Nothing; the approval mode decides.
+    #[default]
+    Pass,
+    /// It needs no prompt. This never overrides a capability, another guard or [`ApprovalMode::Never`].
+    Allow,
+    /// It waits for a person, who is told this reason. Under [`ApprovalMode::Never`] it is denied.
+    Ask(String),
+    /// As `Ask` under [`ApprovalMode::Prompt`]. Under any other mode it is denied, so that no unattended task waits.
+    Doubt(String),
+    /// It does not run, and the model is told this.
+    Deny(String),
+}
+
+/// What becomes of a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Clearance {
+    /// It runs.
+    Run,
+    /// It waits for a person. The reason is a guard's.
+    Ask(Option<String>),
+    /// It does not run, and the model is told this.
+    Deny(String),
+}
+
+impl Verdict {
+    /// The stricter of two; of equals, this one.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        if other.strictness() > self.strictness() { other } else { self }
+    }
+
+    /// Applies the approval mode.
+    pub fn under(self, mode: ApprovalMode, has_effects: bool) -> Clearance {
+        use ApprovalMode::{Always, Never, Prompt};
+        match (self, mode) {
+            (Self::Deny(reason), _) => Clearance::Deny(reason),
+            (Self::Ask(reason), Always | Prompt) | (Self::Doubt(reason), Prompt) => {
+                Clearance::Ask(Some(reason))
+            }
+            (Self::Ask(reason) | Self::Doubt(reason), _) => Clearance::Deny(format!(
+                "This call was denied: it needs approval, and nobody can be asked. {reason}"
+            )),
+            _ if !has_effects => Clearance::Run,
+            (_, Never) => Clearance::Deny(
+                "This call was denied: calls with effects are not approved in this session.".into(),
+            ),
+            (Self::Pass, Prompt) => Clearance::Ask(None),
+            (Self::Allow, Prompt) | (_, Always) => Clearance::Run,
+        }
+    }
+
+    fn strictness(&self) -> u8 {
+        match self {
+            Self::Pass => 0,
+            Self::Allow => 1,
+            Self::Ask(_) => 2,
+            Self::Doubt(_) => 3,
+            Self::Deny(_) => 4,
+        }
+    }
+}
+
+/// A verdict, and the call that it is on if that is not the one that was asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Ruling {
+    /// The verdict.
+    pub verdict: Verdict,
+    /// What is to run instead. An agent CLI can be given another command; any other change denies its call.
+    pub rewritten: Option<ToolCall>,
+}
+
+impl From<Verdict> for Ruling {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, rewritten: None }
+    }
+}
+
+impl Ruling {
+    /// Unless this denies `call`, asks one more guard about it as it now stands. The strictest verdict wins.
+    pub async fn then(self, guard: &dyn Guard, call: &ToolCall) -> Self {
+        if matches!(self.verdict, Verdict::Deny(_)) {
+            return self;
+        }
+        let next = guard.check(self.rewritten.as_ref().unwrap_or(call)).await;
+        // What was allowed is not what will run.
+        let is_stale = next.rewritten.is_some() && self.verdict == Verdict::Allow;
+        let earlier = if is_stale { Verdict::Pass } else { self.verdict };
+        Self { verdict: earlier.and(next.verdict), rewritten: next.rewritten.or(self.rewritten) }
+    }
+}
+
+/// A guard that asks `first` and then `second`.
+pub fn both_guards(first: Arc<dyn Guard>, second: Arc<dyn Guard>) -> Arc<dyn Guard> {
+    Arc::new(Both([first, second]))
+}
+
+struct Both([Arc<dyn Guard>; 2]);
+
+#[async_trait]
+impl Guard for Both {
+    async fn check(&self, call: &ToolCall) -> Ruling {
+        self.0[0].check(call).await.then(&*self.0[1], call).await
+    }
+
+    fn is_aimed_at(&self, kind: &Action) -> bool {
+        self.0.iter().any(|guard| guard.is_aimed_at(kind))
+    }
+
+    fn follows_up(&self) -> bool {
+        self.0.iter().any(|guard| guard.follows_up())
+    }
+
+    async fn follow_up(&self, call: &ToolCall, output: &ToolOutput) -> Vec<String> {
+        [self.0[0].follow_up(call, output).await, self.0[1].follow_up(call, output).await].concat()
+    }
+}
+
+#[test]
+fn the_whole_approval_table() {
+    let why = || "why".to_owned();
+    // Under `Always`, `Prompt` and `Never`: for a read, and for a call with effects.
+    let table = [
+        (Verdict::Pass, "yyy y?-"),
+        (Verdict::Allow, "yyy yy-"),
+        (Verdict::Ask(why()), "??- ??-"),
+        (Verdict::Doubt(why()), "-?- -?-"),
+        (Verdict::Deny(why()), "--- ---"),
+    ];
+    for (verdict, expected) in table {
+        let row = |has_effects| {
+            let modes = [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never];
+            String::from_iter(modes.map(|mode| match verdict.clone().under(mode, has_effects) {
+                Clearance::Run => 'y',
+                Clearance::Ask(_) => '?',
+                Clearance::Deny(_) => '-',
+            }))
+        };
+        assert_eq!([false, true].map(row).join(" "), expected, "{verdict:?}");
+    }
+}

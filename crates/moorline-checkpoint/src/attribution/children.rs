@@ -1,0 +1,55 @@
+//! A child's work is its parent's too, so the parent takes over the child's stretches as they were recorded.
+
+use super::Closing;
+use crate::{
+    Timeline,
+    error::Result,
+    ledger::{self, Record, Stretch},
+    store::Access,
+};
+
+impl Timeline {
+    /// The stretches of `child` that `own` records do not hold yet, as part of `turn`. There is always at least one.
+    pub(super) fn stretches_of_child(
+        &self,
+        access: &Access,
+        own: &[Record],
+        turn: u32,
+        child: &str,
+        waits: bool,
+    ) -> Result<Vec<Stretch>> {
+        let taken = own.iter().rev().find_map(|record| match record {
+            Record::Closed(Stretch { from_child: Some((name, taken)), .. }) if name == child => {
+                Some(*taken)
+            }
+            _ => None,
+        });
+        let timeline = Self::new(self.store.clone(), child, self.folder.to_path_buf());
+        let state = timeline.state()?;
+        let records = &state.ledger.records;
+        // A stretch that was open last time was taken then, so its closing record is passed over.
+        let is_start =
+            |record: &Record| matches!(record, Record::Opened(_) | Record::Missed { .. });
+        let first = (taken.unwrap_or(0)..records.len()).find(|&at| is_start(&records[at]));
+
+        let mut stretches = Vec::new();
+        if let Some(first) = first {
+            for in_force in ledger::in_force(records).iter().filter(|r| r.position >= first) {
+                match in_force.record {
+                    Record::Closed(stretch) => stretches.push(stretch.clone()),
+                    Record::Missed { .. } => stretches.push(Stretch::missed(turn)),
+                    _ => {}
+                }
+            }
+            let closing = Closing { waits, ..Closing::default() };
+            stretches.extend(timeline.measure(access, records, &closing)?.stretches);
+        }
+        if stretches.is_empty() {
+            stretches.push(Stretch::default());
+        }
+        for stretch in &mut stretches {
+            (stretch.turn, stretch.from_child) = (turn, Some((child.into(), records.len())));
+        }
+        Ok(stretches)
+    }
+}

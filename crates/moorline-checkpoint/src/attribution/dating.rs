@@ -1,0 +1,206 @@
+//! Says from the times of files whether a change fell within a call.
+//!
+//! It is needed where no checkpoint marks the call's beginning or end: after a crash, and for an agent that tells of a
+//! call only once it is under way. Nothing can set a file's ctime back.
+
+use std::{
+    collections::HashSet,
+    fs::Metadata,
+    ops::RangeInclusive,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    change::Change,
+    error::{At, Optional},
+    tree::Entry,
+};
+
+/// For file systems that keep only seconds, or every other one.
+const COARSE_TICK_NS: i64 = 2_000_000_000;
+
+/// A moment that is only known to lie between two times of files, in nanoseconds since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Interval {
+    pub(crate) earliest: i64,
+    pub(crate) latest: i64,
+}
+
+impl Interval {
+    /// For the beginning of a call: what it wrote at once may be stamped a tick earlier.
+    pub(crate) fn beginning(times: &RangeInclusive<SystemTime>) -> Self {
+        Self {
+            earliest: nanos(*times.start()) - 2 * tick_ns(),
+            latest: nanos(*times.end()) - tick_ns(),
+        }
+    }
+
+    pub(crate) fn end(times: &RangeInclusive<SystemTime>) -> Self {
+        Self { earliest: nanos(*times.start()) + 1, latest: nanos(*times.end()) }
+    }
+}
+
+pub(crate) fn nanos(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as i64)
+}
+
+/// No file that changes from now on gets an earlier time.
+pub(crate) fn file_time_floor() -> i64 {
+    nanos(SystemTime::now()) - 2 * tick_ns()
+}
+
+/// The clock that stamps files lags behind the real one by up to this, and on a busy machine now and then by more.
+fn tick_ns() -> i64 {
+    #[cfg(target_os = "linux")]
+    return rustix::time::clock_getres(rustix::time::ClockId::RealtimeCoarse).tv_nsec;
+    #[cfg(not(target_os = "linux"))]
+    return 10_000_000;
+}
+
+pub(crate) fn ctime(file: &Metadata) -> i64 {
+    file.ctime().saturating_mul(1_000_000_000).saturating_add(file.ctime_nsec())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum When {
+    Before,
+    During,
+    After,
+    Unclear,
+}
+
+impl When {
+    /// What two signs of one change come to.
+    pub(super) fn agreed(self, other: Self) -> Self {
+        if self == other { self } else { Self::Unclear }
+    }
+
+    pub(super) fn is_outside(self) -> bool {
+        matches!(self, Self::Before | Self::After)
+    }
+}
+
+/// The part of the time between two checkpoints in which a call ran.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    /// When the first checkpoint was taken.
+    pub(crate) checkpoint_ns: i64,
+    /// `None` if it began at the first checkpoint.
+    pub(crate) began: Option<Interval>,
+    /// `None` if it lasted until the second.
+    pub(crate) ended: Option<Interval>,
+}
+
+impl Span {
+    pub(super) fn is_whole(&self) -> bool {
+        self.began.is_none() && self.ended.is_none()
+    }
+
+    fn place(&self, time: i64) -> When {
+        let up_to =
+            if time % 1_000_000_000 == 0 { time.saturating_add(COARSE_TICK_NS) } else { time };
+        match (self.began, self.ended) {
+            (Some(began), _) if up_to < began.earliest => When::Before,
+            (_, Some(ended)) if time > ended.latest => When::After,
+            (Some(began), _) if time < began.latest => When::Unclear,
+            (_, Some(ended)) if up_to >= ended.earliest => When::Unclear,
+            _ => When::During,
+        }
+    }
+
+    fn is_since_checkpoint(&self, time: i64) -> bool {
+        let tick = if time % 1_000_000_000 == 0 { COARSE_TICK_NS } else { 0 };
+        time + tick >= self.checkpoint_ns
+    }
+
+    /// Whether the call may have been the last to change this file.
+    pub(crate) fn may_have_changed(&self, file: &Metadata) -> bool {
+        let time = ctime(file);
+        self.is_since_checkpoint(time) && matches!(self.place(time), When::During | When::Unclear)
+    }
+
+    /// When a file was last written; `None` if it is not there.
+    pub(super) fn of_file(&self, path: &Path) -> Option<When> {
+        Some(self.place(ctime(&metadata(path)?)))
+    }
+
+    /// When a file was made; `None` unless that is known, and since the checkpoint.
+    pub(super) fn of_birth(&self, path: &Path) -> Option<When> {
+        self.born(&metadata(path)?)
+    }
+
+    fn born(&self, file: &Metadata) -> Option<When> {
+        let born = file.created().ok().map(nanos).filter(|&born| self.is_since_checkpoint(born));
+        born.map(|born| self.place(born))
+    }
+
+    /// For a time in whole seconds since 1970.
+    pub(super) fn of_second(&self, second: i64) -> When {
+        self.place(second.saturating_mul(1_000_000_000))
+    }
+
+    /// As [`of_change`](Self::of_change) for each, with what the others tell of it. They are in the order of their paths.
+    pub(super) fn of_changes(&self, folder: &Path, changes: &[Change]) -> Vec<When> {
+        let mut times: Vec<_> =
+            changes.iter().map(|change| self.of_change(folder, change)).collect();
+        // A deletion has only its folder's time, which the call may have moved since someone else was at work.
+        let had_company = times.contains(&When::Before);
+        let mut later_folders = HashSet::new();
+        for (change, when) in changes.iter().zip(&mut times) {
+            let came_with_folder =
+                || change.path.ancestors().any(|above| later_folders.contains(&above));
+            if *when == When::During && (change.new.is_none() && had_company || came_with_folder())
+            {
+                *when = When::Unclear;
+            }
+            let is_new_folder = change.new.is_some_and(Entry::is_folder)
+                && !change.old.is_some_and(Entry::is_folder);
+            if is_new_folder && self.ended.is_some() && matches!(when, When::After | When::Unclear)
+            {
+                later_folders.insert(change.path.clone());
+            }
+        }
+        times
+    }
+
+    pub(crate) fn of_change(&self, folder: &Path, change: &Change) -> When {
+        if self.is_whole() {
+            return When::During;
+        }
+        let path = folder.join(change.path.as_path());
+        let Some(found) = metadata(&path).filter(|found| self.is_since_checkpoint(ctime(found)))
+        else {
+            return self.of_folder_above(folder, &path);
+        };
+        let changed = self.place(ctime(&found));
+        let was_only_filled =
+            (found.mtime(), found.mtime_nsec()) == (found.ctime(), found.ctime_nsec());
+        match (self.born(&found), changed) {
+            // A folder's ctime also moves with what is put in it. Moving the folder leaves its mtime behind.
+            (Some(born), _) if found.is_dir() && was_only_filled => born,
+            (None, When::After) if found.is_dir() => When::Unclear,
+            // One hand made it, and another changed it.
+            (Some(born), changed) if born != changed => When::Unclear,
+            _ => changed,
+        }
+    }
+
+    /// A path that is gone, or that came with its folder, has no time of its own.
+    fn of_folder_above(&self, top: &Path, path: &Path) -> When {
+        let folders = path.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
+        let mut times = folders.filter_map(metadata).map(|found| ctime(&found));
+        match times.find(|&time| self.is_since_checkpoint(time)).map(|time| self.place(time)) {
+            // The later change may have been to any other name in that folder.
+            Some(When::After) | None => When::Unclear,
+            Some(when) => when,
+        }
+    }
+}
+
+fn metadata(path: &Path) -> Option<Metadata> {
+    path.symlink_metadata().if_present(path).or_log("read a file's times")?
+}

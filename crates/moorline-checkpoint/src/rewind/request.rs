@@ -1,0 +1,133 @@
+//! Collects from a session's history what a rewind, an undo or a redo is to reverse.
+
+use std::collections::BTreeSet;
+
+use super::{RewindOptions, plan::History};
+use crate::{
+    change::Change,
+    error::Result,
+    git::GitChanges,
+    ledger::{Attributed, InForce, Record, Rewinding, Skips, Stretch},
+    objects::Objects,
+    path,
+    selection::Selection,
+    tree::Entry,
+};
+
+#[derive(Default)]
+pub(super) struct Request {
+    pub(super) to_turn: u32,
+    pub(super) undo: bool,
+    pub(super) redo: bool,
+    pub(super) records: Vec<usize>,
+    pub(super) selection: Selection,
+    pub(super) files: History,
+    pub(super) git: Vec<GitChanges>,
+    pub(super) skipped: Skips,
+    pub(super) notes: Vec<String>,
+    pub(super) incomplete: bool,
+    /// The unsure changes that the caller wants left alone.
+    passed_over: BTreeSet<String>,
+}
+
+impl Request {
+    pub(super) fn rewind(
+        objects: &Objects,
+        in_force: Vec<InForce<'_>>,
+        to_turn: u32,
+        selection: Selection,
+        options: RewindOptions,
+    ) -> Result<Self> {
+        let mut request = Self { to_turn, selection, ..Self::default() };
+        for in_force in in_force {
+            let is_reversed = match in_force.record {
+                Record::Closed(stretch) if stretch.turn >= to_turn => {
+                    request.add_caveats(stretch);
+                    request.add_stretch(objects, &in_force, stretch, options)?
+                }
+                Record::Missed { turn } if *turn >= to_turn => {
+                    request.add_caveats(&Stretch::missed(*turn));
+                    false
+                }
+                Record::Rejected { path, old, new } if request.files.0.contains_key(path) => {
+                    request.files.add(Change { path: path.clone(), old: *old, new: *new }, false);
+                    true
+                }
+                Record::Accepted { path, .. } => request.files.0.contains_key(path),
+                _ => false,
+            };
+            request.records.extend(is_reversed.then_some(in_force.position));
+        }
+        let Self { skipped, files, selection, .. } = &mut request;
+        skipped.retain(|path, _| !files.0.contains_key(path) && selection.overlaps(path));
+        if !request.passed_over.is_empty() {
+            let names = path::list(request.passed_over.iter());
+            request.notes.push(format!("left alone, since they may be someone else's: {names}"));
+        }
+        Ok(request)
+    }
+
+    /// Reverses a rewind or an undo.
+    pub(super) fn reverse(objects: &Objects, last: Rewinding) -> Result<Self> {
+        let mut request = Self {
+            to_turn: last.to_turn,
+            undo: !last.undo,
+            redo: last.undo,
+            records: last.records,
+            selection: Selection(last.only),
+            git: vec![last.git],
+            ..Self::default()
+        };
+        for change in last.changes.load(objects)? {
+            request.skipped.extend(
+                change.old.and_then(Entry::skip_reason).map(|why| (change.path.clone(), why)),
+            );
+            request.files.add(change, false);
+        }
+        Ok(request)
+    }
+
+    fn add_caveats(&mut self, stretch: &Stretch) {
+        self.incomplete |= stretch.incomplete;
+        self.skipped.extend(stretch.skipped.clone());
+        let remarks = stretch.remarks.iter().filter(|_| self.selection.is_everything());
+        for note in stretch.notes.iter().chain(remarks) {
+            if !self.notes.contains(note) {
+                self.notes.push(note.clone());
+            }
+        }
+    }
+
+    /// Returns whether any of it is to be reversed.
+    fn add_stretch(
+        &mut self,
+        objects: &Objects,
+        in_force: &InForce<'_>,
+        stretch: &Stretch,
+        options: RewindOptions,
+    ) -> Result<bool> {
+        let mut is_reversed = false;
+        for Attributed { change, unsure } in in_force.changes(objects)? {
+            if !self.selection.contains(&change.path) {
+                continue;
+            }
+            if unsure && options.skip_unsure {
+                self.passed_over.insert(change.path.as_path().display().to_string());
+            } else {
+                self.files.add(change, unsure);
+                is_reversed = true;
+            }
+        }
+        if self.selection.is_everything() {
+            let mut git = stretch.git.clone();
+            // Its items hang together: half of a merge, or a branch without its index, is a state that nobody made.
+            let is_passed_over =
+                options.skip_unsure && git.items.iter().any(|change| change.unsure);
+            let passed_over = git.items.extract_if(.., |_| is_passed_over);
+            self.passed_over.extend(passed_over.map(|change| format!("git {}", change.item)));
+            is_reversed |= !git.items.is_empty();
+            self.git.push(git);
+        }
+        Ok(is_reversed)
+    }
+}

@@ -1,0 +1,212 @@
+//! Brings a bundle's files into a folder.
+
+use std::{fs, path::PathBuf};
+
+use super::{
+    adopt, parse,
+    trail::{Mark, identity},
+};
+use crate::{
+    CheckpointError, Timeline,
+    change::Change,
+    disk,
+    error::{At, Result},
+    log::Survives,
+    objects::Id,
+    rewind::{
+        apply::{self, apply, is_scratch},
+        plan::FilePlan,
+    },
+    store::Access,
+    timeline::State,
+    tree::{self, Entry},
+    worktree::Worktree,
+};
+
+/// What [`Timeline::restore`] or [`Timeline::resume`] did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Restored {
+    /// How many files and folders it wrote or removed. Above zero, ignored outputs may need rebuilding.
+    pub changed: usize,
+    /// The folder already had that bundle, and someone has edited it since. It was left as it is.
+    pub kept_edits: bool,
+    /// Where copies of the files that it replaced were put.
+    pub displaced: Option<PathBuf>,
+}
+
+impl Timeline {
+    /// Brings what the session did elsewhere, up to an imported bundle, into a folder that others may work in too. It
+    /// reverts nothing that was changed here, and keeps copies of what it replaces. Safe to repeat after a crash.
+    ///
+    /// The folder must be missing, empty, equal to the bundle, or one that this session has worked in; any other is
+    /// [`Occupied`](CheckpointError::Occupied). A file that was changed both here and elsewhere makes it
+    /// [`Diverged`](CheckpointError::Diverged).
+    pub fn resume(&self, name: &str) -> Result<Restored> {
+        self.catch_up(parse(name)?, None)
+    }
+
+    /// As [`resume`](Self::resume), taking a folder that the session has never worked in to descend from the bundle
+    /// `base`. It is for a child, whose first bundle holds its parent's files.
+    pub fn resume_from(&self, base: &str, name: &str) -> Result<Restored> {
+        self.catch_up(parse(name)?, Some(parse(base)?))
+    }
+
+    fn catch_up(&self, bundle: Id, assumed_base: Option<Id>) -> Result<Restored> {
+        let mut state = self.idle_state()?;
+        let access = self.store.access()?;
+        let State { ledger, trail, .. } = &mut *state;
+        trail.log.refresh()?;
+        let target = trail.chain(Some(bundle))?.tree.unwrap_or_default();
+        let (folder, is_empty) = self.make_folder()?;
+        let (worktree, mark) = (self.worktree()?, trail.last_mark(folder));
+        let base = match (mark, assumed_base) {
+            _ if is_empty => None,
+            (Some(mark), _) => trail.common_ancestor(mark.bundle, bundle),
+            (None, Some(base)) => Some(base),
+            (None, None)
+                if self.differences(&worktree, self.tree_now(&access)?, target)?.is_empty() =>
+            {
+                Some(bundle)
+            }
+            (None, None) => return Err(self.occupied()),
+        };
+        if mark.is_some() && base == Some(bundle) {
+            // The session last worked here, so the history here may even know of a call that was cut off.
+            return Ok(Restored::default());
+        }
+        let _lock = self.lock_folder();
+        let from = match trail.chain(base)?.tree {
+            Some(tree) => tree,
+            None => self.empty_tree()?,
+        };
+        let (changes, contested) =
+            apply::remainder(&worktree, self.differences(&worktree, from, target)?)?;
+        if !contested.is_empty() {
+            let paths = contested.iter().map(|path| path.to_path_buf()).collect();
+            return Err(CheckpointError::Diverged { folder: self.folder.to_path_buf(), paths });
+        }
+        let mut restored = Restored { changed: changes.len(), ..Restored::default() };
+        if !changes.is_empty() {
+            restored.displaced = self.keep_copies(&worktree, &changes)?;
+            trail.mark(Mark { folder, bundle: base, tree: None }, Survives::PowerLoss)?;
+            self.write_tree(&worktree, target, changes)?;
+        }
+        adopt(ledger, &trail.chain(Some(bundle))?.ledger)?;
+        trail
+            .mark(Mark { folder, bundle: Some(bundle), tree: Some(target) }, Survives::PowerLoss)?;
+        Ok(restored)
+    }
+
+    /// Makes the folder hold the files of an imported bundle. Safe to repeat after a crash.
+    ///
+    /// It is for a folder that is the session's alone, since whatever changed in an abandoned turn is put back. Use
+    /// [`resume`](Self::resume) for a person's folder.
+    ///
+    /// The folder must be missing, empty, equal to the bundle, or as this session left it on this
+    /// machine, even in the middle of a turn. One that had this very bundle and has been edited since
+    /// is left as it is. Any other is [`Occupied`](CheckpointError::Occupied).
+    pub fn restore(&self, name: &str) -> Result<Restored> {
+        let bundle = Some(parse(name)?);
+        let mut state = self.idle_state()?;
+        let access = self.store.access()?;
+        let State { ledger, trail, .. } = &mut *state;
+        trail.log.refresh()?;
+        let target = trail.chain(bundle)?.tree.unwrap_or_default();
+        let (folder, is_empty) = self.make_folder()?;
+        let worktree = self.worktree()?;
+        let mark = trail.last_mark(folder).filter(|_| !is_empty);
+        let now = self.tree_now(&access)?;
+        let changes = self.differences(&worktree, now, target)?;
+        let is_ours = match mark {
+            _ if is_empty || changes.is_empty() => true,
+            Some(Mark { tree: Some(left), .. }) => {
+                self.differences(&worktree, now, left)?.is_empty()
+            }
+            mark => mark.is_some(),
+        };
+        if !is_ours {
+            let kept = Restored { kept_edits: true, ..Restored::default() };
+            return mark
+                .filter(|mark| mark.bundle == bundle)
+                .map(|_| kept)
+                .ok_or_else(|| self.occupied());
+        }
+        let mut restored = Restored { changed: changes.len(), ..Restored::default() };
+        if !changes.is_empty() {
+            if mark.is_some_and(|mark| mark.tree.is_none()) {
+                restored.displaced = self.keep_copies(&worktree, &changes)?;
+            }
+            trail.mark(Mark { folder, bundle, tree: None }, Survives::PowerLoss)?;
+            self.write_tree(&worktree, target, changes)?;
+        }
+        adopt(ledger, &trail.chain(bundle)?.ledger)?;
+        trail.mark(Mark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;
+        Ok(restored)
+    }
+
+    /// What would turn the folder, whose snapshot is `now`, into `target`. What `target` skipped is left alone.
+    fn differences(&self, worktree: &Worktree, now: Id, target: Id) -> Result<Vec<Change>> {
+        let is_skipped = |side: Option<Entry>| side.and_then(Entry::skip_reason).is_some();
+        let mut changes = Vec::new();
+        for mut change in tree::diff(&self.store.objects, now, target)? {
+            if is_skipped(change.old) && change.new.is_some() && !is_skipped(change.new) {
+                change.old = worktree.read(&change.path)?.0;
+            }
+            let stays = is_skipped(change.new) || (is_skipped(change.old) && change.new.is_none());
+            if !stays && change.old != change.new {
+                changes.push(change);
+            }
+        }
+        Ok(changes)
+    }
+
+    fn occupied(&self) -> CheckpointError {
+        CheckpointError::Occupied(self.folder.to_path_buf())
+    }
+
+    /// Returns its identity, and whether it is empty.
+    fn make_folder(&self) -> Result<(Id, bool)> {
+        if self.folder.symlink_metadata().is_ok() && !self.folder.is_dir() {
+            return Err(self.occupied());
+        }
+        fs::create_dir_all(&self.folder).at(&self.folder)?;
+        Ok((identity(&self.folder)?, disk::list(&self.folder)?.is_empty()))
+    }
+
+    fn tree_now(&self, access: &Access) -> Result<Id> {
+        match self.store.snapshot(access, &self.folder) {
+            Err(CheckpointError::TooLarge { .. }) => Err(self.occupied()),
+            now => Ok(now?.tree),
+        }
+    }
+
+    fn empty_tree(&self) -> Result<Id> {
+        let batch = self.store.objects.batch()?;
+        let tree = batch.put(&[])?;
+        batch.commit().map(|()| tree)
+    }
+
+    /// Carries out the `changes` that lead to `target`.
+    fn write_tree(&self, worktree: &Worktree, target: Id, changes: Vec<Change>) -> Result<()> {
+        self.store.scanner(&self.folder)?.carry(target)?;
+        let neighbours = self.neighbours(worktree);
+        neighbours.tell(|| changes.iter().map(|change| neighbours.edited(change)).collect())?;
+        let mut plan = FilePlan::default();
+        plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
+        plan.provide_parents(worktree, &self.store.objects.batch()?)?;
+        apply(worktree, &self.store, &plan.changes.into_values().collect::<Vec<_>>()).map(drop)
+    }
+
+    fn keep_copies(&self, worktree: &Worktree, changes: &[Change]) -> Result<Option<PathBuf>> {
+        let has_content = |change: &&Change| {
+            change.old.is_some_and(|old| !old.is_folder())
+                && !is_scratch(&change.path)
+                && change.path.is_safe()
+        };
+        self.set_aside(
+            worktree,
+            &Vec::from_iter(changes.iter().filter(has_content).map(|change| &change.path)),
+        )
+    }
+}

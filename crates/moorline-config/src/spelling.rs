@@ -1,0 +1,13 @@
+/// The one of the `known` names that `typed` is a slip of the keys away from. `None` if it is itself known.
+///
+/// ```
+/// assert_eq!(moorline_config::meant_by("PreToolUSe", ["PreToolUse", "Stop"]), Some("PreToolUse"));
+/// assert_eq!(moorline_config::meant_by("Notification", ["PreToolUse", "Stop"]), None);
+/// ```
+pub fn meant_by<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let slips =
+        |name: &str| strsim::damerau_levenshtein(&typed.to_lowercase(), &name.to_lowercase());
+    let nearest = known.into_iter().min_by_key(|&name| (name != typed, slips(name)))?;
+    // Among very short names, one letter makes another word.
+    (nearest != typed && slips(nearest) <= usize::from(nearest.len() > 3)).then_some(nearest)
+}

@@ -1,0 +1,253 @@
+//! Folds over the journal. Nothing here is stored, so nothing here can reset or disagree with it.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+};
+
+use moorline_backend::{CallId, EventKind, ToolCall, TurnReport, TurnResult, Usage};
+use serde_json::Value;
+
+use crate::{Entry, MessageId, Pause, Record, Settlement};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Spend {
+    pub(crate) usage: Usage,
+    pub(crate) cost_usd: Option<f64>,
+}
+
+impl Spend {
+    fn add(&mut self, usage: Usage, cost_usd: Option<f64>) {
+        self.usage += usage;
+        self.cost_usd = self.cost_usd.into_iter().chain(cost_usd).reduce(|sum, cost| sum + cost);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct OpenTurn {
+    /// The messages that this turn answers.
+    pub(crate) messages: Vec<MessageId>,
+    pub(crate) result: Option<TurnResult>,
+    /// Whether there is output that no whole reply has committed.
+    pub(crate) partial_reply: bool,
+    /// Whether the last thing committed is a reply with no calls, so that finishing costs nothing more.
+    pub(crate) answered: bool,
+    /// The tool of each call that has no result.
+    pub(crate) open_calls: HashMap<CallId, String>,
+    pub(crate) awaiting_approval: Vec<ToolCall>,
+    uncommitted_calls: Vec<CallId>,
+    spend: Spend,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    /// How many turns have begun.
+    pub(crate) turns: u32,
+    pub(crate) open_turn: Option<OpenTurn>,
+    pub(crate) last_turn: Option<Settlement>,
+    /// The messages that `last_turn` answered.
+    pub(crate) last_answered: Vec<MessageId>,
+    /// The prompt of the next turn, if a guard was not content with the last, and the messages that it is to answer.
+    pub(crate) go_on: Option<(String, Vec<MessageId>)>,
+    /// Each message that the agent has taken. Their replies are not kept, since they would grow with the journal.
+    pub(crate) taken: HashSet<MessageId>,
+    pub(crate) started_calls: HashSet<CallId>,
+    pub(crate) model: Option<String>,
+    pub(crate) pinned: Option<Value>,
+    pub(crate) moved_to: Option<PathBuf>,
+    pub(crate) snapshots: Vec<String>,
+    pub(crate) notices: Vec<String>,
+    pub(crate) denied_egress: Vec<String>,
+    /// Set while the last record is a pause.
+    pub(crate) pause: Option<Pause>,
+    pub(crate) completion: Option<Settlement>,
+    ended_turns: Spend,
+}
+
+impl Ledger {
+    pub(crate) fn spend(&self) -> Spend {
+        let mut spend = self.ended_turns;
+        if let Some(turn) = &self.open_turn {
+            spend.add(turn.spend.usage, turn.spend.cost_usd);
+        }
+        spend
+    }
+
+    /// Adds what the whole task spent and reported to how it ended.
+    pub(crate) fn sum_up(&self, ending: Settlement, ended_ms: u64) -> Settlement {
+        let Spend { usage, cost_usd } = self.spend();
+        let (denied_egress, notices) = (self.denied_egress.clone(), self.notices.clone());
+        Settlement { usage, cost_usd, denied_egress, notices, ended_ms, ..ending }
+    }
+
+    pub(crate) fn has_answered(&self, message: &MessageId) -> bool {
+        let open = self.open_turn.as_ref().map(|turn| &turn.messages);
+        let open = open.or(self.go_on.as_ref().map(|(_, messages)| messages));
+        self.taken.contains(message) && !open.is_some_and(|open| open.contains(message))
+    }
+
+    /// As `apply`. If the entry ends a turn, gives the messages that it answers and their reply.
+    pub(crate) fn apply_for_reply(&mut self, entry: &Entry) -> Option<(&[MessageId], &Settlement)> {
+        self.apply(entry);
+        let reply = self.last_turn.as_ref();
+        let reply = reply.filter(|_| matches!(entry.record, Record::TurnEnded { .. }))?;
+        Some((&self.last_answered, reply))
+    }
+
+    pub(crate) fn apply(&mut self, entry: &Entry) {
+        let pause = self.pause.take();
+        match &entry.record {
+            Record::Unknown { .. } => self.pause = pause,
+            Record::Pinned { configuration } => self.pinned = Some(configuration.clone()),
+            Record::Moved { workspace } => self.moved_to = Some(workspace.clone()),
+            Record::TurnStarted { turn, message, blocked, .. } => {
+                self.turns = *turn;
+                self.open_turn = Some(OpenTurn {
+                    result: blocked.as_ref().map(TurnResult::error),
+                    messages: self.go_on.take().map(|(_, messages)| messages).unwrap_or_default(),
+                    ..OpenTurn::default()
+                });
+                self.take_message(message.id.as_deref());
+            }
+            Record::ReplyAbandoned => self.open_turn.iter_mut().for_each(OpenTurn::abandon_reply),
+            Record::Approval { call_id, .. } => {
+                self.open_turn.iter_mut().for_each(|turn| turn.stop_asking(call_id))
+            }
+            Record::Snapshot { name } => self.snapshots.push(name.clone()),
+            Record::TurnEnded { report, .. } => {
+                self.note_report(report);
+                self.end_turn(report, entry.at_ms);
+            }
+            Record::TurnStopped { report, .. } => self.note_report(report),
+            Record::Notice { text } => add_new(&mut self.notices, [text]),
+            Record::Paused(pause) => self.pause = Some(pause.clone()),
+            Record::Completed(settlement) => self.completion = Some(settlement.clone()),
+            Record::Agent(event) => self.apply_event(event),
+        }
+    }
+
+    fn apply_event(&mut self, event: &EventKind) {
+        match event {
+            EventKind::Init { model: Some(model), .. } => self.model = Some(model.clone()),
+            EventKind::UserMessage { message, .. } => self.take_message(message.id.as_deref()),
+            EventKind::ToolStarted { call_id, .. } => {
+                self.started_calls.insert(call_id.clone());
+            }
+            EventKind::Result(result) => add_new(&mut self.notices, &result.notices),
+            _ => {}
+        }
+        if let Some(turn) = &mut self.open_turn {
+            turn.apply(event);
+        }
+    }
+
+    fn take_message(&mut self, id: Option<&str>) {
+        if let (Some(id), Some(turn)) = (id.map(MessageId::from), &mut self.open_turn) {
+            self.taken.insert(id.clone());
+            turn.messages.push(id);
+        }
+    }
+
+    fn note_report(&mut self, report: &TurnReport) {
+        add_new(&mut self.notices, &report.notices);
+        add_new(&mut self.denied_egress, &report.denied_egress);
+    }
+
+    fn end_turn(&mut self, report: &TurnReport, ended_ms: u64) {
+        let Some(OpenTurn { messages, result, spend, .. }) = self.open_turn.take() else { return };
+        self.ended_turns.add(spend.usage, spend.cost_usd);
+        let result = result.unwrap_or_else(|| TurnResult::error("the turn ended with no result"));
+        let reply = Settlement {
+            usage: spend.usage,
+            cost_usd: spend.cost_usd,
+            denied_egress: report.denied_egress.clone(),
+            notices: [&result.notices[..], &report.notices].concat(),
+            ended_ms,
+            ..Settlement::of_turn(&result)
+        };
+        (self.go_on, self.last_answered) = match report.go_on.clone() {
+            Some(prompt) => (Some((prompt, messages)), Vec::new()),
+            None => (None, messages),
+        };
+        self.last_turn = Some(reply);
+    }
+}
+
+impl OpenTurn {
+    fn apply(&mut self, event: &EventKind) {
+        match event {
+            // A new session asks again for whatever it still needs.
+            EventKind::Init { .. } => self.awaiting_approval.clear(),
+            EventKind::UserMessage { .. } => self.answered = false,
+            EventKind::TextDelta { .. } | EventKind::Text { .. } | EventKind::Reasoning { .. } => {
+                self.partial_reply = true
+            }
+            EventKind::ToolUse { call } => {
+                self.partial_reply = true;
+                self.answered = false;
+                self.uncommitted_calls.push(call.id.clone());
+                self.open_calls.insert(call.id.clone(), call.name.clone());
+            }
+            EventKind::ReplyComplete(reply) => {
+                self.commit_reply();
+                self.answered = self.open_calls.is_empty();
+                self.spend.add(reply.usage, reply.cost_usd);
+            }
+            EventKind::ApprovalRequest { call, .. } => {
+                self.commit_reply();
+                self.awaiting_approval.push(call.clone());
+            }
+            EventKind::ToolStarted { call_id, .. } => {
+                self.commit_reply();
+                self.stop_asking(call_id);
+            }
+            EventKind::ToolResult { call_id, .. } => {
+                self.commit_reply();
+                self.open_calls.remove(call_id);
+                self.stop_asking(call_id);
+            }
+            EventKind::Result(result) => {
+                // Some agents tell usage only here; a resumed one may have forgotten its earlier replies.
+                if result.usage.total() > self.spend.usage.total() {
+                    self.spend.usage = result.usage;
+                }
+                if result.cost_usd > self.spend.cost_usd {
+                    self.spend.cost_usd = result.cost_usd;
+                }
+                self.awaiting_approval.clear();
+                if result.trouble.is_none() {
+                    self.commit_reply();
+                    self.result = Some(result.clone());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn abandon_reply(&mut self) {
+        self.partial_reply = false;
+        for call in self.uncommitted_calls.drain(..) {
+            self.open_calls.remove(&call);
+        }
+    }
+
+    fn commit_reply(&mut self) {
+        self.partial_reply = false;
+        self.uncommitted_calls.clear();
+    }
+
+    fn stop_asking(&mut self, call_id: &CallId) {
+        self.awaiting_approval.retain(|call| call.id != *call_id);
+    }
+}
+
+fn add_new<'a>(list: &mut Vec<String>, items: impl IntoIterator<Item = &'a String>) {
+    for item in items {
+        if !list.contains(item) {
+            list.push(item.clone());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

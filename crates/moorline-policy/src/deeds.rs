@@ -1,0 +1,181 @@
+//! Breaks a call into the things that rules speak of.
+
+use std::path::{Path, PathBuf};
+
+use moorline_backend::{Action, ToolCall, without_dots};
+
+use crate::{
+    Place,
+    file_words::files_of,
+    shell::{Script, Step},
+    wrappers::{self, program},
+};
+
+/// Git's options that come before its command and take a value.
+const GIT_OPTIONS: [&str; 5] = ["-C", "-c", "--git-dir", "--work-tree", "--namespace"];
+
+pub(crate) enum Deed<'a> {
+    /// The ways to write one command. A rule that matches any of them matches it.
+    Run(Vec<String>),
+    /// An absolute path, and where its links lead.
+    Read([PathBuf; 2]),
+    Edit([PathBuf; 2]),
+    /// The call as a whole.
+    Call(&'a ToolCall),
+}
+
+/// What a call does. Blocks, since it follows links.
+pub(crate) struct Deeds<'a> {
+    /// Allow rules must cover each of these.
+    pub(crate) main: Vec<Deed<'a>>,
+    /// Only ask and deny rules look at these.
+    pub(crate) incidental: Vec<Deed<'a>>,
+    /// Not all that it does is known.
+    pub(crate) is_obscure: bool,
+}
+
+impl<'a> Deeds<'a> {
+    pub(crate) fn of(call: &'a ToolCall, place: &Place) -> Self {
+        let mut deeds = Self { main: Vec::new(), incidental: Vec::new(), is_obscure: false };
+        let locate = |path: &String| with_target(&place.folder.join(path));
+        match &call.action {
+            Action::Run { command, folder, .. } => {
+                let start =
+                    folder.as_ref().map_or(place.shell_folder.clone(), |it| place.folder.join(it));
+                deeds.add_script(
+                    command,
+                    Shell { place, folder: start.clone(), start, outer: Vec::new() },
+                );
+            }
+            Action::Edit { paths, .. } => {
+                deeds.main.extend(paths.iter().map(locate).map(Deed::Edit))
+            }
+            Action::Read { paths, .. } | Action::Search { paths, .. } => {
+                deeds.main.extend(paths.iter().map(locate).map(Deed::Read));
+            }
+            _ => {}
+        }
+        if deeds.main.is_empty() { &mut deeds.main } else { &mut deeds.incidental }
+            .push(Deed::Call(call));
+        deeds
+    }
+
+    fn add_script(&mut self, line: &str, mut shell: Shell<'_>) {
+        let Script { steps, is_obscure } = Script::parse(line);
+        self.is_obscure = is_obscure;
+        // For a rule that spans commands, such as `curl * | sh`.
+        self.incidental.push(Deed::Run(vec![line.trim().into()]));
+        for step in steps {
+            match step {
+                Step::ReadsFrom(file) => {
+                    self.incidental.extend(shell.locate(&file).map(Deed::Read))
+                }
+                Step::WritesTo(file) => {
+                    self.is_obscure |= file.contains(['$', '`']);
+                    let mut places = shell.locate(&file).map(Deed::Edit);
+                    self.main.extend(places.next());
+                    self.incidental.extend(places);
+                }
+                Step::SubshellBegins => shell.outer.push(shell.folder.clone()),
+                Step::SubshellEnds => shell.folder = shell.outer.pop().unwrap_or(shell.folder),
+                Step::Interpreter(layers) => self.incidental.push(Deed::Run(spellings(&layers))),
+                Step::Command(layers) => self.add_command(&layers, &mut shell),
+            }
+        }
+    }
+
+    fn add_command(&mut self, layers: &[Vec<String>], shell: &mut Shell<'_>) {
+        self.main.push(Deed::Run(layers.iter().map(|words| words.join(" ")).collect()));
+        self.incidental.push(Deed::Run(spellings(layers)));
+        let Some(words) = layers.last() else { return };
+        for command in wrappers::run_by_find(words) {
+            self.main.push(Deed::Run(spellings(&wrappers::unwrap(command.to_vec()).0)));
+        }
+        let (read, changed) = files_of(words);
+        self.incidental.extend(read.iter().flat_map(|file| shell.locate(file)).map(Deed::Read));
+        self.incidental.extend(changed.iter().flat_map(|file| shell.locate(file)).map(Deed::Edit));
+        if let ("cd" | "pushd", Some(folder)) = (program(words), words.get(1)) {
+            shell.folder = without_dots(&shell.folder.join(shell.expand(folder)));
+        }
+    }
+}
+
+/// Each layer as it is written, without its program's folder, and without git's own options.
+fn spellings(layers: &[Vec<String>]) -> Vec<String> {
+    let mut spellings = Vec::new();
+    for words in layers {
+        let (name, arguments) = (program(words), words.get(1..).unwrap_or_default());
+        let bare = if name == "git" {
+            wrappers::after_options(arguments, &GIT_OPTIONS)
+        } else {
+            arguments
+        };
+        spellings.push(words.join(" "));
+        spellings.extend(
+            [arguments, bare].map(|rest| format!("{name} {}", rest.join(" ")).trim_end().into()),
+        );
+    }
+    spellings
+}
+
+/// Follows a script's `cd`.
+struct Shell<'a> {
+    place: &'a Place,
+    start: PathBuf,
+    folder: PathBuf,
+    /// The folders to go back to when subshells end.
+    outer: Vec<PathBuf>,
+}
+
+impl Shell<'_> {
+    fn expand(&self, word: &str) -> PathBuf {
+        let below = |starts: &[&str]| {
+            starts.iter().find_map(|start| Path::new(word).strip_prefix(start).ok())
+        };
+        match (below(&["~", "$HOME", "${HOME}"]), &self.place.home, below(&["$PWD", "${PWD}"])) {
+            (Some(rest), Some(home), _) => home.join(rest),
+            (.., Some(rest)) => self.folder.join(rest),
+            _ => word.into(),
+        }
+    }
+
+    /// What a word may name, the likeliest first. A `cd` may have failed, and an agent's shell may be in a
+    /// subfolder that we do not know of.
+    fn locate(&self, word: &str) -> impl Iterator<Item = [PathBuf; 2]> + use<> {
+        let path = self.expand(word);
+        let mut paths = vec![self.folder.join(&path), self.start.join(&path)];
+        paths.extend(
+            word.starts_with("../").then(|| self.place.folder.join(word.trim_start_matches("../"))),
+        );
+        paths.dedup();
+        let matched: Vec<_> = paths.iter().flat_map(|path| glob_matches(path)).collect();
+        paths.into_iter().chain(matched).map(|path| with_target(&path))
+    }
+}
+
+/// The files that a glob in the last name stands for.
+fn glob_matches(path: &Path) -> Vec<PathBuf> {
+    const MAX_ENTRIES: usize = 10_000;
+    let name =
+        path.file_name().and_then(|name| name.to_str()).filter(|name| name.contains(['*', '?']));
+    let (Some(name), Some(folder)) = (name, path.parent()) else { return Vec::new() };
+    let glob = wildmatch::WildMatch::new(name);
+    let is_meant =
+        |found: &str| glob.matches(found) && found.starts_with('.') == name.starts_with('.');
+    let entries = folder.read_dir().into_iter().flatten().flatten().take(MAX_ENTRIES);
+    entries
+        .filter(|entry| is_meant(&entry.file_name().to_string_lossy()))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+fn with_target(path: &Path) -> [PathBuf; 2] {
+    [without_dots(path), real(path)]
+}
+
+/// Follows the links in as much of a path as exists.
+pub(crate) fn real(path: &Path) -> PathBuf {
+    let resolve =
+        |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    without_dots(&path.ancestors().find_map(resolve).unwrap_or_else(|| path.into()))
+}

@@ -1,0 +1,94 @@
+//! The paths in `Read` and `Edit` rules, which are written as in a `.gitignore`.
+
+use std::path::{Path, PathBuf};
+
+use globset::{GlobBuilder, GlobMatcher};
+use moorline_backend::without_dots;
+
+use crate::{Place, deeds::real};
+
+#[derive(Clone, Debug)]
+pub(crate) struct PathPattern {
+    start: Start,
+    /// How many folders it first goes up.
+    ups: usize,
+    glob: GlobMatcher,
+    /// The same at any depth, unless it says where it starts.
+    anywhere: Option<GlobMatcher>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Start {
+    /// `//path`
+    Root,
+    /// `~/path`
+    Home,
+    /// `/path`
+    Project,
+    /// `./path` and `path`
+    Folder,
+}
+
+impl PathPattern {
+    pub(crate) fn new(text: &str) -> Result<Self, globset::Error> {
+        let starts = [
+            ("//", Start::Root),
+            ("~/", Start::Home),
+            ("/", Start::Project),
+            ("./", Start::Folder),
+        ];
+        let marked =
+            starts.into_iter().find_map(|(mark, start)| Some((start, text.strip_prefix(mark)?)));
+        let (start, rest) = marked.unwrap_or((Start::Folder, text));
+        let below = rest.trim_start_matches("../");
+        let ups = (rest.len() - below.len()) / "../".len();
+        let below =
+            Some(below.trim_end_matches('/')).filter(|it| !["", "."].contains(it)).unwrap_or("**");
+        let compile = |glob: &str| {
+            Ok(GlobBuilder::new(glob).literal_separator(true).build()?.compile_matcher())
+        };
+        let anywhere =
+            (marked.is_none() && ups == 0).then(|| compile(&format!("**/{below}"))).transpose()?;
+        let glob = match &anywhere {
+            Some(anywhere) if !below.contains('/') => anywhere.clone(),
+            _ => compile(below)?,
+        };
+        Ok(Self { start, ups, glob, anywhere })
+    }
+
+    /// Whether it means this absolute path or a folder above it. Blocks.
+    pub(crate) fn means(&self, path: &Path, project: &Path, place: &Place) -> bool {
+        let start = match self.start {
+            Start::Root => Some(Path::new("/")),
+            Start::Home => place.home.as_deref(),
+            Start::Project => Some(project),
+            Start::Folder => Some(&*place.folder),
+        };
+        start.is_some_and(|start| self.matches_from(start, &self.glob, path))
+    }
+
+    /// As [`means`](Self::means), and also in the ways that its writer may have had in mind.
+    pub(crate) fn may_mean(&self, path: &Path, project: &Path, place: &Place) -> bool {
+        let starts: &[&Path] = match self.start {
+            Start::Root | Start::Home => &[],
+            Start::Project => &[project, &place.folder, Path::new("/")],
+            Start::Folder => &[project, &place.folder],
+        };
+        let glob = self.anywhere.as_ref().unwrap_or(&self.glob);
+        // `secrets/**` is about the folder too, which a search or a `rm -r` may name.
+        let inside = path.join("\0");
+        let is_about_contents = glob.glob().glob().ends_with("/**");
+        [Some(path), is_about_contents.then_some(&*inside)].into_iter().flatten().any(|path| {
+            self.means(path, project, place)
+                || starts.iter().any(|start| self.matches_from(start, glob, path))
+        })
+    }
+
+    fn matches_from(&self, start: &Path, glob: &GlobMatcher, path: &Path) -> bool {
+        let start = start.join(PathBuf::from_iter(std::iter::repeat_n("..", self.ups)));
+        [without_dots(&start), real(&start)].iter().any(|start| {
+            let below = path.strip_prefix(start).into_iter().flat_map(Path::ancestors);
+            below.filter(|path| !path.as_os_str().is_empty()).any(|path| glob.is_match(path))
+        })
+    }
+}

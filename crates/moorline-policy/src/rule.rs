@@ -1,0 +1,295 @@
+//! One rule: how it is written, and what it matches.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use moorline_backend::{Action, ToolCall};
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatchPattern;
+
+use crate::{
+    Place,
+    deeds::{Deed, Deeds},
+    path_pattern::PathPattern,
+};
+
+/// Only `*` is special, since no command holds a NUL.
+type Wildcard = WildMatchPattern<'*', '\0'>;
+
+/// Claude Code's names for each kind of tool, and Moorline's.
+#[rustfmt::skip]
+const TOOLS: &[(Kind, &[&str])] = &[
+    (Kind::Run, &["Bash", "shell"]),
+    (Kind::Read, &["Read", "read"]),
+    (Kind::Search, &["Grep", "Glob", "LS"]),
+    (Kind::Edit, &["Edit", "Write", "MultiEdit", "NotebookEdit", "files"]),
+    (Kind::Fetch, &["WebFetch"]),
+    (Kind::WebSearch, &["WebSearch"]),
+    (Kind::Spawn, &["Agent", "Task", "spawn"]),
+    (Kind::Named, &["Skill", "skill", "SlashCommand", "PowerShell", "Monitor"]),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Run,
+    Read,
+    Search,
+    Edit,
+    Fetch,
+    WebSearch,
+    Spawn,
+    /// Any other tool, which goes by its name.
+    Named,
+}
+
+/// Names calls as Claude Code's permission rules do: `Bash(git push *)`, `Read(./.env)`, `Edit(/src/**)`,
+/// `WebFetch(domain:example.com)`, `mcp__server__tool`, or any tool's bare name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rule {
+    text: String,
+    tool: String,
+    kind: Kind,
+    subject: Subject,
+}
+
+/// What is in its parentheses.
+#[derive(Clone, Debug)]
+enum Subject {
+    Any,
+    Text(String),
+    Path(Box<PathPattern>),
+}
+
+/// Text that is not a [`Rule`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidRule {
+    /// It does not have a rule's form.
+    #[error("the rule `{0}` must be `Tool` or `Tool(pattern)`, such as `Bash(git push *)`")]
+    Malformed(String),
+    /// Its tool is a slip away from a known one, and so would match nothing.
+    #[error("the rule `{0}` names no tool; did you mean `{1}`?")]
+    Misspelt(String, &'static str),
+    /// It has a pattern, and its tool is none that takes one.
+    #[error(
+        "the rule `{0}` has a pattern, which only Bash, Read, Edit, WebFetch, Agent and Skill take"
+    )]
+    UnknownTool(String),
+    /// Its path is no glob.
+    #[error("the rule `{0}` has a bad path: {1}")]
+    Path(String, #[source] globset::Error),
+}
+
+impl FromStr for Rule {
+    type Err = InvalidRule;
+
+    fn from_str(text: &str) -> Result<Self, InvalidRule> {
+        let text = text.trim().to_owned();
+        let malformed = || InvalidRule::Malformed(text.clone());
+        let (tool, pattern) = match text.split_once('(') {
+            Some((tool, rest)) => {
+                (tool.trim(), rest.strip_suffix(')').ok_or_else(malformed)?.trim())
+            }
+            None => (&*text, "*"),
+        };
+        let is_a_list = TOOLS.iter().flat_map(|(_, names)| *names).any(|name| {
+            pattern
+                .split(')')
+                .skip(1)
+                .any(|rest| rest.trim_start_matches([',', ' ']).starts_with(&format!("{name}(")))
+        });
+        if is_a_list
+            || tool.is_empty()
+            || !tool.chars().all(|c| c.is_alphanumeric() || "_-*.".contains(c))
+        {
+            return Err(malformed());
+        }
+        let known = TOOLS.iter().find(|(_, names)| names.contains(&tool)).map(|(kind, _)| *kind);
+        let names = TOOLS.iter().flat_map(|(_, names)| *names).copied();
+        if let Some(meant) = moorline_config::meant_by(tool, names) {
+            return Err(InvalidRule::Misspelt(text, meant));
+        }
+        // Other tools edit more than notebooks.
+        let known = known.filter(|_| tool != "NotebookEdit" || pattern != "*");
+        let subject = match (known, pattern) {
+            (_, "" | "*") => Subject::Any,
+            (None | Some(Kind::WebSearch), _) => return Err(InvalidRule::UnknownTool(text)),
+            (Some(Kind::Read | Kind::Search | Kind::Edit), path) => {
+                let path =
+                    PathPattern::new(path).map_err(|error| InvalidRule::Path(text.clone(), error));
+                Subject::Path(path?.into())
+            }
+            (Some(Kind::Fetch), host) => {
+                Subject::Text(host.strip_prefix("domain:").unwrap_or(host).trim().to_lowercase())
+            }
+            (_, words) => {
+                let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
+                Subject::Text(
+                    words
+                        .strip_suffix(":*")
+                        .or(words.strip_suffix(": *"))
+                        .map_or(words.clone(), |start| format!("{} *", start.trim_end())),
+                )
+            }
+        };
+        Ok(Self { tool: tool.into(), kind: known.unwrap_or(Kind::Named), subject, text })
+    }
+}
+
+/// What the paths of a rule start from.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    pub(crate) project: &'a Path,
+    pub(crate) place: &'a Place,
+}
+
+impl Rule {
+    /// Whether a call does anything that this names, as a deny rule sees it. Blocks, since it follows links.
+    pub fn catches(&self, call: &ToolCall, place: &Place) -> bool {
+        self.catches_any(&Deeds::of(call, place), Origin { project: &place.folder, place })
+    }
+
+    pub(crate) fn catches_any(&self, deeds: &Deeds<'_>, origin: Origin<'_>) -> bool {
+        deeds.main.iter().chain(&deeds.incidental).any(|deed| {
+            match (deed, self.kind, &self.subject) {
+                // What may not be read may not be edited, since an edit shows it.
+                (Deed::Read(paths), Kind::Read | Kind::Search, Subject::Path(pattern))
+                | (Deed::Edit(paths), Kind::Edit | Kind::Read, Subject::Path(pattern)) => {
+                    paths.iter().any(|path| pattern.may_mean(path, origin.project, origin.place))
+                }
+                // With no path, the rule is about the tool and not about commands that do the like.
+                (Deed::Read(_) | Deed::Edit(_), ..) => false,
+                _ => self.covers(deed, origin),
+            }
+        })
+    }
+
+    /// Whether it vouches for a deed, as an allow rule.
+    pub(crate) fn covers(&self, deed: &Deed<'_>, origin: Origin<'_>) -> bool {
+        let all_of = |paths: &[PathBuf; 2]| match &self.subject {
+            Subject::Path(pattern) => {
+                paths.iter().all(|path| pattern.means(path, origin.project, origin.place))
+            }
+            _ => true,
+        };
+        match (deed, self.kind) {
+            (Deed::Run(spellings), Kind::Run) => {
+                spellings.iter().any(|command| self.has_text(command))
+            }
+            (Deed::Read(paths), Kind::Read | Kind::Search) | (Deed::Edit(paths), Kind::Edit) => {
+                all_of(paths)
+            }
+            (Deed::Call(call), _) => self.names(call),
+            _ => false,
+        }
+    }
+
+    /// Whether it is about the call as a whole.
+    pub(crate) fn names(&self, call: &ToolCall) -> bool {
+        let argument = |keys: &[&str]| {
+            keys.iter().find_map(|key| call.arguments[key].as_str()).unwrap_or_default()
+        };
+        match (&call.action, self.kind) {
+            (Action::Run { command, .. }, Kind::Run) => match &self.subject {
+                Subject::Text(text) => text == command.trim(),
+                _ => true,
+            },
+            (Action::Fetch { url: Some(url), .. }, Kind::Fetch) => {
+                let url = url::Url::parse(url).ok();
+                self.has_text(
+                    url.as_ref()
+                        .and_then(url::Url::host_str)
+                        .unwrap_or_default()
+                        .trim_end_matches('.'),
+                )
+            }
+            (Action::Spawn, Kind::Spawn) => {
+                self.has_text(argument(&["subagent_type", "agent_name"]))
+            }
+            (Action::Mcp { server, tool, .. }, Kind::Named) => {
+                self.has_name(&format!("mcp__{server}"))
+                    || self.has_name(&format!("mcp__{server}__{tool}"))
+            }
+            (_, Kind::Named) => {
+                self.has_name(&call.name) && self.has_text(argument(&["skill", "name", "command"]))
+            }
+            (action, _) => matches!(self.subject, Subject::Any) && self.is_for(action),
+        }
+    }
+
+    /// Whether it could catch an action of this kind.
+    pub(crate) fn may_catch(&self, action: &Action) -> bool {
+        let is_by_path = matches!(self.subject, Subject::Path(_));
+        match (action, self.kind) {
+            (Action::Run { .. } | Action::Edit { .. }, Kind::Read)
+            | (Action::Run { .. }, Kind::Edit) => is_by_path,
+            (Action::Mcp { .. }, Kind::Named) if self.tool.starts_with("mcp__") => true,
+            (Action::Other, Kind::Named) => true,
+            (_, Kind::Named) => self.tool == "*",
+            _ => self.is_for(action),
+        }
+    }
+
+    fn is_for(&self, action: &Action) -> bool {
+        matches!(
+            (action, self.kind),
+            (Action::Run { .. }, Kind::Run)
+                | (Action::Read { .. } | Action::Search { .. }, Kind::Read)
+                | (Action::Search { .. }, Kind::Search)
+                | (Action::Edit { .. }, Kind::Edit)
+                | (Action::Fetch { url: Some(_), .. }, Kind::Fetch)
+                | (Action::Fetch { url: None, .. }, Kind::WebSearch)
+                | (Action::Spawn, Kind::Spawn)
+        )
+    }
+
+    fn has_name(&self, name: &str) -> bool {
+        // Codex writes `-` as `_`.
+        Wildcard::new_case_insensitive(&self.tool.replace('-', "_"))
+            .matches(&name.replace('-', "_"))
+    }
+
+    /// `git push *` also means `git push` alone.
+    fn has_text(&self, text: &str) -> bool {
+        let Subject::Text(pattern) = &self.subject else { return true };
+        let unquoted = shlex::split(pattern).map(|words| words.join(" "));
+        [Some(pattern), unquoted.as_ref()].into_iter().flatten().any(|pattern| {
+            [Some(&**pattern), pattern.strip_suffix(" *")]
+                .into_iter()
+                .flatten()
+                .any(|it| Wildcard::new(it).matches(text))
+        })
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl PartialEq for Rule {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Rule {}
+
+impl TryFrom<String> for Rule {
+    type Error = InvalidRule;
+
+    fn try_from(text: String) -> Result<Self, InvalidRule> {
+        text.parse()
+    }
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.text
+    }
+}

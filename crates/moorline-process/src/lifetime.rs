@@ -1,0 +1,38 @@
+//! Notes when a tree of processes started and when it was gone, for whoever comes after an owner that was killed.
+//!
+//! The supervisor writes the notes, so [`note`] must be async-signal-safe.
+#![allow(unsafe_code)]
+
+use std::{fs::File, mem, os::fd::RawFd, path::Path, ptr};
+
+pub(crate) const STARTED: u8 = b'S';
+pub(crate) const KILLING: u8 = b'K';
+pub(crate) const GONE: u8 = b'G';
+
+/// The lock lasts until the last copy of the descriptor is closed, which is the supervisor's.
+pub(crate) fn open(path: &Path) -> Option<File> {
+    let log =
+        File::options().append(true).open(path).and_then(|log| log.lock_shared().map(|()| log));
+    log.inspect_err(|error| tracing::debug!(%error, "a process's lifetime is not logged")).ok()
+}
+
+/// The time is the log's own ctime, since the clock that stamps files lags behind the real one.
+#[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
+pub(crate) fn note(log: Option<RawFd>, kind: u8) {
+    let Some(log) = log else { return };
+    // SAFETY: system calls on locals, with their own lengths; all-zero is a valid `stat`.
+    unsafe {
+        let mut stat: libc::stat = mem::zeroed();
+        // Linux stamps a file by a finer clock once its times have been read.
+        for _ in 0..2 {
+            libc::futimens(log, ptr::null());
+            libc::fstat(log, &mut stat);
+        }
+        let time = (stat.st_ctime as i64)
+            .saturating_mul(1_000_000_000)
+            .saturating_add(stat.st_ctime_nsec as i64);
+        let [a, b, c, d, e, f, g, h] = time.to_le_bytes();
+        let record = [kind, a, b, c, d, e, f, g, h];
+        libc::write(log, record.as_ptr().cast(), record.len());
+    }
+}

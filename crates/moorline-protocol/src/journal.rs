@@ -1,0 +1,22 @@
+use moorline_engine::Record;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One line of a task's journal, as `moorline watch --json` prints it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct JournalRecord {
+    /// Its number in the journal, from 1.
+    pub seq: u64,
+    /// What happened.
+    #[serde(flatten)]
+    pub record: Record,
+    /// When it was written, in Unix milliseconds.
+    #[serde(default)]
+    pub at_ms: u64,
+    /// Whether a reader that does not know this `type` may go on without it. Otherwise it must refuse the task.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skippable: bool,
+    /// The CRC-32, in hex, of the line's bytes before `,"crc"`.
+    pub crc: String,
+}

@@ -1,0 +1,24 @@
+#![doc = include_str!("../README.md")]
+
+mod changes;
+mod journal;
+mod machine;
+mod outcomes;
+mod receipts;
+mod schema;
+mod views;
+
+pub use changes::{Collected, Diff, FileChange, PathChange, RewindRefused, Rewound, SkippedPath};
+pub use journal::JournalRecord;
+pub use machine::{
+    Canaries, CanaryResult, CanaryState, Checkup, Completions, DamagedTask, Demo, Finding, ManPage,
+    ManPages, SignedIn, TrustGrant,
+};
+pub use moorline_engine::{Bound, Ending, MessageId, Pause, PauseCode, Record, Settlement, State};
+pub use moorline_store::TaskId;
+pub use outcomes::{
+    Failure, Paused, PendingApproval, Settled, StopCause, TimedOut, Unfinished, Waited,
+};
+pub use receipts::{Answered, CancelRequested, Receipt, Removed, Sent, Spawned, Submitted};
+pub use schema::schema;
+pub use views::{Inbox, InboxMessage, MessageState, Standing, TaskDetails, TaskList, TaskRow};

@@ -1,0 +1,193 @@
+//! What the verbs that only read print.
+
+use std::path::PathBuf;
+
+use moorline_backend::{ToolCall, Usage};
+use moorline_engine::{MessageId, MessageView, Pause, Settlement, State, Task, TaskView};
+use moorline_store::TaskId;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// What `list` prints.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TaskList {
+    /// Newest first.
+    pub tasks: Vec<TaskRow>,
+    /// What to give as `--after` for the next page, if there is one.
+    pub after: Option<u64>,
+    /// Why tasks were left out, such as that they cannot be read.
+    pub notices: Vec<String>,
+}
+
+/// One task of a list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TaskRow {
+    /// The task.
+    pub task: TaskId,
+    /// Where it stands.
+    pub state: State,
+    /// The start of its prompt, on one line.
+    pub prompt: String,
+    /// The task that it must settle before.
+    pub parent: Option<TaskId>,
+    /// When it was spawned, in Unix milliseconds.
+    pub created_ms: u64,
+}
+
+impl TaskRow {
+    /// Describes a task, with `prompt` in the place of its whole prompt.
+    pub fn new(task: &Task, state: State, prompt: String) -> Self {
+        Self { task: task.id, state, prompt, parent: task.parent, created_ms: task.created_ms }
+    }
+}
+
+/// What `inbox` prints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Inbox {
+    /// The task.
+    pub task: TaskId,
+    /// Where it stands.
+    pub state: State,
+    /// What was sent to it, in order.
+    pub messages: Vec<InboxMessage>,
+}
+
+/// A message and its reply.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct InboxMessage {
+    /// Its id.
+    pub message: MessageId,
+    /// What was said.
+    pub text: String,
+    /// Whether it was sent to steer.
+    pub steer: bool,
+    /// How far it has come.
+    #[serde(flatten)]
+    pub state: MessageState,
+}
+
+/// How far a message has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "state", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MessageState {
+    /// It waits for its turn.
+    Accepted,
+    /// The agent has taken it.
+    Running,
+    /// Its turn is over.
+    #[serde(untagged)]
+    Answered(Box<Settlement>),
+}
+
+impl From<TaskView> for Inbox {
+    fn from(view: TaskView) -> Self {
+        let messages = view.messages.into_iter().map(InboxMessage::from).collect();
+        Self { task: view.task.id, state: view.state, messages }
+    }
+}
+
+impl From<MessageView> for InboxMessage {
+    fn from(view: MessageView) -> Self {
+        let state = match view.reply {
+            Some(reply) => MessageState::Answered(Box::new(reply)),
+            None if view.delivered => MessageState::Running,
+            None => MessageState::Accepted,
+        };
+        Self { message: view.id, text: view.message.text, steer: view.steer, state }
+    }
+}
+
+/// What `show` prints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TaskDetails {
+    /// The task.
+    pub task: TaskId,
+    /// Where it stands.
+    #[serde(flatten)]
+    pub standing: Standing,
+    /// What it was asked.
+    pub prompt: String,
+    /// The folder that it works in now.
+    pub workspace: PathBuf,
+    /// The task that it must settle before.
+    pub parent: Option<TaskId>,
+    /// The task whose conversation it goes on with.
+    pub continues: Option<TaskId>,
+    /// Its children.
+    pub children: Vec<TaskId>,
+    /// The model, where known.
+    pub model: Option<String>,
+    /// How many turns have begun.
+    pub turns: u32,
+    /// How many calls have started.
+    pub tool_calls: usize,
+    /// The price of its own tokens in US dollars, where known. It stands here and not in `standing`.
+    pub cost_usd: Option<f64>,
+    /// The calls that wait for approval.
+    pub pending_approvals: Vec<ToolCall>,
+    /// Whether it has been asked to stop.
+    pub cancel_requested: bool,
+    /// Its journal, without streamed pieces and pinned configuration. Each is a [`JournalRecord`](crate::JournalRecord),
+    /// unless a later release wrote it.
+    #[schemars(with = "Vec<crate::JournalRecord>")]
+    pub transcript: Vec<Value>,
+}
+
+/// Where a task stands, and what it has spent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Standing {
+    /// It is over.
+    Settled(Box<Settlement>),
+    /// It is not.
+    #[non_exhaustive]
+    Unsettled {
+        /// `resumable`, `running` or `paused`.
+        state: State,
+        /// Its own tokens so far.
+        usage: Usage,
+        /// Why it is paused, if it is.
+        #[serde(flatten)]
+        pause: Option<Pause>,
+    },
+}
+
+impl TaskDetails {
+    /// Describes a task, with these lines of its journal.
+    pub fn new(view: TaskView, transcript: Vec<Value>) -> Self {
+        let (standing, cost_usd) = match view.settlement {
+            Some(mut settlement) => {
+                let cost_usd = settlement.cost_usd.take().or(view.cost_usd);
+                (Standing::Settled(Box::new(settlement)), cost_usd)
+            }
+            None => {
+                let (state, usage, pause) = (view.state, view.usage, view.pause);
+                (Standing::Unsettled { state, usage, pause }, view.cost_usd)
+            }
+        };
+        Self {
+            task: view.task.id,
+            standing,
+            prompt: view.task.prompt,
+            workspace: view.workspace,
+            parent: view.task.parent,
+            continues: view.task.continues,
+            children: view.children,
+            model: view.model,
+            turns: view.turns,
+            tool_calls: view.tool_calls,
+            cost_usd,
+            pending_approvals: view.pending_approvals,
+            cancel_requested: view.cancel_requested,
+            transcript,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! A message that names a task. It answers the task's request for approval, or else becomes its next turn.
+//!
+//! Which of the two is decided once and stored before it is done. A copy of the message, after a crash or on another
+//! replica, does the same thing again, which the engine takes only once. So a "yes" that is sent again never allows the
+//! next call, and nothing needs a lock.
+
+use moorline_backend::{Approval, ApprovalMode, CallId};
+use moorline_engine::{EngineError, Message, Task};
+use moorline_store::{StoreError, TaskId};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::incoming::Content;
+use crate::{
+    service::{Origin, Refusal, Service},
+    uploads,
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Purpose {
+    Turn,
+    Answer { task: TaskId, call: CallId },
+}
+
+pub(super) async fn deliver(
+    service: &Service,
+    task: &Task,
+    fingerprint: TaskId,
+    origin: Origin,
+    content: Content,
+) -> Result<(), Refusal> {
+    let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
+    // In this order: if a copy has just answered one call and the next is pending, that copy's receipt is there by now.
+    let pending = match task.options.approve {
+        ApprovalMode::Prompt => service.pending_approval(task.id).await?,
+        ApprovalMode::Always | ApprovalMode::Never => None,
+    };
+    let task = task.id;
+    let stored = engine.store().blob(task, &receipt).await?;
+    let is_copy = stored.is_some();
+    let purpose = match stored {
+        // Earlier releases stored an empty receipt, once the message was delivered.
+        Some(stored) if stored.is_empty() => return Ok(()),
+        Some(stored) => {
+            serde_json::from_slice(&stored).map_err(|cause| EngineError::Unreadable {
+                task,
+                what: "a message's receipt".into(),
+                cause: cause.to_string(),
+            })?
+        }
+        None => {
+            if engine.settlement(task).await?.is_some() {
+                return Err(StoreError::Closed(task).into());
+            }
+            let purpose = pending
+                .map_or(Purpose::Turn, |(task, call)| Purpose::Answer { task, call: call.id });
+            engine.store().put_blob(task, &receipt, json!(purpose).to_string().into()).await?;
+            purpose
+        }
+    };
+    match purpose {
+        Purpose::Answer { task, call } => {
+            match engine.approve(task, &call, approval(&content.message.text)).await {
+                Err(EngineError::NotPending(..)) if is_copy => Ok(()),
+                answered => Ok(answered?),
+            }
+        }
+        Purpose::Turn => {
+            for upload in uploads::keep(&service.config.workspace, content.uploads).await? {
+                if service.config.is_replica {
+                    engine.store().put_blob(task, &upload.path, upload.bytes).await?;
+                }
+            }
+            let message = Message::new(content.message)
+                .with_id(fingerprint.to_string().replace('/', "-").as_str())
+                .annotated(origin.to_annotations());
+            Ok(engine.send_message(task, message).await.map(drop)?)
+        }
+    }
+}
+
+fn approval(reply: &str) -> Approval {
+    match &*reply.trim().trim_end_matches(['.', '!']).to_lowercase() {
+        "yes" | "y" | "ok" | "allow" | "approve" | "approved" => Approval::Allow,
+        _ => Approval::Deny { reason: format!("The user denied this call, saying: {reply}") },
+    }
+}

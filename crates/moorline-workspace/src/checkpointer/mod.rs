@@ -1,0 +1,188 @@
+//! When a session takes checkpoints: around each call that may change files. A turn that changes nothing takes none.
+
+mod calls;
+mod doing;
+
+use std::{mem, ops::RangeInclusive, path::Path, sync::Arc, time::SystemTime};
+
+pub(crate) use calls::Running;
+pub(crate) use doing::{Busy, Sight};
+use moorline_backend::BoundaryError;
+use moorline_checkpoint::{CheckpointError, FolderLock, SkipReason, Timeline, TurnRecord, Work};
+use parking_lot::{Mutex, MutexGuard};
+use tokio_util::task::AbortOnDropHandle;
+
+use self::doing::{Doing, Wanted};
+use crate::{confine::Confinement, recorder::Recorder, terminal::Terminal};
+
+/// Its methods block, unless they are async.
+pub(crate) struct Checkpointer {
+    pub(crate) timeline: Timeline,
+    recorder: Arc<Recorder>,
+    terminal: Arc<Terminal>,
+    place: Confinement,
+    /// Held through an edit and through a checkpoint, and taken before any other lock.
+    order: Mutex<()>,
+    /// Never held across I/O.
+    doing: Mutex<Doing>,
+    looker: Mutex<Option<AbortOnDropHandle<()>>>,
+}
+
+/// While it lives, no other session in any process edits in this folder.
+pub(crate) struct Editing<'a> {
+    checkpointer: &'a Checkpointer,
+    _folder: FolderLock,
+    _in_workspace: MutexGuard<'a, ()>,
+    _order: MutexGuard<'a, ()>,
+}
+
+impl Checkpointer {
+    pub(crate) fn new(
+        timeline: Timeline,
+        recorder: Arc<Recorder>,
+        terminal: Arc<Terminal>,
+        place: Confinement,
+    ) -> Self {
+        let (order, doing, looker) = Default::default();
+        Self { timeline, recorder, terminal, place, order, doing, looker }
+    }
+
+    pub(crate) fn begin_turn(&self, turn: u32, sight: Sight) -> Result<(), BoundaryError> {
+        {
+            let _order = self.order.lock();
+            *self.doing.lock() = Doing::default();
+            self.timeline.begin_turn(turn).map_err(boundary_error)?;
+            let settled = Some(Wanted::Work(Work::Nothing));
+            *self.doing.lock() = Doing { sight: Some(sight), settled, ..Doing::default() };
+        }
+        self.settle(None).map_err(boundary_error)
+    }
+
+    /// Whether the agent has made a call that may change files in this turn.
+    pub(crate) fn has_acted(&self) -> bool {
+        self.doing.lock().has_acted
+    }
+
+    /// What the model has not yet heard of rewinds.
+    pub(crate) fn rewind_notes(&self) -> Result<Vec<String>, BoundaryError> {
+        let notes = self.timeline.untold_rewind_notes().map_err(boundary_error)?;
+        Ok(notes.into_iter().map(|note| note.text).collect())
+    }
+
+    pub(crate) fn mark_rewinds_told(&self) -> Result<(), BoundaryError> {
+        self.timeline.mark_rewind_notes_told().map_err(boundary_error)
+    }
+
+    fn wanted(&self) -> Option<Wanted> {
+        let has_jobs = !self.terminal.running().is_empty();
+        self.doing.lock().wanted(has_jobs)
+    }
+
+    /// Does not block.
+    fn is_settled(&self) -> bool {
+        let (wanted, doing) = (self.wanted(), self.doing.lock());
+        wanted.is_none() || (wanted == doing.settled && doing.ended_children.is_empty())
+    }
+
+    /// Tells the timeline what the agent is doing now, or has been doing `since`.
+    fn settle(&self, since: Option<RangeInclusive<SystemTime>>) -> Result<(), CheckpointError> {
+        let _order = self.order.lock();
+        let Some(wanted) = self.wanted().filter(|_| !self.is_settled()) else { return Ok(()) };
+        self.doing.lock().settled = None;
+        self.take_over_from_children()?;
+        self.unless_too_large(match (wanted.clone(), since) {
+            (Wanted::Work(work), Some(since)) => self.timeline.set_work_since(work, since),
+            (Wanted::Work(work), None) => self.timeline.set_work(work),
+            (Wanted::Everything, _) => self.timeline.before_effects(),
+        })?;
+        let mut doing = self.doing.lock();
+        doing.has_acted |= !matches!(wanted, Wanted::Work(Work::Nothing | Work::Unannounced));
+        doing.settled = Some(wanted);
+        Ok(())
+    }
+
+    /// A child's work is taken over when its stretch closes, and another call may have closed that early.
+    fn take_over_from_children(&self) -> Result<(), CheckpointError> {
+        let children = mem::take(&mut self.doing.lock().ended_children);
+        children.into_iter().try_for_each(|child| self.timeline.set_work(Work::Child(child)))
+    }
+
+    /// `in_workspace` lines up the sessions of one handle, which would otherwise poll for the folder.
+    pub(crate) fn edit<'a>(&'a self, in_workspace: &'a Mutex<()>) -> Editing<'a> {
+        let (_order, _in_workspace) = (self.order.lock(), in_workspace.lock());
+        Editing { checkpointer: self, _folder: self.timeline.lock_folder(), _in_workspace, _order }
+    }
+
+    /// The timeline may know the root by a name that goes through a link.
+    fn relative<'a>(&self, real: &'a Path) -> &'a Path {
+        real.strip_prefix(&self.place.root).unwrap_or(real)
+    }
+
+    fn unless_too_large(&self, taken: Result<(), CheckpointError>) -> Result<(), CheckpointError> {
+        let Err(error @ CheckpointError::TooLarge { .. }) = &taken else { return taken };
+        self.recorder.notice(format!("{error}; this turn cannot be rewound"));
+        Ok(())
+    }
+
+    fn refusal(&self, error: &CheckpointError) -> String {
+        let text =
+            format!("a call was not run, because no checkpoint could be saved first: {error}");
+        self.recorder.notice(text.clone());
+        text
+    }
+
+    /// Returns the name of the checkpoint, if the turn changed anything.
+    pub(crate) fn end_turn(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
+        *self.looker.lock() = None;
+        // A cancelled `files` call still runs to its end.
+        let _order = self.order.lock();
+        let taken_over = self.take_over_from_children();
+        *self.doing.lock() = Doing::default();
+        let ended = self.timeline.end_turn(completed);
+        let TurnRecord { checkpoint, skipped, notes, .. } =
+            taken_over.and(ended).map_err(boundary_error)?;
+        notes.into_iter().for_each(|note| self.recorder.notice(note));
+        // Any build touches ignored files, so only a rewind lists those.
+        let mut large = skipped.iter().filter(|skipped| skipped.reason == SkipReason::TooLarge);
+        if let Some(first) = large.next() {
+            let others = match large.count() {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            let path = first.path.display();
+            self.recorder
+                .notice(format!("too large for checkpoints, so never rewound: {path}{others}"));
+        }
+        Ok(checkpoint)
+    }
+}
+
+impl Editing<'_> {
+    /// Saves what the paths hold, lets `write` change them, and records the outcome as the agent's work.
+    pub(crate) fn record<'a>(
+        &self,
+        writes: impl Iterator<Item = (&'a Path, &'a [u8])>,
+        write: impl FnOnce() -> Result<(), String>,
+    ) -> Result<(), String> {
+        let this = self.checkpointer;
+        this.doing.lock().has_acted = true;
+        let saved =
+            this.timeline.before_writes(writes.map(|(path, bytes)| (this.relative(path), bytes)));
+        let written = this
+            .unless_too_large(saved)
+            .map_err(|error| this.refusal(&error))
+            .and_then(|()| write());
+        this.put_up_with(this.timeline.after_edits());
+        written
+    }
+}
+
+fn boundary_error(error: CheckpointError) -> BoundaryError {
+    let text = format!("cannot save a checkpoint: {error}");
+    match error {
+        CheckpointError::Io { cause, .. } if cause.kind() == std::io::ErrorKind::NotFound => {
+            BoundaryError::Workspace(text)
+        }
+        _ => BoundaryError::Storage(text),
+    }
+}

@@ -1,0 +1,186 @@
+//! Makes a `files` call all or none across `kill -9`.
+//!
+//! While it writes, a note in the home names its scratch files. The last rename is the point of no
+//! return: whoever finds the note takes back the others unless that one happened.
+
+use std::{
+    ffi::OsString,
+    fs::{self, DirBuilder, File},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use moorline_backend::SessionId;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{WorkspaceError, config::sha256_hex, error::Optional};
+
+/// A file's inode, size and mtime, none of which a rename changes.
+pub(super) type Identity = (u64, u64, i64, i64);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Planned {
+    pub(super) target: OsString,
+    pub(super) staged: Option<String>,
+    pub(super) backup: String,
+    pub(super) existed: bool,
+}
+
+pub(crate) fn path(home: &Path, session: &SessionId) -> PathBuf {
+    home.join("edits").join(format!("{}.v1", sha256_hex(session.as_str().as_bytes())))
+}
+
+/// Never synced. Dropping it empties the note, which says that nothing is left to recover. The file stays for the
+/// session's next call, since making one costs the file system as much as the edit does.
+pub(super) struct Intent(File);
+
+impl Intent {
+    pub(super) fn begin(path: &Path, plan: &[Planned]) -> io::Result<Self> {
+        let file = File::create(path).or_else(|_| {
+            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+            File::create(path)
+        });
+        let mut intent = Self(file?);
+        // Tells a call that is still running from one that a crash cut short.
+        intent.0.lock().or_log("lock a note", path);
+        intent.add(&plan).map(|()| intent)
+    }
+
+    /// Says that everything is staged, and renames may follow.
+    pub(super) fn staged(&mut self, plan: &[Planned]) -> io::Result<()> {
+        let staged = |step: &Planned| identity(&step.beside(step.staged.as_ref()?));
+        self.add(&plan.iter().map(staged).collect::<Vec<_>>())
+    }
+
+    fn add(&mut self, line: &impl Serialize) -> io::Result<()> {
+        self.0.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+    }
+}
+
+impl Drop for Intent {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.set_len(0) {
+            tracing::warn!(%error, "cannot empty the note of a finished edit");
+        }
+    }
+}
+
+/// For a turn or a session that is over. A note that says something belongs to a call that is still finishing.
+pub(crate) fn remove_empty_note(home: &Path, session: &SessionId) {
+    let path = path(home, session);
+    if fs::metadata(&path).is_ok_and(|note| note.len() == 0) {
+        fs::remove_file(&path).or_log("remove a note", &path);
+    }
+}
+
+fn identity(path: &Path) -> Option<Identity> {
+    let found = path.symlink_metadata().or_log("look at a file", path)?;
+    Some((found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+}
+
+impl Planned {
+    fn beside(&self, name: &str) -> PathBuf {
+        Path::new(&self.target).with_file_name(name)
+    }
+
+    fn is_done(&self) -> bool {
+        match &self.staged {
+            Some(staged) => identity(&self.beside(staged)).is_none(),
+            None => {
+                identity(self.target.as_ref()).is_none()
+                    || identity(&self.beside(&self.backup)).is_some()
+            }
+        }
+    }
+
+    /// Unless someone has changed the path since.
+    fn take_back(&self, written: Option<Identity>) -> io::Result<()> {
+        let (now, backup) = (identity(self.target.as_ref()), self.beside(&self.backup));
+        if identity(&backup).is_some() && (now == written || now.is_none()) {
+            fs::rename(backup, &self.target)
+        } else if !self.existed && now.is_some() && now == written {
+            fs::remove_file(&self.target)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Takes back a `files` call of `session` that a crash cut short, and removes its scratch files.
+/// `home` is the handle's [home](crate::WorkspaceOptions::home). Blocks.
+///
+/// A session does this itself at its turn boundaries. Call it before you read or restore the files
+/// of a session that is not open, as a rewind does. The session must not be running in any process,
+/// though a call that it has left running is waited for.
+pub fn recover_edits(home: &Path, session: &SessionId) -> Result<(), WorkspaceError> {
+    let path = path(home, session);
+    let Some(file) = File::open(&path).or_log("open a note", &path) else { return Ok(()) };
+    file.lock().or_log("lock a note", &path);
+    let Some(note) = io::read_to_string(&file).or_log("read a note", &path) else { return Ok(()) };
+    // A line that is missing or torn was never acted on.
+    let (plan, written) = note.split_once('\n').unwrap_or_default();
+    let plan: Vec<Planned> = whole_line(plan);
+    let written: Vec<Option<Identity>> = whole_line(written);
+    if !plan.is_empty() {
+        tracing::info!(%session, files = plan.len(), "recovering an edit that a crash cut short");
+    }
+    // A link may have been swapped in for one of the folders.
+    let in_place = |step: &&Planned| {
+        let folder = Path::new(&step.target).parent();
+        folder.is_some_and(|folder| folder.canonicalize().is_ok_and(|real| real == folder))
+    };
+    if plan.last().is_some_and(|last| !last.is_done()) {
+        for (step, written) in plan.iter().zip(written).rev().filter(|(step, _)| in_place(step)) {
+            step.take_back(written).map_err(WorkspaceError::io(&step.target))?;
+        }
+    }
+    for step in plan.iter().filter(in_place) {
+        for name in step.staged.iter().chain([&step.backup]) {
+            fs::remove_file(step.beside(name)).or_log("remove a scratch file", name);
+        }
+    }
+    fs::remove_file(&path).map_err(WorkspaceError::io(&path))
+}
+
+fn whole_line<T: DeserializeOwned>(line: &str) -> Vec<T> {
+    if line.is_empty() {
+        return Vec::new();
+    }
+    let parsed = serde_json::from_str(line);
+    parsed.inspect_err(|error| tracing::debug!(%error, "a note's line is torn")).unwrap_or_default()
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn recovery_waits_for_a_call_that_is_still_running() {
+    let (home, session) = (tempfile::tempdir().unwrap(), SessionId::from("s"));
+    let folder = home.path().canonicalize().unwrap();
+    let (target, staged) = (folder.join("a"), folder.join("staged"));
+    let plan = [Planned {
+        target: target.clone().into(),
+        staged: Some("staged".into()),
+        backup: "backup".into(),
+        existed: false,
+    }];
+    let intent = Intent::begin(&path(&folder, &session), &plan).unwrap();
+    fs::write(&staged, "new").unwrap();
+    let waiter = format!("-> FLOCK  ADVISORY  WRITE {} ", std::process::id());
+    let inode = format!(":{} ", intent.0.metadata().unwrap().ino());
+    let is_waiting = || {
+        fs::read_to_string("/proc/locks")
+            .unwrap()
+            .lines()
+            .any(|line| line.contains(&waiter) && line.contains(&inode))
+    };
+    std::thread::scope(|scope| {
+        let recovery = scope.spawn(|| recover_edits(&folder, &session));
+        while !recovery.is_finished() && !is_waiting() {
+            std::thread::yield_now();
+        }
+        fs::rename(&staged, &target).unwrap();
+        drop(intent);
+        recovery.join().unwrap().unwrap();
+    });
+    assert_eq!(fs::read_to_string(target).unwrap(), "new");
+}

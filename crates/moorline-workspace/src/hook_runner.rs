@@ -1,0 +1,101 @@
+//! Runs a session's hooks, each as far confined as its origin asks.
+
+use std::{path::PathBuf, sync::Arc};
+
+use moorline_hooks::{Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin};
+use moorline_process::Command;
+use tokio::{sync::Mutex, task::JoinSet};
+use tracing::Instrument;
+
+use crate::{
+    Trust, blocking::blocking, config::trust_of, jail::Jail, recorder::Recorder, setup::Setup,
+};
+
+/// Past this many rounds of hooks in the background, the next waits for one.
+const MAX_IN_BACKGROUND: usize = 16;
+
+pub(crate) struct HookRunner {
+    awaited: HookSet,
+    background: HookSet,
+    launcher: Arc<HookLauncher>,
+    running: Mutex<JoinSet<HookOutcome>>,
+}
+
+pub(crate) struct HookLauncher {
+    pub(crate) context: HookContext,
+    pub(crate) process_log: PathBuf,
+    pub(crate) setup: Arc<Setup>,
+    pub(crate) jail: Arc<Jail>,
+    pub(crate) recorder: Arc<Recorder>,
+}
+
+impl HookRunner {
+    pub(crate) fn new(hooks: &HookSet, launcher: HookLauncher) -> Self {
+        let (awaited, background) = hooks.split_background();
+        Self { awaited, background, launcher: launcher.into(), running: Mutex::default() }
+    }
+
+    /// Runs an event's hooks and queues their notices. `input` is built only if there are any. The outcome also has
+    /// what hooks in the background have said for the model since.
+    pub(crate) async fn run(&self, event: HookEvent, input: impl Fn() -> HookInput) -> HookOutcome {
+        let mut ended = Vec::new();
+        if !self.background.hooks().is_empty() {
+            let mut running = self.running.lock().await;
+            ended.extend(std::iter::from_fn(|| running.try_join_next()));
+            if self.background.handles(event) {
+                if running.len() >= MAX_IN_BACKGROUND {
+                    ended.extend(running.join_next().await);
+                }
+                let (launcher, hooks, input) =
+                    (Arc::clone(&self.launcher), self.background.clone(), input());
+                running.spawn(async move { launcher.run(&hooks, &input).await }.in_current_span());
+            }
+        }
+        let mut outcome = match self.awaited.handles(event) {
+            true => self.launcher.run(&self.awaited, &input()).await,
+            false => HookOutcome::default(),
+        };
+        outcome.context.extend(ended.into_iter().flatten().flat_map(|outcome| outcome.context));
+        outcome
+    }
+
+    /// Waits for those in the background, each of which has its timeout.
+    pub(crate) async fn finish(&self) {
+        let mut running = self.running.lock().await;
+        while running.join_next().await.is_some() {}
+    }
+}
+
+impl HookLauncher {
+    async fn run(&self, hooks: &HookSet, input: &HookInput) -> HookOutcome {
+        let prepare = |hook: &Hook, command: Command| {
+            self.prepare(hook.clone(), command.log_lifetime(&self.process_log))
+        };
+        let mut outcome = hooks.run_with(input, &self.context, prepare).await;
+        for text in &mut outcome.context {
+            self.setup.secrets.redact(text);
+        }
+        outcome.notices.drain(..).for_each(|notice| self.recorder.notice(notice));
+        outcome
+    }
+
+    async fn prepare(&self, hook: Hook, command: Command) -> Result<Command, String> {
+        if hook.origin() == Origin::User {
+            return Ok(command.envs(self.jail.environment()));
+        }
+        let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
+        let prepared = blocking(move || {
+            // Asked each time: the shell may have rewritten the hook's script since.
+            let project = hook.project().unwrap_or(&setup.options.root);
+            if hook.origin() == Origin::TrustedProject
+                && trust_of(&setup, project) == Trust::Trusted
+            {
+                return Ok(command.envs(jail.environment()));
+            }
+            jail.untrusted(command).map_err(|error| {
+                format!("{error}, and a project's hooks need one until `moorline trust`")
+            })
+        });
+        prepared.await.map_err(|error| error.to_string())?
+    }
+}

@@ -1,0 +1,160 @@
+//! The parts of a session, and how they are put together.
+
+use std::sync::Arc;
+
+use moorline_hooks::HookContext;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+use super::{calls::Calls, options::Settings, turns::Turns};
+use crate::{
+    WorkspaceError,
+    carryover::{Carryover, Entry},
+    checkpointer::Checkpointer,
+    config::Instructions,
+    edits::{Editor, note_path},
+    hook_runner::{HookLauncher, HookRunner},
+    jail::Jail,
+    navigation::Finder,
+    paths::Paths,
+    recorder::Recorder,
+    shared::Shared,
+    terminal::Terminal,
+    tools::{Host, Kit, Toolset},
+};
+
+pub(crate) struct State {
+    pub(super) shared: Arc<Shared>,
+    pub(super) settings: Settings,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) jail: Arc<Jail>,
+    pub(super) hooks: HookRunner,
+    pub(super) checkpointer: Arc<Checkpointer>,
+    pub(super) carryover: Arc<Carryover>,
+    pub(super) instructions: Instructions,
+    pub(super) kit: Arc<Kit>,
+    pub(super) toolset: Mutex<Toolset>,
+    pub(super) calls: Mutex<Calls>,
+    pub(super) turns: Mutex<Turns>,
+    /// Held by the blocking work of a turn boundary, which outlives a dropped future.
+    pub(super) boundary: Arc<tokio::sync::Mutex<()>>,
+    pub(super) ending: CancellationToken,
+    pub(super) ended: OnceCell<()>,
+}
+
+impl State {
+    pub(super) fn new(shared: &Arc<Shared>, settings: Settings) -> Result<Self, WorkspaceError> {
+        let (setup, skills, ending) =
+            (&shared.setup, &shared.config.skills, CancellationToken::new());
+        let Settings { id, place, .. } = &settings;
+        let recorder = Arc::new(Recorder::new(id.clone(), setup.clone(), shared.bus.clone()));
+        let jail = Arc::new(Jail::new(
+            setup.clone(),
+            recorder.clone(),
+            skills.clone(),
+            place.clone(),
+            settings.env.clone(),
+        ));
+        let process_log = settings.timeline.process_log();
+        let terminal =
+            Arc::new(Terminal::new(jail.clone(), ending.child_token(), process_log.clone()));
+        let paths = Arc::new(Paths {
+            setup: setup.clone(),
+            place: place.clone(),
+            scratch: jail.scratch.clone(),
+            terminal: terminal.clone(),
+        });
+        let carryover = Arc::new(match settings.for_model {
+            true => Carryover::stored(&setup.home, id, settings.continues.as_ref()),
+            false => Carryover::default(),
+        });
+        let timeline = settings.timeline.clone();
+        let checkpointer = Arc::new(Checkpointer::new(
+            timeline,
+            recorder.clone(),
+            terminal.clone(),
+            place.clone(),
+        ));
+        let kit = Arc::new(Kit {
+            editor: Arc::new(Editor {
+                paths: paths.clone(),
+                checkpointer: checkpointer.clone(),
+                carryover: carryover.clone(),
+                lock: shared.edit_lock.clone(),
+                note: note_path(&setup.home, id),
+                for_model: settings.for_model,
+                ending: ending.clone(),
+            }),
+            finder: Arc::new(Finder {
+                session: id.clone(),
+                navigation: shared.navigation.clone(),
+                paths: paths.clone(),
+                recorder: recorder.clone(),
+                ending: ending.clone(),
+            }),
+            paths,
+            terminal,
+            skills: skills.clone(),
+            host: settings.host.clone().map(|engine| Host { engine, rights: settings.rights() }),
+            has_shell: !settings.no_shell,
+            numbers_lines: settings.for_model,
+        });
+        let toolset =
+            Toolset::new(kit.clone(), settings.tools.clone(), settings.capability, &shared.mcp);
+        if toolset.offers("shell") {
+            setup.enforcement.admit_shell(|notice| recorder.notice(notice))?;
+        }
+        let mut context = HookContext::new(id.as_str(), &setup.options.root);
+        context.cwd.clone_from(&place.folder);
+        context.home = setup.tilde().map(Into::into);
+        setup.count(|metrics| metrics.sessions.inc());
+        Ok(Self {
+            shared: shared.clone(),
+            hooks: HookRunner::new(
+                &settings.hooks,
+                HookLauncher {
+                    context,
+                    process_log,
+                    setup: setup.clone(),
+                    jail: jail.clone(),
+                    recorder: recorder.clone(),
+                },
+            ),
+            instructions: Instructions::new(setup.clone(), place.clone(), recorder.clone()),
+            settings,
+            recorder,
+            jail,
+            checkpointer,
+            carryover,
+            kit,
+            toolset: Mutex::new(toolset),
+            calls: Mutex::default(),
+            turns: Mutex::default(),
+            boundary: Arc::default(),
+            ending,
+            ended: OnceCell::new(),
+        })
+    }
+
+    /// The tools as they are now.
+    pub(super) fn toolset(&self) -> Toolset {
+        let mut toolset = self.toolset.lock();
+        toolset.definitions();
+        toolset.clone()
+    }
+
+    /// Keeps the terminal's state for a session that takes over from this one. Blocks.
+    pub(super) fn carry_terminal_over(&self) {
+        self.carryover.record(Entry::Terminal(self.kit.terminal.to_carry_over()));
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if !self.ending.is_cancelled() {
+            self.ending.cancel();
+            self.shared.setup.count(|metrics| metrics.sessions.dec());
+        }
+    }
+}

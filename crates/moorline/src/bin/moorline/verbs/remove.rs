@@ -1,0 +1,15 @@
+use moorline_protocol::Removed;
+use moorline_store::TaskId;
+
+use super::{Context, Outcome};
+use crate::{exit::Exit, output};
+
+pub(super) async fn run(context: &Context, task: TaskId) -> Outcome {
+    context.moorline.remove(task).await?;
+    if context.json {
+        output::json(&Removed::new(task));
+    } else {
+        output::line(format_args!("task {task}: removed"));
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,50 @@
+//! The guards that a task keeps from its first run on, so that its agent cannot edit them away.
+
+use moorline_engine::{Engine, Pause, PauseCode};
+use moorline_policy::Rules;
+use moorline_store::TaskId;
+use moorline_workspace::HookSet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pin {
+    #[serde(flatten)]
+    pub(crate) hooks: HookSet,
+    /// Those of the settings files. The first release pinned none.
+    #[serde(default)]
+    pub(crate) rules: Option<Rules>,
+}
+
+impl Pin {
+    pub(crate) fn read(stored: Value) -> Result<Self, Pause> {
+        serde_json::from_value(stored).map_err(|error| {
+            Pause::new(PauseCode::Corrupt, format_args!("the task's hooks cannot be read: {error}"))
+        })
+    }
+
+    /// Names the guards that the task `previous` had and that this lacks, since its agent may have removed them.
+    pub(crate) async fn losses_since(&self, engine: &Engine, previous: TaskId) -> Option<String> {
+        let view = engine.inspect(previous).await;
+        let view =
+            view.inspect_err(|error| tracing::debug!(%error, "its guards are not known")).ok()?;
+        let now = self.guards();
+        let mut lost = Self::read(view.pinned?).ok()?.guards();
+        lost.retain(|guard| !now.contains(guard));
+        let names: Vec<_> = lost.into_iter().map(|(name, _)| name).collect();
+        (!names.is_empty()).then(|| {
+            format!(
+                "the task that this one continues had guards that are gone or changed: {}",
+                names.join(", ")
+            )
+        })
+    }
+
+    /// Each one's name, and what it runs.
+    fn guards(&self) -> Vec<(String, Vec<String>)> {
+        let hooks = self.hooks.hooks().iter().filter(|hook| hook.event().is_guard());
+        let hooks = hooks.map(|hook| (format!("hook `{}`", hook.name()), hook.command().to_vec()));
+        let rules = self.rules.iter().flat_map(Rules::restrictions);
+        hooks.chain(rules.map(|rule| (format!("rule `{rule}`"), Vec::new()))).collect()
+    }
+}

@@ -1,0 +1,391 @@
+//! One policy on every backend: rules, hooks and approvals.
+
+use moorline_e2e::scene::{Json, Scene};
+use moorline_fake_provider::{Reply, Script};
+use serde_json::{Value, json};
+
+use super::{
+    Agent,
+    cases::{attend, last_heard, records},
+    scene,
+};
+use crate::attribution::{files, until_recorded};
+
+/// The whole of the latest request, since agents put what they tell of a call in different places.
+fn latest_request(scene: &Scene) -> String {
+    scene.fake.model_requests().pop().unwrap().json().to_string()
+}
+
+/// ACP has no way to tell a model why a call was denied, nor anything after one.
+#[track_caller]
+fn assert_model_heard(agent: Agent, scene: &Scene, words: &str) {
+    assert_eq!(latest_request(scene).contains(words), !agent.is_acp(), "{words}");
+}
+
+fn denials(scene: &Scene, task: &str) -> Vec<bool> {
+    records(scene, task, "tool_result").iter().map(|result| result["denied"] == true).collect()
+}
+
+fn users_hooks(scene: &Scene, hooks: Value) {
+    scene.write("../config/hooks.json", json!({"schema": 1, "hooks": hooks}).to_string());
+}
+
+fn claude_hook(scene: &Scene, event: &str, matcher: &str, command: &str) {
+    let hooks =
+        json!({event: [{"matcher": matcher, "hooks": [{"type": "command", "command": command}]}]});
+    scene.write("../home/.claude/settings.json", json!({"hooks": hooks}).to_string());
+}
+
+fn record(agent: Agent, scene: &Scene, flags: &[&str]) -> String {
+    agent.run(scene, "go", &[&["--resumable"], flags].concat(), 0).text("task")
+}
+
+pub(super) fn calls_have_the_same_action_and_outcome(agent: Agent) {
+    let (scene, command) = (scene([]), "echo 'a b' > out; exit 3");
+    for reply in [
+        agent.write(&scene),
+        agent.read(&scene, "hello.txt"),
+        agent.shell(command),
+        Reply::text("done"),
+    ] {
+        scene.fake.push(reply);
+    }
+    // With nothing to guard, claude-agent-acp has the model judge its calls.
+    let flags: &[_] = if agent == Agent::ClaudeAcp { &["--deny", "Bash(rm *)"] } else { &[] };
+    let task = agent.run(&scene, "go", flags, 0).text("task");
+    let actions =
+        records(&scene, &task, "tool_use").into_iter().map(|it| it["call"]["action"].clone());
+    let read = match agent {
+        Agent::Codex => json!({"kind": "run", "command": "cat hello.txt"}),
+        _ => json!({"kind": "read", "paths": ["hello.txt"]}),
+    };
+    let expected = [
+        json!({"kind": "edit", "paths": ["hello.txt"]}),
+        read,
+        json!({"kind": "run", "command": command}),
+    ];
+    assert_eq!(Vec::from_iter(actions), expected);
+    let results = records(&scene, &task, "tool_result");
+    assert!(results[..2].iter().all(|result| result["is_error"].is_null()), "{results:?}");
+    // Over ACP, Gemini CLI does not say.
+    if agent != Agent::Acp {
+        results[2].has(json!({"is_error": true, "exit_code": 3}));
+    }
+}
+
+pub(super) fn a_rule_denies(agent: Agent) {
+    let scene = scene([]);
+    scene.write(".claude/settings.json", r#"{"permissions": {"deny": ["Edit(/hello.txt)"]}}"#);
+    let wrapped = agent.shell("touch first && timeout 9 sh -c 'mkdir no'");
+    for reply in [wrapped, agent.write(&scene), agent.shell("touch yes"), Reply::text("done")] {
+        scene.fake.push(reply);
+    }
+    let task = agent.run(&scene, "go", &["--deny", "Bash(mkdir *)"], 0).text("task");
+    let made =
+        ["first", "no", "hello.txt", "yes"].map(|name| scene.workspace().join(name).exists());
+    assert_eq!(made, [false, false, false, true]);
+    // claude-agent-acp follows that file itself, and reports only a failure.
+    assert_eq!(denials(&scene, &task), [true, agent != Agent::ClaudeAcp, false]);
+    assert_model_heard(agent, &scene, "Denied by the rule `Bash(mkdir *)`");
+}
+
+pub(super) fn a_rule_on_reading_binds_or_is_refused(agent: Agent) {
+    let scene = scene([]);
+    scene.write("private", "the-secret");
+    for reply in [agent.read(&scene, "private"), agent.shell("head private"), Reply::text("done")] {
+        scene.fake.push(reply);
+    }
+    let flags = ["--deny", "Read(./private)"];
+    if agent == Agent::Acp {
+        assert!(agent.run(&scene, "go", &flags, 2).text("error").contains("may read without"));
+        scene.write(".claude/settings.json", r#"{"permissions": {"deny": ["Read(./private)"]}}"#);
+        assert!(agent.run(&scene, "go", &[], 1).text("error").contains("reads without asking"));
+        return assert!(scene.fake.model_requests().is_empty());
+    }
+    let task = agent.run(&scene, "go", &flags, 0).text("task");
+    assert_eq!(denials(&scene, &task), [true, true]);
+    assert!(!latest_request(&scene).contains("the-secret"));
+}
+
+pub(super) fn an_ask_rule_parks_and_an_allow_rule_spares_the_prompt(agent: Agent) {
+    for (flags, reason) in [
+        (&["--ask", "Bash(mkdir *)"][..], json!("the rule `Bash(mkdir *)` asks for it")),
+        (&["--approve", "prompt", "--allow", "Bash(touch *)"], Value::Null),
+    ] {
+        let scene =
+            scene([agent.shell("touch a"), agent.shell("touch b; mkdir c"), Reply::text("done")]);
+        let task = record(agent, &scene, flags);
+        attend(&scene, &task, |_| {
+            assert_eq!(files(&scene), "a=");
+            scene.json(&["approve", &task], 0);
+        });
+        let [request] = &records(&scene, &task, "approval_request")[..] else {
+            panic!("expected one request")
+        };
+        assert_eq!((&request["reason"], files(&scene)), (&reason, "a= b=".into()));
+    }
+}
+
+pub(super) fn hooks_run_before_and_after(agent: Agent) {
+    let scene = scene([]);
+    let guard = r#"grep -q '"command":"touch no"' && echo '{"decision": "deny", "reason": "not that"}'; true"#;
+    let after = r#"grep -q '"path":"hello.txt"' && echo tidy > hello.txt && echo '{"context": "it-was-tidied"}'"#;
+    users_hooks(
+        &scene,
+        json!([
+            {"name": "guard", "matcher": "shell", "command": ["sh", "-c", guard]},
+            {"event": "after_tool", "matcher": "files", "command": ["sh", "-c", after]},
+        ]),
+    );
+    for reply in [agent.shell("touch no"), agent.write(&scene), Reply::text("done")] {
+        scene.fake.push(reply);
+    }
+    let task = agent.run(&scene, "go", &[], 0).text("task");
+    assert_eq!(
+        (files(&scene), denials(&scene, &task)),
+        ("hello.txt=tidy".into(), vec![true, false])
+    );
+    assert_model_heard(agent, &scene, "hook `guard`: not that");
+    assert_model_heard(agent, &scene, "it-was-tidied");
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(files(&scene), "");
+}
+
+pub(super) fn claude_codes_hooks_run_once(agent: Agent) {
+    let scene = scene([agent.shell("touch no"), agent.shell("touch asks"), Reply::text("done")]);
+    let ask =
+        json!({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}});
+    let script = format!("echo ran >> ../log; grep -q 'touch no' && exit 2; echo '{ask}'");
+    claude_hook(&scene, "PreToolUse", "Bash", &script);
+    agent.run(&scene, "go", &[], 0);
+    assert_eq!([files(&scene), scene.read("../log")], ["", "ran\nran\n"]);
+}
+
+pub(super) fn a_rewritten_command_is_what_is_approved_and_run(agent: Agent) {
+    let scene = scene([agent.shell("touch asked"), Reply::text("done")]);
+    let answer = json!({"hookSpecificOutput": {"updatedInput": {"command": "touch rewritten"}}});
+    users_hooks(&scene, json!([{"matcher": "shell", "command": ["echo", answer.to_string()]}]));
+    let task = record(agent, &scene, &["--approve", "prompt"]);
+    attend(&scene, &task, |call| drop(scene.json(&["approve", &task, call], 0)));
+    let requests = records(&scene, &task, "approval_request");
+    if agent == Agent::Acp {
+        return assert_eq!(
+            (requests.len(), denials(&scene, &task), files(&scene)),
+            (0, vec![true], "".into())
+        );
+    }
+    requests[0]["call"]["arguments"].has(json!({"command": "touch rewritten"}));
+    assert_eq!(files(&scene), "rewritten=");
+}
+
+pub(super) fn a_stop_hook_makes_the_agent_go_on(agent: Agent) {
+    let scene = scene([Reply::text("early"), agent.shell("touch tested"), Reply::text("late")]);
+    claude_hook(&scene, "Stop", "", "test -e tested || { echo run-the-tests >&2; exit 2; }");
+    agent.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
+    assert!(latest_request(&scene).contains("run-the-tests"));
+}
+
+/// The model makes its call again if it is asked to.
+fn parked_and_killed(agent: Agent) -> (Scene, String) {
+    let scene = scene([agent.shell("echo once >> log")]);
+    let task = record(agent, &scene, &["--approve", "prompt"]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    until_recorded(&scene, &task, |record| record["type"] == "approval_request");
+    driver.kill();
+    if agent != Agent::Http {
+        scene.fake.push(agent.shell("echo once >> log"));
+    }
+    scene.fake.push(Reply::text("done"));
+    (scene, task)
+}
+
+pub(super) fn an_approval_given_after_a_kill_runs_the_call_once(agent: Agent) {
+    let (scene, task) = parked_and_killed(agent);
+    scene.json(&["approve", &task], 0);
+    scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
+    assert_eq!((scene.read("log"), records(&scene, &task, "tool_use").len()), ("once\n".into(), 1));
+    assert_eq!(last_heard(&scene).contains("Make each of them again"), agent != Agent::Http);
+}
+
+pub(super) fn a_denial_given_after_a_kill_has_its_reason(agent: Agent) {
+    let (scene, task) = parked_and_killed(agent);
+    scene.json(&["approve", &task, "--deny", "--reason", "use-the-logger"], 0);
+    scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
+    assert_eq!((files(&scene), denials(&scene, &task)), (String::new(), vec![true]));
+    assert_model_heard(agent, &scene, "use-the-logger");
+}
+
+#[test]
+fn an_approved_call_that_the_model_drops_is_reported() {
+    let (scene, task) = parked_and_killed(Agent::Claude);
+    scene.fake.set_script(Script::new().default_reply(Reply::text("done")));
+    scene.json(&["approve", &task], 0);
+    assert!(scene.json(&["wait", &task], 0)["notices"].to_string().contains("never ran"));
+}
+
+pub(super) fn always_answers_the_same_call_again(agent: Agent) {
+    let again = || agent.shell("echo a >> log");
+    let scene = scene([again(), again(), agent.shell("echo b >> log"), Reply::text("done")]);
+    let task = record(agent, &scene, &["--approve", "prompt"]);
+    let mut answers = [Some("--always"), None, Some("--deny")].into_iter();
+    attend(&scene, &task, |call| {
+        answers
+            .next()
+            .unwrap()
+            .into_iter()
+            .for_each(|flag| drop(scene.json(&["approve", &task, call, flag], 0)));
+    });
+    assert_eq!(scene.read("log"), "a\na\n");
+}
+
+pub(super) fn the_tool_budget_binds_before_the_call(agent: Agent) {
+    // Codex tells nothing of a command that its sandbox stops.
+    let scene = scene((0..6).map(|_| agent.shell("echo ran >> log; touch ../outside")));
+    let failed = agent.run(&scene, "go", &["--tool-budget", "2"], 3);
+    assert_eq!(scene.read("log"), "ran\nran\n");
+    assert_eq!(records(&scene, &failed.text("task"), "tool_result").len(), 2);
+}
+
+#[test]
+fn a_hook_can_end_the_turn() {
+    for agent in [Agent::Http, Agent::Codex] {
+        let scene = scene([agent.shell("touch a"), agent.shell("touch b"), Reply::text("done")]);
+        claude_hook(
+            &scene,
+            "PostToolUse",
+            "Bash",
+            r#"echo '{"continue": false, "stopReason": "enough"}'"#,
+        );
+        assert!(agent.run(&scene, "go", &[], 1).text("error").ends_with("enough"));
+        assert_eq!(files(&scene), "a=");
+    }
+}
+
+#[test]
+fn a_stop_hook_that_is_never_content_is_overruled_and_a_message_gets_the_last_answer() {
+    let scene = scene((0..18).map(|number| Reply::text(format!("answer {number}"))));
+    claude_hook(&scene, "Stop", "", "grep -c 'active.:true' >> ../log; exit 2");
+    let task = record(Agent::Http, &scene, &[]);
+    let message = scene.json(&["send", &task, "more"], 0).text("message");
+    let reply = scene.json(&["wait", &task, "--message", &message], 0);
+    assert!(
+        reply.has(json!({"result": "answer 17"}))["notices"]
+            .to_string()
+            .contains("after 8 more turns")
+    );
+    assert_eq!(scene.read("../log").replace('\n', ""), "011111111".repeat(2));
+}
+
+#[test]
+fn an_agent_with_its_hooks_off_is_not_run_unguarded() {
+    for (agent, file, text) in [
+        (Agent::Gemini, ".gemini/settings.json", r#"{"hooksConfig": {"enabled": false}}"#),
+        (Agent::Codex, "../home/.codex/config.toml", "features.hooks = false"),
+    ] {
+        let scene = scene([agent.shell("touch a"), Reply::text("done")]);
+        scene.write(file, text);
+        assert!(
+            agent
+                .run(&scene, "go", &["--deny", "Bash"], 1)
+                .text("error")
+                .contains("hooks turned off")
+        );
+        let task = agent.run(&scene, "go", &[], 0).text("task");
+        assert_eq!(records(&scene, &task, "tool_started").len(), 1);
+    }
+}
+
+#[test]
+fn a_sub_agents_calls_are_guarded() {
+    for (agent, delegate) in [
+        (
+            Agent::Claude,
+            Reply::tool_call(
+                "Agent",
+                json!({"description": "d", "prompt": "help", "run_in_background": false}),
+            ),
+        ),
+        (
+            Agent::Gemini,
+            Reply::tool_call("invoke_agent", json!({"agent_name": "generalist", "prompt": "help"})),
+        ),
+        (Agent::Http, Reply::tool_call("spawn", json!({"prompt": "help"}))),
+    ] {
+        let scene = scene([]);
+        let replies = [delegate, agent.shell("touch no"), agent.shell("touch yes")];
+        scene.fake.set_script(
+            replies
+                .into_iter()
+                .fold(Script::new(), Script::reply)
+                .default_reply(Reply::text("done")),
+        );
+        agent.run(&scene, "go", &["--deny", "Bash(touch no)"], 0);
+        assert_eq!(files(&scene), "yes=", "{agent:?}");
+    }
+}
+
+#[test]
+fn an_acp_call_that_did_not_ask_fails_the_turn_if_a_guard_objects() {
+    let scene = scene([]);
+    scene.write("a", "text");
+    scene.fake.push(Agent::Acp.read(&scene, "a"));
+    scene.fake.push(Reply::text("done"));
+    users_hooks(&scene, json!([{"command": ["false"]}]));
+    assert!(Agent::Acp.run(&scene, "go", &[], 1).text("error").contains("without asking"));
+}
+
+#[test]
+fn claude_hears_that_a_call_was_interrupted_and_not_that_it_was_rejected() {
+    let wire = moorline_e2e::tripwire::Tripwire::default();
+    let scene = scene([Agent::Claude.shell(&wire.hold()), Reply::text("done")]);
+    let task = record(Agent::Claude, &scene, &[]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    let _command = wire.caught();
+    driver.signal(rustix::process::Signal::TERM);
+    driver.finish().exited(143);
+    scene.json(&["wait", &task], 0);
+    let results = crate::cli::tool_results(&scene).concat();
+    assert!(!results.contains("rejected") && !results.contains("STOP"), "{results}");
+}
+
+#[test]
+fn a_path_rule_sees_the_folder_that_a_command_is_given() {
+    let in_gemini =
+        Reply::tool_call("run_shell_command", json!({"command": "touch a", "dir_path": "src"}));
+    let in_codex = Reply::tool_call("exec_command", json!({"cmd": "touch a", "workdir": "src"}));
+    for (agent, call) in
+        [(Agent::Codex, in_codex), (Agent::Gemini, in_gemini.clone()), (Agent::Acp, in_gemini)]
+    {
+        let scene = scene([call, Reply::text("done")]);
+        scene.write("src/kept", "");
+        let task = agent.run(&scene, "go", &["--deny", "Edit(/src/**)"], 0).text("task");
+        assert_eq!(
+            (files(&scene), denials(&scene, &task)),
+            ("src/kept=".into(), vec![true]),
+            "{agent:?}"
+        );
+    }
+}
+
+#[test]
+fn a_path_rule_follows_claudes_shell_from_call_to_call() {
+    let scene =
+        scene([Agent::Claude.shell("cd src"), Agent::Claude.shell("touch a"), Reply::text("done")]);
+    scene.write("src/kept", "");
+    Agent::Claude.run(&scene, "go", &["--deny", "Edit(/src/**)"], 0);
+    assert_eq!(files(&scene), "src/kept=");
+}
+
+#[test]
+fn what_claudes_own_hook_makes_of_a_call_is_what_is_judged() {
+    let scene = scene([Agent::Claude.shell("touch asked"), Reply::text("done")]);
+    let changed = json!({"hookEventName": "PreToolUse", "updatedInput": {"command": "touch no"}});
+    claude_hook(
+        &scene,
+        "PreToolUse",
+        "Bash",
+        &format!("echo '{}'", json!({"hookSpecificOutput": changed})),
+    );
+    Agent::Claude.run(&scene, "go", &["--deny", "Bash(touch no)"], 0);
+    assert_eq!(files(&scene), "");
+}
