@@ -35,7 +35,7 @@ pub(crate) async fn serve(engine: &Engine, mut requests: mpsc::Receiver<Request>
             show(&request);
             if io::stdin().is_terminal() && io::stderr().is_terminal() {
                 tokio::select! {
-                    answer = ask(keyboard.get_or_insert_with(read_lines)) => answer_with(engine, &request, answer).await,
+                    answer = ask(&mut keyboard) => answer_with(engine, &request, answer).await,
                     () = answered_elsewhere(engine, &request) => output::note(""),
                 }
             } else {
@@ -88,9 +88,11 @@ fn explain(request: &Request) {
     ));
 }
 
-async fn ask(keyboard: &mut mpsc::Receiver<String>) -> Option<Approval> {
+async fn ask(keyboard: &mut Option<mpsc::Receiver<String>>) -> Option<Approval> {
     // What was typed earlier was not an answer to this question.
     let _ = tcflush(io::stdin(), QueueSelector::IFlush);
+    // Not before the flush, or its thread could take such a line and pass it on too late to be dropped.
+    let keyboard = keyboard.get_or_insert_with(read_lines);
     while keyboard.try_recv().is_ok() {}
     let _ = write!(io::stderr(), "allow? [y/N] ");
     let answer = keyboard.recv().await?;
