@@ -131,6 +131,11 @@ impl GitChanges {
         })
     }
 
+    /// Whether a merge or the like is in progress afterwards, if they change that.
+    pub(crate) fn leaves_operation(&self) -> Option<bool> {
+        self.items.iter().find(|change| change.item == OPERATION).map(|change| change.new.is_some())
+    }
+
     pub(crate) fn objects(&self) -> impl Iterator<Item = Id> {
         let values = self.items.iter().flat_map(|item| [&item.old, &item.new]).flatten();
         values.filter_map(|value| value.object).chain(self.commits).chain(self.needs)

@@ -107,6 +107,7 @@ pub(crate) fn plan(folder: &Path, batch: &Batch<'_>, history: &[&GitChanges]) ->
             return leave(&why).map(|plan| GitPlan { incomplete: true, ..plan });
         }
     }
+    repo.require_unlocked(items)?;
     plan.changes.commits =
         repo.pack_left_behind(batch, items).map(|pack| batch.put(&pack)).transpose()?;
     Ok(plan)
@@ -149,12 +150,30 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
 }
 
 impl Repo {
+    /// A lock would stop the rewind halfway, with the files back and git's state not.
+    fn require_unlocked(&self, items: &[GitChange]) -> Result<()> {
+        let mut locks = items
+            .iter()
+            .map(|change| self.folder_of(&change.item).join(format!("{}.lock", change.item)));
+        match locks.find(|lock| lock.exists()) {
+            Some(lock) => Err(CheckpointError::Git(format!(
+                "{} exists, so nothing was touched; is git running?",
+                lock.display()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Branches are shared by all of a repository's worktrees.
+    fn folder_of(&self, item: &str) -> &Path {
+        if item.starts_with("refs/") { self.git.commondir() } else { self.git.path() }
+    }
+
     /// libgit2 syncs nothing unless the repository's configuration says so.
     fn sync(&self, items: &[GitChange]) -> Result<()> {
         let mut paths = BTreeSet::new();
         for GitChange { item, new, .. } in items.iter().filter(|change| change.item != OPERATION) {
-            let is_branch = item.starts_with("refs/");
-            let top = if is_branch { self.git.commondir() } else { self.git.path() };
+            let (is_branch, top) = (item.starts_with("refs/"), self.folder_of(item));
             let file = top.join(item);
             let folders = file.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
             paths.extend(folders.map(Path::to_owned));
@@ -211,9 +230,9 @@ impl Repo {
         file.write_all(&objects.read(content)?).and_then(|()| disk::sync(&file)).at(&ours)?;
         let swapped = match fs::hard_link(&ours, &lock) {
             Ok(()) => disk::fail_point().and_then(|()| fs::rename(&lock, &index)).at(&index),
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                Err(CheckpointError::Git(format!("{} exists; is git running?", lock.display())))
-            }
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(
+                CheckpointError::Git(format!("{} exists, so git may be running", lock.display())),
+            ),
             // A file system with no hard links.
             Err(_) => fs::rename(&ours, &index).at(&index),
         };

@@ -6,13 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use git2::Config;
+use git2::{Config, ConfigEntry};
 use ignore::gitignore::GitignoreBuilder;
 
 use super::Repo;
 use crate::error::Optional;
 
 const MAX_BYTES: u64 = 1 << 20;
+/// For files that include each other.
+const MAX_FILES: usize = 32;
 
 /// Where that configuration is. By default, nowhere.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +31,13 @@ pub(crate) struct Ignoring {
     /// The text of the global ignore file.
     pub(crate) patterns: Vec<u8>,
     pub(crate) ignores_case: bool,
+}
+
+/// What the files have said so far.
+struct Settings {
+    ignore_file: Option<PathBuf>,
+    ignores_case: bool,
+    files_left: usize,
 }
 
 impl UserConfig {
@@ -52,59 +61,63 @@ impl UserConfig {
 
     pub(crate) fn ignoring(&self, repo: Option<&Repo>) -> Ignoring {
         let own = repo.map(|repo| repo.git.commondir().join("config"));
-        let mut pending: Vec<_> = self.files.iter().cloned().chain(own).rev().collect();
-        let (mut file, mut ignores_case) = (self.default_ignore_file.clone(), false);
-        // The bound is for files that include each other.
-        for _ in 0..32 {
-            let Some(path) = pending.pop() else { break };
-            let Some(config) = is_small_file(&path)
-                .then(|| Config::open(&path).or_log("read git's configuration"))
-                .flatten()
-            else {
-                continue;
-            };
-            if let Ok(named) = config.get_string("core.excludesFile") {
-                file = Some(self.expand(&named, repo.map_or(Path::new(""), |repo| &repo.top)));
-            }
-            ignores_case = config.get_bool("core.ignoreCase").unwrap_or(ignores_case);
-            pending.extend(
-                repo.into_iter().flat_map(|repo| self.included_for(repo, &config, &path)).rev(),
-            );
+        let ignore_file = self.default_ignore_file.clone();
+        let mut settings = Settings { ignore_file, ignores_case: false, files_left: MAX_FILES };
+        for file in self.files.iter().chain(&own) {
+            self.read(file, repo, &mut settings);
         }
-        let patterns = file
+        let patterns = settings
+            .ignore_file
             .filter(|file| is_small_file(file))
             .and_then(|file| fs::read(file).or_log("read an ignore file"));
-        Ignoring { patterns: patterns.unwrap_or_default(), ignores_case }
+        Ignoring { patterns: patterns.unwrap_or_default(), ignores_case: settings.ignores_case }
     }
 
-    /// The files of `[includeIf "gitdir:…"]`, which libgit2 follows only where it finds the configuration by itself.
-    fn included_for(&self, repo: &Repo, config: &Config, file: &Path) -> Vec<PathBuf> {
-        let (mut included, beside) = (Vec::new(), file.parent().unwrap_or(file));
-        let found =
-            config.entries(Some(r"^includeif\.gitdir(/i)?:.*\.path$")).and_then(|entries| {
-                entries.for_each(|entry| {
-                    let name = String::from_utf8_lossy(entry.name_bytes());
-                    let (kind, pattern) =
-                        name.trim_end_matches(".path").split_once(':').unwrap_or_default();
-                    let pattern = match pattern.starts_with(['~', '/']) || pattern.starts_with("./")
-                    {
-                        true => self
-                            .expand(pattern.trim_start_matches("./"), beside)
-                            .to_string_lossy()
-                            .into_owned(),
-                        false => format!("**/{pattern}"),
-                    };
-                    if entry.has_value()
-                        && is_match(&pattern, kind.ends_with("/i"), repo.git.path())
-                    {
-                        included.push(
-                            self.expand(&String::from_utf8_lossy(entry.value_bytes()), beside),
-                        );
-                    }
-                })
-            });
-        found.or_log("follow git's includes");
-        included
+    /// Takes a file's entries in order, since the last one wins, even over a file that was included before it.
+    fn read(&self, file: &Path, repo: Option<&Repo>, settings: &mut Settings) {
+        if settings.files_left == 0 || !is_small_file(file) {
+            return;
+        }
+        settings.files_left -= 1;
+        let beside = file.parent().unwrap_or(file);
+        let take = |entry: &ConfigEntry<'_>| {
+            let name = String::from_utf8_lossy(entry.name_bytes());
+            let value = entry.has_value().then(|| String::from_utf8_lossy(entry.value_bytes()));
+            match (&*name, value.as_deref()) {
+                ("core.excludesfile", Some(named)) => {
+                    let top = repo.map_or(Path::new(""), |repo| &repo.top);
+                    settings.ignore_file = Some(self.expand(named, top));
+                }
+                ("core.ignorecase", value) => {
+                    let value = Config::parse_bool(value.unwrap_or("true"));
+                    settings.ignores_case = value.unwrap_or(settings.ignores_case);
+                }
+                (name, Some(path))
+                    if repo.is_some_and(|repo| self.includes(name, beside, repo)) =>
+                {
+                    self.read(&self.expand(path, beside), repo, settings);
+                }
+                _ => {}
+            }
+        };
+        let read = Config::open(file).and_then(|config| config.entries(None)?.for_each(take));
+        read.or_log("read git's configuration");
+    }
+
+    /// Whether an entry is an `[includeIf "gitdir:…"]` that holds for `repo`. libgit2 follows those only where it finds
+    /// the configuration by itself.
+    fn includes(&self, name: &str, beside: &Path, repo: &Repo) -> bool {
+        let condition = name.strip_prefix("includeif.").and_then(|rest| rest.strip_suffix(".path"));
+        let Some((kind @ ("gitdir" | "gitdir/i"), pattern)) =
+            condition.and_then(|condition| condition.split_once(':'))
+        else {
+            return false;
+        };
+        let pattern = match pattern.starts_with(['~', '/']) || pattern.starts_with("./") {
+            true => self.expand(pattern.trim_start_matches("./"), beside).to_string_lossy().into(),
+            false => format!("**/{pattern}"),
+        };
+        is_match(&pattern, kind == "gitdir/i", repo.git.path())
     }
 
     fn expand(&self, path: &str, base: &Path) -> PathBuf {

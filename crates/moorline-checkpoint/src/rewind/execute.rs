@@ -22,12 +22,13 @@ use crate::{
 impl Timeline {
     pub(super) fn carry_out(
         &self,
+        access: &Access,
         state: &mut State,
         request: Request,
         options: RewindOptions,
     ) -> Result<RewindReport> {
         let has_records = !request.records.is_empty();
-        let result = self.plan_and_apply(state, request, options);
+        let result = self.plan_and_apply(access, state, request, options);
         if !options.dry_run {
             self.count(&result, has_records);
         }
@@ -36,6 +37,7 @@ impl Timeline {
 
     fn plan_and_apply(
         &self,
+        access: &Access,
         state: &mut State,
         request: Request,
         options: RewindOptions,
@@ -51,12 +53,23 @@ impl Timeline {
             skipped,
             mut notes,
             incomplete,
+            began_ns,
             ..
         } = request;
         let (objects, worktree) = (&self.store.objects, self.worktree()?);
         let _lock = (!options.dry_run).then(|| self.lock_folder());
         let batch = objects.batch()?;
-        let files = FilePlan::reverse(&worktree, &batch, files)?;
+        let mut files = FilePlan::reverse(&worktree, &batch, files)?;
+        if let Some(began_ns) = began_ns.filter(|_| !options.force) {
+            let spared = self.spare_moved_in(access, &worktree, &mut files, began_ns)?;
+            notes.extend((!spared.is_empty()).then(|| {
+                format!(
+                    "kept, since the task moved them here from a place that is not being restored, and they may be the only copies: {}",
+                    crate::path::list(spared.iter())
+                )
+            }));
+        }
+        files.complete(&worktree, &batch)?;
         let git = git::plan(&worktree.path, &batch, &git.iter().collect::<Vec<_>>())?;
         let contested = files.conflicts.iter().map(|path| Conflict::Path(path.to_path_buf()));
         let unsure = files.unsure.iter().map(|path| Conflict::Unsure(path.to_path_buf()));
@@ -126,7 +139,12 @@ impl Timeline {
             changes.iter().map(|change| neighbours.edited(change)).chain(git_moves).collect()
         })?;
         let kept = apply::finish(worktree, &self.store, &plan, changes)?;
-        let left = git::apply(&worktree.path, objects, &rewinding.git)?;
+        let left = git::apply(&worktree.path, objects, &rewinding.git).map_err(|error| match error {
+            CheckpointError::Git(why) => CheckpointError::Git(format!(
+                "{why}; the files have been changed and git's state only in part, so run this again to finish"
+            )),
+            error => error,
+        })?;
         // If this is lost, the next call finds nothing left to do.
         state.ledger.append(vec![Record::Rewound], Survives::Kill)?;
         let mut report = RewindReport::of(rewinding, changes);

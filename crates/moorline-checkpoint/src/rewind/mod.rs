@@ -2,6 +2,7 @@
 
 pub(crate) mod apply;
 mod execute;
+mod moved_in;
 mod notes;
 pub(crate) mod plan;
 mod report;
@@ -68,12 +69,12 @@ impl Timeline {
             .partition(|rewinding| rewinding.folder.as_path() == here);
         if request.records.is_empty() && !elsewhere.is_empty() {
             let again = || request_for(ledger::in_force_after(&records, in_this_copy.clone()));
-            let trial = self.carry_out(&mut state, again()?, options.dry_run(true))?;
+            let trial = self.carry_out(&access, &mut state, again()?, options.dry_run(true))?;
             if !trial.paths.is_empty() {
                 request = again()?;
             }
         }
-        self.carry_out(&mut state, request, options).map(|report| report.after(completed))
+        self.carry_out(&access, &mut state, request, options).map(|report| report.after(completed))
     }
 
     /// Reverses the latest rewind that has not been undone. If there is none, it takes back an undo that was forced.
@@ -117,7 +118,7 @@ impl Timeline {
         if !options.dry_run {
             self.close(&access, &mut state, None)?;
         }
-        self.carry_out(&mut state, Request::reverse(&self.store.objects, last)?, options)
+        self.carry_out(&access, &mut state, Request::reverse(&self.store.objects, last)?, options)
     }
 
     /// Whether there is a rewind that [`undo`](Self::undo) would reverse.

@@ -65,9 +65,13 @@ impl FilePlan {
             }
             plan.changes.insert(path.clone(), Change { path, old: now, new: first });
         }
-        plan.clear_the_way(worktree, batch)?;
-        plan.provide_parents(worktree, batch)?;
         Ok(plan)
+    }
+
+    /// Adds what has to change around the planned paths.
+    pub(crate) fn complete(&mut self, worktree: &Worktree, batch: &Batch<'_>) -> Result<()> {
+        self.clear_the_way(worktree, batch)?;
+        self.provide_parents(worktree, batch)
     }
 
     /// A folder that must become a file has to lose whatever else has been put in it.

@@ -14,6 +14,9 @@ use crate::{
     tree::Entry,
 };
 
+const OPEN_OPERATION: &str = "the task left a merge, rebase, cherry-pick or revert in progress, and a rewind of paths \
+    does not end that; check `git status` before you commit, or rewind with no paths";
+
 #[derive(Default)]
 pub(super) struct Request {
     pub(super) to_turn: u32,
@@ -26,8 +29,12 @@ pub(super) struct Request {
     pub(super) skipped: Skips,
     pub(super) notes: Vec<String>,
     pub(super) incomplete: bool,
+    /// The time of files when the work began, if it is a rewind and that is known.
+    pub(super) began_ns: Option<i64>,
     /// The unsure changes that the caller wants left alone.
     passed_over: BTreeSet<String>,
+    /// Whether the agent left a merge or the like in progress, which a rewind of some paths does not end.
+    leaves_operation: bool,
 }
 
 impl Request {
@@ -38,7 +45,8 @@ impl Request {
         selection: Selection,
         options: RewindOptions,
     ) -> Result<Self> {
-        let mut request = Self { to_turn, selection, ..Self::default() };
+        let began_ns = beginning(&in_force, to_turn);
+        let mut request = Self { to_turn, selection, began_ns, ..Self::default() };
         for in_force in in_force {
             let is_reversed = match in_force.record {
                 Record::Closed(stretch) if stretch.turn >= to_turn => {
@@ -63,6 +71,9 @@ impl Request {
         if !request.passed_over.is_empty() {
             let names = path::list(request.passed_over.iter());
             request.notes.push(format!("left alone, since they may be someone else's: {names}"));
+        }
+        if request.leaves_operation {
+            request.notes.push(OPEN_OPERATION.into());
         }
         Ok(request)
     }
@@ -127,7 +138,19 @@ impl Request {
             self.passed_over.extend(passed_over.map(|change| format!("git {}", change.item)));
             is_reversed |= !git.items.is_empty();
             self.git.push(git);
+        } else {
+            self.leaves_operation = stretch.git.leaves_operation().unwrap_or(self.leaves_operation);
         }
         Ok(is_reversed)
     }
+}
+
+/// Neither a child's stretch nor one of format 1 has a time.
+fn beginning(in_force: &[InForce<'_>], turn: u32) -> Option<i64> {
+    let first = in_force.iter().find_map(|in_force| match in_force.record {
+        Record::Opened(opening) if opening.turn >= turn => Some(opening.setting.as_ref()),
+        Record::Closed(stretch) if stretch.turn >= turn => Some(None),
+        _ => None,
+    });
+    Some(first??.at_ns).filter(|&at_ns| at_ns > 0)
 }

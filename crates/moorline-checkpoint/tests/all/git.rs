@@ -167,3 +167,49 @@ fn the_status_names_the_branch_and_what_is_not_committed() {
     let edited = format!("{REPO}; echo staged > b; git add b; echo two > a; touch -d 2001-01-01 a");
     assert_eq!(status(&edited), Some((main(), true, vec!["a".into(), "b".into()])));
 }
+
+#[test]
+fn a_lock_of_gits_stops_a_rewind_before_it_touches_anything() {
+    for lock in ["index.lock", "refs/heads/main.lock"] {
+        let machine = Machine::new(REPO);
+        machine.turn(1, "echo two > a; git commit -qam two");
+        let before = machine.sh(&format!("touch .git/{lock}; {STATE}; cat a"));
+        let error = machine.timeline.rewind(1, RewindOptions::new()).unwrap_err();
+        assert!(error.to_string().contains(lock), "{error}");
+        assert_eq!(machine.sh(&format!("rm .git/{lock}; {STATE}; cat a")), before);
+        machine.rewind(1);
+        assert_eq!(machine.sh("git status --porcelain; cat a"), "one\n");
+    }
+}
+
+#[test]
+fn the_last_ignore_file_that_gits_configuration_names_counts() {
+    let (include, own) = (
+        "git config includeIf.gitdir:work/.path ../../included",
+        "git config core.excludesFile ../own",
+    );
+    // Git adds a setting to the section that has its name, so the repository starts with none.
+    for (first, second, kept) in [(include, own, "own\n"), (own, include, "included\n")] {
+        let machine = Machine::new(&format!(
+            "git init -q; : > .git/config; echo own > ../own; echo included > ../list
+            git config -f ../included core.excludesFile ../list; {first}; {second}"
+        ));
+        machine.turn(1, "touch own included");
+        assert_eq!(machine.sh("git check-ignore own included"), kept);
+        machine.rewind(1);
+        assert_eq!(machine.sh("ls"), kept);
+    }
+}
+
+#[test]
+fn a_rewind_of_paths_tells_of_a_merge_that_it_leaves_open() {
+    for (ending, is_told) in [("true", true), ("git commit -qm merged", false)] {
+        let machine = Machine::new(&format!(
+            "{REPO}; git checkout -qb topic; echo two > a; git commit -qam two; git checkout -q main"
+        ));
+        machine.turn(1, "git merge -q --no-ff --no-commit topic 2>&1");
+        machine.turn(2, ending);
+        let report = machine.timeline.rewind_paths(1, &["a"], RewindOptions::new()).unwrap();
+        assert_eq!(report.notes.iter().any(|note| note.contains("in progress")), is_told);
+    }
+}

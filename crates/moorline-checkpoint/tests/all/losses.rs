@@ -231,3 +231,21 @@ fn an_interrupted_rewind_is_completed_and_spares_what_changed_since() {
     assert_eq!(machine.sh("cat a b c"), "0\n0\nmine\n");
     assert_eq!(report.notes[1], "c changed meanwhile and was left alone");
 }
+
+#[test]
+fn the_only_copy_of_a_file_that_was_moved_in_stays() {
+    let machine = Machine::new(
+        "echo .env > .gitignore; for f in .env ../outside ../copied renamed twin; do echo in $f > $f; done",
+    );
+    let_stamps_settle();
+    machine.turn(
+        1,
+        "mv .env .env.bak; mkdir d; mv ../outside d; cp -p ../copied .; mv renamed new; sed -i.bak '' twin",
+    );
+    let report = machine.rewind(1);
+    assert_eq!(machine.sh("echo .env* * d/*"), ".env.bak d renamed twin d/outside\n");
+    assert!(report.notes.iter().any(|note| note.ends_with(": .env.bak, d/outside")), "{report:?}");
+    machine.undo();
+    machine.force();
+    assert_eq!(machine.sh("ls -A"), ".gitignore\nrenamed\ntwin\n");
+}
