@@ -76,6 +76,11 @@ impl Activities {
         self.calls.remove(id).filter(|call| call.is_running).map(|_| self.stopped(id))
     }
 
+    /// For a call whose agent waits for us, and so cannot have gone on to anything else.
+    pub(crate) fn finish_now(&mut self, id: &CallId) -> Option<CallActivity> {
+        self.finish(id).map(|_| CallActivity::new(id.clone(), CallStage::Stopped))
+    }
+
     pub(crate) fn start_job(&mut self, id: CallId) -> Option<CallActivity> {
         if self.jobs.contains(&id) || self.jobs.len() > MAX_JOBS {
             return None;

@@ -210,6 +210,8 @@ pub enum Report {
         /// Whatever the answer needs.
         ticket: Value,
     },
+    /// An open call belongs to the batch with this number, of which none begins while one waits for its answer.
+    InBatch(CallId, u64),
 }
 
 /// Collects what a [`Protocol`] sends and reports.

@@ -3,11 +3,14 @@
 use std::{borrow::Cow, collections::HashMap};
 
 use moorline_backend::{CallId, EventKind, SessionSpec, ToolCall, ToolOutput, UserMessage};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Below Codex's limit on a prompt, and the smallest context among the agents' models.
 pub(crate) const MAX_RECORD_BYTES: usize = 400_000;
 pub(crate) const MAX_CALL_BYTES: usize = 2_000;
+
+/// In the `provider_state` of a turn that failed on a request with a picture.
+const PICTURE_REFUSED: &str = "picture_refused";
 
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
@@ -38,6 +41,9 @@ impl Resume {
                     announced = Some((session_id, resume_token.as_deref()));
                 }
                 EventKind::ReplyComplete(_) => proven = announced,
+                EventKind::Result(result) if result.provider_state == Some(picture_refused()) => {
+                    (announced, proven, state) = (None, None, None);
+                }
                 EventKind::Result(result) => {
                     (proven, state) = (announced, result.provider_state.as_ref());
                 }
@@ -51,6 +57,11 @@ impl Resume {
             state: state.cloned().unwrap_or_default(),
         })
     }
+}
+
+/// The state that gives up an agent's transcript, since the agent would send the picture in it with every later message.
+pub(crate) fn picture_refused() -> Value {
+    json!({PICTURE_REFUSED: true})
 }
 
 /// The turn that this session takes up, if it has no prompt of its own.

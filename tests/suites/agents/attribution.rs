@@ -99,6 +99,28 @@ pub(super) fn a_persons_work_during_an_approval_stays(agent: Agent) {
     assert_eq!(files(&scene), "mine=mine,mine");
 }
 
+/// Gemini CLI runs a write before it asks about the next call, and a command only once that is answered.
+pub(super) fn a_persons_work_while_a_replys_second_call_is_parked_stays(agent: Agent) {
+    // The others may still be running that command, and what changes meanwhile is then the agent's.
+    let holds_commands = matches!(agent, Agent::Gemini | Agent::Acp);
+    for is_write in [true, false].into_iter().filter(|&is_write| is_write || holds_commands) {
+        let scene = scene([]);
+        let first =
+            if is_write { agent.write(&scene) } else { agent.shell("echo hello > hello.txt") };
+        scene.fake.push(first.with_tool_call(agent.shell_call("rm old")));
+        scene.fake.push(Reply::text("done"));
+        scene.write("old", "old\n");
+        let task = agent.run(&scene, "go", &["--resumable", "--ask", "Bash(rm *)"], 0).text("task");
+        attend(&scene, &task, |call| {
+            scene.write("mine", "mine\n");
+            scene.json(&["approve", &task, call], 0);
+        });
+        assert_eq!(files(&scene), "hello.txt=hello mine=mine");
+        scene.run(&["rewind", &task]).exited(0);
+        assert_eq!(files(&scene), "mine=mine old=old");
+    }
+}
+
 pub(super) fn a_persons_work_after_a_kill_stays(agent: Agent) {
     let wire = Tripwire::default();
     let scene =

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use moorline_backend::{
-    Action, AgentBackend, EventKind, Outcome, SessionSpec, ToolCall, Verdict, async_trait,
+    Action, AgentBackend, EventKind, History, Image, Outcome, SessionSpec, ToolCall, UserMessage,
+    Verdict, async_trait,
     conformance::{self, Harness, Scenario},
 };
 use moorline_backend_http::{Endpoint, HttpBackend, Provider};
@@ -88,4 +89,31 @@ pub(super) async fn a_callback_judges_each_call(agent: Agent) {
 #[tokio::main(flavor = "current_thread")]
 pub(super) async fn conforms(agent: Agent) {
     conformance::run(&mut Real(agent, scene([]))).await.unwrap();
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub(super) async fn a_refused_picture_is_not_sent_again(agent: Agent) {
+    const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg==";
+    let scene = scene([]);
+    let (backend, spec) = set_up(agent, &scene);
+    let with_picture = UserMessage::new("look").with_image(Image::new("image/png", PNG));
+    let mut history = History::new();
+    for message in [UserMessage::new("first words"), with_picture, "next".into(), "last".into()] {
+        let is_refused = !message.images.is_empty();
+        let refusal = Reply::error(ApiError::status(400).message("This model takes no pictures"));
+        let reply = if is_refused { refusal } else { Reply::text("done") };
+        scene.fake.set_script(Script::new().default_reply(reply));
+        let spec = spec.clone().with_history(history.clone()).with_prompt(message);
+        let mut session = backend.start(spec).await.unwrap();
+        while let Some(event) = session.next_event().await.unwrap() {
+            history.push(event.kind);
+        }
+        let Some(EventKind::Result(result)) = history.events().last() else {
+            panic!("{history:?}")
+        };
+        assert_eq!(result.is_error, is_refused, "{result:?}");
+        let sent =
+            String::from_utf8_lossy(scene.fake.requests().pop().unwrap().body()).into_owned();
+        assert_eq!((sent.contains("iVBORw0K"), sent.contains("first words")), (is_refused, true));
+    }
 }

@@ -95,16 +95,20 @@ impl Agent {
     }
 
     fn shell(self, command: &str) -> Reply {
+        Reply::tool_calls([self.shell_call(command)])
+    }
+
+    fn shell_call(self, command: &str) -> ToolCall {
         match self {
-            Self::Claude | Self::ClaudeAcp => Reply::tool_call("Bash", json!({"command": command})),
+            Self::Claude | Self::ClaudeAcp => ToolCall::new("Bash", json!({"command": command})),
             Self::Opencode => {
-                Reply::tool_call("bash", json!({"command": command, "description": "run"}))
+                ToolCall::new("bash", json!({"command": command, "description": "run"}))
             }
             Self::Codex => {
-                Reply::tool_call("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}))
+                ToolCall::new("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}))
             }
-            Self::Http => Reply::tool_call("shell", json!({"command": command})),
-            _ => Reply::tool_call("run_shell_command", json!({"command": command})),
+            Self::Http => ToolCall::new("shell", json!({"command": command})),
+            _ => ToolCall::new("run_shell_command", json!({"command": command})),
         }
     }
 
@@ -211,6 +215,12 @@ on_each! {
     attribution::a_persons_work_between_calls_stays,
     attribution::a_persons_work_just_before_a_call_stays,
     attribution::a_persons_work_during_an_approval_stays,
+    attribution::a_persons_work_while_a_replys_second_call_is_parked_stays,
     attribution::a_persons_work_after_a_kill_stays,
     library::conforms,
+}
+
+on_each! {
+    [claude Claude, codex Codex, http Http]:
+    library::a_refused_picture_is_not_sent_again,
 }

@@ -1,5 +1,7 @@
 //! Puts an agent's calls to the spec's guard.
 
+use std::sync::Arc;
+
 use moorline_backend::{Action, BackendError, Clearance, Ruling, ToolCall, ToolOutput, Verdict};
 use serde_json::Value;
 
@@ -49,6 +51,9 @@ impl Driver {
         let Some(guard) = self.spec.guard.as_ref().filter(|guard| guard.follows_up()) else {
             return Vec::new();
         };
+        let guard = Arc::clone(guard);
+        // The call's end comes first, so that what a hook changes is not taken for a late part of it.
+        self.hand_over().await;
         self.control.unless_aborted(guard.follow_up(call, output)).await.unwrap_or_default()
     }
 
@@ -63,8 +68,6 @@ impl Driver {
         }
         let follows_up = self.spec.guard.as_ref().is_some_and(|guard| guard.follows_up());
         if follows_up && self.agent.as_ref().is_some_and(|agent| !agent.protocol.reports_runs()) {
-            // The call's end comes first, so that what a hook changes is not taken for a late part of it.
-            self.hand_over().await;
             let notes = self.follow_up(&call, &output).await;
             self.transcript.turn.iter_mut().for_each(|turn| turn.notices.extend(notes.clone()));
         }

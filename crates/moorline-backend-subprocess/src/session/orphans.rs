@@ -25,7 +25,7 @@ impl Orphans {
                 self.helpers = Some(agent.orphans());
                 None
             }
-            Report::Finished(..) if !self.are_running && self.exist(agent) => {
+            Report::Finished(..) | Report::Ran { .. } if !self.are_running && self.exist(agent) => {
                 self.are_running = true;
                 Some(Report::InBackground(JOB.into()))
             }

@@ -27,6 +27,9 @@ pub(super) struct OpenCall {
     started: bool,
     refused: bool,
     has_asked: bool,
+    /// The agent has said so, though its result may be yet to come.
+    has_run: bool,
+    batch: Option<u64>,
     doubt: Option<String>,
     request: Option<Request>,
     /// Lasts from the agent's announcing the call to its result.
@@ -70,6 +73,8 @@ impl OpenCall {
             started,
             refused,
             has_asked,
+            has_run: false,
+            batch: None,
             doubt,
             request,
             span,
@@ -153,6 +158,33 @@ impl Turn {
         }
     }
 
+    pub(super) fn put_in_batch(&mut self, agents_id: &CallId, batch: u64) {
+        self.find(agents_id).into_iter().for_each(|place| self.calls[place].batch = Some(batch));
+    }
+
+    /// Whether a call of this one's batch waits for a person.
+    fn is_held(&self, place: usize) -> bool {
+        let batch = self.calls[place].batch;
+        let waits = |open: &OpenCall| open.request.as_ref().is_some_and(|it| it.ticket.is_some());
+        batch.is_some() && self.calls.iter().any(|open| open.batch == batch && waits(open))
+    }
+
+    /// A permitted call changes nothing for as long as its batch is held.
+    fn hold_or_release_batches(&mut self, events: &mut VecDeque<Event>) {
+        for place in 0..self.calls.len() {
+            let open = &self.calls[place];
+            if let Some(id) =
+                open.agents_id.as_ref().filter(|_| open.started && open.batch.is_some())
+            {
+                let activity = match self.is_held(place) {
+                    true => self.activities.park(id),
+                    false => self.activities.start(id, Start::Permitted),
+                };
+                push(events, None, activity);
+            }
+        }
+    }
+
     /// The agent asks whether a call may run.
     pub(super) fn ask(
         &mut self,
@@ -165,6 +197,7 @@ impl Turn {
             return Duty::deny(ticket, "The call was never announced.");
         };
         self.commit_calls(events);
+        self.stop_those_that_ran(events);
         let open = &mut self.calls[place];
         match policy.verdict(open.effect) {
             Verdict::Deny(reason) => Duty::deny(ticket, reason),
@@ -194,14 +227,17 @@ impl Turn {
             (_, Some(Request { answer: Some(answer), .. })) => answer,
             (_, Some(request)) => {
                 open.request = Some(Request { ticket: Some(ticket), ..request });
+                self.hold_or_release_batches(events);
                 return None;
             }
             (Clearance::Run, None) => Approval::Allow,
             (Clearance::Ask(reason), None) => {
                 let parked = open.agents_id.as_ref().and_then(|id| self.activities.park(id));
-                push(events, Some(EventKind::approval_request_for(shown.clone(), reason)), parked);
+                let request = EventKind::approval_request_for(shown.clone(), reason);
                 let duty = Duty::Ask(shown.id.clone());
                 open.request = Some(Request { shown, ticket: Some(ticket), answer: None });
+                self.hold_or_release_batches(events);
+                push(events, Some(request), parked);
                 return Some(duty);
             }
         };
@@ -231,12 +267,14 @@ impl Turn {
     ) -> Duty {
         self.calls[place].refused = approval != Approval::Allow;
         self.start(place, Start::Permitted, events);
+        self.hold_or_release_batches(events);
         Duty::Answer { ticket, approval }
     }
 
     /// Does nothing for a call that was refused.
     pub(super) fn start(&mut self, place: usize, start: Start, events: &mut VecDeque<Event>) {
         self.commit_calls(events);
+        let is_held = self.is_held(place);
         let open = &mut self.calls[place];
         if open.refused && !matches!(start, Start::Implied) {
             return;
@@ -244,7 +282,8 @@ impl Turn {
         let (call_id, repeatable) = (open.call.id.clone(), open.effect == Effect::Read);
         let is_news = !mem::replace(&mut open.started, true);
         let kind = is_news.then(|| EventKind::tool_started(call_id, repeatable));
-        push(events, kind, open.agents_id.as_ref().and_then(|id| self.activities.start(id, start)));
+        let running = open.agents_id.as_ref().filter(|_| !is_held);
+        push(events, kind, running.and_then(|id| self.activities.start(id, start)));
     }
 
     pub(super) fn finish(
@@ -295,12 +334,29 @@ impl Turn {
         }
     }
 
+    /// Gemini CLI gives a reply's results only once all its calls are over, which may take as long as a person does to
+    /// approve one. A call alone lasts until its result, so that what the agent's own hooks then do is part of it.
+    fn stop_those_that_ran(&mut self, events: &mut VecDeque<Event>) {
+        for open in self.calls.iter().filter(|open| open.has_run) {
+            push(
+                events,
+                None,
+                open.agents_id.as_ref().and_then(|id| self.activities.finish_now(id)),
+            );
+        }
+    }
+
     /// The call that the agent says has run, and what came of it.
     pub(super) fn ran(
-        &self,
+        &mut self,
         agents_id: &CallId,
         output: ToolOutput,
+        events: &mut VecDeque<Event>,
     ) -> Option<(ToolCall, ToolOutput)> {
+        self.find(agents_id).into_iter().for_each(|place| self.calls[place].has_run = true);
+        if self.calls.iter().any(|open| open.has_asked && !open.has_run) {
+            self.stop_those_that_ran(events);
+        }
         let finished = self.finished.iter().find(|(id, ..)| id == agents_id);
         let open = self.find(agents_id).map(|place| (self.calls[place].call.clone(), output));
         open.or_else(|| finished.map(|(_, call, output)| (call.clone(), output.clone())))

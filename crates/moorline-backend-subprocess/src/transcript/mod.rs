@@ -59,6 +59,8 @@ pub(crate) struct Turn {
     /// Spent in the sessions that were cut off.
     inherited: Usage,
     replies: u32,
+    /// Whether the user has sent a picture that the model has not replied to.
+    has_unseen_picture: bool,
     retries: u32,
     pub(crate) notices: Vec<String>,
     /// Messages offered to the agent and not yet taken.
@@ -131,11 +133,13 @@ impl Transcript {
     }
 
     pub(crate) fn open_turn(&mut self, message: UserMessage) {
+        let has_unseen_picture = !message.images.is_empty();
         let mut opening = vec![EventKind::user_message(message, false)];
         if self.is_ready {
             self.events.extend(opening.drain(..).map(Event::from));
         }
-        self.turn = Some(Turn { opening, follows_up: self.follows_up, ..Turn::default() });
+        let follows_up = self.follows_up;
+        self.turn = Some(Turn { opening, follows_up, has_unseen_picture, ..Turn::default() });
     }
 
     /// Takes up a turn that was cut off. Returns whether its final reply was already committed.
@@ -145,6 +149,10 @@ impl Transcript {
         let (mut reply, mut is_answered) = (OpenReply::default(), false);
         for event in events {
             match event {
+                EventKind::UserMessage { message, .. } => {
+                    turn.has_unseen_picture |= !message.images.is_empty();
+                    is_answered = false;
+                }
                 EventKind::Text { text } => reply.add_text(text),
                 EventKind::ToolUse { call } => {
                     reply.has_calls = true;
@@ -158,13 +166,14 @@ impl Transcript {
                     }
                 }
                 EventKind::ReplyComplete(committed) => {
+                    turn.has_unseen_picture = false;
                     turn.inherited += committed.usage;
                     turn.replies += shorten::replies_in(committed);
                     is_answered = !reply.has_calls;
                     turn.last_text = mem::take(&mut reply).text;
                 }
                 // A reply that only made a parked call again has no call of its own.
-                EventKind::UserMessage { .. } | EventKind::ToolResult { .. } => is_answered = false,
+                EventKind::ToolResult { .. } => is_answered = false,
                 _ => {}
             }
         }
@@ -251,6 +260,7 @@ impl Transcript {
                 turn.announce((call, effect), unique, self.policy, events);
             }
             Report::Call(call, _) => turn.correct(call, &self.folder),
+            Report::InBatch(id, batch) => turn.put_in_batch(&id, batch),
             Report::Doubt(id, reason) => turn.doubt(&id, reason),
             Report::Permission { call, ticket } => {
                 return Ok(Some(turn.ask(&call, ticket, self.policy, events)));
@@ -261,7 +271,7 @@ impl Transcript {
                     .for_each(|place| turn.start(place, Start::Reported, events));
             }
             Report::Ran { call, output, ticket } => {
-                return Ok(Some(Duty::FollowUp { ran: turn.ran(&call, output), ticket }));
+                return Ok(Some(Duty::FollowUp { ran: turn.ran(&call, output, events), ticket }));
             }
             Report::Finished(id, output) => {
                 return Ok(turn
@@ -273,6 +283,7 @@ impl Transcript {
             Report::BackgroundOver(id) => push(events, None, turn.activities.finish_job(&id)),
             Report::Steered => {
                 let taken = turn.steers.pop_front();
+                turn.has_unseen_picture |= taken.iter().any(|message| !message.images.is_empty());
                 events.extend(taken.map(|message| EventKind::user_message(message, true).into()));
             }
             Report::Retry { delay_ms, reason } => {
@@ -313,6 +324,9 @@ impl Transcript {
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
         turn.finish_all(events);
+        if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
+            result.provider_state = Some(resume::picture_refused());
+        }
         if !result.is_error {
             turn.reply.flush(events);
             if !turn.reply.text.is_empty() {
@@ -351,7 +365,7 @@ impl Turn {
     fn commit(&mut self, events: &mut VecDeque<Event>) {
         self.reply.flush(events);
         self.last_text = mem::take(&mut self.reply).text;
-        (self.replies, self.retries) = (self.replies + 1, 0);
+        (self.replies, self.retries, self.has_unseen_picture) = (self.replies + 1, 0, false);
         events.push_back(
             EventKind::ReplyComplete(Reply::new(mem::take(&mut self.unassigned))).into(),
         );

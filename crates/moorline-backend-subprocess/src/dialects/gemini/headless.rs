@@ -68,7 +68,10 @@ impl Headless {
                 {
                     call.action = Action::mcp(server, tool);
                 }
-                if let Some(open) = self.advance(event, Stage::Announced, Stage::Asked) {
+                let announced = self.advance(event, Stage::Announced, Stage::Asked);
+                // A sub-agent's calls do not hold up the agent's own.
+                let batch = u64::from(announced.is_none());
+                if let Some(open) = announced {
                     call.id = open.call.id.clone();
                 } else {
                     self.inner_calls += 1;
@@ -77,6 +80,7 @@ impl Headless {
                 }
                 out.report(Report::Call(call.clone(), effect));
                 let call = call.id;
+                out.report(Report::InBatch(call.clone(), batch));
                 out.report(Report::Permission {
                     ticket: json!({"hook": ticket, "call": call}),
                     call,
