@@ -20,6 +20,8 @@ pub(crate) struct ModelReply {
     pub(crate) prefix: Option<String>,
     /// What the model is told about a reply that cannot stand as the answer.
     pub(crate) correction: Option<Correction>,
+    /// Whether the key was taken out of a call's arguments, which are then not what the model meant.
+    pub(crate) has_masked_call: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +89,8 @@ struct State {
     prefix: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     correction: Option<Correction>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_masked_call: bool,
     #[serde(default)]
     request: RequestNote,
 }
@@ -168,6 +172,7 @@ impl ModelReply {
             wire: Some(state.wire),
             prefix: state.prefix,
             correction: state.correction,
+            has_masked_call: state.has_masked_call,
             ..Self::new(blocks, state.stop)
         };
         (reply, state.request)
@@ -175,7 +180,7 @@ impl ModelReply {
 
     /// The events of its blocks, and the state for the event that commits them.
     pub(crate) fn into_events(self, request: RequestNote) -> (Vec<EventKind>, Option<Value>) {
-        let Self { blocks, stop, wire, prefix, correction } = self;
+        let Self { blocks, stop, wire, prefix, correction, has_masked_call } = self;
         let (mut events, mut seals) = (Vec::new(), Vec::new());
         for (at, Block { part, seal }) in blocks.into_iter().enumerate() {
             let hidden = part.is_empty();
@@ -190,7 +195,8 @@ impl ModelReply {
             }
         }
         let state = wire.map(|wire| {
-            json!(State { format: STATE_FORMAT, wire, stop, seals, prefix, correction, request })
+            let format = STATE_FORMAT;
+            json!(State { format, wire, stop, seals, prefix, correction, has_masked_call, request })
         });
         (events, state)
     }
@@ -211,6 +217,7 @@ impl ModelReply {
                         call.id = "".into();
                     }
                     secrets.redact(&mut call.name);
+                    self.has_masked_call |= secrets.occur_in_json(&call.arguments.to_string());
                     secrets.redact_json(&mut call.arguments);
                 }
             }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use moorline_backend::{
-    Approval, Clearance, EventKind, Ruling, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
-    ToolProvider, TurnResult, async_trait,
+    Approval, Clearance, EventKind, Ruling, Secrets, ToolCall, ToolDefinition, ToolEffect,
+    ToolOutput, ToolProvider, TurnResult, async_trait,
 };
 use serde_json::Value;
 
@@ -50,7 +50,7 @@ fn bad_arguments(call: &ToolCall) -> ToolOutput {
     ))
 }
 
-/// Why the way that its reply ended forbids running this call, if it does.
+/// Why something about its reply forbids running this call, if it does.
 fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
     // Servers may close the JSON of a cut call, so that it reads as whole with its end missing.
     let is_last = |block: &Block| matches!(&block.part, Part::Call(c) if c.id == call.id);
@@ -68,6 +68,12 @@ fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
         Stop::MalformedCall => Some(ToolOutput::error(
             "This call was not run, because another call in the same reply was malformed. Make them all again.",
         )),
+        _ if reply.has_masked_call && call.arguments.to_string().contains(Secrets::MASK) => {
+            Some(ToolOutput::error(
+                "Error: this call was not run, because its arguments held the provider's key, which is never stored \
+                 or given to a tool. Do the work without that text, or tell the user.",
+            ))
+        }
         _ => None,
     }
 }

@@ -122,6 +122,8 @@ async fn the_key_is_in_no_event_even_when_it_is_echoed() {
         let mut session = backend.start(prompt().with_tools(Tools::new())).await.unwrap();
         let mut events =
             read_until(&mut *session, |e| matches!(e, EventKind::ToolResult { .. })).await;
+        let Some(EventKind::ToolResult { output, .. }) = events.last() else { panic!() };
+        assert!(output.is_error && output.text.contains("held the provider's key"), "{output:?}");
         let turn = run(&backend, prompt()).await;
         events.extend(turn.events);
         let all = Turn { events, result: turn.result };
