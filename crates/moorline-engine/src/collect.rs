@@ -179,7 +179,12 @@ impl Engine {
                 let (parent, continues, created_ms) =
                     (task.parent, task.continues, task.created_ms);
                 let links = Links { parent, continues, context: task.context, created_ms };
-                Ok::<_, EngineError>((links, self.settlement(id).await?))
+                let settlement = self.settlement(id).await?;
+                if settlement.as_ref().is_some_and(|settlement| settlement.ended_ms <= cutoff) {
+                    // Damage is no reason to keep it, but a later release's record is an error here, and so spares it.
+                    self.damage(id).await?;
+                }
+                Ok::<_, EngineError>((links, settlement))
             };
             let (its_links, settlement) = match if_found(read.await) {
                 Ok(Some(read)) => read,
@@ -335,5 +340,18 @@ fn in_safe_order(old: &HashSet<TaskId>, links: &HashMap<TaskId, Links>) -> Vec<T
         }
         next += 1;
     }
-    ordered
+    // What is left is needed, or is in a ring: a task that is removed and spawned again under its handle continues
+    // the ones that continued it.
+    let mut decided: HashSet<_> = ordered.iter().copied().collect();
+    for &kept in links.keys().filter(|id| !old.contains(id)) {
+        let mut id = kept;
+        while let Some(previous) = links.get(&id).and_then(|links| links.continues)
+            && decided.insert(previous)
+        {
+            id = previous;
+        }
+    }
+    let mut rings: Vec<_> = old.difference(&decided).copied().collect();
+    rings.sort_by_key(|id| (Reverse(links[id].created_ms), *id));
+    [ordered, rings].concat()
 }

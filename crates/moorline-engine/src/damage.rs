@@ -37,6 +37,13 @@ pub(crate) async fn unless_given_up(
     Err(error)
 }
 
+fn record(settlement: &mut Settlement, damage: String) {
+    settlement.notices.push(format!(
+        "{damage}; what the task did from there on is not in its transcript, and may not be in its usage"
+    ));
+    settlement.damage = Some(damage);
+}
+
 /// All that can be read of a task.
 struct Remains {
     ledger: Ledger,
@@ -68,6 +75,15 @@ impl Engine {
         Ok(damaged)
     }
 
+    /// For a driver that is cancelled. It read the task when it attached, and so has not met damage that came since.
+    pub(crate) async fn record_any_damage(&self, id: TaskId, settlement: &mut Settlement) {
+        match self.remains(id).await {
+            Ok(Remains { damage: Some(damage), .. }) => record(settlement, damage),
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "cannot check a cancelled task for damage"),
+        }
+    }
+
     async fn remains(&self, id: TaskId) -> Result<Remains, EngineError> {
         let (mut ledger, mut mailbox, mut damage) = (Ledger::default(), Mailbox::new(id), None);
         let reads = [
@@ -89,15 +105,16 @@ impl Waiter {
     /// Settles a task as cancelled if it is damaged and someone has asked for that. Says whether it has now settled.
     pub(crate) async fn give_up_if_cancelled(&self, id: TaskId) -> Result<bool, Halt> {
         let store = &self.engine.store;
-        let Remains { mailbox, damage, .. } = self.engine.remains(id).await?;
-        if damage.is_none() || !(mailbox.cancelled || store.blob(id, CANCEL_NOTE).await?.is_some())
-        {
+        let Remains { mailbox, damage: Some(damage), .. } = self.engine.remains(id).await? else {
+            return Ok(false);
+        };
+        if !mailbox.cancelled && store.blob(id, CANCEL_NOTE).await?.is_none() {
             return Ok(false);
         }
         let mut changes = store.subscribe(id, Interest::Progress);
         while store.terminal(id).await?.is_none() {
             if let Some(mut held) = store.try_hold(id).await? {
-                let settled = self.give_up(id, &mut *held).await;
+                let settled = self.give_up(id, &mut *held, damage).await;
                 held.detach().await;
                 return settled.map(|()| true);
             }
@@ -109,25 +126,25 @@ impl Waiter {
         Ok(true)
     }
 
-    async fn give_up(&self, id: TaskId, held: &mut dyn Attachment) -> Result<(), Halt> {
+    async fn give_up(
+        &self,
+        id: TaskId,
+        held: &mut dyn Attachment,
+        damage: String,
+    ) -> Result<(), Halt> {
         if self.engine.store.terminal(id).await?.is_some() {
             return Ok(());
         }
         held.close_inbox(None).await?;
         // Read again, now that no child can register.
-        let Remains { ledger, mailbox, damage } = self.engine.remains(id).await?;
+        let Remains { ledger, mailbox, .. } = self.engine.remains(id).await?;
         // The inbox may be what is damaged, and then it does not tell of them all.
         let unlisted = self.engine.store.scan_for_children(id).await?;
         let mut children = [mailbox.children, unlisted].concat();
         children.retain(|&child| child != id);
         self.settle_children(&children, true).await?;
         let mut settlement = ledger.sum_up(Settlement::cancelled(), self.engine.now_ms());
-        settlement.notices.extend(damage.iter().map(|damage| {
-            format!(
-                "{damage}; what the task did from there on is not in its transcript or its usage"
-            )
-        }));
-        settlement.damage = damage;
+        record(&mut settlement, damage);
         Ok(held.settle(&encode(&settlement)?).await?)
     }
 }

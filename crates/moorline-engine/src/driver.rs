@@ -133,7 +133,12 @@ impl<'a> Driver<'a> {
             other => other?,
         };
         self.journal.abandon_partial_reply()?;
-        Ok(self.journal.ledger.sum_up(ending, self.waiter.engine.now_ms()))
+        let engine = &self.waiter.engine;
+        let mut settlement = self.journal.ledger.sum_up(ending, engine.now_ms());
+        if settlement.state == Ending::Cancelled {
+            engine.record_any_damage(self.task.id, &mut settlement).await;
+        }
+        Ok(settlement)
     }
 
     /// Runs turns until the inbox closes empty, and returns how the last one ended.

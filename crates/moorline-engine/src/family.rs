@@ -141,7 +141,8 @@ impl Engine {
                 // Its outcome is decided, but it may still be waiting for its children.
                 Err(EngineError::Store(StoreError::Closed(_))) => {}
                 Err(error) if error.is_damage() => {
-                    tracing::warn!(%error, "cancelling a damaged task")
+                    tracing::warn!(%error, "cancelling a damaged task");
+                    mailbox.children = self.store.scan_for_children(id).await?;
                 }
                 outcome => outcome?,
             }

@@ -1,9 +1,10 @@
 use moorline_engine::Record;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Serialize};
 
 /// One line of a task's journal, as `moorline watch --json` prints it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = or_of_a_later_release)]
 #[non_exhaustive]
 pub struct JournalRecord {
     /// Its number in the journal, from 1.
@@ -19,4 +20,16 @@ pub struct JournalRecord {
     pub skippable: bool,
     /// The CRC-32, in hex, of the line's bytes before `,"crc"`.
     pub crc: String,
+}
+
+/// A record that may be skipped is passed on as it is, whatever its type.
+fn or_of_a_later_release(schema: &mut Schema) {
+    let later = json_schema!({
+        "description": "A record of a later release, which this one passes on unread.",
+        "type": "object",
+        "properties": {"type": {"type": "string"}, "skippable": {"const": true}},
+        "required": ["seq", "type", "skippable", "crc"],
+    });
+    let description = schema.remove("description");
+    *schema = json_schema!({"description": description, "anyOf": [schema, later]});
 }

@@ -281,9 +281,24 @@ impl Store for PostgresStore {
     }
 
     async fn workspaces(&self) -> Result<Vec<WorkspaceKey>, StoreError> {
-        let rows =
-            self.database().rows("SELECT DISTINCT workspace FROM moorline_tasks", &[]).await?;
+        let sql =
+            "SELECT workspace FROM moorline_tasks UNION SELECT workspace FROM moorline_contexts";
+        let rows = self.database().rows(sql, &[]).await?;
         rows.iter().map(|row| parse(column(row, 0)?)).collect()
+    }
+
+    async fn scan_for_children(&self, parent: TaskId) -> Result<Vec<TaskId>, StoreError> {
+        // A request may be damaged, so the server only looks for the handle in it.
+        let sql =
+            "SELECT id, meta FROM moorline_tasks WHERE position($1 IN meta) > 0 ORDER BY number";
+        let (parent, mut children) = (parent.to_string(), Vec::new());
+        for row in self.database().rows(sql, &[&parent.as_bytes()]).await? {
+            let request = serde_json::from_slice::<serde_json::Value>(column(&row, 1)?);
+            if request.is_ok_and(|request| request["parent"] == parent) {
+                children.push(parse(column(&row, 0)?)?);
+            }
+        }
+        Ok(children)
     }
 
     async fn context_head(

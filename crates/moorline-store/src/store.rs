@@ -69,7 +69,7 @@ pub trait Store: Send + Sync {
     /// Every workspace that has had a task.
     async fn workspaces(&self) -> Result<Vec<WorkspaceKey>, StoreError>;
 
-    /// The tasks whose request names `parent`, for stores that other tools write into directly. It may be slow.
+    /// The tasks whose request names `parent`, for when its inbox is damaged or another tool wrote it. It may be slow.
     async fn scan_for_children(&self, _parent: TaskId) -> Result<Vec<TaskId>, StoreError> {
         Ok(Vec::new())
     }

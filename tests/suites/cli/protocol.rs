@@ -115,6 +115,15 @@ fn the_life_of_a_task() {
 }
 
 #[test]
+fn a_later_releases_record_passes_only_if_it_may_be_skipped() {
+    let c = Checker::new();
+    for skippable in [true, false] {
+        let record = json!({"seq": 1, "type": "weather", "skippable": skippable, "crc": "0"});
+        assert_eq!(c.passes("JournalRecord", &record).is_ok(), skippable);
+    }
+}
+
+#[test]
 fn pauses_and_refusals() {
     let c = Checker::new();
     let task = &*c

@@ -128,3 +128,31 @@ async fn a_task_stays_while_it_is_held_or_its_clean_up_fails() {
     assert_eq!(std::error::Error::source(&problem).unwrap().to_string(), "disk on fire");
     fixture.engine.task(task).await.unwrap();
 }
+
+#[tokio::test]
+async fn tasks_that_continue_each_other_are_collected_unless_a_kept_one_needs_them() {
+    let fixture = Fixture::new([]);
+    let first = settled(&fixture, fixture.request("a").in_context("c")).await;
+    let second = settled(&fixture, fixture.request("b").in_context("c")).await;
+    fixture.engine.remove(first, None, no_clean_up).await.unwrap();
+    settled(&fixture, fixture.request("a").in_context("c").with_id(first)).await;
+    fixture.pass(HOUR * 2);
+    let recent = settled(&fixture, fixture.request("c").in_context("c")).await;
+    assert_eq!(fixture.engine.expired(HOUR).await.unwrap(), []);
+
+    fixture.pass(HOUR * 2);
+    let collection = fixture.engine.collect(HOUR, no_clean_up).await.unwrap();
+    assert_eq!(collection.tasks, [recent, first, second]);
+}
+
+#[tokio::test]
+async fn a_task_with_a_later_releases_record_is_kept_and_reported() {
+    let fixture = Fixture::new([]);
+    let task = settled(&fixture, fixture.request("a")).await;
+    fixture.append(task, r#"{"type":"veto"}"#).await;
+    let collection = fixture.engine.collect(Duration::ZERO, no_clean_up).await.unwrap();
+    assert_eq!(collection.tasks, []);
+    assert!(
+        matches!(collection.problems[..], [(id, EngineError::NewerRecord { .. })] if id == task)
+    );
+}

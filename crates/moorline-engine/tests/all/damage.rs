@@ -33,6 +33,43 @@ async fn a_damaged_task_pauses_until_it_is_cancelled_and_takes_its_children_alon
 }
 
 #[tokio::test]
+async fn damage_behind_a_live_driver_is_given_up_by_a_cancel_too() {
+    for file in ["events.jsonl", "meta.json"] {
+        let fixture = Fixture::new([stalled(), Script::text("next")]);
+        let task = fixture.spawn(fixture.request("go").in_context("c")).await;
+        let spoil_and_cancel = async {
+            let mut follower = fixture.engine.follower(task);
+            let is_init = |record| matches!(record, Record::Agent(EventKind::Init { .. }));
+            while !is_init(follower.next().await.unwrap().unwrap().record) {}
+            fixture.spoil(task, file);
+            fixture.engine.cancel(task, None).await.unwrap();
+        };
+        let (end, ()) = tokio::join!(fixture.settle(task), spoil_and_cancel);
+        assert!(end.state == Ending::Cancelled && end.damage.is_some(), "{file}: {end:?}");
+        assert_eq!(fixture.settle(task).await, end);
+
+        let next = fixture.spawn(fixture.request("again").in_context("c")).await;
+        assert_eq!(fixture.settle(next).await.result.as_deref(), Some("next"), "{file}");
+    }
+}
+
+#[tokio::test]
+async fn a_task_whose_journal_was_deleted_does_not_start_over() {
+    let fixture = Fixture::new([stalled()]);
+    let task = fixture.spawn(fixture.request("go")).await;
+    fixture.begin(task).await;
+    std::fs::remove_file(fixture.file(task, "events.jsonl")).unwrap();
+    for _ in 0..2 {
+        let paused = fixture.wait(task).await.unwrap();
+        assert!(matches!(paused, Outcome::Paused(pause) if pause.code == PauseCode::Corrupt));
+    }
+    assert!(fixture.engine.damaged_tasks().await.unwrap()[0].1.contains("is missing"));
+    fixture.engine.cancel(task, None).await.unwrap();
+    assert!(fixture.settle(task).await.damage.is_some());
+    assert_eq!(fixture.mock.sessions().len(), 1);
+}
+
+#[tokio::test]
 async fn a_call_whose_record_is_lost_to_damage_counts_as_started() {
     let call = event::tool_use("c1", "shell", serde_json::json!({}));
     let turn = [call, event::reply_complete(), event::tool_started("c1"), event::text_result("ok")];

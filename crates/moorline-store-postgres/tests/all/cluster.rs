@@ -33,6 +33,32 @@ async fn processes_that_start_at_once_migrate_once_and_pass_the_suite() {
 }
 
 #[tokio::test]
+async fn children_are_found_by_their_requests() {
+    let postgres = Postgres::start();
+    let store = connect(postgres.url()).await.unwrap();
+    let (parent, _) = attached_task(&store).await;
+    let mut tasks = Vec::new();
+    for request in [r#"{"parent": "ID"}"#, r#"{"continues": "ID"}"#, r#"{"parent": "ID"#] {
+        tasks.push(TaskId::random(parent.workspace()).unwrap());
+        let request = request.replace("ID", &parent.to_string());
+        store.create(NewTask::new(tasks[tasks.len() - 1], request.into())).await.unwrap();
+    }
+    assert_eq!(store.scan_for_children(parent).await.unwrap(), tasks[..1]);
+}
+
+#[tokio::test]
+async fn a_workspace_with_only_contexts_left_can_be_found_and_tidied() {
+    let postgres = Postgres::start();
+    let store = connect(postgres.url()).await.unwrap();
+    let id = TaskId::random(WorkspaceKey::of("/project".as_ref())).unwrap();
+    store.create(NewTask::new(id, b"{}".to_vec()).in_context("c", None)).await.unwrap();
+    store.delete(id).await.unwrap();
+    assert_eq!(store.workspaces().await.unwrap(), [id.workspace()]);
+    store.tidy(id.workspace()).await.unwrap();
+    assert_eq!(store.workspaces().await.unwrap(), []);
+}
+
+#[tokio::test]
 async fn after_a_takeover_the_old_holder_can_write_nothing() {
     let postgres = Postgres::start();
     let store = connect(postgres.url()).await.unwrap();

@@ -108,14 +108,14 @@ impl FileAttachment {
         notifier: Arc<Notifier>,
         purpose: Purpose,
     ) -> Result<Option<Self>, StoreError> {
-        let Some(lock) = try_lock(&folder)? else { return Ok(None) };
         let log = Log::new(task, &folder, Kind::Journal);
-        let existed = log.path.exists();
-        let journal = disk::open_appending(&log.path)?;
-        if !existed {
+        if purpose == Purpose::Drive && log.open()?.is_none() {
+            disk::open_appending(&log.path)?;
             inbox::ensure(task, &folder)?;
             disk::sync_folder(&folder)?;
         }
+        let Some(lock) = try_lock(&folder)? else { return Ok(None) };
+        let journal = disk::open_appending(&log.path)?;
         let last_seq = match purpose {
             Purpose::Drive => Some(log.mend(&journal)?.seq()),
             Purpose::Hold => None,

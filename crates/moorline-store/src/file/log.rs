@@ -11,9 +11,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::disk::Context;
+use super::{attachment::LOCK, disk::Context};
 use crate::{Damage, MAX_RECORD_BYTES, Page, Position, Record, StoreError, TaskId};
 
+const INBOX: &str = "inbox.jsonl";
 const PAGE_BYTES: u64 = 1 << 20;
 const TAIL_BYTES: u64 = 256 << 10;
 const MAX_LINE_BYTES: u64 = MAX_RECORD_BYTES as u64 + 64;
@@ -36,9 +37,27 @@ impl Log {
     pub(super) fn new(task: TaskId, folder: &Path, kind: Kind) -> Self {
         let name = match kind {
             Kind::Journal => "events.jsonl",
-            Kind::Inbox => "inbox.jsonl",
+            Kind::Inbox => INBOX,
         };
         Self { task, kind, path: folder.join(name) }
+    }
+
+    /// `None` if it has not been made yet, as in a task that another tool wrote.
+    pub(super) fn open(&self) -> Result<Option<File>, StoreError> {
+        let open = || File::open(&self.path).if_present("open", &self.path);
+        let file = open()?;
+        // A journal is made before the lock's file, so with that there it has been deleted. Starting the task over
+        // would repeat its effects. The first release made the lock's file first, but the inbox afterwards.
+        let is_there = |name| self.path.with_file_name(name).exists();
+        if file.is_some()
+            || matches!(self.kind, Kind::Inbox)
+            || !(is_there(LOCK) && is_there(INBOX))
+        {
+            return Ok(file);
+        }
+        // It may have been made just now.
+        let missing = || Damage::new(self.task, 1, format!("{} is missing", self.path.display()));
+        Ok(Some(open()?.ok_or_else(missing)?))
     }
 
     fn expected_seq(&self, at: Position) -> u64 {

@@ -11,7 +11,6 @@ mod notifier;
 
 use std::{
     fmt,
-    fs::File,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -104,7 +103,7 @@ impl FileStore {
     async fn read_log(&self, id: TaskId, kind: Kind, from: Position) -> Result<Page, StoreError> {
         self.in_task(id, move |folder| {
             let log = Log::new(id, folder, kind);
-            match File::open(&log.path).if_present("open", &log.path)? {
+            match log.open()? {
                 Some(file) => log.read_page(&file, from),
                 None => Ok(Page::new(Vec::new(), from)),
             }
@@ -160,11 +159,7 @@ impl Store for FileStore {
 
     async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
         let log = Log::new(id, &self.folder(id), Kind::Journal);
-        blocking(move || {
-            let file = File::open(&log.path).if_present("open", &log.path)?;
-            file.map_or(Ok(Position::START), |file| log.tail(&file))
-        })
-        .await
+        blocking(move || log.open()?.map_or(Ok(Position::START), |file| log.tail(&file))).await
     }
 
     async fn post(&self, id: TaskId, body: &[u8]) -> Result<(), StoreError> {

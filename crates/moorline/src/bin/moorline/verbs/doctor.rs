@@ -4,7 +4,7 @@ use moorline::{BackendKind, Environment, Moorline};
 use moorline_process::SandboxPolicy;
 use moorline_protocol::{Checkup, DamagedTask, Finding};
 
-use super::Outcome;
+use super::{Outcome, SHORTEST_OPEN, open_within};
 use crate::{
     exit::Exit,
     output::{self, GOOD, STRONG, WARN, safe, styled},
@@ -20,7 +20,7 @@ const KEYS: [&str; 5] = [
 
 /// Fails only if the configuration or the store is unusable: every backend is optional.
 pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
-    let opened = Moorline::open(environment.clone()).await;
+    let opened = open_within(SHORTEST_OPEN, Moorline::open(environment.clone())).await;
     let key =
         |name| Finding::new(name, environment.get(name).map(|_| "set".into()).ok_or("not set"));
     let store_kind = if environment.get("MOORLINE_STORE").is_some() { "postgres" } else { "files" };
@@ -102,11 +102,12 @@ fn print_damaged(tasks: &[DamagedTask]) {
     if tasks.is_empty() {
         return;
     }
-    output::line(styled(STRONG, "Damaged tasks"));
+    output::line(styled(STRONG, "Damaged tasks, or a newer version's"));
     for DamagedTask { task, error, .. } in tasks {
         output::line(format_args!("  {task}\n    {}", safe(error)));
     }
     output::line(
-        "  `moorline cancel TASK` settles one that has not ended, and `moorline remove TASK` deletes one.",
+        "  `moorline cancel TASK` settles a damaged one that has not ended, and `moorline remove TASK` deletes it.\n  \
+         One that says to upgrade is whole: leave it to the version that wrote it.",
     );
 }

@@ -29,6 +29,7 @@ use crate::{
 
 /// `--timeout 0s` asks how a task stands, which still takes a connection.
 const SHORTEST_OPEN: Duration = Duration::from_secs(15);
+const SILENT_OPEN: Duration = Duration::from_secs(5);
 
 type Outcome = Result<Exit, Failure>;
 
@@ -62,10 +63,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         };
         // A full database is waited for, but not for much longer than the user would wait for the task.
         let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
-        let opened = tokio::time::timeout(limit, opening).await.map_err(|_| {
-            StoreError::Unavailable(format!("the store did not take a connection in {limit:?}"))
-        })?;
-        Ok::<_, Failure>(Context { moorline: opened?, json })
+        Ok::<_, Failure>(Context { moorline: open_within(limit, opening).await?, json })
     };
     match verb {
         Verb::Spawn(arguments) => {
@@ -105,6 +103,23 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Schema => manual::schema(json),
         Verb::Completions { shell } => manual::completions(shell, json),
         Verb::Man { into } => manual::man(into.as_deref(), json),
+    }
+}
+
+/// Gives `opening` this long, and says meanwhile what the wait is for.
+async fn open_within(
+    limit: Duration,
+    opening: impl Future<Output = Result<Moorline, moorline::Error>>,
+) -> Result<Moorline, moorline::Error> {
+    let patience = async {
+        tokio::time::sleep(SILENT_OPEN).await;
+        crate::output::notice("waiting for the store, which is slow or has no connection left");
+        tokio::time::sleep(limit.saturating_sub(SILENT_OPEN)).await;
+        StoreError::Unavailable(format!("the store did not take a connection in {limit:?}"))
+    };
+    tokio::select! {
+        opened = opening => opened,
+        error = patience => Err(error.into()),
     }
 }
 
