@@ -66,7 +66,8 @@ pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
         }
         report => report?,
     };
-    if folder.is_none() {
+    // Files travel only through a shared store.
+    if folder.is_none() && moorline.environment().get("MOORLINE_STORE").is_some() {
         report.notes.extend(other_copy(context, task).await?);
     }
     if context.json {
