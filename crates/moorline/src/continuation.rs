@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Write,
     path::{Path, PathBuf},
     sync::Arc,
     time::UNIX_EPOCH,
@@ -25,8 +26,14 @@ fn marker(data_dir: &Path) -> PathBuf {
 
 /// Blocks.
 pub(crate) fn note_rewind(data_dir: &Path) {
-    let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-    if let Err(error) = fs::write(marker(data_dir), now_ms.to_string()) {
+    let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
+    // Written over in place: ext4 flushes a file that was emptied as soon as it is closed.
+    let file = fs::File::options().write(true).create(true).truncate(false).open(marker(data_dir));
+    let written = file.and_then(|mut file| {
+        file.write_all(now_ms.as_bytes())?;
+        file.set_len(now_ms.len() as u64)
+    });
+    if let Err(error) = written {
         tracing::warn!(%error, "only tasks that continue this one directly will hear of the rewind");
     }
 }
