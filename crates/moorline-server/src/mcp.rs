@@ -203,7 +203,7 @@ impl Handler {
                 }
             }
             Call::CancelTask { task } => {
-                let id = service.task(&task).await?.id;
+                let id = service.task_id(&task)?;
                 match service.runner.cancel(id).await? {
                     Cancellation::Settled(settlement) => json!(Settled::new(id, None, *settlement)),
                     Cancellation::Requested => json!(CancelRequested::new(id, None)),

@@ -136,12 +136,13 @@ impl Service {
 
     /// A task of this server's workspace, from a client's text.
     pub(crate) async fn task(&self, handle: &str) -> Result<Task, Refusal> {
-        let id = handle
-            .parse()
-            .ok()
-            .filter(|id: &TaskId| id.workspace() == self.config.key)
-            .ok_or(Refusal::NotFound)?;
-        Ok(self.engine.task(id).await?)
+        Ok(self.engine.task(self.task_id(handle)?).await?)
+    }
+
+    /// Reads nothing, so that it serves for a task whose request is damaged.
+    pub(crate) fn task_id(&self, handle: &str) -> Result<TaskId, Refusal> {
+        let is_ours = |id: &TaskId| id.workspace() == self.config.key;
+        handle.parse().ok().filter(is_ours).ok_or(Refusal::NotFound)
     }
 
     /// Makes a task, or finds the one that an earlier copy of the submission made, and sees that it is driven.

@@ -70,6 +70,23 @@ async fn a_task_whose_journal_was_deleted_does_not_start_over() {
 }
 
 #[tokio::test]
+async fn a_task_whose_request_was_deleted_is_found_cancelled_and_removed() {
+    let fixture = Fixture::new([stalled(), Script::text("next")]);
+    let task = fixture.spawn(fixture.request("go").in_context("c")).await;
+    fixture.begin(task).await;
+    std::fs::remove_file(fixture.file(task, "meta.json")).unwrap();
+    let damaged = fixture.engine.damaged_tasks().await.unwrap();
+    assert!(damaged[0].0 == task && damaged[0].1.contains("is missing"), "{damaged:?}");
+    fixture.engine.cancel(task, None).await.unwrap();
+    assert_eq!(fixture.settle(task).await.state, Ending::Cancelled);
+
+    let next = fixture.spawn(fixture.request("again").in_context("c")).await;
+    assert_eq!(fixture.settle(next).await.result.as_deref(), Some("next"));
+    fixture.engine.remove(task, None, no_clean_up).await.unwrap();
+    assert!(fixture.engine.task(task).await.unwrap_err().is_not_found());
+}
+
+#[tokio::test]
 async fn a_call_whose_record_is_lost_to_damage_counts_as_started() {
     let call = event::tool_use("c1", "shell", serde_json::json!({}));
     let turn = [call, event::reply_complete(), event::tool_started("c1"), event::text_result("ok")];

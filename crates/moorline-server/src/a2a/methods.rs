@@ -106,12 +106,8 @@ pub(super) async fn call(
         Method::Stream => send(service, version, parse(params)?, true).await,
         Method::Get => {
             let lookup: Lookup = parse(params)?;
-            let task = service.task(&lookup.id).await?;
-            Ok(Answer::One(version.task(
-                &task,
-                &Standing::of(service, &task).await?,
-                detail(lookup.history_length),
-            )))
+            let (id, detail) = (service.task_id(&lookup.id)?, detail(lookup.history_length));
+            get(service, version, id, detail).await.map(Answer::One)
         }
         Method::List => list::list(service, version, parse(params)?).await.map(Answer::One),
         Method::Cancel => cancel(service, version, parse(params)?).await.map(Answer::One),
@@ -137,10 +133,27 @@ pub(super) async fn call(
     }
 }
 
+async fn get(
+    service: &Service,
+    version: Version,
+    id: TaskId,
+    detail: Detail,
+) -> Result<Value, RpcError> {
+    match service.engine.task(id).await {
+        Ok(task) => Ok(version.task(&task, &Standing::of(service, &task).await?, detail)),
+        Err(error) if error.is_about_one_task() => {
+            let settlement = service.engine.settlement(id).await?;
+            let given_up = settlement.filter(|settlement| settlement.damage.is_some());
+            Ok(version.given_up_task(id, given_up.ok_or(error)?))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
 async fn cancel(service: &Service, version: Version, lookup: Lookup) -> Result<Value, RpcError> {
-    let task = service.task(&lookup.id).await?;
-    let was_settled = service.engine.settlement(task.id).await?.is_some();
-    match service.runner.cancel(task.id).await.map_err(Refusal::from)? {
+    let id = service.task_id(&lookup.id)?;
+    let was_settled = service.engine.settlement(id).await?.is_some();
+    match service.runner.cancel(id).await.map_err(Refusal::from)? {
         Cancellation::Settled(settlement)
             if was_settled || settlement.state != Ending::Cancelled =>
         {
@@ -149,7 +162,7 @@ async fn cancel(service: &Service, version: Version, lookup: Lookup) -> Result<V
                 format!("the task has already {}", settlement.state),
             ))
         }
-        _ => Ok(version.task(&task, &Standing::of(service, &task).await?, detail(None))),
+        _ => get(service, version, id, detail(None)).await,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use moorline_engine::{Settlement, Task};
+use moorline_store::TaskId;
 use serde_json::{Value, json};
 
 use super::standing::Standing;
@@ -74,9 +75,13 @@ impl Version {
         self.tagged("message", message)
     }
 
-    fn status(self, task: &Task, standing: &Standing) -> Value {
+    fn bare_status(self, standing: &Standing) -> Value {
         let at = UNIX_EPOCH + Duration::from_millis(standing.as_of_ms().min(LATEST_MS));
-        let mut status = json!({"state": self.state(standing), "timestamp": humantime::format_rfc3339_millis(at).to_string()});
+        json!({"state": self.state(standing), "timestamp": humantime::format_rfc3339_millis(at).to_string()})
+    }
+
+    fn status(self, task: &Task, standing: &Standing) -> Value {
+        let mut status = self.bare_status(standing);
         if let Some(text) = standing.explanation() {
             let about = if let Standing::Asking(call) = standing {
                 call.id.as_str()
@@ -131,6 +136,16 @@ impl Version {
             }});
         }
         self.tagged("task", object)
+    }
+
+    /// A task that was cancelled with its request damaged, so that neither its prompt nor its context is known.
+    pub(super) fn given_up_task(self, id: TaskId, settlement: Settlement) -> Value {
+        let metadata = json!({"moorline": {"notices": settlement.notices}});
+        let status = self.bare_status(&Standing::Settled(Box::new(settlement)));
+        self.tagged(
+            "task",
+            json!({"id": id, "contextId": id, "status": status, "metadata": metadata}),
+        )
     }
 
     pub(super) fn status_update(

@@ -4,7 +4,7 @@ use moorline_engine::Delivery;
 use moorline_store::TaskId;
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, asking, say, send, tool};
+use crate::support::{Fixture, asking, request, result, say, send, tool};
 
 fn handle(task: &Value) -> TaskId {
     task["id"].as_str().unwrap().parse().unwrap()
@@ -78,4 +78,23 @@ async fn an_mcp_message_with_an_id_is_taken_once() {
     }
     assert_eq!(fixture.engine.inspect(handle(&task)).await.unwrap().messages.len(), 2);
     assert_eq!(fixture.mock.sessions().len(), 1);
+}
+
+#[tokio::test]
+async fn a_task_whose_request_is_damaged_can_be_cancelled() {
+    let fixture = Fixture::new([asking(&["call"]), asking(&["call"])]);
+    let server = fixture.server("work").start().unwrap();
+    let mut ids = Vec::new();
+    for context in ["a", "b"] {
+        let id = handle(&send(&server, say(context, &Value::Null, "go")).await).to_string();
+        let folder = fixture.folder("data/workspaces").join(id.replace('/', "/agents/"));
+        std::fs::write(folder.join("meta.json"), "{").unwrap();
+        ids.push(id);
+    }
+    for method in ["tasks/cancel", "tasks/get"] {
+        let task = result(&server, "/a2a", request(method, json!({"id": ids[0]}))).await;
+        assert_eq!(task["status"]["state"], "canceled");
+        assert!(task["metadata"].to_string().contains("cannot be read"), "{task}");
+    }
+    assert_eq!(tool(&server, "cancel_task", json!({"task": ids[1]})).await["state"], "cancelled");
 }

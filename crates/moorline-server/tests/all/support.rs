@@ -59,7 +59,7 @@ pub(crate) fn request(method: &str, params: Value) -> String {
     json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string()
 }
 
-async fn result(server: &Server, path: &str, request: String) -> Value {
+pub(crate) async fn result(server: &Server, path: &str, request: String) -> Value {
     let mut response: Value = serde_json::from_str(&post(server, path, request).await.1).unwrap();
     assert!(response["result"].is_object(), "{response}");
     response["result"].take()

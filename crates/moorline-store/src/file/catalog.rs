@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::{
     AGENTS, BLOBS, META, TERMINAL, attachment,
     disk::{self, Context},
-    hashed_name, inbox,
+    hashed_name, holds_task, inbox,
     index::Index,
     log::{Kind, Log},
 };
@@ -40,7 +40,8 @@ impl Catalog {
     }
 
     fn exists(&self, id: TaskId) -> bool {
-        self.task_folder(id).join(META).exists()
+        // One that cannot be looked into is there too, and whoever reads it will say what is wrong.
+        holds_task(id, &self.task_folder(id)).unwrap_or(true)
     }
 
     fn staging_path(&self) -> Result<PathBuf, StoreError> {

@@ -11,6 +11,7 @@ mod notifier;
 
 use std::{
     fmt,
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -74,8 +75,7 @@ impl FileStore {
     ) -> Result<T, StoreError> {
         let folder = self.folder(id);
         blocking(move || {
-            let meta = folder.join(META);
-            let exists = || meta.metadata().if_present("read", &meta).map(|found| found.is_some());
+            let exists = || holds_task(id, &folder);
             if !exists()? {
                 return Err(StoreError::NotFound(id));
             }
@@ -112,6 +112,12 @@ impl FileStore {
     }
 }
 
+/// A journal without its request is a damaged task, which must stay in sight so that it can be removed.
+fn holds_task(id: TaskId, folder: &Path) -> Result<bool, StoreError> {
+    let has = |file: &Path| file.metadata().if_present("read", file).map(|found| found.is_some());
+    Ok(has(&folder.join(META))? || has(&Log::new(id, folder, Kind::Journal).path)?)
+}
+
 /// Names chosen by users become file names only as hashes.
 fn hashed_name(name: &str) -> String {
     format!("{:032x}", id::digest(&[name.as_bytes()]))
@@ -133,8 +139,12 @@ impl Store for FileStore {
     }
 
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
-        let path = self.folder(id).join(META);
-        blocking(move || disk::read_record(&path)).await?.ok_or(StoreError::NotFound(id))
+        self.in_task(id, |folder| {
+            let path = folder.join(META);
+            let missing = || io::Error::new(ErrorKind::InvalidData, "it is missing");
+            disk::read_record(&path)?.ok_or_else(missing).at("read", &path)
+        })
+        .await
     }
 
     async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
