@@ -4,6 +4,7 @@ mod hazards;
 mod left_behind;
 mod lender;
 mod operation;
+mod patterns;
 mod restore;
 mod staged;
 mod status;
@@ -19,6 +20,7 @@ use std::{
 
 use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
 pub(crate) use lender::Lender;
+pub(crate) use patterns::Patterns;
 pub(crate) use restore::{apply, plan};
 use serde::{Deserialize, Serialize};
 pub(crate) use staged::Staged;

@@ -7,9 +7,8 @@ use std::{
 };
 
 use git2::{Config, ConfigEntry};
-use ignore::gitignore::GitignoreBuilder;
 
-use super::Repo;
+use super::{Patterns, Repo};
 use crate::error::Optional;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -129,11 +128,9 @@ impl UserConfig {
 }
 
 fn is_match(pattern: &str, ignores_case: bool, git_folder: &Path) -> bool {
-    let mut builder = GitignoreBuilder::new("/");
-    let built =
-        builder.case_insensitive(ignores_case).and_then(|b| b.add_line(None, pattern)?.build());
-    let matcher = built.or_log("use a pattern of git's configuration");
-    matcher.is_some_and(|matcher| matcher.matched_path_or_any_parents(git_folder, true).is_ignore())
+    let patterns = Patterns::parse(pattern.as_bytes());
+    let mut folders = git_folder.ancestors().filter_map(|folder| folder.strip_prefix("/").ok());
+    folders.any(|folder| patterns.ignores(folder, true, ignores_case) == Some(true))
 }
 
 /// A pipe would block, and a device never end.

@@ -1,4 +1,4 @@
-//! Ignore rules. They are compiled only when a name has to be judged, which an unchanged folder never needs.
+//! Ignore rules. They are parsed only when a name has to be judged, which an unchanged folder never needs.
 
 use std::{
     fs,
@@ -6,10 +6,11 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
 use super::cache::mix;
-use crate::{error::Optional, git::Ignoring, objects::Id};
+use crate::{
+    git::{Ignoring, Patterns},
+    objects::Id,
+};
 
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
@@ -25,8 +26,7 @@ struct Layer {
     outer: Option<Arc<Layer>>,
     folder: PathBuf,
     text: Vec<u8>,
-    ignores_case: bool,
-    compiled: OnceLock<Gitignore>,
+    patterns: OnceLock<Patterns>,
 }
 
 /// What the rules of every repository in a folder start from.
@@ -62,9 +62,8 @@ impl Rules {
     pub(super) fn with(self, folder: &Path, text: Vec<u8>) -> Self {
         let place = folder.as_os_str().len() as u64;
         let hash = mix(mix(self.hash, place), Id::of(&text).short());
-        let (outer, ignores_case) = (self.innermost, self.ignores_case);
-        let layer =
-            Layer { outer, folder: folder.into(), text, ignores_case, compiled: OnceLock::new() };
+        let outer = self.innermost;
+        let layer = Layer { outer, folder: folder.into(), text, patterns: OnceLock::new() };
         Self { innermost: Some(Arc::new(layer)), hash, ..self }
     }
 
@@ -88,23 +87,10 @@ impl Rules {
         let layers =
             std::iter::successors(self.innermost.as_deref(), |layer| layer.outer.as_deref());
         let mut verdicts = layers.filter_map(|layer| {
-            let patterns = layer.compiled.get_or_init(|| layer.compile());
+            let patterns = layer.patterns.get_or_init(|| Patterns::parse(&layer.text));
             let below = (!patterns.is_empty()).then(|| path.strip_prefix(&layer.folder).ok())??;
-            let verdict = patterns.matched(below, is_folder);
-            (!verdict.is_none()).then(|| verdict.is_ignore())
+            patterns.ignores(below, is_folder, self.ignores_case)
         });
         self.everything || verdicts.next().unwrap_or(false)
-    }
-}
-
-impl Layer {
-    fn compile(&self) -> Gitignore {
-        let mut builder = GitignoreBuilder::new(".");
-        builder.case_insensitive(self.ignores_case).or_log("ignore case");
-        for line in String::from_utf8_lossy(&self.text).trim_start_matches('\u{feff}').lines() {
-            // As in git, a pattern that makes no sense matches nothing.
-            builder.add_line(None, line).or_log("use an ignore pattern");
-        }
-        builder.build().or_log("use an ignore file").unwrap_or_else(Gitignore::empty)
     }
 }

@@ -202,6 +202,49 @@ fn the_last_ignore_file_that_gits_configuration_names_counts() {
 }
 
 #[test]
+fn a_rewind_leaves_exactly_the_new_files_that_git_ignores() {
+    let names = r"r r[ r1 rb R1 a.o a.c 'a.{o,c}' 'a b' 'a ' '#x' '!x' '$x' x ']' '\' d/r1 d/x d/e/x \
+        $(printf 'caf\351 caf\303\251')";
+    let texts: &[&[u8]] = &[
+        b"r[",
+        b"r[\n*.o",
+        b"r[[:digit:]]",
+        b"r[[:nothing:]]",
+        b"r[!1]",
+        b"r[^1]",
+        b"r[a-c]",
+        b"[]]",
+        b"a.{o,c}",
+        b"a.{o",
+        b"a\\ ",
+        b"x \t",
+        b"x  ",
+        b"x\\",
+        b"\\\\",
+        b"\\#x\n\\!x\n$x",
+        b"\xef\xbb\xbfx\r\nr\r\n",
+        b"caf\xe9",
+        b"caf?",
+        b"d/**",
+        b"d/**/x",
+        b"d**x",
+        b"**/e/",
+        b"/x\nd/*\n!d/x",
+        b"*\n!*/\n!x\n!.gitignore",
+    ];
+    for (text, ignores_case) in texts.iter().flat_map(|text| [(text, false), (text, true)]) {
+        let machine =
+            Machine::new(&format!("git init -q; git config core.ignoreCase {ignores_case}"));
+        std::fs::write(machine.folder.join(".gitignore"), text).unwrap();
+        machine.turn(1, &format!("mkdir -p d/e; touch {names}"));
+        let ignored = machine.sh("git ls-files --others --ignored --exclude-standard");
+        machine.rewind(1);
+        let left = machine.sh("git ls-files --others --exclude=/.gitignore");
+        assert_eq!(left, ignored, "{} {ignores_case}", text.escape_ascii());
+    }
+}
+
+#[test]
 fn a_rewind_of_paths_tells_of_a_merge_that_it_leaves_open() {
     for (ending, is_told) in [("true", true), ("git commit -qm merged", false)] {
         let machine = Machine::new(&format!(
