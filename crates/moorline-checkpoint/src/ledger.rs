@@ -16,6 +16,7 @@ use crate::{
 };
 
 pub(crate) type Skips = BTreeMap<RelPath, SkipReason>;
+pub(crate) type Arrivals = BTreeMap<RelPath, i64>;
 
 /// A turn is recorded as stretches: one for each command, and one for each run of edits in between.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +136,9 @@ pub(crate) struct Stretch {
     /// If it is a child's work: that session, and how many of its records have been taken over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) from_child: Option<(String, usize)>,
+    /// The files that it moved here from a place with no checkpoints, and when each was made.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) arrivals: Arrivals,
 }
 
 /// A change, and whether it may be someone else's.

@@ -54,6 +54,7 @@ impl Timeline {
             mut notes,
             incomplete,
             began_ns,
+            arrivals,
             ..
         } = request;
         let (objects, worktree) = (&self.store.objects, self.worktree()?);
@@ -61,7 +62,7 @@ impl Timeline {
         let batch = objects.batch()?;
         let mut files = FilePlan::reverse(&worktree, &batch, files)?;
         if let Some(began_ns) = began_ns.filter(|_| !options.force) {
-            let spared = self.spare_moved_in(access, &worktree, &mut files, began_ns)?;
+            let spared = self.spare_moved_in(access, &worktree, &mut files, began_ns, &arrivals)?;
             notes.extend((!spared.is_empty()).then(|| {
                 format!(
                     "kept, since the task moved them here from a place that is not being restored, and they may be the only copies: {}",

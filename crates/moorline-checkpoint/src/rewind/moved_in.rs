@@ -1,7 +1,7 @@
 //! Finds the files that the agent moved here from a place that the rewind does not restore, such as an ignored path or
 //! another folder. Each looks like a file that the agent made, but deleting it would delete someone's only copy.
 
-use std::{collections::HashSet, os::unix::fs::MetadataExt};
+use std::{collections::HashSet, os::unix::fs::MetadataExt, path::Path};
 
 use super::plan::FilePlan;
 use crate::{
@@ -9,6 +9,7 @@ use crate::{
     attribution::nanos,
     change::Change,
     error::{Optional, Result},
+    ledger::{Arrivals, Stretch},
     path::RelPath,
     store::Access,
     tree::{self, Entry, Kind},
@@ -17,8 +18,28 @@ use crate::{
 
 /// The clock that stamps files lags, and a file that the agent made must never pass for an older one.
 const MARGIN_NS: i64 = 20_000_000;
+/// The most that a stretch notes. Any others are still known by their age, unless they are written to.
+const MAX_ARRIVALS: usize = 1000;
 
 impl Timeline {
+    /// What a stretch that is just closing has moved in. It is noted now, because a later edit may replace the file
+    /// with a new one, whose age says nothing.
+    pub(crate) fn arrivals(&self, stretch: &Stretch, opened_ns: i64) -> Result<Arrivals> {
+        let changes = stretch.load(&self.store.objects)?;
+        let changes = || changes.iter().map(|attributed| &attributed.change);
+        let gone: HashSet<_> = changes().filter_map(|change| change.old?.content()).collect();
+        let before_ns = opened_ns - MARGIN_NS;
+        let arrivals = changes().filter_map(|Change { path, old, new }| {
+            let new = new.filter(|new| old.is_none() && new.kind == Kind::File)?;
+            let age = Age::of(&self.folder.join(path)).filter(|age| age.made_ns < before_ns)?;
+            // Once it has been written to, it could be any of the files that went away.
+            let may_be_renamed =
+                if age.written_ns < before_ns { gone.contains(&new.id) } else { !gone.is_empty() };
+            (!may_be_renamed).then(|| (path.clone(), age.made_ns))
+        });
+        Ok(arrivals.take(MAX_ARRIVALS).collect())
+    }
+
     /// Takes those files out of the plan, and returns them. The work to be rewound began at `began_ns`.
     pub(super) fn spare_moved_in(
         &self,
@@ -26,11 +47,18 @@ impl Timeline {
         worktree: &Worktree,
         plan: &mut FilePlan,
         began_ns: i64,
+        arrivals: &Arrivals,
     ) -> Result<Vec<RelPath>> {
+        let before_ns = began_ns - MARGIN_NS;
+        let is_older = |path: &RelPath| {
+            let is_untouched = |age: Age| age.made_ns.max(age.written_ns) < before_ns;
+            arrivals.get(path).is_some_and(|&made_ns| made_ns < before_ns)
+                || Age::of(&worktree.full(path)).is_some_and(is_untouched)
+        };
         let deletes_an_older_file = |change: &&Change| {
             change.new.is_none()
                 && change.old.is_some_and(|old| old.kind == Kind::File)
-                && is_untouched_since(worktree, &change.path, began_ns - MARGIN_NS)
+                && is_older(&change.path)
         };
         let mut older: Vec<_> = plan.changes.values().filter(deletes_an_older_file).collect();
         let restored: HashSet<_> =
@@ -58,11 +86,19 @@ impl Timeline {
     }
 }
 
-/// Whether a file was made and last written before then, and has no other name. Copying or unpacking makes a new
-/// file, whatever mtime it gets. False where the file system does not say when a file was made.
-fn is_untouched_since(worktree: &Worktree, path: &RelPath, then_ns: i64) -> bool {
-    worktree.full(path).symlink_metadata().is_ok_and(|file| {
-        let times = [file.created(), file.modified()];
-        file.nlink() == 1 && times.into_iter().all(|at| at.is_ok_and(|at| nanos(at) < then_ns))
-    })
+/// Copying or unpacking makes a new file, whatever mtime it gets.
+struct Age {
+    made_ns: i64,
+    written_ns: i64,
+}
+
+impl Age {
+    /// `None` if the file has another name too, or the file system does not say when it was made.
+    fn of(path: &Path) -> Option<Self> {
+        let file = path.symlink_metadata().ok().filter(|file| file.nlink() == 1)?;
+        Some(Self {
+            made_ns: nanos(file.created().ok()?),
+            written_ns: nanos(file.modified().ok()?),
+        })
+    }
 }

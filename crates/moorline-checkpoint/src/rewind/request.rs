@@ -7,7 +7,7 @@ use crate::{
     change::Change,
     error::Result,
     git::GitChanges,
-    ledger::{Attributed, InForce, Record, Rewinding, Skips, Stretch},
+    ledger::{Arrivals, Attributed, InForce, Record, Rewinding, Skips, Stretch},
     objects::Objects,
     path,
     selection::Selection,
@@ -31,6 +31,7 @@ pub(super) struct Request {
     pub(super) incomplete: bool,
     /// The time of files when the work began, if it is a rewind and that is known.
     pub(super) began_ns: Option<i64>,
+    pub(super) arrivals: Arrivals,
     /// The unsure changes that the caller wants left alone.
     passed_over: BTreeSet<String>,
     /// Whether the agent left a merge or the like in progress, which a rewind of some paths does not end.
@@ -125,6 +126,11 @@ impl Request {
             if unsure && options.skip_unsure {
                 self.passed_over.insert(change.path.as_path().display().to_string());
             } else {
+                if let Some(&made_ns) = stretch.arrivals.get(&change.path) {
+                    self.arrivals.insert(change.path.clone(), made_ns);
+                } else if change.new.is_none() {
+                    self.arrivals.remove(&change.path);
+                }
                 self.files.add(change, unsure);
                 is_reversed = true;
             }

@@ -125,9 +125,14 @@ impl Timeline {
         let Some(open) = ledger::open(&state.ledger.records) else {
             return Ok(Measured::default());
         };
-        let pigeonhole =
-            open.opening.setting.as_ref().and_then(|setting| setting.pigeonhole.clone());
-        let measured = self.measure(access, &state.ledger.records, closing)?;
+        let setting = open.opening.setting.as_ref();
+        let pigeonhole = setting.and_then(|setting| setting.pigeonhole.clone());
+        let mut measured = self.measure(access, &state.ledger.records, closing)?;
+        if let Some(setting) = setting {
+            for stretch in &mut measured.stretches {
+                stretch.arrivals.extend(self.arrivals(stretch, setting.at_ns)?);
+            }
+        }
         self.record(state, measured.stretches.clone())?;
         let live = state.turn.as_mut().and_then(|turn| turn.stretch.take());
         if state.turn.is_none() {

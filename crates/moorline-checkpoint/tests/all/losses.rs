@@ -249,3 +249,19 @@ fn the_only_copy_of_a_file_that_was_moved_in_stays() {
     machine.force();
     assert_eq!(machine.sh("ls -A"), ".gitignore\nrenamed\ntwin\n");
 }
+
+#[test]
+fn a_file_that_was_moved_in_stays_although_the_agent_then_changed_it() {
+    let machine = Machine::new(
+        "echo '.env*' > .gitignore; for f in .env1 .env2 .env3 a; do echo $f > $f; done",
+    );
+    let_stamps_settle();
+    machine.turn(1, "mv .env1 appended; echo more >> appended; echo mine > ../made");
+    let_stamps_settle();
+    machine.turn(2, "mv .env2 replaced; mv .env3 remade; mv ../made .");
+    machine.turn(3, "sed -i s/env/x/ replaced; rm remade; mv a renamed; echo all new > renamed");
+    machine.turn(4, "echo mine > remade");
+    let report = machine.rewind(1);
+    assert_eq!(machine.sh("ls"), "a\nappended\nreplaced\n");
+    assert!(report.notes.iter().any(|note| note.ends_with(": appended, replaced")), "{report:?}");
+}
