@@ -16,6 +16,7 @@ mod metrics;
 mod objects;
 mod patch;
 mod path;
+mod pool;
 mod power_loss;
 mod rewind;
 mod scan;

@@ -21,6 +21,7 @@ use crate::{
     error::{At, Optional, Result},
     objects::Id,
     path::RelPath,
+    pool,
     power_loss::Threat,
     store::Store,
     tree::{Entry, Kind},
@@ -75,18 +76,20 @@ pub(crate) fn finish(
         }
     }
     let sync_each = plan.len() <= SYNC_EACH_UP_TO;
+    let mut files = Vec::new();
     for change in changes.iter().filter(|change| !kept.contains(&change.path)) {
         match change.new {
             Some(new) if new.is_folder() && !is_folder(change.old) => {
                 at(change, &|parent, name| Ok(mkdirat(parent, name, Mode::RWXU)?))?;
             }
-            Some(new) if new.content().is_some() => {
-                let bytes = store.objects.read(new.id)?;
-                at(change, &|parent, name| put(parent, name, new, &bytes, sync_each))?;
-            }
+            Some(new) if new.content().is_some() => files.push((change, new)),
             _ => {}
         }
     }
+    pool::overlap(files, |(change, new)| {
+        let bytes = store.objects.read(new.id)?;
+        at(change, &|parent, name| put(parent, name, new, &bytes, sync_each))
+    })?;
     for change in changes.iter().rev() {
         let state = if kept.contains(&change.path) { change.old } else { change.new };
         if let Some(folder) = state.filter(|state| state.is_folder()) {
@@ -109,12 +112,13 @@ fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
     }
     let by_folder: BTreeMap<_, _> =
         plan.iter().map(|change| (change.path.split().0, &change.path)).collect();
-    for path in by_folder.into_values() {
+    pool::overlap(by_folder.into_values().collect(), |path| {
         // A folder that is gone is a change of the one above it. One that cannot be opened cannot be synced.
         if let Some(Some(folder)) = worktree.parent(path).or_log("open a folder") {
             disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
         }
-    }
+        Ok(())
+    })?;
     threat.lift();
     Ok(())
 }

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use super::{
     cache::{Cache, Node},
-    pool,
     walk::{ChangedFile, Draft, Gap},
 };
 use crate::{
@@ -12,6 +11,7 @@ use crate::{
     error::{At, Result},
     objects::{Batch, Id},
     path::RelPath,
+    pool,
     tree::Entry,
     worktree::{self, Worktree},
 };

@@ -2,7 +2,6 @@
 
 mod cache;
 mod finish;
-mod pool;
 mod rules;
 mod walk;
 mod watch;
@@ -34,6 +33,7 @@ use crate::{
     metrics::Domain,
     objects::{Batch, Id, Objects},
     path::RelPath,
+    pool,
     store::Store,
     tree,
     worktree::Worktree,

@@ -15,7 +15,6 @@ use rustix::{
 use super::{
     Tracked,
     cache::{Cache, Clock, Node, UNSURE},
-    pool,
     rules::{BaseRules, Rules},
     watch::{Dirty, Watcher},
 };
@@ -23,6 +22,7 @@ use crate::{
     CheckpointError, CheckpointOptions, SkipReason,
     error::{At, Result},
     path::{RelPath, is_git},
+    pool,
     tree::{self, Entry, Kind},
     worktree::{self, Worktree},
 };
