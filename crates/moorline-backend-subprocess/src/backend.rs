@@ -1,12 +1,18 @@
 //! The backend and its settings.
 
-use std::{collections::BTreeMap, ffi::OsString, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use moorline_backend::{
     AgentBackend, AgentSession, BackendError, Feature, Features, History, SessionSpec, Trouble,
     async_trait,
 };
-use moorline_process::Command;
+use moorline_process::{Command, SandboxPolicy};
 
 use crate::{Probe, dialect::Dialect, session, shorten};
 
@@ -17,6 +23,10 @@ const COMMON_VARIABLES: &[&str] = &[
     "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy",
     "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS",
     "CARGO_HOME", "RUSTUP_HOME", "GOPATH", "GOROOT", "JAVA_HOME", "VIRTUAL_ENV", "NVM_DIR",
+    "PYTHONPATH", "PYTHONHOME", "PYENV_*", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "NODE_PATH", "PNPM_HOME", "VOLTA_HOME",
+    "RUSTUP_TOOLCHAIN", "RUSTFLAGS", "CARGO_TARGET_DIR", "GOFLAGS", "GOCACHE", "GOMODCACHE", "GOTOOLCHAIN",
+    "CLASSPATH", "GRADLE_USER_HOME", "ANDROID_HOME", "DOTNET_ROOT", "GEM_HOME", "GEM_PATH", "ASDF_DATA_DIR",
+    "CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH",
 ];
 
 /// Runs each session as a supervised child process. Cloning is cheap.
@@ -30,6 +40,7 @@ pub struct SubprocessBackend {
     pub(crate) api_key: Option<String>,
     pub(crate) shell: bool,
     pub(crate) sandbox: bool,
+    pub(crate) confinement: Option<Arc<SandboxPolicy>>,
     pub(crate) max_retries: Option<u32>,
     pub(crate) silence_timeout: Duration,
     pub(crate) exit_timeout: Duration,
@@ -46,6 +57,7 @@ impl SubprocessBackend {
             api_key: None,
             shell: true,
             sandbox: true,
+            confinement: None,
             max_retries: None,
             silence_timeout: Duration::from_secs(15 * 60),
             exit_timeout: Duration::from_secs(5),
@@ -57,23 +69,31 @@ impl SubprocessBackend {
         Self { command: words.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// The environment to choose from. The agent gets paths, locale, proxies, certificates, toolchain homes and its
+    /// The environment to choose from. The agent gets paths, locale, proxies, certificates, toolchain settings and its
     /// own vendor's variables, and nothing else; [`SessionSpec::env`] adds to that.
     pub fn with_environment(
         self,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Self {
-        let own = self.dialect.program().variables;
-        let is_allowed = |name: &String| {
-            COMMON_VARIABLES.iter().chain(own).any(|pattern| match pattern.strip_suffix('*') {
+        let mut environment: BTreeMap<String, OsString> = variables
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into().into_string().ok()?, value.into())))
+            .collect();
+        let program = self.dialect.program();
+        let mut allowed = [COMMON_VARIABLES, program.variables].concat();
+        for &(switch, variables) in program.switches {
+            if environment.get(switch).is_some_and(|value| is_on(value)) {
+                allowed.push(switch);
+                allowed.extend(variables);
+            }
+        }
+        environment.retain(|name, _| {
+            allowed.iter().any(|pattern| match pattern.strip_suffix('*') {
                 Some(prefix) => name.starts_with(prefix),
                 None => name == pattern,
             })
-        };
-        let allowed = variables.into_iter().filter_map(|(name, value)| {
-            Some((name.into().into_string().ok().filter(is_allowed)?, value.into()))
         });
-        Self { environment: Arc::new(allowed.collect()), ..self }
+        Self { environment: Arc::new(environment), ..self }
     }
 
     /// Points the agent at this endpoint and turns its other traffic off, with no set-up in its home folder.
@@ -95,6 +115,28 @@ impl SubprocessBackend {
     /// Whether an agent that confines its commands by default, as Codex does, goes on doing so. The default is yes.
     pub fn with_agent_sandbox(self, sandbox: bool) -> Self {
         Self { sandbox, ..self }
+    }
+
+    /// Confines the whole agent, and all that it starts. It may also write in its own state folder and in a `TMPDIR` of
+    /// its own, and read its own sign-in. A workspace's `Session::agent_sandbox` gives a policy for ordinary work.
+    pub fn with_sandbox(self, policy: SandboxPolicy) -> Self {
+        Self { confinement: Some(Arc::new(policy)), ..self }
+    }
+
+    /// The hosts that the agent must reach to ask its model, each as `HOST:PORT`. Empty if they are not known, as for an ACP
+    /// agent with no base URL.
+    pub fn provider_hosts(&self) -> Vec<String> {
+        let program = self.dialect.program();
+        let variable = || self.environment.get(program.url_variable?)?.to_str();
+        match self.base_url.as_deref().or_else(variable).filter(|url| !url.is_empty()) {
+            Some(url) => {
+                let host = url::Url::parse(url).ok().and_then(|url| {
+                    Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))
+                });
+                Vec::from_iter(host)
+            }
+            None => program.hosts.iter().map(|host| format!("{host}:443")).collect(),
+        }
     }
 
     /// How often the agent retries a failed request. The default is its own, which can take minutes.
@@ -135,6 +177,11 @@ impl SubprocessBackend {
         };
         BackendError::unavailable(Trouble::Provider, message)
     }
+}
+
+/// Whether a switch's value turns it on.
+pub(crate) fn is_on(value: &OsStr) -> bool {
+    ["1", "true", "yes", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
 }
 
 #[async_trait]

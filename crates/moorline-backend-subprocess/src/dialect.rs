@@ -82,12 +82,23 @@ pub struct Program {
     pub(crate) install: &'static str,
     pub(crate) oldest: Option<[u32; 3]>,
     pub(crate) variables: &'static [&'static str],
+    pub(crate) switches: &'static [(&'static str, &'static [&'static str])],
+    pub(crate) hosts: &'static [&'static str],
+    pub(crate) url_variable: Option<&'static str>,
 }
 
 impl Program {
     /// The default command, and advice that follows a semicolon in messages.
     pub fn new(command: &'static [&'static str], install: &'static str) -> Self {
-        Self { command, install, oldest: None, variables: &[] }
+        Self {
+            command,
+            install,
+            oldest: None,
+            variables: &[],
+            switches: &[],
+            hosts: &[],
+            url_variable: None,
+        }
     }
 
     /// The oldest version that the dialect is meant for, as `--version` prints it.
@@ -98,6 +109,17 @@ impl Program {
     /// Adds the vendor's variables to the allow-list. A trailing `*` matches any ending.
     pub fn variables(self, variables: &'static [&'static str]) -> Self {
         Self { variables, ..self }
+    }
+
+    /// Adds each of these switches to the allow-list, and its variables wherever the switch is set.
+    pub fn switches(self, switches: &'static [(&'static str, &'static [&'static str])]) -> Self {
+        Self { switches, ..self }
+    }
+
+    /// The vendor's hosts for models and sign-in, and the variable that names another endpoint. A closed network lets
+    /// the agent reach these.
+    pub fn provider(self, hosts: &'static [&'static str], url_variable: &'static str) -> Self {
+        Self { hosts, url_variable: Some(url_variable), ..self }
     }
 }
 

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 
 use crate::{
     SubprocessBackend,
+    confinement::Needs,
     dialect::{Effect, Protocol, Resume, Verdict},
     hook,
     policy::Policy,
@@ -21,7 +22,7 @@ use crate::{
 
 /// One process that is about to start.
 pub struct Launch<'a> {
-    backend: &'a SubprocessBackend,
+    pub(crate) backend: &'a SubprocessBackend,
     spec: &'a SessionSpec,
     resume: Option<&'a Resume>,
     args: Vec<OsString>,
@@ -29,6 +30,7 @@ pub struct Launch<'a> {
     litter: Litter,
     hook_folder: Option<PathBuf>,
     schema_is_native: bool,
+    pub(crate) needs: Needs,
 }
 
 /// What is removed once the process is gone.
@@ -82,8 +84,8 @@ impl<'a> Launch<'a> {
     ) -> Self {
         let mut env = BTreeMap::clone(&backend.environment);
         env.extend(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
-        let (args, litter, hook_folder) = Default::default();
-        Self { backend, spec, resume, args, env, litter, hook_folder, schema_is_native: false }
+        let (args, litter, hook_folder, schema_is_native, needs) = Default::default();
+        Self { backend, spec, resume, args, env, litter, hook_folder, schema_is_native, needs }
     }
 
     /// What to run. Its prompt comes through [`Protocol::prompt`](crate::dialect::Protocol::prompt).
@@ -176,6 +178,14 @@ impl<'a> Launch<'a> {
         Ok(self.litter.scratch.insert(folder).path().to_owned())
     }
 
+    /// Gives the process a `TMPDIR` that is removed afterwards, and returns it.
+    pub(crate) fn own_temp_folder(&mut self) -> Result<PathBuf, BackendError> {
+        let folder = self.scratch()?.join("tmp");
+        fs::create_dir_all(&folder).map_err(cannot_write(&folder))?;
+        self.env("TMPDIR", &folder);
+        Ok(folder)
+    }
+
     /// Writes a file in the [`scratch`](Self::scratch) folder.
     pub fn file(&mut self, name: &str, content: &str) -> Result<PathBuf, BackendError> {
         let path = self.scratch()?.join(name);
@@ -205,10 +215,15 @@ impl<'a> Launch<'a> {
     /// Has the dialect set it up. Blocks.
     pub(crate) fn prepare(mut self) -> Result<Prepared, BackendError> {
         let protocol = self.backend.dialect.launch(&mut self)?;
+        let sandbox = self.sandbox()?;
         let command =
             self.spec.process_log.iter().fold(self.backend.bare_command()?, Command::log_lifetime);
         Ok(Prepared {
-            command: command.args(&self.args).envs(&self.env).current_dir(&self.spec.cwd),
+            command: command
+                .args(&self.args)
+                .envs(&self.env)
+                .current_dir(&self.spec.cwd)
+                .sandbox(sandbox),
             protocol,
             log: WireLog::new(&self.env, self.backend.api_key.as_deref()),
             litter: self.litter,

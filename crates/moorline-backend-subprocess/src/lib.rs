@@ -2,6 +2,7 @@
 
 mod activity;
 mod backend;
+mod confinement;
 pub mod dialect;
 mod dialects;
 #[cfg(any(test, feature = "fuzzing"))]

@@ -34,7 +34,7 @@ pub(crate) enum PathError {
     Dangling(PathBuf),
     #[error("{0} goes through a loop of symlinks")]
     Loop(PathBuf),
-    #[error("{0} is private to Moorline")]
+    #[error("{0} is private to Moorline or to the user")]
     Hidden(PathBuf),
     #[error("{0} is git, hook or MCP configuration, which this tool does not write")]
     Protected(PathBuf),

@@ -5,6 +5,7 @@ use std::{env::consts, path::Path, time::SystemTime};
 use moorline_checkpoint::GitStatus;
 
 use crate::{
+    SandboxMode,
     carryover::{Beginning, Carryover, Entry},
     confine::Confinement,
     jail::Enforcement,
@@ -104,9 +105,15 @@ fn sandbox(setup: &Setup, root: &Path) -> String {
         (None, []) if options.no_network => "It has no network, not even loopback",
         _ => "Its network is open",
     };
+    let strict = match options.sandbox {
+        SandboxMode::Strict => {
+            " The user's credentials are hidden, and git's hooks and configuration are read-only."
+        }
+        _ => "",
+    };
     format!(
         "- The shell runs in a sandbox. It can read nearly anything, and write only in {}, git's folder, $TMPDIR and \
-         package caches{more}. {network}. Only the user can allow more, so tell them what you need.",
+         package caches{more}. {network}.{strict} Only the user can allow more, so tell them what you need.",
         shown(root)
     )
 }

@@ -34,6 +34,7 @@ pub use environment::SECRET_VARIABLES;
 pub use error::WorkspaceError;
 pub use events::{CallOutcome, Denial, WorkspaceEvent, WorkspaceEventKind};
 pub use handle::{Activity, WorkspaceHandle};
+pub use jail::AgentSandbox;
 pub use metrics::WorkspaceMetrics;
 pub use moorline_checkpoint::{CheckpointOptions, Checkpoints, HunkTracker, Timeline};
 pub use moorline_config::ConfigError;

@@ -19,6 +19,9 @@ pub enum SandboxMode {
     Auto,
     /// Always. Where there is none, a session with a shell is refused.
     Required,
+    /// As `Required`. The usual credential files in the home folder are also hidden, and git's hooks
+    /// and configuration are read-only, which takes a mount namespace.
+    Strict,
 }
 
 impl FromStr for SandboxMode {
@@ -44,6 +47,7 @@ pub struct WorkspaceOptions {
     pub(crate) sandbox: SandboxMode,
     pub(crate) writable: Vec<PathBuf>,
     pub(crate) hidden: Vec<PathBuf>,
+    pub(crate) hidden_if_present: Vec<PathBuf>,
     pub(crate) no_network: bool,
     pub(crate) hosts: Vec<HostRule>,
     pub(crate) checkpoints: Option<Checkpoints>,
@@ -66,6 +70,7 @@ impl WorkspaceOptions {
             sandbox: SandboxMode::Auto,
             writable: Vec::new(),
             hidden: Vec::new(),
+            hidden_if_present: Vec::new(),
             no_network: false,
             hosts: Vec::new(),
             checkpoints: None,
@@ -140,6 +145,13 @@ impl WorkspaceOptions {
     /// Makes a file or folder unreadable to tools. A relative one starts at the root.
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.hidden.push(path.into());
+        self
+    }
+
+    /// As [`hide`](Self::hide), for a path of the user's that may come and go. The sandbox does not
+    /// create it in order to cover it.
+    pub fn hide_if_present(mut self, path: impl Into<PathBuf>) -> Self {
+        self.hidden_if_present.push(path.into());
         self
     }
 

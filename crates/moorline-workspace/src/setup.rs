@@ -6,10 +6,10 @@ use moorline_backend::Secrets;
 use tempfile::TempDir;
 
 use crate::{
-    WorkspaceError, WorkspaceMetrics, WorkspaceOptions,
+    SandboxMode, WorkspaceError, WorkspaceMetrics, WorkspaceOptions,
     confine::{Confinement, real_folder, real_path},
     environment::{Variables, scrub, secret_values},
-    jail::Enforcement,
+    jail::{self, Enforcement},
     scratch::temp_folder,
 };
 
@@ -18,6 +18,10 @@ pub(crate) struct Setup {
     pub(crate) options: WorkspaceOptions,
     pub(crate) secrets: Secrets,
     pub(crate) place: Confinement,
+    /// The part of `place.hidden` that a sandbox always hides.
+    pub(crate) private: Vec<PathBuf>,
+    /// The part that an agent may need for its sign-in. Empty unless the sandbox is strict.
+    pub(crate) credentials: Vec<PathBuf>,
     pub(crate) enforcement: Enforcement,
     pub(crate) home: PathBuf,
     _temporary_home: Option<TempDir>,
@@ -30,7 +34,8 @@ impl Setup {
         for folder in folders.into_iter().flatten() {
             *folder = real_path(folder);
         }
-        for path in options.writable.iter_mut().chain(&mut options.hidden) {
+        let paths = [&mut options.writable, &mut options.hidden, &mut options.hidden_if_present];
+        for path in paths.into_iter().flatten() {
             *path = real_path(&options.root.join(&path));
         }
         let (home, temporary_home) = match &options.home {
@@ -45,10 +50,16 @@ impl Setup {
             options.trust.as_ref().map(|grants| &*grants.folder),
         ];
         let hidden = options.hidden.iter().chain(&options.home).chain(&options.config_dir).cloned();
-        let hidden = hidden.chain(own.into_iter().flatten().map(real_path)).collect();
+        let private: Vec<_> = hidden.chain(own.into_iter().flatten().map(real_path)).collect();
+        let credentials = match options.sandbox {
+            SandboxMode::Strict => jail::credentials(&options),
+            _ => Vec::new(),
+        };
+        let hidden = private.iter().chain(&options.hidden_if_present).cloned();
+        let hidden = hidden.chain(credentials.iter().map(|it| real_path(it)));
         let place = Confinement {
             confined: options.confined,
-            hidden,
+            hidden: hidden.collect(),
             ..Confinement::within(options.root.clone())
         };
         let mut setup = Self {
@@ -56,6 +67,8 @@ impl Setup {
             options,
             secrets: Secrets::default(),
             place,
+            private,
+            credentials,
             home,
             _temporary_home: temporary_home,
         };

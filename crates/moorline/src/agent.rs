@@ -6,10 +6,12 @@ use moorline_backend::UserMessage;
 use moorline_backend_http::SelectError;
 use moorline_engine::{Task, TaskOptions, TaskRequest};
 use moorline_process::HostRule;
+use moorline_workspace::SandboxMode;
 use serde_json::Value;
 
 use crate::{
-    BackendKind, Error, Moorline, Settings, project, stack::existing_folder, stored::TaskSettings,
+    BackendKind, Error, Moorline, Settings, passed, project, stack::existing_folder,
+    stored::TaskSettings,
 };
 
 const PROJECT_FILE: &str = ".moorline/config.toml";
@@ -88,7 +90,7 @@ impl Moorline {
         for folder in moorline_workspace::project_folders(&workspace, home.as_deref()) {
             let file = folder.join(PROJECT_FILE);
             let Some(project) = moorline_config::read_toml::<Settings>(&file)? else { continue };
-            let mut project = project.anchored(&folder);
+            let mut project = project.anchored(&folder, home.as_deref());
             for key in project::restrict(&mut project, &configured, &folder) {
                 let file = file.display();
                 notices.push(format!(
@@ -98,6 +100,11 @@ impl Moorline {
             configured = project.or(configured)?;
         }
 
+        // A file that a configuration hides need not be in every checkout, but a flag's missing path is a slip.
+        for path in &flags.hide {
+            path.canonicalize()
+                .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
+        }
         let mut task = match previous {
             Some(options) => inherit(flags, TaskSettings::of(options)?, &configured)?,
             None => TaskSettings {
@@ -109,6 +116,8 @@ impl Moorline {
         task.settings = task.settings.or(configured)?;
         task.notices.clone_from(&notices);
         check_and_load(&mut task)?;
+        check_hidden(&mut task.settings, &workspace)?;
+        passed::patterns(&task.settings.pass_env, self.environment())?;
         let missing_provider = self.pin_endpoint(&mut task)?;
         let options = task.to_options()?;
         if missing_provider.is_none() {
@@ -193,6 +202,25 @@ fn check_and_load(task: &mut TaskSettings) -> Result<(), Error> {
         let folder = existing_folder(&folder)?;
         if !settings.allow_write.contains(&folder) {
             settings.allow_write.push(folder);
+        }
+    }
+    Ok(())
+}
+
+/// Makes the hidden paths absolute, and refuses those that cannot be hidden.
+fn check_hidden(settings: &mut Settings, workspace: &Path) -> Result<(), Error> {
+    for path in std::mem::take(&mut settings.hide) {
+        let refuse = |why: &str| Error::Invalid(format!("cannot hide {}: {why}", path.display()));
+        if settings.sandbox_mode() == SandboxMode::Off {
+            return Err(refuse("the sandbox is off"));
+        }
+        let real = path.canonicalize().or_else(|_| std::path::absolute(&path));
+        let real = real.map_err(|error| refuse(&error.to_string()))?;
+        if real == workspace || settings.allow_write.contains(&real) {
+            return Err(refuse("the agent is to work there"));
+        }
+        if !settings.hide.contains(&real) {
+            settings.hide.push(real);
         }
     }
     Ok(())

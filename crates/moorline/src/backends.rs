@@ -6,6 +6,7 @@ use moorline_backend::{Action, AgentBackend, SessionSpec};
 use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy, SelectError};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, Probe, SubprocessBackend};
 use moorline_engine::TaskOptions;
+use moorline_process::SandboxPolicy;
 use moorline_workspace::SandboxMode;
 use parking_lot::Mutex;
 
@@ -39,6 +40,31 @@ impl Backends {
         })
     }
 
+    /// As [`build`](Self::build), for an agent CLI in a sandbox.
+    pub(crate) fn build_confined(
+        &self,
+        task: &TaskSettings,
+        policy: SandboxPolicy,
+    ) -> Result<Arc<dyn AgentBackend>, Error> {
+        let backend = self.subprocess(task)?;
+        let backend = backend.ok_or(Error::Invalid("the http backend runs no program".into()))?;
+        Ok(Arc::new(backend.with_sandbox(policy)))
+    }
+
+    /// The hosts that a confined agent must reach although the task closes the network.
+    pub(crate) fn provider_hosts(&self, task: &TaskSettings) -> Result<Vec<String>, Error> {
+        let is_closed = task.settings.confines_agent() && task.settings.closes_network();
+        let Some(backend) = self.subprocess(task)?.filter(|_| is_closed) else {
+            return Ok(Vec::new());
+        };
+        let hosts = backend.provider_hosts();
+        if hosts.is_empty() && task.settings.allow_host.is_empty() {
+            let advice = "with --no-network this agent cannot reach its model; give --base-url, or name its provider with --allow-host";
+            return Err(Error::Invalid(advice.into()));
+        }
+        Ok(hosts)
+    }
+
     /// Refuses, before a task is stored, settings that its backend would ignore or reject.
     pub(crate) fn check(
         &self,
@@ -56,6 +82,7 @@ impl Backends {
         let backend = self.build(task)?;
         if task.settings.backend_kind() != BackendKind::Http {
             check_agent_flags(backend.name(), task)?;
+            self.provider_hosts(task)?;
         }
         let mut spec = SessionSpec::new("check", workspace).with_prompt("check");
         spec.model = options.model.clone();
@@ -151,7 +178,7 @@ impl Backends {
     }
 }
 
-/// An agent runs its own tools, out of reach of our sandbox, and chooses its own wire.
+/// An agent runs its own tools, and chooses its own wire.
 fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
     if task.settings.backend_kind() == BackendKind::Acp && task.settings.agent_command.is_none() {
         let advice = "--backend acp needs --agent-command, such as --agent-command 'gemini --acp'";
@@ -162,6 +189,7 @@ fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
         |command: &String| ["opencode", "claude-agent-acp"].iter().any(|it| command.contains(it));
     let reads_unasked = task.settings.backend_kind() == BackendKind::Acp
         && !task.settings.agent_command.as_ref().is_some_and(is_known_to_ask);
+    let is_bare = task.settings.sandbox_mode() == SandboxMode::Off;
     let flags = [
         (
             "an ask or deny rule on reading with this agent, which may read without asking",
@@ -170,9 +198,8 @@ fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
         ("--provider", task.settings.provider.is_some()),
         ("--context-window", task.settings.context_window.is_some()),
         ("--max-output-tokens", task.settings.max_output_tokens.is_some()),
-        ("--sandbox required", task.settings.sandbox_mode() == SandboxMode::Required),
-        ("--allow-write", !task.settings.allow_write.is_empty()),
-        ("--no-network", task.settings.no_network),
+        ("--allow-write with --sandbox off", is_bare && !task.settings.allow_write.is_empty()),
+        ("--no-network with --sandbox off", is_bare && task.settings.no_network),
     ];
     match flags.into_iter().find(|(_, is_set)| *is_set) {
         Some((flag, _)) => {

@@ -10,6 +10,7 @@ mod error;
 mod history;
 mod hosting;
 mod log;
+mod passed;
 mod pin;
 mod piped;
 mod project;

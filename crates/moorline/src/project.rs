@@ -19,7 +19,7 @@ pub(crate) fn restrict(
     };
     let is_inside =
         |file: &Path| file.canonicalize().ok().is_none_or(|file| file.starts_with(workspace));
-    let user_closed_network = user.no_network || !user.allow_host.is_empty();
+    let user_closed_network = user.closes_network();
     let opens_host = |host: &String| user_closed_network && !user.allow_host.contains(host);
 
     let removed = [
@@ -62,6 +62,7 @@ pub(crate) fn restrict(
         ),
         ("allow", !std::mem::take(&mut project.allow).is_empty()),
         ("allow-write", !std::mem::take(&mut project.allow_write).is_empty()),
+        ("pass-env", !std::mem::take(&mut project.pass_env).is_empty()),
         ("allow-host", project.allow_host.extract_if(.., |host| opens_host(host)).count() > 0),
     ];
     removed.into_iter().filter_map(|(key, was_removed)| was_removed.then_some(key)).collect()
@@ -95,6 +96,9 @@ fn a_project_may_narrow_and_never_widen() {
         ("", "sandbox = 'off'", false),
         ("sandbox = 'required'", "sandbox = 'auto'", false),
         ("", "sandbox = 'required'", true),
+        ("sandbox = 'strict'", "sandbox = 'required'", false),
+        ("", "hide = '.env'", true),
+        ("", "pass-env = '*'", false),
         ("", "allow = 'Bash'", false),
         ("deny = 'Edit'", "deny = 'Bash'\nask = 'Read'", true),
         ("", "allow-write = '/'", false),

@@ -2,10 +2,10 @@
 
 use std::{path::Path, sync::Arc};
 
-use moorline_backend::{Feature, SessionId, async_trait};
+use moorline_backend::{Capability, Feature, SessionId, async_trait};
 use moorline_backend_http::SelectError;
 use moorline_engine::{Pause, PauseCode, Provisioner, Rig, Site, Teardown};
-use moorline_workspace::{Session, SessionOptions, WorkspaceHandle};
+use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
     blocking::blocking,
     company::Presence,
     continuation::Continuation,
+    passed,
     pin::Pin,
     setup,
     stack::Places,
@@ -21,6 +22,9 @@ use crate::{
     travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
+
+const NOT_CONFINED: &str =
+    "the agent is not confined by Moorline; `--sandbox required` or `--sandbox strict` confines it";
 
 pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
@@ -31,7 +35,7 @@ pub(crate) struct Wirer {
 #[async_trait]
 impl Provisioner for Wirer {
     async fn provision(&self, site: Site) -> Result<Rig, Pause> {
-        let task = TaskSettings::of(&site.task.options).map_err(|error| match error {
+        let mut task = TaskSettings::of(&site.task.options).map_err(|error| match error {
             Error::NewerSetting(_) => provider_pause(error),
             error => Pause::new(PauseCode::Corrupt, error),
         })?;
@@ -55,7 +59,21 @@ impl Provisioner for Wirer {
         }
         let (store, id, bundles) =
             (Arc::clone(site.engine.store()), site.task.id, site.snapshots.clone());
-        let session = self.add_workspace(&mut rig, site, &task.settings).await?;
+        // Codex reads through commands. Its own sandbox would close their network, so ours must in its place.
+        task.settings.no_network |= task.settings.backend_kind() == BackendKind::Codex
+            && task.settings.confines_agent()
+            && site.task.capability() == Capability::ReadOnly;
+        let mut settings = task.settings.clone();
+        settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
+        let session = self.add_workspace(&mut rig, site, &settings).await?;
+        if task.settings.backend_kind() != BackendKind::Http
+            && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
+        {
+            if let Some(occupancy) = rig.teardown.take() {
+                occupancy.teardown().await;
+            }
+            return Err(pause);
+        }
         if travels {
             rig.snapshots =
                 Some(Arc::new(Luggage::new(store, id, session.timeline().clone(), bundles)));
@@ -81,7 +99,6 @@ impl Wirer {
         site: Site,
         settings: &Settings,
     ) -> Result<Session, Pause> {
-        let unusable = |error: &dyn ToString| Pause::new(PauseCode::Workspace, error.to_string());
         let handle =
             self.open(&site.workspace, settings).await.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
@@ -162,10 +179,39 @@ impl Wirer {
             rig.instructions = Some(text.map_err(|error| unusable(&error))?);
         } else {
             rig.guard = session.guard();
-            rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
         }
         Ok(session)
     }
+
+    /// Gives an agent CLI its variables, and its sandbox if the task asks for one.
+    async fn surround_agent(
+        &self,
+        rig: &mut Rig,
+        session: &Session,
+        task: &TaskSettings,
+    ) -> Result<(), Pause> {
+        let (settings, session) = (&task.settings, session.clone());
+        let passed = passed::variables(&settings.pass_env, &self.places.environment);
+        rig.env.extend(passed.map_err(provider_pause)?);
+        rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
+        if settings.confines_agent() {
+            let sandbox = blocking(move || Ok::<_, Error>(session.agent_sandbox()?)).await;
+            if let Some(sandbox) = sandbox.map_err(|error| unusable(&error))? {
+                rig.env.extend(sandbox.variables);
+                rig.backend =
+                    self.backends.build_confined(task, sandbox.policy).map_err(provider_pause)?;
+            }
+        } else if settings.sandbox_mode() != SandboxMode::Off {
+            rig.notices.push(NOT_CONFINED.into());
+        } else if settings.closes_network() {
+            rig.notices.push("the agent's network is not closed: the sandbox is off".into());
+        }
+        Ok(())
+    }
+}
+
+fn unusable(error: &dyn ToString) -> Pause {
+    Pause::new(PauseCode::Workspace, error.to_string())
 }
 
 fn provider_pause(error: Error) -> Pause {

@@ -3,7 +3,13 @@
 //! A new setting is a new field of [`Settings`]. Merging, storing and `--continue` go through its serde form, so they
 //! need no change. If a cloned repository must not set it, also name it in `project.rs`.
 
-use std::{collections::BTreeMap, fmt, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{
     Args, ValueEnum,
@@ -139,13 +145,22 @@ pub struct Settings {
     #[arg(long, help_heading = "Permissions")]
     #[serde(alias = "no_shell")]
     pub no_shell: bool,
-    /// Whether commands run in the operating system's sandbox: never, where there is one, or else no task (default: auto)
-    #[arg(long, value_parser = named::<SandboxMode>(&["off", "auto", "required"]), help_heading = "Permissions")]
+    /// Whether commands run in the operating system's sandbox: never, where there is one, or else no task. `strict` also
+    /// hides your credentials and write-protects git's hooks and configuration. The last two confine an agent CLI (default: auto)
+    #[arg(long, value_parser = named::<SandboxMode>(&["off", "auto", "required", "strict"]), help_heading = "Permissions")]
     pub sandbox: Option<SandboxMode>,
     /// Let commands also write in this folder; may be repeated
     #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, help_heading = "Permissions")]
     #[serde(alias = "allow_write", deserialize_with = "one_or_many")]
     pub allow_write: Vec<PathBuf>,
+    /// Keep this file or folder from the agent and its commands; may be repeated
+    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath, help_heading = "Permissions")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub hide: Vec<PathBuf>,
+    /// Also hand an agent CLI the variables with this name, such as 'DATABASE_*'; may be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Permissions")]
+    #[serde(alias = "pass_env", deserialize_with = "one_or_many")]
+    pub pass_env: Vec<String>,
     /// Close the network to commands
     #[arg(long, help_heading = "Permissions")]
     #[serde(alias = "no_network")]
@@ -184,7 +199,7 @@ impl Settings {
             weaker.agent_command = None;
         }
         // A closed network is closed as the stronger side says.
-        if self.no_network || !self.allow_host.is_empty() {
+        if self.closes_network() {
             (weaker.no_network, weaker.allow_host) = (false, Vec::new());
         }
         // This path is read and not stored, so it need not be text that JSON can hold.
@@ -226,6 +241,22 @@ impl Settings {
         self.sandbox.unwrap_or_default()
     }
 
+    pub(crate) fn closes_network(&self) -> bool {
+        self.no_network || !self.allow_host.is_empty()
+    }
+
+    /// Whether the backend is an agent CLI that is to run in our sandbox as a whole.
+    pub(crate) fn confines_agent(&self) -> bool {
+        let names_limits =
+            self.closes_network() || !self.allow_write.is_empty() || !self.hide.is_empty();
+        self.backend_kind() != BackendKind::Http
+            && match self.sandbox_mode() {
+                SandboxMode::Off => false,
+                SandboxMode::Auto => names_limits,
+                _ => true,
+            }
+    }
+
     pub(crate) fn rules(&self) -> Rules {
         let rules = self.allow.iter().cloned().fold(Rules::new(), Rules::allow);
         let rules = self.ask.iter().cloned().fold(rules, Rules::ask);
@@ -237,10 +268,14 @@ impl Settings {
         self.prices.get(self.model.as_deref().unwrap_or_default()).copied()
     }
 
-    /// Makes the paths of a configuration file relative to `folder`.
-    pub(crate) fn anchored(mut self, folder: &std::path::Path) -> Self {
-        for path in self.output_schema.iter_mut().chain(&mut self.allow_write) {
-            *path = folder.join(&path);
+    /// Makes the paths of a configuration file relative to `folder`. No shell has read them, so `~` is still to be replaced.
+    pub(crate) fn anchored(mut self, folder: &Path, home: Option<&Path>) -> Self {
+        for path in self.output_schema.iter_mut().chain(&mut self.allow_write).chain(&mut self.hide)
+        {
+            *path = match path.strip_prefix("~").ok().zip(home) {
+                Some((rest, home)) => home.join(rest),
+                None => folder.join(&path),
+            };
         }
         self
     }

@@ -87,7 +87,8 @@ impl Moorline {
             Some(folder) => {
                 let file = folder.join("config.toml");
                 let read = blocking(|| moorline_config::read_toml::<Settings>(file)).await?;
-                read.unwrap_or_default().anchored(folder)
+                read.unwrap_or_default()
+                    .anchored(folder, environment.get_os("HOME").as_deref().map(Path::new))
             }
             None => Settings::default(),
         };

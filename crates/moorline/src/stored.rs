@@ -7,6 +7,7 @@ use std::time::Duration;
 use moorline_backend::SystemPrompt;
 use moorline_backend_http::{Prices, Provider};
 use moorline_engine::TaskOptions;
+use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -26,6 +27,9 @@ const NOT_STORED_BY_NAME: [&str; 7] = [
 /// Required by a task on Anthropic's API, though it is no setting. The first release sends back thinking that was signed
 /// under another system prompt, and the refusal would fail the task for good.
 const SIGNED_THINKING: &str = "signed_thinking";
+
+/// Required by a task with a sandbox that the first release would not make: a strict one, or one around an agent CLI.
+const CONFINEMENT: &str = "confinement";
 
 /// What every release can read. Any other setting is stored only when it is set, and the task then requires it.
 const KNOWN_TO_FORMAT_1: [&str; 17] = [
@@ -80,7 +84,8 @@ struct Extras {
 impl TaskSettings {
     pub(crate) fn of(options: &TaskOptions) -> Result<Self, Error> {
         let known = Settings::default().to_members()?;
-        let is_known = |name: &str| known.contains_key(name) || name == SIGNED_THINKING;
+        let is_known =
+            |name: &str| known.contains_key(name) || [SIGNED_THINKING, CONFINEMENT].contains(&name);
         if let Some(name) = options.required.iter().find(|name| !is_known(name)) {
             return Err(Error::NewerSetting(name.replace('_', "-")));
         }
@@ -113,6 +118,9 @@ impl TaskSettings {
         let mut required: Vec<_> = members.keys().filter(|name| !is_old(name)).cloned().collect();
         if settings.provider == Some(Provider::Anthropic) {
             required.push(SIGNED_THINKING.into());
+        }
+        if settings.confines_agent() || settings.sandbox_mode() == SandboxMode::Strict {
+            required.push(CONFINEMENT.into());
         }
 
         let (replaced, appended) = (&settings.system_prompt, &settings.append_system_prompt);
@@ -202,6 +210,8 @@ mod tests {
         no-shell = true
         sandbox = "required"
         allow-write = ["/a", "/b"]
+        hide = "/c"
+        pass-env = ["A_*", "B"]
         no-network = true
         allow-host = "example.test"
         prices.m = { input = 1.0, output = 2.0 }
@@ -237,6 +247,22 @@ mod tests {
             let options =
                 TaskSettings { settings, ..TaskSettings::default() }.to_options().unwrap();
             assert_eq!(options.required.len(), required);
+            assert!(TaskSettings::of(&options).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_sandbox_that_the_first_release_would_skip_keeps_the_task_from_it() {
+        for (text, is_kept) in [
+            ("sandbox = 'required'", false),
+            ("sandbox = 'strict'", true),
+            ("backend = 'codex'", false),
+            ("backend = 'codex'\nno-network = true", true),
+        ] {
+            let settings = moorline_config::parse_toml("config.toml", text).unwrap();
+            let options =
+                TaskSettings { settings, ..TaskSettings::default() }.to_options().unwrap();
+            assert_eq!(!options.required.is_empty(), is_kept, "{text}");
             assert!(TaskSettings::of(&options).is_ok());
         }
     }

@@ -17,6 +17,7 @@ struct Key {
     folder: PathBuf,
     sandbox: SandboxMode,
     allow_write: Vec<PathBuf>,
+    hide: Vec<PathBuf>,
     no_network: bool,
     allow_host: Vec<String>,
 }
@@ -65,6 +66,7 @@ impl Workspaces {
             folder: folder.to_owned(),
             sandbox: settings.sandbox_mode(),
             allow_write: settings.allow_write.clone(),
+            hide: settings.hide.clone(),
             no_network: settings.no_network,
             allow_host: settings.allow_host.clone(),
         };
@@ -108,6 +110,7 @@ impl Workspaces {
                 host.parse().map_err(|error| Error::Invalid(format!("allow-host: {error}")))?,
             );
         }
+        options = key.hide.iter().fold(options, WorkspaceOptions::hide_if_present);
         Ok(key.allow_write.iter().fold(options, WorkspaceOptions::allow_write))
     }
 }

@@ -94,9 +94,15 @@ fn what_an_agent_cannot_do_is_refused_at_spawn() {
     let scene = scene([]);
     for (flags, words) in [
         ("gemini --effort high", "does not support setting the effort"),
-        ("claude --no-network", "does not support --no-network"),
+        ("claude --no-network --sandbox off", "does not support --no-network with --sandbox off"),
+        ("acp --agent-command x --no-network", "name its provider with --allow-host"),
+        ("claude --hide missing", "--hide missing: No such file"),
+        ("claude --hide .", "the agent is to work there"),
+        ("claude --hide .. --sandbox off", "the sandbox is off"),
+        ("claude --pass-env A=b", "is not one variable's name"),
+        ("claude --pass-env A[", "is not a pattern"),
+        ("claude --pass-env OPENAI_API_KEY", "is a secret"),
         ("codex --provider openai", "does not support --provider"),
-        ("claude --sandbox required", "does not support --sandbox required"),
         ("claude --agent-command 'x", "unclosed quote"),
         ("acp", "needs --agent-command"),
     ] {

@@ -3,6 +3,7 @@
 mod attribution;
 pub(crate) mod cases;
 mod command;
+mod confinement;
 mod guards;
 mod library;
 
@@ -187,6 +188,9 @@ on_each! {
     guards::hooks_run_before_and_after,
     guards::an_approval_given_after_a_kill_runs_the_call_once,
     library::a_callback_judges_each_call,
+    confinement::a_strict_sandbox_holds_and_work_can_be_committed,
+    confinement::a_closed_network_leaves_the_provider,
+    confinement::a_confined_conversation_goes_on,
 }
 
 on_each! {
@@ -204,6 +208,8 @@ on_each! {
     [claude Claude, codex Codex, gemini Gemini, acp Acp]:
     cases::text_goes_both_ways_whole,
     cases::a_file_is_written,
+    confinement::an_unconfined_agent_is_reported_and_gets_the_variables_named,
+    confinement::a_confined_reader_only_reads,
     cases::a_narrow_capability_holds,
     cases::a_person_approves_and_denies,
     cases::turns_share_a_conversation,

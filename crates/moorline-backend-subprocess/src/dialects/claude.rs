@@ -12,7 +12,10 @@ use super::{
     Fields, context_for_model, denial, denies, leading_number, not_a_command, report_time, text_of,
     texts_at,
 };
-use crate::dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, failure};
+use crate::{
+    backend::is_on,
+    dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, failure},
+};
 
 const EDITS: &[&str] = &["Edit", "Write", "NotebookEdit"];
 const COMMANDS: &[&str] = &["Bash", "PowerShell", "Monitor"];
@@ -24,6 +27,16 @@ const READS: &[&str] = &[
 ];
 /// Tools that change the repository or start work without asking.
 const UNGUARDED: &[&str] = &["EnterWorktree", "ExitWorktree", "CronCreate", "Workflow"];
+/// What sends it to a cloud's models instead, and what it then needs to sign in there.
+#[rustfmt::skip]
+pub(super) const CLOUDS: &[(&str, &[&str])] = &[
+    (BEDROCK, &["AWS_*", "CLAUDE_CODE_SKIP_BEDROCK_AUTH"]),
+    (VERTEX, &["CLOUD_ML_REGION", "VERTEX_REGION_*", "GOOGLE_*", "GCLOUD_PROJECT", "CLOUDSDK_CONFIG", "CLAUDE_CODE_SKIP_VERTEX_AUTH"]),
+    (FOUNDRY, &["AZURE_CLIENT_*", "AZURE_TENANT_ID", "CLAUDE_CODE_SKIP_FOUNDRY_AUTH"]),
+];
+const BEDROCK: &str = "CLAUDE_CODE_USE_BEDROCK";
+const VERTEX: &str = "CLAUDE_CODE_USE_VERTEX";
+const FOUNDRY: &str = "CLAUDE_CODE_USE_FOUNDRY";
 const MAX_HELPERS: usize = 256;
 const HOOK_TIMEOUT_S: u32 = 24 * 3600;
 /// Linux refuses an argument of 128 KiB.
@@ -57,6 +70,8 @@ impl Dialect for Claude {
                 "ANTHROPIC_*", "CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_MAX_*",
                 "CLAUDE_CODE_DISABLE_*",
             ])
+            .switches(CLOUDS)
+            .provider(&["api.anthropic.com", "platform.claude.com", "claude.ai"], "ANTHROPIC_BASE_URL")
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
@@ -78,10 +93,12 @@ impl Dialect for Claude {
         };
         let mut settings = json!({"permissions": {"defaultMode": "default", "ask": ask}});
         if let Some(url) = launch.base_url() {
-            settings["env"] = json!({"ANTHROPIC_BASE_URL": url});
+            settings["env"] =
+                json!({"ANTHROPIC_BASE_URL": url, BEDROCK: "0", VERTEX: "0", FOUNDRY: "0"});
         }
         launch.args([format!("--settings={settings}")]);
         point_at_endpoint(launch);
+        keep_state(launch)?;
 
         // Nobody is there to answer a question.
         let mut removed = vec!["AskUserQuestion"];
@@ -130,6 +147,25 @@ impl Dialect for Claude {
     }
 }
 
+pub(super) fn keep_state(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    launch.keep(launch.folder("CLAUDE_CONFIG_DIR", ".claude"));
+    for (switch, variable, usual) in [
+        (BEDROCK, "AWS_SHARED_CREDENTIALS_FILE", ".aws"),
+        (VERTEX, "CLOUDSDK_CONFIG", ".config/gcloud"),
+        (FOUNDRY, "AZURE_CONFIG_DIR", ".azure"),
+    ] {
+        if launch.variable(switch).is_some_and(is_on) {
+            launch.entrust(launch.folder(variable, usual));
+        }
+    }
+    if launch.is_confined() {
+        // For its commands' files it ignores `TMPDIR`.
+        let folder = launch.own_temp_folder()?;
+        launch.env("CLAUDE_CODE_TMPDIR", folder);
+    }
+    Ok(())
+}
+
 pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
     if launch.api_key_in("ANTHROPIC_API_KEY") {
         launch.env_remove("ANTHROPIC_AUTH_TOKEN");
@@ -138,6 +174,7 @@ pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
     if let Some(url) = launch.base_url() {
         launch.env("ANTHROPIC_BASE_URL", url);
         launch.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
+        CLOUDS.iter().for_each(|(switch, _)| launch.env_remove(switch));
     }
     if let Some(retries) = launch.max_retries() {
         launch.env("CLAUDE_CODE_MAX_RETRIES", retries.to_string());

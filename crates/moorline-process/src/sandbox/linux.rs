@@ -15,7 +15,7 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-use super::{Network, SandboxPolicy, mask::Mask, terminals};
+use super::{Network, SandboxPolicy, mask::Mask, resolve, terminals};
 
 /// `/dev/pts` is granted only on request, by [`terminals::allow`].
 const DEVICES: [&str; 8] = [
@@ -29,9 +29,13 @@ const DEVICES: [&str; 8] = [
     "/dev/shm",
 ];
 
+const NO_MOUNTS: &str =
+    "write-protecting a file needs a mount namespace, and this system forbids user namespaces";
+
 #[derive(Debug)]
 pub(super) struct Rules {
-    ruleset: OwnedFd,
+    /// `None` if only a mask can enforce the policy.
+    ruleset: Option<OwnedFd>,
     /// Preferred where it works: a mask, and the rules that leave its paths to it.
     masked: Option<(Mask, OwnedFd)>,
     terminals: bool,
@@ -46,9 +50,10 @@ impl Rules {
         match abi {
             // The first version cannot move a file between folders, which breaks most builds.
             ..2 => Err("it needs Landlock, on Linux 5.19 or later".into()),
-            ..4 if policy.network != Network::Open => {
+            ..4 if policy.limits_network() => {
                 Err("closing the network needs Linux 6.7 or later".into())
             }
+            _ if !policy.protected.is_empty() && !Mask::empty().works() => Err(NO_MOUNTS.into()),
             _ => Ok(()),
         }
     }
@@ -60,21 +65,30 @@ impl Rules {
                 ruleset(policy, hidden).map_err(|error| error.to_string())?.into();
             ruleset.ok_or_else(|| "Landlock is turned off".to_owned())
         };
-        let [hidden, writable] = [&policy.hidden, &policy.writable]
-            .map(|paths| paths.iter().map(|path| resolve(path)).collect::<Vec<_>>());
+        let [mut hidden, withheld, writable, mut protected] =
+            [&policy.hidden, &policy.withheld, &policy.writable, &policy.protected]
+                .map(|paths| paths.iter().map(|path| resolve(path)).collect::<Vec<_>>());
+        hidden.extend(withheld.into_iter().filter(|path| path.exists()));
+        let is_under = |path: &Path, any: &[PathBuf]| any.iter().any(|it| path.starts_with(it));
+        protected.retain(|path| is_under(path, &writable) && !is_under(path, &hidden));
         let (inside, beside): (Vec<_>, Vec<_>) = hidden.iter().cloned().partition(|path| {
-            writable.iter().any(|w| path.starts_with(w))
-                && !writable.iter().any(|w| w.starts_with(path))
+            is_under(path, &writable) && !writable.iter().any(|w| w.starts_with(path))
         });
-        let mask = if inside.is_empty() { None } else { Mask::new(&inside, &writable) };
+        let needs_mask = !inside.is_empty() || !protected.is_empty();
+        let mask = match needs_mask.then(|| Mask::new(&inside, &protected, &writable)).transpose() {
+            Err(error) if !protected.is_empty() => return Err(error.to_string()),
+            mask => mask.inspect_err(|error| tracing::debug!(%error, "no mask")).unwrap_or(None),
+        };
         let masked = mask.map(|mask| build(&beside).map(|rules| (mask, rules))).transpose()?;
-        Ok(Self { ruleset: build(&hidden)?, masked, terminals: policy.terminals })
+        let ruleset = protected.is_empty().then(|| build(&hidden)).transpose()?;
+        Ok(Self { ruleset, masked, terminals: policy.terminals })
     }
 
     pub(super) fn enter(&self) -> io::Result<()> {
-        let ruleset = match &self.masked {
-            Some((mask, ruleset)) if mask.works() => mask.apply().map(|()| ruleset)?,
-            _ => &self.ruleset,
+        let ruleset = match (&self.masked, &self.ruleset) {
+            (Some((mask, _)), Some(plain)) if !mask.works() => plain,
+            (Some((mask, ruleset)), _) => mask.apply().map(|()| ruleset)?,
+            (None, plain) => plain.as_ref().ok_or(io::ErrorKind::Unsupported)?,
         };
         if self.terminals {
             terminals::allow(ruleset)?;
@@ -113,12 +127,16 @@ fn ruleset(policy: &SandboxPolicy, hidden: &[PathBuf]) -> Result<RulesetCreated,
     let read = AccessFs::ReadFile | AccessFs::Execute;
 
     let mut ruleset = Ruleset::default().handle_access(handled)?.scope(Scope::Signal)?;
-    if policy.network != Network::Open {
+    if policy.limits_network() {
         ruleset = ruleset.handle_access(AccessNet::from_all(ABI::V10))?;
     }
     let mut ruleset = ruleset.create()?;
     if let Network::OnlyPort(port) = policy.network {
         ruleset = ruleset.add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
+    }
+    for &port in policy.own_ports.iter().filter(|_| policy.limits_network()) {
+        let access = AccessNet::BindTcp | AccessNet::ConnectTcp;
+        ruleset = ruleset.add_rule(NetPort::new(port, access))?;
     }
 
     let root = Path::new("/");
@@ -165,15 +183,4 @@ fn not_granted(path: &Path, error: &io::Error) {
     if error.kind() != io::ErrorKind::NotFound {
         tracing::debug!(?path, %error, "the sandbox grants nothing here");
     }
-}
-
-/// Canonicalizes as much of `path` as exists.
-fn resolve(path: &Path) -> PathBuf {
-    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let resolved = path.ancestors().find_map(|ancestor| {
-        let mut real = ancestor.canonicalize().ok()?;
-        real.extend(path.strip_prefix(ancestor).ok()?);
-        Some(real)
-    });
-    resolved.unwrap_or(path)
 }

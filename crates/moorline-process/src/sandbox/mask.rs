@@ -1,4 +1,4 @@
-//! Hides a path that lies inside a writable folder, by mounting over it in a private namespace.
+//! Hides or write-protects a path that lies inside a writable folder, by mounting over it in a private namespace.
 //!
 //! Landlock alone can do that only by forbidding new entries in every folder above the path.
 #![allow(unsafe_code)]
@@ -15,43 +15,63 @@ use std::{
 #[derive(Debug)]
 pub(super) struct Mask {
     /// Each path, and whether it is a folder.
-    covered: Vec<(CString, bool)>,
+    covered: BTreeSet<(CString, bool)>,
+    read_only: BTreeSet<CString>,
     /// The writable folders above them. As mount points they cannot be renamed, which would
     /// uncover the path for the next sandbox.
-    pinned: Vec<CString>,
+    pinned: BTreeSet<CString>,
     uid_map: String,
     gid_map: String,
 }
 
 impl Mask {
-    /// Creates any of the `hidden` folders that is missing, since a mount needs a place.
-    pub(super) fn new(hidden: &[PathBuf], writable: &[PathBuf]) -> Option<Self> {
-        let text = |path: &Path| CString::new(path.as_os_str().as_bytes()).ok();
-        let (mut covered, mut pinned) = (Vec::new(), BTreeSet::new());
-        for path in hidden {
-            if hidden.iter().any(|outer| outer != path && path.starts_with(outer)) {
-                continue;
-            }
-            if !path.exists() {
-                let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-                made.inspect_err(|error| tracing::debug!(?path, %error, "cannot mask")).ok()?;
-            }
-            covered.push((text(path)?, path.is_dir()));
-            let movable = |above: &&Path| {
-                writable.iter().any(|w| above.parent().is_some_and(|p| p.starts_with(w)))
-            };
-            pinned.extend(path.ancestors().skip(1).filter(movable).filter_map(text));
-        }
-        covered.sort();
-        covered.dedup();
+    /// Covers nothing. It [works](Self::works) wherever a mount namespace can be had.
+    pub(super) fn empty() -> Self {
         // SAFETY: these calls take nothing and cannot fail.
         let (uid, gid) = unsafe { (libc::geteuid(), libc::getegid()) };
         let (uid_map, gid_map) = (format!("{uid} {uid} 1"), format!("{gid} {gid} 1"));
-        Some(Self { covered, pinned: pinned.into_iter().collect(), uid_map, gid_map })
+        let (covered, read_only, pinned) = Default::default();
+        Self { covered, read_only, pinned, uid_map, gid_map }
+    }
+
+    /// Creates any of the paths that is missing, as a folder, since a mount needs a place.
+    pub(super) fn new(
+        hidden: &[PathBuf],
+        protected: &[PathBuf],
+        writable: &[PathBuf],
+    ) -> io::Result<Self> {
+        let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
+        let is_outermost =
+            |path: &&PathBuf| !hidden.iter().any(|outer| outer != *path && path.starts_with(outer));
+        let is_movable = |above: &&Path| {
+            writable.iter().any(|w| above.parent().is_some_and(|p| p.starts_with(w)))
+        };
+        let mut mask = Self::empty();
+        for path in hidden.iter().filter(is_outermost).chain(protected) {
+            if !path.exists() {
+                fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(
+                    |error| {
+                        io::Error::new(
+                            error.kind(),
+                            format!("cannot make {}: {error}", path.display()),
+                        )
+                    },
+                )?;
+            }
+            if hidden.contains(path) {
+                mask.covered.insert((text(path)?, path.is_dir()));
+            } else {
+                mask.read_only.insert(text(path)?);
+            }
+            for above in path.ancestors().skip(1).filter(is_movable) {
+                mask.pinned.insert(text(above)?);
+            }
+        }
+        Ok(mask)
     }
 
     /// Tries it in a throwaway process: where namespaces are restricted, it fails halfway and
-    /// cannot be undone. Async-signal-safe, for a process with one thread.
+    /// cannot be undone. Async-signal-safe.
     pub(super) fn works(&self) -> bool {
         let mut status = -1;
         // SAFETY: the child makes only async-signal-safe calls; `status` is a local.
@@ -86,6 +106,7 @@ impl Mask {
                 false => mount(c"/dev/null", path, libc::MS_BIND)?,
             }
         }
+        self.read_only.iter().try_for_each(|path| bind_read_only(path))?;
         self.pinned.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))
     }
 }
@@ -95,6 +116,25 @@ fn mount(source: &CStr, target: &CStr, flags: libc::c_ulong) -> io::Result<()> {
     // SAFETY: the strings are terminated and outlive the call.
     check(unsafe {
         libc::mount(source.as_ptr(), target.as_ptr(), source.as_ptr(), flags, ptr::null())
+    })
+}
+
+/// Not by a remount, which in a user namespace must repeat each flag of the mount below.
+fn bind_read_only(path: &CStr) -> io::Result<()> {
+    const READ_ONLY: u64 = 1;
+    // The kernel's `mount_attr`: flags to set, flags to clear, propagation and a user namespace.
+    let attributes = [READ_ONLY, 0, 0, 0];
+    mount(path, path, libc::MS_BIND | libc::MS_REC)?;
+    // SAFETY: the string is terminated, the array has the size given, and both outlive the call.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        ) as libc::c_int
     })
 }
 

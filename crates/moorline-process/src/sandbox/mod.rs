@@ -1,4 +1,8 @@
-use std::{io, path::PathBuf, sync::Arc};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use crate::Error;
 
@@ -35,7 +39,10 @@ pub struct SandboxPolicy {
     writable: Vec<PathBuf>,
     readable: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
+    withheld: Vec<PathBuf>,
+    protected: Vec<PathBuf>,
     network: Network,
+    own_ports: Vec<u16>,
     terminals: bool,
 }
 
@@ -69,6 +76,42 @@ impl SandboxPolicy {
         self
     }
 
+    /// [Hides](Self::hide) a credential, if it is there when the sandbox is built and the program
+    /// has not been [entrusted](Self::entrust) with it.
+    pub fn withhold(mut self, path: impl Into<PathBuf>) -> Self {
+        self.withheld.push(path.into());
+        self
+    }
+
+    /// Gives the program what has so far been [withheld](Self::withhold) at or under a path, such
+    /// as its own sign-in. What is hidden stays hidden.
+    pub fn entrust(mut self, path: impl AsRef<Path>) -> Self {
+        let path = resolve(path.as_ref());
+        // A credential may be a link that leads out of the folder.
+        let place = |file: &Path| Some(resolve(file.parent()?).join(file.file_name()?));
+        self.withheld.retain(|file| {
+            !resolve(file).starts_with(&path)
+                && !place(file).is_some_and(|it| it.starts_with(&path))
+        });
+        self
+    }
+
+    /// Makes a path inside a writable folder read-only. One that does not exist is created, as a
+    /// folder. It takes a mount namespace: where those are forbidden, the policy is refused.
+    ///
+    /// A mount, here and in [`hide`](Self::hide), is lost if a process outside the sandbox replaces
+    /// the path, as editors do when they save.
+    pub fn protect(mut self, path: impl Into<PathBuf>) -> Self {
+        self.protected.push(path.into());
+        self
+    }
+
+    /// Takes back every [`allow_write`](Self::allow_write) so far.
+    pub fn read_only(mut self) -> Self {
+        self.writable.clear();
+        self
+    }
+
     /// Allows opening pseudo-terminals.
     ///
     /// Where the program may have a mount namespace, as under root, it gets a `/dev/pts` of its own.
@@ -85,6 +128,18 @@ impl SandboxPolicy {
         self
     }
 
+    /// On a limited network, lets the program listen on this TCP port and connect to it, as one does
+    /// that talks to a server of its own.
+    pub fn allow_own_port(mut self, port: u16) -> Self {
+        self.own_ports.push(port);
+        self
+    }
+
+    /// Whether the [network](Self::network) is anything but open.
+    pub fn limits_network(&self) -> bool {
+        self.network != Network::Open
+    }
+
     /// Checks cheaply that this system can enforce the policy.
     pub fn check(&self) -> Result<(), Error> {
         Rules::check(self).map_err(Error::SandboxUnavailable)
@@ -95,6 +150,17 @@ impl SandboxPolicy {
         let rules = Rules::new(self).map_err(Error::SandboxUnavailable)?;
         Ok(Sandbox { rules: Arc::new(rules) })
     }
+}
+
+/// Canonicalizes as much of `path` as exists.
+fn resolve(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let resolved = path.ancestors().find_map(|ancestor| {
+        let mut real = ancestor.canonicalize().ok()?;
+        real.extend(path.strip_prefix(ancestor).ok()?);
+        Some(real)
+    });
+    resolved.unwrap_or(path)
 }
 
 /// A prepared [`SandboxPolicy`], for [`Command::sandbox`](crate::Command::sandbox). Cheap to clone.

@@ -79,3 +79,49 @@ async fn the_network_follows_the_policy() {
         assert_eq!(succeeds(&policy, Path::new("/"), &script).await, allowed, "{network:?}");
     }
 }
+
+#[tokio::test]
+async fn a_protected_path_is_read_only_or_the_policy_is_refused() {
+    let temp = tempfile::tempdir().unwrap();
+    let top = temp.path();
+    fs::create_dir(top.join("git")).unwrap();
+    fs::write(top.join("git/config"), "text").unwrap();
+    let policy = SandboxPolicy::new().allow_write(top);
+    let policy = policy.protect(top.join("git/config")).protect(top.join("git/hooks"));
+    let probe = bash("unshare -m true || unshare -Urm true").run(RunOptions::new()).await.unwrap();
+    if !probe.status.success() {
+        return assert!(policy.build().unwrap_err().to_string().contains("mount namespace"));
+    }
+    for (script, allowed) in [
+        ("grep text git/config && echo >git/index && rm git/index", true),
+        ("echo >>git/config", false),
+        ("echo >git/new && mv git/new git/config", false),
+        ("ln git/config link", false),
+        ("echo >git/hooks/pre-commit", false),
+        ("rmdir git/hooks", false),
+        ("mv git other", false),
+    ] {
+        assert_eq!(succeeds(&policy, top, script).await, allowed, "{script}");
+    }
+    assert!(!succeeds(&policy.read_only(), top, "echo >new").await);
+}
+
+#[tokio::test]
+async fn only_what_is_withheld_can_be_entrusted() {
+    let temp = tempfile::tempdir().unwrap();
+    let top = temp.path();
+    fs::create_dir(top.join("own")).unwrap();
+    for file in ["own/sign-in", "own/private", "linked", "other"] {
+        fs::write(top.join(file), "secret").unwrap();
+    }
+    std::os::unix::fs::symlink("../linked", top.join("own/link")).unwrap();
+    let withheld = ["own/sign-in", "own/private", "own/link", "other", "missing"];
+    let policy = SandboxPolicy::new().allow_write(top).hide(top.join("own/private"));
+    let policy =
+        withheld.map(|name| top.join(name)).into_iter().fold(policy, SandboxPolicy::withhold);
+    assert!(!succeeds(&policy, top, "grep -q secret own/* other").await);
+    let policy = policy.entrust(top.join("own"));
+    assert!(succeeds(&policy, top, "grep secret own/sign-in && grep secret own/link").await);
+    assert!(!succeeds(&policy, top, "grep -q secret own/private other").await);
+    assert!(!top.join("missing").exists());
+}

@@ -36,6 +36,13 @@ pub(super) fn on_network(output: &str, failed: bool) -> Option<String> {
     Some("the sandbox limits the network, which may be what stopped a command; the user can allow a host with `--allow-host HOST[:PORT]`".into())
 }
 
+pub(super) fn on_git(output: &str) -> Option<String> {
+    let signs = ["read-only file system", "device or resource busy"];
+    line_with(output, true, &signs)
+        .filter(|line| line.contains("config") || line.contains("hooks"))?;
+    Some("`--sandbox strict` keeps git's hooks and configuration read-only; `git -c NAME=VALUE` sets a value for one command".into())
+}
+
 /// The line in which a command says that it was denied a file.
 pub(super) fn denial(output: &str, failed: bool) -> Option<&str> {
     line_with(output, failed, &DENIED).filter(|line| !line.contains("(publickey"))
@@ -53,9 +60,9 @@ pub(super) fn on_files(line: &str, place: &Confinement) -> Option<String> {
     let hidden_beside =
         |path: &Path| place.hidden.iter().any(|h| path.parent().is_some_and(|p| h.starts_with(p)));
     match path.as_deref() {
-        Some(path) if hidden_above(path) => {
-            Some(format!("the sandbox keeps Moorline's own data private{shown}"))
-        }
+        Some(path) if hidden_above(path) => Some(format!(
+            "the sandbox hides Moorline's own data, and what the user keeps private{shown}"
+        )),
         Some(path) if path.starts_with(&place.root) && !hidden_beside(path) => None,
         _ => Some(format!(
             "the sandbox may have stopped a command{shown}: it allows writes in the workspace and in $TMPDIR; \

@@ -1,83 +1,39 @@
 //! What surrounds a session's processes: their environment, sandbox and proxy.
 
 mod advice;
+mod covers;
+mod enforcement;
+mod strict;
 mod writable;
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use moorline_checkpoint::IndexWatch;
 use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
+use self::{covers::Covers, enforcement::closes_network};
+pub(crate) use self::{enforcement::Enforcement, strict::credentials};
 use crate::{
-    SandboxMode, WorkspaceError, WorkspaceOptions, blocking::blocking, config::Skills,
-    confine::Confinement, environment::Variables, error::Optional, facts, recorder::Recorder,
-    scratch::Scratch, setup::Setup,
+    SandboxMode, WorkspaceError, blocking::blocking, config::Skills, confine::Confinement,
+    environment::Variables, error::Optional, facts, recorder::Recorder, scratch::Scratch,
+    setup::Setup,
 };
 
-/// What becomes of the shell, given the mode and this system.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Enforcement {
-    /// With a notice if the network was to be closed and only files can be guarded.
-    Sandboxed(Option<String>),
-    /// With a notice if the user may be expecting more.
-    Bare(Option<String>),
-    Refused(String),
-}
-
-impl Enforcement {
-    pub(crate) fn of(options: &WorkspaceOptions) -> Self {
-        let lack = |network| match SandboxPolicy::new().network(network).check() {
-            Err(Error::SandboxUnavailable(why)) => Some(why),
-            _ => None,
-        };
-        let closed = closes_network(options);
-        Self::decide(
-            options.sandbox,
-            closed,
-            lack(Network::Open),
-            closed.then(|| lack(Network::Closed)).flatten(),
-        )
-    }
-
-    /// `files` and `network` say why that part of the sandbox is unavailable, if it is.
-    fn decide(
-        mode: SandboxMode,
-        closed: bool,
-        files: Option<String>,
-        network: Option<String>,
-    ) -> Self {
-        let open = "the shell's network is not closed";
-        match (mode, files, network) {
-            (SandboxMode::Off, ..) => {
-                Self::Bare(closed.then(|| format!("{open}: the sandbox is off")))
-            }
-            (_, None, None) => Self::Sandboxed(None),
-            (SandboxMode::Required, Some(why), _) | (SandboxMode::Required, _, Some(why)) => {
-                Self::Refused(why)
-            }
-            (SandboxMode::Auto, Some(why), _) => {
-                Self::Bare(Some(format!("the shell runs with no sandbox: {why}")))
-            }
-            (SandboxMode::Auto, None, Some(why)) => Self::Sandboxed(Some(format!("{open}: {why}"))),
-        }
-    }
-
-    pub(crate) fn admit_shell(&self, notice: impl FnOnce(String)) -> Result<(), Error> {
-        match self {
-            Self::Refused(why) => return Err(Error::SandboxUnavailable(why.clone())),
-            Self::Sandboxed(Some(text)) | Self::Bare(Some(text)) => notice(text.clone()),
-            Self::Sandboxed(None) | Self::Bare(None) => {}
-        }
-        Ok(())
-    }
-}
-
-fn closes_network(options: &WorkspaceOptions) -> bool {
-    options.no_network || !options.hosts.is_empty()
+/// What confines an agent that brings its own tools, as a session's shell is confined.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AgentSandbox {
+    /// For the agent's process. The agent's own folders are still to be added.
+    pub policy: SandboxPolicy,
+    /// For its environment: the proxy, and the package caches that the user has moved.
+    pub variables: Vec<(String, String)>,
 }
 
 /// Each part is made when it is first needed.
@@ -91,6 +47,9 @@ pub(crate) struct Jail {
     proxy: Mutex<Option<Arc<EgressProxy>>>,
     /// Set if a sandboxed shell may write git's folder but only a part of the working tree.
     index: OnceLock<Option<Arc<Mutex<IndexWatch>>>>,
+    /// As last seen, once there has been a sandbox that may need mounts.
+    covers: Mutex<Option<Covers>>,
+    confines_agent: AtomicBool,
 }
 
 impl Jail {
@@ -102,8 +61,19 @@ impl Jail {
         own_env: Variables,
     ) -> Self {
         let scratch = Arc::new(Scratch::new(Arc::clone(&setup)));
-        let (proxy, index) = Default::default();
-        Self { setup, recorder, skills, place, own_env, scratch, proxy, index }
+        let (proxy, index, covers, confines_agent) = Default::default();
+        Self {
+            setup,
+            recorder,
+            skills,
+            place,
+            own_env,
+            scratch,
+            proxy,
+            index,
+            covers,
+            confines_agent,
+        }
     }
 
     /// Where its shell starts.
@@ -134,25 +104,39 @@ impl Jail {
         proxy.iter().flat_map(|proxy| proxy.refusals()).map(|refusal| refusal.to_string()).collect()
     }
 
+    /// For the process that runs the model's commands. Blocks.
+    fn working_policy(&self) -> Result<Option<SandboxPolicy>, WorkspaceError> {
+        let network = match (&self.setup.enforcement, self.proxy()?) {
+            (Enforcement::Bare(_), _) => return Ok(None),
+            (Enforcement::Sandboxed(Some(_)), _) => Network::Open,
+            (_, Some(proxy)) => Network::OnlyPort(proxy.address().port()),
+            (_, None) if self.setup.options.no_network => Network::Closed,
+            (_, None) => Network::Open,
+        };
+        self.index.get_or_init(|| {
+            IndexWatch::outside(&self.place.root).map(|watch| Arc::new(watch.into()))
+        });
+        let policy = self.policy(self.writable()?, network).allow_terminals();
+        if self.is_strict() || !self.setup.options.hidden_if_present.is_empty() {
+            self.covers.lock().get_or_insert_with(|| self.covers_now());
+        }
+        Ok(Some(policy))
+    }
+
+    /// Blocks.
+    pub(crate) fn agent(&self) -> Result<Option<AgentSandbox>, WorkspaceError> {
+        self.setup.enforcement.admit_shell(|notice| self.recorder.notice(notice))?;
+        let Some(policy) = self.working_policy()? else { return Ok(None) };
+        self.confines_agent.store(true, Ordering::Relaxed);
+        let mut variables = writable::cache_variables(self.environment());
+        variables.extend(self.proxy()?.iter().flat_map(|proxy| proxy.environment()));
+        Ok(Some(AgentSandbox { policy, variables }))
+    }
+
     /// Sets a command up as the session's shell. Blocks.
     pub(crate) fn shell(&self, command: Command) -> Result<Command, WorkspaceError> {
         let proxy = self.proxy()?;
-        let sandbox = match (&self.setup.enforcement, &proxy) {
-            (Enforcement::Bare(_), _) => None,
-            (Enforcement::Sandboxed(Some(_)), _) => Some(Network::Open),
-            (_, Some(proxy)) => Some(Network::OnlyPort(proxy.address().port())),
-            (_, None) if self.setup.options.no_network => Some(Network::Closed),
-            (_, None) => Some(Network::Open),
-        };
-        let sandbox = match sandbox {
-            Some(network) => {
-                self.index.get_or_init(|| {
-                    IndexWatch::outside(&self.place.root).map(|watch| Arc::new(watch.into()))
-                });
-                Some(self.policy(self.writable()?, network).allow_terminals().build()?)
-            }
-            None => None,
-        };
+        let sandbox = self.working_policy()?.map(|policy| policy.build()).transpose()?;
         Ok(self
             .with_environment(command)?
             .envs(proxy.iter().flat_map(|proxy| proxy.environment()))
@@ -214,7 +198,27 @@ impl Jail {
         let policy = writable.into_iter().fold(policy, SandboxPolicy::allow_write);
         let policy =
             readable.chain(skills.filter(is_hidden)).fold(policy, SandboxPolicy::allow_read);
-        self.place.hidden.iter().fold(policy, SandboxPolicy::hide)
+        let Setup { private, credentials, options, .. } = &*self.setup;
+        let present = options.hidden_if_present.iter().filter(|path| path.exists());
+        let policy = private.iter().chain(present).fold(policy, SandboxPolicy::hide);
+        let policy = credentials.iter().fold(policy, SandboxPolicy::withhold);
+        self.protected().into_iter().fold(policy, SandboxPolicy::protect)
+    }
+
+    fn is_strict(&self) -> bool {
+        self.setup.options.sandbox == SandboxMode::Strict
+    }
+
+    fn protected(&self) -> Vec<PathBuf> {
+        if self.is_strict() { strict::git_configuration(&self.place.root) } else { Vec::new() }
+    }
+
+    /// Tells the user what a confined agent's sandbox has failed to do, or has left half done.
+    pub(crate) async fn review_agent(self: &Arc<Self>) {
+        if self.confines_agent.load(Ordering::Relaxed) {
+            self.report_lost_covers(&self.lost_covers().await, "the agent");
+            self.left_behind().await;
+        }
     }
 
     /// If the sandbox has let git change branches by half, says what was left, to the user as well.
@@ -239,7 +243,8 @@ impl Jail {
         let Enforcement::Sandboxed(_) = self.setup.enforcement else { return None };
         let network =
             closes_network(&self.setup.options).then(|| advice::on_network(output, failed));
-        let advice = match network.flatten() {
+        let on_git = || self.is_strict().then(|| advice::on_git(output)).flatten();
+        let advice = match network.flatten().or_else(on_git) {
             Some(advice) => advice,
             None => {
                 let (line, place) =
@@ -255,42 +260,5 @@ impl Jail {
     pub(crate) fn close(&self) {
         self.proxy.lock().take();
         self.scratch.remove();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn auto_falls_back_with_a_notice_and_required_refuses() {
-        use SandboxMode::{Auto, Off, Required};
-        let lacks = || Some("why".to_owned());
-        for (mode, closed, files, network, sandboxed, notice) in [
-            (Auto, true, None, None, Some(true), ""),
-            (Auto, false, lacks(), None, Some(false), "the shell runs with no sandbox: why"),
-            (Auto, true, None, lacks(), Some(true), "the shell's network is not closed: why"),
-            (Required, true, None, None, Some(true), ""),
-            (Required, false, lacks(), None, None, ""),
-            (Required, true, None, lacks(), None, ""),
-            (Off, false, lacks(), None, Some(false), ""),
-            (
-                Off,
-                true,
-                None,
-                None,
-                Some(false),
-                "the shell's network is not closed: the sandbox is off",
-            ),
-        ] {
-            let enforcement = Enforcement::decide(mode, closed, files, network);
-            let mut given = String::new();
-            let admitted = enforcement.admit_shell(|text| given = text).ok();
-            assert_eq!(
-                admitted.map(|()| matches!(enforcement, Enforcement::Sandboxed(_))),
-                sandboxed
-            );
-            assert_eq!(given, notice);
-        }
     }
 }

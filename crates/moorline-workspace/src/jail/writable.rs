@@ -78,6 +78,12 @@ const CACHES: &[(&str, &str, &str, &[&str])] = &[
 
 const WHOLE: &[&str] = &["/"];
 
+/// The variables that move those caches. A process without them would use others, which it may not write.
+pub(super) fn cache_variables(env: Variables) -> Vec<(String, String)> {
+    let names = || CACHES.iter().map(|cache| cache.1).chain(["CARGO_TARGET_DIR"]);
+    env.into_iter().filter(|(name, _)| names().any(|it| it.eq_ignore_ascii_case(name))).collect()
+}
+
 /// A sandbox can grant only what exists, so an installed program's missing cache folder is created.
 pub(super) fn package_caches(env: &Variables) -> Vec<PathBuf> {
     let folder = |name: &str| {

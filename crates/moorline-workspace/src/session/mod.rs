@@ -101,6 +101,16 @@ impl Session {
         Ok(self.0.jail.proxy()?.map(|proxy| proxy.environment()).unwrap_or_default())
     }
 
+    /// The sandbox for an agent that brings its own tools. `None` if the mode is off, or is auto and this
+    /// system has none, which gives a notice. List the agent's provider among the
+    /// [hosts](crate::WorkspaceOptions::allow_host) if the network is closed. Blocks.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime.
+    pub fn agent_sandbox(&self) -> Result<Option<crate::AgentSandbox>, WorkspaceError> {
+        self.0.jail.agent()
+    }
+
     /// Every `HOST:PORT` that its proxy has refused so far.
     pub fn denied_egress(&self) -> Vec<String> {
         self.0.jail.denied_egress()

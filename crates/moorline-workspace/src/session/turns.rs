@@ -134,6 +134,7 @@ impl TurnBoundary for Session {
             false => None,
         };
         self.0.kit.terminal.stopped_shell_is_gone().await;
+        self.0.jail.review_agent().await;
         let checkpoint = self.at_boundary(move |session| session.end_on_disk(completed)).await;
         turns.lock().open = false;
         recorder.record(WorkspaceEventKind::TurnEnded {

@@ -146,7 +146,12 @@ impl Terminal {
     pub(crate) async fn run(&self, command: &str, timeout: Duration) -> Result<Finished, String> {
         let mut slot = self.shell.lock().await;
         let mut killed_jobs = Vec::new();
-        let mut shell = match slot.take().filter(Shell::is_alive) {
+        // A new shell gets a new sandbox, which covers them again.
+        let lost_covers = self.jail.lost_covers().await;
+        if self.running_tasks() > 0 {
+            self.jail.report_lost_covers(&lost_covers, "a background task");
+        }
+        let mut shell = match slot.take().filter(|it| it.is_alive() && lost_covers.is_empty()) {
             Some(shell) => shell,
             None => {
                 let process = self.spawn(&self.command().await?)?;

@@ -2,6 +2,7 @@
 
 mod asking;
 mod calls;
+mod state;
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -45,10 +46,11 @@ impl Dialect for Acp {
     fn program(&self) -> Program {
         Program::new(&[], "install an ACP agent and give its command, such as `gemini --acp`").variables(&[
             "ANTHROPIC_*", "CLAUDE_CONFIG_DIR", "OPENAI_*", "CODEX_HOME", "GEMINI_API_KEY", "GEMINI_CLI_*", "GOOGLE_*",
-        ])
+        ]).switches(claude::CLOUDS)
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
+        state::keep(launch)?;
         // The agent is unknown, so it is pointed at the endpoint in each vendor's way.
         if launch.api_key_in("OPENAI_API_KEY") {
             if let Some(url) = launch.base_url() {

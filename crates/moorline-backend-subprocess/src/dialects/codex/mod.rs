@@ -16,7 +16,6 @@ use super::{Fields, context_for_model, denies, report_time, time_of};
 use crate::{
     dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, Verdict, failure},
     hook,
-    launch::cannot_write,
 };
 
 /// The folders that its sandbox makes as mount points, and leaves behind when a command is stopped.
@@ -50,6 +49,7 @@ impl Dialect for Codex {
         Program::new(&["codex"], "install it with `npm install -g @openai/codex`")
             .oldest([0, 177, 0])
             .variables(&["OPENAI_*", "CODEX_HOME", "CODEX_API_KEY"])
+            .provider(&["api.openai.com", "auth.openai.com", "chatgpt.com"], "OPENAI_BASE_URL")
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
@@ -62,17 +62,25 @@ impl Dialect for Codex {
         // Codex reads files with commands, so a reader may run them, in a sandbox that it cannot ask to leave.
         let is_reader = spec.capability == Capability::ReadOnly && launch.shell();
         let never_asks = is_reader || (allows(Effect::Edit) && allows(Effect::Execute));
-        let sandbox = match (no_edits && no_commands, launch.agent_sandbox()) {
+        let only_reads = no_edits && no_commands;
+        let sandbox = match (only_reads, launch.agent_sandbox()) {
+            // Its own sandbox cannot be made inside ours, which takes its place.
+            _ if launch.is_confined() => "danger-full-access",
             (true, _) => "read-only",
             (false, true) => "workspace-write",
             (false, false) => "danger-full-access",
         };
+        launch.needs.only_reads = only_reads;
+        if is_reader && launch.is_confined() && !launch.has_limited_network() {
+            let why =
+                "a read-only codex runs commands, so a sandbox around it must close the network";
+            return Err(BackendError::Invalid(why.into()));
+        }
         configure(launch, "sandbox_workspace_write.exclude_slash_tmp", true);
         configure(launch, "sandbox_workspace_write.network_access", true);
         // Its commands then get a TMPDIR that is removed afterwards, placeholders and all.
-        let temporary = launch.scratch()?.join("tmp");
-        std::fs::create_dir(&temporary).map_err(cannot_write(&temporary))?;
-        launch.env("TMPDIR", temporary);
+        launch.own_temp_folder()?;
+        keep_state(launch);
         let hooks = Hooks::install(launch, is_reader)?;
         // Its provider does the searching, so there is nothing to wait before.
         if launch.is_guarded(&Action::fetch(None)) {
@@ -119,6 +127,10 @@ impl Dialect for Codex {
         server.turn_params = json!({"effort": spec.effort, "outputSchema": schema});
         Ok(Box::new(server))
     }
+}
+
+pub(super) fn keep_state(launch: &mut Launch<'_>) {
+    launch.keep(launch.folder("CODEX_HOME", ".codex"));
 }
 
 /// JSON's strings, numbers and booleans are also TOML's.

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 pub(super) use self::headless::Headless;
 use super::denies;
 use crate::{
+    backend::is_on,
     dialect::{Dialect, Effect, Launch, Program, Protocol},
     launch::cannot_write,
 };
@@ -54,10 +55,12 @@ impl Dialect for Gemini {
         Program::new(&["gemini"], "install it with `npm install -g @google/gemini-cli`")
             .oldest([0, 72, 0])
             .variables(&["GEMINI_API_KEY", "GEMINI_MODEL", "GEMINI_CLI_HOME", "GOOGLE_*"])
+            .provider(&["generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com", "oauth2.googleapis.com"], "GOOGLE_GEMINI_BASE_URL")
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let (spec, own_folder) = (launch.spec(), own_folder(launch));
+        keep_state(launch);
         let (no_edits, no_commands) =
             (denies(launch, Effect::Edit), denies(launch, Effect::Execute));
         let removed =
@@ -142,6 +145,13 @@ fn has_hooks_off(launch: &Launch<'_>) -> bool {
         moorline_config::read_json::<Value>(folder.join("settings.json")).ok()?
     });
     settings.any(|settings| settings["hooksConfig"]["enabled"] == false)
+}
+
+pub(super) fn keep_state(launch: &mut Launch<'_>) {
+    launch.keep(own_folder(launch));
+    if launch.variable("GOOGLE_GENAI_USE_VERTEXAI").is_some_and(is_on) {
+        launch.entrust(launch.folder("CLOUDSDK_CONFIG", ".config/gcloud"));
+    }
 }
 
 fn own_folder(launch: &Launch<'_>) -> Option<PathBuf> {
