@@ -9,7 +9,7 @@ use moorline_backend::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Script, session::MockSession};
+use crate::{Script, schema::OutputSchema, session::MockSession};
 
 /// Plays one [`Script`] a session. Share it in an `Arc`.
 #[derive(Debug)]
@@ -111,6 +111,7 @@ impl AgentBackend for MockBackend {
 
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
+        let schema = OutputSchema::of(&spec)?;
         let (script, record) = self.take_script(&spec)?;
         let connections = script.effects.apply(&spec).await?;
         record.lock().connections = connections;
@@ -118,6 +119,7 @@ impl AgentBackend for MockBackend {
         Ok(Box::new(MockSession::new(
             spec,
             script,
+            schema,
             self.features,
             record,
             self.started.subscribe(),

@@ -4,6 +4,7 @@ mod backend;
 mod effects;
 pub mod event;
 mod guarding;
+mod schema;
 mod script;
 mod session;
 

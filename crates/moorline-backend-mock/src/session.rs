@@ -10,7 +10,7 @@ use moorline_backend::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::{Script, SessionRecord, guarding::Gate, script::Step};
+use crate::{Script, SessionRecord, guarding::Gate, schema::OutputSchema, script::Step};
 
 const MAX_WAITING_MESSAGES: usize = 1024;
 
@@ -25,6 +25,7 @@ pub(crate) struct MockSession {
     /// Kept here, so that a read which is dropped at its yield still makes progress.
     yielded: bool,
     gate: Gate,
+    schema: Option<OutputSchema>,
     /// The calls that have been announced and not yet judged.
     unjudged: Vec<ToolCall>,
     /// Kept here, so that a read which is dropped does not ask the guard twice.
@@ -68,6 +69,7 @@ impl MockSession {
     pub(crate) fn new(
         spec: SessionSpec,
         script: Script,
+        schema: Option<OutputSchema>,
         features: Features,
         record: Arc<Mutex<SessionRecord>>,
         started: watch::Receiver<usize>,
@@ -75,6 +77,7 @@ impl MockSession {
         let (inbox, changed) = (Mutex::default(), Notify::new());
         Self {
             gate: Gate::of(&spec),
+            schema,
             unjudged: Vec::new(),
             judging: None,
             id: script.session_id.unwrap_or(spec.session_id),
@@ -206,7 +209,10 @@ impl MockSession {
                 }
             }
             EventKind::Init { .. } => {}
-            EventKind::Result(result) => (self.in_turn, self.answered) = (false, !result.is_error),
+            EventKind::Result(result) => {
+                self.schema.iter().for_each(|schema| schema.enforce(result));
+                (self.in_turn, self.answered) = (false, !result.is_error);
+            }
             EventKind::ApprovalRequest { call, .. } => inbox.awaited = Some(call.id.clone()),
             EventKind::ToolUse { call } => {
                 self.in_turn = true;

@@ -58,3 +58,24 @@ async fn a_reader_writes_nothing() {
     MockBackend::with_scripts([Script::text("done").write("a", "1")]).start(spec).await.unwrap();
     assert!(!folder.path().join("a").exists());
 }
+
+#[tokio::test]
+async fn an_answer_is_held_to_the_output_schema() {
+    for (script, structured) in [
+        (Script::json(json!({"n": 1})), Some(json!({"n": 1}))),
+        (Script::text(r#"{"n": 2}"#), Some(json!({"n": 2}))),
+        (Script::json(json!({"m": 1})), None),
+        (Script::text("prose"), None),
+    ] {
+        let mut spec = SessionSpec::new("s", "/nowhere").with_prompt("go");
+        spec.output_schema = Some(json!({"type": "object", "required": ["n"]}));
+        let mut session = MockBackend::with_scripts([script]).start(spec).await.unwrap();
+        let mut results = Vec::new();
+        while let Some(event) = session.next_event().await.unwrap() {
+            if let EventKind::Result(result) = event.kind {
+                results.push((result.is_error, result.structured));
+            }
+        }
+        assert_eq!(results, [(structured.is_none(), structured)]);
+    }
+}
