@@ -208,7 +208,7 @@ impl AgentBackend for SubprocessBackend {
     }
 
     fn shorten(&self, history: &mut History) {
-        shorten::shorten(history);
+        shorten::shorten(history, self.dialect.answer_tool());
     }
 }
 

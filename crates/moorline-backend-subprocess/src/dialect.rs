@@ -67,6 +67,12 @@ pub trait Dialect: Send + Sync + 'static {
         false
     }
 
+    /// The tool whose arguments are the structured answer, if the agent has one. A turn that was cut off after such a
+    /// call had been accepted ends with that answer.
+    fn answer_tool(&self) -> Option<&str> {
+        None
+    }
+
     /// How to find and install the program.
     fn program(&self) -> Program;
 

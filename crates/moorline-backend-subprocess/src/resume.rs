@@ -120,6 +120,16 @@ pub(crate) fn outputs(events: &[EventKind]) -> HashMap<&CallId, &ToolOutput> {
     outputs.collect()
 }
 
+/// The arguments of a call to `tool` that succeeded, unless another call or a message has come since.
+pub(crate) fn accepted_answer<'a>(turn: &'a [EventKind], tool: &str) -> Option<&'a Value> {
+    let is_news = |event: &&EventKind| {
+        matches!(event, EventKind::ToolUse { .. } | EventKind::UserMessage { .. })
+    };
+    let EventKind::ToolUse { call } = turn.iter().rfind(is_news)? else { return None };
+    let was_accepted = outputs(turn).get(&call.id).is_some_and(|output| !output.is_error);
+    (call.name == tool && was_accepted).then_some(&call.arguments)
+}
+
 /// The calls that waited for approval and never started, each as it was shown and with the reason.
 pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option<String>)> {
     let mut parked = HashMap::new();

@@ -25,17 +25,24 @@ pub(crate) fn replies_in(reply: &Reply) -> u32 {
     count.map_or(1, |count| count.try_into().unwrap_or(u32::MAX))
 }
 
-pub(crate) fn shorten(history: &mut History) {
+/// A call to `answer_tool` has the structured answer for its arguments.
+pub(crate) fn shorten(history: &mut History, answer_tool: Option<&str>) {
     let events = history.events();
     let turn = events.len() - history.open_turn().map_or(0, <[_]>::len);
     let cut = start_of_record(events).min(start_of_last_reply(events, turn));
     // A call with no result may have been waiting for approval, and is then taken up just as it was.
     let (has_result, parked) = (resume::outputs(&events[turn..]), resume::parked(&events[turn..]));
+    let last_call = events[turn..].iter().rev().find_map(|event| match event {
+        EventKind::ToolUse { call } => Some(call),
+        _ => None,
+    });
+    let answer = last_call.filter(|call| Some(&*call.name) == answer_tool).map(|call| &call.id);
     let is_kept_whole = |place: usize| match &events[place] {
         _ if place <= turn => place == turn,
         EventKind::ToolUse { call } | EventKind::ApprovalRequest { call, .. } => {
-            parked.contains_key(&call.id)
+            parked.contains_key(&call.id) || Some(&call.id) == answer
         }
+        EventKind::ToolResult { call_id, .. } => Some(call_id) == answer,
         EventKind::ToolStarted { call_id, .. } => !has_result.contains_key(call_id),
         _ => false,
     };
@@ -267,7 +274,7 @@ mod tests {
         let policy = Policy { capability: spec.capability, approval: spec.approval, shell: true };
         let mut transcript = Transcript::new("claude", &spec, policy).unwrap();
         let resumed = resume::cut_off_turn(&spec).map(|turn| {
-            let is_answered = transcript.resume_turn(turn);
+            let is_answered = transcript.resume_turn(turn, None);
             let taken_id = ToolCall::new("c1", "Bash", json!({}));
             if !is_answered {
                 transcript.apply(Report::Call(taken_id, crate::dialect::Effect::Read)).unwrap();
@@ -329,21 +336,21 @@ mod tests {
                     whole.push(event.clone());
                     short.push(event);
                     if random.usize(..20) == 0 {
-                        shorten(&mut short);
+                        shorten(&mut short, None);
                     }
                     if random.usize(..600) == 0 {
-                        shorten(&mut short);
+                        shorten(&mut short, None);
                         assert!(behaviour(&short) == behaviour(&whole), "{seed}, step {number}");
                     }
                 }
             }
-            shorten(&mut short);
+            shorten(&mut short, None);
             assert!(behaviour(&short) == behaviour(&whole), "{seed}");
             let bytes = |history: &History| json!(history.events()).to_string().len();
             assert!(bytes(&whole) > 10_000_000 && bytes(&short) < 1_000_000, "{}", bytes(&short));
 
             let before = short.clone();
-            shorten(&mut short);
+            shorten(&mut short, None);
             assert!(std::ptr::eq(before.events(), short.events()), "it was copied for no gain");
         }
     }

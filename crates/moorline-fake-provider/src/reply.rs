@@ -253,6 +253,7 @@ pub struct ToolCall {
     arguments: Value,
     pub(crate) input: Option<String>,
     pub(crate) id: Option<String>,
+    pub(crate) namespace: Option<String>,
 }
 
 fn no_arguments() -> Value {
@@ -263,7 +264,7 @@ impl ToolCall {
     /// A function call. A JSON string is sent as it stands, which is the way to script arguments
     /// that are not valid JSON.
     pub fn new(name: impl Into<String>, arguments: Value) -> Self {
-        Self { name: name.into(), arguments, input: None, id: None }
+        Self { name: name.into(), arguments, input: None, id: None, namespace: None }
     }
 
     /// A call to a free-form tool, such as Codex's `apply_patch`. Wires without such tools send a
@@ -275,6 +276,13 @@ impl ToolCall {
     /// Uses this id instead of a fresh one.
     pub fn with_id(mut self, id: impl Into<String>) -> Self {
         self.id = Some(id.into());
+        self
+    }
+
+    /// Names the tool's namespace on the Responses wire, where Codex offers an MCP server's tools in
+    /// `mcp__SERVER`. Other wires have none.
+    pub fn in_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.namespace = Some(namespace.into());
         self
     }
 

@@ -2,10 +2,12 @@
 
 mod attribution;
 pub(crate) mod cases;
+mod codex;
 mod command;
 mod confinement;
 mod guards;
 mod library;
+mod more_acp;
 
 use std::{ffi::OsString, path::PathBuf, process::Command, sync::LazyLock};
 
@@ -26,31 +28,26 @@ static PATH: LazyLock<OsString> = LazyLock::new(|| {
 
 const ACP_PINS: [&str; 2] = ["opencode-ai@1.19.5", "@agentclientprotocol/claude-agent-acp@0.101.0"];
 
-/// The start of the command for one of [`ACP_PINS`], which need a newer Node.
-static WITH_ACP_AGENTS: LazyLock<String> = LazyLock::new(|| {
-    let node = "nodejs=22";
-    let folder = peers::install("acp-agents", &[node, ACP_PINS[0], ACP_PINS[1]], |folder| {
-        let create = [
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "--channel=conda-forge",
-            node,
-            "--prefix",
-        ];
-        peers::run(Command::new("micromamba").args(create).arg(folder.join("node")));
-        let path = format!("{}/node/bin:{}", folder.display(), std::env::var("PATH").unwrap());
+static WITH_ACP_AGENTS: LazyLock<String> = LazyLock::new(|| with_agents("acp-agents", &ACP_PINS));
+
+/// Installs agents that need a newer Node, and returns the start of a command for one of them.
+fn with_agents(name: &str, pins: &[&str]) -> String {
+    let pin = "nodejs=22";
+    let node = peers::install("node-22", &[pin], |folder| {
+        let mut create = Command::new("micromamba");
+        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
+        peers::run(create.args([pin, "--prefix"]).arg(folder.join("env")));
+    });
+    let node = format!("{}/env/bin", node.display());
+    let folder = peers::install(name, pins, |folder| {
+        let path = format!("{node}:{}", std::env::var("PATH").unwrap());
         let install = ["install", "--no-audit", "--no-fund", "--prefix"];
-        peers::run(Command::new("npm").env("PATH", path).args(install).arg(folder).args(ACP_PINS));
+        peers::run(Command::new("npm").env("PATH", path).args(install).arg(folder).args(pins));
     });
     // opencode would otherwise install its plugin package from the network.
     let offline = "npm_config_offline=true npm_config_registry=http://127.0.0.1:1";
-    format!(
-        "env {offline} 'PATH={0}/node_modules/.bin:{0}/node/bin:/usr/bin:/bin'",
-        folder.display()
-    )
-});
+    format!("env {offline} 'PATH={}/node_modules/.bin:{node}:/usr/bin:/bin'", folder.display())
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Agent {

@@ -62,6 +62,10 @@ impl Dialect for Claude {
         true
     }
 
+    fn answer_tool(&self) -> Option<&str> {
+        Some("StructuredOutput")
+    }
+
     #[rustfmt::skip]
     fn program(&self) -> Program {
         Program::new(&["claude"], "install it with `npm install -g @anthropic-ai/claude-code`")

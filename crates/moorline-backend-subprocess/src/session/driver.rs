@@ -63,8 +63,9 @@ impl Driver {
     ) -> Result<Self, BackendError> {
         let name = backend.dialect.name();
         let mut transcript = Transcript::new(name, &spec, Policy::of(&backend, &spec))?;
-        let is_answered =
-            resume::cut_off_turn(&spec).is_some_and(|turn| transcript.resume_turn(turn));
+        let answer_tool = backend.dialect.answer_tool().filter(|_| spec.output_schema.is_some());
+        let is_answered = resume::cut_off_turn(&spec)
+            .is_some_and(|turn| transcript.resume_turn(turn, answer_tool));
         if let Some(prompt) = &spec.prompt {
             transcript.open_turn(prompt.clone());
         }

@@ -143,7 +143,7 @@ impl Transcript {
     }
 
     /// Takes up a turn that was cut off. Returns whether its final reply was already committed.
-    pub(crate) fn resume_turn(&mut self, events: &[EventKind]) -> bool {
+    pub(crate) fn resume_turn(&mut self, events: &[EventKind], answer_tool: Option<&str>) -> bool {
         let mut turn = Turn { follows_up: self.follows_up, ..Turn::default() };
         let (outputs, parked) = (resume::outputs(events), resume::parked(events));
         let (mut reply, mut is_answered) = (OpenReply::default(), false);
@@ -176,6 +176,9 @@ impl Transcript {
                 EventKind::ToolResult { .. } => is_answered = false,
                 _ => {}
             }
+        }
+        if let Some(answer) = answer_tool.and_then(|tool| resume::accepted_answer(events, tool)) {
+            (is_answered, turn.last_text) = (true, answer.to_string());
         }
         is_answered &= turn.opening.is_empty();
         if !is_answered {

@@ -1,6 +1,6 @@
 //! What an agent is told when a conversation goes on.
 
-use moorline_backend::{EventKind, Reply, ToolCall, ToolOutput, TurnResult, Usage};
+use moorline_backend::{AgentBackend, EventKind, Reply, ToolCall, ToolOutput, TurnResult, Usage};
 use moorline_backend_subprocess::Claude;
 use serde_json::json;
 
@@ -105,4 +105,24 @@ async fn a_long_record_keeps_the_request_and_the_newest_calls() {
             && message.contains("run-9999")
     );
     assert!(message.len() < 410_000);
+}
+
+#[tokio::test]
+async fn a_structured_answer_that_was_accepted_stands_whole() {
+    let answer = json!({"text": "long ".repeat(100_000)});
+    for (output, stands) in [(ToolOutput::ok("accepted"), true), (ToolOutput::error("no"), false)] {
+        let stub = Stub::new(Claude, &format!("touch asked; {INIT}; {RESULT}"));
+        let events = [
+            user("job"),
+            init("s", "claude:saved"),
+            EventKind::ToolUse { call: ToolCall::new("a", "StructuredOutput", answer.clone()) },
+            EventKind::ReplyComplete(Reply::new(Usage::new(5, 1))),
+            EventKind::ToolResult { call_id: "a".into(), output },
+        ];
+        let mut spec = stub.spec().with_history(events.into_iter().collect());
+        stub.backend.shorten(&mut spec.history);
+        (spec.prompt, spec.output_schema) = (None, Some(json!({"type": "object"})));
+        assert_eq!(stub.result(spec).await.structured == Some(answer.clone()), stands);
+        assert_eq!(stub.path("asked").exists(), !stands);
+    }
 }

@@ -120,3 +120,53 @@ async fn permission_is_never_sent_if_the_session_is_aborted_at_the_start_of_the_
     session.abort().await;
     assert!(!stub.read("stdin").contains("allow"));
 }
+
+#[cfg(feature = "acp")]
+fn acp_opening() -> [Value; 2] {
+    [
+        json!({"id": 1, "result": {"protocolVersion": 1}}),
+        json!({"id": 2, "result": {"sessionId": "s"}}),
+    ]
+}
+
+#[cfg(feature = "acp")]
+#[tokio::test]
+async fn an_acp_agents_own_remarks_are_no_part_of_the_answer() {
+    let chunk = |text, meta| {
+        let content = json!({"type": "text", "text": text});
+        let update =
+            json!({"sessionUpdate": "agent_message_chunk", "content": content, "_meta": meta});
+        json!({"method": "session/update", "params": {"sessionId": "s", "update": update}})
+    };
+    let rest = [
+        chunk("Auto mode is off. ", json!({"claudeCode": {"kind": "informational"}})),
+        chunk("the answer", json!({})),
+        json!({"id": 3, "result": {"stopReason": "end_turn"}}),
+    ];
+    let stub =
+        Stub::printing(moorline_backend_subprocess::Acp, &[&acp_opening()[..], &rest].concat());
+    assert_eq!(stub.result(stub.spec()).await.text, "the answer");
+}
+
+#[cfg(feature = "acp")]
+#[tokio::test]
+async fn an_abort_cancels_an_acp_agents_open_request() {
+    let call = json!({"toolCallId": "c", "kind": "execute", "rawInput": {"command": "make"}});
+    let params = json!({"sessionId": "s", "toolCall": call, "options": []});
+    let request = [json!({"id": "ask", "method": "session/request_permission", "params": params})];
+    let stub =
+        Stub::printing(moorline_backend_subprocess::Acp, &[&acp_opening()[..], &request].concat());
+    let mut spec = stub.spec();
+    spec.approval = moorline_backend::ApprovalMode::Prompt;
+    let mut session = stub.backend.start(spec).await.unwrap();
+    while let Some(event) = session.next_event().await.unwrap() {
+        if matches!(event.kind, EventKind::ApprovalRequest { .. }) {
+            session.control().abort();
+        }
+    }
+    let last: Value = serde_json::from_str(stub.read("stdin").lines().last().unwrap()).unwrap();
+    assert_eq!(
+        (&last["id"], &last["result"]["outcome"]["outcome"]),
+        (&json!("ask"), &json!("cancelled"))
+    );
+}

@@ -158,6 +158,9 @@ fn output(turn: &Turn) -> Vec<Value> {
         item["id"] = format!("{prefix}_{tag}_{index}").into();
         item["call_id"] = turn.call_id("call", index).into();
         item["name"] = call.name.as_str().into();
+        if let Some(namespace) = &call.namespace {
+            item["namespace"] = namespace.as_str().into();
+        }
         item["status"] = "completed".into();
         items.push(item);
     }

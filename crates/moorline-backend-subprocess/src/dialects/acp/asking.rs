@@ -18,7 +18,7 @@ const MODES: [&str; 2] = ["read-only", "default"];
 #[derive(Default)]
 pub(super) struct Asking {
     /// Some call could be held back.
-    is_needed: bool,
+    pub(super) is_needed: bool,
     guards_reading: bool,
     guards_mcp: bool,
     /// A file of opencode's with permissions that deny, which ours would replace.

@@ -21,6 +21,17 @@ pub(super) fn merge(known: &mut acp::ToolCallUpdateFields, new: acp::ToolCallUpd
     known.raw_output = new.raw_output.or(known.raw_output.take());
 }
 
+/// codex-acp gives a command's output only piece by piece.
+pub(super) fn add_output(call: &mut acp::ToolCallUpdateFields, piece: &str) {
+    const MAX_BYTES: usize = 1 << 20;
+    if !piece.is_empty()
+        && let Value::String(text) = call.raw_output.get_or_insert(json!(""))
+        && text.len() < MAX_BYTES
+    {
+        text.push_str(piece);
+    }
+}
+
 pub(super) fn call_of(id: &str, call: &acp::ToolCallUpdateFields) -> (ToolCall, Effect) {
     use acp::ToolKind::*;
     let (kind, input) =

@@ -2,7 +2,7 @@
 
 mod asking;
 mod calls;
-mod state;
+mod known;
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -50,16 +50,20 @@ impl Dialect for Acp {
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
-        state::keep(launch)?;
-        // The agent is unknown, so it is pointed at the endpoint in each vendor's way.
+        let mut client = Client::new(launch, launch.spec().model.clone())?;
+        if let Some(agent) = known::Known::of(launch) {
+            agent.set_up(launch, client.asking.is_needed)?;
+            client.model.take_if(|_| agent.is_given_its_model(launch));
+        }
+        // The agent may be behind any command, so it is pointed at the endpoint in each vendor's way.
         if launch.api_key_in("OPENAI_API_KEY") {
             if let Some(url) = launch.base_url() {
                 launch.env("OPENAI_BASE_URL", format!("{url}/v1"));
             }
             claude::point_at_endpoint(launch);
+            known::point_codex_at_endpoint(launch);
             gemini::set_up(launch, json!({}), "")?;
         }
-        let mut client = Client::new(launch, launch.spec().model.clone())?;
         client.asking.set_up_opencode(launch);
         Ok(Box::new(client))
     }
@@ -84,6 +88,12 @@ pub(super) struct Client {
     pending: (u64, &'static str),
     /// All that has been said of each open call: an update gives only what is new.
     calls: HashMap<String, acp::ToolCallUpdateFields>,
+    /// The ids of the requests for permission that have no answer yet.
+    unanswered: Vec<Value>,
+    /// codex-acp ends a failed turn as any other, with the error as its last words.
+    has_failed: bool,
+    /// What the agent said last.
+    last_chunk: String,
     cost_before_turn: f64,
     total_cost: Option<f64>,
 }
@@ -113,6 +123,9 @@ impl Protocol for Client {
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         match (line["method"].as_str(), line.get("id")) {
             (Some("session/update"), None) if self.is_ready => {
+                if self.take_extension(&line["params"]["update"], out) {
+                    return;
+                }
                 // An update of a kind that is newer than the schema is passed on as `Other`.
                 match acp::SessionNotification::deserialize(&line["params"]) {
                     Ok(notice) => self.update(notice.update, out),
@@ -156,8 +169,8 @@ impl Protocol for Client {
         let outcome = option.map_or(acp::RequestPermissionOutcome::Cancelled, |option| {
             acp::RequestPermissionOutcome::Selected(acp::SelectedPermissionOutcome::new(option))
         });
-        let result = acp::RequestPermissionResponse::new(outcome);
-        out.send(json!({"jsonrpc": "2.0", "id": ticket["id"], "result": result}));
+        self.unanswered.retain(|id| *id != ticket["id"]);
+        answer_permission(&ticket["id"], outcome, out);
         if let Approval::Deny { reason } = approval {
             self.calls.remove(ticket["call"].text());
             // Not every agent says what became of a call that was refused.
@@ -169,6 +182,9 @@ impl Protocol for Client {
         if let Some(session) = self.session.clone() {
             let params = acp::CancelNotification::new(session);
             out.send(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": params}));
+        }
+        for id in self.unanswered.drain(..) {
+            answer_permission(&id, acp::RequestPermissionOutcome::Cancelled, out);
         }
     }
 }
@@ -288,9 +304,31 @@ impl Client {
         }
     }
 
+    /// Reads what agents put in an update's `_meta`. Returns whether that is all there is to the update.
+    fn take_extension(&mut self, update: &Value, out: &mut Outbox) -> bool {
+        let meta = &update["_meta"];
+        self.has_failed |= meta["codex"]["threadStatus"]["type"] == "systemError";
+        if let Some(call) = self.calls.get_mut(update["toolCallId"].text()) {
+            calls::add_output(call, meta["terminal_output_delta"]["data"].text());
+        }
+        // Qwen's, for each request.
+        if let Some(tokens) =
+            meta.get("usage").filter(|_| update["sessionUpdate"] == "agent_message_chunk")
+        {
+            let cached = tokens["cachedReadTokens"].count();
+            let fresh = tokens["inputTokens"].count().saturating_sub(cached);
+            out.report(Report::Spent(
+                Usage::new(fresh, tokens["outputTokens"].count()).with_cache(cached, 0),
+            ));
+        }
+        // claude-agent-acp's own remarks are no part of the answer.
+        meta["claudeCode"]["kind"] == "informational"
+    }
+
     fn update(&mut self, update: acp::SessionUpdate, out: &mut Outbox) {
         match update {
             acp::SessionUpdate::AgentMessageChunk(chunk) => {
+                text_in(&chunk.content).clone_into(&mut self.last_chunk);
                 out.report(Report::Delta(text_in(&chunk.content).into()));
             }
             acp::SessionUpdate::AgentThoughtChunk(chunk) => {
@@ -343,6 +381,9 @@ impl Client {
         let call = request.tool_call.tool_call_id.to_string();
         let (allow, deny) = (option(&[AllowOnce, AllowAlways]), option(&[RejectOnce]));
         let ticket = json!({"id": id, "call": call, "allow": allow, "deny": deny});
+        if self.unanswered.len() < MAX_EARLY_REQUESTS {
+            self.unanswered.push(id.clone());
+        }
         let known = self.calls.entry(call.clone()).or_default();
         calls::merge(known, request.tool_call.fields);
         let is_about_files =
@@ -375,7 +416,10 @@ impl Client {
             let output = uncached.saturating_sub(input).max(tokens.output_tokens);
             out.report(Report::Spent(Usage::new(input, output).with_cache(read, written)));
         }
+        let (has_failed, last_words) =
+            (std::mem::take(&mut self.has_failed), std::mem::take(&mut self.last_chunk));
         let mut result = match response.stop_reason {
+            _ if has_failed => failure(None, last_words.trim()),
             acp::StopReason::EndTurn => TurnResult::answer(""),
             reason => {
                 TurnResult::error(format!("the agent stopped early: {}", json!(reason).text()))
@@ -388,6 +432,11 @@ impl Client {
         }
         out.report(Report::Done(result));
     }
+}
+
+fn answer_permission(id: &Value, outcome: acp::RequestPermissionOutcome, out: &mut Outbox) {
+    let result = acp::RequestPermissionResponse::new(outcome);
+    out.send(json!({"jsonrpc": "2.0", "id": id, "result": result}));
 }
 
 fn refused(method: &str, error: &Value, out: &mut Outbox) {

@@ -1,6 +1,7 @@
 //! Codex, over its app server.
 
 mod calls;
+pub(super) mod endpoint;
 mod hooks;
 
 use std::{collections::VecDeque, time::Duration};
@@ -11,7 +12,7 @@ use moorline_backend::{
 };
 use serde_json::{Value, json};
 
-use self::hooks::Hooks;
+use self::{endpoint::Use, hooks::Hooks};
 use super::{Fields, context_for_model, denies, report_time, time_of};
 use crate::{
     dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, Verdict, failure},
@@ -55,13 +56,15 @@ impl Dialect for Codex {
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let spec = launch.spec();
         launch.args(["app-server"]);
-        point_at_endpoint(launch);
+        let (our_provider, settings) = endpoint::settings(launch);
+        settings.into_iter().for_each(|(key, value)| configure(launch, &key, value));
         let (no_edits, no_commands) =
             (denies(launch, Effect::Edit), denies(launch, Effect::Execute));
         let allows = |effect| launch.verdict(effect) == Verdict::Allow;
         // Codex reads files with commands, so a reader may run them, in a sandbox that it cannot ask to leave.
         let is_reader = spec.capability == Capability::ReadOnly && launch.shell();
         let never_asks = is_reader || (allows(Effect::Edit) && allows(Effect::Execute));
+        let allows_mcp = never_asks && allows(Effect::Unknown);
         let only_reads = no_edits && no_commands;
         let sandbox = match (only_reads, launch.agent_sandbox()) {
             // Its own sandbox cannot be made inside ours, which takes its place.
@@ -100,16 +103,13 @@ impl Dialect for Codex {
             "model": spec.model,
             "cwd": std::path::absolute(&spec.cwd).ok().as_deref().and_then(|cwd| cwd.to_str()),
         });
-        if launch.api_key_in("OPENAI_API_KEY") {
-            // A resumed thread would otherwise keep the provider that it began with.
-            thread["modelProvider"] = "moorline".into();
-        }
         match &spec.system_prompt {
             Some(SystemPrompt::Append(text)) => thread["developerInstructions"] = json!(text),
             Some(SystemPrompt::Replace(text)) => thread["baseInstructions"] = json!(text),
             None => {}
         }
-        let mut server = AppServer { never_asks, hooks, ..AppServer::default() };
+        let mut server =
+            AppServer { our_provider, never_asks, allows_mcp, hooks, ..AppServer::default() };
         if let Some(resume) = launch.resume() {
             server.reopen = Some(if resume.fork { "thread/fork" } else { "thread/resume" });
             server.total = resume.state["total"].clone();
@@ -138,39 +138,6 @@ fn configure(launch: &mut Launch<'_>, key: &str, value: impl Into<Value>) {
     launch.args(["-c".to_owned(), format!("{key}={}", value.into())]);
 }
 
-fn point_at_endpoint(launch: &mut Launch<'_>) {
-    if !launch.api_key_in("OPENAI_API_KEY") {
-        return;
-    }
-    let url = launch.base_url().unwrap_or("https://api.openai.com");
-    configure(launch, "model_provider", "moorline");
-    let mut provider = vec![
-        ("name", json!("moorline")),
-        ("base_url", json!(format!("{url}/v1"))),
-        ("env_key", json!("OPENAI_API_KEY")),
-        ("wire_api", json!("responses")),
-    ];
-    if let Some(retries) = launch.max_retries() {
-        // The two limits multiply, and only the second kind of retry is announced.
-        provider
-            .extend([("request_max_retries", json!(0)), ("stream_max_retries", json!(retries))]);
-    }
-    for (key, value) in provider {
-        configure(launch, &format!("model_providers.moorline.{key}"), value);
-    }
-    configure(launch, "features.unbounded_connection_retries", false);
-    if launch.base_url().is_some() {
-        for key in [
-            "check_for_update_on_startup",
-            "analytics.enabled",
-            "features.plugins",
-            "features.apps",
-        ] {
-            configure(launch, key, false);
-        }
-    }
-}
-
 /// Codex sends a schema as strict, and providers refuse a strict one with an open or optional property.
 fn is_strict(schema: &Value) -> bool {
     let Some(keywords) = schema.as_object() else { return schema.items().iter().all(is_strict) };
@@ -186,7 +153,10 @@ pub(super) struct AppServer {
     reopen: Option<&'static str>,
     thread_params: Value,
     turn_params: Value,
+    our_provider: Use,
     never_asks: bool,
+    /// When it never asks, it refuses the MCP calls that it would have asked about, unless told otherwise.
+    allows_mcp: bool,
     hooks: Hooks,
     thread: Value,
     turn: Value,
@@ -198,6 +168,8 @@ pub(super) struct AppServer {
     /// The latest calls.
     made: VecDeque<Made>,
     running_commands: Vec<String>,
+    /// The items of the MCP calls that have not ended, the oldest first.
+    mcp_calls: Vec<Value>,
 }
 
 /// A call as the model made it.
@@ -246,6 +218,9 @@ impl Protocol for AppServer {
             );
         }
         match (line["method"].as_str(), line.get("id")) {
+            (Some("mcpServer/elicitation/request"), Some(id)) => {
+                self.elicitation(id, &line["params"], out)
+            }
             (Some(method), Some(id)) => server_request(method, id, &line["params"], out),
             (Some(method), None) => {
                 self.follow_timing(method, line, out);
@@ -263,7 +238,11 @@ impl Protocol for AppServer {
             return self.hooks.answer(ticket, approval, out);
         }
         let decision = if *approval == Approval::Allow { "accept" } else { "decline" };
-        out.send(json!({"id": ticket, "result": {"decision": decision}}));
+        out.send(match ticket.get(0) {
+            // An elicitation's ticket is its id in a list.
+            Some(id) => json!({"id": id, "result": {"action": decision, "content": {}}}),
+            None => json!({"id": ticket, "result": {"decision": decision}}),
+        });
     }
 
     fn rewrite(&mut self, ticket: &mut Value, command: &str) -> bool {
@@ -303,7 +282,27 @@ impl AppServer {
         match (method, line["error"]["message"].as_str()) {
             ("initialize", None) => {
                 out.send(json!({"method": "initialized"}));
-                self.request("hooks/list", json!({"cwds": [self.thread_params["cwd"]]}), out);
+                match self.our_provider {
+                    Use::IfSignedOut => self.request("account/read", json!({}), out),
+                    choice => self.choose_provider(choice == Use::Always, out),
+                }
+            }
+            ("account/read", _) => {
+                let status = &line["result"];
+                self.choose_provider(
+                    status["requiresOpenaiAuth"] == true && status["account"].is_null(),
+                    out,
+                );
+            }
+            ("config/read", _) => {
+                const MODE: &str = "default_tools_approval_mode";
+                let servers =
+                    line["result"]["config"]["mcp_servers"].as_object().into_iter().flatten();
+                for (name, _) in servers.filter(|(_, server)| server[MODE].is_null()) {
+                    self.thread_params["config"][format!("mcp_servers.{name}.{MODE}")] =
+                        "approve".into();
+                }
+                self.list_hooks(out);
             }
             // With no hook, calls are dated by what Codex reports.
             ("hooks/list", _) => {
@@ -335,6 +334,37 @@ impl AppServer {
                 )));
             }
             _ => {}
+        }
+    }
+
+    fn choose_provider(&mut self, uses_our_provider: bool, out: &mut Outbox) {
+        if uses_our_provider {
+            // A resumed thread would otherwise keep the provider that it began with.
+            self.thread_params["modelProvider"] = endpoint::PROVIDER.into();
+        }
+        match self.allows_mcp {
+            true => self.request("config/read", json!({"cwd": self.thread_params["cwd"]}), out),
+            false => self.list_hooks(out),
+        }
+    }
+
+    fn list_hooks(&mut self, out: &mut Outbox) {
+        self.request("hooks/list", json!({"cwds": [self.thread_params["cwd"]]}), out);
+    }
+
+    /// Codex asks leave for an MCP call as a server would ask the user a question. Nobody is there for a real question.
+    fn elicitation(&mut self, id: &Value, params: &Value, out: &mut Outbox) {
+        let is_asked_about = |item: &Value| {
+            params["_meta"]["codex_approval_kind"] == "mcp_tool_call"
+                && item["server"] == params["serverName"]
+                && params["_meta"].get("tool_params").is_none_or(|it| *it == item["arguments"])
+        };
+        match self.mcp_calls.iter().position(is_asked_about) {
+            Some(place) => out.report(Report::Permission {
+                call: self.mcp_calls.remove(place)["id"].text().into(),
+                ticket: json!([id]),
+            }),
+            None => out.send(json!({"id": id, "result": {"action": "decline"}})),
         }
     }
 
@@ -397,12 +427,18 @@ impl AppServer {
             "item/started" => {
                 let Some((call, effect)) = calls::of_item(item) else { return };
                 let id = call.id.clone();
+                if item["type"] == "mcpToolCall" && self.mcp_calls.len() < MAX_REMEMBERED_CALLS {
+                    self.mcp_calls.push(item.clone());
+                }
                 out.report(Report::Call(call, self.hooks.effect(effect)));
                 if self.never_asks || effect == Effect::Read || !item["processId"].is_null() {
                     out.report(Report::Started(id));
                 }
             }
-            "item/completed" => completed_item(item, is_ours, out),
+            "item/completed" => {
+                self.mcp_calls.retain(|open| open["id"] != item["id"]);
+                completed_item(item, is_ours, out);
+            }
             _ if !is_ours => {}
             "turn/started" => self.turn = params["turn"]["id"].clone(),
             "item/agentMessage/delta" => out.report(Report::Delta(params["delta"].text().into())),

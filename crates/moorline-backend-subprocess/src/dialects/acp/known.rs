@@ -1,0 +1,111 @@
+//! Sets up the ACP agents that we know. That comes before an agent says who it is, so its command has to tell.
+
+use moorline_backend::BackendError;
+use serde_json::json;
+
+use crate::{
+    dialect::Launch,
+    dialects::{claude, codex, gemini},
+};
+
+const OPENCODE_FOLDERS: [(&str, &str); 4] = [
+    ("XDG_DATA_HOME", ".local/share"),
+    ("XDG_STATE_HOME", ".local/state"),
+    ("XDG_CACHE_HOME", ".cache"),
+    ("XDG_CONFIG_HOME", ".config"),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Known {
+    Claude,
+    Codex,
+    Gemini,
+    Opencode,
+    Qwen,
+}
+
+impl Known {
+    pub(super) fn of(launch: &Launch<'_>) -> Option<Self> {
+        let names = [
+            ("claude", Self::Claude),
+            ("codex", Self::Codex),
+            ("gemini", Self::Gemini),
+            ("opencode", Self::Opencode),
+            ("qwen", Self::Qwen),
+        ];
+        let named = |part: &str| names.into_iter().find(|(name, _)| part.starts_with(name));
+        let words = launch.backend.command.iter().map(|word| word.to_string_lossy());
+        // The first name wins, since a later one may be a model's. A word with `=` is a variable or an option.
+        let mut words = words.filter(|word| !word.contains('='));
+        words.find_map(|word| word.rsplit('/').find_map(named)).map(|(_, agent)| agent)
+    }
+
+    /// Qwen takes an endpoint's model only as a flag. A command that chooses for itself is left as it is.
+    pub(super) fn is_given_its_model(self, launch: &Launch<'_>) -> bool {
+        let mut words = launch.backend.command.iter().map(|word| word.to_string_lossy());
+        self == Self::Qwen
+            && launch.base_url().is_some()
+            && !words.any(|word| word.starts_with("--auth-type") || word.starts_with("--model"))
+    }
+
+    /// `must_ask` says that some call could be held back.
+    pub(super) fn set_up(
+        self,
+        launch: &mut Launch<'_>,
+        must_ask: bool,
+    ) -> Result<(), BackendError> {
+        match self {
+            Self::Claude => claude::keep_state(launch)?,
+            Self::Codex => set_up_codex(launch, must_ask)?,
+            Self::Gemini => gemini::keep_state(launch),
+            Self::Opencode => set_up_opencode(launch)?,
+            Self::Qwen => set_up_qwen(launch),
+        }
+        Ok(())
+    }
+}
+
+fn set_up_codex(launch: &mut Launch<'_>, must_ask: bool) -> Result<(), BackendError> {
+    codex::keep_state(launch);
+    if launch.is_confined() {
+        // It asks only to leave its own sandbox, which cannot be made inside ours.
+        if must_ask {
+            let why = "codex-acp cannot be both confined and guarded; the codex backend can";
+            return Err(BackendError::Invalid(why.into()));
+        }
+        launch.env("INITIAL_AGENT_MODE", "agent-full-access");
+    }
+    Ok(())
+}
+
+/// Not by the protocol's `authenticate`, with which codex-acp would save the key over the user's sign-in.
+pub(super) fn point_codex_at_endpoint(launch: &mut Launch<'_>) {
+    let mut config = json!({});
+    for (key, value) in codex::endpoint::settings(launch).1 {
+        *key.split('.').fold(&mut config, |table, name| &mut table[name]) = value;
+    }
+    launch.env("MODEL_PROVIDER", config["model_provider"].as_str().unwrap_or_default());
+    launch.env("CODEX_CONFIG", config.to_string());
+}
+
+fn set_up_opencode(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    for (variable, usual) in OPENCODE_FOLDERS {
+        launch.keep(launch.folder(variable, usual).map(|folder| folder.join("opencode")));
+    }
+    // Its ACP side is a client of its own HTTP server.
+    let port = launch.own_port()?;
+    launch.args(port.map(|port| format!("--port={port}")));
+    Ok(())
+}
+
+fn set_up_qwen(launch: &mut Launch<'_>) {
+    launch.keep(launch.folder("QWEN_HOME", ".qwen"));
+    if Known::Qwen.is_given_its_model(launch) {
+        launch.args(["--auth-type=openai"]);
+        launch.args(launch.spec().model.iter().map(|model| format!("--model={model}")));
+    }
+    if launch.base_url().is_some() {
+        launch.env("QWEN_USAGE_STATISTICS_ENABLED", "false");
+        launch.env("QWEN_CODE_DISABLE_PRECONNECT", "1");
+    }
+}
