@@ -54,7 +54,7 @@ impl Timeline {
             mut notes,
             incomplete,
             began_ns,
-            arrivals,
+            moved_in,
             ..
         } = request;
         let (objects, worktree) = (&self.store.objects, self.worktree()?);
@@ -62,13 +62,7 @@ impl Timeline {
         let batch = objects.batch()?;
         let mut files = FilePlan::reverse(&worktree, &batch, files)?;
         if let Some(began_ns) = began_ns.filter(|_| !options.force) {
-            let spared = self.spare_moved_in(access, &worktree, &mut files, began_ns, &arrivals)?;
-            notes.extend((!spared.is_empty()).then(|| {
-                format!(
-                    "kept, since the task moved them here from a place that is not being restored, and they may be the only copies: {}",
-                    crate::path::list(spared.iter())
-                )
-            }));
+            notes.extend(self.spare_moved_in(access, &worktree, &mut files, began_ns, &moved_in)?);
         }
         files.complete(&worktree, &batch)?;
         let git = git::plan(&worktree.path, &batch, &git.iter().collect::<Vec<_>>())?;

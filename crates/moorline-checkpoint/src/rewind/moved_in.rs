@@ -10,7 +10,7 @@ use crate::{
     change::Change,
     error::{Optional, Result},
     ledger::{Arrivals, Stretch},
-    path::RelPath,
+    path::{self, RelPath},
     store::Access,
     tree::{self, Entry, Kind},
     worktree::Worktree,
@@ -21,6 +21,10 @@ const MARGIN_NS: i64 = 20_000_000;
 /// The most that a stretch notes. Any others are still known by their age, unless they are written to.
 const MAX_ARRIVALS: usize = 1000;
 
+const KEPT: &str = "kept, since the task moved them here from a place that is not being restored, and they may be the only copies";
+const OVERWRITTEN: &str = "the task moved files over these from a place that is not being restored; if those were the only copies, `--undo` brings them back";
+const LOST: &str = "the task moved these here from a place that is not being restored, and may then have renamed and changed them; if so, `--undo` brings them back";
+
 impl Timeline {
     /// What a stretch that is just closing has moved in. It is noted now, because a later edit may replace the file
     /// with a new one, whose age says nothing.
@@ -30,37 +34,39 @@ impl Timeline {
         let gone: HashSet<_> = changes().filter_map(|change| change.old?.content()).collect();
         let before_ns = opened_ns - MARGIN_NS;
         let arrivals = changes().filter_map(|Change { path, old, new }| {
-            let new = new.filter(|new| old.is_none() && new.kind == Kind::File)?;
+            let new = new.filter(|new| new.kind == Kind::File)?;
             let age = Age::of(&self.folder.join(path)).filter(|age| age.made_ns < before_ns)?;
-            // Once it has been written to, it could be any of the files that went away.
-            let may_be_renamed =
-                if age.written_ns < before_ns { gone.contains(&new.id) } else { !gone.is_empty() };
+            // Once it has been written to, it could be any of the files that went away, or the one that was here.
+            let may_be_renamed = match age.written_ns < before_ns {
+                true => gone.contains(&new.id),
+                false => !gone.is_empty() || old.is_some(),
+            };
             (!may_be_renamed).then(|| (path.clone(), age.made_ns))
         });
         Ok(arrivals.take(MAX_ARRIVALS).collect())
     }
 
-    /// Takes those files out of the plan, and returns them. The work to be rewound began at `began_ns`.
+    /// Takes those files out of the plan, and returns what to tell of them. The work to be rewound began at `began_ns`.
     pub(super) fn spare_moved_in(
         &self,
         access: &Access,
         worktree: &Worktree,
         plan: &mut FilePlan,
         began_ns: i64,
-        arrivals: &Arrivals,
-    ) -> Result<Vec<RelPath>> {
+        trail: &Trail,
+    ) -> Result<Vec<String>> {
         let before_ns = began_ns - MARGIN_NS;
+        let arrived =
+            |path: &RelPath| trail.here.get(path).is_some_and(|&made_ns| made_ns < before_ns);
         let is_older = |path: &RelPath| {
             let is_untouched = |age: Age| age.made_ns.max(age.written_ns) < before_ns;
-            arrivals.get(path).is_some_and(|&made_ns| made_ns < before_ns)
-                || Age::of(&worktree.full(path)).is_some_and(is_untouched)
+            arrived(path) || Age::of(&worktree.full(path)).is_some_and(is_untouched)
         };
-        let deletes_an_older_file = |change: &&Change| {
-            change.new.is_none()
-                && change.old.is_some_and(|old| old.kind == Kind::File)
-                && is_older(&change.path)
+        let ends_an_older_file = |change: &&Change| {
+            change.old.is_some_and(|old| old.kind == Kind::File)
+                && if change.new.is_none() { is_older(&change.path) } else { arrived(&change.path) }
         };
-        let mut older: Vec<_> = plan.changes.values().filter(deletes_an_older_file).collect();
+        let mut older: Vec<_> = plan.changes.values().filter(ends_an_older_file).collect();
         let restored: HashSet<_> =
             plan.changes.values().filter_map(|change| change.new?.content()).collect();
         let is_among = |change: &Change, contents: &HashSet<_>| {
@@ -76,13 +82,50 @@ impl Timeline {
             let staying = staying.filter_map(|(_, entry)| entry.content()).collect();
             older.retain(|change| !is_among(change, &staying));
         }
-        let spared: Vec<_> = older.into_iter().map(|change| change.path.clone()).collect();
+        let [spared, overwritten] = [true, false].map(|is_deleted| {
+            let changes = older.iter().filter(|change| change.new.is_none() == is_deleted);
+            changes.map(|change| change.path.clone()).collect::<Vec<_>>()
+        });
         for path in &spared {
             plan.changes.remove(path);
             plan.unsure.remove(path);
             plan.conflicts.remove(path);
         }
-        Ok(spared)
+        let lost = trail.lost.iter().filter(|&(_, &made_ns)| made_ns < before_ns);
+        let lost = lost.map(|(path, _)| path.clone()).collect();
+        let notes = [(KEPT, spared), (OVERWRITTEN, overwritten), (LOST, lost)];
+        let notes = notes.into_iter().filter(|(_, paths)| !paths.is_empty());
+        Ok(notes.map(|(text, paths)| format!("{text}: {}", path::list(paths.iter()))).collect())
+    }
+}
+
+/// Follows those files through the work that is to be rewound.
+#[derive(Default)]
+pub(super) struct Trail {
+    /// By their present names.
+    here: Arrivals,
+    /// Those that went on to a place that is not known, by their last names.
+    lost: Arrivals,
+}
+
+impl Trail {
+    pub(super) fn follow(&mut self, stretch: &Stretch, changes: &[Change]) {
+        let has_new_names = changes.iter().any(|change| change.old.is_none());
+        for left in changes.iter().filter(|change| change.new.is_none()) {
+            let Some(made_ns) = self.here.remove(&left.path) else { continue };
+            let content = left.old.and_then(Entry::content);
+            match changes.iter().find(|change| {
+                change.new.and_then(Entry::content) == content && change.new.is_some()
+            }) {
+                Some(renamed) => drop(self.here.insert(renamed.path.clone(), made_ns)),
+                None if has_new_names => drop(self.lost.insert(left.path.clone(), made_ns)),
+                // The agent deleted it, which no rewind makes worse.
+                None => {}
+            }
+        }
+        let arrived =
+            changes.iter().filter_map(|change| stretch.arrivals.get_key_value(&change.path));
+        self.here.extend(arrived.map(|(path, &made_ns)| (path.clone(), made_ns)));
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{RewindOptions, plan::History};
+use super::{RewindOptions, moved_in::Trail, plan::History};
 use crate::{
     change::Change,
     error::Result,
     git::GitChanges,
-    ledger::{Arrivals, Attributed, InForce, Record, Rewinding, Skips, Stretch},
+    ledger::{Attributed, InForce, Record, Rewinding, Skips, Stretch},
     objects::Objects,
     path,
     selection::Selection,
@@ -31,7 +31,7 @@ pub(super) struct Request {
     pub(super) incomplete: bool,
     /// The time of files when the work began, if it is a rewind and that is known.
     pub(super) began_ns: Option<i64>,
-    pub(super) arrivals: Arrivals,
+    pub(super) moved_in: Trail,
     /// The unsure changes that the caller wants left alone.
     passed_over: BTreeSet<String>,
     /// Whether the agent left a merge or the like in progress, which a rewind of some paths does not end.
@@ -118,7 +118,7 @@ impl Request {
         stretch: &Stretch,
         options: RewindOptions,
     ) -> Result<bool> {
-        let mut is_reversed = false;
+        let mut reversed = Vec::new();
         for Attributed { change, unsure } in in_force.changes(objects)? {
             if !self.selection.contains(&change.path) {
                 continue;
@@ -126,15 +126,12 @@ impl Request {
             if unsure && options.skip_unsure {
                 self.passed_over.insert(change.path.as_path().display().to_string());
             } else {
-                if let Some(&made_ns) = stretch.arrivals.get(&change.path) {
-                    self.arrivals.insert(change.path.clone(), made_ns);
-                } else if change.new.is_none() {
-                    self.arrivals.remove(&change.path);
-                }
+                reversed.push(change.clone());
                 self.files.add(change, unsure);
-                is_reversed = true;
             }
         }
+        self.moved_in.follow(stretch, &reversed);
+        let mut is_reversed = !reversed.is_empty();
         if self.selection.is_everything() {
             let mut git = stretch.git.clone();
             // Its items hang together: half of a merge, or a branch without its index, is a state that nobody made.

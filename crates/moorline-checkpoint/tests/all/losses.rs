@@ -265,3 +265,17 @@ fn a_file_that_was_moved_in_stays_although_the_agent_then_changed_it() {
     assert_eq!(machine.sh("ls"), "a\nappended\nreplaced\n");
     assert!(report.notes.iter().any(|note| note.ends_with(": appended, replaced")), "{report:?}");
 }
+
+#[test]
+fn a_file_that_was_moved_in_is_followed_through_renames_and_never_lost_in_silence() {
+    let machine = Machine::new("echo a > a; echo b > b; for f in 1 2 3; do echo $f > ../$f; done");
+    let_stamps_settle();
+    machine.turn(1, "mv ../1 first; mv ../2 a; mv ../3 third");
+    machine.turn(2, "echo more >> first; echo more >> b");
+    machine.turn(3, "mv first renamed");
+    machine.turn(4, "mv third changed; echo more >> changed");
+    let notes = machine.rewind(1).notes;
+    assert_eq!(machine.sh("ls; cat a renamed"), "a\nb\nrenamed\na\n1\nmore\n");
+    let named: Vec<_> = notes.iter().map(|note| note.rsplit_once(": ").unwrap().1).collect();
+    assert_eq!(named, ["renamed", "a", "third"], "{notes:?}");
+}
