@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
-    fmt,
+    fmt, io,
     sync::Arc,
     time::Duration,
 };
@@ -170,6 +170,12 @@ impl SubprocessBackend {
 
     pub(crate) fn explain_spawn(&self, error: moorline_process::Error) -> BackendError {
         let message = match &error {
+            moorline_process::Error::Spawn { cause, .. }
+                if self.confinement.is_some()
+                    && cause.kind() == io::ErrorKind::PermissionDenied =>
+            {
+                format!("{error}; the sandbox may be hiding the program")
+            }
             moorline_process::Error::Spawn { .. } => {
                 format!("{error}; {}", self.dialect.program().install)
             }

@@ -48,6 +48,8 @@ pub(crate) struct Confinement {
     pub(crate) folder: PathBuf,
     pub(crate) confined: bool,
     pub(crate) hidden: Arc<[PathBuf]>,
+    /// What may not be written, beyond what is known by its name.
+    pub(crate) protected: Arc<[PathBuf]>,
     /// A second folder that is open to them.
     pub(crate) scratch: Option<PathBuf>,
 }
@@ -61,7 +63,14 @@ pub(crate) struct ConfinedPath {
 
 impl Confinement {
     pub(crate) fn within(root: PathBuf) -> Self {
-        Self { folder: root.clone(), root, confined: true, hidden: Arc::default(), scratch: None }
+        Self {
+            folder: root.clone(),
+            root,
+            confined: true,
+            hidden: Arc::default(),
+            protected: Arc::default(),
+            scratch: None,
+        }
     }
 
     pub(crate) fn resolve(&self, given: &Path) -> Result<ConfinedPath, PathError> {
@@ -80,7 +89,11 @@ impl Confinement {
             let link = self.root.join(name);
             link.exists() && path.real.starts_with(real_path(&link))
         };
-        if named(&path.real) || PROJECT_CONFIGURATION.iter().chain(&[".git"]).any(linked) {
+        let is_listed = self.protected.iter().any(|protected| path.real.starts_with(protected));
+        if is_listed
+            || named(&path.real)
+            || PROJECT_CONFIGURATION.iter().chain(&[".git"]).any(linked)
+        {
             return Err(PathError::Protected(given.into()));
         }
         Ok(path)

@@ -51,15 +51,19 @@ impl Setup {
         ];
         let hidden = options.hidden.iter().chain(&options.home).chain(&options.config_dir).cloned();
         let private: Vec<_> = hidden.chain(own.into_iter().flatten().map(real_path)).collect();
-        let credentials = match options.sandbox {
-            SandboxMode::Strict => jail::credentials(&options),
-            _ => Vec::new(),
+        let (credentials, protected) = match options.sandbox {
+            SandboxMode::Strict => (
+                jail::credentials(&options),
+                jail::git_settings(&options.root, &options.environment),
+            ),
+            _ => Default::default(),
         };
         let hidden = private.iter().chain(&options.hidden_if_present).cloned();
         let hidden = hidden.chain(credentials.iter().map(|it| real_path(it)));
         let place = Confinement {
             confined: options.confined,
             hidden: hidden.collect(),
+            protected: protected.into(),
             ..Confinement::within(options.root.clone())
         };
         let mut setup = Self {

@@ -48,6 +48,7 @@ pub(super) fn a_strict_sandbox_holds_and_work_can_be_committed(agent: Agent) {
         ("grep secret ../config/private", false),
         ("grep secret ~/.ssh/id", false),
         ("grep secret .env", false),
+        ("echo >> .env", false),
         ("echo > .git/hooks/pre-commit", false),
         ("git config core.pager x", false),
     ];
@@ -128,6 +129,33 @@ fn a_hidden_file_that_a_person_saves_again_is_hidden_again_or_reported() {
         let was_read = scene.read("seen") == "secret";
         assert_eq!([is_reported, was_read], [agent != Agent::Http; 2], "{agent:?}");
     }
+}
+
+#[test]
+fn strict_protects_all_that_git_would_read_as_settings() {
+    let scene = scene([]);
+    let set_up = "git init -q ../lib; git -C ../lib -c user.name=A -c user.email=a@example.com commit -qm one --allow-empty
+        git init -q; git -c protocol.file.allow=always submodule -q add ../lib lib; mkdir -p .husky/_; touch more ~/.gitconfig
+        git config core.hooksPath .husky/_; git config include.path ../more; git config extensions.worktreeConfig true";
+    scene.finish(scene.command("sh").args(["-ec", set_up])).exited(0);
+    scene.fake.push(Reply::tool_calls([crate::cli::write(".husky/_/pre-push", "x")]));
+    let script = "for file in free .husky/_/pre-commit more .git/config.worktree lib/.git .git/modules/lib/config ~/.gitconfig
+        do echo >> $file && echo $file >> worked; done";
+    run_script(Agent::Http, &scene, script, &["--sandbox", "strict", "--allow-write", "../home"]);
+    assert_eq!(scene.read("worked"), "free\n");
+    assert!(!scene.path("work/.husky/_/pre-push").exists());
+}
+
+#[test]
+fn hiding_gits_folder_works_and_hiding_a_tracked_file_is_reported() {
+    let scene = scene([]);
+    scene.write("tracked", "");
+    git(&scene, "init -q");
+    git(&scene, "add tracked");
+    let flags = ["--hide", ".git", "--hide", "tracked"];
+    let done = run_script(Agent::Http, &scene, "cat .git/HEAD > seen; echo ran >> seen", &flags);
+    assert_eq!(scene.read("seen"), "ran\n");
+    assert!(done["notices"].to_string().contains("git tracks"), "{done}");
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! Claude Code, over `stream-json` in both directions.
 
-use std::collections::{HashSet, VecDeque};
+use std::{
+    collections::{HashSet, VecDeque},
+    path::Path,
+};
 
 use moorline_backend::{
     Action, Approval, BackendError, Feature, Features, SessionMode, SystemPrompt, ToolCall,
@@ -153,6 +156,7 @@ impl Dialect for Claude {
 
 pub(super) fn keep_state(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     launch.keep(launch.folder("CLAUDE_CONFIG_DIR", ".claude"));
+    launch.entrust(launch.variable("HOME").map(|home| Path::new(home).join(".claude.json")));
     for (switch, variable, usual) in [
         (BEDROCK, "AWS_SHARED_CREDENTIALS_FILE", ".aws"),
         (VERTEX, "CLOUDSDK_CONFIG", ".config/gcloud"),

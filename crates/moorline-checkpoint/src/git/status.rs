@@ -67,6 +67,15 @@ impl GitStatus {
             changed: changed(&repo, commit),
         })
     }
+
+    /// Whether the repository around `path`, which has no links, tracks it or a file under it. Blocks.
+    pub fn tracks(path: &Path) -> bool {
+        let Some(repo) = path.parent().and_then(Repo::around) else { return false };
+        let index = Index::open(&repo.index_file()).or_log("read git's index");
+        let is_under =
+            |entry: IndexEntry| repo.top.join(RelPath(entry.path).as_path()).starts_with(path);
+        index.is_some_and(|index| index.iter().any(is_under))
+    }
 }
 
 fn changed(repo: &Repo, commit: Option<Oid>) -> Option<Vec<PathBuf>> {

@@ -12,6 +12,10 @@ use std::{
     ptr,
 };
 
+/// The kernel's `MOUNT_ATTR_RDONLY` and `MOUNT_ATTR_NODEV`.
+const READ_ONLY: u64 = 1;
+const NO_DEVICES: u64 = 4;
+
 #[derive(Debug)]
 pub(super) struct Mask {
     /// Each path, and whether it is a folder.
@@ -103,10 +107,11 @@ impl Mask {
         for (path, is_folder) in &self.covered {
             match is_folder {
                 true => mount(c"tmpfs", path, libc::MS_RDONLY)?,
-                false => mount(c"/dev/null", path, libc::MS_BIND)?,
+                // A device that may not be opened, so that a write fails rather than vanishes.
+                false => bind(c"/dev/null", path, NO_DEVICES)?,
             }
         }
-        self.read_only.iter().try_for_each(|path| bind_read_only(path))?;
+        self.read_only.iter().try_for_each(|path| bind(path, path, READ_ONLY))?;
         self.pinned.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))
     }
 }
@@ -119,12 +124,11 @@ fn mount(source: &CStr, target: &CStr, flags: libc::c_ulong) -> io::Result<()> {
     })
 }
 
-/// Not by a remount, which in a user namespace must repeat each flag of the mount below.
-fn bind_read_only(path: &CStr) -> io::Result<()> {
-    const READ_ONLY: u64 = 1;
+/// Sets the flags not by a remount, which in a user namespace must repeat each flag of the mount below.
+fn bind(source: &CStr, path: &CStr, flags: u64) -> io::Result<()> {
     // The kernel's `mount_attr`: flags to set, flags to clear, propagation and a user namespace.
-    let attributes = [READ_ONLY, 0, 0, 0];
-    mount(path, path, libc::MS_BIND | libc::MS_REC)?;
+    let attributes = [flags, 0, 0, 0];
+    mount(source, path, libc::MS_BIND | libc::MS_REC)?;
     // SAFETY: the string is terminated, the array has the size given, and both outlive the call.
     check(unsafe {
         libc::syscall(

@@ -11,6 +11,8 @@ use std::{
     time::SystemTime,
 };
 
+use moorline_checkpoint::GitStatus;
+
 use super::Jail;
 use crate::{blocking::blocking, error::Optional, facts};
 
@@ -58,6 +60,19 @@ impl Jail {
             }
         }
         covers
+    }
+
+    /// Blocks.
+    pub(super) fn report_hidden_but_tracked(&self) {
+        let hidden = self.setup.options.hidden_if_present.iter();
+        for path in
+            hidden.filter(|path| path.starts_with(&self.place.root) && GitStatus::tracks(path))
+        {
+            self.recorder.notice(format!(
+                "git tracks {}, which is hidden, so the agent's `git add -A` or `git commit -a` will fail or take it for deleted",
+                path.display()
+            ));
+        }
     }
 
     /// The hidden and protected paths that sandboxes have lost their hold on since this was last asked.

@@ -2,8 +2,9 @@
 
 mod advice;
 mod covers;
+mod credentials;
 mod enforcement;
-mod strict;
+mod git_settings;
 mod writable;
 
 use std::{
@@ -19,7 +20,9 @@ use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
 use self::{covers::Covers, enforcement::closes_network};
-pub(crate) use self::{enforcement::Enforcement, strict::credentials};
+pub(crate) use self::{
+    credentials::credentials, enforcement::Enforcement, git_settings::git_settings,
+};
 use crate::{
     SandboxMode, WorkspaceError, blocking::blocking, config::Skills, confine::Confinement,
     environment::Variables, error::Optional, facts, recorder::Recorder, scratch::Scratch,
@@ -118,7 +121,10 @@ impl Jail {
         });
         let policy = self.policy(self.writable()?, network).allow_terminals();
         if self.is_strict() || !self.setup.options.hidden_if_present.is_empty() {
-            self.covers.lock().get_or_insert_with(|| self.covers_now());
+            self.covers.lock().get_or_insert_with(|| {
+                self.report_hidden_but_tracked();
+                self.covers_now()
+            });
         }
         Ok(Some(policy))
     }
@@ -180,9 +186,13 @@ impl Jail {
     }
 
     fn writable(&self) -> Result<Vec<PathBuf>, WorkspaceError> {
-        let mut paths = vec![self.place.root.clone(), self.scratch.path()?];
+        let mut paths = writable::package_caches(&self.environment());
         paths.extend(writable::git_folder(&self.place.root));
-        paths.extend(writable::package_caches(&self.environment()));
+        let hidden = &self.setup.options.hidden_if_present;
+        paths.retain(|path| {
+            !hidden.iter().any(|it| path.starts_with(it) && !self.place.root.starts_with(it))
+        });
+        paths.extend([self.place.root.clone(), self.scratch.path()?]);
         paths.extend_from_slice(&self.setup.options.writable);
         Ok(paths)
     }
@@ -210,7 +220,10 @@ impl Jail {
     }
 
     fn protected(&self) -> Vec<PathBuf> {
-        if self.is_strict() { strict::git_configuration(&self.place.root) } else { Vec::new() }
+        match self.is_strict() {
+            true => git_settings(&self.place.root, &self.environment()),
+            false => Vec::new(),
+        }
     }
 
     /// Tells the user what a confined agent's sandbox has failed to do, or has left half done.
