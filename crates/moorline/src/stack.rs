@@ -33,6 +33,13 @@ pub struct Moorline {
     pub(crate) workspaces: Arc<Workspaces>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Run,
+    Manage,
+    OneJob,
+}
+
 /// Where things are.
 pub(crate) struct Places {
     pub(crate) environment: Environment,
@@ -65,16 +72,22 @@ impl Places {
 impl Moorline {
     /// Reads the user's configuration and opens the store. With the file store, nothing is written yet.
     pub async fn open(environment: Environment) -> Result<Self, Error> {
-        Self::assemble(environment, true).await
+        Self::assemble(environment, Purpose::Run).await
     }
 
     /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
     /// which a mistake in that file must not prevent.
     pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
-        Self::assemble(environment, false).await
+        Self::assemble(environment, Purpose::Manage).await
     }
 
-    async fn assemble(environment: Environment, reads_settings: bool) -> Result<Self, Error> {
+    /// As [`open_without_settings`](Self::open_without_settings), for a program that does one short job, such as a
+    /// rewind. The file store then reads on the async thread, which is quicker and holds up any other work there.
+    pub async fn open_for_one_job(environment: Environment) -> Result<Self, Error> {
+        Self::assemble(environment, Purpose::OneJob).await
+    }
+
+    async fn assemble(environment: Environment, purpose: Purpose) -> Result<Self, Error> {
         let data_dir = moorline_config::data_dir(|name| environment.get_os(name))?;
         let data_dir = std::path::absolute(&data_dir)
             .map_err(|cause| Error::Folder { path: data_dir, cause })?;
@@ -83,7 +96,7 @@ impl Moorline {
             .and_then(std::path::absolute)
             .inspect_err(|error| tracing::debug!(%error, "there is no configuration folder"))
             .ok();
-        let user_settings = match config_dir.as_ref().filter(|_| reads_settings) {
+        let user_settings = match config_dir.as_ref().filter(|_| purpose == Purpose::Run) {
             Some(folder) => {
                 let file = folder.join("config.toml");
                 let read = blocking(|| moorline_config::read_toml::<Settings>(file)).await?;
@@ -94,7 +107,7 @@ impl Moorline {
         };
         let places =
             Arc::new(Places { environment, data_dir, config_dir, own_folders: OnceLock::new() });
-        let store = open_store(&places).await?;
+        let store = open_store(&places, purpose).await?;
         let backends = Arc::new(Backends::new(Arc::clone(&places), &user_settings));
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
         let wirer = Wirer {
@@ -207,9 +220,14 @@ fn lease(environment: &Environment) -> Result<Duration, Error> {
     lease.map_err(|error| Error::Invalid(format!("MOORLINE_LEASE: {error}")))
 }
 
-async fn open_store(places: &Places) -> Result<Arc<dyn Store>, Error> {
+async fn open_store(places: &Places, purpose: Purpose) -> Result<Arc<dyn Store>, Error> {
     let Some(url) = places.environment.get("MOORLINE_STORE") else {
-        return Ok(Arc::new(FileStore::new(&places.data_dir)));
+        let store = FileStore::new(&places.data_dir);
+        return Ok(Arc::new(if purpose == Purpose::OneJob {
+            store.with_inline_reads()
+        } else {
+            store
+        }));
     };
     if !matches!(url.trim().split_once("://"), Some(("postgres" | "postgresql", _))) {
         return Err(Error::Invalid(

@@ -41,18 +41,29 @@ const TERMINAL: &str = "terminal.json";
 pub struct FileStore {
     workspaces: PathBuf,
     notifier: Arc<Notifier>,
+    reads_inline: bool,
 }
 
 impl FileStore {
     /// A store under `root`. Nothing is touched until the first write.
     pub fn new(root: impl Into<PathBuf>) -> Self {
-        Self { workspaces: root.into().join("workspaces"), notifier: Notifier::new(true) }
+        Self {
+            workspaces: root.into().join("workspaces"),
+            notifier: Notifier::new(true),
+            reads_inline: false,
+        }
     }
 
     /// Polls often instead of relying on file events, for file systems that do not send them.
     #[must_use]
     pub fn without_file_events(self) -> Self {
         Self { notifier: Notifier::new(false), ..self }
+    }
+
+    /// Reads a task's records on the caller's thread. That is quicker, and is for a runtime with nothing else to do.
+    #[must_use]
+    pub fn with_inline_reads(self) -> Self {
+        Self { reads_inline: true, ..self }
     }
 
     fn catalog(&self, workspace: WorkspaceKey) -> Catalog {
@@ -74,18 +85,19 @@ impl FileStore {
         work: impl FnOnce(&Path) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         let folder = self.folder(id);
-        blocking(move || {
-            let exists = || holds_task(id, &folder);
-            if !exists()? {
-                return Err(StoreError::NotFound(id));
-            }
-            match work(&folder) {
-                // The task was deleted meanwhile.
-                Err(StoreError::Io { .. }) if !exists()? => Err(StoreError::NotFound(id)),
-                outcome => outcome,
-            }
-        })
-        .await
+        blocking(move || in_existing_task(id, &folder, work)).await
+    }
+
+    /// As `in_task`, for work that neither writes nor waits for a lock.
+    async fn read_task<T: Send + 'static>(
+        &self,
+        id: TaskId,
+        work: impl FnOnce(&Path) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        match self.reads_inline {
+            true => in_existing_task(id, &self.folder(id), work),
+            false => self.in_task(id, work).await,
+        }
     }
 
     async fn lock(
@@ -101,7 +113,7 @@ impl FileStore {
     }
 
     async fn read_log(&self, id: TaskId, kind: Kind, from: Position) -> Result<Page, StoreError> {
-        self.in_task(id, move |folder| {
+        self.read_task(id, move |folder| {
             let log = Log::new(id, folder, kind);
             match log.open()? {
                 Some(file) => log.read_page(&file, from),
@@ -109,6 +121,21 @@ impl FileStore {
             }
         })
         .await
+    }
+}
+
+fn in_existing_task<T>(
+    id: TaskId,
+    folder: &Path,
+    work: impl FnOnce(&Path) -> Result<T, StoreError>,
+) -> Result<T, StoreError> {
+    if !holds_task(id, folder)? {
+        return Err(StoreError::NotFound(id));
+    }
+    match work(folder) {
+        // The task was deleted meanwhile.
+        Err(StoreError::Io { .. }) if !holds_task(id, folder)? => Err(StoreError::NotFound(id)),
+        outcome => outcome,
     }
 }
 
@@ -139,7 +166,7 @@ impl Store for FileStore {
     }
 
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
-        self.in_task(id, |folder| {
+        self.read_task(id, |folder| {
             let path = folder.join(META);
             let missing = || io::Error::new(ErrorKind::InvalidData, "it is missing");
             disk::read_record(&path)?.ok_or_else(missing).at("read", &path)
@@ -148,7 +175,7 @@ impl Store for FileStore {
     }
 
     async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
-        self.in_task(id, |folder| disk::read_record(&folder.join(TERMINAL))).await
+        self.read_task(id, |folder| disk::read_record(&folder.join(TERMINAL))).await
     }
 
     async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
@@ -160,7 +187,7 @@ impl Store for FileStore {
     }
 
     async fn is_attached(&self, id: TaskId) -> Result<bool, StoreError> {
-        self.in_task(id, attachment::is_locked).await
+        self.read_task(id, attachment::is_locked).await
     }
 
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
@@ -271,7 +298,7 @@ impl Store for FileStore {
 
     async fn blob(&self, id: TaskId, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
         let name = hashed_name(name);
-        self.in_task(id, move |folder| disk::read(&folder.join(BLOBS).join(name))).await
+        self.read_task(id, move |folder| disk::read(&folder.join(BLOBS).join(name))).await
     }
 
     async fn delete(&self, id: TaskId) -> Result<(), StoreError> {

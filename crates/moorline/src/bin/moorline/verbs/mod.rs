@@ -47,6 +47,7 @@ impl Context {
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
     let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_));
+    let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let patience = match &verb {
         Verb::Spawn(arguments) => arguments.patience.timeout,
         Verb::Wait(arguments) => arguments.patience.timeout,
@@ -57,6 +58,8 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         let opening = async {
             if runs_agents {
                 Moorline::open(environment.clone()).await
+            } else if is_one_job {
+                Moorline::open_for_one_job(environment.clone()).await
             } else {
                 Moorline::open_without_settings(environment.clone()).await
             }
