@@ -84,13 +84,14 @@ impl Moorline {
         previous: Option<&TaskOptions>,
     ) -> Result<Agent, Error> {
         let workspace = existing_folder(folder)?;
-        let (mut configured, mut notices) = (self.user_settings.clone(), Vec::new());
+        let (mut configured, mut notices) =
+            (self.user_settings.clone().hiding_in(&workspace), Vec::new());
         let home = self.environment().get("HOME").map(PathBuf::from);
         // From the top of the repository down. Each may only narrow what is above it.
         for folder in moorline_workspace::project_folders(&workspace, home.as_deref()) {
             let file = folder.join(PROJECT_FILE);
             let Some(project) = moorline_config::read_toml::<Settings>(&file)? else { continue };
-            let mut project = project.anchored(&folder, home.as_deref());
+            let mut project = project.anchored(&folder, home.as_deref()).hiding_in(&folder);
             for key in project::restrict(&mut project, &configured, &folder) {
                 let file = file.display();
                 notices.push(format!(

@@ -269,14 +269,21 @@ impl Settings {
     }
 
     /// Makes the paths of a configuration file relative to `folder`. No shell has read them, so `~` is still to be replaced.
+    /// Hidden paths stay relative, since the user's `.env` means that of each workspace.
     pub(crate) fn anchored(mut self, folder: &Path, home: Option<&Path>) -> Self {
-        for path in self.output_schema.iter_mut().chain(&mut self.allow_write).chain(&mut self.hide)
-        {
-            *path = match path.strip_prefix("~").ok().zip(home) {
-                Some((rest, home)) => home.join(rest),
-                None => folder.join(&path),
-            };
+        let in_home = |path: &Path| Some(home?.join(path.strip_prefix("~").ok()?));
+        for path in self.output_schema.iter_mut().chain(&mut self.allow_write) {
+            *path = in_home(path).unwrap_or_else(|| folder.join(&path));
         }
+        for path in &mut self.hide {
+            *path = in_home(path).unwrap_or_else(|| path.clone());
+        }
+        self
+    }
+
+    /// Makes the hidden paths start at `folder`.
+    pub(crate) fn hiding_in(mut self, folder: &Path) -> Self {
+        self.hide.iter_mut().for_each(|path| *path = folder.join(&path));
         self
     }
 }

@@ -159,11 +159,13 @@ fn hiding_gits_folder_works_and_hiding_a_tracked_file_is_reported() {
 }
 
 #[test]
-fn a_configured_path_that_is_missing_is_not_created() {
+fn configured_paths_are_hidden_and_a_missing_one_is_not_created() {
     let scene = scene([]);
     scene.write(".moorline/config.toml", "hide = ['.env', '~/private']");
     scene.write("../home/private", "secret");
-    run_script(Agent::Http, &scene, "cat ~/private > seen; echo ran >> seen", &[]);
+    scene.write("../config/config.toml", "hide = 'own'");
+    scene.write("own", "secret");
+    run_script(Agent::Http, &scene, "cat ~/private own > seen; echo ran >> seen", &[]);
     assert_eq!(scene.read("seen"), "ran\n");
     assert!(!scene.workspace().join(".env").exists());
 }
