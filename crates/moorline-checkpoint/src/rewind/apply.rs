@@ -112,13 +112,12 @@ fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
     }
     let by_folder: BTreeMap<_, _> =
         plan.iter().map(|change| (change.path.split().0, &change.path)).collect();
-    pool::overlap(by_folder.into_values().collect(), |path| {
+    for path in by_folder.into_values() {
         // A folder that is gone is a change of the one above it. One that cannot be opened cannot be synced.
         if let Some(Some(folder)) = worktree.parent(path).or_log("open a folder") {
             disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
         }
-        Ok(())
-    })?;
+    }
     threat.lift();
     Ok(())
 }
