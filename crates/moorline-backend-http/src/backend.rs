@@ -117,6 +117,8 @@ impl AgentBackend for HttpBackend {
             Feature::Steering,
             Feature::Approvals,
             Feature::HostTools,
+            Feature::AddedTools,
+            Feature::Questions,
             Feature::Guard,
             Feature::Model,
             Feature::Effort,

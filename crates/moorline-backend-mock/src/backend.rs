@@ -9,7 +9,7 @@ use moorline_backend::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Script, schema::OutputSchema, session::MockSession};
+use crate::{Script, guarding::Gate, schema::OutputSchema, session::MockSession};
 
 /// Plays one [`Script`] a session. Share it in an `Arc`.
 #[derive(Debug)]
@@ -111,7 +111,7 @@ impl AgentBackend for MockBackend {
 
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
-        let schema = OutputSchema::of(&spec)?;
+        let (schema, gate) = (OutputSchema::of(&spec)?, Gate::of(&spec)?);
         let (script, record) = self.take_script(&spec)?;
         let connections = script.effects.apply(&spec).await?;
         record.lock().connections = connections;
@@ -119,7 +119,7 @@ impl AgentBackend for MockBackend {
         Ok(Box::new(MockSession::new(
             spec,
             script,
-            schema,
+            (schema, gate),
             self.features,
             record,
             self.started.subscribe(),

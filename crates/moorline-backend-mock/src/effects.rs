@@ -32,7 +32,7 @@ impl Effects {
         &self,
         spec: &SessionSpec,
     ) -> Result<Vec<(String, u16)>, BackendError> {
-        if self.changes_files() && self.may_change_files(spec).await {
+        if self.changes_files() && self.may_change_files(&Gate::of(spec)?).await {
             let (effects, folder, span) =
                 (self.clone(), spec.cwd.clone(), tracing::Span::current());
             let work = move || span.in_scope(|| effects.change_files(&folder));
@@ -52,11 +52,11 @@ impl Effects {
     }
 
     /// They come before any event, so a change that would need approval is left out too.
-    async fn may_change_files(&self, spec: &SessionSpec) -> bool {
+    async fn may_change_files(&self, gate: &Gate) -> bool {
         let paths = self.writes.iter().map(|(path, _)| path).chain(&self.removals);
         let action = Action::edit(paths.map(|path| path.to_string_lossy()));
         let call = ToolCall::new("effects", "write", Default::default()).with_action(action);
-        let clearance = Gate::of(spec).clear(call).await;
+        let clearance = gate.clear_scripted(&call).await;
         tracing::debug!(?clearance, "the mock would change files");
         clearance == Clearance::Run
     }

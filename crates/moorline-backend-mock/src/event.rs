@@ -30,7 +30,8 @@ pub fn text(text: impl Into<String>) -> Event {
     Event::from(EventKind::Text { text }).with_raw(raw)
 }
 
-/// The model asks for a call.
+/// The model asks for a call. One to an [added tool](moorline_backend::SessionSpec::added_tools) or to `ask_user` is
+/// judged and run for real when its reply is complete, so the script need not go on with it.
 pub fn tool_use(id: &str, name: &str, arguments: Value) -> Event {
     let raw = message(
         "assistant",

@@ -1,9 +1,10 @@
-//! Holds a script's calls to the spec's capability and guard, as a real backend would.
+//! Holds a script's calls to the spec's capability and guard, and runs the host's tools, as a real backend would.
 
 use std::sync::Arc;
 
 use moorline_backend::{
-    Action, ApprovalMode, Capability, Clearance, Guard, SessionSpec, ToolCall, Verdict,
+    Action, ApprovalMode, BackendError, Capability, Clearance, EventKind, Guard, SessionSpec,
+    SessionTools, ToolCall, ToolEffect, ToolOutput, Verdict,
 };
 
 #[derive(Clone)]
@@ -11,15 +12,76 @@ pub(crate) struct Gate {
     capability: Capability,
     approval: ApprovalMode,
     guard: Option<Arc<dyn Guard>>,
+    /// The calls of these are not played from the script, but run.
+    pub(crate) host_tools: Arc<SessionTools>,
+}
+
+/// What a call has come to, a step at a time.
+pub(crate) enum Progress {
+    /// The call as it is to run.
+    Judged(ToolCall, Clearance),
+    Ended(ToolCall, ToolOutput),
 }
 
 impl Gate {
-    pub(crate) fn of(spec: &SessionSpec) -> Self {
-        Self { capability: spec.capability, approval: spec.approval, guard: spec.guard.clone() }
+    pub(crate) fn of(spec: &SessionSpec) -> Result<Self, BackendError> {
+        let mut added_only = spec.clone();
+        added_only.tools = None;
+        Ok(Self {
+            capability: spec.capability,
+            approval: spec.approval,
+            guard: spec.guard.clone(),
+            host_tools: SessionTools::of(&added_only)?.into(),
+        })
+    }
+
+    /// `None` unless the call is to an added tool or to `ask_user`.
+    pub(crate) fn host_effect(&self, call: &ToolCall) -> Option<ToolEffect> {
+        let offered = self.host_tools.definitions();
+        offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect)
+    }
+
+    /// The calls of that kind which waited for a person when the spec's open turn was cut off.
+    pub(crate) fn parked_in(&self, spec: &SessionSpec) -> Vec<ToolCall> {
+        let mut parked: Vec<ToolCall> = Vec::new();
+        for event in spec.history.open_turn().filter(|_| spec.prompt.is_none()).unwrap_or_default()
+        {
+            match event {
+                EventKind::ApprovalRequest { call, .. } if !parked.contains(call) => {
+                    parked.push(call.clone())
+                }
+                EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
+                    parked.retain(|call| call.id != *call_id)
+                }
+                _ => {}
+            }
+        }
+        parked.retain(|call| self.host_effect(call).is_some());
+        parked
+    }
+
+    pub(crate) async fn judge(self, mut call: ToolCall) -> Progress {
+        let Some(effect) = self.host_effect(&call) else {
+            let clearance = self.clear_scripted(&call).await;
+            return Progress::Judged(call, clearance);
+        };
+        match self.host_tools.judge(&mut call).await {
+            Ok(verdict) => {
+                let clearance =
+                    verdict.on(&call.action, self.approval, effect != ToolEffect::ReadOnly);
+                Progress::Judged(call, clearance)
+            }
+            Err(refusal) => Progress::Ended(call, refusal),
+        }
+    }
+
+    pub(crate) async fn run(self, call: ToolCall) -> Progress {
+        let output = self.host_tools.run(&call).await;
+        Progress::Ended(call, output)
     }
 
     /// The script says which calls ask under [`ApprovalMode::Prompt`], so only a guard adds to those.
-    pub(crate) async fn clear(self, call: ToolCall) -> Clearance {
+    pub(crate) async fn clear_scripted(&self, call: &ToolCall) -> Clearance {
         let needs = match call.action {
             Action::Run { .. } => Capability::Execute,
             Action::Edit { .. } => Capability::ReadWrite,
@@ -29,7 +91,7 @@ impl Gate {
             _ if !needs.is_subset_of(self.capability) => {
                 Verdict::Deny("This session's capability does not allow the call.".into())
             }
-            Some(guard) => guard.check(&call).await.verdict,
+            Some(guard) => guard.check(call).await.verdict,
             None => Verdict::Pass,
         };
         match verdict.under(self.approval, needs != Capability::ReadOnly) {

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, path::PathBuf};
 
-use moorline_backend::{Event, ExitStatus, SessionId};
+use moorline_backend::{Event, ExitStatus, SessionId, ToolCall};
 use serde_json::Value;
 
 use crate::{effects::Effects, event};
@@ -13,6 +13,8 @@ pub(crate) enum Step {
     /// Emits the message that opened the turn, if there is one.
     Echo,
     Stall,
+    /// Runs a call to one of the host's tools.
+    Run(Box<ToolCall>),
 }
 
 /// What one session does: its effects at start, then its events.

@@ -4,17 +4,22 @@ use std::{collections::VecDeque, pin::Pin, sync::Arc};
 
 use moorline_backend::{
     AgentSession, Approval, BackendError, CallId, Clearance, Event, EventKind, ExitStatus, Feature,
-    Features, SessionControl, SessionId, SessionMode, SessionSpec, ToolCall, ToolOutput,
-    UserMessage, async_trait,
+    Features, SessionControl, SessionId, SessionMode, SessionSpec, ToolCall, ToolEffect,
+    ToolOutput, UserMessage, async_trait,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::{Script, SessionRecord, guarding::Gate, schema::OutputSchema, script::Step};
+use crate::{
+    Script, SessionRecord,
+    guarding::{Gate, Progress},
+    schema::OutputSchema,
+    script::Step,
+};
 
 const MAX_WAITING_MESSAGES: usize = 1024;
 
-type Judging = Pin<Box<dyn Future<Output = Clearance> + Send>>;
+type Judging = Pin<Box<dyn Future<Output = Progress> + Send>>;
 
 pub(crate) struct MockSession {
     id: SessionId,
@@ -28,8 +33,10 @@ pub(crate) struct MockSession {
     schema: Option<OutputSchema>,
     /// The calls that have been announced and not yet judged.
     unjudged: Vec<ToolCall>,
-    /// Kept here, so that a read which is dropped does not ask the guard twice.
-    judging: Option<(ToolCall, Judging)>,
+    /// Kept here, so that a read which is dropped does not ask the guard or run a tool twice.
+    judging: Option<Judging>,
+    /// Set until the open reply is complete, or the call under way has ended.
+    holds_host_calls: bool,
     in_turn: bool,
     answered: bool,
     exit: Option<ExitStatus>,
@@ -52,7 +59,7 @@ struct Inbox {
     messages: VecDeque<(UserMessage, bool)>,
     awaited: Option<CallId>,
     /// Set while a guard's request is open: its call, and then the answer.
-    asked_by_guard: Option<(CallId, Option<Approval>)>,
+    asked_by_guard: Option<(ToolCall, Option<Approval>)>,
     aborted: bool,
     status: Option<ExitStatus>,
 }
@@ -69,22 +76,23 @@ impl MockSession {
     pub(crate) fn new(
         spec: SessionSpec,
         script: Script,
-        schema: Option<OutputSchema>,
+        (schema, gate): (Option<OutputSchema>, Gate),
         features: Features,
         record: Arc<Mutex<SessionRecord>>,
         started: watch::Receiver<usize>,
     ) -> Self {
         let (inbox, changed) = (Mutex::default(), Notify::new());
         Self {
-            gate: Gate::of(&spec),
+            unjudged: gate.parked_in(&spec),
+            gate,
             schema,
-            unjudged: Vec::new(),
             judging: None,
             id: script.session_id.unwrap_or(spec.session_id),
             steps: script.opening,
             batches: script.batches,
             message: spec.prompt,
             yielded: false,
+            holds_host_calls: false,
             in_turn: false,
             answered: false,
             exit: script.exit,
@@ -99,6 +107,7 @@ impl MockSession {
             inbox.status.get_or_insert(ExitStatus::Aborted);
         }
         if inbox.status.is_some() {
+            self.judging = None;
             return Next::End;
         }
         if inbox.awaited.is_some() {
@@ -107,10 +116,17 @@ impl MockSession {
         if self.judging.is_some() {
             return Next::Judging;
         }
-        if let Some((call, Some(Approval::Deny { reason }))) =
+        if let Some((call, Some(answer))) =
             inbox.asked_by_guard.take_if(|(_, answer)| answer.is_some())
         {
-            self.deny(call, reason);
+            match answer {
+                _ if call.action.is_question() => {
+                    self.end_call(call.id, ToolOutput::of_answer(&answer))
+                }
+                Approval::Allow => {}
+                Approval::Deny { reason } => self.end_call(call.id, ToolOutput::denied(reason)),
+                _ => self.end_call(call.id, ToolOutput::denied("The user denied this call.")),
+            }
         }
         if self.in_turn
             && let Some(place) = inbox.messages.iter().position(|(_, steer)| *steer)
@@ -122,10 +138,13 @@ impl MockSession {
             if self.at_last_event() && *self.started.borrow() < self.rendezvous {
                 return Next::Held;
             }
+            if let Some(call) = self.take_unjudged() {
+                self.judging = Some(Box::pin(self.gate.clone().judge(call)));
+                return Next::Judging;
+            }
             match self.steps.pop_front() {
-                Some(Step::Emit(event)) if let Some(call) = self.take_unjudged(&event.kind) => {
-                    self.steps.push_front(Step::Emit(event));
-                    self.judging = Some((call.clone(), Box::pin(self.gate.clone().clear(call))));
+                Some(Step::Run(call)) => {
+                    self.judging = Some(Box::pin(self.gate.clone().run(*call)));
                     return Next::Judging;
                 }
                 Some(Step::Emit(event)) => return self.emit(*event, inbox),
@@ -156,19 +175,38 @@ impl MockSession {
         }
     }
 
-    /// The call that `event` would let go on, if it has yet to be judged.
-    fn take_unjudged(&mut self, event: &EventKind) -> Option<ToolCall> {
-        let id = call_in(event)?;
-        Some(self.unjudged.remove(self.unjudged.iter().position(|call| call.id == *id)?))
+    /// A call that has to be judged before the next step.
+    fn take_unjudged(&mut self) -> Option<ToolCall> {
+        let event = match self.steps.front() {
+            Some(Step::Emit(event)) => &event.kind,
+            _ => &EventKind::Other,
+        };
+        let is_host_call_due = !self.holds_host_calls && !matches!(event, EventKind::Init { .. });
+        let place = self.unjudged.iter().position(|call| {
+            call_in(event) == Some(&call.id)
+                || (is_host_call_due && self.gate.host_effect(call).is_some())
+        })?;
+        Some(self.unjudged.remove(place))
     }
 
-    fn apply(&mut self, call: ToolCall, clearance: Clearance) {
+    fn apply(&mut self, progress: Progress) {
+        let (call, clearance) = match progress {
+            Progress::Judged(call, clearance) => (call, clearance),
+            Progress::Ended(call, output) => return self.end_call(call.id, output),
+        };
+        if let Some(effect) = self.gate.host_effect(&call) {
+            self.holds_host_calls = true;
+            self.drop_steps_of(&call.id);
+            let started = EventKind::tool_started(call.id.clone(), effect != ToolEffect::Mutating);
+            self.steps.push_front(Step::Run(Box::new(call.clone())));
+            self.steps.push_front(Step::Emit(Box::new(started.into())));
+        }
         let is_scripted = matches!(self.steps.front(), Some(Step::Emit(next)) if matches!(next.kind, EventKind::ApprovalRequest { .. }));
         match clearance {
             Clearance::Run => {}
-            Clearance::Deny(reason) => self.deny(call.id, reason),
+            Clearance::Deny(reason) => self.end_call(call.id, ToolOutput::denied(reason)),
             Clearance::Ask(reason) => {
-                self.control.inbox.lock().asked_by_guard = Some((call.id.clone(), None));
+                self.control.inbox.lock().asked_by_guard = Some((call.clone(), None));
                 if !is_scripted {
                     let request = EventKind::approval_request_for(call, reason);
                     self.steps.push_front(Step::Emit(Box::new(request.into())));
@@ -177,13 +215,20 @@ impl MockSession {
         }
     }
 
-    /// Puts a denial in the place of what the script has the call do.
-    fn deny(&mut self, call_id: CallId, reason: String) {
-        self.steps.retain(
-            |step| !matches!(step, Step::Emit(event) if call_in(&event.kind) == Some(&call_id)),
-        );
-        let denial = EventKind::ToolResult { call_id, output: ToolOutput::denied(reason) };
-        self.steps.push_front(Step::Emit(Box::new(denial.into())));
+    /// Puts a result in the place of what the script has the call do.
+    fn end_call(&mut self, call_id: CallId, output: ToolOutput) {
+        self.holds_host_calls = true;
+        self.drop_steps_of(&call_id);
+        let result = EventKind::ToolResult { call_id, output };
+        self.steps.push_front(Step::Emit(Box::new(result.into())));
+    }
+
+    fn drop_steps_of(&mut self, id: &CallId) {
+        self.steps.retain(|step| match step {
+            Step::Emit(event) => call_in(&event.kind) != Some(id),
+            Step::Run(call) => call.id != *id,
+            Step::Echo | Step::Stall => true,
+        });
     }
 
     fn has_later_turns(&self) -> bool {
@@ -214,8 +259,14 @@ impl MockSession {
                 (self.in_turn, self.answered) = (false, !result.is_error);
             }
             EventKind::ApprovalRequest { call, .. } => inbox.awaited = Some(call.id.clone()),
+            EventKind::ReplyComplete(_) | EventKind::ToolResult { .. } => {
+                (self.in_turn, self.holds_host_calls) = (true, false);
+            }
             EventKind::ToolUse { call } => {
-                self.in_turn = true;
+                (self.in_turn, self.holds_host_calls) = (true, true);
+                if self.gate.host_effect(call).is_some() {
+                    call.action = self.gate.host_tools.action(call);
+                }
                 self.unjudged.push(call.clone());
             }
             _ => self.in_turn = true,
@@ -257,16 +308,14 @@ impl AgentSession for MockSession {
                 Next::End => return Ok(None),
                 Next::Parked => control.changed.notified().await,
                 Next::Judging => {
-                    let Some((_, judging)) = &mut self.judging else { continue };
-                    let clearance = tokio::select! {
+                    let Some(judging) = &mut self.judging else { continue };
+                    let progress = tokio::select! {
                         biased;
                         () = control.changed.notified() => continue,
-                        clearance = judging => clearance,
+                        progress = judging => progress,
                     };
-                    self.judging
-                        .take()
-                        .into_iter()
-                        .for_each(|(call, _)| self.apply(call, clearance.clone()));
+                    self.judging = None;
+                    self.apply(progress);
                 }
                 Next::Held => tokio::select! {
                     biased;

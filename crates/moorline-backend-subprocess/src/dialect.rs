@@ -44,10 +44,12 @@ use moorline_backend::{
 };
 use serde_json::Value;
 
+use crate::tool_server::ConnectionId;
 pub use crate::{
     launch::Launch,
     policy::{Effect, Verdict},
     resume::Resume,
+    tool_server::ToolServer,
     trouble::failure,
 };
 
@@ -58,7 +60,8 @@ pub trait Dialect: Send + Sync + 'static {
 
     /// What the agent can be asked. Resuming, output schemas and environment variables come with the driver.
     /// Declare [`Guard`](moorline_backend::Feature::Guard) if the agent is made to ask [permission](Report::Permission)
-    /// for its calls.
+    /// for its calls, and [`AddedTools`](moorline_backend::Feature::AddedTools) if it is given the
+    /// [tool server](Launch::tool_server).
     fn features(&self) -> Features;
 
     /// Whether each call that may change files is reported, from its start to its end. Otherwise all that changes during
@@ -71,6 +74,13 @@ pub trait Dialect: Send + Sync + 'static {
     /// call had been accepted ends with that answer.
     fn answer_tool(&self) -> Option<&str> {
         None
+    }
+
+    /// Whether the agent asks the user with a tool of its own, whose calls have the action
+    /// [`Ask`](moorline_backend::Action::Ask) and ask [permission](Report::Permission). Otherwise the
+    /// [tool server](Launch::tool_server) has one for it.
+    fn has_question_tool(&self) -> bool {
+        false
     }
 
     /// How to find and install the program.
@@ -242,12 +252,20 @@ pub enum Report {
     InBatch(CallId, u64),
 }
 
+impl Report {
+    pub(crate) fn now() -> Self {
+        let now = SystemTime::now();
+        Self::At(now..=now)
+    }
+}
+
 /// Collects what a [`Protocol`] sends and reports.
 #[derive(Debug, Default)]
 pub struct Outbox {
     pub(crate) input: Vec<u8>,
     pub(crate) input_ends: bool,
     pub(crate) hook_answers: Vec<(u64, Value)>,
+    pub(crate) tool_replies: Vec<(ConnectionId, Value)>,
     pub(crate) reports: VecDeque<Report>,
 }
 

@@ -14,9 +14,10 @@ use tempfile::TempDir;
 use crate::{
     SubprocessBackend,
     confinement::Needs,
-    dialect::{Effect, Protocol, Resume, Verdict},
+    dialect::{Effect, Protocol, Resume, ToolServer, Verdict},
     hook,
     policy::Policy,
+    tool_server,
     wire_log::WireLog,
 };
 
@@ -29,6 +30,7 @@ pub struct Launch<'a> {
     env: BTreeMap<String, OsString>,
     litter: Litter,
     hook_folder: Option<PathBuf>,
+    tools_folder: Option<PathBuf>,
     schema_is_native: bool,
     pub(crate) needs: Needs,
 }
@@ -46,6 +48,7 @@ pub(crate) struct Prepared {
     pub(crate) protocol: Box<dyn Protocol>,
     pub(crate) litter: Litter,
     pub(crate) hook_folder: Option<PathBuf>,
+    pub(crate) tools_folder: Option<PathBuf>,
     pub(crate) log: WireLog,
     pub(crate) schema_is_native: bool,
 }
@@ -84,8 +87,19 @@ impl<'a> Launch<'a> {
     ) -> Self {
         let mut env = BTreeMap::clone(&backend.environment);
         env.extend(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
-        let (args, litter, hook_folder, schema_is_native, needs) = Default::default();
-        Self { backend, spec, resume, args, env, litter, hook_folder, schema_is_native, needs }
+        let (args, litter, hook_folder, tools_folder, schema_is_native, needs) = Default::default();
+        Self {
+            backend,
+            spec,
+            resume,
+            args,
+            env,
+            litter,
+            hook_folder,
+            tools_folder,
+            schema_is_native,
+            needs,
+        }
     }
 
     /// What to run. Its prompt comes through [`Protocol::prompt`](crate::dialect::Protocol::prompt).
@@ -201,6 +215,18 @@ impl<'a> Launch<'a> {
         Ok(command)
     }
 
+    /// Sets up the MCP server with the host's tools, if the spec has any for this agent. Call it once.
+    pub fn tool_server(&mut self) -> Result<Option<ToolServer>, BackendError> {
+        let needs_ask_user = self.spec.questions && !self.backend.dialect.has_question_tool();
+        if self.spec.added_tools.is_none() && !needs_ask_user {
+            return Ok(None);
+        }
+        let folder = self.scratch()?.join("tools");
+        let server = tool_server::install(&folder).map_err(cannot_write(&folder))?;
+        self.tools_folder = Some(folder);
+        Ok(Some(server))
+    }
+
     /// Removes this folder afterwards if it is then empty.
     pub fn remove_if_left_empty(&mut self, folder: PathBuf) {
         self.litter.empty_folders.push(folder);
@@ -228,6 +254,7 @@ impl<'a> Launch<'a> {
             log: WireLog::new(&self.env, self.backend.api_key.as_deref()),
             litter: self.litter,
             hook_folder: self.hook_folder,
+            tools_folder: self.tools_folder,
             schema_is_native: self.schema_is_native,
         })
     }

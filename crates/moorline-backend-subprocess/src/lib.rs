@@ -17,6 +17,7 @@ mod resume;
 mod schema;
 mod session;
 mod shorten;
+mod tool_server;
 mod transcript;
 mod trouble;
 mod wire_log;

@@ -2,12 +2,15 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
-use moorline_backend::{CallId, EventKind, SessionSpec, ToolCall, ToolOutput, UserMessage};
+use moorline_backend::{
+    CallId, EventKind, SessionSpec, ToolCall, ToolDefinition, ToolOutput, UserMessage,
+};
 use serde_json::{Value, json};
 
 /// Below Codex's limit on a prompt, and the smallest context among the agents' models.
 pub(crate) const MAX_RECORD_BYTES: usize = 400_000;
 pub(crate) const MAX_CALL_BYTES: usize = 2_000;
+const MAX_RETOLD: usize = 8;
 
 /// In the `provider_state` of a turn that failed on a request with a picture.
 const PICTURE_REFUSED: &str = "picture_refused";
@@ -15,8 +18,11 @@ const PICTURE_REFUSED: &str = "picture_refused";
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
 
-const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval. They have not run and were not \
+const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval or answer. They have not run and were not \
     rejected, whatever their results say. Make each of them again now, exactly as before, to get the user's answer:";
+
+const HAVE_FINISHED: &str =
+    "These calls have finished, whatever their results say, so do not make them again:";
 
 /// An agent's own transcript to go on from.
 #[derive(Clone, Debug, PartialEq)]
@@ -158,6 +164,26 @@ pub(crate) fn about_parked(turn: &[EventKind]) -> String {
     });
     let list: String = lines.collect();
     if list.is_empty() { list } else { format!("\n\n{MAKE_AGAIN}{list}") }
+}
+
+/// The latest results of the host's `tools` and answers of the user, which the agent may not have had time to save.
+/// Empty if there are none.
+pub(crate) fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
+    let is_ours = |call: &ToolCall| {
+        call.action.is_question() || tools.iter().any(|tool| tool.name == call.name)
+    };
+    let outputs = outputs(turn);
+    let lines = turn.iter().rev().filter_map(|event| match event {
+        EventKind::ToolUse { call } if is_ours(call) => {
+            let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
+            let arguments = call.arguments.to_string();
+            let [arguments, text] = [&arguments, &output.text].map(|it| clip(it, MAX_CALL_BYTES));
+            Some(format!("\n- {} {arguments} gave: {text}", call.name))
+        }
+        _ => None,
+    });
+    let list: String = lines.take(MAX_RETOLD).collect();
+    if list.is_empty() { list } else { format!("\n\n{HAVE_FINISHED}{list}") }
 }
 
 /// The events as text. If they are too long, the latest request and the newest entries are kept.

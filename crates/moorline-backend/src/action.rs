@@ -2,6 +2,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Question;
+
 /// What a call does, in the same terms on every backend. A path starts at the task's folder, unless it lies outside.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -53,8 +55,13 @@ pub enum Action {
     },
     /// Starts another agent.
     Spawn,
-    /// Asks the user a question.
-    Ask,
+    /// Asks the user.
+    #[non_exhaustive]
+    Ask {
+        /// Usually one. An agent's own tool may put several at once, and one answer is then given to them all.
+        #[serde(default)]
+        questions: Vec<Question>,
+    },
     /// Anything else. A kind that a later release adds is read as this, and so is a call that the first release stored.
     #[default]
     #[serde(other)]
@@ -95,6 +102,16 @@ impl Action {
     /// Makes [`Mcp`](Self::Mcp).
     pub fn mcp(server: impl Into<String>, tool: impl Into<String>) -> Self {
         Self::Mcp { server: server.into(), tool: tool.into() }
+    }
+
+    /// Makes [`Ask`](Self::Ask).
+    pub fn ask(questions: impl IntoIterator<Item = Question>) -> Self {
+        Self::Ask { questions: questions.into_iter().collect() }
+    }
+
+    /// Whether it is [`Ask`](Self::Ask).
+    pub fn is_question(&self) -> bool {
+        matches!(self, Self::Ask { .. })
     }
 
     /// For a name of the form `mcp__SERVER__TOOL`.

@@ -36,7 +36,7 @@ impl From<EventKind> for Event {
 /// A session opens with one `Init`. A turn is its `UserMessage` (absent when an open turn is resumed), any number
 /// of steps, and exactly one `Result`, unless it is aborted. A step is deltas, `Reasoning`, `Text` and `ToolUse`,
 /// then the `ReplyComplete` that commits them as one, then for each call an optional `ApprovalRequest`,
-/// `ToolStarted` (absent when the call is refused before it runs) and one `ToolResult`.
+/// `ToolStarted` (absent for a question, and when the call is refused before it runs) and one `ToolResult`.
 /// `Retry`, `Compaction` and `Other` may come anywhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -88,7 +88,8 @@ pub enum EventKind {
     },
     /// The reply is whole: the text, reasoning and calls since the last one now count.
     ReplyComplete(Reply),
-    /// The call waits for [`SessionControl::approve`](crate::SessionControl::approve).
+    /// The call waits for [`SessionControl::approve`](crate::SessionControl::approve): for leave to run, or for the
+    /// answer if its action is a question.
     #[non_exhaustive]
     ApprovalRequest {
         /// The call as it will run, after any rewriting.

@@ -95,6 +95,15 @@ impl Verdict {
         }
     }
 
+    /// As [`under`](Self::under), but a question that is not denied waits for the user in any mode.
+    pub fn on(self, action: &Action, mode: ApprovalMode, has_effects: bool) -> Clearance {
+        match self {
+            Self::Deny(reason) => Clearance::Deny(reason),
+            _ if action.is_question() => Clearance::Ask(None),
+            verdict => verdict.under(mode, has_effects),
+        }
+    }
+
     fn strictness(&self) -> u8 {
         match self {
             Self::Pass => 0,

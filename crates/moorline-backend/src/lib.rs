@@ -12,10 +12,13 @@ mod guard;
 mod history;
 mod id;
 mod message;
+mod question;
 mod secrets;
 mod session;
+mod session_tools;
 mod spec;
 mod tool;
+mod toolbox;
 mod usage;
 
 pub use action::{Action, without_dots};
@@ -31,11 +34,14 @@ pub use guard::{Clearance, Guard, Ruling, Verdict, both_guards};
 pub use history::History;
 pub use id::{CallId, SessionId};
 pub use message::{Image, UserMessage};
+pub use question::Question;
 pub use secrets::Secrets;
 pub use session::{AgentBackend, AgentSession, Approval, ExitStatus, SessionControl};
+pub use session_tools::SessionTools;
 pub use spec::{ApprovalMode, Feature, Features, SessionMode, SessionSpec, SystemPrompt};
 pub use tool::{
     Admission, HostError, Outcome, ToolCall, ToolDefinition, ToolEffect, ToolHost, ToolOutput,
     ToolProvider,
 };
+pub use toolbox::Toolbox;
 pub use usage::Usage;

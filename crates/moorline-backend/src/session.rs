@@ -94,6 +94,11 @@ pub enum Approval {
         /// What the model is told.
         reason: String,
     },
+    /// The answer to a [question](crate::Action::Ask). It denies any other call.
+    Answer {
+        /// The user's words.
+        text: String,
+    },
 }
 
 /// How a session ended.

@@ -41,7 +41,7 @@ pub struct SessionSpec {
     pub output_schema: Option<Value>,
     /// Variables for the agent's process.
     pub env: BTreeMap<String, String>,
-    /// The host's tools.
+    /// The host's tools, for a backend that has none of its own.
     pub tools: Option<Arc<dyn ToolProvider>>,
     /// Runs even read-only host tools one at a time, so that stopping at any `ToolStarted` leaves the earlier calls done.
     pub sequential_tools: bool,
@@ -50,6 +50,12 @@ pub struct SessionSpec {
     pub process_log: Option<PathBuf>,
     /// Judges every call, the agent's own and the host's, after the [tools' own guards](ToolProvider::judge).
     pub guard: Option<Arc<dyn Guard>>,
+    /// Tools of the host that go beside the agent's own, or beside [`tools`](Self::tools), on any backend. They pass the
+    /// same guards, and begin only once their `ToolStarted` has been read. Those with effects need [`Capability::All`].
+    pub added_tools: Option<Arc<dyn ToolProvider>>,
+    /// Lets the agent ask the user. A question is an approval request for an [`Action::Ask`](crate::Action::Ask), and
+    /// waits for [`Approval::Answer`](crate::Approval::Answer).
+    pub questions: bool,
 }
 
 /// How many turns a session takes.
@@ -99,7 +105,8 @@ pub enum Feature {
     Steering,
     /// [`ApprovalMode::Prompt`].
     Approvals,
-    /// [`SessionSpec::tools`] and [`SessionSpec::sequential_tools`].
+    /// [`SessionSpec::tools`] and [`SessionSpec::sequential_tools`]. Such a backend has no tools of its own, so nothing
+    /// happens while its session is not read.
     HostTools,
     /// [`SessionSpec::model`].
     Model,
@@ -119,10 +126,14 @@ pub enum Feature {
     Images,
     /// [`SessionSpec::guard`].
     Guard,
+    /// [`SessionSpec::added_tools`].
+    AddedTools,
+    /// [`SessionSpec::questions`].
+    Questions,
 }
 
 impl Feature {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::Streaming,
         Self::Resume,
         Self::Steering,
@@ -137,6 +148,8 @@ impl Feature {
         Self::Environment,
         Self::Images,
         Self::Guard,
+        Self::AddedTools,
+        Self::Questions,
     ];
 }
 
@@ -157,6 +170,8 @@ impl fmt::Display for Feature {
             Self::Environment => "environment variables",
             Self::Images => "images",
             Self::Guard => "rules, hooks and other guards on its calls",
+            Self::AddedTools => "tools added by the host",
+            Self::Questions => "questions for the user",
         })
     }
 }
@@ -214,6 +229,8 @@ impl SessionSpec {
             sequential_tools: false,
             process_log: None,
             guard: None,
+            added_tools: None,
+            questions: false,
         }
     }
 
@@ -290,6 +307,18 @@ impl SessionSpec {
         Self { guard: Some(guard), ..self }
     }
 
+    /// Sets [`added_tools`](Self::added_tools).
+    #[must_use]
+    pub fn with_added_tools(self, tools: Arc<dyn ToolProvider>) -> Self {
+        Self { added_tools: Some(tools), ..self }
+    }
+
+    /// Sets [`questions`](Self::questions).
+    #[must_use]
+    pub fn with_questions(self, questions: bool) -> Self {
+        Self { questions, ..self }
+    }
+
     /// Refuses a spec that asks for more than `backend` declares, or that gives a single-shot session nothing to do.
     pub fn check(&self, backend: &dyn AgentBackend) -> Result<(), BackendError> {
         let features = backend.features();
@@ -328,6 +357,8 @@ impl SessionSpec {
             Feature::OutputSchema => self.output_schema.is_some(),
             Feature::Environment => !self.env.is_empty(),
             Feature::Guard => self.guard.is_some(),
+            Feature::AddedTools => self.added_tools.is_some(),
+            Feature::Questions => self.questions,
             Feature::Images => self.prompt.as_ref().is_some_and(|prompt| !prompt.images.is_empty()),
         }
     }

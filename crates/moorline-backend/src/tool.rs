@@ -184,7 +184,7 @@ pub enum Admission {
     Refuse(ToolOutput),
 }
 
-/// The tools that a host offers, for backends that run the tool loop themselves.
+/// Tools that run in the host's process. [`Toolbox`](crate::Toolbox) makes one of closures.
 #[async_trait]
 pub trait ToolProvider: Send + Sync {
     /// The tools on offer now. Asked before each request; return the same allocation while nothing has changed.
@@ -220,6 +220,16 @@ pub trait ToolProvider: Send + Sync {
 
     /// Runs an admitted call. Dropping the future stops the work and its processes.
     async fn call(&self, call: &ToolCall) -> ToolOutput;
+
+    /// Applies the guards of these tools to a call of one that was [added](crate::SessionSpec::added_tools) beside them.
+    async fn judge_added(&self, _call: &ToolCall) -> Ruling {
+        Ruling::default()
+    }
+
+    /// Has `added` run such a call. A provider that records what its own calls change does so for this one too.
+    async fn call_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {
+        added.call(call).await
+    }
 }
 
 /// What tools need of the engine above them.

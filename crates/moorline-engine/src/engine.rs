@@ -6,13 +6,13 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use moorline_backend::{Approval, CallId, UserMessage};
+use moorline_backend::UserMessage;
 use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, TaskId, WorkspaceKey};
 
 use crate::{
     EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest,
     error::{decode, encode},
-    mailbox::{Mail, Mailbox, size_of_message},
+    mailbox::{Mail, size_of_message},
     record::Body,
     signals::Halt,
 };
@@ -202,48 +202,6 @@ impl Engine {
             return Ok(Cancellation::Settled(Box::new(settlement)));
         }
         self.cancel_tree(id).await.map(|()| Cancellation::Requested)
-    }
-
-    /// Durably answers an approval request, whether or not the task is being driven. The first answer counts.
-    pub async fn approve(
-        &self,
-        id: TaskId,
-        call: &CallId,
-        approval: Approval,
-    ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, false).await
-    }
-
-    /// As [`approve`](Self::approve), and gives the same answer whenever this task asks to do the same again: to run
-    /// that command, to touch those files, or to use that tool of a server or of the host.
-    pub async fn approve_always(
-        &self,
-        id: TaskId,
-        call: &CallId,
-        approval: Approval,
-    ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, true).await
-    }
-
-    async fn answer_request(
-        &self,
-        id: TaskId,
-        call: &CallId,
-        approval: Approval,
-        always: bool,
-    ) -> Result<(), EngineError> {
-        let pending = self
-            .inspect(id)
-            .await?
-            .pending_approvals
-            .into_iter()
-            .find(|pending| pending.id == *call);
-        let pending = pending.ok_or_else(|| EngineError::NotPending(id, call.clone()))?;
-        Mail::Approval { call: pending.clone(), approval: approval.clone(), always }
-            .post(&*self.store, id)
-            .await?;
-        let won = Mailbox::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);
-        if won { Ok(()) } else { Err(EngineError::NotPending(id, call.clone())) }
     }
 
     /// Durably sets a value in a workspace's memory.

@@ -99,6 +99,12 @@ pub enum EngineError {
     /// The call is not waiting for approval.
     #[error("task {0} has no call {1} waiting for approval")]
     NotPending(TaskId, CallId),
+    /// The call is a question, which cannot be approved.
+    #[error("call {1} of task {0} is a question, which takes an answer and not an approval")]
+    IsQuestion(TaskId, CallId),
+    /// The call is no question that waits for an answer.
+    #[error("task {0} has no question {1} waiting for an answer")]
+    NotAsked(TaskId, CallId),
     /// A task tried to cancel one that is neither itself nor its descendant.
     #[error(
         "refused: {target} is {relation} of {caller}, which may cancel only itself and its descendants"

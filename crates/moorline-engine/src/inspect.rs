@@ -43,6 +43,8 @@ pub struct TaskView {
     pub messages: Vec<MessageView>,
     /// The calls that wait for [`Engine::approve`].
     pub pending_approvals: Vec<ToolCall>,
+    /// The calls that wait for [`Engine::answer`]. Each one's action has its questions.
+    pub pending_questions: Vec<ToolCall>,
     /// What it has [pinned](crate::Rig::pin).
     pub pinned: Option<serde_json::Value>,
     /// Whether it has been asked to stop.
@@ -133,7 +135,10 @@ impl Engine {
             .open_turn
             .iter()
             .filter(|_| ledger.completion.is_none() && settlement.is_none())
-            .flat_map(|turn| &turn.awaiting_approval);
+            .flat_map(|turn| &turn.awaiting_approval)
+            .filter(|call| mailbox.answer_to(call).is_none());
+        let (pending_questions, pending_approvals) =
+            waiting.cloned().partition(|call| call.action.is_question());
         let messages = mailbox.letters.iter().map(|letter| MessageView {
             id: letter.id.clone(),
             message: letter.message.clone(),
@@ -160,10 +165,8 @@ impl Engine {
             cost_usd: ledger.spend().cost_usd,
             messages: messages.collect(),
             pinned: ledger.pinned.clone(),
-            pending_approvals: waiting
-                .filter(|call| mailbox.answer_to(call).is_none())
-                .cloned()
-                .collect(),
+            pending_approvals,
+            pending_questions,
             cancel_requested: mailbox.cancelled,
             children,
             snapshots: ledger.snapshots,

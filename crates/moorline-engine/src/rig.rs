@@ -46,6 +46,8 @@ pub struct Rig {
     pub backend: Arc<dyn AgentBackend>,
     /// The tools, for a backend that takes the host's.
     pub tools: Option<Arc<dyn ToolProvider>>,
+    /// Tools that go beside those, or beside an agent's own, whichever backend it is.
+    pub added_tools: Option<Arc<dyn ToolProvider>>,
     /// Judges every call, whichever backend runs it.
     pub guard: Option<Arc<dyn Guard>>,
     /// Told when turns begin and end.
@@ -74,6 +76,7 @@ impl Rig {
         Self {
             backend,
             tools: None,
+            added_tools: None,
             guard: None,
             boundary: None,
             snapshots: None,
@@ -91,6 +94,12 @@ impl Rig {
     #[must_use]
     pub fn with_tools(self, tools: Arc<dyn ToolProvider>) -> Self {
         Self { tools: Some(tools), ..self }
+    }
+
+    /// Sets [`added_tools`](Self::added_tools).
+    #[must_use]
+    pub fn with_added_tools(self, tools: Arc<dyn ToolProvider>) -> Self {
+        Self { added_tools: Some(tools), ..self }
     }
 
     /// Adds a [`guard`](Self::guard), after any that it has.

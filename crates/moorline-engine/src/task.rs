@@ -117,6 +117,9 @@ pub struct TaskOptions {
     pub tool_budget: Option<u64>,
     /// Once this many tokens are spent, no further call or request is made. An answer that was paid for is kept.
     pub token_budget: Option<u64>,
+    /// Whether the agent may ask the user, and then waits for [`Engine::answer`](crate::Engine::answer).
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub questions: bool,
     /// The names of settings that a driver may not ignore. A provisioner refuses a task that names one it does not
     /// know. Releases that read only format 1 would not look here, so such a task gets format 2.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -129,7 +132,7 @@ pub struct TaskOptions {
 impl TaskOptions {
     /// The oldest format that can hold a task with these options.
     pub(crate) fn format(&self) -> u64 {
-        if self.required.is_empty() { 1 } else { 2 }
+        if self.required.is_empty() && !self.questions { 1 } else { 2 }
     }
 }
 

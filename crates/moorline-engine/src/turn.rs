@@ -158,7 +158,10 @@ impl Driver<'_> {
         spec.env = rig.env.clone();
         spec.tools = rig.tools.clone();
         spec.guard = rig.guard.clone();
-        spec.sequential_tools = rig.tools.is_some() && options.tool_budget.is_some();
+        spec.added_tools = rig.added_tools.clone();
+        spec.questions = options.questions;
+        let runs_tools = rig.tools.is_some() || (rig.added_tools.is_some() && !acts_unpolled(rig));
+        spec.sequential_tools = runs_tools && options.tool_budget.is_some();
         spec
     }
 

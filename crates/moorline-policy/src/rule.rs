@@ -214,6 +214,9 @@ impl Rule {
                 self.has_name(&format!("mcp__{server}"))
                     || self.has_name(&format!("mcp__{server}__{tool}"))
             }
+            (Action::Ask { .. }, Kind::Named) => {
+                ["ask_user", "AskUserQuestion", &call.name].iter().any(|name| self.has_name(name))
+            }
             (_, Kind::Named) => {
                 self.has_name(&call.name) && self.has_text(argument(&["skill", "name", "command"]))
             }

@@ -102,7 +102,7 @@ impl Rules {
         let is_whole_allowed = is_allowed(&Deed::Call(call))
             || (!deeds.is_obscure && deeds.main.iter().all(is_allowed));
         // A question is for a person to answer.
-        if is_whole_allowed && call.action != Action::Ask { Verdict::Allow } else { Verdict::Pass }
+        if is_whole_allowed && !call.action.is_question() { Verdict::Allow } else { Verdict::Pass }
     }
 
     fn with(mut self, effect: Effect, rule: Rule) -> Self {

@@ -124,7 +124,7 @@ pub struct TimedOut {
     /// The wait.
     #[serde(flatten)]
     pub wait: Unfinished,
-    /// The first call that waits for approval, in the task or below it.
+    /// The first call that waits for approval or asks a question, in the task or below it.
     pub pending_approval: Option<PendingApproval>,
 }
 

@@ -21,6 +21,8 @@ pub enum Receipt {
     Denied,
     /// The task is gone.
     Removed,
+    /// The question has its answer.
+    Answered,
 }
 
 /// What `spawn --resumable` prints, and the MCP tool `spawn_task` returns.
@@ -93,7 +95,7 @@ impl CancelRequested {
     }
 }
 
-/// What `approve` prints.
+/// What `approve` and `answer` print.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Answered {
@@ -101,7 +103,7 @@ pub struct Answered {
     pub task: TaskId,
     /// The call.
     pub call: CallId,
-    /// `approved` or `denied`.
+    /// `approved`, `denied` or `answered`.
     pub state: Receipt,
     /// The command that drives the task on.
     pub next: String,

@@ -132,6 +132,9 @@ pub struct TaskDetails {
     pub cost_usd: Option<f64>,
     /// The calls that wait for approval.
     pub pending_approvals: Vec<ToolCall>,
+    /// The calls that wait for an answer. Each one's action has its questions.
+    #[serde(default)]
+    pub pending_questions: Vec<ToolCall>,
     /// Whether it has been asked to stop.
     pub cancel_requested: bool,
     /// Its journal, without streamed pieces and pinned configuration. Each is a [`JournalRecord`](crate::JournalRecord),
@@ -186,6 +189,7 @@ impl TaskDetails {
             tool_calls: view.tool_calls,
             cost_usd,
             pending_approvals: view.pending_approvals,
+            pending_questions: view.pending_questions,
             cancel_requested: view.cancel_requested,
             transcript,
         }

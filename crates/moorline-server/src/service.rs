@@ -168,7 +168,7 @@ impl Service {
         Ok(self.runner.spawn(request).await?)
     }
 
-    /// The first call that waits for approval, in a task or below it.
+    /// The first call that waits for approval or for an answer, in a task or below it.
     pub(crate) async fn pending_approval(
         &self,
         root: TaskId,
@@ -181,7 +181,9 @@ impl Service {
                 Err(error) if error.is_not_found() && id != root => continue,
                 view => view?,
             };
-            if let Some(call) = view.pending_approvals.into_iter().next() {
+            if let Some(call) =
+                view.pending_approvals.into_iter().chain(view.pending_questions).next()
+            {
                 return Ok(Some((id, call)));
             }
             let unseen: Vec<_> =

@@ -90,6 +90,7 @@ impl Backends {
         spec.system_prompt = options.system_prompt.clone();
         spec.capability = options.capability.unwrap_or_default();
         spec.approval = options.approve;
+        spec.questions = options.questions;
         spec.output_schema = options.output_schema.clone();
         spec.check(&*backend).map_err(|error| Error::Invalid(error.to_string()))
     }

@@ -38,6 +38,8 @@ pub(crate) fn restrict(
                 .is_some(),
         ),
         ("output-schema", project.output_schema.take_if(|file| !is_inside(file)).is_some()),
+        // An unattended task would wait for ever.
+        ("questions", std::mem::take(&mut project.questions) && !user.questions),
         ("max-depth", project.max_depth.take().is_some()),
         ("deadline", raises(&mut project.deadline, user.deadline)),
         ("tool-budget", raises(&mut project.tool_budget, user.tool_budget)),
@@ -84,6 +86,7 @@ fn a_project_may_narrow_and_never_widen() {
         ("backend = 'claude'", "backend = 'claude'", true),
         ("", "output-schema = '/'", false),
         ("", "max-depth = 9", false),
+        ("", "questions = true", false),
         ("deadline = '1m'", "deadline = '1h'", false),
         ("tool-budget = 5", "tool-budget = 6", false),
         ("tool-budget = 5", "tool-budget = 4", true),

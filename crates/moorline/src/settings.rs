@@ -98,6 +98,9 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     #[serde(alias = "max_retries")]
     pub max_retries: Option<u32>,
+    /// Let the agent ask you questions; the task then waits for `moorline answer`
+    #[arg(long)]
+    pub questions: bool,
     /// With a shared store, a command that rebuilds ignored outputs after the files arrive on another machine
     #[arg(long, value_name = "CMD")]
     pub setup: Option<String>,

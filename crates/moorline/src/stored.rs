@@ -198,6 +198,7 @@ mod tests {
         system-prompt = "Be brief."
         append-system-prompt = "And kind."
         max-retries = 0
+        questions = true
         setup = "make"
         deadline = "90m"
         tool-budget = 7

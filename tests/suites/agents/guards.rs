@@ -12,7 +12,7 @@ use super::{
 use crate::attribution::{files, until_recorded};
 
 /// The whole of the latest request, since agents put what they tell of a call in different places.
-fn latest_request(scene: &Scene) -> String {
+pub(super) fn latest_request(scene: &Scene) -> String {
     scene.fake.model_requests().pop().unwrap().json().to_string()
 }
 

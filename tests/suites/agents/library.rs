@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use moorline_backend::{
-    Action, AgentBackend, EventKind, History, Image, Outcome, SessionSpec, ToolCall, UserMessage,
-    Verdict, async_trait,
-    conformance::{self, Harness, Scenario},
+    AgentBackend, EventKind, History, Image, SessionSpec, UserMessage, async_trait,
+    conformance::{self, ControlHarness, Harness, Move, Scenario},
 };
 use moorline_backend_http::{Endpoint, HttpBackend, Provider};
 use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, SubprocessBackend};
@@ -36,7 +35,7 @@ impl Harness for Real {
     }
 }
 
-fn set_up(agent: Agent, scene: &Scene) -> (Arc<dyn AgentBackend>, SessionSpec) {
+pub(super) fn set_up(agent: Agent, scene: &Scene) -> (Arc<dyn AgentBackend>, SessionSpec) {
     let spec = SessionSpec::new("session", scene.workspace()).with_model(agent.model());
     let backend = match agent {
         Agent::Claude => SubprocessBackend::new(Claude),
@@ -66,24 +65,41 @@ fn set_up(agent: Agent, scene: &Scene) -> (Arc<dyn AgentBackend>, SessionSpec) {
     )
 }
 
-#[tokio::main(flavor = "current_thread")]
-pub(super) async fn a_callback_judges_each_call(agent: Agent) {
-    let scene = scene([agent.shell("touch no"), agent.shell("touch yes"), Reply::text("done")]);
-    let guard = |call: &ToolCall| match call.action == Action::run("touch no") {
-        true => Verdict::Deny("not that".into()),
-        false => Verdict::Pass,
-    };
-    let (backend, spec) = set_up(agent, &scene);
-    let mut session =
-        backend.start(spec.with_prompt("go").with_guard(Arc::new(guard))).await.unwrap();
-    let mut outcomes = Vec::new();
-    while let Some(event) = session.next_event().await.unwrap() {
-        if let EventKind::ToolResult { output, .. } = event.kind {
-            outcomes.push(output.outcome());
+struct Controlled {
+    agent: Agent,
+    scene: Scene,
+    earlier_requests: usize,
+}
+
+#[async_trait]
+impl ControlHarness for Controlled {
+    async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec) {
+        self.earlier_requests = self.scene.fake.model_requests().len();
+        for step in moves {
+            self.scene.fake.push(match step {
+                Move::Run(command) => self.agent.shell(command),
+                Move::CallAdded(name, arguments) => self.agent.call_added(name, arguments.clone()),
+                Move::Ask(question) => self.agent.ask(question),
+                Move::Answer(text) => Reply::text(*text),
+            });
         }
+        set_up(self.agent, &self.scene)
     }
-    assert_eq!(outcomes, [Outcome::Denied, Outcome::Done]);
-    assert_eq!(["no", "yes"].map(|file| scene.workspace().join(file).exists()), [false, true]);
+
+    fn model_heard(&self, words: &str) -> Option<bool> {
+        let requests = self.scene.fake.model_requests();
+        Some(
+            requests[self.earlier_requests..]
+                .iter()
+                .any(|it| it.json().to_string().contains(words)),
+        )
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub(super) async fn the_host_has_its_say(agent: Agent) {
+    let mut harness = Controlled { agent, scene: scene([]), earlier_requests: 0 };
+    conformance::run_control(&mut harness).await.unwrap();
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -8,6 +8,7 @@ mod confinement;
 mod guards;
 mod library;
 mod more_acp;
+mod questions;
 
 use std::{ffi::OsString, path::PathBuf, process::Command, sync::LazyLock};
 
@@ -138,6 +139,35 @@ impl Agent {
         }
     }
 
+    /// Calls a tool of the host, by the name that this agent gives its model.
+    fn call_added(self, name: &str, arguments: Value) -> Reply {
+        let prefix = match self {
+            Self::Claude | Self::ClaudeAcp | Self::Codex => "mcp__hosttools__",
+            Self::Gemini | Self::Acp => "mcp_hosttools_",
+            Self::Opencode => "hosttools_",
+            Self::Http => "",
+        };
+        Reply::tool_call(format!("{prefix}{name}"), arguments)
+    }
+
+    /// Asks the user, with the options `red` and `blue`.
+    fn ask(self, question: &str) -> Reply {
+        let options = ["red", "blue"].map(|label| json!({"label": label, "description": label}));
+        let mut own = json!({"question": question, "header": "Colour", "options": options});
+        match self {
+            Self::Claude => {
+                own["multiSelect"] = false.into();
+                Reply::tool_call("AskUserQuestion", json!({"questions": [own]}))
+            }
+            Self::Codex => {
+                own["id"] = "colour".into();
+                Reply::tool_call("request_user_input", json!({"questions": [own]}))
+            }
+            _ => self
+                .call_added("ask_user", json!({"question": question, "options": ["red", "blue"]})),
+        }
+    }
+
     /// `moorline spawn --json` on this agent, whose home folder has had no set-up.
     fn spawn(self, scene: &Scene, prompt: &str, flags: &[&str]) -> Command {
         let mut command = scene.moorline(&["spawn", prompt, "--json", "--backend", self.name()]);
@@ -184,7 +214,8 @@ on_each! {
     guards::a_rule_on_reading_binds_or_is_refused,
     guards::hooks_run_before_and_after,
     guards::an_approval_given_after_a_kill_runs_the_call_once,
-    library::a_callback_judges_each_call,
+    library::the_host_has_its_say,
+    questions::an_answer_given_after_a_kill_reaches_the_model,
     confinement::a_strict_sandbox_holds_and_work_can_be_committed,
     confinement::a_closed_network_leaves_the_provider,
     confinement::a_confined_conversation_goes_on,

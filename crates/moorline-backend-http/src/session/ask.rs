@@ -54,7 +54,7 @@ impl Agent {
     }
 
     fn prepare(&mut self) -> Prepared {
-        let (host_tools, dialect) = (self.tools.tools(), self.dialect());
+        let (host_tools, dialect) = (self.tools.definitions(), self.dialect());
         let is_current = |prepared: &Prepared| {
             Arc::ptr_eq(&prepared.host_tools, &host_tools) && prepared.builder.dialect() == dialect
         };

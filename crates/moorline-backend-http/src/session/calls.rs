@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use moorline_backend::{
-    Approval, Clearance, EventKind, Ruling, Secrets, ToolCall, ToolDefinition, ToolEffect,
-    ToolOutput, ToolProvider, TurnResult, async_trait,
+    Approval, Clearance, EventKind, Secrets, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
+    TurnResult,
 };
 use serde_json::Value;
 
@@ -17,21 +17,6 @@ const MAX_PARALLEL_CALLS: usize = 16;
 /// From this many failures of the same calls on, the model is warned with each.
 const FAILURES_TO_WARN: u32 = 3;
 const FAILURES_TO_STOP: u32 = 8;
-
-/// Stands in when the host offers nothing.
-#[derive(Default)]
-pub(super) struct NoTools(Arc<[ToolDefinition]>);
-
-#[async_trait]
-impl ToolProvider for NoTools {
-    fn tools(&self) -> Arc<[ToolDefinition]> {
-        Arc::clone(&self.0)
-    }
-
-    async fn call(&self, call: &ToolCall) -> ToolOutput {
-        unknown_tool(call, &[])
-    }
-}
 
 fn unknown_tool(call: &ToolCall, offered: &[ToolDefinition]) -> ToolOutput {
     let names: Vec<_> = offered.iter().map(|tool| tool.name.as_str()).collect();
@@ -101,7 +86,7 @@ impl Agent {
         if calls.is_empty() {
             return;
         }
-        let offered = self.tools.tools();
+        let offered = self.tools.definitions();
         let mut batch = Vec::new();
         for (mut call, progress) in calls {
             let effect = offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect);
@@ -133,24 +118,12 @@ impl Agent {
         self.run_together(batch).await;
     }
 
-    /// Asks the guards, and a person if need be. It leaves `call` as it is to run.
+    /// Asks the guards, and a person if need be. It leaves `call` as it is to run. The error is the result of a call
+    /// that does not run, which a question never does.
     async fn clear(&mut self, call: &mut ToolCall, effect: ToolEffect) -> Result<(), ToolOutput> {
-        // The first release stored none.
-        call.action = self.tools.action(call);
-        let Ruling { mut verdict, rewritten, .. } = self.tools.judge(call).await?;
-        rewritten.into_iter().for_each(|rewritten| *call = rewritten);
-        if let Some(guard) = &self.spec.guard {
-            let ruling = Ruling::from(verdict).then(&**guard, call).await;
-            verdict = ruling.verdict;
-            if let Some(rewritten) = ruling.rewritten {
-                call.arguments = rewritten.arguments;
-                call.action = self.tools.action(call);
-                let again = self.tools.judge(call).await?;
-                again.rewritten.into_iter().for_each(|rewritten| *call = rewritten);
-                verdict = verdict.and(again.verdict);
-            }
-        }
-        let reason = match verdict.under(self.spec.approval, effect != ToolEffect::ReadOnly) {
+        let verdict = self.tools.judge(call).await?;
+        let has_effects = effect != ToolEffect::ReadOnly;
+        let reason = match verdict.on(&call.action, self.spec.approval, has_effects) {
             Clearance::Run => return Ok(()),
             Clearance::Deny(reason) => return Err(ToolOutput::denied(reason)),
             Clearance::Ask(reason) => reason,
@@ -158,6 +131,7 @@ impl Agent {
         self.control.expect_approval(&call.id);
         self.record(EventKind::approval_request_for(call.clone(), reason)).await;
         match self.control.approval().await {
+            answer if call.action.is_question() => Err(ToolOutput::of_answer(&answer)),
             Approval::Allow => Ok(()),
             Approval::Deny { reason } if !reason.trim().is_empty() => {
                 Err(ToolOutput::denied(reason))
@@ -167,18 +141,10 @@ impl Agent {
     }
 
     async fn run_together(&mut self, calls: Vec<ToolCall>) {
-        let (tools, guard) = (Arc::clone(&self.tools), self.spec.guard.clone());
+        let tools = Arc::clone(&self.tools);
         let run = move |call: ToolCall| {
-            let (tools, guard) = (Arc::clone(&tools), guard.clone());
-            async move {
-                let mut output = tools.call(&call).await;
-                if let Some(guard) = guard.filter(|guard| guard.follows_up() && !output.denied) {
-                    for note in guard.follow_up(&call, &output).await {
-                        output.text.extend(["\n\n", &note]);
-                    }
-                }
-                (output, call)
-            }
+            let tools = Arc::clone(&tools);
+            async move { (tools.run(&call).await, call) }
         };
         let mut running = stream::iter(calls).map(run).buffered(MAX_PARALLEL_CALLS);
         while let Some((output, call)) = running.next().await {

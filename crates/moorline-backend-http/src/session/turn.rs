@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use jsonschema::Validator;
 use moorline_backend::{
-    BackendError, EventKind, ExitStatus, Reply, SessionMode, SessionSpec, ToolProvider, TurnResult,
+    BackendError, EventKind, ExitStatus, Reply, SessionMode, SessionSpec, SessionTools, TurnResult,
     Usage, UserMessage,
 };
 
 use super::ask::{Answered, Prepared};
-use super::calls::NoTools;
 use super::remedy::Tuning;
 use super::{Control, answer, prompt};
 use crate::HttpBackend;
@@ -26,7 +25,7 @@ pub(super) struct Agent {
     pub(super) control: Arc<Control>,
     pub(super) transcript: Transcript,
     pub(super) exchange: Exchange,
-    pub(super) tools: Arc<dyn ToolProvider>,
+    pub(super) tools: Arc<SessionTools>,
     pub(super) backend: HttpBackend,
     pub(super) wire: Wire,
     pub(super) model: String,
@@ -54,7 +53,7 @@ impl Agent {
             model: spec.model.as_deref().unwrap_or(backend.endpoint.model()).to_owned(),
             system: prompt::system_prompt(&spec),
             tuning: Tuning::new(&backend, &spec, wire),
-            tools: spec.tools.clone().unwrap_or_else(|| Arc::new(NoTools::default())),
+            tools: Arc::new(SessionTools::of(&spec)?),
             transcript: Transcript::default(),
             exchange: Exchange::new(backend.clone(), spec.session_id.clone()),
             prepared: None,

@@ -2,6 +2,8 @@ use std::sync::Arc;
 
 use moorline_backend::{
     Action, AgentBackend, Approval, Capability, EventKind, Outcome, SessionSpec, ToolCall, Verdict,
+    async_trait,
+    conformance::{ControlHarness, Move, run_control},
 };
 use moorline_backend_mock::{MockBackend, Script, event};
 use serde_json::json;
@@ -78,4 +80,47 @@ async fn an_answer_is_held_to_the_output_schema() {
         }
         assert_eq!(results, [(structured.is_none(), structured)]);
     }
+}
+
+struct Controlled(tempfile::TempDir);
+
+#[async_trait]
+impl ControlHarness for Controlled {
+    async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec) {
+        let mut events = Vec::new();
+        for (number, step) in moves.iter().enumerate() {
+            let id = &format!("call-{number}");
+            let call = |name, arguments| {
+                vec![event::tool_use(id, name, arguments), event::reply_complete()]
+            };
+            events.extend(match step {
+                Move::Run(command) => vec![
+                    event::tool_use_doing(id, "shell", json!({}), Action::run(*command)),
+                    event::reply_complete(),
+                    event::tool_started(id),
+                    event::tool_result(id, ""),
+                ],
+                Move::CallAdded(name, arguments) => call(*name, arguments.clone()),
+                Move::Ask(text) => {
+                    call("ask_user", json!({"question": text, "options": ["red", "blue"]}))
+                }
+                Move::Answer(text) => {
+                    vec![event::text(*text), event::reply_complete(), event::text_result(*text)]
+                }
+            });
+        }
+        (
+            Arc::new(MockBackend::with_scripts([Script::turn(events)])),
+            SessionSpec::new("s", self.0.path()),
+        )
+    }
+
+    fn model_heard(&self, _words: &str) -> Option<bool> {
+        None
+    }
+}
+
+#[tokio::test]
+async fn the_host_has_its_say() {
+    run_control(&mut Controlled(tempfile::tempdir().unwrap())).await.unwrap();
 }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use moorline_backend::{
-    Action, Approval, BackendError, Feature, Features, SessionMode, SystemPrompt, ToolCall,
-    ToolOutput, TurnResult, Usage, UserMessage,
+    Action, Approval, BackendError, Feature, Features, Question, SessionMode, SystemPrompt,
+    ToolCall, ToolOutput, TurnResult, Usage, UserMessage,
 };
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     backend::is_on,
-    dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, failure},
+    dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, ToolServer, failure},
 };
 
 const EDITS: &[&str] = &["Edit", "Write", "NotebookEdit"];
@@ -57,11 +57,17 @@ impl Dialect for Claude {
     fn features(&self) -> Features {
         use Feature::*;
         Features::of([Streaming, Steering, Approvals, Model, Effort, Capability, Images, Guard])
+            .with(AddedTools)
+            .with(Questions)
             .with(AppendSystemPrompt)
             .with(ReplaceSystemPrompt)
     }
 
     fn reports_every_call(&self) -> bool {
+        true
+    }
+
+    fn has_question_tool(&self) -> bool {
         true
     }
 
@@ -107,14 +113,20 @@ impl Dialect for Claude {
         point_at_endpoint(launch);
         keep_state(launch)?;
 
-        // Nobody is there to answer a question.
-        let mut removed = vec!["AskUserQuestion"];
+        if let Some(ToolServer { name, command, args }) = launch.tool_server()? {
+            let server = json!({"command": command, "args": args, "alwaysLoad": true});
+            launch.args([format!("--mcp-config={}", json!({"mcpServers": {name: server}}))]);
+        }
+
+        let mut removed = Vec::from_iter((!spec.questions).then_some("AskUserQuestion"));
         for (effect, tools) in
             [(Effect::Edit, EDITS), (Effect::Execute, COMMANDS), (Effect::Unknown, UNGUARDED)]
         {
             removed.extend(tools.iter().filter(|_| denies(launch, effect)));
         }
-        launch.args([format!("--disallowedTools={}", removed.join(","))]);
+        if !removed.is_empty() {
+            launch.args([format!("--disallowedTools={}", removed.join(","))]);
+        }
 
         launch.args(spec.model.iter().map(|model| format!("--model={model}")));
         launch.args(spec.effort.iter().map(|effort| format!("--effort={effort}")));
@@ -254,9 +266,15 @@ impl Protocol for StreamJson {
     }
 
     fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
-        let response = match denial(approval) {
-            None => json!({"behavior": "allow", "updatedInput": ticket["input"]}),
-            Some(reason) => json!({"behavior": "deny", "message": reason}),
+        let mut input = ticket["input"].clone();
+        let response = match (approval, denial(approval)) {
+            (Approval::Answer { text }, _) if ticket["is_question"] == true => {
+                let questions = ticket["input"]["questions"].items().iter();
+                input["answers"] = questions.map(|it| (it["question"].text(), &**text)).collect();
+                json!({"behavior": "allow", "updatedInput": input})
+            }
+            (_, None) => json!({"behavior": "allow", "updatedInput": input}),
+            (_, Some(reason)) => json!({"behavior": "deny", "message": reason}),
         };
         respond(&ticket["id"], response, out);
     }
@@ -373,6 +391,7 @@ impl StreamJson {
                 if let Action::Run { folder, .. } = &mut call.action {
                     folder.clone_from(&self.shell_folder);
                 }
+                let is_question = call.action.is_question();
                 let (call_id, edited) = (call.id.clone(), call.action.paths().first().cloned());
                 out.report(Report::Call(call, effect));
                 if let Some(path) = edited.filter(|_| effect == Effect::Edit) {
@@ -385,7 +404,7 @@ impl StreamJson {
                 }
                 out.report(Report::Permission {
                     call: call_id,
-                    ticket: json!({"id": id, "input": input}),
+                    ticket: json!({"id": id, "input": input, "is_question": is_question}),
                 });
             }
             // Only a hook is told where an earlier `cd` has left the shell.
@@ -515,7 +534,10 @@ fn call_of(id: &Value, name: &Value, input: &Value) -> (ToolCall, Effect) {
         "Glob" | "Grep" | "LSP" => (Action::search(paths()), Effect::Read),
         "Task" | "Agent" => (Action::Spawn, Effect::Read),
         "WebFetch" | "WebSearch" => (Action::fetch(input["url"].owned()), Effect::Unknown),
-        "AskUserQuestion" => (Action::Ask, Effect::Unknown),
+        "AskUserQuestion" => (
+            Action::ask(input["questions"].items().iter().map(Question::from_arguments)),
+            Effect::Read,
+        ),
         name if READS.contains(&name) => return (call, Effect::Read),
         _ => return (call, Effect::Unknown),
     };

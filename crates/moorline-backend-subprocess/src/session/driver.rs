@@ -1,15 +1,10 @@
 //! Runs one agent for one session.
 
-use std::{
-    future::poll_fn,
-    mem,
-    sync::Arc,
-    task::Poll,
-    time::{Duration, SystemTime},
-};
+use std::{future::poll_fn, mem, sync::Arc, task::Poll, time::Duration};
 
 use moorline_backend::{
-    BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, Trouble, TurnResult, UserMessage,
+    Approval, BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, SessionTools, Trouble,
+    TurnResult, UserMessage,
 };
 use serde_json::Value;
 use tokio::time::timeout;
@@ -17,6 +12,7 @@ use tracing::debug;
 
 use super::{
     control::Control,
+    host_calls::{HostCalls, is_host_ticket},
     pipes::{Heard, Pipes},
 };
 use crate::{
@@ -26,6 +22,7 @@ use crate::{
     launch::{Prepared, blocking, cannot_write},
     policy::Policy,
     resume, schema,
+    tool_server::Listener,
     transcript::{Duty, Transcript, Turn},
 };
 
@@ -38,7 +35,8 @@ pub(super) struct Driver {
     pub(super) spec: SessionSpec,
     pub(super) control: Arc<Control>,
     pub(super) transcript: Transcript,
-    outbox: Outbox,
+    pub(super) outbox: Outbox,
+    pub(super) host: HostCalls,
     /// `None` only if the history already holds the answer.
     pub(super) agent: Option<Agent>,
     resume: Option<Resume>,
@@ -75,9 +73,11 @@ impl Driver {
             .asked
             .extend(transcript.turn.iter().flat_map(Turn::unanswered).cloned());
         let (resume, message) = (Resume::find(name, &spec), spec.prompt.clone());
-        let outbox = Outbox::default();
+        let (outbox, tools) = (Outbox::default(), SessionTools::of(&spec)?);
+        let has_own = backend.dialect.has_question_tool();
+        let host = HostCalls::new(if has_own { tools.without_ask_user() } else { tools });
         let mut driver =
-            Self { backend, spec, control, transcript, outbox, agent: None, resume, message };
+            Self { backend, spec, control, transcript, outbox, host, agent: None, resume, message };
         if is_answered {
             let own = driver.resume.as_ref().filter(|resume| !resume.fork);
             let transcript = own.map(|resume| resume.transcript.clone());
@@ -92,6 +92,7 @@ impl Driver {
     pub(super) async fn run(mut self) -> Result<ExitStatus, BackendError> {
         let conversed = self.converse().await;
         let is_aborted = self.control.is_aborted();
+        self.host.stop();
         self.stop(conversed.is_ok() && !is_aborted).await;
         match conversed {
             _ if is_aborted => Ok(ExitStatus::Aborted),
@@ -106,11 +107,21 @@ impl Driver {
             (self.backend.clone(), self.spec.clone(), self.resume.clone());
         // A dialect reads and writes files here.
         let prepared = blocking(move || Launch::new(&backend, &spec, resume.as_ref()).prepare());
-        let Prepared { command, mut protocol, litter, hook_folder, log, schema_is_native } =
-            prepared.await??;
+        let Prepared {
+            command,
+            mut protocol,
+            litter,
+            hook_folder,
+            tools_folder,
+            log,
+            schema_is_native,
+        } = prepared.await??;
         let hook =
             hook_folder.map(|folder| Hook::open(folder.clone()).map_err(cannot_write(&folder)));
-        let hook = hook.transpose()?;
+        let tools = tools_folder
+            .map(|folder| Listener::open(folder.clone()).map_err(cannot_write(&folder)));
+        let (hook, tools) = (hook.transpose()?, tools.transpose()?);
+        self.transcript.has_tool_server = tools.is_some();
         let child = command.spawn().map_err(|error| self.backend.explain_spawn(error))?;
         let transcript = self.resume.as_ref().map(|resume| &resume.transcript);
         debug!(
@@ -123,7 +134,7 @@ impl Driver {
         protocol.open(&mut self.outbox);
         self.agent = Some(Agent {
             schema_is_native,
-            pipes: Pipes::new(child, hook, litter, log),
+            pipes: Pipes::new(child, hook, tools, litter, log),
             protocol,
             was_prompted: false,
             is_exiting: false,
@@ -156,9 +167,9 @@ impl Driver {
             }
         };
         if self.message.is_none() {
-            message.text.push_str(&resume::about_parked(
-                resume::cut_off_turn(&self.spec).unwrap_or_default(),
-            ));
+            let cut_off = resume::cut_off_turn(&self.spec).unwrap_or_default();
+            message.text.push_str(&resume::about_finished(cut_off, &self.host.tools.definitions()));
+            message.text.push_str(&resume::about_parked(cut_off));
         }
         if let Some(schema) = self.spec.output_schema.as_ref().filter(|_| !agent.schema_is_native) {
             message.text.push_str(&schema::instruction(schema));
@@ -239,15 +250,16 @@ impl Driver {
 
     async fn perform(&mut self, duty: Duty) -> Result<(), BackendError> {
         let duty = match duty {
+            Duty::Judge { call, ticket } if is_host_ticket(&ticket) => {
+                self.judge_host_call(call, ticket).await
+            }
             Duty::Judge { call, ticket } => self.judge(call, ticket).await,
             duty => Some(duty),
         };
         let (Some(agent), Some(duty)) = (&mut self.agent, duty) else { return Ok(()) };
         match duty {
             Duty::Judge { .. } => {}
-            Duty::Answer { ticket, approval } => {
-                agent.protocol.answer(&ticket, &approval, &mut self.outbox)
-            }
+            Duty::Answer { ticket, approval } => self.answer(&ticket, &approval),
             Duty::Ask(call) => drop(self.control.mail.lock().asked.insert(call)),
             Duty::FollowUp { ran, ticket } => {
                 let notes = match ran {
@@ -266,6 +278,7 @@ impl Driver {
             Duty::EndTurn { untaken } => {
                 // The agent may be about to make a turn of a message that came too late.
                 agent.is_mid_turn = !untaken.is_empty();
+                self.host.stop();
                 let mut mail = self.control.mail.lock();
                 mail.asked.clear();
                 untaken.into_iter().rev().for_each(|late| mail.messages.push_front((late, false)));
@@ -280,6 +293,14 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    fn answer(&mut self, ticket: &Value, approval: &Approval) {
+        match &mut self.agent {
+            Some(_) if is_host_ticket(ticket) => self.settle_host_call(ticket, approval),
+            Some(agent) => agent.protocol.answer(ticket, approval, &mut self.outbox),
+            None => {}
+        }
     }
 
     fn read_mail(&mut self) {
@@ -302,10 +323,12 @@ impl Driver {
             agent.protocol.steer(&message, &mut self.outbox);
             turn.steers.push_back(message);
         }
-        for (call, approval) in mail.answers.drain(..) {
+        let answers = mem::take(&mut mail.answers);
+        drop(mail);
+        for (call, approval) in answers {
             if let Some(Duty::Answer { ticket, approval }) = self.transcript.answer(&call, approval)
             {
-                agent.protocol.answer(&ticket, &approval, &mut self.outbox);
+                self.answer(&ticket, &approval);
             }
         }
     }
@@ -317,8 +340,9 @@ impl Driver {
             return Ok(None);
         };
         agent.pipes.queue(&mut self.outbox);
-        let is_working =
-            self.transcript.turn.is_some() && self.control.mail.lock().asked.is_empty();
+        let is_working = self.transcript.turn.is_some()
+            && self.host.is_idle()
+            && self.control.mail.lock().asked.is_empty();
         let patience = match (agent.is_exiting, is_working) {
             (true, _) => self.backend.exit_timeout,
             (_, true) => self.backend.silence_timeout,
@@ -327,13 +351,20 @@ impl Driver {
         let heard = tokio::select! {
             biased;
             () = self.control.changed.notified() => return Ok(None),
+            news = self.host.next() => {
+                self.hear_host(news);
+                return Ok(None);
+            }
             heard = timeout(patience, agent.pipes.listen()) => heard,
         };
         let grace = match heard {
             Ok(Heard::Line(line)) => return Ok(Some(line)),
             Ok(Heard::Noticed(report)) => {
-                let now = SystemTime::now();
-                self.outbox.reports.extend([Report::At(now..=now), report]);
+                self.outbox.reports.extend([Report::now(), report]);
+                return Ok(None);
+            }
+            Ok(Heard::Client(connection, message)) => {
+                self.hear_client(connection, message);
                 return Ok(None);
             }
             Ok(Heard::HookFailed(error)) => {
@@ -372,7 +403,7 @@ impl Driver {
                 loop {
                     let line = match agent.pipes.listen().await {
                         Heard::Line(line) => line,
-                        Heard::Noticed(_) => continue,
+                        Heard::Noticed(_) | Heard::Client(..) => continue,
                         _ => break,
                     };
                     let mut outbox = Outbox::default();

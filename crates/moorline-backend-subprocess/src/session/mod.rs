@@ -3,6 +3,7 @@
 mod control;
 mod driver;
 mod guarding;
+mod host_calls;
 mod orphans;
 mod pipes;
 

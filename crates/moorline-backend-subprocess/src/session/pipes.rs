@@ -22,6 +22,7 @@ use crate::{
     hook::Hook,
     launch::Litter,
     lines::{Lines, MAX_LINE_BYTES},
+    tool_server::{ConnectionId, Listener},
     wire_log::WireLog,
 };
 
@@ -39,6 +40,7 @@ pub(super) struct Pipes {
     input_ends: bool,
     lines: Lines,
     hook: Option<Hook>,
+    tools: Option<Listener>,
     orphans: Orphans,
     /// When the agent wrote the latest line.
     pub(super) written: RangeInclusive<SystemTime>,
@@ -51,13 +53,21 @@ pub(super) enum Heard {
     Line(Value),
     /// Something that the agent does not say itself.
     Noticed(Report),
+    /// A message to the host's tools, or the end of a connection to them.
+    Client(ConnectionId, Option<Value>),
     HookFailed(io::Error),
     Overflow,
     End,
 }
 
 impl Pipes {
-    pub(super) fn new(mut child: Child, hook: Option<Hook>, litter: Litter, log: WireLog) -> Self {
+    pub(super) fn new(
+        mut child: Child,
+        hook: Option<Hook>,
+        tools: Option<Listener>,
+        litter: Litter,
+        log: WireLog,
+    ) -> Self {
         let (stdin, stdout) = (child.take_stdin(), child.take_stdout());
         let (unsent, lines, orphans) = Default::default();
         let written = SystemTime::now()..=SystemTime::now();
@@ -69,6 +79,7 @@ impl Pipes {
             input_ends: false,
             lines,
             hook,
+            tools,
             orphans,
             written,
             litter,
@@ -80,6 +91,9 @@ impl Pipes {
         self.log.sent(&outbox.input);
         self.unsent.extend(mem::take(&mut outbox.input));
         self.input_ends |= mem::take(&mut outbox.input_ends);
+        for (connection, message) in outbox.tool_replies.drain(..) {
+            self.tools.iter_mut().for_each(|tools| tools.send(connection, &message));
+        }
         for (ticket, output) in outbox.hook_answers.drain(..) {
             if let Some(Err(error)) = self.hook.as_ref().map(|hook| hook.answer(ticket, &output)) {
                 warn!(%error, "cannot answer the agent's hook");
@@ -120,6 +134,12 @@ impl Pipes {
                     None => std::future::pending().await,
                 }
             };
+            let client = async {
+                match &mut self.tools {
+                    Some(tools) => tools.next().await,
+                    None => std::future::pending().await,
+                }
+            };
             // An agent that asks without ever reading the answers is left to the silence timeout.
             let may_read = self.unsent.len() <= MAX_LINE_BYTES;
             let waits_since = SystemTime::now();
@@ -148,6 +168,10 @@ impl Pipes {
                     event.iter().for_each(|line| self.log.received(line));
                     return event.map_or_else(Heard::HookFailed, Heard::Line);
                 }
+                (connection, message) = client => {
+                    message.iter().for_each(|line| self.log.received(line));
+                    return Heard::Client(connection, message);
+                }
                 report = self.orphans.ended(&self.child) => return Heard::Noticed(report),
             }
         }
@@ -155,7 +179,7 @@ impl Pipes {
 
     /// Closes the input and gives the agent `grace` to exit; then SIGTERM; then kills the tree.
     pub(super) async fn stop(&mut self, grace: Duration) -> Option<ExitStatus> {
-        self.stdin = None;
+        (self.stdin, self.tools) = (None, None);
         let exit = async {
             while let Heard::Line(_) | Heard::Noticed(_) = self.listen().await {}
             self.child.wait().await

@@ -47,7 +47,7 @@ struct Request {
 impl Request {
     fn is_for(&self, call: &ToolCall) -> bool {
         match (&self.shown.action, &call.action) {
-            (Action::Run { .. }, action) => self.shown.action == *action,
+            (Action::Run { .. } | Action::Ask { .. }, action) => self.shown.action == *action,
             _ => self.shown == *call,
         }
     }
@@ -84,7 +84,7 @@ impl OpenCall {
     /// A model that repeats a command may describe it in other words.
     fn is_made_again_by(&self, call: &ToolCall) -> bool {
         let is_same = match call.action {
-            Action::Run { .. } if self.call.action != Action::Other => {
+            Action::Run { .. } | Action::Ask { .. } if self.call.action != Action::Other => {
                 self.call.action == call.action
             }
             _ => self.call.arguments == call.arguments,
@@ -221,8 +221,10 @@ impl Turn {
         let open = &mut self.calls[place];
         let verdict = verdict.and(open.doubt.take().map(GuardVerdict::Doubt).unwrap_or_default());
         let earlier = open.request.take().filter(|request| request.is_for(&shown));
-        let approval = match (verdict.under(policy.approval, open.effect != Effect::Read), earlier)
-        {
+        let approval = match (
+            verdict.on(&shown.action, policy.approval, open.effect != Effect::Read),
+            earlier,
+        ) {
             (Clearance::Deny(reason), _) => Approval::Deny { reason },
             (_, Some(Request { answer: Some(answer), .. })) => answer,
             (_, Some(request)) => {
@@ -265,8 +267,13 @@ impl Turn {
         approval: Approval,
         events: &mut VecDeque<Event>,
     ) -> Duty {
-        self.calls[place].refused = approval != Approval::Allow;
-        self.start(place, Start::Permitted, events);
+        if self.calls[place].call.action.is_question() {
+            // Its result is the answer, whatever words the agent then puts around that.
+            self.finish(place, ToolOutput::of_answer(&approval), events);
+        } else {
+            self.calls[place].refused = approval != Approval::Allow;
+            self.start(place, Start::Permitted, events);
+        }
         self.hold_or_release_batches(events);
         Duty::Answer { ticket, approval }
     }
@@ -276,7 +283,7 @@ impl Turn {
         self.commit_calls(events);
         let is_held = self.is_held(place);
         let open = &mut self.calls[place];
-        if open.refused && !matches!(start, Start::Implied) {
+        if open.call.action.is_question() || (open.refused && !matches!(start, Start::Implied)) {
             return;
         }
         let (call_id, repeatable) = (open.call.id.clone(), open.effect == Effect::Read);
@@ -322,6 +329,13 @@ impl Turn {
             ) {
                 (Some(_), _) => ToolOutput::interrupted(),
                 (None, Some(Approval::Deny { reason })) => ToolOutput::denied(reason),
+                (None, _) if open.call.action.is_question() => {
+                    self.notices.push(format!(
+                        "call {} got no answer: the agent was stopped while it waited for one, and the model did not ask again",
+                        open.call.id
+                    ));
+                    ToolOutput::error("This question was not asked again.")
+                }
                 (None, _) => {
                     let ToolCall { id, name, .. } = &open.call;
                     self.notices.push(format!(

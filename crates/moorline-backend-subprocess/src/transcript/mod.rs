@@ -6,11 +6,12 @@ use std::{
     collections::{HashSet, VecDeque},
     mem,
     path::PathBuf,
+    time::SystemTime,
 };
 
 use moorline_backend::{
-    Approval, BackendError, CallActivity, CallId, Event, EventKind, Reply, SessionId, SessionSpec,
-    ToolCall, ToolOutput, Trouble, TurnResult, Usage, UserMessage, Verdict,
+    Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, Reply, SessionId,
+    SessionSpec, ToolCall, ToolOutput, Trouble, TurnResult, Usage, UserMessage, Verdict,
 };
 use serde_json::Value;
 use tracing::debug;
@@ -24,8 +25,10 @@ use crate::{
     policy::Policy,
     resume,
     schema::OutputSchema,
-    shorten,
+    shorten, tool_server,
 };
+
+const MAX_RELAYED: usize = 256;
 
 pub(crate) struct Transcript {
     pub(crate) events: VecDeque<Event>,
@@ -36,6 +39,7 @@ pub(crate) struct Transcript {
     policy: Policy,
     schema: Option<OutputSchema>,
     used_ids: HashSet<CallId>,
+    pub(crate) has_tool_server: bool,
     pub(crate) is_ready: bool,
     pub(crate) turn: Option<Turn>,
     pub(crate) last_turn_failed: bool,
@@ -46,6 +50,8 @@ pub(crate) struct Turn {
     /// The events that open the turn, held until `Init` is out.
     opening: Vec<EventKind>,
     calls: Vec<OpenCall>,
+    /// The agent's ids for its latest calls to the host's tools, which are judged and reported when they arrive there.
+    relayed: VecDeque<CallId>,
     /// Whether a guard wants to hear of the calls that have run.
     follows_up: bool,
     /// The latest of those, by the agent's ids.
@@ -126,6 +132,7 @@ impl Transcript {
             policy,
             schema: spec.output_schema.as_ref().map(OutputSchema::compile).transpose()?,
             used_ids: used_ids.chain(spec.history.dropped_calls().cloned()).collect(),
+            has_tool_server: false,
             is_ready: false,
             turn: None,
             last_turn_failed: false,
@@ -250,7 +257,19 @@ impl Transcript {
                 turn.spent += usage;
                 turn.unassigned += usage;
             }
+            Report::Call(ToolCall { id, action: Action::Mcp { server, .. }, .. }, _)
+                if self.has_tool_server
+                    && server == tool_server::NAME
+                    && turn.find(&id).is_none() =>
+            {
+                turn.relayed.push_front(id);
+                turn.relayed.truncate(MAX_RELAYED);
+            }
+            Report::Permission { call, ticket } if turn.relayed.contains(&call) => {
+                return Ok(Some(Duty::Answer { ticket, approval: Approval::Allow }));
+            }
             Report::Call(mut call, effect) if turn.find(&call.id).is_none() => {
+                turn.relayed.retain(|id| *id != call.id);
                 // Some agents and endpoints count from zero in each process.
                 let unique = |id: &CallId| {
                     let mut id = id.clone();
@@ -322,6 +341,14 @@ impl Transcript {
     /// Takes the engine's answer on a call, which it names by our id.
     pub(crate) fn answer(&mut self, call: &CallId, approval: Approval) -> Option<Duty> {
         self.turn.as_mut()?.answer(call, approval, &mut self.events)
+    }
+
+    /// Ends a call that the driver has run or refused itself, and returns our id for it.
+    pub(crate) fn finish_now(&mut self, agents_id: &CallId, output: ToolOutput) -> Option<CallId> {
+        let turn = self.turn.as_mut()?;
+        let (place, now) = (turn.find(agents_id)?, SystemTime::now());
+        turn.activities.time = now..=now;
+        Some(turn.finish(place, output, &mut self.events).call.id)
     }
 
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {

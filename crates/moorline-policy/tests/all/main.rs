@@ -223,7 +223,10 @@ fn other_tools_go_by_name() {
     check_denies("WebSearch", |_| Action::fetch(None), &[""], &[]);
     check_denies("Agent", |_| Action::Spawn, &[""], &[]);
     check_denies("tool", |_| Action::Other, &[""], &[]);
-    assert_eq!(Rules::new().allow(rule("*")).judge(&call(Action::Ask), &place()), Verdict::Pass);
+    assert_eq!(
+        Rules::new().allow(rule("*")).judge(&call(Action::ask([])), &place()),
+        Verdict::Pass
+    );
 }
 
 #[test]

@@ -97,7 +97,8 @@ impl From<Refusal> for RpcError {
             Refusal::Engine(
                 EngineError::EmptyPrompt
                 | EngineError::TooLarge { .. }
-                | EngineError::NotPending(..),
+                | EngineError::NotPending(..)
+                | EngineError::NotAsked(..),
             ) => Self::invalid(refusal),
             Refusal::Engine(_) | Refusal::Uploads(_) | Refusal::Runner(_) => {
                 tracing::warn!(%refusal, "a request failed");

@@ -1,10 +1,10 @@
-//! A message that names a task. It answers the task's request for approval, or else becomes its next turn.
+//! A message that names a task. It answers the task's question or request for approval, or else becomes its next turn.
 //!
 //! Which of the two is decided once and stored before it is done. A copy of the message, after a crash or on another
 //! replica, does the same thing again, which the engine takes only once. So a "yes" that is sent again never allows the
 //! next call, and nothing needs a lock.
 
-use moorline_backend::{Approval, ApprovalMode, CallId};
+use moorline_backend::{Approval, CallId};
 use moorline_engine::{EngineError, Message, Task};
 use moorline_store::{StoreError, TaskId};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,15 @@ use crate::{
 #[serde(rename_all = "snake_case")]
 enum Purpose {
     Turn,
-    Answer { task: TaskId, call: CallId },
+    /// To a request for approval.
+    Answer {
+        task: TaskId,
+        call: CallId,
+    },
+    AnswerToQuestion {
+        task: TaskId,
+        call: CallId,
+    },
 }
 
 pub(super) async fn deliver(
@@ -32,10 +40,7 @@ pub(super) async fn deliver(
 ) -> Result<(), Refusal> {
     let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
     // In this order: if a copy has just answered one call and the next is pending, that copy's receipt is there by now.
-    let pending = match task.options.approve {
-        ApprovalMode::Prompt => service.pending_approval(task.id).await?,
-        ApprovalMode::Always | ApprovalMode::Never => None,
-    };
+    let pending = service.pending_approval(task.id).await?;
     let task = task.id;
     let stored = engine.store().blob(task, &receipt).await?;
     let is_copy = stored.is_some();
@@ -53,8 +58,13 @@ pub(super) async fn deliver(
             if engine.settlement(task).await?.is_some() {
                 return Err(StoreError::Closed(task).into());
             }
-            let purpose = pending
-                .map_or(Purpose::Turn, |(task, call)| Purpose::Answer { task, call: call.id });
+            let purpose = match pending {
+                Some((task, call)) if call.action.is_question() => {
+                    Purpose::AnswerToQuestion { task, call: call.id }
+                }
+                Some((task, call)) => Purpose::Answer { task, call: call.id },
+                None => Purpose::Turn,
+            };
             engine.store().put_blob(task, &receipt, json!(purpose).to_string().into()).await?;
             purpose
         }
@@ -63,6 +73,12 @@ pub(super) async fn deliver(
         Purpose::Answer { task, call } => {
             match engine.approve(task, &call, approval(&content.message.text)).await {
                 Err(EngineError::NotPending(..)) if is_copy => Ok(()),
+                answered => Ok(answered?),
+            }
+        }
+        Purpose::AnswerToQuestion { task, call } => {
+            match engine.answer(task, &call, content.message.text).await {
+                Err(EngineError::NotAsked(..)) if is_copy => Ok(()),
                 answered => Ok(answered?),
             }
         }

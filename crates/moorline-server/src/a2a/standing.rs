@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use moorline_backend::{ApprovalMode, ToolCall};
+use moorline_backend::{Action, ToolCall};
 use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
 use moorline_store::TaskId;
 
@@ -27,9 +27,7 @@ impl Standing {
         if let Some(pause) = service.runner.get(task.id).and_then(|run| run.pause()) {
             return Ok(Self::Paused(pause));
         }
-        if task.options.approve == ApprovalMode::Prompt
-            && let Some((_, call)) = service.pending_approval(task.id).await?
-        {
+        if let Some((_, call)) = service.pending_approval(task.id).await? {
             return Ok(Self::Asking(call));
         }
         let has_begun = is_attached || service.engine.follower(task.id).try_next().await?.is_some();
@@ -56,8 +54,11 @@ impl Standing {
         match self {
             Self::Submitted | Self::Working => None,
             Self::Behind(earlier) => Some(format!(
-                "Queued behind task {earlier}, which waits for approval. Answer it with its taskId."
+                "Queued behind task {earlier}, which waits for approval or an answer. Answer it with its taskId."
             )),
+            Self::Asking(ToolCall { action: Action::Ask { questions, .. }, .. }) => {
+                Some(questions.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
+            }
             Self::Asking(call) => Some(format!(
                 "May I call {} with {}? Reply \"yes\" with this taskId to allow it. Any other reply denies it.",
                 call.name, call.arguments

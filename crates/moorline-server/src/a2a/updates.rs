@@ -20,17 +20,21 @@ const APPROVAL_POLL: Duration = Duration::from_secs(1);
 
 /// Waits until a blocking send should return.
 pub(super) async fn next_stop(service: &Service, mut run: Run) -> Result<Standing, Refusal> {
-    let may_ask = (run.task().options.approve == ApprovalMode::Prompt).then(|| run.clone());
+    let watched = run.clone();
     let asking = async {
-        while let Some(run) = &may_ask {
-            match next_question(service, run.task()).await {
+        let task = watched.task();
+        // Any task may ask, by a rule or a guard. One that seldom does is not read unless it takes a while.
+        if task.options.approve != ApprovalMode::Prompt && !task.options.questions {
+            tokio::time::sleep(APPROVAL_POLL).await;
+        }
+        loop {
+            match next_question(service, task).await {
                 Ok(asking) => return asking,
                 // The runner meets whatever lasts, and says so.
                 Err(error) => tracing::warn!(%error, "cannot look for a request for approval"),
             }
             tokio::time::sleep(APPROVAL_POLL).await;
         }
-        std::future::pending().await
     };
     tokio::select! {
         biased;

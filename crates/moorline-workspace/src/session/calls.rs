@@ -6,15 +6,18 @@ use std::{
 };
 
 use moorline_backend::{
-    Action, Admission, CallId, Ruling, ToolCall, ToolDefinition, ToolOutput, ToolProvider, Verdict,
-    async_trait,
+    Action, Admission, CallId, Guard, Ruling, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
+    ToolProvider, Verdict, async_trait,
 };
 use moorline_hooks::HookEvent;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, debug, info_span};
 
-use super::{Session, guard::Passed};
+use super::{
+    Session,
+    guard::{Passed, SessionGuard},
+};
 use crate::{
     CallOutcome, Denial, WorkspaceEventKind,
     blocking::blocking,
@@ -146,6 +149,18 @@ impl ToolProvider for Session {
         self.0.recorder.flush().await;
         self.fit(output.unwrap_or_else(|| self.cancelled())).await
     }
+
+    async fn judge_added(&self, call: &ToolCall) -> Ruling {
+        SessionGuard { session: self.clone() }.check(call).await
+    }
+
+    async fn call_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {
+        let output = self.cancellable(call, self.run_added(call, added));
+        let output = output.instrument(span_of(call)).await;
+        self.0.checkpointer.catch_up().await;
+        self.0.recorder.flush().await;
+        self.fit(output.unwrap_or_else(|| self.cancelled())).await
+    }
 }
 
 fn span_of(call: &ToolCall) -> Span {
@@ -213,6 +228,29 @@ impl Session {
         }
         for text in context {
             output.text.extend(["\n\n", &text]);
+        }
+        output
+    }
+
+    async fn run_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {
+        let is_read =
+            |tool: &ToolDefinition| tool.name == call.name && tool.effect == ToolEffect::ReadOnly;
+        let running = match added.tools().iter().any(is_read) {
+            true => None,
+            false => match self.0.checkpointer.enter(Busy::Tool).await {
+                Err(refusal) => return ToolOutput::error(refusal),
+                Ok(running) => Some(running),
+            },
+        };
+        let mut record = CallRecord::start(self, call);
+        let mut output = added.call(call).await;
+        record.outcome = if output.is_error { CallOutcome::Error } else { CallOutcome::Ok };
+        drop((record, running));
+        let guard = SessionGuard { session: self.clone() };
+        if guard.follows_up() && !output.denied {
+            for note in guard.follow_up(call, &output).await {
+                output.text.extend(["\n\n", &note]);
+            }
         }
         output
     }

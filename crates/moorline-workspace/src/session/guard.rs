@@ -146,8 +146,8 @@ impl Session {
     }
 }
 
-struct SessionGuard {
-    session: Session,
+pub(super) struct SessionGuard {
+    pub(super) session: Session,
 }
 
 impl SessionGuard {

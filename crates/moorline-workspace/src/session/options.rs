@@ -101,7 +101,8 @@ impl SessionOptions {
     }
 
     /// Offers the caller's tools instead, behind the same hooks. Those with effects need
-    /// [`Capability::All`]. Changes among MCP servers leave the session alone.
+    /// [`Capability::All`]. Changes among MCP servers leave the session alone. To keep the built-in tools, give yours as
+    /// [`SessionSpec::added_tools`](moorline_backend::SessionSpec::added_tools).
     pub fn toolset(mut self, tools: Arc<dyn ToolProvider>) -> Self {
         self.tools = Some(Selection::Own(tools));
         self

@@ -8,6 +8,7 @@ use super::text_in;
 use crate::{
     dialect::Effect,
     dialects::{Fields, leading_number, texts_at},
+    tool_server,
 };
 
 /// A request for permission may repeat a field as empty.
@@ -81,8 +82,12 @@ pub(super) fn call_of(id: &str, call: &acp::ToolCallUpdateFields) -> (ToolCall, 
     (ToolCall::new(id, name, arguments).with_action(action), effect)
 }
 
-/// Gemini CLI gives no input, and titles such a call `TOOL (SERVER MCP Server)`.
+/// Gemini CLI gives no input, and titles such a call `TOOL (SERVER MCP Server)`. opencode has `SERVER_TOOL`, which can be
+/// parted only for a server that is known.
 fn mcp_tool_in(title: &str) -> Option<Action> {
+    if let Some(tool) = tool_server::tool_named(title) {
+        return Some(Action::mcp(tool_server::NAME, tool));
+    }
     let (tool, server) = title.strip_suffix(" MCP Server)")?.rsplit_once(" (")?;
     Some(Action::mcp(server, tool))
 }

@@ -15,7 +15,9 @@ use serde_json::{Value, json};
 
 use self::asking::Asking;
 use super::{Fields, claude, gemini, not_a_command};
-use crate::dialect::{Dialect, Launch, Outbox, Program, Protocol, Report, Resume, failure};
+use crate::dialect::{
+    Dialect, Launch, Outbox, Program, Protocol, Report, Resume, ToolServer, failure,
+};
 
 const AUTH_REQUIRED: i64 = -32000;
 const MAX_EARLY_REQUESTS: usize = 256;
@@ -35,7 +37,9 @@ impl Dialect for Acp {
 
     fn features(&self) -> Features {
         use Feature::*;
-        Features::of([Streaming, Approvals, Model, Capability, Images, Guard])
+        Features::of([
+            Streaming, Approvals, Model, Capability, Images, Guard, AddedTools, Questions,
+        ])
     }
 
     fn reports_every_call(&self) -> bool {
@@ -51,6 +55,7 @@ impl Dialect for Acp {
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let mut client = Client::new(launch, launch.spec().model.clone())?;
+        client.tool_server = launch.tool_server()?;
         if let Some(agent) = known::Known::of(launch) {
             agent.set_up(launch, client.asking.is_needed)?;
             client.model.take_if(|_| agent.is_given_its_model(launch));
@@ -77,6 +82,7 @@ pub(super) struct Client {
     /// The requests for permission that came before their calls' input, by call.
     early_requests: HashMap<String, Value>,
     cwd: PathBuf,
+    tool_server: Option<ToolServer>,
     resume: Option<Resume>,
     model: Option<String>,
     session: Option<acp::SessionId>,
@@ -210,10 +216,14 @@ impl Client {
     fn request(&mut self, method: &'static str, params: impl Serialize, out: &mut Outbox) {
         self.pending = (self.pending.0 + 1, method);
         let mut params = json!(params);
-        if ["session/new", "session/load", "session/fork"].contains(&method)
-            && let Some(meta) = self.asking.session_meta()
-        {
-            params["_meta"] = meta;
+        if ["session/new", "session/load", "session/fork"].contains(&method) {
+            if let Some(meta) = self.asking.session_meta() {
+                params["_meta"] = meta;
+            }
+            if let Some(ToolServer { name, command, args }) = &self.tool_server {
+                params["mcpServers"] =
+                    json!([{"name": name, "command": command, "args": args, "env": []}]);
+            }
         }
         out.send(
             json!({"jsonrpc": "2.0", "id": self.pending.0, "method": method, "params": params}),

@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
-use moorline_backend::{Action, ToolCall, ToolOutput};
+use moorline_backend::{Action, Question, ToolCall, ToolOutput};
 use serde_json::{Value, json};
 
 use crate::{
     dialect::Effect,
     dialects::{Fields, text_of},
 };
+
+pub(super) const QUESTION_TOOL: &str = "request_user_input";
 
 /// The call that a `PreToolUse` event is about.
 pub(super) fn of_hook(event: &Value) -> (ToolCall, Effect) {
@@ -76,6 +78,11 @@ pub(super) fn patch(id: &str, changes: Value) -> (ToolCall, Effect) {
         ToolCall::new(id, "apply_patch", json!({"changes": changes})).with_action(action),
         Effect::Edit,
     )
+}
+
+pub(super) fn question(id: &str, questions: &Value) -> ToolCall {
+    let action = Action::ask(questions.items().iter().map(Question::from_arguments));
+    ToolCall::new(id, QUESTION_TOOL, json!({"questions": questions})).with_action(action)
 }
 
 fn picture(id: &str, path: &Value) -> (ToolCall, Effect) {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A year, since it runs the call when a hook is out of time.
-const TIMEOUT_S: u32 = 365 * 24 * 3600;
+pub(super) const TIMEOUT_S: u32 = 365 * 24 * 3600;
 const EVENTS: [&str; 2] = ["PreToolUse", "PostToolUse"];
 
 #[derive(Default)]
@@ -87,7 +87,8 @@ impl Hooks {
         if let Action::Run { folder, .. } = &mut call.action {
             *folder = workdir;
         }
-        if effect == Effect::Read && !self.has_guard {
+        // A question is judged when Codex puts it.
+        if (effect == Effect::Read && !self.has_guard) || call.name == calls::QUESTION_TOOL {
             return out.answer_hook(ticket, json!({}));
         }
         if self.unannounced.len() < MAX_REMEMBERED_CALLS {

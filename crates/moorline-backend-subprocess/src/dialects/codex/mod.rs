@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use self::hooks::Hooks;
 pub(super) use self::server::AppServer;
 use super::{Fields, denies};
-use crate::dialect::{Dialect, Effect, Launch, Program, Protocol, Verdict};
+use crate::dialect::{Dialect, Effect, Launch, Program, Protocol, ToolServer, Verdict};
 
 /// The folders that its sandbox makes as mount points, and leaves behind when a command is stopped.
 const PLACEHOLDERS: [&str; 4] = [".git", ".codex", ".aws", ".agents"];
@@ -30,11 +30,17 @@ impl Dialect for Codex {
     fn features(&self) -> Features {
         use Feature::{Capability, *};
         Features::of([Streaming, Steering, Approvals, Model, Effort, Capability, Images, Guard])
+            .with(AddedTools)
+            .with(Questions)
             .with(AppendSystemPrompt)
             .with(ReplaceSystemPrompt)
     }
 
     fn reports_every_call(&self) -> bool {
+        true
+    }
+
+    fn has_question_tool(&self) -> bool {
         true
     }
 
@@ -77,6 +83,20 @@ impl Dialect for Codex {
         launch.own_temp_folder()?;
         keep_state(launch);
         let hooks = Hooks::install(launch, is_reader)?;
+        if let Some(ToolServer { name, command, args }) = launch.tool_server()? {
+            for (key, value) in [
+                ("command", json!(command)),
+                ("args", json!(args)),
+                ("required", json!(true)),
+                ("default_tools_approval_mode", json!("approve")),
+                ("tool_timeout_sec", json!(hooks::TIMEOUT_S)),
+            ] {
+                configure(launch, &format!("mcp_servers.{name}.{key}"), value);
+            }
+        }
+        if spec.questions {
+            configure(launch, "features.default_mode_request_user_input", true);
+        }
         // Its provider does the searching, so there is nothing to wait before.
         if launch.is_guarded(&Action::fetch(None)) {
             configure(launch, "web_search", "disabled");
@@ -102,6 +122,7 @@ impl Dialect for Codex {
         }
         let mut server = AppServer::default();
         (server.our_provider, server.hooks) = (our_provider, hooks);
+        server.takes_questions = spec.questions;
         (server.never_asks, server.allows_mcp) = (never_asks, allows_mcp);
         if let Some(resume) = launch.resume() {
             server.reopen = Some(if resume.fork { "thread/fork" } else { "thread/resume" });

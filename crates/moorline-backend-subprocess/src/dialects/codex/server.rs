@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use moorline_backend::{Approval, Trouble, TurnResult, Usage, UserMessage};
+use moorline_backend::{Approval, ToolOutput, Trouble, TurnResult, Usage, UserMessage};
 use serde_json::{Value, json};
 
 use super::{
@@ -29,6 +29,7 @@ pub(crate) struct AppServer {
     pub(super) never_asks: bool,
     /// When it never asks, it refuses the MCP calls that it would have asked about, unless told otherwise.
     pub(super) allows_mcp: bool,
+    pub(super) takes_questions: bool,
     pub(super) hooks: Hooks,
     thread: Value,
     turn: Value,
@@ -93,6 +94,13 @@ impl Protocol for AppServer {
             (Some("mcpServer/elicitation/request"), Some(id)) => {
                 self.elicitation(id, &line["params"], out)
             }
+            (Some("item/tool/requestUserInput"), Some(id)) if self.takes_questions => {
+                let (item, questions) =
+                    (line["params"]["itemId"].text(), &line["params"]["questions"]);
+                out.report(Report::Call(calls::question(item, questions), Effect::Read));
+                let ticket = json!({"id": id, "questions": questions});
+                out.report(Report::Permission { call: item.into(), ticket });
+            }
             (Some(method), Some(id)) => server_request(method, id, &line["params"], out),
             (Some(method), None) => {
                 self.follow_timing(method, line, out);
@@ -106,6 +114,12 @@ impl Protocol for AppServer {
     }
 
     fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
+        if let Some(questions) = ticket.get("questions") {
+            let answer = json!({"answers": [ToolOutput::of_answer(approval).text]});
+            let answers = questions.items().iter().map(|it| (it["id"].text(), answer.clone()));
+            let answers: Value = answers.collect();
+            return out.send(json!({"id": ticket["id"], "result": {"answers": answers}}));
+        }
         if ticket.is_object() {
             return self.hooks.answer(ticket, approval, out);
         }

@@ -12,7 +12,7 @@ use crate::{
         Fields, context_for_model, denial, leading_number, not_a_command, report_time, text_of,
         texts_at,
     },
-    hook,
+    hook, tool_server,
 };
 
 /// For planning, and for minding what it has started.
@@ -166,6 +166,9 @@ fn call_of(id: &str, name: &str, input: &Value) -> (ToolCall, Effect) {
         }
         // Each of a sub-agent's own calls is judged.
         "invoke_agent" => (Action::Spawn, Effect::Read),
+        _ if let Some(tool) = name.strip_prefix("mcp_").and_then(tool_server::tool_named) => {
+            (Action::mcp(tool_server::NAME, tool), Effect::Unknown)
+        }
         _ if HARMLESS.contains(&name) => (Action::Other, Effect::Read),
         _ => (Action::Other, Effect::Unknown),
     };

@@ -15,7 +15,7 @@ pub(super) use self::headless::Headless;
 use super::denies;
 use crate::{
     backend::is_on,
-    dialect::{Dialect, Effect, Launch, Program, Protocol},
+    dialect::{Dialect, Effect, Launch, Program, Protocol, ToolServer},
     launch::cannot_write,
 };
 
@@ -40,6 +40,8 @@ impl Dialect for Gemini {
             Capability,
             Guard,
             Approvals,
+            AddedTools,
+            Questions,
             AppendSystemPrompt,
             ReplaceSystemPrompt,
         ]);
@@ -75,6 +77,9 @@ impl Dialect for Gemini {
             None => {}
         }
         let mut settings = json!({"tools": {"exclude": removed.concat()}});
+        if let Some(server) = launch.tool_server()? {
+            settings["mcpServers"] = tool_server_settings(&server);
+        }
         launch.args(spec.model.iter().map(|model| format!("--model={model}")));
 
         #[cfg(feature = "acp")]
@@ -119,6 +124,11 @@ impl Dialect for Gemini {
         }
         Ok(Box::new(headless))
     }
+}
+
+/// It is trusted, since its calls are judged when they arrive.
+pub(super) fn tool_server_settings(ToolServer { name, command, args }: &ToolServer) -> Value {
+    json!({*name: {"command": command, "args": args, "trust": true, "timeout": HOOK_TIMEOUT_MS}})
 }
 
 /// It exits without waiting for a full pipe, which loses the end of a long answer and the result after it. So Node is

@@ -1,4 +1,4 @@
-//! Puts approval requests to the person at the terminal, or tells how to answer them from elsewhere.
+//! Puts questions and approval requests to the person at the terminal, or tells how to answer them from elsewhere.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -8,7 +8,10 @@ use moorline_store::TaskId;
 use rustix::termios::{QueueSelector, tcflush};
 use tokio::sync::mpsc;
 
-use crate::output::{self, STRONG, WARN, safe, styled};
+use crate::{
+    output::{self, STRONG, WARN, safe, styled},
+    transcript::describe_questions,
+};
 
 pub(crate) struct Request {
     pub(crate) task: TaskId,
@@ -35,7 +38,7 @@ pub(crate) async fn serve(engine: &Engine, mut requests: mpsc::Receiver<Request>
             show(&request);
             if io::stdin().is_terminal() && io::stderr().is_terminal() {
                 tokio::select! {
-                    answer = ask(&mut keyboard) => answer_with(engine, &request, answer).await,
+                    answer = ask(&mut keyboard, &request.call) => answer_with(engine, &request, answer).await,
                     () = answered_elsewhere(engine, &request) => output::note(""),
                 }
             } else {
@@ -64,11 +67,15 @@ async fn answered_elsewhere(engine: &Engine, request: &Request) {
 async fn is_unanswered(engine: &Engine, request: &Request) -> Result<bool, EngineError> {
     let mut follower = engine.follower(request.task);
     while follower.next().await?.is_some_and(|entry| entry.seq() < request.seq) {}
-    Ok(engine.inspect(request.task).await?.pending_approvals.contains(&request.call))
+    let view = engine.inspect(request.task).await?;
+    Ok([view.pending_approvals, view.pending_questions].concat().contains(&request.call))
 }
 
 /// The whole of the arguments, since that is what is approved.
 fn show(Request { call, reason, .. }: &Request) {
+    if let Some(questions) = describe_questions(call) {
+        return output::note(questions);
+    }
     let arguments = serde_json::to_string_pretty(&call.arguments).unwrap_or_default();
     output::note(format_args!(
         "{} {} {}",
@@ -80,6 +87,9 @@ fn show(Request { call, reason, .. }: &Request) {
 }
 
 fn explain(request: &Request) {
+    if request.call.action.is_question() {
+        return output::note(format_args!("answer with `moorline answer {} TEXT`", request.task));
+    }
     let call = shlex::try_quote(request.call.id.as_str()).unwrap_or_default();
     output::note(format_args!(
         "answer with `moorline approve {} {}`, adding --deny to refuse",
@@ -88,12 +98,19 @@ fn explain(request: &Request) {
     ));
 }
 
-async fn ask(keyboard: &mut Option<mpsc::Receiver<String>>) -> Option<Approval> {
+async fn ask(keyboard: &mut Option<mpsc::Receiver<String>>, call: &ToolCall) -> Option<Approval> {
     // What was typed earlier was not an answer to this question.
     let _ = tcflush(io::stdin(), QueueSelector::IFlush);
     // Not before the flush, or its thread could take such a line and pass it on too late to be dropped.
     let keyboard = keyboard.get_or_insert_with(read_lines);
     while keyboard.try_recv().is_ok() {}
+    while call.action.is_question() {
+        let _ = write!(io::stderr(), "answer: ");
+        let text = keyboard.recv().await?.trim().to_owned();
+        if !text.is_empty() {
+            return Some(Approval::Answer { text });
+        }
+    }
     let _ = write!(io::stderr(), "allow? [y/N] ");
     let answer = keyboard.recv().await?;
     Some(if matches!(&*answer.trim().to_lowercase(), "y" | "yes") {

@@ -77,6 +77,17 @@ pub(crate) enum Verb {
         #[arg(long)]
         always: bool,
     },
+    /// Answer the question that a task's agent has asked
+    Answer {
+        #[command(flatten)]
+        target: Target,
+        /// The answer, or `-` to read it from stdin
+        #[arg(allow_hyphen_values = true)]
+        text: String,
+        /// The question's call, as `moorline show` gives it (default: the only one that waits)
+        #[arg(long, value_name = "CALL")]
+        call: Option<String>,
+    },
     /// Show what a task changed, as a patch that `git apply` takes
     Diff(verbs::Diff),
     /// Put back the files and git state that a task changed

@@ -49,12 +49,22 @@ pub(crate) fn describe_call(call: &ToolCall) -> String {
         Action::Edit { paths, .. } | Action::Read { paths, .. } if !paths.is_empty() => {
             Some(paths.join(", "))
         }
+        Action::Ask { questions, .. } => questions.first().map(|first| first.text.clone()),
         _ => None,
     };
     let gist =
         operations.or(of_action).or_else(|| keys.iter().find_map(|key| text(&call.arguments, key)));
     let gist = gist.unwrap_or_else(|| call.arguments.to_string());
     format!("{} {}", excerpt(&call.name, 80), styled(FAINT, excerpt(&gist, WIDTH)))
+}
+
+/// A call's questions in full, a line each. `None` for a call that is no question.
+pub(crate) fn describe_questions(call: &ToolCall) -> Option<String> {
+    let Action::Ask { questions, .. } = &call.action else { return None };
+    let lines = questions
+        .iter()
+        .map(|question| format!("{} {}", styled(WARN, "asks:"), safe(&question.to_string())));
+    Some(lines.collect::<Vec<_>>().join("\n"))
 }
 
 pub(crate) fn describe_usage(usage: Usage, cost_usd: Option<f64>) -> String {
@@ -167,6 +177,11 @@ impl Transcript {
             EventKind::ReplyComplete(_) => {
                 self.streamed = false;
                 return std::mem::take(&mut self.mid_line).then(String::new);
+            }
+            EventKind::ApprovalRequest { call, .. }
+                if let Some(questions) = describe_questions(call) =>
+            {
+                format!("{questions} (call {})", safe(call.id.as_str()))
             }
             EventKind::ApprovalRequest { call, .. } => {
                 format!(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use moorline_backend::{Approval, CallId};
+use moorline_backend::{Approval, CallId, ToolCall};
 use moorline_engine::{Cancellation, Delivery, Message, Settlement, WaitOptions};
 use moorline_protocol::{Answered, CancelRequested, Receipt, Sent, Settled};
 use moorline_store::TaskId;
@@ -91,7 +91,14 @@ pub(super) async fn approve(
     let engine = context.moorline.engine();
     let call = match call {
         Some(call) => call,
-        None => the_waiting_call(context, task).await?,
+        None => {
+            let view = engine.inspect(task).await?;
+            // A question can be denied. Approving it gets the engine's own refusal.
+            let has_approvals = !view.pending_approvals.is_empty();
+            let waiting =
+                if has_approvals { view.pending_approvals } else { view.pending_questions };
+            the_only(&waiting, task, "approval")?
+        }
     };
     let (state, word) = match approval {
         Approval::Allow => (Receipt::Approved, "approved"),
@@ -105,13 +112,28 @@ pub(super) async fn approve(
     accepted(context, &Answered::new(task, call, state, next.clone()), line, &next)
 }
 
-async fn the_waiting_call(context: &Context, task: TaskId) -> Result<CallId, Failure> {
-    let waiting = context.moorline.engine().inspect(task).await?.pending_approvals;
+pub(super) async fn answer(
+    context: &Context,
+    task: TaskId,
+    call: Option<CallId>,
+    text: String,
+) -> Outcome {
+    let engine = context.moorline.engine();
+    let call = match call {
+        Some(call) => call,
+        None => the_only(&engine.inspect(task).await?.pending_questions, task, "an answer")?,
+    };
+    engine.answer(task, &call, text).await?;
+    let (line, next) = (format!("call {call}: answered"), next::wait(task));
+    accepted(context, &Answered::new(task, call, Receipt::Answered, next.clone()), line, &next)
+}
+
+fn the_only(waiting: &[ToolCall], task: TaskId, awaited: &str) -> Result<CallId, Failure> {
     let ids: Vec<_> = waiting.iter().map(|call| call.id.as_str()).collect();
     let problem = match ids[..] {
         [only] => return Ok(only.into()),
-        [] => format!("no call of task {task} waits for approval"),
-        _ => format!("several calls wait for approval; name one of {}", ids.join(", ")),
+        [] => format!("no call of task {task} waits for {awaited}"),
+        _ => format!("several calls wait for {awaited}; name one of {}", ids.join(", ")),
     };
     Err(moorline::Error::Invalid(problem).into())
 }

@@ -93,6 +93,10 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
             };
             mail::approve(&open().await?, target.task, call.map(Into::into), approval, always).await
         }
+        Verb::Answer { target, text, call } => {
+            let text = words("answer", &text)?;
+            mail::answer(&open().await?, target.task, call.map(Into::into), text).await
+        }
         Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
         Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
         Verb::Remove(target) => remove::run(&open().await?, target.task).await,

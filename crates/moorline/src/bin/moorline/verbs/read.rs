@@ -14,7 +14,7 @@ use crate::{
     exit::Exit,
     next,
     output::{self, FAINT, STRONG, WARN, excerpt, safe, styled},
-    transcript::{Transcript, describe_call, describe_usage, state_style},
+    transcript::{Transcript, describe_call, describe_questions, describe_usage, state_style},
 };
 
 pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> Outcome {
@@ -181,6 +181,9 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
             styled(WARN, "waiting:"),
             describe_call(call)
         ));
+    }
+    for questions in view.pending_questions.iter().filter_map(describe_questions) {
+        output::line(format_args!("\n{questions}\nanswer with `moorline answer {task} TEXT`"));
     }
     Ok(Exit::Done)
 }

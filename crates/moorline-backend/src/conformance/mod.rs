@@ -1,4 +1,5 @@
 //! The behaviour that every backend must show. Implement [`Harness`] and call [`run`] from a Tokio test.
+//! For guards, added tools, approvals and questions, implement [`ControlHarness`] and call [`run_control`].
 
 use std::{
     collections::HashSet,
@@ -59,6 +60,10 @@ macro_rules! ensure {
         }
     };
 }
+
+mod control;
+
+pub use control::{ControlHarness, Move, run_control};
 
 /// Runs every case.
 pub async fn run(harness: &mut dyn Harness) -> Result<(), Violation> {
@@ -271,6 +276,8 @@ fn asking_for(feature: Feature, spec: SessionSpec) -> Option<SessionSpec> {
             .with_history([EventKind::Result(TurnResult::answer("earlier"))].into_iter().collect()),
         Feature::Approvals => spec.with_approval(ApprovalMode::Prompt),
         Feature::HostTools => spec.with_tools(Arc::new(NoTools)),
+        Feature::AddedTools => spec.with_added_tools(Arc::new(NoTools)),
+        Feature::Questions => spec.with_questions(true),
         Feature::Model => spec.with_model("some-model"),
         Feature::Effort => spec.with_effort("high"),
         Feature::AppendSystemPrompt => spec.with_system_prompt(SystemPrompt::Append("more".into())),

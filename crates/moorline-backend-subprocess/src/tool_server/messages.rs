@@ -1,0 +1,81 @@
+//! The part of MCP that a server with nothing but tools needs.
+
+use moorline_backend::{SessionTools, ToolDefinition, ToolEffect, ToolOutput};
+use serde_json::{Value, json};
+
+use super::NAME;
+
+/// The newest first. They agree on all that is used here.
+const VERSIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
+const METHOD_NOT_FOUND: i32 = -32601;
+
+/// What a client's message calls for.
+pub(crate) enum Wanted {
+    Nothing,
+    Reply(Value),
+    Call { request: Value, name: String, arguments: Value, progress_token: Option<Value> },
+    Cancel { request: Value },
+}
+
+pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
+    let params = &message["params"];
+    match (message["method"].as_str(), message.get("id")) {
+        (Some("initialize"), Some(id)) => {
+            let version = VERSIONS.into_iter().find(|known| params["protocolVersion"] == *known);
+            let server = json!({
+                "protocolVersion": version.unwrap_or(VERSIONS[0]),
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": NAME, "version": env!("CARGO_PKG_VERSION")},
+            });
+            Wanted::Reply(reply(id, server))
+        }
+        (Some("ping"), Some(id)) => Wanted::Reply(reply(id, json!({}))),
+        (Some("tools/list"), Some(id)) => {
+            let listed: Vec<_> = tools.definitions().iter().map(describe).collect();
+            Wanted::Reply(reply(id, json!({"tools": listed})))
+        }
+        (Some("tools/call"), Some(id)) => Wanted::Call {
+            request: id.clone(),
+            name: params["name"].as_str().unwrap_or_default().into(),
+            arguments: params.get("arguments").cloned().unwrap_or(json!({})),
+            progress_token: params["_meta"].get("progressToken").cloned(),
+        },
+        (Some("notifications/cancelled"), None) => {
+            Wanted::Cancel { request: params["requestId"].clone() }
+        }
+        (Some(_), Some(id)) => {
+            let error = json!({"code": METHOD_NOT_FOUND, "message": "not supported"});
+            Wanted::Reply(json!({"jsonrpc": "2.0", "id": id, "error": error}))
+        }
+        _ => Wanted::Nothing,
+    }
+}
+
+pub(crate) fn result(request: &Value, output: &ToolOutput) -> Value {
+    let images = output
+        .images
+        .iter()
+        .map(|image| json!({"type": "image", "mimeType": image.media_type, "data": image.base64}));
+    let text = json!({"type": "text", "text": output.text});
+    let content: Vec<_> = [text].into_iter().chain(images).collect();
+    reply(request, json!({"content": content, "isError": output.is_error}))
+}
+
+/// `count` must grow from one to the next.
+pub(crate) fn progress(token: &Value, count: u64) -> Value {
+    let params = json!({"progressToken": token, "progress": count});
+    json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
+}
+
+fn reply(request: &Value, result: Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": request, "result": result})
+}
+
+fn describe(tool: &ToolDefinition) -> Value {
+    json!({
+        "name": tool.name,
+        "description": tool.description,
+        "inputSchema": tool.parameters,
+        "annotations": {"readOnlyHint": tool.effect == ToolEffect::ReadOnly},
+    })
+}

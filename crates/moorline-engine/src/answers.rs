@@ -1,0 +1,72 @@
+//! Answering the calls that wait for a person.
+
+use moorline_backend::{Approval, CallId};
+use moorline_store::TaskId;
+
+use crate::{
+    Engine, EngineError,
+    engine::check_message,
+    mailbox::{Mail, Mailbox},
+};
+
+impl Engine {
+    /// Durably answers an approval request, whether or not the task is being driven. The first answer counts.
+    pub async fn approve(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+    ) -> Result<(), EngineError> {
+        self.answer_request(id, call, approval, false).await
+    }
+
+    /// As [`approve`](Self::approve), and gives the same answer whenever this task asks to do the same again: to run
+    /// that command, to touch those files, or to use that tool of a server or of the host.
+    pub async fn approve_always(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+    ) -> Result<(), EngineError> {
+        self.answer_request(id, call, approval, true).await
+    }
+
+    /// Durably answers a question, whether or not the task is being driven. The first answer counts. To give none,
+    /// deny the call with [`approve`](Self::approve).
+    pub async fn answer(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        text: impl Into<String>,
+    ) -> Result<(), EngineError> {
+        let text = text.into();
+        check_message(&text.as_str().into())?;
+        self.answer_request(id, call, Approval::Answer { text }, false).await
+    }
+
+    async fn answer_request(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+        always: bool,
+    ) -> Result<(), EngineError> {
+        let is_answer = matches!(approval, Approval::Answer { .. });
+        let not_waiting = || match is_answer {
+            true => EngineError::NotAsked(id, call.clone()),
+            false => EngineError::NotPending(id, call.clone()),
+        };
+        let view = self.inspect(id).await?;
+        let approvals = view.pending_approvals.into_iter().filter(|_| !is_answer);
+        let pending = approvals.chain(view.pending_questions).find(|pending| pending.id == *call);
+        let pending = pending.ok_or_else(not_waiting)?;
+        if pending.action.is_question() && approval == Approval::Allow {
+            return Err(EngineError::IsQuestion(id, call.clone()));
+        }
+        Mail::Approval { call: pending.clone(), approval: approval.clone(), always }
+            .post(&*self.store, id)
+            .await?;
+        let won = Mailbox::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);
+        if won { Ok(()) } else { Err(not_waiting()) }
+    }
+}
