@@ -9,16 +9,8 @@ use crate::cargo::{cargo, root};
 
 const FLOORS: [&[&str]; 7] = [
     &["backend", "config", "store", "process", "checkpoint", "fake-provider", "canary"],
-    &[
-        "backend-http",
-        "backend-subprocess",
-        "backend-mock",
-        "store-postgres",
-        "policy",
-        "mcp",
-        "search",
-    ],
-    &["hooks", "engine"],
+    &["backend-http", "backend-mock", "gateway", "store-postgres", "policy", "mcp", "search"],
+    &["backend-subprocess", "hooks", "engine"],
     &["workspace", "protocol"],
     &["server"],
     &[""],

@@ -1,0 +1,40 @@
+//! What a gateway tells its owner.
+
+use moorline_backend::Usage;
+use tokio::sync::oneshot;
+
+/// Something that happened at a [`Gateway`](crate::Gateway).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Traffic {
+    /// A request that costs tokens waits to go upstream.
+    Request(Pass),
+    /// A request has ended, and its reply reported usage.
+    Spent(Spent),
+}
+
+/// Holds one request. Dropping it refuses the request, and nothing goes upstream.
+#[derive(Debug)]
+#[must_use = "dropping a pass refuses its request"]
+pub struct Pass(pub(crate) oneshot::Sender<()>);
+
+impl Pass {
+    /// Sends the request upstream, unless the agent has hung up meanwhile.
+    pub fn admit(self) {
+        if self.0.send(()).is_err() {
+            tracing::debug!("the agent hung up before its request was admitted");
+        }
+    }
+}
+
+/// What one request used. For a reply that was cut or cancelled, what it had reported by then.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Spent {
+    /// The model that the reply named, else the one that the request did.
+    pub model: Option<String>,
+    /// The four counts, which do not overlap.
+    pub usage: Usage,
+    /// The part of the cache writes that Anthropic keeps for an hour, at a higher price.
+    pub hour_cache_write_tokens: u64,
+}
