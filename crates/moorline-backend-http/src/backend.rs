@@ -2,8 +2,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use moorline_backend::{
-    AgentBackend, AgentSession, BackendError, Feature, Features, History, SessionSpec, Usage,
-    async_trait,
+    AgentBackend, AgentSession, BackendError, Feature, Features, History, Price, PriceList,
+    SessionSpec, Usage, async_trait,
 };
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +80,7 @@ impl HttpBackend {
         Self { context_window: Some(tokens), ..self }
     }
 
-    /// Makes replies and results carry their cost.
+    /// Sets what tokens cost, in place of the [vendors' prices](PriceList::vendors).
     #[must_use]
     pub fn with_prices(self, prices: Prices) -> Self {
         Self { prices: Some(prices), ..self }
@@ -99,8 +99,11 @@ impl HttpBackend {
         Ok(self.client.0.get_or_init(|| client))
     }
 
-    pub(crate) fn cost(&self, usage: Usage) -> Option<f64> {
-        self.prices.map(|prices| prices.cost(usage))
+    /// Of one request. A Codex sign-in pays by subscription, so no vendor's price applies to it.
+    pub(crate) fn cost(&self, model: &str, usage: Usage) -> Option<f64> {
+        let is_paid_by_token = self.endpoint().provider() != crate::Provider::Codex;
+        let listed = || PriceList::vendors().get(model).filter(|_| is_paid_by_token);
+        Some(self.prices.map(Price::from).or_else(listed)?.cost_of_request(usage, 0))
     }
 }
 
@@ -164,14 +167,11 @@ impl Prices {
     pub fn with_cache(self, read: f64, write: f64) -> Self {
         Self { cache_read: Some(read), cache_write: Some(write), ..self }
     }
+}
 
-    fn cost(self, usage: Usage) -> f64 {
-        let items = [
-            (usage.input_tokens, self.input),
-            (usage.output_tokens, self.output),
-            (usage.cache_read_tokens, self.cache_read.unwrap_or(self.input)),
-            (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
-        ];
-        items.iter().map(|(tokens, price)| *tokens as f64 * price).sum::<f64>() / 1e6
+impl From<Prices> for Price {
+    fn from(Prices { input, output, cache_read, cache_write }: Prices) -> Self {
+        Self::new(input, output)
+            .with_cache(cache_read.unwrap_or(input), cache_write.unwrap_or(input))
     }
 }

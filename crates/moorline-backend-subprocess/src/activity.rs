@@ -81,6 +81,10 @@ impl Activities {
         self.finish(id).map(|_| CallActivity::new(id.clone(), CallStage::Stopped))
     }
 
+    pub(crate) fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
     pub(crate) fn start_job(&mut self, id: CallId) -> Option<CallActivity> {
         if self.jobs.contains(&id) || self.jobs.len() > MAX_JOBS {
             return None;

@@ -9,12 +9,12 @@ use std::{
 };
 
 use moorline_backend::{
-    AgentBackend, AgentSession, BackendError, Feature, Features, History, SessionSpec, Trouble,
-    async_trait,
+    AgentBackend, AgentSession, BackendError, Feature, Features, History, PriceList, SessionId,
+    SessionSpec, Trouble, async_trait,
 };
 use moorline_process::{Command, SandboxPolicy};
 
-use crate::{Probe, dialect::Dialect, session, shorten};
+use crate::{AgentPool, Probe, dialect::Dialect, session, shorten};
 
 /// What any program needs to find its tools, its files and its network. A trailing `*` matches any ending.
 #[rustfmt::skip]
@@ -44,6 +44,8 @@ pub struct SubprocessBackend {
     pub(crate) max_retries: Option<u32>,
     pub(crate) silence_timeout: Duration,
     pub(crate) exit_timeout: Duration,
+    pub(crate) prices: PriceList,
+    pub(crate) pool: Option<AgentPool>,
 }
 
 impl SubprocessBackend {
@@ -61,6 +63,8 @@ impl SubprocessBackend {
             max_retries: None,
             silence_timeout: Duration::from_secs(15 * 60),
             exit_timeout: Duration::from_secs(5),
+            prices: PriceList::vendors(),
+            pool: None,
         }
     }
 
@@ -102,7 +106,8 @@ impl SubprocessBackend {
         Self { base_url: Some(url.into()), ..self }
     }
 
-    /// The key to use, in place of the agent's own sign-in. Commands that the agent runs may be able to read it.
+    /// The key to use, in place of the agent's own sign-in. The agents of this crate reach their provider through a gateway
+    /// that holds it; where one cannot, its turns have a notice.
     pub fn with_api_key(self, key: impl Into<String>) -> Self {
         Self { api_key: Some(key.into()), ..self }
     }
@@ -153,6 +158,16 @@ impl SubprocessBackend {
     /// How long the agent may take to exit after its last result. The default is 5 seconds.
     pub fn with_exit_timeout(self, exit_timeout: Duration) -> Self {
         Self { exit_timeout, ..self }
+    }
+
+    /// What tokens cost. The default is the [vendors' prices](PriceList::vendors).
+    pub fn with_prices(self, prices: PriceList) -> Self {
+        Self { prices, ..self }
+    }
+
+    /// Keeps the agent of a single-shot session in `pool`, for the session that goes on from its history.
+    pub fn with_pool(self, pool: AgentPool) -> Self {
+        Self { pool: Some(pool), ..self }
     }
 
     /// Asks the program for its version. No model is contacted.
@@ -215,6 +230,12 @@ impl AgentBackend for SubprocessBackend {
 
     fn shorten(&self, history: &mut History) {
         shorten::shorten(history, self.dialect.answer_tool());
+    }
+
+    async fn let_go(&self, session: &SessionId, is_over: bool) {
+        if let Some(pool) = &self.pool {
+            pool.let_go(session, is_over).await;
+        }
     }
 }
 

@@ -57,8 +57,7 @@ impl Launch<'_> {
                 TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| it.local_addr());
             let port = address.map_err(cannot_confine)?.port();
             self.needs.port = Some(port);
-            self.env("NO_PROXY", format!("127.0.0.1:{port}"));
-            self.env("no_proxy", format!("127.0.0.1:{port}"));
+            self.bypass_proxy_for(&format!("127.0.0.1:{port}"));
         }
         Ok(self.needs.port)
     }
@@ -78,7 +77,8 @@ impl Launch<'_> {
             policy = policy.allow_write(folder).entrust(folder);
         }
         policy = self.needs.credentials.iter().fold(policy, SandboxPolicy::entrust);
-        policy = self.needs.port.into_iter().fold(policy, SandboxPolicy::allow_own_port);
+        let ports = self.needs.port.into_iter().chain(self.gateway.as_ref().map(|it| it.port()));
+        policy = ports.fold(policy, SandboxPolicy::allow_own_port);
         self.own_temp_folder()?;
         policy.allow_write(self.scratch()?).build().map(Some).map_err(cannot_confine)
     }

@@ -173,9 +173,31 @@ pub trait Protocol: Send {
     /// Asks the agent to end its turn. If this sends nothing, the driver goes straight to SIGTERM.
     fn interrupt(&mut self, _out: &mut Outbox) {}
 
+    /// Asked after a turn that went well: whether the agent can be [kept](crate::AgentPool) for a later
+    /// [`prompt`](Self::prompt).
+    fn reuse(&self) -> Reuse {
+        Reuse::Never
+    }
+
+    /// No more turns will come. The agent's input is closed next.
+    fn close(&mut self, _out: &mut Outbox) {}
+
     /// The process ended during a turn; there is no `code` after a signal. Unless this reports
     /// [`Done`](Report::Done) or [`TranscriptMissing`](Report::TranscriptMissing), it counts as a crash.
     fn exited(&mut self, _code: Option<i32>, _stderr: &str, _out: &mut Outbox) {}
+}
+
+/// Whose turns an agent that has ended one can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reuse {
+    /// Nobody's.
+    Never,
+    /// Those of the same session id.
+    SameSession,
+    /// Also those of another, in the same transcript. The dialect must then make a fork of it end where
+    /// [`Resume::has_grown`] says.
+    AnySession,
 }
 
 /// What a [`Protocol`] has understood. Call ids are the agent's own.

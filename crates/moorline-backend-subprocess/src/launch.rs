@@ -8,6 +8,7 @@ use std::{
 };
 
 use moorline_backend::{Action, BackendError, SessionSpec, Trouble};
+use moorline_gateway::Gateway;
 use moorline_process::Command;
 use tempfile::TempDir;
 
@@ -17,6 +18,7 @@ use crate::{
     dialect::{Effect, Protocol, Resume, ToolServer, Verdict},
     hook,
     policy::Policy,
+    relay::NO_KEY,
     tool_server,
     wire_log::WireLog,
 };
@@ -33,6 +35,9 @@ pub struct Launch<'a> {
     tools_folder: Option<PathBuf>,
     schema_is_native: bool,
     pub(crate) needs: Needs,
+    pub(crate) gateway: Option<Gateway>,
+    /// For the user.
+    pub(crate) notices: Vec<String>,
 }
 
 /// What is removed once the process is gone.
@@ -49,6 +54,8 @@ pub(crate) struct Prepared {
     pub(crate) litter: Litter,
     pub(crate) hook_folder: Option<PathBuf>,
     pub(crate) tools_folder: Option<PathBuf>,
+    pub(crate) gateway: Option<Gateway>,
+    pub(crate) notices: Vec<String>,
     pub(crate) log: WireLog,
     pub(crate) schema_is_native: bool,
 }
@@ -99,6 +106,8 @@ impl<'a> Launch<'a> {
             tools_folder,
             schema_is_native,
             needs,
+            gateway: None,
+            notices: Vec::new(),
         }
     }
 
@@ -122,10 +131,11 @@ impl<'a> Launch<'a> {
     ///
     /// An endpoint with no key gets a placeholder, so that the agent's own sign-in is never sent there.
     pub fn api_key_in(&mut self, name: &str) -> bool {
-        match &self.backend.api_key {
+        let token = self.gateway.as_ref().map(|gateway| gateway.token().to_owned());
+        match token.or(self.backend.api_key.clone()) {
             Some(key) => self.env(name, key),
             None if self.base_url().is_none() => return false,
-            None if self.variable(name).is_none() => self.env(name, "no-key"),
+            None if self.variable(name).is_none() => self.env(name, NO_KEY),
             None => {}
         }
         true
@@ -174,6 +184,14 @@ impl<'a> Launch<'a> {
     /// Removes a variable.
     pub fn env_remove(&mut self, name: &str) {
         self.env.remove(name);
+    }
+
+    /// Removes a key's variable, and any other key's that has the same value.
+    pub(crate) fn env_remove_with_copies(&mut self, name: &str) {
+        let keys = [self.env.remove(name), self.backend.api_key.clone().map(Into::into)];
+        self.env.retain(|name, value| {
+            !name.contains("KEY") || !keys.iter().flatten().any(|key| key == value)
+        });
     }
 
     /// A private folder under the environment's `TMPDIR` that lasts as long as the process.
@@ -252,6 +270,8 @@ impl<'a> Launch<'a> {
                 .sandbox(sandbox),
             protocol,
             log: WireLog::new(&self.env, self.backend.api_key.as_deref()),
+            gateway: self.gateway,
+            notices: self.notices,
             litter: self.litter,
             hook_folder: self.hook_folder,
             tools_folder: self.tools_folder,

@@ -15,6 +15,9 @@ const MAX_RETOLD: usize = 8;
 /// In the `provider_state` of a turn that failed on a request with a picture.
 const PICTURE_REFUSED: &str = "picture_refused";
 
+/// In the `provider_state` of a turn whose agent may be kept: the name that its pool knows it by.
+pub(crate) const KEPT: &str = "kept_as";
+
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
 
@@ -35,6 +38,9 @@ pub struct Resume {
     pub fork: bool,
     /// The `provider_state` of its latest result.
     pub state: Value,
+    /// Whether the transcript of a fork may hold later turns of another session, and so is to be taken only up to that
+    /// result.
+    pub has_grown: bool,
 }
 
 impl Resume {
@@ -57,10 +63,14 @@ impl Resume {
             }
         }
         let (owner, token) = proven.or(announced)?;
+        let (fork, state) = (*owner != spec.session_id, state.cloned().unwrap_or_default());
+        // An agent whose turn was cut off was not kept.
+        let is_at_result = matches!(spec.history.events().last(), Some(EventKind::Result(_)));
         Some(Self {
             transcript: token?.strip_prefix(dialect)?.strip_prefix(':')?.to_owned(),
-            fork: *owner != spec.session_id,
-            state: state.cloned().unwrap_or_default(),
+            has_grown: fork && is_at_result && state.get(KEPT).is_some(),
+            fork,
+            state,
         })
     }
 }
@@ -93,7 +103,8 @@ pub(crate) fn go_on(spec: &SessionSpec, turn: &[EventKind]) -> UserMessage {
 pub(crate) fn rebuild(spec: &SessionSpec, next: Option<&UserMessage>) -> (UserMessage, bool) {
     let turn = spec.history.open_turn().filter(|_| next.is_none()).unwrap_or_default();
     let mut message = next.cloned().unwrap_or_else(|| request_of(turn));
-    let is_news = |event: &EventKind| !matches!(event, EventKind::Init { .. });
+    let is_news =
+        |event: &EventKind| !matches!(event, EventKind::Init { .. } | EventKind::Spent { .. });
     if !earlier(spec, turn).iter().chain(turn.iter().skip(1)).any(is_news) {
         return (message, false);
     }

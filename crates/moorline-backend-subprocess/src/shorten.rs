@@ -6,11 +6,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use moorline_backend::{
-    CallId, EventKind, History, Image, Reply, ToolCall, ToolOutput, TurnResult, Usage,
+    CallId, EventKind, History, Image, Reply, ToolCall, ToolOutput, TurnResult,
 };
 use serde_json::{Value, json};
 
-use crate::resume::{self, MAX_CALL_BYTES, MAX_RECORD_BYTES};
+use crate::{
+    resume::{self, MAX_CALL_BYTES, MAX_RECORD_BYTES},
+    transcript::Bill,
+};
 
 /// Copying what is kept pays only once it frees about this much.
 const WORTH_FREEING: usize = 256 * 1024;
@@ -139,14 +142,18 @@ fn landmarks(events: &[EventKind], turn: usize, cut: usize) -> BTreeSet<usize> {
 }
 
 fn sum_of_replies(events: &[EventKind]) -> EventKind {
-    let (mut usage, mut count) = (Usage::default(), 0u32);
+    let (mut bill, mut count) = (Bill::default(), 0u32);
     for event in events {
+        bill.add_event(event);
         if let EventKind::ReplyComplete(reply) = event {
-            usage += reply.usage;
             count = count.saturating_add(replies_in(reply));
         }
     }
-    EventKind::ReplyComplete(Reply::new(usage).with_provider_state(Some(json!({REPLIES: count}))))
+    EventKind::ReplyComplete(
+        Reply::new(bill.usage)
+            .with_cost(bill.cost_usd)
+            .with_provider_state(Some(json!({REPLIES: count}))),
+    )
 }
 
 /// About how much text an event holds.
@@ -202,7 +209,7 @@ fn without_spare(event: &EventKind) -> Option<EventKind> {
             EventKind::ToolResult { call_id: call_id.clone(), output: kept }
         }
         EventKind::ReplyComplete(reply) if replies_in(reply) == 1 => {
-            EventKind::ReplyComplete(Reply::new(reply.usage))
+            EventKind::ReplyComplete(Reply::new(reply.usage).with_cost(reply.cost_usd))
         }
         EventKind::Compaction { .. } => EventKind::compaction(String::new(), None),
         EventKind::Result(result) => {
@@ -258,6 +265,7 @@ fn start_of_json(value: &Value, bytes: &mut usize) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use moorline_backend::Usage;
     use moorline_backend::{SessionSpec, UserMessage};
 
     use super::*;

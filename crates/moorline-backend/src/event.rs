@@ -37,7 +37,7 @@ impl From<EventKind> for Event {
 /// of steps, and exactly one `Result`, unless it is aborted. A step is deltas, `Reasoning`, `Text` and `ToolUse`,
 /// then the `ReplyComplete` that commits them as one, then for each call an optional `ApprovalRequest`,
 /// `ToolStarted` (absent for a question, and when the call is refused before it runs) and one `ToolResult`.
-/// `Retry`, `Compaction` and `Other` may come anywhere.
+/// `Retry`, `Compaction`, `Requesting`, `Spent` and `Other` may come anywhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -138,6 +138,21 @@ pub enum EventKind {
     Result(TurnResult),
     /// Something with no neutral meaning; see [`Event::raw`].
     Other,
+    /// The agent is about to ask a model. The request is not sent until the session is polled again, so a reader that
+    /// aborts here pays nothing more.
+    Requesting,
+    /// What one request cost, a sub-agent's too. A session that tells of this leaves the usage of its replies at zero.
+    #[non_exhaustive]
+    Spent {
+        /// The model that was asked, where known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        model: Option<String>,
+        /// The tokens.
+        usage: Usage,
+        /// Their price in US dollars, where known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cost_usd: Option<f64>,
+    },
 }
 
 impl EventKind {
@@ -175,6 +190,11 @@ impl EventKind {
         Self::Retry { attempt, delay_ms, reason }
     }
 
+    /// Makes [`Spent`](Self::Spent).
+    pub fn spent(model: Option<String>, usage: Usage, cost_usd: Option<f64>) -> Self {
+        Self::Spent { model, usage, cost_usd }
+    }
+
     /// Makes [`Compaction`](Self::Compaction).
     pub fn compaction(summary: String, state: Option<Value>) -> Self {
         Self::Compaction { summary, state }
@@ -187,7 +207,7 @@ impl EventKind {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Reply {
-    /// Tokens of this reply alone; zero where the agent tells only at the end of the turn.
+    /// Tokens of this reply alone; zero where they come as [`EventKind::Spent`], or only at the end of the turn.
     pub usage: Usage,
     /// Its price in US dollars, where known.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -22,7 +22,7 @@ impl History {
     /// Takes the next event.
     pub fn push(&mut self, event: EventKind) {
         match &event {
-            EventKind::TextDelta { .. } | EventKind::Other => {}
+            EventKind::TextDelta { .. } | EventKind::Requesting | EventKind::Other => {}
             EventKind::Retry { .. } => self.abandon_reply(),
             EventKind::Result(result) if result.trouble.is_some() => self.abandon_reply(),
             EventKind::Text { .. } | EventKind::Reasoning { .. } | EventKind::ToolUse { .. } => {
@@ -32,7 +32,9 @@ impl History {
                 self.abandon_reply();
                 Arc::make_mut(&mut self.committed).push(event);
             }
-            EventKind::UserMessage { .. } | EventKind::Compaction { .. } => {
+            EventKind::UserMessage { .. }
+            | EventKind::Compaction { .. }
+            | EventKind::Spent { .. } => {
                 Arc::make_mut(&mut self.committed).push(event);
             }
             EventKind::ReplyComplete(_)

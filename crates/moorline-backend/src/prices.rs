@@ -111,8 +111,8 @@ impl PriceList {
     /// the 5% of input that the reseller LaoZhang gives as the list price.
     ///
     /// They are the standard rates for text. Fast, priority and batch service, audio, OpenAI's
-    /// 12-hour cache and fees for server-side tools are not covered. The price of
-    /// `gemini-3.8-flash` is an offer that ends with 2026, and is reported to double then.
+    /// 12-hour cache and fees for server-side tools are not covered. `gemini-3.8-flash` is left out,
+    /// since its price was an offer that ends with 2026.
     pub fn vendors() -> Self {
         Self { shipped: table::VENDORS, ..Self::default() }
     }

@@ -31,6 +31,11 @@ pub trait AgentBackend: Send + Sync {
     /// would have from the whole; the last [open turn](History::open_turn) must keep its first message. The result is
     /// only ever given to backends of the same [`name`](Self::name).
     fn shorten(&self, _history: &mut History) {}
+
+    /// Told that this process starts no more sessions with that id for now. A backend that keeps its agent between turns
+    /// stops it, since another process may resume the conversation. If that `is_over`, it may instead keep the agent for
+    /// a session that goes on from its history.
+    async fn let_go(&self, _session: &SessionId, _is_over: bool) {}
 }
 
 /// One running agent. Dropping it stops the agent and all that it started.

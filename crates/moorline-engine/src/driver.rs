@@ -66,8 +66,11 @@ impl<'a> Driver<'a> {
 
     async fn run(mut self) -> Result<(), Halt> {
         let completion = self.complete().await;
-        if let Some(teardown) = self.rig.take().and_then(|rig| rig.teardown) {
-            teardown.teardown().await;
+        if let Some(rig) = self.rig.take() {
+            rig.backend.let_go(&self.task.id.to_string().into(), completion.is_ok()).await;
+            if let Some(teardown) = rig.teardown {
+                teardown.teardown().await;
+            }
         }
         let mut halt = match completion {
             Ok(completion) => self.settle(completion).await,

@@ -306,6 +306,11 @@ impl Driver<'_> {
                 self.journal.append(Record::Agent(event))?;
                 self.check_tokens()
             }
+            EventKind::Requesting => self.check_tokens(),
+            EventKind::Spent { .. } => {
+                self.journal.append(Record::Agent(event))?;
+                Ok(self.journal.flush().await?)
+            }
             EventKind::Retry { .. } => {
                 self.journal.abandon_partial_reply()?;
                 Ok(self.journal.append(Record::Agent(event))?)

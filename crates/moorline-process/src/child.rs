@@ -1,7 +1,8 @@
 use std::{
     io::Write,
     net::Shutdown,
-    os::unix::net::UnixStream,
+    os::unix::{ffi::OsStrExt, net::UnixStream},
+    path::Path,
     process::ExitStatus,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
@@ -14,7 +15,7 @@ use tokio::{
 };
 use tracing::{Instrument, debug, trace};
 
-use crate::{Capture, Error};
+use crate::{Capture, Error, lifetime};
 
 const STDERR_TAIL: usize = 16 * 1024;
 
@@ -71,6 +72,17 @@ impl Child {
         let children = list.and_then(|list| std::fs::read_to_string(list).ok()).unwrap_or_default();
         let children = children.split_whitespace().filter_map(|id| id.parse().ok());
         children.filter(|&id| id != self.id).collect()
+    }
+
+    /// Ends the program's [lifetime log](crate::Command::log_lifetime) as if it were gone, and starts that in `file`.
+    /// It is for a program that goes on to work for someone else, or for nobody.
+    pub fn move_lifetime_log(&self, file: Option<&Path>) {
+        let path = file.map_or(&[][..], |file| file.as_os_str().as_bytes());
+        let is_path = path.len() < lifetime::MAX_PATH_BYTES && !path.contains(&0);
+        let message = [&[lifetime::MOVE][..], if is_path { path } else { &[] }, &[0]].concat();
+        if let Err(error) = (&*self.killer.lifeline).write_all(&message) {
+            trace!(%error, "the process to log is gone already");
+        }
     }
 
     /// The program's input, the first time it is asked for. Drop it to send end-of-file.

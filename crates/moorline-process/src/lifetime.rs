@@ -1,6 +1,6 @@
 //! Notes when a tree of processes started and when it was gone, for whoever comes after an owner that was killed.
 //!
-//! The supervisor writes the notes, so [`note`] must be async-signal-safe.
+//! The supervisor writes the notes, so [`note`] and [`move_log`] must be async-signal-safe.
 #![allow(unsafe_code)]
 
 use std::{fs::File, mem, os::fd::RawFd, path::Path, ptr};
@@ -8,12 +8,36 @@ use std::{fs::File, mem, os::fd::RawFd, path::Path, ptr};
 pub(crate) const STARTED: u8 = b'S';
 pub(crate) const KILLING: u8 = b'K';
 pub(crate) const GONE: u8 = b'G';
+/// On the lifeline, where no signal has this number: a path follows, up to a zero byte.
+pub(crate) const MOVE: u8 = 0;
+pub(crate) const MAX_PATH_BYTES: usize = 4096;
 
 /// The lock lasts until the last copy of the descriptor is closed, which is the supervisor's.
 pub(crate) fn open(path: &Path) -> Option<File> {
     let log =
         File::options().append(true).open(path).and_then(|log| log.lock_shared().map(|()| log));
     log.inspect_err(|error| tracing::debug!(%error, "a process's lifetime is not logged")).ok()
+}
+
+/// Ends the notes in `log`, and begins them in the file whose path comes from `lifeline`, if there is one.
+pub(crate) fn move_log(lifeline: RawFd, log: Option<RawFd>) -> Option<RawFd> {
+    // One longer than any path, so that it always ends in a zero.
+    let mut path = [0u8; MAX_PATH_BYTES + 1];
+    for byte in &mut path[..MAX_PATH_BYTES] {
+        // SAFETY: reads one byte into a local.
+        if unsafe { libc::read(lifeline, ptr::from_mut(byte).cast(), 1) } != 1 || *byte == 0 {
+            break;
+        }
+    }
+    note(log, GONE);
+    // SAFETY: the old log is not used again, and `path` is a C string.
+    let new = unsafe {
+        log.map(|log| libc::close(log));
+        let new = libc::open(path.as_ptr().cast(), libc::O_WRONLY | libc::O_APPEND);
+        (new >= 0).then(|| libc::flock(new, libc::LOCK_SH)).map(|_| new)
+    };
+    note(new, STARTED);
+    new
 }
 
 /// The time is the log's own ctime, since the clock that stamps files lags behind the real one.

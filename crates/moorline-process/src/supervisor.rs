@@ -16,7 +16,8 @@ use crate::{Sandbox, lifetime};
 /// Makes `command` start under a supervisor that watches `lifeline`.
 ///
 /// The supervisor first writes the program's id to the lifeline. Each byte that it then reads is
-/// a signal for the program's process group, and the end of the stream kills the whole tree.
+/// a signal for the program's process group, or [`lifetime::MOVE`], and the end of the stream kills
+/// the whole tree.
 pub(crate) fn install(
     command: &mut tokio::process::Command,
     lifeline: RawFd,
@@ -67,7 +68,7 @@ fn split(lifeline: RawFd, log: Option<RawFd>) -> io::Result<()> {
 fn supervise(program: pid_t, lifeline: RawFd, log: Option<RawFd>) -> ! {
     let id = program.to_ne_bytes();
     // SAFETY: `id` outlives the write. Nothing in this process uses its other descriptors again.
-    let log = unsafe {
+    let mut log = unsafe {
         libc::write(lifeline, id.as_ptr().cast(), id.len());
         libc::dup2(lifeline, 0);
         log.map(|log| libc::dup2(log, 1))
@@ -86,7 +87,10 @@ fn supervise(program: pid_t, lifeline: RawFd, log: Option<RawFd>) -> ! {
         if unsafe { libc::read(0, (&raw mut signal).cast(), 1) } != 1 {
             break;
         }
-        signal_group(program, signal.into());
+        match signal {
+            lifetime::MOVE => log = lifetime::move_log(0, log),
+            signal => signal_group(program, signal.into()),
+        }
     }
 
     lifetime::note(log, lifetime::KILLING);

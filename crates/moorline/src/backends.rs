@@ -4,7 +4,9 @@ use std::{collections::HashMap, path::Path, sync::Arc};
 
 use moorline_backend::{Action, AgentBackend, SessionSpec};
 use moorline_backend_http::{Endpoint, HttpBackend, Provider, RetryPolicy, SelectError};
-use moorline_backend_subprocess::{Acp, Claude, Codex, Gemini, Probe, SubprocessBackend};
+use moorline_backend_subprocess::{
+    Acp, AgentPool, Claude, Codex, Gemini, Probe, SubprocessBackend,
+};
 use moorline_engine::TaskOptions;
 use moorline_process::SandboxPolicy;
 use moorline_workspace::SandboxMode;
@@ -25,12 +27,19 @@ pub(crate) struct Backends {
     headers: Headers,
     /// So that the tasks of one process share connections.
     http: Mutex<HashMap<EndpointKey, HttpBackend>>,
+    pub(crate) pool: Mutex<AgentPool>,
 }
 
 impl Backends {
     pub(crate) fn new(places: Arc<Places>, user: &Settings) -> Self {
         let (configured_base_url, headers) = (user.base_url.clone(), user.headers.clone());
-        Self { places, configured_base_url, headers, http: Mutex::default() }
+        Self {
+            places,
+            configured_base_url,
+            headers,
+            http: Mutex::default(),
+            pool: Mutex::default(),
+        }
     }
 
     pub(crate) fn build(&self, task: &TaskSettings) -> Result<Arc<dyn AgentBackend>, Error> {
@@ -107,6 +116,8 @@ impl Backends {
         };
         let mut backend = backend
             .with_environment(environment.iter())
+            .with_prices(task.settings.price_list())
+            .with_pool(self.pool.lock().clone())
             .with_shell(!task.settings.no_shell)
             .with_agent_sandbox(task.settings.sandbox_mode() != SandboxMode::Off);
         if let Some(line) = &task.settings.agent_command {
@@ -211,6 +222,11 @@ fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
 }
 
 impl Moorline {
+    /// Sets the pool that keeps agent CLIs between turns. The default keeps one only while its task is being driven.
+    pub fn keep_agents_in(&self, pool: AgentPool) {
+        *self.backends.pool.lock() = pool;
+    }
+
     /// The endpoint that the http backend uses when no flag says otherwise. Nothing is sent to it.
     pub fn default_endpoint(&self) -> Result<Endpoint, Error> {
         // The backends know the user's base URL already, as one that the environment may correct.

@@ -15,7 +15,7 @@ use clap::{
     Args, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use moorline_backend::{ApprovalMode, Capability};
+use moorline_backend::{ApprovalMode, Capability, PriceList};
 use moorline_backend_http::{Prices, Provider};
 use moorline_policy::{Rule, Rules};
 use moorline_workspace::SandboxMode;
@@ -104,7 +104,7 @@ pub struct Settings {
     /// With a shared store, a command that rebuilds ignored outputs after the files arrive on another machine
     #[arg(long, value_name = "CMD")]
     pub setup: Option<String>,
-    /// Prices by model name, so that tasks report their cost
+    /// Prices by model name, in place of the vendors' own
     #[arg(skip)]
     pub prices: BTreeMap<String, Prices>,
 
@@ -269,6 +269,13 @@ impl Settings {
     /// The prices of the chosen model.
     pub(crate) fn model_prices(&self) -> Option<Prices> {
         self.prices.get(self.model.as_deref().unwrap_or_default()).copied()
+    }
+
+    /// The user's prices, over the vendors'.
+    pub(crate) fn price_list(&self) -> PriceList {
+        let add =
+            |list: PriceList, (model, &prices): (&String, &Prices)| list.with(model, prices.into());
+        self.prices.iter().fold(PriceList::vendors(), add)
     }
 
     /// Makes the paths of a configuration file relative to `folder`. No shell has read them, so `~` is still to be replaced.

@@ -2,7 +2,7 @@
 //!
 //! A setting is stored under its field's name. The engine reads those that it knows, and keeps the rest unread.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use moorline_backend::SystemPrompt;
 use moorline_backend_http::{Prices, Provider};
@@ -11,7 +11,7 @@ use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Error, Settings, settings::is_set};
+use crate::{BackendKind, Error, Settings, settings::is_set};
 
 /// Settings that are stored in another shape, or not at all.
 const NOT_STORED_BY_NAME: [&str; 7] = [
@@ -30,6 +30,9 @@ const SIGNED_THINKING: &str = "signed_thinking";
 
 /// Required by a task with a sandbox that the first release would not make: a strict one, or one around an agent CLI.
 const CONFINEMENT: &str = "confinement";
+
+/// Required by a task on an agent CLI, whose journal has a record for each request. The first release would call that damage.
+const SPENT_RECORDS: &str = "spent_records";
 
 /// What every release can read. Any other setting is stored only when it is set, and the task then requires it.
 const KNOWN_TO_FORMAT_1: [&str; 17] = [
@@ -74,6 +77,9 @@ struct Extras {
     files_stay: bool,
     /// Of the task's model alone.
     prices: Option<Prices>,
+    /// Of all models, for an agent CLI, which may ask several.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    price_list: BTreeMap<String, Prices>,
     /// The end of a replaced system prompt that came from `append-system-prompt`.
     #[serde(skip_serializing_if = "Option::is_none")]
     appended: Option<String>,
@@ -84,8 +90,10 @@ struct Extras {
 impl TaskSettings {
     pub(crate) fn of(options: &TaskOptions) -> Result<Self, Error> {
         let known = Settings::default().to_members()?;
-        let is_known =
-            |name: &str| known.contains_key(name) || [SIGNED_THINKING, CONFINEMENT].contains(&name);
+        let is_known = |name: &str| {
+            known.contains_key(name)
+                || [SIGNED_THINKING, CONFINEMENT, SPENT_RECORDS].contains(&name)
+        };
         if let Some(name) = options.required.iter().find(|name| !is_known(name)) {
             return Err(Error::NewerSetting(name.replace('_', "-")));
         }
@@ -100,6 +108,7 @@ impl TaskSettings {
             split_system_prompt(options.system_prompt.clone(), extras.appended);
         settings.deadline = options.deadline_ms.map(Duration::from_millis);
         let model = settings.model.clone().unwrap_or_default();
+        settings.prices = extras.price_list;
         settings.prices.extend(extras.prices.map(|prices| (model, prices)));
         Ok(Self {
             settings,
@@ -119,6 +128,10 @@ impl TaskSettings {
         if settings.provider == Some(Provider::Anthropic) {
             required.push(SIGNED_THINKING.into());
         }
+        let is_agent = settings.backend_kind() != BackendKind::Http;
+        if is_agent {
+            required.push(SPENT_RECORDS.into());
+        }
         if settings.confines_agent() || settings.sandbox_mode() == SandboxMode::Strict {
             required.push(CONFINEMENT.into());
         }
@@ -128,6 +141,7 @@ impl TaskSettings {
             base_url_yields: self.base_url_yields,
             files_stay: self.files_stay,
             prices: settings.model_prices(),
+            price_list: if is_agent { settings.prices.clone() } else { BTreeMap::new() },
             appended: appended.clone().filter(|_| replaced.is_some()),
             notices: self.notices.clone(),
         })?);
@@ -263,7 +277,7 @@ mod tests {
             let settings = moorline_config::parse_toml("config.toml", text).unwrap();
             let options =
                 TaskSettings { settings, ..TaskSettings::default() }.to_options().unwrap();
-            assert_eq!(!options.required.is_empty(), is_kept, "{text}");
+            assert_eq!(options.required.contains(&CONFINEMENT.into()), is_kept, "{text}");
             assert!(TaskSettings::of(&options).is_ok());
         }
     }

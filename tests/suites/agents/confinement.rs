@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Agent, scene};
 
 /// With nothing to guard, claude-agent-acp has the model judge its calls.
-const A_RULE: [&str; 2] = ["--deny", "Bash(shutdown *)"];
+pub(super) const A_RULE: [&str; 2] = ["--deny", "Bash(shutdown *)"];
 
 fn git(scene: &Scene, arguments: &str) -> String {
     scene.finish(scene.command("git").args(arguments.split(' '))).exited(0).stdout
@@ -22,7 +22,7 @@ fn assert_was_not_reached(listener: &TcpListener) {
 }
 
 /// Has the agent run a script, and returns the task's outcome.
-fn run_script(agent: Agent, scene: &Scene, script: &str, flags: &[&str]) -> Value {
+pub(super) fn run_script(agent: Agent, scene: &Scene, script: &str, flags: &[&str]) -> Value {
     scene.write("probe.sh", script);
     scene.fake.push(agent.shell("bash probe.sh"));
     scene.fake.push(Reply::text("done"));

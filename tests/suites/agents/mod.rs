@@ -5,7 +5,9 @@ pub(crate) mod cases;
 mod codex;
 mod command;
 mod confinement;
+mod gateway;
 mod guards;
+mod keeping;
 mod library;
 mod more_acp;
 mod questions;
@@ -13,7 +15,7 @@ mod questions;
 use std::{ffi::OsString, path::PathBuf, process::Command, sync::LazyLock};
 
 use moorline_e2e::{peers, scene::Scene};
-use moorline_fake_provider::{Reply, Script, ToolCall, When};
+use moorline_fake_provider::{Reply, Script, ToolCall, Usage, When};
 use serde_json::{Value, json};
 
 const PINS: [&str; 3] =
@@ -142,7 +144,12 @@ impl Agent {
     /// Calls a tool of the host, by the name that this agent gives its model.
     fn call_added(self, name: &str, arguments: Value) -> Reply {
         let prefix = match self {
-            Self::Claude | Self::ClaudeAcp | Self::Codex => "mcp__hosttools__",
+            Self::Codex => {
+                return Reply::tool_calls([
+                    ToolCall::new(name, arguments).in_namespace("mcp__hosttools")
+                ]);
+            }
+            Self::Claude | Self::ClaudeAcp => "mcp__hosttools__",
             Self::Gemini | Self::Acp => "mcp_hosttools_",
             Self::Opencode => "hosttools_",
             Self::Http => "",
@@ -163,8 +170,10 @@ impl Agent {
                 own["id"] = "colour".into();
                 Reply::tool_call("request_user_input", json!({"questions": [own]}))
             }
-            _ => self
-                .call_added("ask_user", json!({"question": question, "options": ["red", "blue"]})),
+            _ => self.call_added(
+                if self == Self::Http { "ask_user" } else { "do_ask_user" },
+                json!({"question": question, "options": ["red", "blue"]}),
+            ),
         }
     }
 
@@ -187,7 +196,10 @@ impl Agent {
 fn scene(replies: impl IntoIterator<Item = Reply>) -> Scene {
     // opencode and claude-agent-acp ask for one at a moment of their own choosing.
     let with_title = |script: Script, words| {
-        script.rule(When::new().system_contains(words), Reply::text("Title"))
+        script.rule(
+            When::new().system_contains(words),
+            Reply::text("Title").with_usage(Usage::new(0, 0)),
+        )
     };
     let script =
         ["title generator", "naming a coding session"].into_iter().fold(Script::new(), with_title);
@@ -215,6 +227,8 @@ on_each! {
     guards::hooks_run_before_and_after,
     guards::an_approval_given_after_a_kill_runs_the_call_once,
     library::the_host_has_its_say,
+    gateway::the_key_reaches_the_provider_alone,
+    gateway::a_job_costs_the_same_whole_or_resumed,
     questions::an_answer_given_after_a_kill_reaches_the_model,
     confinement::a_strict_sandbox_holds_and_work_can_be_committed,
     confinement::a_closed_network_leaves_the_provider,
@@ -252,6 +266,17 @@ on_each! {
     attribution::a_persons_work_while_a_replys_second_call_is_parked_stays,
     attribution::a_persons_work_after_a_kill_stays,
     library::conforms,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, opencode Opencode, claude_acp ClaudeAcp]:
+    keeping::one_agent_takes_a_tasks_turns,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini]:
+    gateway::a_vendors_own_variables_go_through_the_gateway,
+    keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
 }
 
 on_each! {

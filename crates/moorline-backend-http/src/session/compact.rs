@@ -116,7 +116,7 @@ impl Agent {
         };
         tracing::debug!(compacted.keep, compacted.result_limit, "compacting the conversation");
         compacted.usage = std::mem::take(&mut self.discarded);
-        compacted.cost_usd = self.backend.cost(compacted.usage);
+        compacted.cost_usd = self.backend.cost(&self.model, compacted.usage);
         self.record(compacted.into_event(summary)).await;
         self.tools.after_compaction();
         Ok(())

@@ -102,7 +102,10 @@ impl Agent {
         }
         let (mut tally, discarded) =
             (self.transcript.totals.turn.clone(), std::mem::take(&mut self.discarded));
-        tally.spend(discarded, self.backend.cost(discarded).filter(|_| discarded.total() > 0));
+        tally.spend(
+            discarded,
+            self.backend.cost(&self.model, discarded).filter(|_| discarded.total() > 0),
+        );
         result.notices = std::mem::take(&mut self.notices);
         let result = result.with_usage(tally.usage, tally.cost_usd, tally.replies);
         self.record(EventKind::Result(result)).await;
@@ -161,7 +164,7 @@ impl Agent {
             self.record(event).await;
         }
         usage += std::mem::take(&mut self.discarded);
-        let reply = Reply::new(usage).with_cost(self.backend.cost(usage));
+        let reply = Reply::new(usage).with_cost(self.backend.cost(&self.model, usage));
         self.record(EventKind::ReplyComplete(reply.with_provider_state(state))).await;
     }
 

@@ -6,28 +6,25 @@ use moorline_backend::{
     Approval, BackendError, EventKind, ExitStatus, SessionMode, SessionSpec, SessionTools, Trouble,
     TurnResult, UserMessage,
 };
+use moorline_gateway::{Gateway, Pass, Traffic};
 use serde_json::Value;
 use tokio::time::timeout;
 use tracing::debug;
 
 use super::{
+    agent::Agent,
     control::Control,
     host_calls::{HostCalls, is_host_ticket},
-    pipes::{Heard, Pipes},
+    pipes::Heard,
 };
 use crate::{
     SubprocessBackend,
-    dialect::{Launch, Outbox, Protocol, Report, Resume},
-    hook::Hook,
-    launch::{Prepared, blocking, cannot_write},
+    dialect::{Outbox, Report, Resume, Reuse},
     policy::Policy,
     resume, schema,
-    tool_server::Listener,
     transcript::{Duty, Transcript, Turn},
 };
 
-/// How long the agent has to end its turn when asked in-band.
-const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 const STDERR_QUOTE_BYTES: usize = 2_000;
 
 pub(super) struct Driver {
@@ -39,18 +36,11 @@ pub(super) struct Driver {
     pub(super) host: HostCalls,
     /// `None` only if the history already holds the answer.
     pub(super) agent: Option<Agent>,
+    /// For the requests that the gateway holds.
+    passes: Vec<Pass>,
     resume: Option<Resume>,
     /// The running turn's message; `None` for a turn that was cut off.
     message: Option<UserMessage>,
-}
-
-pub(super) struct Agent {
-    pipes: Pipes,
-    pub(super) protocol: Box<dyn Protocol>,
-    schema_is_native: bool,
-    was_prompted: bool,
-    is_exiting: bool,
-    is_mid_turn: bool,
 }
 
 impl Driver {
@@ -61,6 +51,9 @@ impl Driver {
     ) -> Result<Self, BackendError> {
         let name = backend.dialect.name();
         let mut transcript = Transcript::new(name, &spec, Policy::of(&backend, &spec))?;
+        transcript.pricing.list = backend.prices.clone();
+        let may_keep = backend.pool.is_some() && spec.mode == SessionMode::SingleShot;
+        transcript.kept_as = may_keep.then(|| format!("{:016x}", fastrand::u64(..)));
         let answer_tool = backend.dialect.answer_tool().filter(|_| spec.output_schema.is_some());
         let is_answered = resume::cut_off_turn(&spec)
             .is_some_and(|turn| transcript.resume_turn(turn, answer_tool));
@@ -76,8 +69,18 @@ impl Driver {
         let (outbox, tools) = (Outbox::default(), SessionTools::of(&spec)?);
         let has_own = backend.dialect.has_question_tool();
         let host = HostCalls::new(if has_own { tools.without_ask_user() } else { tools });
-        let mut driver =
-            Self { backend, spec, control, transcript, outbox, host, agent: None, resume, message };
+        let mut driver = Self {
+            backend,
+            spec,
+            control,
+            transcript,
+            outbox,
+            host,
+            agent: None,
+            passes: Vec::new(),
+            resume,
+            message,
+        };
         if is_answered {
             let own = driver.resume.as_ref().filter(|resume| !resume.fork);
             let transcript = own.map(|resume| resume.transcript.clone());
@@ -93,7 +96,7 @@ impl Driver {
         let conversed = self.converse().await;
         let is_aborted = self.control.is_aborted();
         self.host.stop();
-        self.stop(conversed.is_ok() && !is_aborted).await;
+        self.part_with_agent(conversed.is_ok() && !is_aborted).await;
         match conversed {
             _ if is_aborted => Ok(ExitStatus::Aborted),
             Err(error) => Err(self.diagnose(error).await),
@@ -103,43 +106,25 @@ impl Driver {
     }
 
     async fn launch(&mut self) -> Result<(), BackendError> {
-        let (backend, spec, resume) =
-            (self.backend.clone(), self.spec.clone(), self.resume.clone());
-        // A dialect reads and writes files here.
-        let prepared = blocking(move || Launch::new(&backend, &spec, resume.as_ref()).prepare());
-        let Prepared {
-            command,
-            mut protocol,
-            litter,
-            hook_folder,
-            tools_folder,
-            log,
-            schema_is_native,
-        } = prepared.await??;
-        let hook =
-            hook_folder.map(|folder| Hook::open(folder.clone()).map_err(cannot_write(&folder)));
-        let tools = tools_folder
-            .map(|folder| Listener::open(folder.clone()).map_err(cannot_write(&folder)));
-        let (hook, tools) = (hook.transpose()?, tools.transpose()?);
-        self.transcript.has_tool_server = tools.is_some();
-        let child = command.spawn().map_err(|error| self.backend.explain_spawn(error))?;
-        let transcript = self.resume.as_ref().map(|resume| &resume.transcript);
-        debug!(
-            agent = self.backend.dialect.name(),
-            pid = child.id(),
-            transcript,
-            "started an agent"
-        );
         self.outbox = Outbox::default();
-        protocol.open(&mut self.outbox);
-        self.agent = Some(Agent {
-            schema_is_native,
-            pipes: Pipes::new(child, hook, tools, litter, log),
-            protocol,
-            was_prompted: false,
-            is_exiting: false,
-            is_mid_turn: false,
-        });
+        let kept = match &self.backend.pool {
+            Some(pool) => pool.take(&self.backend, &self.spec, self.resume.as_ref()).await?,
+            None => None,
+        };
+        let agent = match kept {
+            Some(agent) => {
+                let (transcript, model) = agent.identity.clone();
+                self.outbox.reports.extend([Report::now(), Report::Ready { transcript, model }]);
+                agent
+            }
+            None => {
+                Agent::start(&self.backend, &self.spec, self.resume.as_ref(), &mut self.outbox)
+                    .await?
+            }
+        };
+        self.transcript.has_tool_server = agent.pipes.has_tool_server();
+        self.transcript.turn.iter_mut().for_each(|turn| turn.notices.clone_from(&agent.notices));
+        self.agent = Some(agent);
         self.prompt();
         Ok(())
     }
@@ -220,11 +205,19 @@ impl Driver {
     }
 
     async fn digest(&mut self, line: Option<Value>) -> Result<(), BackendError> {
+        // A reply is counted before the agent can tell of it.
+        while let Some(traffic) = self.gateway().and_then(Gateway::try_next) {
+            self.hear_traffic(traffic);
+        }
+        let earlier_events = self.transcript.events.len();
         if let (Some(line @ Value::Object(_)), Some(agent)) = (&line, &mut self.agent) {
             self.outbox.report(Report::At(agent.pipes.written.clone()));
             agent.protocol.receive(line, &mut self.outbox);
         }
         while let Some(report) = self.outbox.reports.pop_front() {
+            if let (Report::Ready { transcript, model }, Some(agent)) = (&report, &mut self.agent) {
+                agent.identity = (transcript.clone(), model.clone());
+            }
             let noticed = self.agent.as_mut().and_then(|agent| agent.pipes.notice_before(&report));
             for report in noticed.into_iter().chain([report]) {
                 if let Some(duty) = self.transcript.apply(report)? {
@@ -233,13 +226,16 @@ impl Driver {
             }
         }
         let events = &mut self.transcript.events;
-        if line.is_some() && events.is_empty() && self.transcript.is_ready {
+        if line.is_some() && events.len() <= earlier_events && self.transcript.is_ready {
             events.push_back(EventKind::Other.into());
         }
         let is_ours = |kind: &EventKind| {
             matches!(
                 kind,
-                EventKind::ReplyComplete(_) | EventKind::UserMessage { steer: false, .. }
+                EventKind::ReplyComplete(_)
+                    | EventKind::UserMessage { steer: false, .. }
+                    | EventKind::Requesting
+                    | EventKind::Spent { .. }
             )
         };
         if let Some(event) = events.iter_mut().rfind(|event| !is_ours(&event.kind)) {
@@ -295,6 +291,11 @@ impl Driver {
         Ok(())
     }
 
+    /// Between turns it is not heard, so a request waits for the next, and is counted there.
+    fn gateway(&mut self) -> Option<&mut Gateway> {
+        self.agent.as_mut()?.gateway.as_mut().filter(|_| self.transcript.turn.is_some())
+    }
+
     fn answer(&mut self, ticket: &Value, approval: &Approval) {
         match &mut self.agent {
             Some(_) if is_host_ticket(ticket) => self.settle_host_call(ticket, approval),
@@ -340,6 +341,7 @@ impl Driver {
             return Ok(None);
         };
         agent.pipes.queue(&mut self.outbox);
+        self.passes.drain(..).for_each(Pass::admit);
         let is_working = self.transcript.turn.is_some()
             && self.host.is_idle()
             && self.control.mail.lock().asked.is_empty();
@@ -348,9 +350,19 @@ impl Driver {
             (_, true) => self.backend.silence_timeout,
             _ => Duration::MAX,
         };
+        let traffic = async {
+            match agent.gateway.as_mut().filter(|_| self.transcript.turn.is_some()) {
+                Some(gateway) => gateway.next().await,
+                None => std::future::pending().await,
+            }
+        };
         let heard = tokio::select! {
             biased;
             () = self.control.changed.notified() => return Ok(None),
+            traffic = traffic => {
+                self.hear_traffic(traffic);
+                return Ok(None);
+            }
             news = self.host.next() => {
                 self.hear_host(news);
                 return Ok(None);
@@ -389,35 +401,33 @@ impl Driver {
         Err(self.broke(&format!("ended unexpectedly ({status})")))
     }
 
-    /// Asks in-band, then signals, then kills the tree. An agent that `finished` first gets time to save its transcript.
-    async fn stop(&mut self, finished: bool) {
+    /// Keeps the agent for a later turn, or stops it.
+    async fn part_with_agent(&mut self, has_finished: bool) {
         let Some(mut agent) = self.agent.take() else { return };
-        // Whatever was still to be sent may be a permission.
-        let mut outbox = Outbox::default();
-        if agent.is_mid_turn {
-            agent.protocol.interrupt(&mut outbox);
-        }
-        if !outbox.input.is_empty() {
-            agent.pipes.queue(&mut outbox);
-            let turn_ends = async {
-                loop {
-                    let line = match agent.pipes.listen().await {
-                        Heard::Line(line) => line,
-                        Heard::Noticed(_) | Heard::Client(..) => continue,
-                        _ => break,
-                    };
-                    let mut outbox = Outbox::default();
-                    agent.protocol.receive(&line, &mut outbox);
-                    if outbox.reports.iter().any(|report| matches!(report, Report::Done(_))) {
-                        break;
-                    }
-                }
-            };
-            if timeout(INTERRUPT_GRACE, turn_ends).await.is_err() {
-                debug!("the agent did not end its turn when asked");
+        let is_idle = has_finished && !agent.is_mid_turn && !self.transcript.has_left_work;
+        match (&self.backend.pool, self.transcript.kept_as.take()) {
+            (Some(pool), Some(name))
+                if is_idle
+                    && !self.transcript.last_turn_failed
+                    && agent.protocol.reuse() != Reuse::Never =>
+            {
+                agent.pipes.queue(&mut self.outbox);
+                pool.keep(name, self.spec.session_id.clone(), agent);
             }
+            _ => agent.stop(has_finished).await,
         }
-        agent.pipes.stop(if finished { self.backend.exit_timeout } else { Duration::ZERO }).await;
+    }
+
+    /// Takes what the gateway has to tell. A request goes on at the next wait, by when its event has been read.
+    fn hear_traffic(&mut self, traffic: Traffic) {
+        match traffic {
+            Traffic::Request(pass) => {
+                self.transcript.note_request();
+                self.passes.push(pass);
+            }
+            Traffic::Spent(spent) => self.transcript.note_spent(spent),
+            _ => {}
+        }
     }
 
     fn broke(&self, what: &str) -> BackendError {

@@ -1,11 +1,14 @@
 //! The session that callers hold: a driver that runs only while it is read.
 
+mod agent;
 mod control;
 mod driver;
 mod guarding;
 mod host_calls;
 mod orphans;
 mod pipes;
+mod pool;
+mod setting;
 
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
@@ -14,6 +17,7 @@ use moorline_backend::{
     async_trait,
 };
 
+pub use self::pool::AgentPool;
 use self::{control::Control, driver::Driver};
 use crate::SubprocessBackend;
 

@@ -192,6 +192,14 @@ impl Pipes {
         status.inspect_err(|error| warn!(%error, "cannot stop the agent")).ok()
     }
 
+    pub(super) fn has_tool_server(&self) -> bool {
+        self.tools.is_some()
+    }
+
+    pub(super) fn move_lifetime_log(&self, file: Option<&std::path::Path>) {
+        self.child.move_lifetime_log(file);
+    }
+
     pub(super) fn stderr(&self) -> String {
         self.child.stderr_tail()
     }

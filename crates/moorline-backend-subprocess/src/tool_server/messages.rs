@@ -7,6 +7,8 @@ use super::NAME;
 
 /// The newest first. They agree on all that is used here.
 const VERSIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
+/// A tool's name, and the one that agents know it by: Gemini CLI hides any `ask_user` unless a person is at its terminal.
+const ALIAS: (&str, &str) = ("ask_user", "do_ask_user");
 const METHOD_NOT_FOUND: i32 = -32601;
 
 /// What a client's message calls for.
@@ -36,7 +38,10 @@ pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
         }
         (Some("tools/call"), Some(id)) => Wanted::Call {
             request: id.clone(),
-            name: params["name"].as_str().unwrap_or_default().into(),
+            name: match params["name"].as_str().unwrap_or_default() {
+                name if name == ALIAS.1 => ALIAS.0.into(),
+                name => name.into(),
+            },
             arguments: params.get("arguments").cloned().unwrap_or(json!({})),
             progress_token: params["_meta"].get("progressToken").cloned(),
         },
@@ -73,7 +78,7 @@ fn reply(request: &Value, result: Value) -> Value {
 
 fn describe(tool: &ToolDefinition) -> Value {
     json!({
-        "name": tool.name,
+        "name": if tool.name == ALIAS.0 { ALIAS.1 } else { &tool.name },
         "description": tool.description,
         "inputSchema": tool.parameters,
         "annotations": {"readOnlyHint": tool.effect == ToolEffect::ReadOnly},

@@ -1,6 +1,7 @@
 //! Puts what an agent reports into the seam's order of events.
 
 mod calls;
+mod spending;
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -10,14 +11,18 @@ use std::{
 };
 
 use moorline_backend::{
-    Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, Reply, SessionId,
-    SessionSpec, ToolCall, ToolOutput, Trouble, TurnResult, Usage, UserMessage, Verdict,
+    Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, SessionId, SessionSpec,
+    ToolCall, ToolOutput, Trouble, TurnResult, UserMessage, Verdict,
 };
-use serde_json::Value;
+use moorline_gateway::Spent;
+use serde_json::{Value, json};
 use tracing::debug;
 
-pub(crate) use self::calls::Ended;
-use self::calls::OpenCall;
+pub(crate) use self::{calls::Ended, spending::Bill};
+use self::{
+    calls::OpenCall,
+    spending::{Pricing, Spending},
+};
 use crate::{
     activity::{Activities, Start},
     dialect::Report,
@@ -39,7 +44,12 @@ pub(crate) struct Transcript {
     policy: Policy,
     schema: Option<OutputSchema>,
     used_ids: HashSet<CallId>,
+    pub(crate) pricing: Pricing,
     pub(crate) has_tool_server: bool,
+    /// What a pool is to know the agent by after this turn, if there is one.
+    pub(crate) kept_as: Option<String>,
+    /// Whether the last turn ended with a call or a job still at work.
+    pub(crate) has_left_work: bool,
     pub(crate) is_ready: bool,
     pub(crate) turn: Option<Turn>,
     pub(crate) last_turn_failed: bool,
@@ -59,11 +69,7 @@ pub(crate) struct Turn {
     pub(crate) activities: Activities,
     reply: OpenReply,
     last_text: String,
-    /// Spent in this session: in all, and since the last reply was committed.
-    spent: Usage,
-    unassigned: Usage,
-    /// Spent in the sessions that were cut off.
-    inherited: Usage,
+    spending: Spending,
     replies: u32,
     /// Whether the user has sent a picture that the model has not replied to.
     has_unseen_picture: bool,
@@ -132,7 +138,10 @@ impl Transcript {
             policy,
             schema: spec.output_schema.as_ref().map(OutputSchema::compile).transpose()?,
             used_ids: used_ids.chain(spec.history.dropped_calls().cloned()).collect(),
+            pricing: Pricing { asked_for: spec.model.clone(), ..Pricing::default() },
             has_tool_server: false,
+            kept_as: None,
+            has_left_work: false,
             is_ready: false,
             turn: None,
             last_turn_failed: false,
@@ -155,6 +164,7 @@ impl Transcript {
         let (outputs, parked) = (resume::outputs(events), resume::parked(events));
         let (mut reply, mut is_answered) = (OpenReply::default(), false);
         for event in events {
+            turn.spending.inherited.add_event(event);
             match event {
                 EventKind::UserMessage { message, .. } => {
                     turn.has_unseen_picture |= !message.images.is_empty();
@@ -174,7 +184,6 @@ impl Transcript {
                 }
                 EventKind::ReplyComplete(committed) => {
                     turn.has_unseen_picture = false;
-                    turn.inherited += committed.usage;
                     turn.replies += shorten::replies_in(committed);
                     is_answered = !reply.has_calls;
                     turn.last_text = mem::take(&mut reply).text;
@@ -235,6 +244,7 @@ impl Transcript {
     fn announce(&mut self, transcript: Option<String>, model: Option<String>) {
         debug!(transcript, model, "the agent is ready");
         self.is_ready = true;
+        self.pricing.running.clone_from(&model);
         let resume_token = transcript.map(|id| format!("{}:{id}", self.dialect));
         let init = EventKind::init(self.session_id.clone(), model, resume_token);
         let opening = self.turn.iter_mut().flat_map(|turn| turn.opening.drain(..));
@@ -253,10 +263,7 @@ impl Transcript {
                 turn.reply.flush(events);
             }
             Report::Reasoning(text) => turn.reply.reasoning.push_str(&text),
-            Report::Spent(usage) => {
-                turn.spent += usage;
-                turn.unassigned += usage;
-            }
+            Report::Spent(usage) => turn.spending.hear(usage, &self.pricing),
             Report::Call(ToolCall { id, action: Action::Mcp { server, .. }, .. }, _)
                 if self.has_tool_server
                     && server == tool_server::NAME
@@ -343,6 +350,24 @@ impl Transcript {
         self.turn.as_mut()?.answer(call, approval, &mut self.events)
     }
 
+    /// The gateway holds a request.
+    pub(crate) fn note_request(&mut self) {
+        if let Some(turn) = &mut self.turn {
+            turn.spending.expect_count();
+            self.events.extend(self.is_ready.then(|| EventKind::Requesting.into()));
+        }
+    }
+
+    /// The gateway has counted a request.
+    pub(crate) fn note_spent(&mut self, spent: Spent) {
+        let Some(turn) = &mut self.turn else { return };
+        let event = turn.spending.count(spent, &self.pricing);
+        match self.is_ready {
+            true => self.events.push_back(event.into()),
+            false => turn.opening.push(event),
+        }
+    }
+
     /// Ends a call that the driver has run or refused itself, and returns our id for it.
     pub(crate) fn finish_now(&mut self, agents_id: &CallId, output: ToolOutput) -> Option<CallId> {
         let turn = self.turn.as_mut()?;
@@ -353,6 +378,7 @@ impl Transcript {
 
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
+        self.has_left_work = !turn.calls.is_empty() || turn.activities.has_jobs();
         turn.finish_all(events);
         if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
             result.provider_state = Some(resume::picture_refused());
@@ -371,10 +397,12 @@ impl Transcript {
         } else if result.text.trim().is_empty() {
             result.text = format!("{} failed and gave no reason", self.dialect);
         }
-        if result.usage.total() == 0 {
-            result.usage = turn.spent;
+        turn.spending.settle(&mut result, &self.pricing);
+        if let Some(name) = self.kept_as.as_deref().filter(|_| !result.is_error)
+            && let Value::Object(state) = result.provider_state.get_or_insert(json!({}))
+        {
+            state.insert(resume::KEPT.into(), name.into());
         }
-        result.usage += turn.inherited;
         result.num_turns = turn.replies;
         result.notices.append(&mut turn.notices);
         self.last_turn_failed = result.is_error;
@@ -396,9 +424,7 @@ impl Turn {
         self.reply.flush(events);
         self.last_text = mem::take(&mut self.reply).text;
         (self.replies, self.retries, self.has_unseen_picture) = (self.replies + 1, 0, false);
-        events.push_back(
-            EventKind::ReplyComplete(Reply::new(mem::take(&mut self.unassigned))).into(),
-        );
+        events.push_back(EventKind::ReplyComplete(self.spending.close_reply()).into());
     }
 }
 

@@ -30,7 +30,6 @@ pub(super) const VENDORS: &[(&str, Price)] = &[
     ("gpt-5.4", plain_writes(2.5, 15.0, 0.25).with_long_context(272_000, plain_writes(5.0, 22.5, 0.5))),
     ("gpt-5.4-mini", plain_writes(0.75, 4.5, 0.075)),
     ("gpt-5.3-codex", plain_writes(1.75, 14.0, 0.175)),
-    ("gemini-3.8-flash", plain_writes(0.75, 3.75, 0.075)),
     ("gemini-3.5-flash", plain_writes(1.5, 9.0, 0.15)),
     ("gemini-3.5-flash-lite", plain_writes(0.3, 2.5, 0.03)),
     ("gemini-3.1-pro-preview", plain_writes(2.0, 12.0, 0.2).with_long_context(200_000, plain_writes(4.0, 18.0, 0.4))),

@@ -193,6 +193,7 @@ impl OpenTurn {
                 self.answered = self.open_calls.is_empty();
                 self.spend.add(reply.usage, reply.cost_usd);
             }
+            EventKind::Spent { usage, cost_usd, .. } => self.spend.add(*usage, *cost_usd),
             EventKind::ApprovalRequest { call, .. } => {
                 self.commit_reply();
                 self.awaiting_approval.push(call.clone());

@@ -1,4 +1,8 @@
 use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    os::unix::fs::MetadataExt,
+};
+use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -133,6 +137,21 @@ impl SandboxPolicy {
     pub fn allow_own_port(mut self, port: u16) -> Self {
         self.own_ports.push(port);
         self
+    }
+
+    /// Stays the same for as long as a sandbox that is built now still enforces this policy. Hiding and protecting hold on
+    /// to the files that are there, and not to one that later takes such a file's name. Blocks.
+    pub fn stamp(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        format!("{self:?}").hash(&mut hasher);
+        for path in self.hidden.iter().chain(&self.withheld).chain(&self.protected) {
+            let identity = |found: std::fs::Metadata| {
+                // A number is given to a new file again, and a folder's time changes with what it holds.
+                (found.ino(), found.is_file().then(|| (found.ctime(), found.ctime_nsec())))
+            };
+            path.metadata().ok().map(identity).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// Whether the [network](Self::network) is anything but open.

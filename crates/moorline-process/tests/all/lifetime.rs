@@ -140,3 +140,14 @@ async fn the_tree_ends_with_its_owner() {
         all_end(&pids).await;
     }
 }
+
+#[tokio::test]
+async fn a_lifetime_log_can_be_moved() {
+    let logs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+    let mut child = bash("sleep 600").log_lifetime(logs[0].path()).spawn().unwrap();
+    child.move_lifetime_log(None);
+    child.move_lifetime_log(Some(logs[1].path()));
+    child.kill().await.unwrap();
+    let kinds = logs.map(|log| Vec::from_iter(std::fs::read(log).unwrap().into_iter().step_by(9)));
+    assert_eq!(kinds, [&b"SG"[..], b"SKG"]);
+}

@@ -10,8 +10,8 @@ use crate::{
     dialects::Fields,
 };
 
-const OPENCODE: &str = "OpenCode";
-const CLAUDE_AGENT: &str = "@agentclientprotocol/claude-agent-acp";
+pub(super) const OPENCODE: &str = "OpenCode";
+pub(super) const CLAUDE_AGENT: &str = "@agentclientprotocol/claude-agent-acp";
 /// The session modes in which agents ask, the strictest first.
 const MODES: [&str; 2] = ["read-only", "default"];
 
@@ -49,7 +49,7 @@ impl Asking {
             .variable("OPENCODE_CONFIG_CONTENT")
             .and_then(|text| serde_json::from_slice(text.as_encoded_bytes()).ok());
         let mut config = given.filter(Value::is_object).unwrap_or(json!({}));
-        if let Some(url) = launch.base_url() {
+        if let Some(url) = launch.base_url().and(launch.endpoint()) {
             // Else it goes to a hosted model of its own.
             let options = json!({"options": {"baseURL": format!("{url}/v1")}});
             config["enabled_providers"] = json!(["anthropic", "openai"]);

@@ -70,6 +70,7 @@ pub(super) fn call_of(id: &str, call: &acp::ToolCallUpdateFields) -> (ToolCall, 
         _ => (
             Action::of_mcp_tool(&name)
                 .or_else(|| mcp_tool_in(call.title.as_ref()?))
+                .or_else(|| host_tool_in(id))
                 .unwrap_or_default(),
             Effect::Unknown,
         ),
@@ -82,7 +83,7 @@ pub(super) fn call_of(id: &str, call: &acp::ToolCallUpdateFields) -> (ToolCall, 
     (ToolCall::new(id, name, arguments).with_action(action), effect)
 }
 
-/// Gemini CLI gives no input, and titles such a call `TOOL (SERVER MCP Server)`. opencode has `SERVER_TOOL`, which can be
+/// Gemini CLI gives no input, and titles such a call with no arguments `TOOL (SERVER MCP Server)`. opencode has `SERVER_TOOL`, which can be
 /// parted only for a server that is known.
 fn mcp_tool_in(title: &str) -> Option<Action> {
     if let Some(tool) = tool_server::tool_named(title) {
@@ -90,6 +91,12 @@ fn mcp_tool_in(title: &str) -> Option<Action> {
     }
     let (tool, server) = title.strip_suffix(" MCP Server)")?.rsplit_once(" (")?;
     Some(Action::mcp(server, tool))
+}
+
+/// Gemini CLI's id for a call begins with the tool's name.
+fn host_tool_in(id: &str) -> Option<Action> {
+    let (tool, _) = tool_server::tool_named(id.strip_prefix("mcp_")?)?.split_once("__")?;
+    Some(Action::mcp(tool_server::NAME, tool))
 }
 
 /// Gemini CLI says `[in FOLDER]` of a command that runs elsewhere.

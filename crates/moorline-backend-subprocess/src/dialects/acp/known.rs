@@ -3,9 +3,11 @@
 use moorline_backend::BackendError;
 use serde_json::json;
 
+use super::asking::{CLAUDE_AGENT, OPENCODE};
 use crate::{
     dialect::Launch,
     dialects::{claude, codex, gemini},
+    relay::{ANTHROPIC, GOOGLE, OPENAI},
 };
 
 const OPENCODE_FOLDERS: [(&str, &str); 4] = [
@@ -62,6 +64,58 @@ impl Known {
             Self::Qwen => set_up_qwen(launch),
         }
         Ok(())
+    }
+}
+
+/// Without a base URL, the gateway goes only where an agent is known to.
+pub(super) fn relay(agent: Option<Known>, launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    let vendors = [ANTHROPIC, OPENAI, GOOGLE];
+    match agent {
+        _ if launch.base_url().is_some() => return launch.relay(&vendors),
+        Some(Known::Claude) => claude::relay(launch)?,
+        Some(Known::Gemini) => gemini::relay(launch)?,
+        Some(Known::Codex) if launch.is_given_a_provider() => launch.relay(&[OPENAI])?,
+        _ => launch.do_without_relay(
+            &vendors,
+            "it chooses its own provider unless it is given a base URL",
+        ),
+    }
+    if launch.gateway.is_some() {
+        // It has no use for the other vendors' keys.
+        launch.withhold_keys(&vendors);
+    }
+    Ok(())
+}
+
+/// Whether a base URL is sure to be where the agent sends its prompts.
+#[derive(Default)]
+pub(super) enum Binding {
+    /// There is none, or the agent can reach no host that the user has not named.
+    #[default]
+    Sure,
+    /// Only if it is one of the agents that are known to follow it.
+    ByName { is_qwen_set_up: bool },
+}
+
+impl Binding {
+    pub(super) fn of(agent: Option<Known>, launch: &Launch<'_>) -> Self {
+        match launch.base_url().is_none() || launch.has_limited_network() {
+            true => Self::Sure,
+            false => Self::ByName { is_qwen_set_up: agent == Some(Known::Qwen) },
+        }
+    }
+
+    /// Takes the name that the agent gives, before any prompt is sent.
+    pub(super) fn check(&self, name: &str) -> Result<(), BackendError> {
+        let Self::ByName { is_qwen_set_up } = *self else { return Ok(()) };
+        let followers = [CLAUDE_AGENT, OPENCODE, "gemini-cli", "@agentclientprotocol/codex-acp"];
+        if followers.contains(&name) || (is_qwen_set_up && name == "qwen-code") {
+            return Ok(());
+        }
+        Err(BackendError::Invalid(format!(
+            "the ACP agent `{name}` is not known to follow a base URL, and might send the prompt to another host; \
+             close its network, as `--no-network` and `--allow-host` do, or set its endpoint in its own settings"
+        )))
     }
 }
 

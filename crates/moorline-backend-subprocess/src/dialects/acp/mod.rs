@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::asking::Asking;
 use super::{Fields, claude, gemini, not_a_command};
 use crate::dialect::{
-    Dialect, Launch, Outbox, Program, Protocol, Report, Resume, ToolServer, failure,
+    Dialect, Launch, Outbox, Program, Protocol, Report, Resume, Reuse, ToolServer, failure,
 };
 
 const AUTH_REQUIRED: i64 = -32000;
@@ -56,13 +56,16 @@ impl Dialect for Acp {
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let mut client = Client::new(launch, launch.spec().model.clone())?;
         client.tool_server = launch.tool_server()?;
-        if let Some(agent) = known::Known::of(launch) {
+        let known = known::Known::of(launch);
+        known::relay(known, launch)?;
+        client.binding = known::Binding::of(known, launch);
+        if let Some(agent) = known {
             agent.set_up(launch, client.asking.is_needed)?;
             client.model.take_if(|_| agent.is_given_its_model(launch));
         }
         // The agent may be behind any command, so it is pointed at the endpoint in each vendor's way.
         if launch.api_key_in("OPENAI_API_KEY") {
-            if let Some(url) = launch.base_url() {
+            if let Some(url) = launch.endpoint() {
                 launch.env("OPENAI_BASE_URL", format!("{url}/v1"));
             }
             claude::point_at_endpoint(launch);
@@ -77,6 +80,7 @@ impl Dialect for Acp {
 #[derive(Default)]
 pub(super) struct Client {
     asking: Asking,
+    binding: known::Binding,
     /// The mode to set before the first prompt.
     mode: Option<&'static str>,
     /// The requests for permission that came before their calls' input, by call.
@@ -184,6 +188,11 @@ impl Protocol for Client {
         }
     }
 
+    /// The protocol cannot fork a session at an earlier turn.
+    fn reuse(&self) -> Reuse {
+        Reuse::SameSession
+    }
+
     fn interrupt(&mut self, out: &mut Outbox) {
         if let Some(session) = self.session.clone() {
             let params = acp::CancelNotification::new(session);
@@ -242,7 +251,8 @@ impl Client {
                 if agent.protocol_version != ProtocolVersion::V1 {
                     return Err(serde::de::Error::custom("it does not speak version 1"));
                 }
-                match self.asking.meet(result["agentInfo"]["name"].text()) {
+                let name = result["agentInfo"]["name"].text();
+                match self.binding.check(name).and_then(|()| self.asking.meet(name)) {
                     Ok(()) => self.open_session(&agent.agent_capabilities, out),
                     Err(refusal) => out.report(Report::Broken(refusal)),
                 }
@@ -396,6 +406,11 @@ impl Client {
         }
         let known = self.calls.entry(call.clone()).or_default();
         calls::merge(known, request.tool_call.fields);
+        let mcp = &json!(request.tool_call.meta)["gemini-cli"]["mcp"];
+        if let (Some(server), Some(tool)) = (mcp["server_name"].as_str(), mcp["tool_name"].as_str())
+        {
+            known.name = Some(format!("mcp__{server}__{tool}"));
+        }
         let is_about_files =
             matches!(known.kind, Some(acp::ToolKind::Read | acp::ToolKind::Search));
         if self.asking.is_certain

@@ -1,8 +1,9 @@
 //! The settings that tell Codex where its model is, and which key to send.
 
+use moorline_backend::BackendError;
 use serde_json::{Value, json};
 
-use crate::dialect::Launch;
+use crate::{dialect::Launch, relay::OPENAI};
 
 /// The name of the provider that these settings define.
 pub(super) const PROVIDER: &str = "moorline";
@@ -18,18 +19,30 @@ pub(crate) enum Use {
     Never,
 }
 
+/// A provider in Codex's own settings may read its key from one of these variables, which must then stay.
+pub(crate) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    let file = launch.folder("CODEX_HOME", ".codex").map(|folder| folder.join("config.toml"));
+    let config = file.and_then(|file| moorline_config::read_text(file).ok()?).unwrap_or_default();
+    if !launch.is_given_a_provider() && KEY_VARIABLES.iter().any(|name| config.contains(name)) {
+        launch.do_without_relay(&[OPENAI], "Codex's settings name that key's variable");
+        return Ok(());
+    }
+    launch.relay(&[OPENAI])
+}
+
 /// The settings have dotted keys.
 pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
     // Else it waits for the network for ever.
     let mut settings = vec![("features.unbounded_connection_retries".to_owned(), json!(false))];
     let found = KEY_VARIABLES.into_iter().find(|name| launch.variable(name).is_some());
     let (when, key_variable) = match (launch.api_key_in("OPENAI_API_KEY"), found) {
-        (true, _) => (Use::Always, "OPENAI_API_KEY"),
+        (true, _) if launch.is_given_a_provider() => (Use::Always, "OPENAI_API_KEY"),
+        (true, _) => (Use::IfSignedOut, "OPENAI_API_KEY"),
         (false, Some(name)) => (Use::IfSignedOut, name),
         (false, None) => return (Use::Never, settings),
     };
     let named = || launch.variable("OPENAI_BASE_URL")?.to_str().map(str::to_owned);
-    let url = launch.base_url().map(|url| format!("{url}/v1")).or_else(named);
+    let url = launch.endpoint().map(|url| format!("{url}/v1")).or_else(named);
     let mut provider = vec![
         ("name", json!(PROVIDER)),
         ("base_url", json!(url.as_deref().unwrap_or("https://api.openai.com/v1"))),
@@ -43,6 +56,15 @@ pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
     }
     for (key, value) in provider {
         settings.push((format!("model_providers.{PROVIDER}.{key}"), value));
+    }
+    if launch.gateway.is_some() {
+        // It reads no port there. Its commands keep the list as it was, or they would miss a proxy that lets them through.
+        let list = json!(launch.variable("NO_PROXY").unwrap_or_default().to_string_lossy());
+        let names = ["NO_PROXY", "no_proxy"];
+        settings.extend(
+            names.map(|name| (format!("shell_environment_policy.set.{name}"), list.clone())),
+        );
+        launch.bypass_proxy_for("127.0.0.1");
     }
     if when == Use::Always {
         settings.push(("model_provider".into(), json!(PROVIDER)));

@@ -54,6 +54,7 @@ impl Dialect for Codex {
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let spec = launch.spec();
         launch.args(["app-server"]);
+        endpoint::relay(launch)?;
         let (our_provider, settings) = endpoint::settings(launch);
         settings.into_iter().for_each(|(key, value)| configure(launch, &key, value));
         let (no_edits, no_commands) =
@@ -128,6 +129,9 @@ impl Dialect for Codex {
             server.reopen = Some(if resume.fork { "thread/fork" } else { "thread/resume" });
             server.total = resume.state["total"].clone();
             thread["threadId"] = json!(resume.transcript);
+            if resume.has_grown {
+                thread["lastTurnId"] = resume.state["last_turn"].clone();
+            }
             thread["excludeTurns"] = true.into();
         } else {
             // These say when the model made each call. A thread that is opened again cannot have them.

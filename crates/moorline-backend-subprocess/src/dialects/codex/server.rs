@@ -11,7 +11,7 @@ use super::{
     hooks::Hooks,
 };
 use crate::{
-    dialect::{Effect, Outbox, Protocol, Report, failure},
+    dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
     dialects::{Fields, context_for_model, report_time, time_of},
     hook,
 };
@@ -37,6 +37,7 @@ pub(crate) struct AppServer {
     /// The thread's running total of tokens.
     pub(super) total: Value,
     prompt_was_echoed: bool,
+    has_other_threads: bool,
     requests: u64,
     /// The latest calls.
     made: VecDeque<Made>,
@@ -144,6 +145,11 @@ impl Protocol for AppServer {
 
     fn follow_up(&mut self, ticket: &Value, text: &str, out: &mut Outbox) {
         out.answer_hook(ticket, context_for_model(&"PostToolUse".into(), text));
+    }
+
+    fn reuse(&self) -> Reuse {
+        // A sub-agent may still be at work.
+        if self.has_other_threads { Reuse::Never } else { Reuse::AnySession }
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
@@ -303,6 +309,7 @@ impl AppServer {
         // Sub-agents have threads of their own.
         let is_ours = params["threadId"] == self.thread;
         let item = &params["item"];
+        self.has_other_threads |= method == "turn/started" && !is_ours;
         match method {
             "item/started" if item["type"] == "userMessage" && is_ours => {
                 let is_steer = std::mem::replace(&mut self.prompt_was_echoed, true);
@@ -345,7 +352,8 @@ impl AppServer {
                     "interrupted" => TurnResult::error("the turn was interrupted"),
                     _ => failed(&params["turn"]["error"]),
                 };
-                result.provider_state = Some(json!({"total": self.total}));
+                result.provider_state =
+                    Some(json!({"total": self.total, "last_turn": params["turn"]["id"]}));
                 self.turn = Value::Null;
                 out.report(Report::Done(result));
             }

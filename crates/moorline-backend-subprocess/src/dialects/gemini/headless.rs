@@ -5,9 +5,9 @@ use moorline_backend::{
 };
 use serde_json::{Value, json};
 
-use super::{COMMANDS, EDITS, cannot_be_guarded};
+use super::{COMMANDS, EDITS, cannot_be_guarded, keeping::Keeping};
 use crate::{
-    dialect::{Effect, Outbox, Protocol, Report, failure},
+    dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
     dialects::{
         Fields, context_for_model, denial, leading_number, not_a_command, report_time, text_of,
         texts_at,
@@ -32,6 +32,7 @@ pub(in crate::dialects) struct Headless {
     /// No call may run unless it waits for us.
     pub(super) needs_hooks: bool,
     runs_hooks: bool,
+    keeping: Keeping,
     calls: Vec<OpenCall>,
     /// How many calls its sub-agents have made.
     inner_calls: u64,
@@ -99,6 +100,7 @@ impl Headless {
                     self.finish(call.as_str(), output, out);
                 }
             }
+            "AfterAgent" => self.keeping.after_answer(ticket, event, out),
             _ => out.answer_hook(ticket, json!({})),
         }
     }
@@ -122,6 +124,7 @@ impl Headless {
 
     fn announce(&mut self, id: &str, name: &str, input: &Value, out: &mut Outbox) {
         let (call, effect) = call_of(id, name, input);
+        self.keeping.note(&call);
         // Only the hook says where the name of an MCP server ends.
         if !self.runs_hooks || !name.starts_with("mcp_") {
             out.report(Report::Call(call.clone(), effect));
@@ -192,7 +195,18 @@ impl Protocol for Headless {
     }
 
     fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
-        out.send_last(&not_a_command(&message.text));
+        match self.keeping.is_waiting() {
+            true => self.keeping.release(Some(&message.text), out),
+            false => out.send_last(&not_a_command(&message.text)),
+        }
+    }
+
+    fn reuse(&self) -> Reuse {
+        if self.keeping.is_waiting() { Reuse::AnySession } else { Reuse::Never }
+    }
+
+    fn close(&mut self, out: &mut Outbox) {
+        self.keeping.release(None, out);
     }
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
@@ -222,6 +236,8 @@ impl Protocol for Headless {
                 };
                 self.finish(id, output, out);
             }
+            // That is how it tells of a later prompt.
+            "error" if line["message"].text().starts_with("Agent execution blocked") => {}
             "error" => self.last_error = line["message"].text().into(),
             "result" => {
                 let stats = &line["stats"];

@@ -1,6 +1,7 @@
 //! Gemini CLI: headless for one turn, and over ACP where a session needs more turns, or approvals with its hooks off.
 
 mod headless;
+mod keeping;
 
 use std::{
     fs, io,
@@ -17,6 +18,7 @@ use crate::{
     backend::is_on,
     dialect::{Dialect, Effect, Launch, Program, Protocol, ToolServer},
     launch::cannot_write,
+    relay::GOOGLE,
 };
 
 const EDITS: &[&str] = &["write_file", "replace"];
@@ -63,6 +65,7 @@ impl Dialect for Gemini {
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
         let (spec, own_folder) = (launch.spec(), own_folder(launch));
         keep_state(launch);
+        relay(launch)?;
         let (no_edits, no_commands) =
             (denies(launch, Effect::Edit), denies(launch, Effect::Execute));
         let removed =
@@ -98,6 +101,9 @@ impl Dialect for Gemini {
         // The first of these shows whether hooks run at all, since an administrator too can turn them off.
         let hook = json!({"type": "command", "name": "moorline", "command": launch.hook()?, "timeout": HOOK_TIMEOUT_MS});
         settings["hooks"] = json!({"SessionStart": [{"hooks": [hook]}], "BeforeTool": [{"hooks": [hook]}], "AfterTool": [{"hooks": [hook]}]});
+        if keeping::is_possible(launch) {
+            settings["hooks"]["AfterAgent"] = json!([{"hooks": [hook]}]);
+        }
         set_up(launch, settings, memory)?;
         launch.args(["--output-format=stream-json"]);
         write_before_exit(launch)?;
@@ -116,6 +122,10 @@ impl Dialect for Gemini {
         match launch.resume() {
             Some(resume) if resume.fork => {
                 match own_folder.and_then(|folder| find_transcript(&folder, &resume.transcript)) {
+                    Some(file) if resume.has_grown => {
+                        let copy = keeping::copy_up_to(launch, &file, &resume.state)?;
+                        launch.args(["--session-file".into(), copy]);
+                    }
                     Some(file) => launch.args(["--session-file".into(), file]),
                     None => headless.cannot_fork = true,
                 }
@@ -150,11 +160,35 @@ fn cannot_be_guarded() -> BackendError {
 }
 
 fn has_hooks_off(launch: &Launch<'_>) -> bool {
-    let folders = own_folder(launch).into_iter().chain([launch.spec().cwd.join(".gemini")]);
-    let mut settings = folders.filter_map(|folder| {
-        moorline_config::read_json::<Value>(folder.join("settings.json")).ok()?
-    });
-    settings.any(|settings| settings["hooksConfig"]["enabled"] == false)
+    own_settings(launch).any(|settings| settings["hooksConfig"]["enabled"] == false)
+}
+
+/// The administrator's, the user's and the project's.
+fn own_settings(launch: &Launch<'_>) -> impl Iterator<Item = Value> {
+    let folders = [
+        Some("/etc/gemini-cli".into()),
+        own_folder(launch),
+        Some(launch.spec().cwd.join(".gemini")),
+    ];
+    let read = |folder: PathBuf| moorline_config::read_json(folder.join("settings.json")).ok()?;
+    folders.into_iter().flatten().filter_map(read)
+}
+
+/// A key in the environment counts for nothing while it is set to sign in another way.
+pub(super) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    let is_other_way = |settings: Value| {
+        settings["security"]["auth"]["selectedType"]
+            .as_str()
+            .is_some_and(|way| way != "gemini-api-key")
+    };
+    let switches = ["GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_GCA"];
+    let signs_in_otherwise = own_settings(launch).any(is_other_way)
+        || switches.iter().any(|switch| launch.variable(switch).is_some_and(is_on));
+    if signs_in_otherwise && !launch.is_given_a_provider() {
+        launch.do_without_relay(&[GOOGLE], "Gemini CLI is set to sign in another way");
+        return Ok(());
+    }
+    launch.relay(&[GOOGLE])
 }
 
 pub(super) fn keep_state(launch: &mut Launch<'_>) {
@@ -197,8 +231,10 @@ pub(super) fn set_up(
             .unwrap_or_default(),
         None => Value::Null,
     };
-    if let Some(url) = launch.base_url() {
-        launch.env("GOOGLE_GEMINI_BASE_URL", url.strip_suffix("/v1beta").unwrap_or(url));
+    if let Some(url) = launch.endpoint() {
+        launch.env("GOOGLE_GEMINI_BASE_URL", url.strip_suffix("/v1beta").unwrap_or(&url));
+    }
+    if launch.base_url().is_some() {
         ours["privacy"]["usageStatisticsEnabled"] = false.into();
         ours["telemetry"]["enabled"] = false.into();
         ours["general"]["enableAutoUpdate"] = false.into();

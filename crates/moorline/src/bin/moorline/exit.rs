@@ -82,6 +82,7 @@ impl From<EngineError> for Failure {
         match error {
             EngineError::EmptyPrompt
             | EngineError::BadMessageId
+            | EngineError::IsQuestion(..)
             | EngineError::TooLarge { .. }
             | EngineError::Unstorable(_) => Self::usage(error),
             EngineError::Store(StoreError::NotFound(_)) | EngineError::UnknownMessage(..) => {

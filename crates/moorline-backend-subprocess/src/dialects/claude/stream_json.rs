@@ -1,210 +1,36 @@
-//! Claude Code, over `stream-json` in both directions.
+//! The conversation with Claude Code.
 
-use std::{
-    collections::{HashSet, VecDeque},
-    path::Path,
-};
+use std::collections::{HashSet, VecDeque};
 
 use moorline_backend::{
-    Action, Approval, BackendError, Feature, Features, Question, SessionMode, SystemPrompt,
-    ToolCall, ToolOutput, TurnResult, Usage, UserMessage,
+    Action, Approval, Question, ToolCall, ToolOutput, TurnResult, Usage, UserMessage,
 };
 use serde_json::{Value, json};
 
-use super::{
-    Fields, context_for_model, denial, denies, leading_number, not_a_command, report_time, text_of,
-    texts_at,
-};
+use super::{COMMANDS, EDITS};
 use crate::{
-    backend::is_on,
-    dialect::{Dialect, Effect, Launch, Outbox, Program, Protocol, Report, ToolServer, failure},
+    dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
+    dialects::{
+        Fields, context_for_model, denial, leading_number, not_a_command, report_time, text_of,
+        texts_at,
+    },
 };
 
-const EDITS: &[&str] = &["Edit", "Write", "NotebookEdit"];
-const COMMANDS: &[&str] = &["Bash", "PowerShell", "Monitor"];
 /// A sub-agent counts as a read, since each of its own calls is judged.
 #[rustfmt::skip]
 const READS: &[&str] = &[
     "Read", "Glob", "Grep", "LSP", "ToolSearch", "TodoWrite", "Skill", "Task", "Agent", "StructuredOutput",
     "TaskCreate", "TaskGet", "TaskList", "TaskUpdate", "TaskOutput", "ListAgents", "CronList", "ReportFindings",
 ];
-/// Tools that change the repository or start work without asking.
-const UNGUARDED: &[&str] = &["EnterWorktree", "ExitWorktree", "CronCreate", "Workflow"];
-/// What sends it to a cloud's models instead, and what it then needs to sign in there.
-#[rustfmt::skip]
-pub(super) const CLOUDS: &[(&str, &[&str])] = &[
-    (BEDROCK, &["AWS_*", "CLAUDE_CODE_SKIP_BEDROCK_AUTH"]),
-    (VERTEX, &["CLOUD_ML_REGION", "VERTEX_REGION_*", "GOOGLE_*", "GCLOUD_PROJECT", "CLOUDSDK_CONFIG", "CLAUDE_CODE_SKIP_VERTEX_AUTH"]),
-    (FOUNDRY, &["AZURE_CLIENT_*", "AZURE_TENANT_ID", "CLAUDE_CODE_SKIP_FOUNDRY_AUTH"]),
-];
-const BEDROCK: &str = "CLAUDE_CODE_USE_BEDROCK";
-const VERTEX: &str = "CLAUDE_CODE_USE_VERTEX";
-const FOUNDRY: &str = "CLAUDE_CODE_USE_FOUNDRY";
+/// Tools that may have it start a turn of its own later, or work in another folder.
+const LASTING: &[&str] = &["CronCreate", "ScheduleWakeup", "Monitor", "Workflow", "EnterWorktree"];
 const MAX_HELPERS: usize = 256;
 const HOOK_TIMEOUT_S: u32 = 24 * 3600;
-/// Linux refuses an argument of 128 KiB.
-const MAX_ARGUMENT_BYTES: usize = 100_000;
-
-/// Claude Code.
-#[derive(Clone, Copy, Debug)]
-pub struct Claude;
-
-impl Dialect for Claude {
-    fn name(&self) -> &str {
-        "claude"
-    }
-
-    fn features(&self) -> Features {
-        use Feature::*;
-        Features::of([Streaming, Steering, Approvals, Model, Effort, Capability, Images, Guard])
-            .with(AddedTools)
-            .with(Questions)
-            .with(AppendSystemPrompt)
-            .with(ReplaceSystemPrompt)
-    }
-
-    fn reports_every_call(&self) -> bool {
-        true
-    }
-
-    fn has_question_tool(&self) -> bool {
-        true
-    }
-
-    fn answer_tool(&self) -> Option<&str> {
-        Some("StructuredOutput")
-    }
-
-    #[rustfmt::skip]
-    fn program(&self) -> Program {
-        Program::new(&["claude"], "install it with `npm install -g @anthropic-ai/claude-code`")
-            .oldest([2, 1, 0])
-            .variables(&[
-                "ANTHROPIC_*", "CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_MAX_*",
-                "CLAUDE_CODE_DISABLE_*",
-            ])
-            .switches(CLOUDS)
-            .provider(&["api.anthropic.com", "platform.claude.com", "claude.ai"], "ANTHROPIC_BASE_URL")
-    }
-
-    fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
-        let spec = launch.spec();
-        launch.args([
-            "-p",
-            "--verbose",
-            "--output-format=stream-json",
-            "--input-format=stream-json",
-        ]);
-        launch.args(["--include-partial-messages", "--replay-user-messages"]);
-        // Answering each request ourselves also works as root, where skipping permissions is refused.
-        launch.args(["--permission-prompt-tool", "stdio"]);
-
-        // `ask` outranks any `allow` in the user's or the repository's settings, and this `env` outranks theirs.
-        let ask = match spec.guard {
-            Some(_) => vec!["*"],
-            None => [EDITS, COMMANDS, &["WebFetch", "WebSearch", "mcp__*"]].concat(),
-        };
-        let mut settings = json!({"permissions": {"defaultMode": "default", "ask": ask}});
-        if let Some(url) = launch.base_url() {
-            settings["env"] =
-                json!({"ANTHROPIC_BASE_URL": url, BEDROCK: "0", VERTEX: "0", FOUNDRY: "0"});
-        }
-        launch.args([format!("--settings={settings}")]);
-        point_at_endpoint(launch);
-        keep_state(launch)?;
-
-        if let Some(ToolServer { name, command, args }) = launch.tool_server()? {
-            let server = json!({"command": command, "args": args, "alwaysLoad": true});
-            launch.args([format!("--mcp-config={}", json!({"mcpServers": {name: server}}))]);
-        }
-
-        let mut removed = Vec::from_iter((!spec.questions).then_some("AskUserQuestion"));
-        for (effect, tools) in
-            [(Effect::Edit, EDITS), (Effect::Execute, COMMANDS), (Effect::Unknown, UNGUARDED)]
-        {
-            removed.extend(tools.iter().filter(|_| denies(launch, effect)));
-        }
-        if !removed.is_empty() {
-            launch.args([format!("--disallowedTools={}", removed.join(","))]);
-        }
-
-        launch.args(spec.model.iter().map(|model| format!("--model={model}")));
-        launch.args(spec.effort.iter().map(|effort| format!("--effort={effort}")));
-        if let Some(prompt) = &spec.system_prompt {
-            let (flag, text) = match prompt {
-                SystemPrompt::Append(text) => ("--append-system-prompt-file", text),
-                SystemPrompt::Replace(text) => ("--system-prompt-file", text),
-            };
-            let file = launch.file("system-prompt.md", text)?;
-            launch.args([flag.as_ref(), file.as_os_str()]);
-        }
-        // It becomes a tool's parameters, so it must describe an object.
-        let schema = spec.output_schema.iter().find(|schema| schema["type"] == "object");
-        if let Some(schema) =
-            schema.map(Value::to_string).filter(|it| it.len() < MAX_ARGUMENT_BYTES)
-        {
-            launch.args([format!("--json-schema={schema}")]);
-            launch.schema_is_native();
-        }
-        if spec.mode == SessionMode::Streaming {
-            // A background task that ends would open a turn that nobody asked for.
-            launch.env("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1");
-        }
-        let mut protocol = StreamJson {
-            reads_ask: spec.guard.is_some(),
-            follows_up: spec.guard.as_ref().is_some_and(|guard| guard.follows_up()),
-            ..StreamJson::default()
-        };
-        if let Some(resume) = launch.resume() {
-            launch.args([format!("--resume={}", resume.transcript)]);
-            launch.args(resume.fork.then_some("--fork-session"));
-            // Otherwise the system prompt that the conversation began with is used again.
-            launch.args(spec.system_prompt.as_ref().map(|_| "--system-prompt-snapshot=off"));
-            protocol.total_cost = resume.state["total_cost_usd"].as_f64().unwrap_or_default();
-        }
-        Ok(Box::new(protocol))
-    }
-}
-
-pub(super) fn keep_state(launch: &mut Launch<'_>) -> Result<(), BackendError> {
-    launch.keep(launch.folder("CLAUDE_CONFIG_DIR", ".claude"));
-    launch.entrust(launch.variable("HOME").map(|home| Path::new(home).join(".claude.json")));
-    for (switch, variable, usual) in [
-        (BEDROCK, "AWS_SHARED_CREDENTIALS_FILE", ".aws"),
-        (VERTEX, "CLOUDSDK_CONFIG", ".config/gcloud"),
-        (FOUNDRY, "AZURE_CONFIG_DIR", ".azure"),
-    ] {
-        if launch.variable(switch).is_some_and(is_on) {
-            launch.entrust(launch.folder(variable, usual));
-        }
-    }
-    if launch.is_confined() {
-        // For its commands' files it ignores `TMPDIR`.
-        let folder = launch.own_temp_folder()?;
-        launch.env("CLAUDE_CODE_TMPDIR", folder);
-    }
-    Ok(())
-}
-
-pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
-    if launch.api_key_in("ANTHROPIC_API_KEY") {
-        launch.env_remove("ANTHROPIC_AUTH_TOKEN");
-        launch.env_remove("CLAUDE_CODE_OAUTH_TOKEN");
-    }
-    if let Some(url) = launch.base_url() {
-        launch.env("ANTHROPIC_BASE_URL", url);
-        launch.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
-        CLOUDS.iter().for_each(|(switch, _)| launch.env_remove(switch));
-    }
-    if let Some(retries) = launch.max_retries() {
-        launch.env("CLAUDE_CODE_MAX_RETRIES", retries.to_string());
-    }
-}
 
 #[derive(Default)]
-pub(super) struct StreamJson {
-    reads_ask: bool,
-    follows_up: bool,
+pub(in crate::dialects) struct StreamJson {
+    pub(super) reads_ask: bool,
+    pub(super) follows_up: bool,
     shell_folder: Option<String>,
     /// The sub-agents that are at work in the background. Each that ends gives the main agent another go.
     helpers: HashSet<String>,
@@ -212,13 +38,16 @@ pub(super) struct StreamJson {
     earlier_spend: (Usage, Option<f64>),
     /// How many calls have been announced in this turn and have no result.
     open_calls: usize,
-    total_cost: f64,
+    pub(super) total_cost: f64,
     /// Output tokens of the streaming reply that are already reported.
     output_tokens: u64,
     /// The texts of steering messages that have not been echoed.
     offered: VecDeque<String>,
     /// Why we interrupted the turn ourselves.
     given_up: Option<TurnResult>,
+    /// The id of the latest message in its transcript.
+    last_message: Option<String>,
+    has_used_lasting_tool: bool,
 }
 
 impl Protocol for StreamJson {
@@ -249,6 +78,12 @@ impl Protocol for StreamJson {
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         let is_main_agent = line["parent_tool_use_id"].is_null();
         report_time(&line["timestamp"], out);
+        if is_main_agent
+            && matches!(line["type"].text(), "assistant" | "user")
+            && line["isReplay"] != true
+        {
+            self.last_message = line["uuid"].owned();
+        }
         match line["type"].text() {
             "system" => self.system(line, out),
             "stream_event" if is_main_agent => self.stream_event(&line["event"], out),
@@ -292,6 +127,14 @@ impl Protocol for StreamJson {
 
     fn follow_up(&mut self, ticket: &Value, text: &str, out: &mut Outbox) {
         respond(&ticket["id"], context_for_model(&ticket["event"], text), out);
+    }
+
+    fn reuse(&self) -> Reuse {
+        match self.last_message {
+            _ if self.has_used_lasting_tool => Reuse::Never,
+            Some(_) => Reuse::AnySession,
+            None => Reuse::SameSession,
+        }
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
@@ -372,6 +215,7 @@ impl StreamJson {
             "tool_use" => {
                 let (call, effect) = call_of(&block["id"], &block["name"], &block["input"]);
                 self.open_calls += 1;
+                self.has_used_lasting_tool |= LASTING.contains(&&*call.name);
                 out.report(Report::Call(call, effect));
                 if effect == Effect::Read && !self.reads_ask {
                     out.report(Report::Started(block["id"].text().into()));
@@ -467,7 +311,8 @@ impl StreamJson {
         self.open_calls = 0;
         let errors: Vec<_> = line["errors"].items().iter().map(Fields::text).collect();
         let text = line["result"].owned().unwrap_or_else(|| errors.join("\n"));
-        if errors.iter().any(|error| error.starts_with("No conversation found")) {
+        let missing = ["No conversation found", "No message found"];
+        if errors.iter().any(|error| missing.iter().any(|start| error.starts_with(start))) {
             out.report(Report::TranscriptMissing);
         }
         // A provider's error has the subtype `success`.
@@ -479,7 +324,11 @@ impl StreamJson {
             None => failure(line["api_error_status"].as_u64(), &text),
         };
         result.structured = line.get("structured_output").filter(|value| !value.is_null()).cloned();
-        result.usage = usage(&line["usage"]);
+        // Only the figures by model include its sub-agents.
+        match line["model_usage_since_last_result"].as_object() {
+            Some(models) => models.values().for_each(|model| result.usage += usage_of_model(model)),
+            None => result.usage = usage(&line["usage"]),
+        }
 
         // The total runs on across turns and resumes; newer releases also say what is new.
         let total = line["total_cost_usd"].as_f64();
@@ -491,7 +340,8 @@ impl StreamJson {
                 .map(|total| if total < self.total_cost { total } else { total - self.total_cost }),
         };
         self.total_cost = total.unwrap_or(self.total_cost);
-        result.provider_state = Some(json!({"total_cost_usd": self.total_cost}));
+        result.provider_state =
+            Some(json!({"total_cost_usd": self.total_cost, "last_message": self.last_message}));
         let (usage, cost_usd) = std::mem::take(&mut self.earlier_spend);
         result.usage += usage;
         result.cost_usd = result.cost_usd.into_iter().chain(cost_usd).reduce(|a, b| a + b);
@@ -548,5 +398,12 @@ fn usage(usage: &Value) -> Usage {
     Usage::new(usage["input_tokens"].count(), usage["output_tokens"].count()).with_cache(
         usage["cache_read_input_tokens"].count(),
         usage["cache_creation_input_tokens"].count(),
+    )
+}
+
+fn usage_of_model(usage: &Value) -> Usage {
+    Usage::new(usage["inputTokens"].count(), usage["outputTokens"].count()).with_cache(
+        usage["cacheReadInputTokens"].count(),
+        usage["cacheCreationInputTokens"].count(),
     )
 }

@@ -1,0 +1,137 @@
+//! One running agent, from its start to its stop. It may serve several sessions in turn.
+
+use std::time::Duration;
+
+use moorline_backend::{BackendError, SessionSpec};
+use moorline_gateway::Gateway;
+use tokio::time::timeout;
+use tracing::debug;
+
+use super::{
+    pipes::{Heard, Pipes},
+    setting::Setting,
+};
+use crate::{
+    SubprocessBackend,
+    dialect::{Launch, Outbox, Protocol, Report, Resume},
+    hook::Hook,
+    launch::{blocking, cannot_write},
+    tool_server::Listener,
+};
+
+/// How long the agent has to end its turn when asked in-band.
+const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
+
+pub(super) struct Agent {
+    pub(super) pipes: Pipes,
+    pub(super) protocol: Box<dyn Protocol>,
+    pub(super) gateway: Option<Gateway>,
+    pub(super) setting: Setting,
+    /// Its transcript and its model, as it last told them.
+    pub(super) identity: (Option<String>, Option<String>),
+    /// What the user should know of each of its turns.
+    pub(super) notices: Vec<String>,
+    pub(super) schema_is_native: bool,
+    pub(super) was_prompted: bool,
+    pub(super) is_exiting: bool,
+    pub(super) is_mid_turn: bool,
+    exit_timeout: Duration,
+}
+
+impl Agent {
+    pub(super) async fn start(
+        backend: &SubprocessBackend,
+        spec: &SessionSpec,
+        resume: Option<&Resume>,
+        outbox: &mut Outbox,
+    ) -> Result<Self, BackendError> {
+        let inputs = (backend.clone(), spec.clone(), resume.cloned());
+        // A dialect reads and writes files here.
+        let prepare = move || {
+            let (backend, spec, resume) = &inputs;
+            (Setting::of(backend, spec), Launch::new(backend, spec, resume.as_ref()).prepare())
+        };
+        let (setting, prepared) = blocking(prepare).await?;
+        let mut prepared = prepared?;
+        let hook = prepared
+            .hook_folder
+            .map(|folder| Hook::open(folder.clone()).map_err(cannot_write(&folder)));
+        let tools = prepared
+            .tools_folder
+            .map(|folder| Listener::open(folder.clone()).map_err(cannot_write(&folder)));
+        let (hook, tools) = (hook.transpose()?, tools.transpose()?);
+        let child = prepared.command.spawn().map_err(|error| backend.explain_spawn(error))?;
+        let transcript = resume.map(|resume| &resume.transcript);
+        debug!(agent = backend.dialect.name(), pid = child.id(), transcript, "started an agent");
+        prepared.protocol.open(outbox);
+        Ok(Self {
+            pipes: Pipes::new(child, hook, tools, prepared.litter, prepared.log),
+            protocol: prepared.protocol,
+            gateway: prepared.gateway,
+            setting,
+            identity: (None, None),
+            notices: prepared.notices,
+            schema_is_native: prepared.schema_is_native,
+            was_prompted: false,
+            is_exiting: false,
+            is_mid_turn: false,
+            exit_timeout: backend.exit_timeout,
+        })
+    }
+
+    /// Reads what an agent says between turns, and returns if it ends or sets to work by itself. Cancel-safe.
+    pub(super) async fn stirs(&mut self) {
+        use Report::{Broken, Call, Delta, Done, Permission, Text};
+        loop {
+            let mut outbox = Outbox::default();
+            match self.pipes.listen().await {
+                Heard::Line(line) if line.is_object() => self.protocol.receive(&line, &mut outbox),
+                Heard::Line(_) => {}
+                _ => return,
+            }
+            let is_work = |report: &Report| {
+                matches!(
+                    report,
+                    Broken(_) | Call(..) | Delta(_) | Done(_) | Permission { .. } | Text(_)
+                )
+            };
+            if outbox.reports.iter().any(is_work) {
+                return;
+            }
+            self.pipes.queue(&mut outbox);
+        }
+    }
+
+    /// Asks in-band, then signals, then kills the tree. One that `has_finished` first gets time to save its transcript.
+    pub(super) async fn stop(mut self, has_finished: bool) {
+        // Not the session's outbox: whatever was still to be sent may be a permission.
+        let mut outbox = Outbox::default();
+        match self.is_mid_turn {
+            true => self.protocol.interrupt(&mut outbox),
+            false => self.protocol.close(&mut outbox),
+        }
+        let awaits_turn_end = self.is_mid_turn && !outbox.input.is_empty();
+        self.pipes.queue(&mut outbox);
+        if awaits_turn_end && timeout(INTERRUPT_GRACE, self.turn_ends()).await.is_err() {
+            debug!("the agent did not end its turn when asked");
+        }
+        // An agent that waits for a request of its own would not exit.
+        self.gateway = None;
+        self.pipes.stop(if has_finished { self.exit_timeout } else { Duration::ZERO }).await;
+    }
+
+    async fn turn_ends(&mut self) {
+        loop {
+            let line = match self.pipes.listen().await {
+                Heard::Line(line) => line,
+                Heard::Noticed(_) | Heard::Client(..) => continue,
+                _ => return,
+            };
+            let mut outbox = Outbox::default();
+            self.protocol.receive(&line, &mut outbox);
+            if outbox.reports.iter().any(|report| matches!(report, Report::Done(_))) {
+                return;
+            }
+        }
+    }
+}

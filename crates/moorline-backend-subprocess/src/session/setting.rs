@@ -1,0 +1,74 @@
+//! All that an agent is told at its start and never again. A kept agent serves only a session that would tell it the same.
+
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, sync::Arc};
+
+use moorline_backend::{
+    Action, ApprovalMode, Capability, Guard, SessionSpec, SystemPrompt, ToolDefinition,
+};
+use moorline_process::SandboxPolicy;
+use serde_json::Value;
+
+use crate::SubprocessBackend;
+
+#[derive(PartialEq)]
+pub(super) struct Setting {
+    dialect: String,
+    command: Vec<OsString>,
+    environment: Arc<BTreeMap<String, OsString>>,
+    base_url: Option<String>,
+    api_key: Option<String>,
+    shell: bool,
+    own_sandbox: bool,
+    confinement: Option<u64>,
+    max_retries: Option<u32>,
+    cwd: PathBuf,
+    model: Option<String>,
+    effort: Option<String>,
+    system_prompt: Option<SystemPrompt>,
+    capability: Capability,
+    approval: ApprovalMode,
+    output_schema: Option<Value>,
+    env: BTreeMap<String, String>,
+    added_tools: Option<Arc<[ToolDefinition]>>,
+    questions: bool,
+    guard: Option<[bool; 5]>,
+}
+
+impl Setting {
+    /// Blocks.
+    pub(super) fn of(backend: &SubprocessBackend, spec: &SessionSpec) -> Self {
+        Self {
+            dialect: backend.dialect.name().into(),
+            command: backend.command.clone(),
+            environment: Arc::clone(&backend.environment),
+            base_url: backend.base_url.clone(),
+            api_key: backend.api_key.clone(),
+            shell: backend.shell,
+            own_sandbox: backend.sandbox,
+            confinement: backend.confinement.as_deref().map(SandboxPolicy::stamp),
+            max_retries: backend.max_retries,
+            cwd: spec.cwd.clone(),
+            model: spec.model.clone(),
+            effort: spec.effort.clone(),
+            system_prompt: spec.system_prompt.clone(),
+            capability: spec.capability,
+            approval: spec.approval,
+            output_schema: spec.output_schema.clone(),
+            env: spec.env.clone(),
+            added_tools: spec.added_tools.as_ref().map(|tools| tools.tools()),
+            questions: spec.questions,
+            guard: spec.guard.as_deref().map(what_dialects_ask),
+        }
+    }
+}
+
+fn what_dialects_ask(guard: &dyn Guard) -> [bool; 5] {
+    let kinds = [
+        Action::read([""; 0]),
+        Action::search([""; 0]),
+        Action::fetch(None),
+        Action::mcp("server", "tool"),
+    ];
+    let [read, search, web_search, mcp] = kinds.map(|kind| guard.is_aimed_at(&kind));
+    [read, search, web_search, mcp, guard.follows_up()]
+}

@@ -1,0 +1,104 @@
+//! An agent is kept between the turns of a conversation.
+
+use moorline_e2e::{
+    scene::{Json, Scene},
+    served::{Served, reply_text, say},
+    tripwire::Tripwire,
+};
+use moorline_fake_provider::Reply;
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{Agent, confinement::A_RULE, guards::latest_request, scene};
+use crate::attribution::files;
+
+const LOG: (&str, &str) = ("MOORLINE_LOG", "moorline_backend_subprocess=debug");
+
+fn starts(log: &str) -> usize {
+    log.matches("started an agent").count()
+}
+
+/// Runs a task with two messages queued, and returns it and how many agents were started.
+fn three_turns(agent: Agent, scene: &Scene, flags: &[&str]) -> (String, usize) {
+    let task = agent
+        .run(scene, "question-1", &[&["--resumable"], &A_RULE[..], flags].concat(), 0)
+        .text("task");
+    for text in ["question-2", "question-3"] {
+        scene.json(&["send", &task, text], 0);
+    }
+    let run = scene.finish(scene.moorline(&["wait", &task, "--json"]).envs([LOG])).exited(0);
+    assert!(run.stdout.contains(r#""answer-3""#), "{run:?}");
+    (task, starts(&run.stderr))
+}
+
+pub(super) fn one_agent_takes_a_tasks_turns(agent: Agent) {
+    let scene =
+        scene([Reply::text("answer-1"), agent.shell("shutdown now"), agent.shell("touch a")]);
+    ["answer-2", "answer-3"].into_iter().for_each(|text| scene.fake.push(Reply::text(text)));
+    let (task, starts) = three_turns(agent, &scene, &["--sandbox", "strict"]);
+    assert_eq!((starts, files(&scene)), (1, "a=".into()));
+    let results = super::cases::records(&scene, &task, "tool_result");
+    results[0].has(json!({"denied": true}));
+    assert!(["answer-1", "question-3"].iter().all(|words| latest_request(&scene).contains(words)));
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(files(&scene), "");
+}
+
+#[test]
+fn an_agent_that_leaves_a_process_is_not_kept() {
+    let leaves = Agent::Claude.shell("(setsid sleep 600 > /dev/null 2>&1 &)");
+    let scene =
+        scene([leaves].into_iter().chain(["answer-1", "answer-2", "answer-3"].map(Reply::text)));
+    assert_eq!(three_turns(Agent::Claude, &scene, &[]).1, 2);
+}
+
+#[test]
+fn gemini_is_not_kept_past_a_hook_of_its_own_that_may_object() {
+    let scene = scene(["answer-1", "answer-2", "answer-3"].map(Reply::text));
+    let hooks = json!({"AfterAgent": [{"hooks": [{"type": "command", "command": "echo {}"}]}]});
+    scene.write("../home/.gemini/settings.json", json!({"hooks": hooks}).to_string());
+    assert_eq!(three_turns(Agent::Gemini, &scene, &[]).1, 3);
+}
+
+fn serve(agent: Agent, scene: &mut Scene) -> Served {
+    scene.set_env(LOG.0, LOG.1);
+    let served = Served::start(scene, &["--backend", agent.name(), "--model", agent.model()]);
+    scene.set_env(LOG.0, "");
+    served
+}
+
+pub(super) fn a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did(agent: Agent) {
+    let mut scene = scene(["answer-1", "answer-2", "answer-3", "answer-4"].map(Reply::text));
+    let served = serve(agent, &mut scene);
+    let tasks = [1, 2, 3].map(|number| {
+        let task = served.result("message/send", say("talk", &format!("question-{number}")));
+        assert_eq!(reply_text(&task), format!("answer-{number}"));
+        task.text("id")
+    });
+    served.process.signal(Signal::TERM);
+    assert_eq!(starts(&served.process.finish().stderr), 1);
+
+    let done = agent.run(&scene, "question-4", &["--continue", &tasks[1]], 0);
+    assert!(!done["notices"].to_string().contains("rebuilt"), "{done}");
+    let heard =
+        ["answer-1", "answer-2", "question-3"].map(|it| latest_request(&scene).contains(it));
+    assert_eq!(heard, [true, true, false]);
+}
+
+#[test]
+fn a_kill_during_a_kept_agents_command_leaves_its_work_to_the_right_task() {
+    let wire = Tripwire::default();
+    let command = Agent::Claude.shell(&format!("touch agents; {}", wire.hold()));
+    let mut scene = scene([Reply::text("answer-1"), command]);
+    let served = serve(Agent::Claude, &mut scene);
+    served.result("message/send", say("talk", "question-1"));
+    let mut second = say("talk", "question-2");
+    second["configuration"]["blocking"] = false.into();
+    let task = served.result("message/send", second).text("id");
+    let _command = wire.caught();
+    drop(served);
+    scene.json(&["cancel", &task], 0);
+    scene.run(&["wait", &task]);
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(files(&scene), "");
+}
