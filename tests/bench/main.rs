@@ -5,6 +5,7 @@ mod agents;
 mod cluster;
 mod endpoint;
 mod growth;
+mod later_turn;
 mod load;
 mod long;
 mod measure;
@@ -15,6 +16,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("turn", agents::one_turn),
     ("steps", agents::steps),
     ("waiter", agents::second_waiter),
+    ("later", later_turn::run),
     ("growth", growth::run),
     ("context", long::context),
     ("resume", long::resume),

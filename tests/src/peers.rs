@@ -1,10 +1,22 @@
 //! Installs pinned copies of other people's programs under `target/peers/`, once.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
     path::{Path, PathBuf},
     process::Command,
 };
+
+/// The agent CLIs that are tested and measured.
+const AGENTS: [&str; 3] =
+    ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "@google/gemini-cli@0.72.0"];
+
+/// Installs the agent CLIs, and returns a `PATH` of them, then Node, then the system's tools.
+pub fn path_with_agents() -> OsString {
+    let node = run(Command::new("node").args(["-p", "path.dirname(process.execPath)"]));
+    let folders = [npm("agents", &AGENTS), node.trim().into(), "/usr/bin".into(), "/bin".into()];
+    std::env::join_paths::<_, PathBuf>(folders).unwrap()
+}
 
 /// Installs npm packages, each as `NAME@VERSION`, and returns the folder that holds their programs.
 pub fn npm(name: &str, packages: &[&str]) -> PathBuf {

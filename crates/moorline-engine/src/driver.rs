@@ -54,7 +54,7 @@ impl<'a> Driver<'a> {
                     resumes = ledger.open_turn.is_some(),
                     "attached"
                 );
-                let journal = Journal::new(waiter, task.id, attachment, ledger);
+                let journal = Journal::new(waiter, task, attachment, ledger);
                 Self { waiter, task, goal, journal, signals, rig: None }.run().await
             }
             nothing_to_drive => {

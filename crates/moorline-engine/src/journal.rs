@@ -4,11 +4,11 @@ use moorline_backend::{EventKind, Secrets};
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
-    EngineError, Entry, Record,
+    EngineError, Entry, Record, Task,
     conversation::Conversation,
     error::{decode, encode},
     ledger::Ledger,
-    record::Body,
+    record::{Body, for_format_1},
     wait::Waiter,
 };
 
@@ -17,6 +17,7 @@ const MAX_UNFLUSHED_BYTES: usize = 64 << 10;
 
 pub(crate) struct Journal {
     task: TaskId,
+    is_format_1: bool,
     waiter: Waiter,
     pub(crate) attachment: Box<dyn Attachment>,
     pub(crate) ledger: Ledger,
@@ -29,18 +30,33 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn new(
         waiter: &Waiter,
-        task: TaskId,
+        task: &Task,
         attachment: Box<dyn Attachment>,
         ledger: Ledger,
     ) -> Self {
         let (waiter, secrets) = (waiter.clone(), Secrets::default());
-        Self { task, waiter, attachment, ledger, conversation: None, secrets, unflushed: 0 }
+        let (task, is_format_1) = (task.id, task.format < Some(2));
+        Self {
+            task,
+            is_format_1,
+            waiter,
+            attachment,
+            ledger,
+            conversation: None,
+            secrets,
+            unflushed: 0,
+        }
     }
 
     /// Buffers a record. Records that are appended together reach the store together.
     pub(crate) fn append(&mut self, record: Record) -> Result<(), EngineError> {
         let mut body = Body { record, at_ms: self.waiter.engine.now_ms() };
-        let mut json = encode(&body)?;
+        let mut json = match body.record {
+            Record::Agent(EventKind::Spent { .. }) if self.is_format_1 => {
+                encode(&for_format_1(&body))?
+            }
+            _ => encode(&body)?,
+        };
         if may_leak(&body.record) && self.secrets.occur_in_json(&String::from_utf8_lossy(&json)) {
             let mut value = decode(self.task, "a new record", &json)?;
             self.secrets.redact_json(&mut value);
@@ -101,6 +117,6 @@ fn may_leak(record: &Record) -> bool {
             | Record::Moved { .. }
             | Record::Snapshot { .. }
             | Record::TurnStarted { .. }
-            | Record::Agent(EventKind::UserMessage { .. })
+            | Record::Agent(EventKind::UserMessage { .. } | EventKind::Spent { .. })
     )
 }

@@ -64,6 +64,20 @@ pub(crate) fn read<T: DeserializeOwned>(
     Ok(Read::Skipped(envelope))
 }
 
+/// The first release takes a record of a new type for damage. So in a task of format 1 a `spent` record has the type
+/// `other`, which that release reads past.
+pub(crate) fn for_format_1(spent: &Body<Record>) -> Value {
+    let mut json = serde_json::json!(spent);
+    json["type"] = "other".into();
+    json
+}
+
+fn spent_in_format_1(json: &str) -> Option<EventKind> {
+    let mut members: serde_json::Map<String, Value> = serde_json::from_str(json).ok()?;
+    members.insert("type".into(), "spent".into());
+    serde_json::from_value(members.into()).ok()
+}
+
 impl Entry {
     pub(crate) fn new(at_ms: u64, record: Record, stored: moorline_store::Record) -> Self {
         Self { at_ms, record, stored }
@@ -74,6 +88,9 @@ impl Entry {
         stored: moorline_store::Record,
     ) -> Result<Self, EngineError> {
         let (record, at_ms) = match read(task, "record", &stored)? {
+            Read::Known(Body { record: Record::Agent(EventKind::Other), at_ms }) => {
+                (Record::Agent(spent_in_format_1(stored.json()).unwrap_or(EventKind::Other)), at_ms)
+            }
             Read::Known(Body { record, at_ms }) => (record, at_ms),
             Read::Skipped(Envelope { kind, at_ms, .. }) => (Record::Unknown { kind }, at_ms),
         };

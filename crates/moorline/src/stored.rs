@@ -31,7 +31,7 @@ const SIGNED_THINKING: &str = "signed_thinking";
 /// Required by a task with a sandbox that the first release would not make: a strict one, or one around an agent CLI.
 const CONFINEMENT: &str = "confinement";
 
-/// Required by a task on an agent CLI, whose journal has a record for each request. The first release would call that damage.
+/// Required by a task on an agent CLI, whose journal has a record for each request. The first release would not count them.
 const SPENT_RECORDS: &str = "spent_records";
 
 /// What every release can read. Any other setting is stored only when it is set, and the task then requires it.

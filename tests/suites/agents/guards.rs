@@ -5,7 +5,7 @@ use moorline_fake_provider::{Reply, Script};
 use serde_json::{Value, json};
 
 use super::{
-    Agent,
+    Agent, TITLE_PROMPTS,
     cases::{attend, last_heard, records},
     scene,
 };
@@ -13,7 +13,8 @@ use crate::attribution::{files, until_recorded};
 
 /// The whole of the latest request, since agents put what they tell of a call in different places.
 pub(super) fn latest_request(scene: &Scene) -> String {
-    scene.fake.model_requests().pop().unwrap().json().to_string()
+    let mut requests = scene.fake.model_requests().into_iter().map(|it| it.json().to_string());
+    requests.rfind(|request| !TITLE_PROMPTS.iter().any(|words| request.contains(words))).unwrap()
 }
 
 /// ACP has no way to tell a model why a call was denied, nor anything after one.

@@ -7,27 +7,19 @@ mod command;
 mod confinement;
 mod gateway;
 mod guards;
+mod host_tools;
 mod keeping;
 mod library;
 mod more_acp;
 mod questions;
 
-use std::{ffi::OsString, path::PathBuf, process::Command, sync::LazyLock};
+use std::{ffi::OsString, process::Command, sync::LazyLock};
 
 use moorline_e2e::{peers, scene::Scene};
 use moorline_fake_provider::{Reply, Script, ToolCall, Usage, When};
 use serde_json::{Value, json};
 
-const PINS: [&str; 3] =
-    ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "@google/gemini-cli@0.72.0"];
-
-/// The pinned programs, then Node, then the system's tools.
-static PATH: LazyLock<OsString> = LazyLock::new(|| {
-    let node = peers::run(Command::new("node").args(["-p", "path.dirname(process.execPath)"]));
-    let folders =
-        [peers::npm("agents", &PINS), node.trim().into(), "/usr/bin".into(), "/bin".into()];
-    std::env::join_paths::<_, PathBuf>(folders).unwrap()
-});
+static PATH: LazyLock<OsString> = LazyLock::new(peers::path_with_agents);
 
 const ACP_PINS: [&str; 2] = ["opencode-ai@1.19.5", "@agentclientprotocol/claude-agent-acp@0.101.0"];
 
@@ -193,16 +185,17 @@ impl Agent {
     }
 }
 
+/// opencode and claude-agent-acp ask for a title at a moment of their own choosing.
+const TITLE_PROMPTS: [&str; 2] = ["title generator", "naming a coding session"];
+
 fn scene(replies: impl IntoIterator<Item = Reply>) -> Scene {
-    // opencode and claude-agent-acp ask for one at a moment of their own choosing.
     let with_title = |script: Script, words| {
         script.rule(
             When::new().system_contains(words),
             Reply::text("Title").with_usage(Usage::new(0, 0)),
         )
     };
-    let script =
-        ["title generator", "naming a coding session"].into_iter().fold(Script::new(), with_title);
+    let script = TITLE_PROMPTS.into_iter().fold(Script::new(), with_title);
     let mut scene = Scene::new(replies.into_iter().fold(script, Script::reply));
     scene.set_env("PATH", &*PATH);
     scene
@@ -227,6 +220,7 @@ on_each! {
     guards::hooks_run_before_and_after,
     guards::an_approval_given_after_a_kill_runs_the_call_once,
     library::the_host_has_its_say,
+    host_tools::a_host_tool_follows_the_rules_and_never_runs_twice,
     gateway::the_key_reaches_the_provider_alone,
     gateway::a_job_costs_the_same_whole_or_resumed,
     questions::an_answer_given_after_a_kill_reaches_the_model,

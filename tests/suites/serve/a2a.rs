@@ -297,3 +297,25 @@ fn a_send_behind_a_pending_approval_says_so() {
         "{queued}"
     );
 }
+
+#[test]
+fn a_question_and_a_rule_that_asks_are_input_required() {
+    let ask = Reply::tool_call("ask_user", json!({"question": "Which?", "options": ["a", "b"]}));
+    for (first, flags, words, reply) in [
+        (ask, &["--questions"][..], "Which? [a / b]", "the second"),
+        (call(write("a", "1")), &["--ask", "Edit"], "May I call files", "not now"),
+    ] {
+        let scene = Scene::new(steps([first, Reply::text("done")]));
+        let server = Served::start(&scene, flags);
+        let task = server.result("message/send", say("c", "go"));
+        assert!(
+            task["status"]["state"] == "input-required" && reply_text(&task).contains(words),
+            "{task}"
+        );
+        assert_eq!(
+            reply_text(&server.result("message/send", to_task(say("c", reply), &task))),
+            "done"
+        );
+        assert!(tool_results(&scene)[0].ends_with(reply));
+    }
+}

@@ -39,9 +39,17 @@ pub(crate) struct Pricing {
 }
 
 impl Pricing {
+    /// An agent may put a provider before its model's name or a size after it, and a provider a date.
+    fn is_running(&self, model: &str) -> bool {
+        let bare =
+            self.running.as_deref().and_then(|name| name.rsplit('/').next()?.split('[').next());
+        bare.and_then(|bare| model.strip_prefix(bare))
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with("-20"))
+    }
+
     /// The price of `model`, or with none of the session's, and whether it is the user's own.
     fn of(&self, model: Option<&str>) -> Option<(Price, bool)> {
-        let is_main = model.is_none() || model == self.running.as_deref();
+        let is_main = model.is_none_or(|model| self.is_running(model));
         let main = [&self.running, &self.asked_for].into_iter().flatten().filter(|_| is_main);
         let names = || model.into_iter().chain(main.clone().map(String::as_str));
         let own = names().find(|name| self.list.is_own(name));

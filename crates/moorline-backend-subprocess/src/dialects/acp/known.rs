@@ -135,7 +135,11 @@ fn set_up_codex(launch: &mut Launch<'_>, must_ask: bool) -> Result<(), BackendEr
 /// Not by the protocol's `authenticate`, with which codex-acp would save the key over the user's sign-in.
 pub(super) fn point_codex_at_endpoint(launch: &mut Launch<'_>) {
     let mut config = json!({});
-    for (key, value) in codex::endpoint::settings(launch).1 {
+    let (_, mut settings) = codex::endpoint::settings(launch);
+    if Known::of(launch) == Some(Known::Codex) {
+        settings.extend(codex::endpoint::bypass_proxy(launch));
+    }
+    for (key, value) in settings {
         *key.split('.').fold(&mut config, |table, name| &mut table[name]) = value;
     }
     launch.env("MODEL_PROVIDER", config["model_provider"].as_str().unwrap_or_default());

@@ -57,15 +57,6 @@ pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
     for (key, value) in provider {
         settings.push((format!("model_providers.{PROVIDER}.{key}"), value));
     }
-    if launch.gateway.is_some() {
-        // It reads no port there. Its commands keep the list as it was, or they would miss a proxy that lets them through.
-        let list = json!(launch.variable("NO_PROXY").unwrap_or_default().to_string_lossy());
-        let names = ["NO_PROXY", "no_proxy"];
-        settings.extend(
-            names.map(|name| (format!("shell_environment_policy.set.{name}"), list.clone())),
-        );
-        launch.bypass_proxy_for("127.0.0.1");
-    }
     if when == Use::Always {
         settings.push(("model_provider".into(), json!(PROVIDER)));
     }
@@ -79,4 +70,17 @@ pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
         settings.extend(side_traffic.map(|key| (key.to_owned(), json!(false))));
     }
     (when, settings)
+}
+
+/// Lets it reach the gateway without a proxy, although it reads no port in `NO_PROXY`. The settings give its commands the
+/// list as it was, or they would miss a proxy that lets them through.
+pub(crate) fn bypass_proxy(launch: &mut Launch<'_>) -> Vec<(String, Value)> {
+    if launch.gateway.is_none() {
+        return Vec::new();
+    }
+    let list = json!(launch.variable("NO_PROXY").unwrap_or_default().to_string_lossy());
+    launch.bypass_proxy_for("127.0.0.1");
+    ["NO_PROXY", "no_proxy"]
+        .map(|name| (format!("shell_environment_policy.set.{name}"), list.clone()))
+        .into()
 }

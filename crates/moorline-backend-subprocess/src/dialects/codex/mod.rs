@@ -55,7 +55,8 @@ impl Dialect for Codex {
         let spec = launch.spec();
         launch.args(["app-server"]);
         endpoint::relay(launch)?;
-        let (our_provider, settings) = endpoint::settings(launch);
+        let (our_provider, mut settings) = endpoint::settings(launch);
+        settings.extend(endpoint::bypass_proxy(launch));
         settings.into_iter().for_each(|(key, value)| configure(launch, &key, value));
         let (no_edits, no_commands) =
             (denies(launch, Effect::Edit), denies(launch, Effect::Execute));
