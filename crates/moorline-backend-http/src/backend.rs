@@ -167,6 +167,12 @@ impl Prices {
     pub fn with_cache(self, read: f64, write: f64) -> Self {
         Self { cache_read: Some(read), cache_write: Some(write), ..self }
     }
+
+    /// Whether each is a number, and none is below zero.
+    pub fn are_valid(self) -> bool {
+        let rates = [Some(self.input), Some(self.output), self.cache_read, self.cache_write];
+        rates.into_iter().flatten().all(|rate| rate.is_finite() && rate >= 0.0)
+    }
 }
 
 impl From<Prices> for Price {

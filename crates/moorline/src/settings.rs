@@ -106,6 +106,7 @@ pub struct Settings {
     pub setup: Option<String>,
     /// Prices by model name, in place of the vendors' own
     #[arg(skip)]
+    #[serde(deserialize_with = "prices")]
     pub prices: BTreeMap<String, Prices>,
 
     /// Fail the task this long after its spawn, such as 30m
@@ -330,6 +331,16 @@ fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>,
 fn rules<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Rule>, D::Error> {
     let texts: Vec<String> = one_or_many(from)?;
     texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+}
+
+fn prices<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Prices>, D::Error> {
+    let prices = BTreeMap::<String, Prices>::deserialize(from)?;
+    match prices.iter().find(|(_, prices)| !prices.are_valid()) {
+        Some((model, _)) => {
+            Err(de::Error::custom(format!("the prices of `{model}` must be numbers of 0 or more")))
+        }
+        None => Ok(prices),
+    }
 }
 
 fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(

@@ -283,6 +283,16 @@ mod tests {
     }
 
     #[test]
+    fn a_price_that_is_no_amount_is_refused() {
+        for price in ["-1.0", "nan", "inf"] {
+            let text = format!("prices.m = {{ input = 1, output = {price} }}");
+            let refusal =
+                moorline_config::parse_toml::<Settings>("config.toml", &text).unwrap_err();
+            assert!(refusal.to_string().contains("prices of `m`"), "{refusal}");
+        }
+    }
+
+    #[test]
     fn an_unknown_setting_is_ignored_unless_the_task_requires_it() {
         let read = |options| TaskSettings::of(&serde_json::from_value(options).unwrap());
         assert!(read(json!({"later_guard": true, "deadline": 5})).is_ok());

@@ -1,6 +1,6 @@
 //! Results say what happened, whatever the agent says. A link names the public report that a test guards against.
 
-use moorline_backend::{AgentBackend, EventKind, Trouble, Usage};
+use moorline_backend::{AgentBackend, EventKind, Price, PriceList, Trouble, Usage};
 use moorline_backend_subprocess::{Claude, Codex, Gemini, dialect::failure};
 use serde_json::{Value, json};
 
@@ -169,4 +169,35 @@ async fn an_abort_cancels_an_acp_agents_open_request() {
         (&last["id"], &last["result"]["outcome"]["outcome"]),
         (&json!("ask"), &json!("cancelled"))
     );
+}
+
+#[tokio::test]
+async fn without_a_gateway_the_users_price_beats_the_agents_figure_and_that_the_vendors() {
+    let init = json!({"type": "system", "subtype": "init", "model": "claude-sonnet-4-5"});
+    let tokens = |cost| json!({"inputTokens": 500_000, "costUSD": cost});
+    let own = PriceList::vendors().with("claude-sonnet-4-5", Price::new(0.5, 0.0));
+    for (prices, told, expected) in [
+        (own, json!(4.0), 0.5),
+        (PriceList::vendors(), json!(4.0), 8.0),
+        (PriceList::vendors(), Value::Null, 3.0),
+    ] {
+        let models = json!({"main": tokens(told.clone()), "sub-agent's": tokens(told)});
+        let result =
+            json!({"type": "result", "result": "ok", "model_usage_since_last_result": models});
+        let stub =
+            Stub::printing(Claude, &[init.clone(), result]).with(|it| it.with_prices(prices));
+        let result = stub.result(stub.spec()).await;
+        assert_eq!((result.usage, result.cost_usd), (Usage::new(1_000_000, 0), Some(expected)));
+    }
+}
+
+#[cfg(feature = "acp")]
+#[tokio::test]
+async fn an_acp_agent_that_may_ignore_a_base_url_gets_no_prompt() {
+    let hello = json!({"id": 1, "result": {"protocolVersion": 1, "agentInfo": {"name": "x", "version": "1"}}});
+    let stub = Stub::printing(moorline_backend_subprocess::Acp, &[hello])
+        .with(|backend| backend.with_base_url("http://127.0.0.1:1"));
+    let refusal = stub.events(stub.spec()).await.unwrap_err().to_string();
+    assert!(refusal.contains("not known to follow a base URL"), "{refusal}");
+    assert!(!stub.read("stdin").contains("session/"));
 }
