@@ -31,7 +31,7 @@ pub fn text(text: impl Into<String>) -> Event {
 }
 
 /// The model asks for a call. One to an [added tool](moorline_backend::SessionSpec::added_tools) or to `ask_user` is
-/// judged and run for real when its reply is complete, so the script need not go on with it.
+/// judged and run for real at the end of its reply or turn, so the script need not go on with it.
 pub fn tool_use(id: &str, name: &str, arguments: Value) -> Event {
     let raw = message(
         "assistant",

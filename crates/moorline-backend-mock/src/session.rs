@@ -181,7 +181,11 @@ impl MockSession {
             Some(Step::Emit(event)) => &event.kind,
             _ => &EventKind::Other,
         };
-        let is_host_call_due = !self.holds_host_calls && !matches!(event, EventKind::Init { .. });
+        let is_host_call_due = match event {
+            EventKind::Init { .. } => false,
+            EventKind::Result(_) => true,
+            _ => !self.holds_host_calls,
+        };
         let place = self.unjudged.iter().position(|call| {
             call_in(event) == Some(&call.id)
                 || (is_host_call_due && self.gate.host_effect(call).is_some())

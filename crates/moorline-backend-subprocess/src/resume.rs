@@ -7,6 +7,8 @@ use moorline_backend::{
 };
 use serde_json::{Value, json};
 
+use crate::tool_server::{self, messages::listed_name};
+
 /// Below Codex's limit on a prompt, and the smallest context among the agents' models.
 pub(crate) const MAX_RECORD_BYTES: usize = 400_000;
 pub(crate) const MAX_CALL_BYTES: usize = 2_000;
@@ -26,6 +28,8 @@ const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval 
 
 const HAVE_FINISHED: &str =
     "These calls have finished, whatever their results say, so do not make them again:";
+
+const WERE_INTERRUPTED: &str = "These calls were interrupted, and may have taken effect:";
 
 /// An agent's own transcript to go on from.
 #[derive(Clone, Debug, PartialEq)]
@@ -164,37 +168,69 @@ pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option
     parked
 }
 
-/// No agent can be handed a call, so its model is asked to make the parked ones again. Empty if there are none.
-pub(crate) fn about_parked(turn: &[EventKind]) -> String {
+/// No agent can be handed a call, so its model is asked to make the parked ones again.
+fn about_parked(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let parked = parked(turn);
-    let lines = turn.iter().filter_map(|event| match event {
-        EventKind::ToolUse { call } if parked.contains_key(&call.id) => {
-            Some(format!("\n- {} {}", call.name, clip(&call.arguments.to_string(), MAX_CALL_BYTES)))
-        }
-        _ => None,
-    });
-    let list: String = lines.collect();
-    if list.is_empty() { list } else { format!("\n\n{MAKE_AGAIN}{list}") }
+    let waiting = calls(turn).filter(|call| parked.contains_key(&call.id));
+    listed(MAKE_AGAIN, waiting.map(|call| describe(call, tools)))
 }
 
-/// The latest results of the host's `tools` and answers of the user, which the agent may not have had time to save.
-/// Empty if there are none.
-pub(crate) fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
-    let is_ours = |call: &ToolCall| {
-        call.action.is_question() || tools.iter().any(|tool| tool.name == call.name)
-    };
+/// The latest results of the host's `tools` and answers of the user.
+fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let outputs = outputs(turn);
-    let lines = turn.iter().rev().filter_map(|event| match event {
-        EventKind::ToolUse { call } if is_ours(call) => {
-            let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
-            let arguments = call.arguments.to_string();
-            let [arguments, text] = [&arguments, &output.text].map(|it| clip(it, MAX_CALL_BYTES));
-            Some(format!("\n- {} {arguments} gave: {text}", call.name))
-        }
-        _ => None,
+    let ours = calls(turn).rev().filter(|call| call.action.is_question() || is_among(call, tools));
+    let lines = ours.filter_map(|call| {
+        let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
+        let text = clip(&output.text, MAX_RECORD_BYTES / MAX_RETOLD);
+        Some(format!("{} gave: {text}", describe(call, tools)))
     });
-    let list: String = lines.take(MAX_RETOLD).collect();
-    if list.is_empty() { list } else { format!("\n\n{HAVE_FINISHED}{list}") }
+    listed(HAVE_FINISHED, lines.take(MAX_RETOLD))
+}
+
+fn about_interrupted(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
+    let (outputs, parked) = (outputs(turn), parked(turn));
+    let interrupted = calls(turn).rev().filter(|call| {
+        !parked.contains_key(&call.id)
+            && outputs.get(&call.id).is_none_or(|output| output.interrupted)
+    });
+    listed(WERE_INTERRUPTED, interrupted.take(MAX_RETOLD).map(|call| describe(call, tools)))
+}
+
+/// What the model must know of a cut-off turn's calls, since its agent may not have had time to save them. `tools` are
+/// the host's.
+pub(crate) fn about_calls(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
+    [about_finished, about_interrupted, about_parked].map(|about| about(turn, tools)).concat()
+}
+
+fn calls(turn: &[EventKind]) -> impl DoubleEndedIterator<Item = &ToolCall> {
+    turn.iter().filter_map(|event| match event {
+        EventKind::ToolUse { call } => Some(call),
+        _ => None,
+    })
+}
+
+fn is_among(call: &ToolCall, tools: &[ToolDefinition]) -> bool {
+    tools.iter().any(|tool| tool.name == call.name)
+}
+
+/// Each agent has its own way to join the names of a server and its tool.
+fn describe(call: &ToolCall, tools: &[ToolDefinition]) -> String {
+    let arguments = call.arguments.to_string();
+    let (name, arguments) = (&call.name, clip(&arguments, MAX_CALL_BYTES));
+    match is_among(call, tools) {
+        true => format!(
+            "your tool whose name has `{}` and ends in `{}`, with {arguments}",
+            tool_server::NAME,
+            listed_name(name)
+        ),
+        false => format!("{name} {arguments}"),
+    }
+}
+
+/// Empty if there are no lines.
+fn listed(heading: &str, lines: impl Iterator<Item = String>) -> String {
+    let list: String = lines.map(|line| format!("\n- {line}")).collect();
+    if list.is_empty() { list } else { format!("\n\n{heading}{list}") }
 }
 
 /// The events as text. If they are too long, the latest request and the newest entries are kept.

@@ -16,6 +16,7 @@ mod ledger;
 mod mailbox;
 mod message;
 mod outcome;
+mod questions;
 mod record;
 mod rig;
 mod runner;

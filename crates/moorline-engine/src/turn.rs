@@ -1,11 +1,11 @@
 //! One turn, as one session. Each event is as durable as it must be before the session is polled again.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use moorline_backend::{
     AgentSession, BackendError, CallActivity, CallId, EventKind, Feature, History, SessionControl,
-    SessionSpec, SystemPrompt, ToolEffect, TurnEnd, TurnOpening, TurnOutcome, TurnReport,
-    TurnResult, TurnStart,
+    SessionSpec, SystemPrompt, ToolCall, ToolEffect, TurnEnd, TurnOpening, TurnOutcome, TurnReport,
+    TurnResult, TurnStart, Verdict,
 };
 
 use tracing::Instrument;
@@ -82,6 +82,9 @@ impl Driver<'_> {
 
     async fn open_and_run(&mut self, rig: &Rig, number: u32, work: Work) -> Result<(), Halt> {
         self.journal.abandon_partial_reply()?;
+        if acts_unpolled(rig) {
+            self.finish_questions().await?;
+        }
         let opening = self.announce(rig, number, &work).await?;
         self.journal.note(&opening.notices)?;
         let mut spec = self.spec(rig);
@@ -158,6 +161,13 @@ impl Driver<'_> {
         spec.env = rig.env.clone();
         spec.tools = rig.tools.clone();
         spec.guard = rig.guard.clone();
+        if options.tool_budget.is_some()
+            && acts_unpolled(rig)
+            && rig.backend.features().has(Feature::Guard)
+        {
+            // With any guard, an agent is made to wait before its calls.
+            spec.guard.get_or_insert_with(|| Arc::new(|_: &ToolCall| Verdict::Pass));
+        }
         spec.added_tools = rig.added_tools.clone();
         spec.questions = options.questions;
         let runs_tools = rig.tools.is_some() || (rig.added_tools.is_some() && !acts_unpolled(rig));

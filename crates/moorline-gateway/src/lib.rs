@@ -18,5 +18,5 @@ mod upstream;
 
 pub use error::Error;
 pub use gateway::{Gateway, GatewayBuilder};
-pub use traffic::{Pass, Spent, Traffic};
+pub use traffic::{Pass, Shortfall, Spent, Traffic};
 pub use upstream::{Api, Upstream};

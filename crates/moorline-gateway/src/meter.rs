@@ -6,7 +6,7 @@ use tokio::sync::mpsc::OwnedPermit;
 
 use crate::outline::Outliner;
 use crate::route::Wire;
-use crate::{Spent, Traffic};
+use crate::{Shortfall, Spent, Traffic};
 
 /// Reports on reading the end of the reply, or else when it is dropped.
 pub(crate) struct Meter {
@@ -43,7 +43,9 @@ impl Meter {
 
     /// With no usage yet the place is kept, in case the server sends it after the end.
     fn report(&mut self) {
-        if let Some(place) = self.place.take_if(|_| self.spent.usage.total() > 0) {
+        if let Some(place) =
+            self.place.take_if(|_| self.spent.usage.total() > 0 || self.spent.shortfall.is_some())
+        {
             let mut spent = std::mem::take(&mut self.spent);
             spent.hour_cache_write_tokens =
                 spent.hour_cache_write_tokens.min(spent.usage.cache_write_tokens);
@@ -89,7 +91,22 @@ fn note(wire: Wire, event: &Value, spent: &mut Spent) -> bool {
     if told.total() > 0 {
         spent.usage = told;
     }
+    if matches!(wire, Wire::Gemini) && event["candidates"][0].is_object() {
+        spent.shortfall = gemini_shortfall(&event["candidates"][0]["finishReason"]);
+    }
     !event["error"].is_null() || is_last(wire, event)
+}
+
+/// If nothing follows the chunk with this reason.
+fn gemini_shortfall(reason: &Value) -> Option<Shortfall> {
+    match reason.as_str().unwrap_or_default() {
+        "" | "FINISH_REASON_UNSPECIFIED" => Some(Shortfall::Cut),
+        "MAX_TOKENS" => Some(Shortfall::OutOfTokens),
+        "SAFETY" | "RECITATION" | "BLOCKLIST" | "PROHIBITED_CONTENT" | "SPII" => {
+            Some(Shortfall::Refused)
+        }
+        _ => None,
+    }
 }
 
 fn is_last(wire: Wire, event: &Value) -> bool {

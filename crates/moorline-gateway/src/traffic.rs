@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 pub enum Traffic {
     /// A request that costs tokens waits to go upstream.
     Request(Pass),
-    /// A request has ended, and its reply reported usage.
+    /// A request has ended, and its reply reported usage or fell short.
     Spent(Spent),
 }
 
@@ -37,4 +37,18 @@ pub struct Spent {
     pub usage: Usage,
     /// The part of the cache writes that Anthropic keeps for an hour, at a higher price.
     pub hour_cache_write_tokens: u64,
+    /// Why a reply on Gemini's API is not whole. Such a reply is told of even if it reported no usage.
+    pub shortfall: Option<Shortfall>,
+}
+
+/// Why a reply is not whole.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Shortfall {
+    /// It ended without saying why.
+    Cut,
+    /// It reached the output limit.
+    OutOfTokens,
+    /// The provider stopped it for what it said.
+    Refused,
 }

@@ -8,9 +8,6 @@ use serde_json::{Value, json};
 
 use super::{Agent, scene};
 
-/// With nothing to guard, claude-agent-acp has the model judge its calls.
-pub(super) const A_RULE: [&str; 2] = ["--deny", "Bash(shutdown *)"];
-
 fn git(scene: &Scene, arguments: &str) -> String {
     scene.finish(scene.command("git").args(arguments.split(' '))).exited(0).stdout
 }
@@ -26,7 +23,7 @@ pub(super) fn run_script(agent: Agent, scene: &Scene, script: &str, flags: &[&st
     scene.write("probe.sh", script);
     scene.fake.push(agent.shell("bash probe.sh"));
     scene.fake.push(Reply::text("done"));
-    agent.run(scene, "go", &[flags, &A_RULE].concat(), 0)
+    agent.run(scene, "go", flags, 0)
 }
 
 pub(super) fn a_strict_sandbox_holds_and_work_can_be_committed(agent: Agent) {

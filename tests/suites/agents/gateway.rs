@@ -1,15 +1,10 @@
 //! The key stays out of the agent, and each request is counted.
 
 use moorline_e2e::scene::{Json, KEY, Scene};
-use moorline_fake_provider::{Reply, Script, Usage, When};
+use moorline_fake_provider::{Fault, Reply, Script, Usage, When};
 use serde_json::{Value, json};
 
-use super::{
-    Agent,
-    cases::records,
-    confinement::{A_RULE, run_script},
-    scene,
-};
+use super::{Agent, cases::records, confinement::run_script, scene};
 use crate::attribution::until_recorded;
 
 /// The command's own environment, and that of each process above it up to the supervisor.
@@ -66,8 +61,7 @@ pub(super) fn a_job_costs_the_same_whole_or_resumed(agent: Agent) {
             "../config/config.toml",
             names.map(|name| format!("prices.'{name}' = {prices}\n")).concat(),
         );
-        let task =
-            agent.run(&scene, "go", &[&["--resumable"], &A_RULE[..]].concat(), 0).text("task");
+        let task = agent.run(&scene, "go", &["--resumable"], 0).text("task");
         if is_killed {
             scene.fake.push(Reply::text("lost").gated("third"));
             let driver = scene.start(&mut scene.moorline(&["wait", &task]));
@@ -141,4 +135,26 @@ fn an_endpoint_in_claudes_settings_is_left_to_it_with_a_notice() {
     assert!(
         done.has(json!({"result": "done"}))["notices"].to_string().contains("can read its key")
     );
+}
+
+#[test]
+fn a_reply_that_gemini_got_only_in_part_is_no_answer() {
+    let cut = Reply::chunks(["one ", "two ", "three"]).with_fault(Fault::EndAfter(2));
+    for (agent, reply, state) in [
+        (Agent::Acp, cut, "paused"),
+        (Agent::Gemini, Reply::text("half").out_of_tokens(), "failed"),
+        (Agent::Gemini, Reply::text("half").refused(), "failed"),
+    ] {
+        let scene = scene([]);
+        scene.fake.set_script(Script::new().default_reply(reply));
+        agent.run(&scene, "go", &["--max-retries", "0"], 1).has(json!({"state": state}));
+    }
+}
+
+#[test]
+fn a_price_for_an_alias_applies() {
+    let scene = scene([costing(Reply::text("done"))]);
+    scene.write("../config/config.toml", "prices.pro = {input = 1000.0, output = 0.0}");
+    let spawn = ["spawn", "go", "--backend", "gemini", "--base-url", &scene.fake.url()];
+    scene.json(&spawn, 0).has(json!({"cost_usd": 1.0}));
 }

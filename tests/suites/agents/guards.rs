@@ -51,9 +51,7 @@ pub(super) fn calls_have_the_same_action_and_outcome(agent: Agent) {
     ] {
         scene.fake.push(reply);
     }
-    // With nothing to guard, claude-agent-acp has the model judge its calls.
-    let flags: &[_] = if agent == Agent::ClaudeAcp { &["--deny", "Bash(rm *)"] } else { &[] };
-    let task = agent.run(&scene, "go", flags, 0).text("task");
+    let task = agent.run(&scene, "go", &[], 0).text("task");
     let actions =
         records(&scene, &task, "tool_use").into_iter().map(|it| it["call"]["action"].clone());
     let read = match agent {
@@ -389,4 +387,23 @@ fn what_claudes_own_hook_makes_of_a_call_is_what_is_judged() {
     );
     Agent::Claude.run(&scene, "go", &["--deny", "Bash(touch no)"], 0);
     assert_eq!(files(&scene), "");
+}
+
+#[test]
+fn opencode_has_no_sub_agents_while_its_calls_must_wait() {
+    let delegate = json!({"description": "d", "prompt": "help", "subagent_type": "general"});
+    for flags in [["--deny", "Bash(rm *)"], ["--tool-budget", "9"]] {
+        let scene = scene([Reply::tool_call("task", delegate.clone()), Reply::text("done")]);
+        Agent::Opencode.run(&scene, "go", &flags, 0).has(json!({"result": "done"}));
+        let request = scene.fake.model_requests().pop().unwrap();
+        assert!(!request.json()["tools"].to_string().contains(r#""name":"task""#));
+    }
+}
+
+#[test]
+fn claude_answers_with_its_last_words_when_it_overrules_its_stop_hook() {
+    let scene = scene((1..=9).map(|number| Reply::text(format!("answer {number}"))));
+    claude_hook(&scene, "Stop", "", "echo again >&2; exit 2");
+    let done = Agent::Claude.run(&scene, "go", &[], 0);
+    assert!(done.has(json!({"result": "answer 9"}))["notices"].to_string().contains("overriding"));
 }

@@ -70,7 +70,8 @@ pub(super) async fn a_host_tool_follows_the_rules_and_never_runs_twice(agent: Ag
     let results = records(&scene, &task.to_string(), "tool_result");
     let marks = results.iter().map(|it| (it["denied"] == true, it["interrupted"] == true));
     assert_eq!(Vec::from_iter(marks), [(true, false), (false, false), (false, true)]);
-    assert!(latest_request(&scene).contains("marked-a"));
+    let heard = latest_request(&scene);
+    assert!(heard.contains("marked-a") && heard.contains("hang"), "{heard}");
 
     // The task is of format 1, which has no place for a record of a new type.
     assert_eq!(records(&scene, &task.to_string(), "spent").len(), 0);

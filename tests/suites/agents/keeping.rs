@@ -9,7 +9,7 @@ use moorline_fake_provider::Reply;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{Agent, confinement::A_RULE, guards::latest_request, scene};
+use super::{Agent, guards::latest_request, scene};
 use crate::attribution::files;
 
 const LOG: (&str, &str) = ("MOORLINE_LOG", "moorline_backend_subprocess=debug");
@@ -21,7 +21,7 @@ fn starts(log: &str) -> usize {
 /// Runs a task with two messages queued, and returns it and how many agents were started.
 fn three_turns(agent: Agent, scene: &Scene, flags: &[&str]) -> (String, usize) {
     let task = agent
-        .run(scene, "question-1", &[&["--resumable"], &A_RULE[..], flags].concat(), 0)
+        .run(scene, "question-1", &[&["--resumable", "--deny", "Bash(mkdir *)"], flags].concat(), 0)
         .text("task");
     for text in ["question-2", "question-3"] {
         scene.json(&["send", &task, text], 0);
@@ -32,8 +32,7 @@ fn three_turns(agent: Agent, scene: &Scene, flags: &[&str]) -> (String, usize) {
 }
 
 pub(super) fn one_agent_takes_a_tasks_turns(agent: Agent) {
-    let scene =
-        scene([Reply::text("answer-1"), agent.shell("shutdown now"), agent.shell("touch a")]);
+    let scene = scene([Reply::text("answer-1"), agent.shell("mkdir no"), agent.shell("touch a")]);
     ["answer-2", "answer-3"].into_iter().for_each(|text| scene.fake.push(Reply::text(text)));
     let (task, starts) = three_turns(agent, &scene, &["--sandbox", "strict"]);
     assert_eq!((starts, files(&scene)), (1, "a=".into()));

@@ -34,9 +34,6 @@ pub(super) fn an_answer_given_after_a_kill_reaches_the_model(agent: Agent) {
     scene.json(&["answer", &task, "deep-purple"], 0).has(json!({"state": "answered"}));
     scene.run(&["answer", &task, "green"]).complained(2, "waits for an answer");
 
-    if agent != Agent::Http {
-        scene.fake.push(agent.ask(QUESTION));
-    }
     scene.fake.push(Reply::text("done"));
     scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
     assert!(latest_request(&scene).contains("deep-purple"));
@@ -70,4 +67,31 @@ fn nothing_is_asked_without_the_flag() {
         let task = agent.run(&scene, "go", &[], 0).text("task");
         assert_eq!(records(&scene, &task, "approval_request").len(), 0);
     }
+}
+
+#[test]
+fn a_later_driver_waits_for_the_answer_before_it_starts_the_agent() {
+    let scene = scene([Agent::Codex.ask(QUESTION), Reply::text("done")]);
+    let task = record(Agent::Codex, &scene, &[]);
+    let mut drivers = [1, 2].into_iter().map(|requests| {
+        let (driver, mut seen) = (scene.start(&mut scene.moorline(&["wait", &task])), 0);
+        until_recorded(&scene, &task, |record| {
+            seen += u32::from(record["type"] == "approval_request");
+            seen == requests
+        });
+        driver
+    });
+    drivers.next().unwrap().kill();
+    let driver = drivers.next().unwrap();
+    scene.json(&["answer", &task, "deep-purple"], 0);
+    driver.finish().exited(0);
+    assert!(latest_request(&scene).contains("deep-purple"));
+}
+
+#[test]
+fn an_answer_that_reads_as_json_reaches_gemini() {
+    let scene = scene([Agent::Gemini.ask(QUESTION), Reply::text("done")]);
+    let task = record(Agent::Gemini, &scene, &[]);
+    attend(&scene, &task, |_| drop(scene.json(&["answer", &task, "80801234"], 0)));
+    assert!(latest_request(&scene).contains("80801234"));
 }

@@ -26,6 +26,7 @@ use crate::{
 };
 
 const STDERR_QUOTE_BYTES: usize = 2_000;
+const TOOLS_IGNORED: &str = "the agent never started the MCP server that it was given, so it had no added tools and could ask no questions";
 
 pub(super) struct Driver {
     pub(super) backend: SubprocessBackend,
@@ -153,8 +154,7 @@ impl Driver {
         };
         if self.message.is_none() {
             let cut_off = resume::cut_off_turn(&self.spec).unwrap_or_default();
-            message.text.push_str(&resume::about_finished(cut_off, &self.host.tools.definitions()));
-            message.text.push_str(&resume::about_parked(cut_off));
+            message.text.push_str(&resume::about_calls(cut_off, &self.host.tools.definitions()));
         }
         if let Some(schema) = self.spec.output_schema.as_ref().filter(|_| !agent.schema_is_native) {
             message.text.push_str(&schema::instruction(schema));
@@ -214,9 +214,15 @@ impl Driver {
             self.outbox.report(Report::At(agent.pipes.written.clone()));
             agent.protocol.receive(line, &mut self.outbox);
         }
-        while let Some(report) = self.outbox.reports.pop_front() {
+        while let Some(mut report) = self.outbox.reports.pop_front() {
             if let (Report::Ready { transcript, model }, Some(agent)) = (&report, &mut self.agent) {
                 agent.identity = (transcript.clone(), model.clone());
+            }
+            if let (Report::Done(result), Some(agent)) = (&mut report, &self.agent)
+                && agent.pipes.ignores_tool_server()
+                && !result.is_error
+            {
+                result.notices.push(TOOLS_IGNORED.into());
             }
             let noticed = self.agent.as_mut().and_then(|agent| agent.pipes.notice_before(&report));
             for report in noticed.into_iter().chain([report]) {

@@ -31,8 +31,8 @@ pub(super) struct HostCalls {
     pub(super) tools: Arc<SessionTools>,
     open: Vec<OpenCall>,
     running: FuturesUnordered<Abortable<BoxFuture<'static, (CallId, ToolOutput)>>>,
-    /// Held by a call with effects, so that they run in order.
-    turnstile: Arc<tokio::sync::Mutex<()>>,
+    /// Held alone by a call with effects and together by the others, so that they run in the order that they came.
+    turnstile: Arc<tokio::sync::RwLock<()>>,
     next_progress: Instant,
 }
 
@@ -183,7 +183,10 @@ impl Driver {
                 let (handle, registration) = AbortHandle::new_pair();
                 open.work = Some(handle);
                 let work = async move {
-                    let _turn = if has_effects { Some(turnstile.lock().await) } else { None };
+                    let _turn = match has_effects {
+                        true => (Some(turnstile.write().await), None),
+                        false => (None, Some(turnstile.read().await)),
+                    };
                     (id, tools.run(&call).await)
                 };
                 return self.host.running.push(Abortable::new(work.boxed(), registration));

@@ -196,6 +196,10 @@ impl Pipes {
         self.tools.is_some()
     }
 
+    pub(super) fn ignores_tool_server(&self) -> bool {
+        self.tools.as_ref().is_some_and(|tools| !tools.was_reached)
+    }
+
     pub(super) fn move_lifetime_log(&self, file: Option<&std::path::Path>) {
         self.child.move_lifetime_log(file);
     }

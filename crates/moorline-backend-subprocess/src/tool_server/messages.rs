@@ -63,7 +63,12 @@ pub(crate) fn result(request: &Value, output: &ToolOutput) -> Value {
         .map(|image| json!({"type": "image", "mimeType": image.media_type, "data": image.base64}));
     let text = json!({"type": "text", "text": output.text});
     let content: Vec<_> = [text].into_iter().chain(images).collect();
-    reply(request, json!({"content": content, "isError": output.is_error}))
+    let mut result = json!({"content": content, "isError": output.is_error});
+    // Gemini CLI would put text that is JSON here itself, and then refuse anything but an object.
+    if serde_json::from_str::<Value>(&output.text).is_ok_and(|value| !value.is_object()) {
+        result["structuredContent"] = json!({"result": output.text});
+    }
+    reply(request, result)
 }
 
 /// `count` must grow from one to the next.
@@ -72,13 +77,18 @@ pub(crate) fn progress(token: &Value, count: u64) -> Value {
     json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
 }
 
+/// The name that a tool is listed under.
+pub(crate) fn listed_name(tool: &str) -> &str {
+    if tool == ALIAS.0 { ALIAS.1 } else { tool }
+}
+
 fn reply(request: &Value, result: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": request, "result": result})
 }
 
 fn describe(tool: &ToolDefinition) -> Value {
     json!({
-        "name": if tool.name == ALIAS.0 { ALIAS.1 } else { &tool.name },
+        "name": listed_name(&tool.name),
         "description": tool.description,
         "inputSchema": tool.parameters,
         "annotations": {"readOnlyHint": tool.effect == ToolEffect::ReadOnly},

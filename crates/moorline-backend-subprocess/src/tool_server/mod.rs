@@ -71,6 +71,7 @@ pub(crate) struct Listener {
     /// Without a writer, that pipe would end whenever no relay is starting.
     _writer: pipe::Sender,
     connections: Vec<Connection>,
+    pub(crate) was_reached: bool,
 }
 
 struct Connection {
@@ -90,7 +91,7 @@ impl Listener {
         let path = folder.join("connections");
         let arrivals = Incoming::open(&path)?;
         let _writer = pipe::OpenOptions::new().open_sender(&path)?;
-        Ok(Self { folder, arrivals, _writer, connections: Vec::new() })
+        Ok(Self { folder, arrivals, _writer, connections: Vec::new(), was_reached: false })
     }
 
     /// Writes what is queued while it waits for a message. `None` says that a connection has ended. Cancel-safe.
@@ -107,6 +108,7 @@ impl Listener {
 
     fn poll_next(&mut self, context: &mut Context) -> Poll<(ConnectionId, Option<Value>)> {
         while let Poll::Ready(Ok(line)) = self.arrivals.poll_line(context) {
+            self.was_reached = true;
             match self.accept(&line) {
                 Ok(connection) => self.connections.push(connection),
                 Err(error) => warn!(%error, "the agent cannot reach the host's tools"),

@@ -331,7 +331,7 @@ impl Turn {
                 (None, Some(Approval::Deny { reason })) => ToolOutput::denied(reason),
                 (None, _) if open.call.action.is_question() => {
                     self.notices.push(format!(
-                        "call {} got no answer: the agent was stopped while it waited for one, and the model did not ask again",
+                        "the model heard no answer to call {}: the agent was stopped while it waited for one, and the model did not ask again",
                         open.call.id
                     ));
                     ToolOutput::error("This question was not asked again.")

@@ -14,7 +14,7 @@ use moorline_backend::{
     Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, SessionId, SessionSpec,
     ToolCall, ToolOutput, Trouble, TurnResult, UserMessage, Verdict,
 };
-use moorline_gateway::Spent;
+use moorline_gateway::{Shortfall, Spent};
 use serde_json::{Value, json};
 use tracing::debug;
 
@@ -70,6 +70,8 @@ pub(crate) struct Turn {
     reply: OpenReply,
     last_text: String,
     spending: Spending,
+    /// Of the latest reply that the gateway saw.
+    shortfall: Option<Shortfall>,
     replies: u32,
     /// Whether the user has sent a picture that the model has not replied to.
     has_unseen_picture: bool,
@@ -354,6 +356,7 @@ impl Transcript {
     pub(crate) fn note_request(&mut self) {
         if let Some(turn) = &mut self.turn {
             turn.spending.expect_count();
+            turn.shortfall = None;
             self.events.extend(self.is_ready.then(|| EventKind::Requesting.into()));
         }
     }
@@ -361,6 +364,10 @@ impl Transcript {
     /// The gateway has counted a request.
     pub(crate) fn note_spent(&mut self, spent: Spent) {
         let Some(turn) = &mut self.turn else { return };
+        turn.shortfall = spent.shortfall;
+        if spent.usage.total() == 0 {
+            return;
+        }
         let event = turn.spending.count(spent, &self.pricing);
         match self.is_ready {
             true => self.events.push_back(event.into()),
@@ -380,6 +387,17 @@ impl Transcript {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
         self.has_left_work = !turn.calls.is_empty() || turn.activities.has_jobs();
         turn.finish_all(events);
+        // Gemini CLI takes whatever text has come for the answer.
+        result = match turn.shortfall.filter(|_| !result.is_error) {
+            Some(Shortfall::Cut) => {
+                TurnResult::troubled(Trouble::Provider, "the model's reply was cut off")
+            }
+            Some(Shortfall::OutOfTokens) => {
+                TurnResult::error("the model's reply reached the output limit")
+            }
+            Some(_) => TurnResult::error("the provider refused the model's reply"),
+            None => result,
+        };
         if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
             result.provider_state = Some(resume::picture_refused());
         }

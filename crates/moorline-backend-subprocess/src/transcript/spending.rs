@@ -39,12 +39,16 @@ pub(crate) struct Pricing {
 }
 
 impl Pricing {
-    /// An agent may put a provider before its model's name or a size after it, and a provider a date.
+    /// An agent may give an alias such as `pro`, or put a provider before its model's name or a size after it. A provider
+    /// may add a date.
     fn is_running(&self, model: &str) -> bool {
         let bare =
             self.running.as_deref().and_then(|name| name.rsplit('/').next()?.split('[').next());
-        bare.and_then(|bare| model.strip_prefix(bare))
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with("-20"))
+        let is_alias = bare.is_some_and(|bare| model.split('-').any(|part| part == bare));
+        is_alias
+            || bare
+                .and_then(|bare| model.strip_prefix(bare))
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with("-20"))
     }
 
     /// The price of `model`, or with none of the session's, and whether it is the user's own.

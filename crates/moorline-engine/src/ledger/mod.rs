@@ -196,6 +196,7 @@ impl OpenTurn {
             EventKind::Spent { usage, cost_usd, .. } => self.spend.add(*usage, *cost_usd),
             EventKind::ApprovalRequest { call, .. } => {
                 self.commit_reply();
+                self.stop_asking(&call.id);
                 self.awaiting_approval.push(call.clone());
             }
             EventKind::ToolStarted { call_id, .. } => {

@@ -59,7 +59,8 @@ impl Asking {
         }
         if self.is_needed {
             config["experimental"] = json!({"continue_loop_on_deny": true});
-            launch.env("OPENCODE_PERMISSION", r#"{"*": "ask"}"#);
+            // It never passes on a sub-agent's request for permission, which would then wait for ever.
+            launch.env("OPENCODE_PERMISSION", r#"{"*": "ask", "task": "deny"}"#);
             self.opencode_denies = opencode_files(launch).find(|file| {
                 let config =
                     moorline_config::read_json::<Value>(file).ok().flatten().unwrap_or_default();
@@ -98,7 +99,10 @@ impl Asking {
     pub(super) fn mode(&self, session: &Value) -> Option<&'static str> {
         let offered = session["modes"]["availableModes"].items();
         let mode = MODES.into_iter().find(|&mode| offered.iter().any(|it| it["id"] == mode))?;
-        (self.is_needed && session["modes"]["currentModeId"] != mode).then_some(mode)
+        let current = &session["modes"]["currentModeId"];
+        // In that mode claude-agent-acp pays a second model to judge each call.
+        let is_judged_by_model = current == "auto" && mode == "default";
+        ((self.is_needed || is_judged_by_model) && current != mode).then_some(mode)
     }
 }
 

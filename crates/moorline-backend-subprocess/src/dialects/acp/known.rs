@@ -57,7 +57,11 @@ impl Known {
         must_ask: bool,
     ) -> Result<(), BackendError> {
         match self {
-            Self::Claude => claude::keep_state(launch)?,
+            Self::Claude => {
+                // Each is a request, for a suggestion that nobody would see.
+                launch.env("CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION", "false");
+                claude::keep_state(launch)?
+            }
             Self::Codex => set_up_codex(launch, must_ask)?,
             Self::Gemini => gemini::keep_state(launch),
             Self::Opencode => set_up_opencode(launch)?,

@@ -48,6 +48,9 @@ pub(in crate::dialects) struct StreamJson {
     /// The id of the latest message in its transcript.
     last_message: Option<String>,
     has_used_lasting_tool: bool,
+    last_text: String,
+    /// What it says when it ends a turn although a `Stop` hook objects. Its result then has no text.
+    overruled: Option<String>,
 }
 
 impl Protocol for StreamJson {
@@ -182,6 +185,9 @@ impl StreamJson {
                 self.helpers.remove(line["task_id"].text());
                 out.report(Report::BackgroundOver(line["task_id"].text().into()))
             }
+            "notification" if line["key"] == "stop-hook-block-cap" => {
+                self.overruled = line["text"].owned()
+            }
             "compact_boundary" => out.report(Report::Compacted),
             _ => {}
         }
@@ -208,7 +214,10 @@ impl StreamJson {
 
     fn assistant_block(&mut self, block: &Value, is_main_agent: bool, out: &mut Outbox) {
         match block["type"].text() {
-            "text" if is_main_agent => out.report(Report::Text(block["text"].text().into())),
+            "text" if is_main_agent => {
+                block["text"].text().clone_into(&mut self.last_text);
+                out.report(Report::Text(self.last_text.clone()));
+            }
             "thinking" if is_main_agent => {
                 out.report(Report::Reasoning(block["thinking"].text().into()))
             }
@@ -323,6 +332,10 @@ impl StreamJson {
             None if text.is_empty() => TurnResult::error(line["subtype"].text()),
             None => failure(line["api_error_status"].as_u64(), &text),
         };
+        if let Some(notice) = self.overruled.take().filter(|_| !has_failed) {
+            result.text = std::mem::take(&mut self.last_text);
+            result.notices.push(notice);
+        }
         result.structured = line.get("structured_output").filter(|value| !value.is_null()).cloned();
         // Only the figures by model include its sub-agents.
         match line["model_usage_since_last_result"].as_object() {

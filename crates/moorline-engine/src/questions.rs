@@ -1,0 +1,47 @@
+//! The questions that an agent with tools of its own had open when it was stopped.
+//!
+//! Such an agent cannot be handed a call, and its model might not ask again in the same words. So the answer becomes the
+//! call's result before the agent is started, and the backend tells the model of it.
+
+use moorline_backend::{EventKind, ToolCall, ToolOutput};
+
+use crate::{Record, driver::Driver, signals::Halt};
+
+impl Driver<'_> {
+    /// Returns once each has its answer.
+    pub(crate) async fn finish_questions(&mut self) -> Result<(), Halt> {
+        self.record_answers()?;
+        let unanswered = self.open_questions();
+        if unanswered.is_empty() {
+            return Ok(());
+        }
+        // For whoever watches this attach, such as a person at its terminal.
+        for call in unanswered {
+            self.journal.append(Record::Agent(EventKind::approval_request(call)))?;
+        }
+        self.journal.commit().await?;
+        self.waiter.leave_place();
+        while !self.open_questions().is_empty() {
+            self.journal.flush().await?;
+            self.signals.next().await?;
+            self.signals.read_mail().await?;
+            self.record_answers()?;
+        }
+        self.signals.guard(self.waiter.take_place()).await
+    }
+
+    fn open_questions(&self) -> Vec<ToolCall> {
+        let waiting = self.journal.ledger.open_turn.iter().flat_map(|turn| &turn.awaiting_approval);
+        waiting.filter(|call| call.action.is_question()).cloned().collect()
+    }
+
+    fn record_answers(&mut self) -> Result<(), Halt> {
+        for call in self.open_questions() {
+            let Some(approval) = self.signals.mailbox.answer_to(&call).cloned() else { continue };
+            let (call_id, output) = (call.id, ToolOutput::of_answer(&approval));
+            self.journal.append(Record::Approval { call_id: call_id.clone(), approval })?;
+            self.journal.append(Record::Agent(EventKind::ToolResult { call_id, output }))?;
+        }
+        Ok(())
+    }
+}
