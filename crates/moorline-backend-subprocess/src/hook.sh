@@ -1,4 +1,5 @@
 # Hands one event of an agent's hook to Moorline, and prints its answer. The folder is that of this script.
+# shellcheck shell=sh
 set -e
 cd "${0%/*}"
 trap 'rm -f $$.input $$.answer $$.ready' EXIT

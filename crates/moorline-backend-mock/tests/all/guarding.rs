@@ -124,3 +124,17 @@ impl ControlHarness for Controlled {
 async fn the_host_has_its_say() {
     run_control(&mut Controlled(tempfile::tempdir().unwrap())).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_question_is_put_although_the_script_never_completes_its_reply() {
+    let ask = event::tool_use("c", "ask_user", json!({"question": "Which?"}));
+    let mock = MockBackend::with_scripts([Script::turn([ask, event::text_result("done")])]);
+    let spec = SessionSpec::new("s", ".").with_prompt("go").with_questions(true);
+    let mut session = mock.start(spec).await.unwrap();
+    loop {
+        match session.next_event().await.unwrap().unwrap().kind {
+            EventKind::ApprovalRequest { call, .. } => break assert!(call.action.is_question()),
+            event => assert!(!matches!(event, EventKind::Result(_))),
+        }
+    }
+}

@@ -1,4 +1,5 @@
 # Joins an agent's MCP client to Moorline through two named pipes. The folder is that of this script.
+# shellcheck shell=sh disable=SC2094
 set -e
 cd "${0%/*}"
 mkfifo $$.in $$.out

@@ -201,3 +201,10 @@ async fn an_acp_agent_that_may_ignore_a_base_url_gets_no_prompt() {
     assert!(refusal.contains("not known to follow a base URL"), "{refusal}");
     assert!(!stub.read("stdin").contains("session/"));
 }
+
+#[tokio::test]
+async fn an_agent_that_never_starts_the_tool_server_is_reported() {
+    let stub = Stub::printing(Claude, &[claude_init(), json!({"type": "result", "result": "ok"})]);
+    let spec = stub.spec().with_added_tools(std::sync::Arc::new(moorline_backend::Toolbox::new()));
+    assert!(stub.result(spec).await.notices.concat().contains("never started the MCP server"));
+}

@@ -136,3 +136,22 @@ fn a_call_with_no_action_or_a_newer_one_is_read() {
         assert_eq!(call.action, moorline_backend::Action::Other);
     }
 }
+
+#[test]
+fn an_added_tool_that_some_agent_could_not_take_is_refused() {
+    use moorline_backend::{SessionTools, ToolDefinition, ToolEffect, ToolOutput, Toolbox};
+    for (name, kind, problem) in [
+        ("a b", "object", "letters"),
+        (&*"a".repeat(49), "object", "over 48"),
+        ("fine", "string", "parameters"),
+        ("ask_user", "object", "another tool"),
+    ] {
+        let tool =
+            ToolDefinition::new(name, "", serde_json::json!({"type": kind}), ToolEffect::ReadOnly);
+        let tools = Toolbox::new().with(tool, |_| async { ToolOutput::ok("") });
+        let spec = moorline_backend::SessionSpec::new("s", ".").with_questions(true);
+        let refusal =
+            SessionTools::of(&spec.with_added_tools(std::sync::Arc::new(tools))).unwrap_err();
+        assert!(refusal.to_string().contains(problem), "{refusal}");
+    }
+}

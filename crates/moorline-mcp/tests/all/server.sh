@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # A small, noisy MCP server. With MODERN set it speaks only the revision that has no handshake.
 echo "a banner that is not JSON"
 head -c 200000 /dev/zero | tr '\0' x >&2
@@ -12,7 +13,7 @@ cache=${MODERN:+',"ttlMs":0,"cacheScope":"private"'}
 while read -r line; do
   [[ $line =~ \"id\":([0-9]+) ]] && id=${BASH_REMATCH[1]}
   case $MODERN$line in
-    1*'"initialize"'*) echo '{"jsonrpc":"2.0","id":'$id',"error":{"code":-32601,"message":"no"}}' ;;
+    1*'"initialize"'*) echo '{"jsonrpc":"2.0","id":'"$id"',"error":{"code":-32601,"message":"no"}}' ;;
     1*'"server/discover"'*) reply '"supportedVersions":["2026-07-28"],"capabilities":{"tools":{}}'"$cache" ;;
     *'"initialize"'*)
       reply '"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"t","version":"1"},"instructions":"Be kind."' ;;
