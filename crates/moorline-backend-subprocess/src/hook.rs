@@ -14,7 +14,7 @@ use tokio::{
     net::unix::pipe,
 };
 
-use crate::lines::MAX_LINE_BYTES;
+use crate::{lines::MAX_LINE_BYTES, pipe_script};
 
 /// A protocol receives each event as a line with the hook's ticket under this key, and the event under `input`.
 pub(crate) const TICKET: &str = "moorline/hook";
@@ -23,13 +23,9 @@ const MAX_REQUEST_BYTES: u64 = 8 << 20;
 
 /// Makes the hook's files in a new `folder`, and returns the command line for the agent's settings.
 pub(crate) fn install(folder: &Path) -> io::Result<String> {
-    fs::create_dir(folder)?;
-    let script = folder.join("hook.sh");
-    fs::write(&script, include_str!("hook.sh"))?;
-    rustix::fs::mkfifoat(rustix::fs::CWD, folder.join("requests"), Mode::RUSR | Mode::WUSR)?;
-    let script = script.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"))?;
+    let script = pipe_script::install(folder, "hook.sh", include_str!("hook.sh"), "requests")?;
     // Both agents take status 2 for a refusal, and any other failure for no objection.
-    Ok(format!("/bin/sh {} || exit 2", shlex::try_quote(script).map_err(io::Error::other)?))
+    Ok(format!("/bin/sh {} || exit 2", shlex::try_quote(&script).map_err(io::Error::other)?))
 }
 
 /// Our end of an installed hook. Its files are small and in a scratch folder, so they are read on the spot.

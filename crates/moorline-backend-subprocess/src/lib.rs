@@ -11,6 +11,7 @@ pub mod fuzzing;
 mod hook;
 mod launch;
 mod lines;
+mod pipe_script;
 mod policy;
 mod probe;
 mod relay;

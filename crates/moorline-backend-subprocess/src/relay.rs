@@ -13,7 +13,7 @@ pub(crate) struct Vendor {
     api: Api,
     url_variable: &'static str,
     /// The first that is set counts.
-    key_variables: &'static [&'static str],
+    pub(crate) key_variables: &'static [&'static str],
 }
 
 const BEARER_VARIABLE: &str = "ANTHROPIC_AUTH_TOKEN";

@@ -202,7 +202,7 @@ pub(crate) fn about_calls(turn: &[EventKind], tools: &[ToolDefinition]) -> Strin
     [about_finished, about_interrupted, about_parked].map(|about| about(turn, tools)).concat()
 }
 
-fn calls(turn: &[EventKind]) -> impl DoubleEndedIterator<Item = &ToolCall> {
+pub(crate) fn calls(turn: &[EventKind]) -> impl DoubleEndedIterator<Item = &ToolCall> {
     turn.iter().filter_map(|event| match event {
         EventKind::ToolUse { call } => Some(call),
         _ => None,

@@ -35,10 +35,7 @@ pub(crate) fn shorten(history: &mut History, answer_tool: Option<&str>) {
     let cut = start_of_record(events).min(start_of_last_reply(events, turn));
     // A call with no result may have been waiting for approval, and is then taken up just as it was.
     let (has_result, parked) = (resume::outputs(&events[turn..]), resume::parked(&events[turn..]));
-    let last_call = events[turn..].iter().rev().find_map(|event| match event {
-        EventKind::ToolUse { call } => Some(call),
-        _ => None,
-    });
+    let last_call = resume::calls(&events[turn..]).next_back();
     let answer = last_call.filter(|call| Some(&*call.name) == answer_tool).map(|call| &call.id);
     let is_kept_whole = |place: usize| match &events[place] {
         _ if place <= turn => place == turn,
@@ -265,8 +262,7 @@ fn start_of_json(value: &Value, bytes: &mut usize) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use moorline_backend::Usage;
-    use moorline_backend::{SessionSpec, UserMessage};
+    use moorline_backend::{SessionSpec, Usage, UserMessage};
 
     use super::*;
     use crate::{

@@ -268,16 +268,16 @@ mod tests {
 
     #[test]
     fn a_sandbox_that_the_first_release_would_skip_keeps_the_task_from_it() {
-        for (text, is_kept) in [
-            ("sandbox = 'required'", false),
-            ("sandbox = 'strict'", true),
-            ("backend = 'codex'", false),
-            ("backend = 'codex'\nno-network = true", true),
+        for (text, required) in [
+            ("sandbox = 'required'", &[][..]),
+            ("sandbox = 'strict'", &[CONFINEMENT]),
+            ("backend = 'codex'", &[SPENT_RECORDS]),
+            ("backend = 'codex'\nno-network = true", &[SPENT_RECORDS, CONFINEMENT]),
         ] {
             let settings = moorline_config::parse_toml("config.toml", text).unwrap();
             let options =
                 TaskSettings { settings, ..TaskSettings::default() }.to_options().unwrap();
-            assert_eq!(options.required.contains(&CONFINEMENT.into()), is_kept, "{text}");
+            assert_eq!(options.required, required, "{text}");
             assert!(TaskSettings::of(&options).is_ok());
         }
     }

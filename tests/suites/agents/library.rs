@@ -102,6 +102,11 @@ impl ControlHarness for Controlled {
 pub(super) async fn the_host_has_its_say(agent: Agent) {
     let mut harness = Controlled { agent, scene: scene([]), earlier_requests: 0 };
     conformance::run_control(&mut harness).await.unwrap();
+    // The suite cannot ask this of every backend, since a mock runs no commands.
+    assert!(
+        harness.scene.workspace().join("yes").exists(),
+        "the call that was let pass did not run"
+    );
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -7,7 +7,6 @@ pub(crate) mod messages;
 
 use std::{
     collections::VecDeque,
-    fs,
     future::poll_fn,
     io,
     path::{Path, PathBuf},
@@ -15,7 +14,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use rustix::fs::Mode;
 use serde_json::Value;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -23,7 +21,10 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use crate::lines::{Lines, MAX_LINE_BYTES};
+use crate::{
+    lines::{Lines, MAX_LINE_BYTES},
+    pipe_script,
+};
 
 /// Agents put it before each tool's name. Some cannot take `_` or `-` here.
 pub(crate) const NAME: &str = "hosttools";
@@ -48,12 +49,8 @@ pub struct ToolServer {
 
 /// Makes the server's files in a new `folder`.
 pub(crate) fn install(folder: &Path) -> io::Result<ToolServer> {
-    fs::create_dir(folder)?;
-    let script = folder.join("relay.sh");
-    fs::write(&script, include_str!("relay.sh"))?;
-    rustix::fs::mkfifoat(rustix::fs::CWD, folder.join("connections"), Mode::RUSR | Mode::WUSR)?;
-    let script = script.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"))?;
-    Ok(ToolServer { name: NAME, command: "/bin/sh", args: vec![script.into()] })
+    let script = pipe_script::install(folder, "relay.sh", include_str!("relay.sh"), "connections")?;
+    Ok(ToolServer { name: NAME, command: "/bin/sh", args: vec![script] })
 }
 
 /// The tool in `SERVER_TOOL`, which is how some agents name one of this server's.

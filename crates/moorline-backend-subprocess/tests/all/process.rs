@@ -157,7 +157,8 @@ async fn the_environment_is_an_allow_list_plus_the_specs() {
     );
     let env = stub.read("env");
     assert_eq!(names.map(|name| env.contains(name)), [true, true, false, false, false]);
-    for line in ["MINE=1\n", "ANTHROPIC_BASE_URL=http://127.0.0.1:", "ANTHROPIC_API_KEY="] {
+    for line in ["MINE=1\n", "ANTHROPIC_BASE_URL=http://127.0.0.1:", "ANTHROPIC_API_KEY=moorline-"]
+    {
         assert!(env.contains(line), "{env}");
     }
     assert!(!env.contains("127.0.0.1:1\n"), "the agent is not pointed at the gateway: {env}");

@@ -1,9 +1,7 @@
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    os::unix::fs::MetadataExt,
-};
-use std::{
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };

@@ -7,7 +7,6 @@ use crate::{dialect::Launch, relay::OPENAI};
 
 /// The name of the provider that these settings define.
 pub(super) const PROVIDER: &str = "moorline";
-const KEY_VARIABLES: [&str; 2] = ["CODEX_API_KEY", "OPENAI_API_KEY"];
 
 /// When our provider is to be used.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -19,11 +18,15 @@ pub(crate) enum Use {
     Never,
 }
 
-/// A provider in Codex's own settings may read its key from one of these variables, which must then stay.
-pub(crate) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+/// A provider in Codex's own settings may read its key from one of OpenAI's variables, which must then stay.
+fn settings_name_the_key(launch: &Launch<'_>) -> bool {
     let file = launch.folder("CODEX_HOME", ".codex").map(|folder| folder.join("config.toml"));
     let config = file.and_then(|file| moorline_config::read_text(file).ok()?).unwrap_or_default();
-    if !launch.is_given_a_provider() && KEY_VARIABLES.iter().any(|name| config.contains(name)) {
+    OPENAI.key_variables.iter().any(|name| config.contains(name))
+}
+
+pub(crate) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+    if !launch.is_given_a_provider() && settings_name_the_key(launch) {
         launch.do_without_relay(&[OPENAI], "Codex's settings name that key's variable");
         return Ok(());
     }
@@ -34,7 +37,7 @@ pub(crate) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
 pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
     // Else it waits for the network for ever.
     let mut settings = vec![("features.unbounded_connection_retries".to_owned(), json!(false))];
-    let found = KEY_VARIABLES.into_iter().find(|name| launch.variable(name).is_some());
+    let found = OPENAI.key_variables.iter().copied().find(|name| launch.variable(name).is_some());
     let (when, key_variable) = match (launch.api_key_in("OPENAI_API_KEY"), found) {
         (true, _) if launch.is_given_a_provider() => (Use::Always, "OPENAI_API_KEY"),
         (true, _) => (Use::IfSignedOut, "OPENAI_API_KEY"),

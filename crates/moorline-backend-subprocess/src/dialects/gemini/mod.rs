@@ -137,7 +137,7 @@ impl Dialect for Gemini {
 }
 
 /// It is trusted, since its calls are judged when they arrive.
-pub(super) fn tool_server_settings(ToolServer { name, command, args }: &ToolServer) -> Value {
+fn tool_server_settings(ToolServer { name, command, args }: &ToolServer) -> Value {
     json!({*name: {"command": command, "args": args, "trust": true, "timeout": HOOK_TIMEOUT_MS}})
 }
 
