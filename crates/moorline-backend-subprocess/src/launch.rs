@@ -31,7 +31,7 @@ pub struct Launch<'a> {
     args: Vec<OsString>,
     env: BTreeMap<String, OsString>,
     litter: Litter,
-    hook_folder: Option<PathBuf>,
+    pub(crate) hook_folder: Option<PathBuf>,
     tools_folder: Option<PathBuf>,
     schema_is_native: bool,
     pub(crate) needs: Needs,

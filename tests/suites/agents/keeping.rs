@@ -52,11 +52,43 @@ fn an_agent_that_leaves_a_process_is_not_kept() {
 }
 
 #[test]
-fn gemini_is_not_kept_past_a_hook_of_its_own_that_may_object() {
-    let scene = scene(["answer-1", "answer-2", "answer-3"].map(Reply::text));
-    let hooks = json!({"AfterAgent": [{"hooks": [{"type": "command", "command": "echo {}"}]}]});
+fn a_kept_geminis_own_hooks_see_each_turn_and_may_object() {
+    let scene = scene(["answer-1", "early", "answer-2", "answer-3"].map(Reply::text));
+    let hook = |command| json!([{"hooks": [{"type": "command", "command": command}]}]);
+    let hooks = json!({
+        "BeforeAgent": hook("grep -o 'question-.' >> ../prompts; true"),
+        "AfterAgent": hook(r#"grep -q 'early.*:false' && echo try-again >&2 && exit 2; true"#),
+    });
     scene.write("../home/.gemini/settings.json", json!({"hooks": hooks}).to_string());
-    assert_eq!(three_turns(Agent::Gemini, &scene, &[]).1, 3);
+    assert_eq!(three_turns(Agent::Gemini, &scene, &[]).1, 1);
+    assert_eq!(scene.read("../prompts"), "question-1\nquestion-2\nquestion-3\n");
+    assert!(latest_request(&scene).contains("try-again"));
+}
+
+/// Within one prompt, it would take five like calls or ten like answers for a loop.
+#[test]
+fn one_gemini_takes_many_turns_that_are_alike() {
+    const TURNS: usize = 14;
+    let answer = "All of the tests have passed, and there is nothing left to be done here.";
+    let list = || Reply::tool_call("list_directory", json!({"dir_path": "."}));
+    let calls = (0..TURNS).map(|turn| (turn < 6).then(list));
+    let scene = scene(calls.flat_map(|call| call.into_iter().chain([Reply::text(answer)])));
+    let task = Agent::Gemini.run(&scene, "again", &["--resumable"], 0).text("task");
+    (1..TURNS).for_each(|_| drop(scene.json(&["send", &task, "again"], 0)));
+    let run = scene.finish(scene.moorline(&["wait", &task, "--json"]).envs([LOG])).exited(0);
+    let results = super::cases::records(&scene, &task, "result");
+    assert_eq!(Vec::from_iter(results.iter().map(|it| it.text("text"))), [answer; TURNS]);
+    assert_eq!((starts(&run.stderr), scene.fake.model_requests().len()), (1, TURNS + 6));
+}
+
+#[test]
+fn a_gemini_that_our_module_does_not_fit_is_started_for_each_turn() {
+    let scene = scene(["answer-1", "answer-2", "answer-3"].map(Reply::text));
+    let start = "import(require('fs').realpathSync(process.argv.splice(2, 1)[0]))";
+    scene.write("../other.cjs", start);
+    let command = r#"sh -c 'exec node ../other.cjs "$(command -v gemini)" "$@"' sh"#;
+    assert_eq!(three_turns(Agent::Gemini, &scene, &["--agent-command", command]).1, 3);
+    assert!(latest_request(&scene).contains("answer-1"));
 }
 
 fn serve(agent: Agent, scene: &mut Scene) -> Served {

@@ -5,7 +5,10 @@ use moorline_backend::{
 };
 use serde_json::{Value, json};
 
-use super::{COMMANDS, EDITS, cannot_be_guarded, keeping::Keeping};
+use super::{
+    COMMANDS, EDITS, cannot_be_guarded,
+    keeping::{self, Keeping},
+};
 use crate::{
     dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
     dialects::{
@@ -100,7 +103,6 @@ impl Headless {
                     self.finish(call.as_str(), output, out);
                 }
             }
-            "AfterAgent" => self.keeping.after_answer(ticket, event, out),
             _ => out.answer_hook(ticket, json!({})),
         }
     }
@@ -124,7 +126,6 @@ impl Headless {
 
     fn announce(&mut self, id: &str, name: &str, input: &Value, out: &mut Outbox) {
         let (call, effect) = call_of(id, name, input);
-        self.keeping.note(&call);
         // Only the hook says where the name of an MCP server ends.
         if !self.runs_hooks || !name.starts_with("mcp_") {
             out.report(Report::Call(call.clone(), effect));
@@ -236,8 +237,7 @@ impl Protocol for Headless {
                 };
                 self.finish(id, output, out);
             }
-            // That is how it tells of a later prompt.
-            "error" if line["message"].text().starts_with("Agent execution blocked") => {}
+            keeping::WAITING => self.keeping.end_turn(line, out),
             "error" => self.last_error = line["message"].text().into(),
             "result" => {
                 let stats = &line["stats"];

@@ -1,7 +1,8 @@
 //! Keeps a headless Gemini CLI for another turn, although it takes one prompt.
 //!
-//! It waits in its `AfterAgent` hook, and a hook that denies the answer gives it the reason as its next prompt. Over ACP it
-//! would take more prompts, but there it runs no hooks, and so could not be guarded as well.
+//! `preload.cjs` has it wait where it would have ended, and go on with a new prompt. Over ACP it would take more prompts by
+//! itself, but there it runs no hooks, and so could not be guarded as well. A Gemini CLI that the module does not fit never
+//! says that it waits, and exits after its turn.
 
 use std::{
     fs::File,
@@ -9,75 +10,56 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moorline_backend::{BackendError, ToolCall, TurnResult};
+use moorline_backend::{BackendError, TurnResult};
 use serde_json::{Value, json};
 
-use super::{own_folder, own_settings};
+use super::own_settings;
 use crate::{
     dialect::{Launch, Outbox, Report},
     dialects::time_of,
+    hook,
     launch::cannot_write,
 };
 
-/// To it they are all one prompt, in which ten like answers, or five like calls in a row, are a loop that it stops.
-const MAX_TURNS: u32 = 8;
+/// The type of the line with which the module says that a turn has ended.
+pub(super) const WAITING: &str = "moorline/waiting";
 const ENDED_AT: &str = "ended_at";
 
-/// It tells its usage only as it exits, so the gateway has to. And another `AfterAgent` hook may not be content with an
-/// answer that we had already passed on.
-pub(super) fn is_possible(launch: &Launch<'_>) -> bool {
-    let has_a_say = |settings: Value| {
-        !settings["hooks"]["AfterAgent"].is_null()
-            || !settings["model"]["maxSessionTurns"].is_null()
-    };
-    let extensions =
-        own_folder(launch).and_then(|folder| folder.join("extensions").read_dir().ok());
-    let mut extensions = extensions.into_iter().flatten().flatten();
-    launch.backend.pool.is_some()
+/// Tells the module where later prompts will come, if the agent can be kept.
+pub(super) fn set_up(launch: &Launch<'_>) -> Result<Value, BackendError> {
+    // It tells its usage only as it exits, so the gateway has to. And it counts its turns for as long as it runs.
+    let is_possible = launch.backend.pool.is_some()
         && launch.gateway.is_some()
-        && !own_settings(launch).any(has_a_say)
-        && !extensions.any(|extension| extension.path().join("hooks").exists())
+        && own_settings(launch).all(|settings| settings["model"]["maxSessionTurns"].is_null());
+    let Some(folder) = launch.hook_folder.as_ref().filter(|_| is_possible) else {
+        return Ok(Value::Null);
+    };
+    let [bell, file] = hook::install_resident(folder).map_err(cannot_write(folder))?;
+    Ok(json!({"bell": bell.to_string_lossy(), "file": file.to_string_lossy()}))
 }
 
 #[derive(Default)]
 pub(super) struct Keeping {
-    /// The ticket of the hook in which it waits.
-    waits_in: Option<Value>,
-    turns: u32,
-    last_call: Option<(String, Value)>,
-    repeats_a_call: bool,
+    is_waiting: bool,
 }
 
 impl Keeping {
     pub(super) fn is_waiting(&self) -> bool {
-        self.waits_in.is_some()
+        self.is_waiting
     }
 
-    pub(super) fn note(&mut self, call: &ToolCall) {
-        let call = Some((call.name.clone(), call.arguments.clone()));
-        self.repeats_a_call = self.last_call == call;
-        self.last_call = call;
-    }
-
-    /// Ends the turn here, or lets the agent go on to its own result and exit.
-    pub(super) fn after_answer(&mut self, ticket: &Value, event: &Value, out: &mut Outbox) {
-        self.turns += 1;
-        if self.turns == MAX_TURNS || self.repeats_a_call || time_of(&event["timestamp"]).is_none()
-        {
-            return out.answer_hook(ticket, json!({}));
-        }
-        self.waits_in = Some(ticket.clone());
+    /// Takes a [`WAITING`] line.
+    pub(super) fn end_turn(&mut self, line: &Value, out: &mut Outbox) {
+        self.is_waiting = true;
         let mut result = TurnResult::answer("");
-        result.provider_state = Some(json!({ENDED_AT: event["timestamp"]}));
+        result.provider_state = Some(json!({ENDED_AT: line["timestamp"]}));
         out.report(Report::Done(result));
     }
 
     /// Has a waiting agent go on with `prompt`, or with none exit.
     pub(super) fn release(&mut self, prompt: Option<&str>, out: &mut Outbox) {
-        if let Some(ticket) = self.waits_in.take() {
-            let answer =
-                prompt.map_or(json!({}), |text| json!({"decision": "deny", "reason": text}));
-            out.answer_hook(&ticket, answer);
+        if std::mem::take(&mut self.is_waiting) {
+            out.answer_hook(&hook::RESIDENT.into(), json!({"prompt": prompt}));
         }
     }
 }

@@ -101,12 +101,9 @@ impl Dialect for Gemini {
         // The first of these shows whether hooks run at all, since an administrator too can turn them off.
         let hook = json!({"type": "command", "name": "moorline", "command": launch.hook()?, "timeout": HOOK_TIMEOUT_MS});
         settings["hooks"] = json!({"SessionStart": [{"hooks": [hook]}], "BeforeTool": [{"hooks": [hook]}], "AfterTool": [{"hooks": [hook]}]});
-        if keeping::is_possible(launch) {
-            settings["hooks"]["AfterAgent"] = json!([{"hooks": [hook]}]);
-        }
         set_up(launch, settings, memory)?;
         launch.args(["--output-format=stream-json"]);
-        write_before_exit(launch)?;
+        preload(launch)?;
         // Headless, a tool that would have to ask is not offered.
         match (denies(launch, Effect::Unknown), no_edits, no_commands) {
             (false, ..) => launch.args(["--approval-mode=yolo"]),
@@ -141,16 +138,13 @@ fn tool_server_settings(ToolServer { name, command, args }: &ToolServer) -> Valu
     json!({*name: {"command": command, "args": args, "trust": true, "timeout": HOOK_TIMEOUT_MS}})
 }
 
-/// It exits without waiting for a full pipe, which loses the end of a long answer and the result after it. So Node is
-/// made to block on stdout, in that process alone.
-fn write_before_exit(launch: &mut Launch<'_>) -> Result<(), BackendError> {
+/// Has Node load `preload.cjs`, in that process alone.
+fn preload(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     let options =
         launch.variable("NODE_OPTIONS").unwrap_or_default().to_string_lossy().into_owned();
-    let script = format!(
-        "process.stdout._handle?.setBlocking?.(true); process.env.NODE_OPTIONS = {};",
-        json!(options)
-    );
-    let file = launch.file("blocking.cjs", &script)?;
+    let settings = json!({"nodeOptions": options, "prompts": keeping::set_up(launch)?});
+    let script = format!("{}exports.setUp({settings});\n", include_str!("preload.cjs"));
+    let file = launch.file("preload.cjs", &script)?;
     launch.env("NODE_OPTIONS", format!("{options} --require {}", json!(file.to_string_lossy())));
     Ok(())
 }
