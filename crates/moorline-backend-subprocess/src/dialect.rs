@@ -272,6 +272,8 @@ pub enum Report {
     },
     /// An open call belongs to the batch with this number, of which none begins while one waits for its answer.
     InBatch(CallId, u64),
+    /// The agent has stopped and is prompted again within the turn, so what it said last is not the answer.
+    Reprompted,
 }
 
 impl Report {

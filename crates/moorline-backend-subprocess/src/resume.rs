@@ -175,10 +175,13 @@ fn about_parked(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     listed(MAKE_AGAIN, waiting.map(|call| describe(call, tools)))
 }
 
-/// The latest results of the host's `tools` and answers of the user.
+/// The latest results of the host's `tools`, answers of the user and denials.
 fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let outputs = outputs(turn);
-    let ours = calls(turn).rev().filter(|call| call.action.is_question() || is_among(call, tools));
+    let was_denied = |call: &ToolCall| outputs.get(&call.id).is_some_and(|output| output.denied);
+    let ours = calls(turn)
+        .rev()
+        .filter(|call| call.action.is_question() || is_among(call, tools) || was_denied(call));
     let lines = ours.filter_map(|call| {
         let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
         let text = clip(&output.text, MAX_RECORD_BYTES / MAX_RETOLD);

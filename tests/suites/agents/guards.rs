@@ -17,10 +17,9 @@ pub(super) fn latest_request(scene: &Scene) -> String {
     requests.rfind(|request| !TITLE_PROMPTS.iter().any(|words| request.contains(words))).unwrap()
 }
 
-/// ACP has no way to tell a model why a call was denied, nor anything after one.
 #[track_caller]
-fn assert_model_heard(agent: Agent, scene: &Scene, words: &str) {
-    assert_eq!(latest_request(scene).contains(words), !agent.is_acp(), "{words}");
+fn assert_model_heard(scene: &Scene, words: &str) {
+    assert!(latest_request(scene).contains(words), "{words}");
 }
 
 fn denials(scene: &Scene, task: &str) -> Vec<bool> {
@@ -85,7 +84,7 @@ pub(super) fn a_rule_denies(agent: Agent) {
     assert_eq!(made, [false, false, false, true]);
     // claude-agent-acp follows that file itself, and reports only a failure.
     assert_eq!(denials(&scene, &task), [true, agent != Agent::ClaudeAcp, false]);
-    assert_model_heard(agent, &scene, "Denied by the rule `Bash(mkdir *)`");
+    assert_model_heard(&scene, "Denied by the rule `Bash(mkdir *)`");
 }
 
 pub(super) fn a_rule_on_reading_binds_or_is_refused(agent: Agent) {
@@ -144,8 +143,9 @@ pub(super) fn hooks_run_before_and_after(agent: Agent) {
         (files(&scene), denials(&scene, &task)),
         ("hello.txt=tidy".into(), vec![true, false])
     );
-    assert_model_heard(agent, &scene, "hook `guard`: not that");
-    assert_model_heard(agent, &scene, "it-was-tidied");
+    assert_model_heard(&scene, "hook `guard`: not that");
+    // ACP has no way to tell a model anything after a call.
+    assert_eq!(latest_request(&scene).contains("it-was-tidied"), !agent.is_acp());
     scene.run(&["rewind", &task]).exited(0);
     assert_eq!(files(&scene), "");
 }
@@ -211,7 +211,7 @@ pub(super) fn a_denial_given_after_a_kill_has_its_reason(agent: Agent) {
     scene.json(&["approve", &task, "--deny", "--reason", "use-the-logger"], 0);
     scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
     assert_eq!((files(&scene), denials(&scene, &task)), (String::new(), vec![true]));
-    assert_model_heard(agent, &scene, "use-the-logger");
+    assert_model_heard(&scene, "use-the-logger");
 }
 
 #[test]

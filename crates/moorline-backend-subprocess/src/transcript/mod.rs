@@ -323,6 +323,11 @@ impl Transcript {
                 turn.retries += 1;
                 events.push_back(EventKind::retry(turn.retries, delay_ms, reason).into());
             }
+            Report::Reprompted => {
+                turn.commit_calls(events);
+                turn.reply.flush(events);
+                turn.reply.text.clear();
+            }
             Report::Compacted => {
                 events.push_back(EventKind::compaction(String::new(), None).into());
             }

@@ -51,6 +51,15 @@ async fn a_cut_off_turn_goes_on_in_the_agents_transcript() {
 }
 
 #[tokio::test]
+async fn a_denial_just_before_the_cut_is_told_again() {
+    let denial =
+        EventKind::ToolResult { call_id: "a".into(), output: ToolOutput::denied("not-so") };
+    let history = [vec![user("job"), init("s", "claude:saved")], call("a"), vec![denial]].concat();
+    let (_, _, message) = go_on(history, None).await;
+    assert!(message.ends_with("run-a\"} gave: not-so"), "{message}");
+}
+
+#[tokio::test]
 async fn it_starts_afresh_only_if_nothing_was_saved_and_no_call_was_seen() {
     let opening = vec![user("job"), init("s", "claude:lost")];
     let (events, _, message) = go_on(opening.clone(), None).await;

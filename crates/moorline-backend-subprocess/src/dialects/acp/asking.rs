@@ -12,6 +12,7 @@ use crate::{
 
 pub(super) const OPENCODE: &str = "OpenCode";
 pub(super) const CLAUDE_AGENT: &str = "@agentclientprotocol/claude-agent-acp";
+pub(super) const GEMINI: &str = "gemini-cli";
 /// The session modes in which agents ask, the strictest first.
 const MODES: [&str; 2] = ["read-only", "default"];
 
@@ -58,7 +59,8 @@ impl Asking {
             launch.env("OPENCODE_DISABLE_AUTOUPDATE", "1");
         }
         if self.is_needed {
-            config["experimental"] = json!({"continue_loop_on_deny": true});
+            // It is to stop at a denial, so that its model hears the reason before it goes on.
+            config["experimental"] = json!({"continue_loop_on_deny": false});
             // It never passes on a sub-agent's request for permission, which would then wait for ever.
             launch.env("OPENCODE_PERMISSION", r#"{"*": "ask", "task": "deny"}"#);
             self.opencode_denies = opencode_files(launch).find(|file| {
@@ -81,7 +83,7 @@ impl Asking {
             _ if self.guards_reading && !self.is_certain => Err(BackendError::Invalid(
                 "a rule or a hook guards reading, and this ACP agent reads without asking".into(),
             )),
-            _ if self.guards_mcp && ![CLAUDE_AGENT, "gemini-cli"].contains(&name) => Err(BackendError::Invalid(
+            _ if self.guards_mcp && ![CLAUDE_AGENT, GEMINI].contains(&name) => Err(BackendError::Invalid(
                 "a rule or a hook guards MCP tools, and this ACP agent does not say which calls are theirs".into(),
             )),
             _ => Ok(()),

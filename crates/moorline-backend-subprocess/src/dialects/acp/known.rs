@@ -3,7 +3,7 @@
 use moorline_backend::BackendError;
 use serde_json::json;
 
-use super::asking::{CLAUDE_AGENT, OPENCODE};
+use super::asking::{CLAUDE_AGENT, GEMINI, OPENCODE};
 use crate::{
     dialect::Launch,
     dialects::{claude, codex, gemini},
@@ -112,7 +112,7 @@ impl Binding {
     /// Takes the name that the agent gives, before any prompt is sent.
     pub(super) fn check(&self, name: &str) -> Result<(), BackendError> {
         let Self::ByName { is_qwen_set_up } = *self else { return Ok(()) };
-        let followers = [CLAUDE_AGENT, OPENCODE, "gemini-cli", "@agentclientprotocol/codex-acp"];
+        let followers = [CLAUDE_AGENT, OPENCODE, GEMINI, "@agentclientprotocol/codex-acp"];
         if followers.contains(&name) || (is_qwen_set_up && name == "qwen-code") {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 mod asking;
 mod calls;
+mod denials;
 mod known;
 
 use std::{collections::HashMap, path::PathBuf};
@@ -13,8 +14,11 @@ use moorline_backend::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::asking::Asking;
-use super::{Fields, claude, gemini, not_a_command};
+use self::{
+    asking::Asking,
+    denials::{Denials, Route, Sequel},
+};
+use super::{Fields, claude, denial, gemini, not_a_command};
 use crate::dialect::{
     Dialect, Launch, Outbox, Program, Protocol, Report, Resume, Reuse, ToolServer, failure,
 };
@@ -100,9 +104,11 @@ pub(super) struct Client {
     calls: HashMap<String, acp::ToolCallUpdateFields>,
     /// The ids of the requests for permission that have no answer yet.
     unanswered: Vec<Value>,
+    route: Route,
+    denials: Denials,
     /// codex-acp ends a failed turn as any other, with the error as its last words.
     has_failed: bool,
-    /// What the agent said last.
+    /// What the agent said last, unless a call was denied since.
     last_chunk: String,
     cost_before_turn: f64,
     total_cost: Option<f64>,
@@ -122,6 +128,7 @@ impl Protocol for Client {
             return out
                 .report(Report::Done(TurnResult::error("this ACP agent does not take images")));
         }
+        self.denials = Denials::default();
         let images = message.images.iter().map(|image| {
             acp::ContentBlock::Image(acp::ImageContent::new(&image.base64, &image.media_type))
         });
@@ -175,17 +182,21 @@ impl Protocol for Client {
     }
 
     fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
-        let option = ticket[if *approval == Approval::Allow { "allow" } else { "deny" }].owned();
-        let outcome = option.map_or(acp::RequestPermissionOutcome::Cancelled, |option| {
-            acp::RequestPermissionOutcome::Selected(acp::SelectedPermissionOutcome::new(option))
-        });
-        self.unanswered.retain(|id| *id != ticket["id"]);
-        answer_permission(&ticket["id"], outcome, out);
-        if let Approval::Deny { reason } = approval {
-            self.calls.remove(ticket["call"].text());
-            // Not every agent says what became of a call that was refused.
-            out.report(Report::Finished(ticket["call"].text().into(), ToolOutput::denied(reason)));
+        let (id, call) = (&ticket["id"], ticket["call"].text());
+        self.unanswered.retain(|open| open != id);
+        let Some(reason) = denial(approval) else {
+            return answer_permission(id, ticket["allow"].owned(), out);
+        };
+        let known = self.calls.remove(call);
+        if let Some(error) = self.route.error(reason) {
+            out.send(json!({"jsonrpc": "2.0", "id": id, "error": error}));
+        } else {
+            answer_permission(id, ticket["deny"].owned(), out);
+            self.denials.note(known.map(|known| calls::call_of(call, &known).0), reason);
+            self.last_chunk.clear();
         }
+        // Not every agent says what became of a call that was refused.
+        out.report(Report::Finished(call.into(), ToolOutput::denied(reason)));
     }
 
     /// The protocol cannot fork a session at an earlier turn.
@@ -199,8 +210,9 @@ impl Protocol for Client {
             out.send(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": params}));
         }
         for id in self.unanswered.drain(..) {
-            answer_permission(&id, acp::RequestPermissionOutcome::Cancelled, out);
+            answer_permission(&id, None, out);
         }
+        self.denials = Denials::default();
     }
 }
 
@@ -252,6 +264,7 @@ impl Client {
                     return Err(serde::de::Error::custom("it does not speak version 1"));
                 }
                 let name = result["agentInfo"]["name"].text();
+                self.route = Route::to(name, result["agentInfo"]["version"].text());
                 match self.binding.check(name).and_then(|()| self.asking.meet(name)) {
                     Ok(()) => self.open_session(&agent.agent_capabilities, out),
                     Err(refusal) => out.report(Report::Broken(refusal)),
@@ -443,12 +456,25 @@ impl Client {
         }
         let (has_failed, last_words) =
             (std::mem::take(&mut self.has_failed), std::mem::take(&mut self.last_chunk));
-        let mut result = match response.stop_reason {
+        let has_ended = response.stop_reason == acp::StopReason::EndTurn;
+        let sequel = match has_ended || response.stop_reason == acp::StopReason::Cancelled {
+            true => self.denials.sequel(has_ended && !last_words.is_empty()),
+            false => Sequel::EndOfTurn,
+        };
+        let mut result = match sequel {
             _ if has_failed => failure(None, last_words.trim()),
-            acp::StopReason::EndTurn => TurnResult::answer(""),
-            reason => {
-                TurnResult::error(format!("the agent stopped early: {}", json!(reason).text()))
+            Sequel::Prompt(text) => {
+                out.report(Report::Reprompted);
+                let prompt = json!([{"type": "text", "text": text}]);
+                let params = json!({"sessionId": self.session, "prompt": prompt});
+                return self.request("session/prompt", params, out);
             }
+            Sequel::Failure(why) => TurnResult::error(why),
+            Sequel::EndOfTurn if has_ended => TurnResult::answer(""),
+            Sequel::EndOfTurn => TurnResult::error(format!(
+                "the agent stopped early: {}",
+                json!(response.stop_reason).text()
+            )),
         };
         if let Some(total) = self.total_cost {
             let before = std::mem::replace(&mut self.cost_before_turn, total);
@@ -459,7 +485,11 @@ impl Client {
     }
 }
 
-fn answer_permission(id: &Value, outcome: acp::RequestPermissionOutcome, out: &mut Outbox) {
+/// With no `option`, the request is cancelled.
+fn answer_permission(id: &Value, option: Option<String>, out: &mut Outbox) {
+    let outcome = option.map_or(acp::RequestPermissionOutcome::Cancelled, |option| {
+        acp::RequestPermissionOutcome::Selected(acp::SelectedPermissionOutcome::new(option))
+    });
     let result = acp::RequestPermissionResponse::new(outcome);
     out.send(json!({"jsonrpc": "2.0", "id": id, "result": result}));
 }
