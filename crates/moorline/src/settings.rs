@@ -269,7 +269,9 @@ impl Settings {
 
     /// The prices of the chosen model.
     pub(crate) fn model_prices(&self) -> Option<Prices> {
-        self.prices.get(self.model.as_deref().unwrap_or_default()).copied()
+        let (list, model) = (self.price_list(), self.model.as_deref().unwrap_or_default());
+        let own = list.get(model).filter(|_| list.is_own(model))?;
+        self.prices.values().copied().find(|&prices| own == prices.into())
     }
 
     /// The user's prices, over the vendors'.
