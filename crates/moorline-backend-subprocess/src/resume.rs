@@ -224,7 +224,7 @@ fn describe(call: &ToolCall, tools: &[ToolDefinition]) -> String {
         true => format!(
             "your tool whose name has `{}` and ends in `{}`, with {arguments}",
             tool_server::NAME,
-            listed_name(name)
+            listed_name(name, tools)
         ),
         false => format!("{name} {arguments}"),
     }

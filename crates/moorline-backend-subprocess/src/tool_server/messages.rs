@@ -7,8 +7,7 @@ use super::NAME;
 
 /// The newest first. They agree on all that is used here.
 const VERSIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
-/// A tool's name, and the one that agents know it by: Gemini CLI hides any `ask_user` unless a person is at its terminal.
-const ALIAS: (&str, &str) = ("ask_user", "do_ask_user");
+const ASK_USER: &str = "ask_user";
 const METHOD_NOT_FOUND: i32 = -32601;
 
 /// What a client's message calls for.
@@ -33,13 +32,14 @@ pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
         }
         (Some("ping"), Some(id)) => Wanted::Reply(reply(id, json!({}))),
         (Some("tools/list"), Some(id)) => {
-            let listed: Vec<_> = tools.definitions().iter().map(describe).collect();
+            let all = tools.definitions();
+            let listed: Vec<_> = all.iter().map(|tool| describe(tool, &all)).collect();
             Wanted::Reply(reply(id, json!({"tools": listed})))
         }
         (Some("tools/call"), Some(id)) => Wanted::Call {
             request: id.clone(),
             name: match params["name"].as_str().unwrap_or_default() {
-                name if name == ALIAS.1 => ALIAS.0.into(),
+                name if name == listed_name(ASK_USER, &tools.definitions()) => ASK_USER.into(),
                 name => name.into(),
             },
             arguments: params.get("arguments").cloned().unwrap_or(json!({})),
@@ -77,20 +77,51 @@ pub(crate) fn progress(token: &Value, count: u64) -> Value {
     json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
 }
 
-/// The name that a tool is listed under.
-pub(crate) fn listed_name(tool: &str) -> &str {
-    if tool == ALIAS.0 { ALIAS.1 } else { tool }
+/// The name that a tool is listed under. Gemini CLI hides any `ask_user` unless a person is at its terminal, so that one
+/// gets a name which none of `all` has.
+pub(crate) fn listed_name(tool: &str, all: &[ToolDefinition]) -> String {
+    let mut name = tool.to_owned();
+    while tool == ASK_USER && (name == ASK_USER || all.iter().any(|other| other.name == name)) {
+        name.insert_str(0, "do_");
+    }
+    name
 }
 
 fn reply(request: &Value, result: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": request, "result": result})
 }
 
-fn describe(tool: &ToolDefinition) -> Value {
+fn describe(tool: &ToolDefinition, all: &[ToolDefinition]) -> Value {
     json!({
-        "name": listed_name(&tool.name),
+        "name": listed_name(&tool.name, all),
         "description": tool.description,
         "inputSchema": tool.parameters,
         "annotations": {"readOnlyHint": tool.effect == ToolEffect::ReadOnly},
     })
+}
+
+#[test]
+fn an_added_tool_keeps_the_name_that_ask_user_would_have_had() {
+    use moorline_backend::{SessionSpec, Toolbox};
+    let added =
+        ToolDefinition::new("do_ask_user", "", json!({"type": "object"}), ToolEffect::ReadOnly);
+    let added = std::sync::Arc::new(Toolbox::new().with(added, |_| async { ToolOutput::ok("") }));
+    for (questions, expected) in [
+        (false, json!({"do_ask_user": "do_ask_user"})),
+        (true, json!({"do_ask_user": "do_ask_user", "do_do_ask_user": "ask_user"})),
+    ] {
+        let spec = SessionSpec::new("s", ".").with_added_tools(added.clone());
+        let tools = SessionTools::of(&spec.with_questions(questions)).unwrap();
+        let ask =
+            |method, params| read(&json!({"id": 1, "method": method, "params": params}), &tools);
+        let Wanted::Reply(list) = ask("tools/list", json!({})) else { panic!("no list") };
+        let mut called = json!({});
+        for tool in list["result"]["tools"].as_array().unwrap() {
+            let Wanted::Call { name, .. } = ask("tools/call", tool.clone()) else {
+                panic!("no call")
+            };
+            called[tool["name"].as_str().unwrap()] = name.into();
+        }
+        assert_eq!(called, expected);
+    }
 }
