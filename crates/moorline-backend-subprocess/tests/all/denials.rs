@@ -1,12 +1,18 @@
 //! An ACP agent that we do not know hears the reason for a denial in a further prompt.
 
-use std::sync::Arc;
+use std::{fs, sync::Arc};
 
 use moorline_backend::{ToolCall, TurnResult, Verdict};
 use moorline_backend_subprocess::Acp;
 use serde_json::{Value, json};
 
 use crate::support::Stub;
+
+/// Answers the Nth request with the file `N`, and saves what it is sent in `stdin`.
+const REPLAY: &str = r#"while read -r line; do
+    printf '%s\n' "$line" >> stdin
+    case $line in *'"method"'*) cat $((count += 1)) || exit;; esac
+done"#;
 
 /// What the agent does with one prompt.
 #[derive(Clone, Copy)]
@@ -21,11 +27,15 @@ const ANSWERS: Round = Round { calls: None, says: "the answer", ..STOPS };
 
 /// Denies every call, and returns the result and the prompts after the first.
 async fn play(rounds: &[Round]) -> (TurnResult, Vec<String>) {
-    let mut lines = vec![
-        json!({"id": 1, "result": {"protocolVersion": 1}}),
-        json!({"id": 2, "result": {"sessionId": "s"}}),
-    ];
+    let stub = Stub::new(Acp, REPLAY);
+    let reply_to = |id: u32, lines: &[Value]| {
+        let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+        fs::write(stub.path(&id.to_string()), text).unwrap();
+    };
+    reply_to(1, &[json!({"id": 1, "result": {"protocolVersion": 1}})]);
+    reply_to(2, &[json!({"id": 2, "result": {"sessionId": "s"}})]);
     for (id, round) in (3..).zip(rounds) {
+        let mut lines = Vec::new();
         if let Some(command) = round.calls {
             let call = json!({"toolCallId": format!("c{id}"), "kind": "execute", "rawInput": {"command": command}});
             let options = [json!({"optionId": "no", "name": "No", "kind": "reject_once"})];
@@ -40,8 +50,8 @@ async fn play(rounds: &[Round]) -> (TurnResult, Vec<String>) {
             json!({"method": "session/update", "params": {"sessionId": "s", "update": update}}),
         );
         lines.push(json!({"id": id, "result": {"stopReason": round.stop_reason}}));
+        reply_to(id, &lines);
     }
-    let stub = Stub::printing(Acp, &lines);
     let guard = |call: &ToolCall| Verdict::Deny(format!("never {}", call.arguments["command"]));
     let result = stub.result(stub.spec().with_guard(Arc::new(guard))).await;
     let sent = stub.read("stdin");

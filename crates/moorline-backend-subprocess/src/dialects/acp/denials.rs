@@ -13,7 +13,9 @@ const MAX_PROMPTS: u32 = 50;
 const MAX_UNTOLD: usize = 32;
 const MAX_PART_BYTES: usize = 2_000;
 const OPENING: &str = "These calls of yours were denied, and did not run:";
-const CLOSING: &str = "Go on with the task in the light of that, and end with your whole answer.";
+/// opencode rejects every call that waits, along with the one that was denied.
+const CLOSING: &str = "No other call was denied, so you may make again any that was rejected along with them. \
+    Go on with the task, and end with your whole answer.";
 /// Agents reword the errors whose codes they know.
 const DENIED: i64 = 403;
 
