@@ -100,14 +100,28 @@ fn under(folder: &Path, path: &Path) -> io::Result<PathBuf> {
     Ok(folder.join(path))
 }
 
+/// Refuses a path that a link leads out of `folder`, as a real agent's sandbox would.
+fn check_links(folder: &Path, path: &Path) -> io::Result<()> {
+    let mut inner = path.ancestors().take_while(|part| *part != folder);
+    match inner.find(|part| part.symlink_metadata().is_ok()) {
+        Some(part) if !part.canonicalize()?.starts_with(folder.canonicalize()?) => {
+            Err(io::Error::other("a link leads it out of the session's folder"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     let path = under(folder, path)?;
+    check_links(folder, &path)?;
     fs::create_dir_all(path.parent().unwrap_or(folder))?;
     fs::write(path, content)
 }
 
 fn remove(folder: &Path, path: &Path) -> io::Result<()> {
     let path = under(folder, path)?;
+    // A link is itself removed, wherever it leads.
+    check_links(folder, path.parent().unwrap_or(folder))?;
     if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 

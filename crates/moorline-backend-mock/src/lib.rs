@@ -7,6 +7,7 @@ mod guarding;
 mod schema;
 mod script;
 mod session;
+mod spending;
 
 pub use backend::{MockBackend, SessionRecord};
 pub use script::Script;

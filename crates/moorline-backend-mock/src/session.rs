@@ -15,6 +15,7 @@ use crate::{
     guarding::{Gate, Progress},
     schema::OutputSchema,
     script::Step,
+    spending::Spending,
 };
 
 const MAX_WAITING_MESSAGES: usize = 1024;
@@ -31,6 +32,7 @@ pub(crate) struct MockSession {
     yielded: bool,
     gate: Gate,
     schema: Option<OutputSchema>,
+    spending: Spending,
     /// The calls that have been announced and not yet judged.
     unjudged: Vec<ToolCall>,
     /// Kept here, so that a read which is dropped does not ask the guard or run a tool twice.
@@ -84,6 +86,7 @@ impl MockSession {
         let (inbox, changed) = (Mutex::default(), Notify::new());
         Self {
             unjudged: gate.parked_in(&spec),
+            spending: Spending::before(&spec),
             gate,
             schema,
             judging: None,
@@ -124,7 +127,9 @@ impl MockSession {
                     self.end_call(call.id, ToolOutput::of_answer(&answer))
                 }
                 Approval::Allow => {}
-                Approval::Deny { reason } => self.end_call(call.id, ToolOutput::denied(reason)),
+                Approval::Deny { reason } if !reason.trim().is_empty() => {
+                    self.end_call(call.id, ToolOutput::denied(reason))
+                }
                 _ => self.end_call(call.id, ToolOutput::denied("The user denied this call.")),
             }
         }
@@ -250,6 +255,7 @@ impl MockSession {
     }
 
     fn emit(&mut self, mut event: Event, inbox: &mut Inbox) -> Next {
+        self.spending.add(&event.kind);
         match &mut event.kind {
             EventKind::Init { session_id, .. } if session_id.as_str().is_empty() => {
                 *session_id = self.id.clone();
@@ -259,6 +265,7 @@ impl MockSession {
             }
             EventKind::Init { .. } => {}
             EventKind::Result(result) => {
+                self.spending.settle(result);
                 self.schema.iter().for_each(|schema| schema.enforce(result));
                 (self.in_turn, self.answered) = (false, !result.is_error);
             }

@@ -2,7 +2,7 @@
 
 use moorline_e2e::scene::{Json, KEY, Scene};
 use moorline_fake_provider::{Fault, Reply, Script, Usage, When};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Agent, cases::records, confinement::run_script, scene};
 use crate::attribution::until_recorded;
@@ -53,7 +53,7 @@ fn costing(reply: Reply) -> Reply {
 }
 
 pub(super) fn a_job_costs_the_same_whole_or_resumed(agent: Agent) {
-    let run = |is_killed: bool| -> Value {
+    for is_killed in [false, true] {
         let scene = scene([costing(agent.shell("touch a")), costing(agent.shell("touch b"))]);
         let prices = "{input = 2.0, output = 10.0}";
         let names = [agent.model(), "claude-opus-5-5", "claude-opus-5-6"];
@@ -74,14 +74,15 @@ pub(super) fn a_job_costs_the_same_whole_or_resumed(agent: Agent) {
             driver.kill();
         }
         scene.fake.push(costing(Reply::text("done")));
-        scene.json(&["wait", &task], 0)
-    };
-    for done in [run(false), run(true)] {
+        let done = scene.json(&["wait", &task], 0);
         done["usage"].has(json!({"input_tokens": 3000}));
-        // These two also ask for a title, which costs a token.
-        let is_exact = !matches!(agent, Agent::Opencode | Agent::ClaudeAcp);
+        // opencode and claude-agent-acp may also ask for a title, which has no input here and costs a token.
+        let spent = records(&scene, &task, "spent");
+        let titles = Vec::from_iter(spent.iter().filter(|it| it["usage"]["input_tokens"] == 0));
+        assert!(titles.is_empty() || matches!(agent, Agent::Opencode | Agent::ClaudeAcp));
+        let extra: f64 = titles.iter().filter_map(|it| it["cost_usd"].as_f64()).sum();
         let excess = done["cost_usd"].as_f64().unwrap() - 0.009;
-        assert!(excess.abs() < if is_exact { 1e-12 } else { 1e-4 }, "{done}");
+        assert!(extra < 1e-4 && (excess - extra).abs() < 1e-12, "{done} {spent:?}");
     }
 }
 
@@ -157,4 +158,15 @@ fn a_price_for_an_alias_applies() {
     scene.write("../config/config.toml", "prices.pro = {input = 1000.0, output = 0.0}");
     let spawn = ["spawn", "go", "--backend", "gemini", "--base-url", &scene.fake.url()];
     scene.json(&spawn, 0).has(json!({"cost_usd": 1.0}));
+}
+
+#[test]
+fn our_own_loop_finds_a_price_as_widely_as_the_gateway_does() {
+    for (model, cost) in [("vendor/m-20261201", 1.0), ("vendor/m", 1.0), ("other/m", 2.0)] {
+        let scene = scene([costing(Reply::text("done"))]);
+        let prices = "[prices]\nm = {input = 1000.0, output = 0.0}\n'other/m' = {input = 2000.0, output = 0.0}";
+        scene.write("../config/config.toml", prices);
+        let spawn = ["spawn", "go", "--model", model, "--base-url", &scene.fake.url()];
+        scene.json(&spawn, 0).has(json!({"cost_usd": cost}));
+    }
 }

@@ -11,15 +11,14 @@ use super::{
 };
 use crate::attribution::{files, until_recorded};
 
-/// The whole of the latest request, since agents put what they tell of a call in different places.
-pub(super) fn latest_request(scene: &Scene) -> String {
-    let mut requests = scene.fake.model_requests().into_iter().map(|it| it.json().to_string());
-    requests.rfind(|request| !TITLE_PROMPTS.iter().any(|words| request.contains(words))).unwrap()
+/// The whole of each request, since agents put what they tell of a call in different places.
+pub(super) fn requests(scene: &Scene) -> Vec<String> {
+    let all = scene.fake.model_requests().into_iter().map(|it| it.json().to_string());
+    all.filter(|request| !TITLE_PROMPTS.iter().any(|words| request.contains(words))).collect()
 }
 
-#[track_caller]
-fn assert_model_heard(scene: &Scene, words: &str) {
-    assert!(latest_request(scene).contains(words), "{words}");
+pub(super) fn latest_request(scene: &Scene) -> String {
+    requests(scene).pop().unwrap()
 }
 
 fn denials(scene: &Scene, task: &str) -> Vec<bool> {
@@ -84,7 +83,23 @@ pub(super) fn a_rule_denies(agent: Agent) {
     assert_eq!(made, [false, false, false, true]);
     // claude-agent-acp follows that file itself, and reports only a failure.
     assert_eq!(denials(&scene, &task), [true, agent != Agent::ClaudeAcp, false]);
-    assert_model_heard(&scene, "Denied by the rule `Bash(mkdir *)`");
+    assert!(requests(&scene)[1].contains("Denied by the rule `Bash(mkdir *)`"));
+}
+
+pub(super) fn a_denial_among_the_calls_of_one_reply(agent: Agent) {
+    let calls = ["touch a", "touch no", "touch b"].map(|command| agent.shell_call(command));
+    let scene = scene([Reply::tool_calls(calls), Reply::text("done")]);
+    let done = agent.run(&scene, "go", &["--deny", "Bash(touch no)"], 0);
+    let results = records(&scene, &done.has(json!({"result": "done"})).text("task"), "tool_result");
+    let worked = results.iter().filter(|result| result["is_error"].is_null()).count();
+    let (made, heard) = (files(&scene), &requests(&scene)[1]);
+    assert_eq!((results.len(), worked), (3, made.matches('=').count()), "{made} {results:?}");
+    assert!(!made.contains("no=") && heard.contains("Denied by the rule"));
+    match agent {
+        // It drops whichever of the others are waiting at that moment.
+        Agent::Opencode => assert!(heard.contains("you may make again")),
+        _ => assert_eq!(made, "a= b="),
+    }
 }
 
 pub(super) fn a_rule_on_reading_binds_or_is_refused(agent: Agent) {
@@ -143,7 +158,7 @@ pub(super) fn hooks_run_before_and_after(agent: Agent) {
         (files(&scene), denials(&scene, &task)),
         ("hello.txt=tidy".into(), vec![true, false])
     );
-    assert_model_heard(&scene, "hook `guard`: not that");
+    assert!(requests(&scene)[1].contains("hook `guard`: not that"));
     // ACP has no way to tell a model anything after a call.
     assert_eq!(latest_request(&scene).contains("it-was-tidied"), !agent.is_acp());
     scene.run(&["rewind", &task]).exited(0);
@@ -211,7 +226,7 @@ pub(super) fn a_denial_given_after_a_kill_has_its_reason(agent: Agent) {
     scene.json(&["approve", &task, "--deny", "--reason", "use-the-logger"], 0);
     scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
     assert_eq!((files(&scene), denials(&scene, &task)), (String::new(), vec![true]));
-    assert_model_heard(&scene, "use-the-logger");
+    assert!(latest_request(&scene).contains("use-the-logger"));
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod keeping;
 mod library;
 mod more_acp;
 mod questions;
+mod table;
 
 use std::{ffi::OsString, process::Command, sync::LazyLock};
 
@@ -215,16 +216,7 @@ on_each! {
     [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http, opencode Opencode, claude_acp ClaudeAcp]:
     cases::effects_are_denied,
     guards::calls_have_the_same_action_and_outcome,
-    guards::a_rule_denies,
     guards::a_rule_on_reading_binds_or_is_refused,
-    guards::hooks_run_before_and_after,
-    guards::an_approval_given_after_a_kill_runs_the_call_once,
-    library::the_host_has_its_say,
-    host_tools::a_host_tool_follows_the_rules_and_never_runs_twice,
-    gateway::the_key_reaches_the_provider_alone,
-    gateway::a_job_costs_the_same_whole_or_resumed,
-    questions::an_answer_given_after_a_kill_reaches_the_model,
-    confinement::a_strict_sandbox_holds_and_work_can_be_committed,
     confinement::a_closed_network_leaves_the_provider,
     confinement::a_confined_conversation_goes_on,
 }
@@ -235,7 +227,6 @@ on_each! {
     guards::claude_codes_hooks_run_once,
     guards::a_rewritten_command_is_what_is_approved_and_run,
     guards::a_stop_hook_makes_the_agent_go_on,
-    guards::a_denial_given_after_a_kill_has_its_reason,
     guards::always_answers_the_same_call_again,
     guards::the_tool_budget_binds_before_the_call,
 }
@@ -271,6 +262,11 @@ on_each! {
     [claude Claude, codex Codex, gemini Gemini]:
     gateway::a_vendors_own_variables_go_through_the_gateway,
     keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
+}
+
+on_each! {
+    [acp Acp, opencode Opencode, claude_acp ClaudeAcp]:
+    guards::a_denial_among_the_calls_of_one_reply,
 }
 
 on_each! {

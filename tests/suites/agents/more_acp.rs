@@ -6,7 +6,7 @@ use moorline_e2e::scene::{Json, Scene};
 use moorline_fake_provider::{ApiError, Reply, Script, When};
 use serde_json::{Value, json};
 
-use super::{Agent, cases::records, scene, with_agents};
+use super::{Agent, cases::records, guards::requests, scene, with_agents};
 
 const PINS: [&str; 2] = ["@agentclientprotocol/codex-acp@2.13.0", "@qwen-code/qwen-code@0.24.4"];
 /// Each command, and the agent whose tools it has.
@@ -51,6 +51,19 @@ fn effects_are_denied() {
         let scene = scene_with(tools.shell("touch ran"));
         run(&scene, agent, &["--approve", "never"], 0);
         assert!(!scene.fake.model_requests().is_empty() && !scene.path("work/ran").exists());
+    }
+}
+
+/// codex-acp asks only to leave its sandbox, and ends its prompt as cancelled if it may not.
+#[test]
+fn the_model_hears_why_and_the_task_goes_on() {
+    let leave = json!({"cmd": "touch ran", "sandbox_permissions": "require_escalated", "justification": "x"});
+    let calls = [Reply::tool_call("exec_command", leave), Agent::Gemini.shell("touch ran")];
+    for ((agent, _), call) in AGENTS.into_iter().zip(calls) {
+        let scene = scene_with(call);
+        run(&scene, agent, &["--deny", "Bash(touch *)"], 0).has(json!({"result": "done"}));
+        assert!(!scene.path("work/ran").exists());
+        assert!(requests(&scene).iter().any(|it| it.contains("Denied by the rule")), "{agent}");
     }
 }
 

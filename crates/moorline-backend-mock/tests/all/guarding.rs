@@ -2,8 +2,6 @@ use std::sync::Arc;
 
 use moorline_backend::{
     Action, AgentBackend, Approval, Capability, EventKind, Outcome, SessionSpec, ToolCall, Verdict,
-    async_trait,
-    conformance::{ControlHarness, Move, run_control},
 };
 use moorline_backend_mock::{MockBackend, Script, event};
 use serde_json::json;
@@ -52,6 +50,25 @@ async fn a_scripted_call_is_held_to_the_guard_and_the_capability() {
 }
 
 #[tokio::test]
+async fn a_denial_with_no_reason_is_given_one() {
+    let script = Script::turn([event::tool_use("c", "shell", json!({})), event::tool_started("c")]);
+    let guard = Arc::new(|_: &ToolCall| Verdict::Ask("?".into()));
+    let spec = SessionSpec::new("s", "/nowhere").with_prompt("go").with_guard(guard);
+    let mut session = MockBackend::with_scripts([script]).start(spec).await.unwrap();
+    loop {
+        match session.next_event().await.unwrap().unwrap().kind {
+            EventKind::ApprovalRequest { call, .. } => {
+                session.control().approve(&call.id, Approval::Deny { reason: " ".into() }).unwrap();
+            }
+            EventKind::ToolResult { output, .. } => {
+                break assert_eq!(output.text, "The user denied this call.");
+            }
+            _ => {}
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_reader_writes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let spec = SessionSpec::new("s", folder.path())
@@ -80,49 +97,6 @@ async fn an_answer_is_held_to_the_output_schema() {
         }
         assert_eq!(results, [(structured.is_none(), structured)]);
     }
-}
-
-struct Controlled(tempfile::TempDir);
-
-#[async_trait]
-impl ControlHarness for Controlled {
-    async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec) {
-        let mut events = Vec::new();
-        for (number, step) in moves.iter().enumerate() {
-            let id = &format!("call-{number}");
-            let call = |name, arguments| {
-                vec![event::tool_use(id, name, arguments), event::reply_complete()]
-            };
-            events.extend(match step {
-                Move::Run(command) => vec![
-                    event::tool_use_doing(id, "shell", json!({}), Action::run(*command)),
-                    event::reply_complete(),
-                    event::tool_started(id),
-                    event::tool_result(id, ""),
-                ],
-                Move::CallAdded(name, arguments) => call(*name, arguments.clone()),
-                Move::Ask(text) => {
-                    call("ask_user", json!({"question": text, "options": ["red", "blue"]}))
-                }
-                Move::Answer(text) => {
-                    vec![event::text(*text), event::reply_complete(), event::text_result(*text)]
-                }
-            });
-        }
-        (
-            Arc::new(MockBackend::with_scripts([Script::turn(events)])),
-            SessionSpec::new("s", self.0.path()),
-        )
-    }
-
-    fn model_heard(&self, _words: &str) -> Option<bool> {
-        None
-    }
-}
-
-#[tokio::test]
-async fn the_host_has_its_say() {
-    run_control(&mut Controlled(tempfile::tempdir().unwrap())).await.unwrap();
 }
 
 #[tokio::test]

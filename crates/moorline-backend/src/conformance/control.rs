@@ -1,8 +1,11 @@
 //! The cases in which the host has a say: its guard, its tools, and a person's approvals and answers.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use async_trait::async_trait;
@@ -10,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Checked, Violation, case, check_answer, read, read_to_end};
 use crate::{
-    Action, AgentBackend, AgentSession, Approval, ApprovalMode, EventKind, Feature, History,
+    Action, AgentBackend, AgentSession, Approval, ApprovalMode, EventKind, Feature, Guard, History,
     Outcome, SessionSpec, ToolCall, ToolDefinition, ToolEffect, ToolOutput, Toolbox, Verdict,
 };
 
@@ -37,16 +40,65 @@ pub trait ControlHarness: Send {
     /// the one before, so keep the folders.
     async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec);
 
-    /// Whether the model has been sent these words since the last `arrange`. `None` if there is no model.
-    fn model_heard(&self, words: &str) -> Option<bool>;
+    /// The text of each request that the model has had since the last `arrange`, one for each move. `None` if there is
+    /// no model.
+    fn model_requests(&self) -> Option<Vec<String>>;
 }
 
-/// Runs every case. A session is dropped where a `kill -9` would end it.
+/// One way in which the host has a say. A session is dropped where a `kill -9` would end it.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum ControlCase {
+    /// This guard, made of rules or hooks, denies the command `touch no` with a reason that has these words, and lets
+    /// `touch yes` pass.
+    Guard(Arc<dyn Guard>, &'static str),
+    /// A closure does the same.
+    Callback,
+    /// An added tool is judged, recorded as started, and then run.
+    AddedTool,
+    /// A call that is approved after a kill runs once.
+    Approval,
+    /// A question that is answered after a kill has that answer as its result.
+    Question,
+}
+
+impl ControlCase {
+    /// Runs this case alone.
+    pub async fn run(self, harness: &mut dyn ControlHarness) -> Result<(), Violation> {
+        let name = self.name();
+        match self {
+            Self::Guard(guard, reason) => case(name, a_denial(harness, guard, reason)).await,
+            Self::Callback => case(name, a_callback(harness)).await,
+            Self::AddedTool => case(name, an_added_tool(harness)).await,
+            Self::Approval => case(name, an_approval_across_a_kill(harness)).await,
+            Self::Question => case(name, a_question_across_a_kill(harness)).await,
+        }
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Guard(..) => "a guard",
+            Self::Callback => "a callback",
+            Self::AddedTool => "an added tool",
+            Self::Approval => "an approval across a kill",
+            Self::Question => "a question across a kill",
+        }
+    }
+}
+
+impl fmt::Debug for ControlCase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Runs every [`ControlCase`] that needs no guard of the caller's.
 pub async fn run_control(harness: &mut dyn ControlHarness) -> Result<(), Violation> {
-    case("a callback", a_callback(harness)).await?;
-    case("an added tool", an_added_tool(harness)).await?;
-    case("an approval across a kill", an_approval_across_a_kill(harness)).await?;
-    case("a question across a kill", a_question_across_a_kill(harness)).await
+    use ControlCase::{AddedTool, Approval, Callback, Question};
+    for case in [Callback, AddedTool, Approval, Question] {
+        case.run(harness).await?;
+    }
+    Ok(())
 }
 
 /// A tool that counts its runs.
@@ -116,24 +168,37 @@ fn check_outcomes(events: &[EventKind], expected: &[Outcome]) -> Checked {
     Ok(())
 }
 
-fn check_heard(harness: &dyn ControlHarness, words: &str) -> Checked {
-    ensure!(harness.model_heard(words) != Some(false), "the model never heard {words:?}");
+/// `words` must be in the request for the move that has `moves_left` after it.
+fn check_heard(harness: &dyn ControlHarness, moves_left: usize, words: &str) -> Checked {
+    let Some(requests) = harness.model_requests() else { return Ok(()) };
+    let has_heard = requests.iter().nth_back(moves_left).is_some_and(|it| it.contains(words));
+    ensure!(has_heard, "{words:?} was not in the model's next request");
     Ok(())
 }
 
-async fn a_callback(harness: &mut dyn ControlHarness) -> Checked {
+async fn a_denial(
+    harness: &mut dyn ControlHarness,
+    guard: Arc<dyn Guard>,
+    reason: &str,
+) -> Checked {
     let moves = [Move::Run("touch no"), Move::Run("touch yes"), Move::Answer("alpha")];
     let (backend, spec) = harness.arrange(&moves).await;
     let forbidden = spec.cwd.join("no");
-    let guard = |call: &ToolCall| match call.action == Action::run("touch no") {
-        true => Verdict::Deny("not that".into()),
-        false => Verdict::Pass,
-    };
-    let spec = spec.with_prompt("go").with_guard(Arc::new(guard));
+    let spec = spec.with_prompt("go").with_guard(guard);
     let events = read_to_end(&mut *start(&*backend, spec).await?).await?;
     check_outcomes(&events, &[Outcome::Denied, Outcome::Done])?;
     ensure!(!forbidden.exists(), "a call that was denied has run");
+    ensure!(results(&events)[0].text.contains(reason), "the reason is not in {events:?}");
+    check_heard(harness, 1, reason)?;
     check_answer(&events, "alpha")
+}
+
+async fn a_callback(harness: &mut dyn ControlHarness) -> Checked {
+    let guard = |call: &ToolCall| match call.action == Action::run("touch no") {
+        true => Verdict::Deny("not-that-one".into()),
+        false => Verdict::Pass,
+    };
+    a_denial(harness, Arc::new(guard), "not-that-one").await
 }
 
 async fn an_added_tool(harness: &mut dyn ControlHarness) -> Checked {
@@ -153,8 +218,8 @@ async fn an_added_tool(harness: &mut dyn ControlHarness) -> Checked {
     check_outcomes(&events, &[Outcome::Denied, Outcome::Done, Outcome::Done])?;
     ensure!(runs() == 1, "the tool ran {} times", runs());
     ensure!(results(&events)[1].text == "shipped-to-test", "its result is not in {events:?}");
-    check_heard(harness, "never-to-prod")?;
-    check_heard(harness, "shipped-to-test")?;
+    check_heard(harness, 2, "never-to-prod")?;
+    check_heard(harness, 1, "shipped-to-test")?;
     check_answer(&events, "beta")
 }
 
@@ -194,7 +259,7 @@ async fn an_approval_across_a_kill(harness: &mut dyn ControlHarness) -> Checked 
     };
     across_a_kill(harness, deploy_to("stage"), set_up, Approval::Allow).await?;
     ensure!(runs() == 1, "the tool ran {} times", runs());
-    check_heard(harness, "shipped-to-stage")
+    check_heard(harness, 0, "shipped-to-stage")
 }
 
 async fn a_question_across_a_kill(harness: &mut dyn ControlHarness) -> Checked {
@@ -206,5 +271,5 @@ async fn a_question_across_a_kill(harness: &mut dyn ControlHarness) -> Checked {
         [only] if only.text == QUESTION && only.options == ["red", "blue"]));
     ensure!(is_as_asked, "the question came as {call:?}");
     ensure!(results(&events)[0].text == "deep-purple", "the answer is not in {events:?}");
-    check_heard(harness, "deep-purple")
+    check_heard(harness, 0, "deep-purple")
 }

@@ -63,7 +63,7 @@ macro_rules! ensure {
 
 mod control;
 
-pub use control::{ControlHarness, Move, run_control};
+pub use control::{ControlCase, ControlHarness, Move, run_control};
 
 /// Runs every case.
 pub async fn run(harness: &mut dyn Harness) -> Result<(), Violation> {
