@@ -45,7 +45,8 @@ pub enum BackendKind {
     Acp,
 }
 
-/// What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.
+// Not a plain doc comment, which clap would show as the help of any verb that has these flags.
+#[doc = concat!("What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.")]
 #[derive(Clone, Debug, Default, PartialEq, Args, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
 #[command(next_help_heading = "Agent")]

@@ -3,6 +3,7 @@
 //! The packs are hard-linked or copied, not named as alternates, so they outlive `.git`.
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -10,13 +11,10 @@ use std::{
 
 use git2::AttrCheckFlags;
 use gix_index::{entry::stat::Time, hash::Kind};
-use gix_pack::{
-    Bundle,
-    data::{decode::header::ResolvedBase, entry::Header},
-};
+use gix_pack::Bundle;
 use rustix::fs::Stat;
 
-use super::{Repo, Staged};
+use super::{Repo, Staged, pack_sizes::PackSizes};
 use crate::{
     disk,
     error::{At, Optional, Result},
@@ -92,30 +90,35 @@ impl<'a> Lender<'a> {
     }
 }
 
+/// A blob, and where it is. These sort in the order of the packs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Packed {
+    pack: usize,
+    offset: u64,
+    pub(crate) id: Id,
+}
+
 impl Blobs<'_> {
-    /// Gives the packed blob that git has staged for a file, if the file is untouched since and has the blob's size.
-    /// Converting line endings or `$Id$` changes the size. It is quickest for paths in order.
-    pub(crate) fn finder(&self) -> impl FnMut(&RelPath, &Stat) -> Option<Id> {
-        let (mut inflate, mut find_staged) = (Default::default(), self.staged.finder());
+    /// Gives the packed blob that git has staged for a file, if the file is untouched since. It is quickest for paths
+    /// in order.
+    pub(crate) fn finder(&self) -> impl FnMut(&RelPath, &Stat) -> Option<Packed> {
+        let mut find_staged = self.staged.finder();
         move |path, stat| {
             let (index, _) = self.staged.read()?;
             let id = find_staged(path).filter(|staged| is_untouched(staged, index, stat))?.id;
-            let (bundle, row) =
-                self.packs.iter().find_map(|bundle| Some((bundle, bundle.index.lookup(id)?)))?;
-            let mut entry =
-                bundle.pack.entry(bundle.index.pack_offset_at_index(row)).or_log(BORROW)?;
-            // A delta states its result's size. Its bases would tell only the kind, which the index has told, so the
-            // chain of them is cut here.
-            if entry.header.is_delta() {
-                entry.header = Header::RefDelta { base_id: id };
-            }
-            let a_blob = |_: &_| {
-                let kind = Header::Blob.as_kind();
-                Ok(kind.map(|kind| ResolvedBase::OutOfPack { kind, num_deltas: None }))
-            };
-            let header = bundle.pack.decode_header(entry, &mut inflate, &a_blob).or_log(BORROW)?;
-            (header.object_size == stat.st_size as u64)
-                .then_some(Id(id.as_bytes().try_into().ok()?))
+            self.packs.iter().enumerate().find_map(|(pack, Bundle { index, .. })| {
+                let offset = index.pack_offset_at_index(index.lookup(id)?);
+                Some(Packed { pack, offset, id: Id(id.as_bytes().try_into().ok()?) })
+            })
+        }
+    }
+
+    /// Gives a blob's size, which differs from its file's if git has converted line endings or `$Id$`. It is quickest
+    /// for blobs in reverse order.
+    pub(crate) fn sizer(&self) -> impl FnMut(Packed) -> Option<u64> {
+        let mut sizes = HashMap::new();
+        move |Packed { pack, offset, .. }| {
+            sizes.entry(pack).or_insert_with(|| PackSizes::new(&self.packs[pack].pack)).at(offset)
         }
     }
 }

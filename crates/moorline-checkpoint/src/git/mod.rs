@@ -4,6 +4,7 @@ mod hazards;
 mod left_behind;
 mod lender;
 mod operation;
+mod pack_sizes;
 mod patterns;
 mod restore;
 mod staged;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
-pub(crate) use lender::Lender;
+pub(crate) use lender::{Lender, Packed};
 pub(crate) use patterns::Patterns;
 pub(crate) use restore::{apply, plan};
 use serde::{Deserialize, Serialize};

@@ -120,7 +120,10 @@ impl Staged {
 
     pub(crate) fn count_in_folder(&self) -> usize {
         let below = self.prefix.join(b"").0;
-        self.from(&below).take_while(|(path, _)| path.starts_with(&below)).count()
+        let Some((_, state)) = self.read() else { return 0 };
+        let entries = state.entries();
+        let rest = &entries[entries.partition_point(|entry| **entry.path(state) < *below)..];
+        rest.partition_point(|entry| entry.path(state).starts_with(&below))
     }
 }
 

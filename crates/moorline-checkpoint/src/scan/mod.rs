@@ -1,5 +1,6 @@
 //! Takes snapshots of one folder, for all of the sessions in it.
 
+mod borrow;
 mod cache;
 mod finish;
 mod rules;
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 use self::{
     cache::{Cache, mix},
     rules::{BaseRules, Rules},
-    walk::{Draft, Walk},
+    walk::Walk,
     watch::{Dirty, Watcher},
 };
 use crate::{
@@ -28,12 +29,11 @@ use crate::{
     attribution::neighbours::Point,
     disk,
     error::{At, Optional, Result},
-    git::{self, GitState, IndexMemo, Repo, Staged},
+    git::{GitState, IndexMemo, Repo, Staged},
     ledger::Skips,
     metrics::Domain,
     objects::{Batch, Id, Objects},
     path::RelPath,
-    pool,
     store::Store,
     tree,
     worktree::Worktree,
@@ -41,8 +41,6 @@ use crate::{
 
 /// The most skipped paths that a snapshot names.
 const MAX_SKIPS: usize = 200;
-/// Looking in the repository's packs pays off from this many changed files.
-const BORROW_FROM: usize = 1000;
 const REFUSAL_LASTS: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -265,7 +263,9 @@ impl Scanner {
             (drafts, examined) = walk(None)?;
         }
 
-        source.borrow(store, cache.nodes.is_empty(), &mut drafts);
+        if let (Some(repo), Some(staged)) = (source.repo, source.tracked.staged) {
+            borrow::resolve(repo, staged, &store.objects, cache.nodes.is_empty(), &mut drafts);
+        }
         let hashed = finish::read_files(&worktree, &store.options, &batch, &mut drafts)?;
         let unvisited = |path: &RelPath| {
             dirty.as_ref().is_some_and(|d| !d.folders.contains(path) && !d.replaced.contains(path))
@@ -293,33 +293,6 @@ struct Source<'a> {
     rules: Rules,
     base: BaseRules,
     tracked: Tracked<'a>,
-}
-
-impl Source<'_> {
-    /// Resolves the files whose bytes the repository's packs already hold.
-    fn borrow(&self, store: &Store, first: bool, drafts: &mut [Draft]) {
-        let (Some(repo), Some(staged)) = (self.repo, self.tracked.staged) else { return };
-        let files = || drafts.iter().flat_map(|draft| &draft.files);
-        if !first && files().count() < BORROW_FROM {
-            return;
-        }
-        let bytes = files().map(|file| file.stat.st_size as u64).sum();
-        let Some(lender) = git::Lender::new(repo, staged, &store.objects, bytes) else { return };
-        let (blobs, is_many) = (&lender.blobs, files().count() >= BORROW_FROM);
-        let find = |draft: &mut Draft, _: &mut Vec<_>| {
-            let mut finder = blobs.finder();
-            for file in &mut draft.files {
-                if let Some(id) = finder(&file.gap.path, &file.stat) {
-                    (file.gap.entry.id, file.resolved) = (id, true);
-                }
-            }
-            Ok(())
-        };
-        pool::run(drafts.iter_mut().collect(), || is_many, find).or_log("borrow objects");
-        for file in drafts.iter_mut().flat_map(|draft| &mut draft.files) {
-            file.resolved = file.resolved && !lender.is_converted(&file.gap.path);
-        }
-    }
 }
 
 /// Only of folders that the root still leads to, since the cache file may remember others.

@@ -83,11 +83,20 @@ impl Rules {
         }
     }
 
-    pub(super) fn ignores(&self, path: &Path, is_folder: bool) -> bool {
+    /// The innermost first.
+    fn layers(&self) -> impl Iterator<Item = (&Layer, &Patterns)> {
         let layers =
             std::iter::successors(self.innermost.as_deref(), |layer| layer.outer.as_deref());
-        let mut verdicts = layers.filter_map(|layer| {
-            let patterns = layer.patterns.get_or_init(|| Patterns::parse(&layer.text));
+        layers.map(|layer| (layer, layer.patterns.get_or_init(|| Patterns::parse(&layer.text))))
+    }
+
+    /// Whether they ignore nothing.
+    pub(super) fn is_empty(&self) -> bool {
+        !self.everything && self.layers().all(|(_, patterns)| patterns.is_empty())
+    }
+
+    pub(super) fn ignores(&self, path: &Path, is_folder: bool) -> bool {
+        let mut verdicts = self.layers().filter_map(|(layer, patterns)| {
             let below = (!patterns.is_empty()).then(|| path.strip_prefix(&layer.folder).ok())??;
             patterns.ignores(below, is_folder, self.ignores_case)
         });

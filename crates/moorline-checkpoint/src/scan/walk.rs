@@ -123,6 +123,9 @@ impl Walk<'_> {
             ..Node::default()
         };
         let mut draft = Draft { path: path.clone(), node, folders: Vec::new(), files: Vec::new() };
+        if old.stamps.is_empty() {
+            draft.files.reserve(names.len());
+        }
         let (mut olds, mut examined) = (old.entries().peekable(), 0);
         for name in names {
             while olds.next_if(|old| old.0 < name).is_some() {}
@@ -207,10 +210,14 @@ impl Walk<'_> {
         {
             return Ok(stamp == FORCED);
         }
-        let path = draft.path.join(name);
         if is_git(name) {
-            Err(SkipReason::Repository)
-        } else if self.excluded.contains(&path) {
+            return Err(SkipReason::Repository);
+        }
+        if self.excluded.is_empty() && rules.is_empty() {
+            return Ok(false);
+        }
+        let path = draft.path.join(name);
+        if self.excluded.contains(&path) {
             Err(SkipReason::Excluded)
         } else if rules.ignores(&self.worktree.full(&path), is_folder) {
             draft.node.tracked = self.tracked.key;

@@ -28,6 +28,8 @@ pub(crate) struct Cli {
 }
 
 #[derive(Subcommand)]
+// Only the verb that is run has its flags built, which is a good part of a short verb's time.
+#[command(defer = true)]
 pub(crate) enum Verb {
     /// Make a task and drive it
     Spawn(Box<Spawn>),
