@@ -30,6 +30,15 @@ pub(crate) fn sync(file: &File) -> io::Result<()> {
     file.sync_data()
 }
 
+/// Has the disk begin on a file, so that a later [`sync`] waits less.
+pub(crate) fn start_writing(file: &File) {
+    // This advice first writes out what is new, and does not wait for that.
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).or_log("start writing a file");
+    #[cfg(not(target_os = "linux"))]
+    let _ = file;
+}
+
 pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     fail_point().and_then(|()| File::open(path)?.sync_all()).at(path)?;
     power_loss::spares_names_in(path);

@@ -10,7 +10,6 @@ use crate::{
 };
 
 const MAX_THREADS: usize = 8;
-const SYNCS_AT_ONCE: usize = 4;
 
 struct Queue<J, T> {
     jobs: Vec<J>,
@@ -21,22 +20,6 @@ struct Queue<J, T> {
 
 /// Runs `work` on each job and on the jobs that it adds. Other threads join in once `is_large`.
 pub(crate) fn run<J: Send, T: Send>(
-    jobs: Vec<J>,
-    is_large: impl Fn() -> bool,
-    work: impl Fn(J, &mut Vec<J>) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    let cores = || thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    run_on(cores, jobs, is_large, work)
-}
-
-/// For jobs that mostly wait for the disk, which syncs several files in about the time of one.
-pub(crate) fn overlap<J: Send>(jobs: Vec<J>, work: impl Fn(J) -> Result<()> + Sync) -> Result<()> {
-    let threads = jobs.len().min(SYNCS_AT_ONCE);
-    run_on(|| threads, jobs, || true, |job, _| work(job)).map(drop)
-}
-
-fn run_on<J: Send, T: Send>(
-    threads: impl FnOnce() -> usize,
     jobs: Vec<J>,
     is_large: impl Fn() -> bool,
     work: impl Fn(J, &mut Vec<J>) -> Result<T> + Sync,
@@ -64,7 +47,8 @@ fn run_on<J: Send, T: Send>(
                 return;
             }
         }
-        for _ in 1..threads() {
+        let cores = thread::available_parallelism().map_or(1, |cores| cores.get());
+        for _ in 1..cores.min(MAX_THREADS) {
             // With no more threads to be had, this one does it all.
             let (span, step) = (tracing::Span::current(), &step);
             let work = move || span.in_scope(|| while step() {});

@@ -101,11 +101,12 @@ pub(crate) struct Packed {
 impl Blobs<'_> {
     /// Gives the packed blob that git has staged for a file, if the file is untouched since. It is quickest for paths
     /// in order.
-    pub(crate) fn finder(&self) -> impl FnMut(&RelPath, &Stat) -> Option<Packed> {
+    pub(crate) fn finder(&self) -> impl FnMut(&RelPath, &FileStat) -> Option<Packed> {
         let mut find_staged = self.staged.finder();
+        let index = self.staged.read().map(|(index, _)| FileStat::of(index));
         move |path, stat| {
-            let (index, _) = self.staged.read()?;
-            let id = find_staged(path).filter(|staged| is_untouched(staged, index, stat))?.id;
+            let index = index.as_ref()?;
+            let id = find_staged(path).filter(|staged| stat.is_as_staged(staged, index))?.id;
             self.packs.iter().enumerate().find_map(|(pack, Bundle { index, .. })| {
                 let offset = index.pack_offset_at_index(index.lookup(id)?);
                 Some(Packed { pack, offset, id: Id(id.as_bytes().try_into().ok()?) })
@@ -123,15 +124,34 @@ impl Blobs<'_> {
     }
 }
 
-/// Whether a file is as it was when it was staged in this index.
-#[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
-fn is_untouched(staged: &gix_index::Entry, index: &Stat, file: &Stat) -> bool {
-    let time = |time: Time| (i64::from(time.secs), u64::from(time.nsecs));
-    let changed = (file.st_ctime as i64, file.st_ctime_nsec as u64);
-    time(staged.stat.ctime) == changed
-        && time(staged.stat.mtime) == (file.st_mtime as i64, file.st_mtime_nsec as u64)
-        && (staged.stat.ino, staged.stat.size) == (file.st_ino as u32, file.st_size as u32)
-        && changed < (index.st_mtime as i64, index.st_mtime_nsec as u64)
+/// What a snapshot keeps of a changed file's stat, in git's terms. A first snapshot holds one for every file.
+pub(crate) struct FileStat {
+    pub(crate) size: u64,
+    pub(crate) has_other_names: bool,
+    inode: u32,
+    modified: Time,
+    changed: Time,
+}
+
+impl FileStat {
+    #[allow(clippy::unnecessary_cast, reason = "the field types differ between platforms")]
+    pub(crate) fn of(stat: &Stat) -> Self {
+        Self {
+            size: stat.st_size as u64,
+            has_other_names: stat.st_nlink > 1,
+            inode: stat.st_ino as u32,
+            modified: Time { secs: stat.st_mtime as u32, nsecs: stat.st_mtime_nsec as u32 },
+            changed: Time { secs: stat.st_ctime as u32, nsecs: stat.st_ctime_nsec as u32 },
+        }
+    }
+
+    /// Whether the file is as it was when it was staged in this index.
+    fn is_as_staged(&self, staged: &gix_index::Entry, index: &Self) -> bool {
+        let staged = staged.stat;
+        (staged.ctime, staged.mtime) == (self.changed, self.modified)
+            && (staged.ino, staged.size) == (self.inode, self.size as u32)
+            && self.changed < index.modified
+    }
 }
 
 /// Returns their index files, in the new place.

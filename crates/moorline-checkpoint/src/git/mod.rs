@@ -20,7 +20,7 @@ use std::{
 };
 
 use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
-pub(crate) use lender::{Lender, Packed};
+pub(crate) use lender::{FileStat, Lender, Packed};
 pub(crate) use patterns::Patterns;
 pub(crate) use restore::{apply, plan};
 use serde::{Deserialize, Serialize};

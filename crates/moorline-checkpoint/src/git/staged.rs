@@ -97,10 +97,11 @@ impl Staged {
     pub(super) fn finder<'a>(&'a self) -> impl FnMut(&RelPath) -> Option<&'a Entry> {
         let mut rest = self.from(b"");
         move |path| {
-            let path = self.prefix.join(&path.0).0;
-            let is_it = |(found, _): &(&[u8], &Entry)| *found == path;
+            let joined = (!self.prefix.is_root()).then(|| self.prefix.join(&path.0));
+            let path = &joined.as_ref().unwrap_or(path).0;
+            let is_it = |(found, _): &(&[u8], &Entry)| found == path;
             let found = rest.next().filter(is_it).or_else(|| {
-                rest = self.from(&path);
+                rest = self.from(path);
                 rest.next().filter(is_it)
             });
             found.map(|(_, entry)| entry)
@@ -149,7 +150,7 @@ pub(super) fn stored_flags(entry: &Entry) -> u32 {
 
 /// Names what is staged, without the stat data that `git status` rewrites. Stored histories hold such names.
 pub(super) fn digest(state: &State) -> Id {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(state.entries().len() * 32 + state.path_backing().len());
     for entry in state.entries() {
         let path = entry.path(state);
         bytes.extend_from_slice(entry.id.as_bytes());

@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::OwnedFd,
+    sync::Arc,
 };
 
 use rustix::{
@@ -45,12 +46,7 @@ pub(crate) fn finish(
 ) -> Result<Vec<RelPath>> {
     let is_folder = |entry: Option<Entry>| entry.is_some_and(Entry::is_folder);
     let at = |change: &Change, work: &dyn Fn(&OwnedFd, &[u8]) -> io::Result<()>| {
-        let parent = worktree.parent(&change.path)?.ok_or(io::ErrorKind::NotFound);
-        let done = parent.map_err(io::Error::from).and_then(|parent| {
-            disk::fail_point()?;
-            work(&parent, change.path.split().1)
-        });
-        done.at(&worktree.full(&change.path))
+        work(&*parent_of(worktree, change)?, change.path.split().1).at(&worktree.full(&change.path))
     };
     let threat = Threat::to_the_users_folder(&store.root);
     let mut kept = Vec::new();
@@ -86,10 +82,22 @@ pub(crate) fn finish(
             _ => {}
         }
     }
-    pool::overlap(files, |(change, new)| {
+    let write = |(change, new): (&Change, Entry)| {
+        let (parent, name) = (parent_of(worktree, change)?, change.path.split().1);
         let bytes = store.objects.read(new.id)?;
-        at(change, &|parent, name| put(parent, name, new, &bytes, sync_each))
-    })?;
+        Scratch::write(parent, name, new, &bytes, sync_each).at(&worktree.full(&change.path))
+    };
+    let place = |change: &Change, scratch: Scratch| {
+        scratch.rename_to(change.path.split().1).at(&worktree.full(&change.path))
+    };
+    if sync_each {
+        // The disk then works on all of them while the first is waited for.
+        let written = files.iter().map(|&file| write(file)).collect::<Result<Vec<_>>>()?;
+        files.iter().zip(written).try_for_each(|((change, _), scratch)| place(change, scratch))?;
+    } else {
+        let is_large = files.len() > SYNC_EACH_UP_TO;
+        pool::run(files, || is_large, |file, _| place(file.0, write(file)?))?;
+    }
     for change in changes.iter().rev() {
         let state = if kept.contains(&change.path) { change.old } else { change.new };
         if let Some(folder) = state.filter(|state| state.is_folder()) {
@@ -98,6 +106,11 @@ pub(crate) fn finish(
     }
     // Else a power loss could keep the caller's record that this is done, and lose part of it.
     sync(worktree, plan, threat).map(|()| kept)
+}
+
+fn parent_of(worktree: &Worktree, change: &Change) -> Result<Arc<OwnedFd>> {
+    let parent = worktree.parent(&change.path)?.ok_or(io::ErrorKind::NotFound.into());
+    disk::fail_point().and(parent).at(&worktree.full(&change.path))
 }
 
 /// Makes all of a plan durable, whichever process carried out its parts.
@@ -186,34 +199,68 @@ fn set_folder_mode(parent: &OwnedFd, name: &[u8], bits: u16) -> io::Result<()> {
     Ok(())
 }
 
-fn put(parent: &OwnedFd, name: &[u8], entry: Entry, bytes: &[u8], sync: bool) -> io::Result<()> {
-    let scratch = scratch_name(name);
-    let stage = || {
-        if entry.kind == Kind::Link {
-            return Ok(symlinkat(bytes, parent, &scratch)?);
-        }
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(openat(parent, &scratch, flags, Mode::RUSR | Mode::WUSR)?);
-        file.write_all(bytes)?;
-        // Run as root, a rewind must not take the user's files away from them.
-        let owner = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).or_else(|_| fstat(parent))?;
-        std::os::unix::fs::fchown(&file, Some(owner.st_uid), Some(owner.st_gid))
-            .or_log("keep a file's owner");
-        fchmod(&file, mode(entry.mode))?;
-        if sync { disk::sync(&file) } else { Ok(()) }
-    };
-    let staged = stage().or_else(|error| match Errno::from_io_error(&error) {
-        Some(Errno::EXIST) => {
-            unlinkat(parent, &scratch, AtFlags::empty())?;
-            stage()
-        }
-        _ => Err(error),
-    });
-    let placed = staged
-        .and_then(|()| disk::fail_point())
-        .and_then(|()| Ok(renameat(parent, &scratch, parent, name)?));
-    if placed.is_err() {
-        unlinkat(parent, &scratch, AtFlags::empty()).or_log("remove a scratch file");
+/// A file's new content under a scratch name beside it, which is removed unless it is renamed.
+struct Scratch {
+    parent: Arc<OwnedFd>,
+    name: Option<String>,
+    /// If it is to be synced first.
+    file: Option<File>,
+}
+
+impl Scratch {
+    fn write(
+        parent: Arc<OwnedFd>,
+        name: &[u8],
+        entry: Entry,
+        bytes: &[u8],
+        sync: bool,
+    ) -> io::Result<Self> {
+        let scratch_name = scratch_name(name);
+        let mut scratch =
+            Self { parent: Arc::clone(&parent), name: Some(scratch_name.clone()), file: None };
+        let create = || {
+            if entry.kind == Kind::Link {
+                return Ok(symlinkat(bytes, &parent, &scratch_name).map(|()| None)?);
+            }
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file =
+                File::from(openat(&parent, &scratch_name, flags, Mode::RUSR | Mode::WUSR)?);
+            file.write_all(bytes)?;
+            // Run as root, a rewind must not take the user's files away from them.
+            let owner =
+                statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).or_else(|_| fstat(&parent))?;
+            std::os::unix::fs::fchown(&file, Some(owner.st_uid), Some(owner.st_gid))
+                .or_log("keep a file's owner");
+            fchmod(&file, mode(entry.mode))?;
+            io::Result::Ok(Some(file))
+        };
+        let file = create().or_else(|error| match Errno::from_io_error(&error) {
+            Some(Errno::EXIST) => {
+                unlinkat(&parent, &scratch_name, AtFlags::empty())?;
+                create()
+            }
+            _ => Err(error),
+        });
+        scratch.file = file?.filter(|_| sync);
+        scratch.file.iter().for_each(disk::start_writing);
+        Ok(scratch)
     }
-    placed
+
+    fn rename_to(mut self, name: &[u8]) -> io::Result<()> {
+        self.file.iter().try_for_each(disk::sync)?;
+        disk::fail_point()?;
+        self.name
+            .iter()
+            .try_for_each(|scratch| renameat(&self.parent, scratch, &self.parent, name))?;
+        self.name = None;
+        Ok(())
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            unlinkat(&self.parent, name, AtFlags::empty()).or_log("remove a scratch file");
+        }
+    }
 }

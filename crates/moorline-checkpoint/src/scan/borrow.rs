@@ -27,7 +27,7 @@ pub(super) fn resolve(
     if !is_first && !is_many {
         return;
     }
-    let bytes = files().map(|file| file.stat.st_size as u64).sum();
+    let bytes = files().map(|file| file.stat.size).sum();
     let Some(lender) = Lender::new(repo, staged, objects, bytes) else { return };
     let blobs = &lender.blobs;
 
@@ -48,7 +48,7 @@ pub(super) fn resolve(
     let take_if_same_size = |found: &mut [(Packed, &mut ChangedFile)], _: &mut Vec<_>| {
         let mut size_of = blobs.sizer();
         for (blob, file) in found {
-            if size_of(*blob) == Some(file.stat.st_size as u64) {
+            if size_of(*blob) == Some(file.stat.size) {
                 (file.gap.entry.id, file.resolved) = (blob.id, true);
             }
         }

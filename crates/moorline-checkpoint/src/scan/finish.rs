@@ -1,6 +1,6 @@
 //! The second pass: reads the files that changed, and builds the trees from the leaves up.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::{
     cache::{Cache, Node},
@@ -17,6 +17,8 @@ use crate::{
 };
 
 const FILES_A_JOB: usize = 64;
+/// Below this many new entries, hashing their trees is not worth a thread.
+const PARALLEL_FROM: usize = 5000;
 
 /// Returns how many files it read.
 pub(super) fn read_files(
@@ -27,7 +29,7 @@ pub(super) fn read_files(
 ) -> Result<usize> {
     let files = drafts.iter_mut().flat_map(|draft| &mut draft.files);
     let mut files: Vec<_> = files.filter(|file| !file.resolved).collect();
-    if files.iter().map(|file| file.stat.st_size as u64).sum::<u64>() > options.max_new_bytes {
+    if files.iter().map(|file| file.stat.size).sum::<u64>() > options.max_new_bytes {
         let limit = format!("it has over {} MiB to save", options.max_new_bytes >> 20);
         return Err(CheckpointError::TooLarge { folder: worktree.path.clone(), limit });
     }
@@ -42,7 +44,7 @@ pub(super) fn read_files(
 
 fn read_file(worktree: &Worktree, batch: &Batch<'_>, file: &mut ChangedFile) -> Result<()> {
     let Gap { path, entry, .. } = &mut file.gap;
-    match worktree::content(&worktree.root, &path.0, entry.kind, file.stat.st_size as u64) {
+    match worktree::content(&worktree.root, &path.0, entry.kind, file.stat.size) {
         Err(error) if worktree::is_about_the_path(&error) => {
             tracing::debug!(%error, "skipping a file that cannot be read");
             *entry = Entry::skipped(SkipReason::Unreadable);
@@ -68,43 +70,72 @@ pub(super) struct Built {
 pub(super) fn build_trees(
     cache: &Cache,
     batch: &Batch<'_>,
-    mut drafts: Vec<Draft>,
-    unvisited: impl Fn(&RelPath) -> bool,
+    drafts: Vec<Draft>,
+    unvisited: impl Fn(&RelPath) -> bool + Sync,
 ) -> Result<Built> {
-    drafts.sort_unstable_by_key(|draft| std::cmp::Reverse(draft.path.0.len()));
     let mut built = Built { root: Id::default(), changed: Vec::new(), removed: Vec::new() };
-    let mut ids = HashMap::with_capacity(drafts.len());
-    for Draft { path, mut node, mut folders, files } in drafts {
-        for Gap { path, entry, .. } in &mut folders {
+    let (mut ids, mut by_depth) =
+        (HashMap::with_capacity(drafts.len()), BTreeMap::<_, Vec<_>>::new());
+    for draft in drafts {
+        by_depth.entry(draft.path.as_path().iter().count()).or_default().push(draft);
+    }
+    for level in by_depth.into_values().rev() {
+        let id_of = |path: &RelPath| {
             let kept = || cache.nodes.get(path).filter(|_| unvisited(path)).map(|node| node.id);
-            match ids.get(path).copied().or_else(kept) {
-                Some(id) => entry.id = id,
-                None => *entry = Entry::skipped(SkipReason::Unreadable),
-            }
-        }
-        for gap in folders.iter().chain(files.iter().map(|file| &file.gap)) {
-            node.tree[gap.offset..][..Entry::SIZE].copy_from_slice(&gap.entry.encode());
-            let unreadable = gap.entry.skip_reason().is_some();
-            node.has_skips |= unreadable;
-            node.volatile |= unreadable;
-        }
-        let old = cache.nodes.get(&path);
-        node.id = match old {
-            Some(old) if old.tree == node.tree => old.id,
-            _ => {
-                let olds = old.into_iter().flat_map(Node::entries).filter(|old| old.1.is_folder());
-                built.removed.extend(olds.map(|(name, ..)| path.join(name)).filter(|path| {
-                    let found = folders.binary_search_by(|gap| gap.path.cmp(path));
-                    !found.is_ok_and(|found| folders[found].entry.is_folder())
-                }));
-                batch.put(&node.tree)?
-            }
+            ids.get(path).copied().or_else(kept)
         };
-        built.root = node.id;
-        ids.insert(path.clone(), node.id);
-        if old != Some(&node) {
-            built.changed.push((path, node));
+        let is_large = level.iter().map(|draft| draft.files.len()).sum::<usize>() > PARALLEL_FROM;
+        let done =
+            pool::run(level, || is_large, |draft, _| build_tree(cache, batch, draft, id_of))?;
+        for Finished { path, node, removed } in done {
+            built.root = node.id;
+            built.removed.extend(removed);
+            ids.insert(path.clone(), node.id);
+            if cache.nodes.get(&path) != Some(&node) {
+                built.changed.push((path, node));
+            }
         }
     }
     Ok(built)
+}
+
+struct Finished {
+    path: RelPath,
+    node: Node,
+    /// The subfolders that it no longer has.
+    removed: Vec<RelPath>,
+}
+
+/// `id_of` gives a subfolder's tree, unless that could not be read.
+fn build_tree(
+    cache: &Cache,
+    batch: &Batch<'_>,
+    Draft { path, mut node, mut folders, files }: Draft,
+    id_of: impl Fn(&RelPath) -> Option<Id>,
+) -> Result<Finished> {
+    for Gap { path, entry, .. } in &mut folders {
+        match id_of(path) {
+            Some(id) => entry.id = id,
+            None => *entry = Entry::skipped(SkipReason::Unreadable),
+        }
+    }
+    for gap in folders.iter().chain(files.iter().map(|file| &file.gap)) {
+        node.tree[gap.offset..][..Entry::SIZE].copy_from_slice(&gap.entry.encode());
+        let unreadable = gap.entry.skip_reason().is_some();
+        node.has_skips |= unreadable;
+        node.volatile |= unreadable;
+    }
+    let old = cache.nodes.get(&path);
+    if let Some(old) = old.filter(|old| old.tree == node.tree) {
+        node.id = old.id;
+        return Ok(Finished { path, node, removed: Vec::new() });
+    }
+    let olds = old.into_iter().flat_map(Node::entries).filter(|old| old.1.is_folder());
+    let removed = olds.map(|(name, ..)| path.join(name)).filter(|path| {
+        let found = folders.binary_search_by(|gap| gap.path.cmp(path));
+        !found.is_ok_and(|found| folders[found].entry.is_folder())
+    });
+    let removed = removed.collect();
+    node.id = batch.put(&node.tree)?;
+    Ok(Finished { path, node, removed })
 }

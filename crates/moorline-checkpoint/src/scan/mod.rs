@@ -257,7 +257,7 @@ impl Scanner {
         let (mut drafts, mut examined) = walk(dirty.as_ref())?;
         // A new hard link may have a twin in a folder that is believed to be unchanged.
         if dirty.is_some()
-            && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.st_nlink > 1)
+            && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.has_other_names)
         {
             dirty = None;
             (drafts, examined) = walk(None)?;

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     CheckpointError, CheckpointOptions, SkipReason,
     error::{At, Result},
+    git::FileStat,
     path::{RelPath, is_git},
     pool,
     tree::{self, Entry, Kind},
@@ -50,7 +51,7 @@ pub(super) struct Gap {
 
 pub(super) struct ChangedFile {
     pub(super) gap: Gap,
-    pub(super) stat: Stat,
+    pub(super) stat: FileStat,
     pub(super) before: Option<Entry>,
     pub(super) resolved: bool,
 }
@@ -269,7 +270,12 @@ impl Draft {
             }
             _ => {
                 let (gap, before) = (self.gap(name, entry, stamp), before.map(|(entry, _)| entry));
-                self.files.push(ChangedFile { gap, stat: *stat, before, resolved: false });
+                self.files.push(ChangedFile {
+                    gap,
+                    stat: FileStat::of(stat),
+                    before,
+                    resolved: false,
+                });
             }
         }
     }
