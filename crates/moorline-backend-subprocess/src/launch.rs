@@ -10,7 +10,6 @@ use std::{
 use moorline_backend::{Action, BackendError, SessionSpec, Trouble};
 use moorline_gateway::Gateway;
 use moorline_process::Command;
-use tempfile::TempDir;
 
 use crate::{
     SubprocessBackend,
@@ -19,6 +18,7 @@ use crate::{
     hook,
     policy::Policy,
     relay::NO_KEY,
+    scratch::Scratch,
     tool_server,
     wire_log::WireLog,
 };
@@ -43,7 +43,7 @@ pub struct Launch<'a> {
 /// What is removed once the process is gone.
 #[derive(Default)]
 pub(crate) struct Litter {
-    scratch: Option<TempDir>,
+    scratch: Option<Scratch>,
     empty_folders: Vec<PathBuf>,
 }
 
@@ -74,7 +74,7 @@ impl Litter {
 
 impl Drop for Litter {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.scratch.take().map(TempDir::close) {
+        if let Some(Err(error)) = self.scratch.take().map(Scratch::remove) {
             tracing::warn!(%error, "cannot remove the agent's scratch folder");
         }
         for folder in &self.empty_folders {
@@ -200,11 +200,7 @@ impl<'a> Launch<'a> {
             Some(folder) => folder,
             None => {
                 let parent = Path::new(self.variable("TMPDIR").unwrap_or("/tmp".as_ref()));
-                tempfile::Builder::new()
-                    .prefix("moorline-agent-")
-                    .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-                    .tempdir_in(parent)
-                    .map_err(cannot_write(parent))?
+                Scratch::new_in(parent).map_err(cannot_write(parent))?
             }
         };
         Ok(self.litter.scratch.insert(folder).path().to_owned())

@@ -17,6 +17,7 @@ mod probe;
 mod relay;
 mod resume;
 mod schema;
+mod scratch;
 mod session;
 mod shorten;
 mod tool_server;
