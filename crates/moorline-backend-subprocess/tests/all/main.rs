@@ -6,6 +6,8 @@ mod denials;
 mod pool;
 mod process;
 mod recordings;
+#[cfg(feature = "acp")]
+mod requests;
 mod resume;
 mod support;
 mod truth;

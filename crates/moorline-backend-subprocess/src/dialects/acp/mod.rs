@@ -4,6 +4,7 @@ mod asking;
 mod calls;
 mod denials;
 mod known;
+mod requests;
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -15,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::{
-    asking::Asking,
+    asking::{Asking, CLAUDE_AGENT, OPENCODE},
     denials::{Denials, Route, Sequel},
+    requests::Requests,
 };
 use super::{Fields, claude, denial, gemini, not_a_command};
 use crate::dialect::{
@@ -24,7 +26,7 @@ use crate::dialect::{
 };
 
 const AUTH_REQUIRED: i64 = -32000;
-const MAX_EARLY_REQUESTS: usize = 256;
+const DROPPED: &str = "The agent dropped this call before it was permitted. It may be made again.";
 
 /// Any ACP agent. It has no default command; give one with
 /// [`with_command`](crate::SubprocessBackend::with_command).
@@ -102,14 +104,16 @@ pub(super) struct Client {
     pending: (u64, &'static str),
     /// All that has been said of each open call: an update gives only what is new.
     calls: HashMap<String, acp::ToolCallUpdateFields>,
-    /// The ids of the requests for permission that have no answer yet.
-    unanswered: Vec<Value>,
+    requests: Requests,
     route: Route,
     denials: Denials,
     /// codex-acp ends a failed turn as any other, with the error as its last words.
     has_failed: bool,
     /// What the agent said last, unless a call was denied since.
     last_chunk: String,
+    /// claude-agent-acp gives each reply of its model an id of its own.
+    numbers_replies: bool,
+    reply_id: Option<String>,
     cost_before_turn: f64,
     total_cost: Option<f64>,
 }
@@ -129,6 +133,7 @@ impl Protocol for Client {
                 .report(Report::Done(TurnResult::error("this ACP agent does not take images")));
         }
         self.denials = Denials::default();
+        self.requests.reset(out);
         let images = message.images.iter().map(|image| {
             acp::ContentBlock::Image(acp::ImageContent::new(&image.base64, &image.media_type))
         });
@@ -183,15 +188,17 @@ impl Protocol for Client {
 
     fn answer(&mut self, ticket: &Value, approval: &Approval, out: &mut Outbox) {
         let (id, call) = (&ticket["id"], ticket["call"].text());
-        self.unanswered.retain(|open| open != id);
+        if !self.requests.settle(id, denial(approval).is_none()) {
+            return;
+        }
         let Some(reason) = denial(approval) else {
-            return answer_permission(id, ticket["allow"].owned(), out);
+            return requests::answer(id, ticket["allow"].owned(), out);
         };
         let known = self.calls.remove(call);
         if let Some(error) = self.route.error(reason) {
             out.send(json!({"jsonrpc": "2.0", "id": id, "error": error}));
         } else {
-            answer_permission(id, ticket["deny"].owned(), out);
+            requests::answer(id, ticket["deny"].owned(), out);
             self.denials.note(known.map(|known| calls::call_of(call, &known).0), reason);
             self.last_chunk.clear();
         }
@@ -209,9 +216,7 @@ impl Protocol for Client {
             let params = acp::CancelNotification::new(session);
             out.send(json!({"jsonrpc": "2.0", "method": "session/cancel", "params": params}));
         }
-        for id in self.unanswered.drain(..) {
-            answer_permission(&id, None, out);
-        }
+        self.requests.reset(out);
         self.denials = Denials::default();
     }
 }
@@ -265,6 +270,8 @@ impl Client {
                 }
                 let name = result["agentInfo"]["name"].text();
                 self.route = Route::to(name, result["agentInfo"]["version"].text());
+                self.requests.rejection_drops_all = name == OPENCODE;
+                self.numbers_replies = name == CLAUDE_AGENT;
                 match self.binding.check(name).and_then(|()| self.asking.meet(name)) {
                     Ok(()) => self.open_session(&agent.agent_capabilities, out),
                     Err(refusal) => out.report(Report::Broken(refusal)),
@@ -354,8 +361,24 @@ impl Client {
                 Usage::new(fresh, tokens["outputTokens"].count()).with_cache(cached, 0),
             ));
         }
+        // Gemini CLI's, when it asks again for a reply that it could not use.
+        if meta["retry"] == true && update["sessionUpdate"] == "agent_thought_chunk" {
+            out.report(Report::Retry { delay_ms: 0, reason: "the reply could not be used".into() });
+            return true;
+        }
         // claude-agent-acp's own remarks are no part of the answer.
-        meta["claudeCode"]["kind"] == "informational"
+        if meta["claudeCode"]["kind"] == "informational" {
+            return true;
+        }
+        // Nor is a reply that another follows, as when its `Stop` hook turns one down.
+        if self.numbers_replies
+            && update["sessionUpdate"] == "agent_message_chunk"
+            && let Some(id) = update["messageId"].as_str()
+            && self.reply_id.replace(id.into()).is_some_and(|earlier| earlier != id)
+        {
+            out.report(Report::Reprompted);
+        }
+        false
     }
 
     fn update(&mut self, update: acp::SessionUpdate, out: &mut Outbox) {
@@ -368,6 +391,7 @@ impl Client {
                 out.report(Report::Reasoning(text_in(&chunk.content).into()));
             }
             acp::SessionUpdate::ToolCall(call) => {
+                self.requests.begin_call(&call.tool_call_id.to_string());
                 self.calls.entry(call.tool_call_id.to_string()).or_default();
                 self.progress(call.into(), out);
             }
@@ -386,7 +410,8 @@ impl Client {
         let Some(known) = self.calls.get_mut(&id) else { return };
         calls::merge(known, update.fields);
         let (call, effect) = calls::call_of(&id, known);
-        if let Some(ticket) = self.early_requests.remove(&id) {
+        let is_over = matches!(status, Some(Completed | Failed));
+        if let Some(ticket) = self.early_requests.remove(&id).filter(|_| !is_over) {
             out.report(Report::Call(call.clone(), effect));
             out.report(Report::Permission { call: call.id.clone(), ticket });
         }
@@ -394,7 +419,10 @@ impl Client {
             // opencode says so before it asks.
             Some(InProgress) if !self.asking.is_certain => Report::Started(call.id.clone()),
             Some(status @ (Completed | Failed)) => {
-                let output = calls::output_of(known, status == Failed);
+                let output = match self.requests.end_call(&id, out) && status == Failed {
+                    true => ToolOutput::denied(DROPPED),
+                    false => calls::output_of(known, status == Failed),
+                };
                 self.calls.remove(&id);
                 Report::Finished(call.id.clone(), output)
             }
@@ -414,8 +442,8 @@ impl Client {
         let call = request.tool_call.tool_call_id.to_string();
         let (allow, deny) = (option(&[AllowOnce, AllowAlways]), option(&[RejectOnce]));
         let ticket = json!({"id": id, "call": call, "allow": allow, "deny": deny});
-        if self.unanswered.len() < MAX_EARLY_REQUESTS {
-            self.unanswered.push(id.clone());
+        if !self.requests.take(id, &call, out) {
+            return;
         }
         let known = self.calls.entry(call.clone()).or_default();
         calls::merge(known, request.tool_call.fields);
@@ -429,7 +457,7 @@ impl Client {
         if self.asking.is_certain
             && is_about_files
             && known.raw_input.is_none()
-            && self.early_requests.len() < MAX_EARLY_REQUESTS
+            && !self.early_requests.contains_key(&call)
         {
             self.early_requests.insert(call, ticket);
             return;
@@ -440,7 +468,14 @@ impl Client {
     }
 
     fn conclude(&mut self, response: acp::PromptResponse, out: &mut Outbox) {
-        self.calls.clear();
+        for (call, _) in self.calls.drain() {
+            if self.requests.end_call(&call, out) {
+                out.report(Report::Finished(call.into(), ToolOutput::denied(DROPPED)));
+            }
+        }
+        self.requests.reset(out);
+        self.early_requests.clear();
+        self.reply_id = None;
         if let Some(tokens) = response.usage {
             let read = tokens.cached_read_tokens.unwrap_or_default();
             let written = tokens.cached_write_tokens.unwrap_or_default();
@@ -483,15 +518,6 @@ impl Client {
         }
         out.report(Report::Done(result));
     }
-}
-
-/// With no `option`, the request is cancelled.
-fn answer_permission(id: &Value, option: Option<String>, out: &mut Outbox) {
-    let outcome = option.map_or(acp::RequestPermissionOutcome::Cancelled, |option| {
-        acp::RequestPermissionOutcome::Selected(acp::SelectedPermissionOutcome::new(option))
-    });
-    let result = acp::RequestPermissionResponse::new(outcome);
-    out.send(json!({"jsonrpc": "2.0", "id": id, "result": result}));
 }
 
 fn refused(method: &str, error: &Value, out: &mut Outbox) {
