@@ -185,7 +185,8 @@ fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let lines = ours.filter_map(|call| {
         let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
         let text = clip(&output.text, MAX_RECORD_BYTES / MAX_RETOLD);
-        Some(format!("{} gave: {text}", describe(call, tools)))
+        let verb = if output.denied { "was denied, and did not run" } else { "gave" };
+        Some(format!("{} {verb}: {text}", describe(call, tools)))
     });
     listed(HAVE_FINISHED, lines.take(MAX_RETOLD))
 }

@@ -1,14 +1,14 @@
-//! The questions that an agent with tools of its own had open when it was stopped.
+//! The questions and the requests for approval that an agent with tools of its own had open when it was stopped.
 //!
-//! Such an agent cannot be handed a call, and its model might not ask again in the same words. So the answer becomes the
-//! call's result before the agent is started, and the backend tells the model of it.
+//! Such an agent cannot be handed a call, and its model might not ask again in the same words. So an answer or a denial
+//! becomes the call's result before the agent is started, and the backend tells the model of it.
 
-use moorline_backend::{EventKind, ToolCall, ToolOutput};
+use moorline_backend::{Approval, EventKind, ToolCall, ToolOutput};
 
 use crate::{Record, driver::Driver, signals::Halt};
 
 impl Driver<'_> {
-    /// Returns once each has its answer.
+    /// Returns once each question has its answer.
     pub(crate) async fn finish_questions(&mut self) -> Result<(), Halt> {
         self.record_answers()?;
         let unanswered = self.open_questions();
@@ -30,15 +30,24 @@ impl Driver<'_> {
         self.signals.guard(self.waiter.take_place()).await
     }
 
+    fn waiting_calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.journal.ledger.open_turn.iter().flat_map(|turn| &turn.awaiting_approval)
+    }
+
     fn open_questions(&self) -> Vec<ToolCall> {
-        let waiting = self.journal.ledger.open_turn.iter().flat_map(|turn| &turn.awaiting_approval);
-        waiting.filter(|call| call.action.is_question()).cloned().collect()
+        self.waiting_calls().filter(|call| call.action.is_question()).cloned().collect()
     }
 
     fn record_answers(&mut self) -> Result<(), Halt> {
-        for call in self.open_questions() {
+        for call in Vec::from_iter(self.waiting_calls().cloned()) {
             let Some(approval) = self.signals.mailbox.answer_to(&call).cloned() else { continue };
-            let (call_id, output) = (call.id, ToolOutput::of_answer(&approval));
+            let output = match &approval {
+                _ if call.action.is_question() => ToolOutput::of_answer(&approval),
+                Approval::Deny { reason } => ToolOutput::denied(reason),
+                // Only the agent can run it.
+                _ => continue,
+            };
+            let call_id = call.id;
             self.journal.append(Record::Approval { call_id: call_id.clone(), approval })?;
             self.journal.append(Record::Agent(EventKind::ToolResult { call_id, output }))?;
         }

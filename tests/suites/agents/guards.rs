@@ -96,7 +96,7 @@ pub(super) fn a_denial_among_the_calls_of_one_reply(agent: Agent) {
     assert_eq!((results.len(), worked), (3, made.matches('=').count()), "{made} {results:?}");
     assert!(!made.contains("no=") && heard.contains("Denied by the rule"));
     match agent {
-        // It drops whichever of the others are waiting at that moment.
+        // It drops those of the others that were not permitted by then.
         Agent::Opencode => assert!(heard.contains("you may make again")),
         _ => assert_eq!(made, "a= b="),
     }
@@ -223,10 +223,13 @@ pub(super) fn an_approval_given_after_a_kill_runs_the_call_once(agent: Agent) {
 
 pub(super) fn a_denial_given_after_a_kill_has_its_reason(agent: Agent) {
     let (scene, task) = parked_and_killed(agent);
+    // A model that is told of the denial has no cause to make the call again.
+    scene.fake.set_script(Script::new().default_reply(Reply::text("done")));
     scene.json(&["approve", &task, "--deny", "--reason", "use-the-logger"], 0);
     scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
     assert_eq!((files(&scene), denials(&scene, &task)), (String::new(), vec![true]));
-    assert!(latest_request(&scene).contains("use-the-logger"));
+    let heard = latest_request(&scene);
+    assert!(heard.contains("use-the-logger") && !heard.contains("Make each of them again"));
 }
 
 #[test]
@@ -421,4 +424,23 @@ fn claude_answers_with_its_last_words_when_it_overrules_its_stop_hook() {
     claude_hook(&scene, "Stop", "", "echo again >&2; exit 2");
     let done = Agent::Claude.run(&scene, "go", &[], 0);
     assert!(done.has(json!({"result": "answer 9"}))["notices"].to_string().contains("overriding"));
+}
+
+#[test]
+fn opencode_goes_on_after_dropping_a_call_that_needed_approval() {
+    let agent = Agent::Opencode;
+    let calls = ["touch no", "touch asked"].map(|command| agent.shell_call(command));
+    let scene = scene([Reply::tool_calls(calls), agent.shell("touch plain"), Reply::text("done")]);
+    let task = record(agent, &scene, &["--deny", "Bash(touch no)", "--ask", "Bash(touch asked)"]);
+    // It may ask about the two in either order.
+    attend(&scene, &task, |call| drop(scene.json(&["approve", &task, call, "--deny"], 0)));
+    assert_eq!((files(&scene), denials(&scene, &task)), ("plain=".into(), vec![true, true, false]));
+    assert_eq!(records(&scene, &task, "tool_started").len(), 1);
+}
+
+#[test]
+fn an_answer_that_claude_agent_acps_stop_hook_turned_down_is_left_out() {
+    let scene = scene([Reply::text("early"), Reply::text("late")]);
+    claude_hook(&scene, "Stop", "", "test -e seen || { touch seen; echo again >&2; exit 2; }");
+    Agent::ClaudeAcp.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
 }

@@ -328,7 +328,13 @@ impl Turn {
                 open.request.as_ref().and_then(|it| it.answer.clone()),
             ) {
                 (Some(_), _) => ToolOutput::interrupted(),
-                (None, Some(Approval::Deny { reason })) => ToolOutput::denied(reason),
+                (None, Some(Approval::Deny { reason })) => {
+                    let ToolCall { id, name, .. } = &open.call;
+                    self.notices.push(format!(
+                        "the model did not hear why call {id} ({name}) was denied: the denial came after the agent was started again, and the model did not make the call again"
+                    ));
+                    ToolOutput::denied(reason)
+                }
                 (None, _) if open.call.action.is_question() => {
                     self.notices.push(format!(
                         "the model heard no answer to call {}: the agent was stopped while it waited for one, and the model did not ask again",

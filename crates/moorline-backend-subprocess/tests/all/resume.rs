@@ -1,6 +1,8 @@
 //! What an agent is told when a conversation goes on.
 
-use moorline_backend::{AgentBackend, EventKind, Reply, ToolCall, ToolOutput, TurnResult, Usage};
+use moorline_backend::{
+    AgentBackend, Approval, EventKind, Reply, ToolCall, ToolOutput, TurnResult, Usage,
+};
 use moorline_backend_subprocess::Claude;
 use serde_json::json;
 
@@ -56,7 +58,7 @@ async fn a_denial_just_before_the_cut_is_told_again() {
         EventKind::ToolResult { call_id: "a".into(), output: ToolOutput::denied("not-so") };
     let history = [vec![user("job"), init("s", "claude:saved")], call("a"), vec![denial]].concat();
     let (_, _, message) = go_on(history, None).await;
-    assert!(message.ends_with("run-a\"} gave: not-so"), "{message}");
+    assert!(message.ends_with("run-a\"} was denied, and did not run: not-so"), "{message}");
 }
 
 #[tokio::test]
@@ -134,4 +136,21 @@ async fn a_structured_answer_that_was_accepted_stands_whole() {
         assert_eq!(stub.result(spec).await.structured == Some(answer.clone()), stands);
         assert_eq!(stub.path("asked").exists(), !stands);
     }
+}
+
+#[tokio::test]
+async fn a_denial_that_came_too_late_for_the_model_is_reported() {
+    let stub = Stub::new(Claude, &format!("{INIT}; {RESULT}"));
+    let mut events = [vec![user("job"), init("s", "claude:saved")], call("a")].concat();
+    events.push(EventKind::approval_request(ToolCall::new("a", "Bash", json!({}))));
+    let mut spec = stub.spec().with_history(events.into_iter().collect());
+    spec.prompt = None;
+    let (mut session, mut events) = (stub.backend.start(spec).await.unwrap(), Vec::new());
+    while let Some(event) = session.next_event().await.unwrap() {
+        if let EventKind::ApprovalRequest { call, .. } = &event.kind {
+            session.control().approve(&call.id, Approval::Deny { reason: "no".into() }).unwrap();
+        }
+        events.push(event.kind);
+    }
+    assert!(result_of(&events).notices.concat().contains("did not hear why call a"), "{events:?}");
 }
