@@ -246,6 +246,7 @@ pub enum Report {
     /// The agent shortened its conversation.
     Compacted,
     /// The turn is over. An empty text stands for the last reply, and zero usage for all that was [`Spent`](Self::Spent).
+    /// If that reply is empty too, and there is no structured answer, the turn fails.
     Done(TurnResult),
     /// The outcome depends on the exit status, so the agent has only the exit timeout left.
     Exiting,

@@ -91,8 +91,12 @@ fn note(wire: Wire, event: &Value, spent: &mut Spent) -> bool {
     if told.total() > 0 {
         spent.usage = told;
     }
-    if matches!(wire, Wire::Gemini) && event["candidates"][0].is_object() {
-        spent.shortfall = gemini_shortfall(&event["candidates"][0]["finishReason"]);
+    if matches!(wire, Wire::Gemini) {
+        if event["promptFeedback"]["blockReason"].is_string() {
+            spent.shortfall = Some(Shortfall::Refused);
+        } else if event["candidates"][0].is_object() {
+            spent.shortfall = gemini_shortfall(&event["candidates"][0]["finishReason"]);
+        }
     }
     !event["error"].is_null() || is_last(wire, event)
 }
@@ -105,7 +109,9 @@ fn gemini_shortfall(reason: &Value) -> Option<Shortfall> {
         "SAFETY" | "RECITATION" | "BLOCKLIST" | "PROHIBITED_CONTENT" | "SPII" => {
             Some(Shortfall::Refused)
         }
-        _ => None,
+        "MALFORMED_FUNCTION_CALL" | "UNEXPECTED_TOOL_CALL" => Some(Shortfall::MalformedCall),
+        reason if reason.eq_ignore_ascii_case("STOP") => None,
+        _ => Some(Shortfall::Stopped),
     }
 }
 

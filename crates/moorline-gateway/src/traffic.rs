@@ -49,6 +49,10 @@ pub enum Shortfall {
     Cut,
     /// It reached the output limit.
     OutOfTokens,
-    /// The provider stopped it for what it said.
+    /// The provider stopped it for what it said, or blocked its prompt.
     Refused,
+    /// The provider dropped a tool call that the model had got wrong.
+    MalformedCall,
+    /// The provider ended it for some other reason than that the model had finished.
+    Stopped,
 }

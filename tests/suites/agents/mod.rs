@@ -5,6 +5,7 @@ pub(crate) mod cases;
 mod codex;
 mod command;
 mod confinement;
+mod endings;
 mod gateway;
 mod guards;
 mod host_tools;

@@ -392,15 +392,25 @@ impl Transcript {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
         self.has_left_work = !turn.calls.is_empty() || turn.activities.has_jobs();
         turn.finish_all(events);
-        // Gemini CLI takes whatever text has come for the answer.
-        result = match turn.shortfall.filter(|_| !result.is_error) {
+        // Gemini CLI takes whatever text has come for the answer, and a blocked prompt for a broken stream.
+        let is_misread = |shortfall: &Shortfall| {
+            !result.is_error
+                || (*shortfall == Shortfall::Refused && result.trouble == Some(Trouble::Provider))
+        };
+        result = match turn.shortfall.filter(is_misread) {
             Some(Shortfall::Cut) => {
                 TurnResult::troubled(Trouble::Provider, "the model's reply was cut off")
             }
             Some(Shortfall::OutOfTokens) => {
                 TurnResult::error("the model's reply reached the output limit")
             }
-            Some(_) => TurnResult::error("the provider refused the model's reply"),
+            Some(Shortfall::Refused) => {
+                TurnResult::error("the provider refused the prompt or the model's reply")
+            }
+            Some(Shortfall::MalformedCall) => {
+                TurnResult::error("the model's last tool call was malformed")
+            }
+            Some(_) => TurnResult::error("the provider stopped the model's reply before its end"),
             None => result,
         };
         if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
@@ -414,7 +424,9 @@ impl Transcript {
             if result.text.is_empty() {
                 result.text = turn.last_text;
             }
-            if let Some(schema) = &self.schema {
+            if result.text.trim().is_empty() && result.structured.is_none() {
+                (result.is_error, result.text) = (true, "the model's reply was empty".into());
+            } else if let Some(schema) = &self.schema {
                 schema.enforce(&mut result);
             }
         } else if result.text.trim().is_empty() {

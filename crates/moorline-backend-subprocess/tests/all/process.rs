@@ -88,7 +88,8 @@ async fn a_silent_agent_is_stopped() {
 #[tokio::test]
 async fn a_long_prompt_goes_on_stdin_which_is_closed_for_an_agent_that_reads_to_its_end() {
     // It fills its output before it reads, which deadlocks a driver that first writes the whole prompt.
-    let script = r#"seq 30000; cat > stdin; echo '{"type":"result","status":"success"}'"#;
+    let script = r#"seq 30000; cat > stdin
+        echo '{"type":"message","role":"assistant","content":"ok"}'; echo '{"type":"result","status":"success"}'"#;
     let (stub, prompt) = (Stub::new(Gemini, script), "p".repeat(1 << 20));
     assert!(!stub.result(stub.spec().with_prompt(&*prompt)).await.is_error);
     assert!(stub.read("stdin") == prompt);

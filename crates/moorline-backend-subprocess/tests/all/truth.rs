@@ -208,3 +208,53 @@ async fn an_agent_that_never_starts_the_tool_server_is_reported() {
     let spec = stub.spec().with_added_tools(std::sync::Arc::new(moorline_backend::Toolbox::new()));
     assert!(stub.result(spec).await.notices.concat().contains("never started the MCP server"));
 }
+
+#[tokio::test]
+async fn gemini_has_not_succeeded_if_it_gave_up() {
+    let says = |text| json!({"type": "message", "role": "assistant", "content": text});
+    let error = |severity, text| json!({"type": "error", "severity": severity, "message": text});
+    let blocked = "Agent execution blocked: no";
+    for (rest, is_error, text) in [
+        (
+            vec![error("warning", "Loop detected, stopping execution")],
+            true,
+            "Loop detected, stopping execution",
+        ),
+        (
+            vec![error("error", "Maximum session turns exceeded")],
+            true,
+            "Maximum session turns exceeded",
+        ),
+        (vec![error("warning", blocked)], true, blocked),
+        (vec![error("warning", blocked), says("second")], false, "second"),
+        (vec![error("warning", "Something else")], false, "first"),
+    ] {
+        let end = vec![json!({"type": "result", "status": "success"})];
+        let stub = Stub::printing(
+            Gemini,
+            &[vec![json!({"type": "init"}), says("first")], rest, end].concat(),
+        );
+        let result = stub.result(stub.spec()).await;
+        let expected =
+            if is_error { format!("the agent stopped early: {text}") } else { text.into() };
+        assert_eq!((result.is_error, result.trouble, result.text), (is_error, None, expected));
+    }
+}
+
+#[tokio::test]
+async fn an_empty_last_reply_is_no_answer() {
+    let said = |block| json!({"type": "assistant", "message": {"content": [block]}});
+    let ran = json!({"type": "tool_result", "tool_use_id": "c", "content": "fine"});
+    for text in ["", " \n"] {
+        let lines = [
+            claude_init(),
+            said(json!({"type": "text", "text": "I will look."})),
+            said(json!({"type": "tool_use", "id": "c", "name": "Read"})),
+            json!({"type": "user", "message": {"content": [ran]}}),
+            json!({"type": "result", "result": text}),
+        ];
+        let stub = Stub::printing(Claude, &lines);
+        let result = stub.result(stub.spec()).await;
+        assert_eq!((result.is_error, &*result.text), (true, "the model's reply was empty"));
+    }
+}

@@ -1,6 +1,6 @@
 use moorline_backend::Usage;
 use moorline_fake_provider::{self as provider, Fault, Reply};
-use moorline_gateway::Traffic;
+use moorline_gateway::{Shortfall, Traffic};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
@@ -141,4 +141,22 @@ async fn hanging_up_cancels_upstream_and_reports_what_was_told() {
     let traffic = in_time(exchange.gateway.next()).await;
     assert!(matches!(traffic, Traffic::Spent(spent) if spent.usage == Usage::new(7, 1)));
     assert!(exchange.gateway.try_next().is_none());
+}
+
+#[tokio::test]
+async fn a_gemini_reply_is_whole_only_if_the_model_finished_it() {
+    let ending = |reason| json!({"candidates": [{"finishReason": reason}], "usageMetadata": {"promptTokenCount": 1}});
+    for (event, shortfall) in [
+        (ending("STOP"), None),
+        (ending("MALFORMED_FUNCTION_CALL"), Some(Shortfall::MalformedCall)),
+        (ending("OTHER"), Some(Shortfall::Stopped)),
+        (ending("A_REASON_YET_TO_COME"), Some(Shortfall::Stopped)),
+        (json!({"promptFeedback": {"blockReason": "OTHER"}}), Some(Shortfall::Refused)),
+    ] {
+        let fake = fake(Reply::events([event.clone()]));
+        let mut gateway = gateway_to(&fake.url());
+        let request = request(&gateway, "/v1beta/models/asked:streamGenerateContent?alt=sse", true);
+        admitted(&mut gateway, request).await.bytes().await.unwrap();
+        assert_eq!(queued(&mut gateway).shortfall, shortfall, "{event}");
+    }
 }

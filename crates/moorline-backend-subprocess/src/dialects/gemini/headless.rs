@@ -24,6 +24,9 @@ const HARMLESS: &[&str] = &[
     "update_topic", "write_todos", "activate_skill", "enter_plan_mode", "complete_task", "get_internal_docs",
     "list_background_processes", "read_background_output",
 ];
+/// How the warning begins that a hook of the user's has turned down a prompt or an answer.
+const BLOCKED: &str = "Agent execution blocked";
+const LOOP: &str = "Loop detected";
 const MAX_OPEN_CALLS: usize = 256;
 const EXIT_NO_AUTH: i32 = 41;
 const EXIT_BAD_INPUT: i32 = 42;
@@ -40,6 +43,8 @@ pub(in crate::dialects) struct Headless {
     /// How many calls its sub-agents have made.
     inner_calls: u64,
     last_error: String,
+    /// Why it gave up, unless the model has gone on since. It reports success all the same.
+    stopped: Option<String>,
     /// A failed turn's message and usage, until the exit code tells its HTTP status.
     failed: Option<(String, Usage)>,
 }
@@ -124,7 +129,19 @@ impl Headless {
         }
     }
 
+    fn hear_error(&mut self, line: &Value, out: &mut Outbox) {
+        let message = line["message"].text();
+        if message.starts_with(BLOCKED) {
+            out.report(Report::Reprompted);
+        }
+        if line["severity"] == "error" || [BLOCKED, LOOP].iter().any(|it| message.starts_with(it)) {
+            self.stopped = Some(message.into());
+        }
+        self.last_error = message.into();
+    }
+
     fn announce(&mut self, id: &str, name: &str, input: &Value, out: &mut Outbox) {
+        self.stopped = None;
         let (call, effect) = call_of(id, name, input);
         // Only the hook says where the name of an MCP server ends.
         if !self.runs_hooks || !name.starts_with("mcp_") {
@@ -196,6 +213,7 @@ impl Protocol for Headless {
     }
 
     fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
+        self.stopped = None;
         match self.keeping.is_waiting() {
             true => self.keeping.release(Some(&message.text), out),
             false => out.send_last(&not_a_command(&message.text)),
@@ -225,6 +243,7 @@ impl Protocol for Headless {
                 model: line["model"].owned(),
             }),
             "message" if line["role"] == "assistant" => {
+                self.stopped = None;
                 out.report(Report::Delta(line["content"].text().into()));
             }
             "tool_use" => self.announce(id, line["tool_name"].text(), &line["parameters"], out),
@@ -238,7 +257,7 @@ impl Protocol for Headless {
                 self.finish(id, output, out);
             }
             keeping::WAITING => self.keeping.end_turn(line, out),
-            "error" => self.last_error = line["message"].text().into(),
+            "error" => self.hear_error(line, out),
             "result" => {
                 let stats = &line["stats"];
                 let (input, cached) = (stats["input_tokens"].count(), stats["cached"].count());
@@ -251,7 +270,10 @@ impl Protocol for Headless {
                 .with_cache(cached, 0);
                 if line["status"] == "success" {
                     out.report(Report::Spent(usage));
-                    return out.report(Report::Done(TurnResult::answer("")));
+                    return out.report(Report::Done(match self.stopped.take() {
+                        Some(why) => TurnResult::error(format!("the agent stopped early: {why}")),
+                        None => TurnResult::answer(""),
+                    }));
                 }
                 let message = line["error"]["message"].as_str().unwrap_or(&self.last_error);
                 self.failed = Some((message.to_owned(), usage));

@@ -60,11 +60,19 @@ async function takeMorePrompts(prompts) {
 async function* endsInAnswer(events) {
   let [last, hasCalls] = [undefined, false];
   for await (const event of events) {
+    const message = silentStop(event, last);
+    if (message) print(`${JSON.stringify({ type: "error", severity: "error", message })}\n`);
     last = event.type;
     hasCalls ||= last === "tool_call_request";
     yield event;
   }
   return last === "finished" && !hasCalls;
+}
+
+// Why the turn ends, where Gemini CLI would not say. A hook that stops it after a finished reply leaves that as the answer.
+function silentStop({ type, value }, previous) {
+  if (type === "context_window_will_overflow") return "the conversation does not fit in the model's context window";
+  if (type === "agent_execution_stopped" && previous !== "finished") return `a hook stopped it: ${value?.reason}`;
 }
 
 async function nextPrompt(bell, file, signal) {
