@@ -24,6 +24,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("fake", servers::fake_provider),
     ("serve", servers::a2a),
     ("rewind", trees::rewind),
+    ("isolate", trees::isolate),
     ("search", trees::search),
     ("cluster", cluster::run),
 ];

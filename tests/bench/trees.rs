@@ -1,4 +1,4 @@
-//! Checkpoints and search on a large tree.
+//! Checkpoints, private folders and search on a large tree.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::{
     agents::{spawn, stage},
     endpoint::Endpoint,
-    measure::{in_turns, median, row, time},
+    measure::{alone, in_turns, median, row, time},
 };
 
 const FILES: usize = 50_000;
@@ -34,13 +34,76 @@ fn sh(scene: &Scene, script: &str) -> f64 {
     time(scene.command("sh").args(["-ec", script]))
 }
 
-pub(crate) fn rewind() {
+fn large_repository() -> Scene {
     let scene = large_tree();
     sh(
         &scene,
         "git init -q; git add -A; git -c user.name=b -c user.email=b@example.com -c gc.auto=0 commit -qm all; git repack -qad
          sync; sleep 2",
     );
+    scene
+}
+
+/// A model that has the shell edit three files, and then answers.
+fn editor() -> (String, Endpoint) {
+    let edit = EDITED.map(|file| format!("echo more >> {};", name(file))).concat();
+    let command = json!({"command": edit});
+    (edit, Endpoint::start(move |request| (request % 2 == 0).then(|| ("shell", command.clone()))))
+}
+
+pub(crate) fn isolate() {
+    const ROUNDS: usize = 7;
+    let (scene, (_, endpoint)) = (large_repository(), editor());
+    // Nothing is deleted between rounds, since ext4 is slow to reuse the inodes of files that have just gone.
+    let worktree = |name: String| {
+        sh(&scene, "sync");
+        sh(&scene, &format!("git worktree add -q --detach ../{name}"))
+    };
+    let task = |data: &str| {
+        let data = scene.path(data);
+        let moorline = |arguments: &[&str]| {
+            let mut command = scene.moorline(arguments);
+            command.env("MOORLINE_DATA_DIR", &data);
+            command
+        };
+        sh(&scene, "sync");
+        let took = time(
+            spawn(&scene, &binary("moorline"), &endpoint)
+                .arg("--isolate")
+                .env("MOORLINE_DATA_DIR", &data),
+        );
+        let task =
+            scene.finish(&mut moorline(&["list", "--json"])).object(0)["tasks"][0].text("task");
+        assert!(!scene.read(&name(EDITED[0])).contains("more"));
+        let landing = time(&mut moorline(&["land", &task]));
+        assert!(scene.read(&name(EDITED[0])).contains("more"));
+        time(&mut moorline(&["land", &task, "--undo"]));
+        (took, landing)
+    };
+    let rounds: Vec<_> = (0..ROUNDS)
+        .map(|round| {
+            let data = format!("data{round}");
+            let (first, _) = task(&data);
+            let git = worktree(format!("worktree{round}"));
+            let (reused, landing) = task(&data);
+            [first, git, reused, landing]
+        })
+        .collect();
+    let [first, git, reused, landing] =
+        std::array::from_fn(|column| median(rounds.iter().map(|round| round[column])));
+    row(
+        "a whole isolated one-command task, in a first folder",
+        "ms",
+        first,
+        "`git worktree add`",
+        git,
+    );
+    row("the same in a folder that was given back", "ms", reused, "`git worktree add`", git);
+    alone("`moorline land` of it, which gives the folder back", "ms", landing);
+}
+
+pub(crate) fn rewind() {
+    let scene = large_repository();
     // A shadow repository at its best: it borrows the real one's objects and starts from its index.
     let start_afresh = || {
         sh(
@@ -52,11 +115,7 @@ pub(crate) fn rewind() {
     };
     let shadow =
         |command: &str| sh(&scene, &format!("export GIT_DIR=../shadow GIT_WORK_TREE=.; {command}"));
-    let edit = EDITED.map(|file| format!("echo more >> {};", name(file))).concat();
-    let command = edit.clone();
-    let endpoint = Endpoint::start(move |request| {
-        (request % 2 == 0).then(|| ("shell", json!({"command": command})))
-    });
+    let (edit, endpoint) = editor();
 
     let round = || {
         let turn = time(&mut spawn(&scene, &binary("moorline"), &endpoint));

@@ -56,6 +56,6 @@ impl Caught {
     /// Waits until it and all its descendants are gone.
     pub fn gone(mut self) {
         self.0.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert_eq!(self.0.read(&mut [0]).expect("the command is still running"), 0);
+        assert_eq!(self.0.read_to_end(&mut Vec::new()).expect("the command is still running"), 0);
     }
 }

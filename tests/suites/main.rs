@@ -7,6 +7,7 @@ mod cli;
 mod cluster;
 mod crash;
 mod everyday;
+mod isolation;
 mod lsp;
 mod mcp;
 mod rewind;

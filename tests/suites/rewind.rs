@@ -158,7 +158,7 @@ fn gc_deletes_old_tasks_but_not_a_conversation_that_goes_on() {
 }
 
 #[test]
-fn the_demo_ends_with_a_diff_and_a_rewind() {
+fn the_demo_shows_a_diff_and_takes_its_landings_back() {
     let shown = Scene::new(steps([])).run(&["demo"]).exited(0).stdout;
     assert!(shown.contains("+echo $(($1 + $2))") && shown.ends_with("as it was.\n"), "{shown}");
 }

@@ -9,7 +9,16 @@ use crate::cargo::{cargo, root};
 
 const FLOORS: [&[&str]; 7] = [
     &["backend", "config", "store", "process", "checkpoint", "fake-provider", "canary"],
-    &["backend-http", "backend-mock", "gateway", "store-postgres", "policy", "mcp", "search"],
+    &[
+        "backend-http",
+        "backend-mock",
+        "checkout",
+        "gateway",
+        "store-postgres",
+        "policy",
+        "mcp",
+        "search",
+    ],
     &["backend-subprocess", "hooks", "engine"],
     &["workspace", "protocol"],
     &["server"],

@@ -50,7 +50,9 @@ pub(crate) fn end_to_end(suite: Option<&str>) -> Result<()> {
 
 pub(crate) fn crash_sweep(seed: Option<u64>) -> Result<()> {
     let variables = [("MOORLINE_SWEEP_ALL", "1".to_owned()), (SEED, sweep_seed(seed))];
-    run_suites(&["crash::", "attribution::property", "--nocapture"], &variables)
+    run_suites(&["crash::", "attribution::property", "--nocapture"], &variables)?;
+    let landing = cargo("test -pmoorline-checkout --test all -- property --nocapture");
+    variables.iter().fold(landing, |step, (name, value)| step.env(name, value)).run()
 }
 
 /// Each commit samples other points of the crash sweep, and the same ones every time.

@@ -101,6 +101,12 @@ impl SessionTools {
         provider.map_or_else(|| call.action.clone(), |provider| provider.action(call))
     }
 
+    /// See [`ToolProvider::runs_side_by_side`].
+    pub fn runs_side_by_side(&self, call: &ToolCall) -> bool {
+        let provider = self.adder_of(call).or(self.base.as_deref());
+        provider.is_some_and(|provider| provider.runs_side_by_side(call))
+    }
+
     /// Asks every guard, and leaves `call` as it is to run. The error is the result of a call that cannot run.
     pub async fn judge(&self, call: &mut ToolCall) -> Result<Verdict, ToolOutput> {
         // The first release stored none.

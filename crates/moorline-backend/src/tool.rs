@@ -218,6 +218,12 @@ pub trait ToolProvider: Send + Sync {
         }
     }
 
+    /// Whether a call with effects may run beside its neighbours of which the same is true, as a child with a folder of
+    /// its own may. It must be [`ToolEffect::Idempotent`].
+    fn runs_side_by_side(&self, _call: &ToolCall) -> bool {
+        false
+    }
+
     /// Runs an admitted call. Dropping the future stops the work and its processes.
     async fn call(&self, call: &ToolCall) -> ToolOutput;
 
@@ -243,6 +249,22 @@ pub trait ToolHost: Send + Sync {
         prompt: &str,
         capability: Option<Capability>,
     ) -> Result<String, HostError>;
+
+    /// As [`spawn_child`](Self::spawn_child), in a private copy of the folder. Nothing that the child changes reaches
+    /// the folder before [`land_child`](Self::land_child).
+    async fn spawn_isolated_child(
+        &self,
+        _call: &CallId,
+        _prompt: &str,
+        _capability: Option<Capability>,
+    ) -> Result<String, HostError> {
+        Err(HostError::Refused("this host cannot isolate a child".into()))
+    }
+
+    /// Merges the changes of that child into the folder, once however often it is asked, and says what they were.
+    async fn land_child(&self, _call: &CallId) -> Result<String, HostError> {
+        Err(HostError::Refused("this host cannot isolate a child".into()))
+    }
 
     /// The session id that the child of this `call` has, if that is known beforehand.
     fn child_session(&self, _call: &CallId) -> Option<SessionId> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CheckpointError,
+    ChangeKind, CheckpointError,
     disk::{Reader, put_field},
     error::Result,
     objects::{Batch, Id, Objects},
@@ -14,11 +14,28 @@ use crate::{
 /// Most calls change a few paths, and a list that is an object costs a pack and two syncs.
 const MAX_INLINE: usize = 8;
 
+/// How one path differs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Change {
-    pub(crate) path: RelPath,
-    pub(crate) old: Option<Entry>,
-    pub(crate) new: Option<Entry>,
+#[non_exhaustive]
+pub struct Change {
+    /// The path.
+    pub path: RelPath,
+    /// `None` if it was not there.
+    pub old: Option<Entry>,
+    /// `None` if it is gone.
+    pub new: Option<Entry>,
+}
+
+impl Change {
+    /// Describes a change.
+    pub fn new(path: RelPath, old: Option<Entry>, new: Option<Entry>) -> Self {
+        Self { path, old, new }
+    }
+
+    /// What happened to the path.
+    pub fn kind(&self) -> ChangeKind {
+        ChangeKind::of(self.old, self.new)
+    }
 }
 
 /// Changes as a record holds them.

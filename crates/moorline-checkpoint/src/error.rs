@@ -56,6 +56,9 @@ pub enum CheckpointError {
     /// The folder holds work that is not this session's. Nothing was touched.
     #[error("{} holds other work; choose an empty folder", .0.display())]
     Occupied(PathBuf),
+    /// A bundle holds only what [another session's files](crate::Timeline::export_beyond) lack, and those are not here.
+    #[error("the files were stored as changes to those of an earlier task, which are missing")]
+    MissingBase,
     /// No undo is left to reverse.
     #[error("there is no undo to take back")]
     NothingToRedo,

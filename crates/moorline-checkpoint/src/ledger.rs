@@ -58,6 +58,8 @@ pub(crate) enum Record {
     Inherited { at_ms: u64, text: String },
     /// The model has heard of the rewinds so far.
     Told,
+    /// A caller's own [note](crate::trees::Trees::add_note), and the trees that it needs.
+    Noted { note: serde_json::Value, trees: Vec<Id> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -339,8 +341,18 @@ pub(crate) fn reach(
             }
         }
     }
+    // Most of one noted tree is in the next as well, and is read only once.
+    let mut noted = HashSet::new();
     for record in records {
         match record {
+            Record::Noted { trees, .. } => {
+                for &root in trees {
+                    let mut new = HashSet::new();
+                    tree::reach(objects, root, &noted, &mut new)?;
+                    found.extend(new.difference(known));
+                    noted.extend(new);
+                }
+            }
             Record::Accepted { baseline, .. } => entries.push(*baseline),
             Record::Rejected { old, new, .. } => entries.extend([*old, *new]),
             _ => {}

@@ -26,6 +26,7 @@ mod store;
 mod timeline;
 mod travel;
 mod tree;
+pub mod trees;
 mod worktree;
 
 pub use collect::Collected;

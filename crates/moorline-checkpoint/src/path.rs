@@ -9,9 +9,19 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A path below a folder, as bytes. It sorts after its ancestors; the folder itself is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct RelPath(pub(crate) Vec<u8>);
+pub struct RelPath(pub(crate) Vec<u8>);
 
 impl RelPath {
+    /// From names with `/` between them.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(bytes.into())
+    }
+
+    /// Its names, with `/` between them.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     /// `None` unless `path`, absolute or relative, is one that a checkpoint of `folder` may hold.
     pub(crate) fn inside(folder: &Path, path: &Path) -> Option<Self> {
         let mut inside = Self::default();
@@ -34,11 +44,12 @@ impl RelPath {
     }
 
     /// Whether it is `folder` or lies below it.
-    pub(crate) fn is_within(&self, folder: &Self) -> bool {
+    pub fn is_within(&self, folder: &Self) -> bool {
         self.as_path().starts_with(folder.as_path())
     }
 
-    pub(crate) fn join(&self, name: &[u8]) -> Self {
+    /// The path of `name` in this folder.
+    pub fn join(&self, name: &[u8]) -> Self {
         Self(if self.is_root() { name.into() } else { [&self.0, &b"/"[..], name].concat() })
     }
 
@@ -55,12 +66,13 @@ impl RelPath {
     }
 
     /// Outermost first, without the root and without itself.
-    pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
         let slashes = self.0.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
         slashes.map(|(slash, _)| Self(self.0[..slash].into()))
     }
 
-    pub(crate) fn as_path(&self) -> &Path {
+    /// The same bytes as a path.
+    pub fn as_path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.0))
     }
 

@@ -239,6 +239,13 @@ impl Store {
         Ok(Arc::clone(scanners.entry(folder).or_insert_with_key(new)))
     }
 
+    /// Both paths must be free of links.
+    pub(crate) fn move_folder(&self, from: &Path, to: Option<&Path>) {
+        self.scanners.lock().retain(|folder, _| folder != from && Some(&**folder) != to);
+        let heir = to.map(|to| Scanner::new(self, to.into()));
+        Scanner::new(self, from.into()).hand_over(heir.as_ref());
+    }
+
     pub(crate) fn snapshot(&self, _: &Access, folder: &Path) -> Result<Snapshot> {
         self.scanner(folder)?.snapshot(self)
     }

@@ -61,12 +61,18 @@ impl Skipped {
     }
 }
 
+/// What is at a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+#[non_exhaustive]
+pub enum Kind {
+    /// A regular file.
     File,
+    /// A symbolic link.
     Link,
+    /// A folder.
     Folder,
+    /// Something whose content is not saved.
     Skipped(SkipReason),
 }
 
@@ -83,16 +89,30 @@ const KINDS: [Kind; 9] = [
     Kind::Skipped(SkipReason::Excluded),
 ];
 
+/// The state of one path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub(crate) kind: Kind,
-    pub(crate) mode: u16,
+#[non_exhaustive]
+pub struct Entry {
+    /// What it is.
+    pub kind: Kind,
+    /// Its permission bits.
+    pub mode: u16,
     /// A file's bytes, a link's target or, inside a tree, a folder's tree.
-    pub(crate) id: Id,
+    pub id: Id,
 }
 
 impl Entry {
     pub(crate) const SIZE: usize = 23;
+
+    /// A regular file.
+    pub fn file(id: Id, mode: u16) -> Self {
+        Self { kind: Kind::File, mode, id }
+    }
+
+    /// A symbolic link, which has no permissions of its own.
+    pub fn link(target: Id) -> Self {
+        Self { kind: Kind::Link, mode: 0o777, id: target }
+    }
 
     pub(crate) fn folder(mode: u16) -> Self {
         Self { kind: Kind::Folder, mode, id: Id::default() }
@@ -102,15 +122,18 @@ impl Entry {
         Self { kind: Kind::Skipped(reason), mode: 0, id: Id::default() }
     }
 
-    pub(crate) fn is_folder(self) -> bool {
+    /// Whether it is a folder.
+    pub fn is_folder(self) -> bool {
         self.kind == Kind::Folder
     }
 
-    pub(crate) fn skip_reason(self) -> Option<SkipReason> {
+    /// Why it is not saved, if it is not.
+    pub fn skip_reason(self) -> Option<SkipReason> {
         if let Kind::Skipped(reason) = self.kind { Some(reason) } else { None }
     }
 
-    pub(crate) fn content(self) -> Option<Id> {
+    /// The bytes of a file or link.
+    pub fn content(self) -> Option<Id> {
         matches!(self.kind, Kind::File | Kind::Link).then_some(self.id)
     }
 
@@ -209,10 +232,16 @@ pub(crate) fn diff(objects: &Objects, old: Id, new: Id) -> Result<Vec<Change>> {
 
 /// Every path that a tree has saved.
 pub(crate) fn paths(objects: &Objects, root: Id) -> Result<Vec<(RelPath, Entry)>> {
+    let mut found = all_paths(objects, root)?;
+    found.retain(|(_, entry)| entry.skip_reason().is_none());
+    Ok(found)
+}
+
+/// Every path that a tree names, each folder before what it holds.
+pub(crate) fn all_paths(objects: &Objects, root: Id) -> Result<Vec<(RelPath, Entry)>> {
     let (mut pending, mut found) = (vec![(RelPath::default(), root)], Vec::new());
     while let Some((folder, id)) = pending.pop() {
-        for (name, entry) in entries(&objects.read(id)?).filter(|(_, e)| e.skip_reason().is_none())
-        {
+        for (name, entry) in entries(&objects.read(id)?) {
             pending.extend(entry.subtree().map(|id| (folder.join(name), id)));
             found.push((folder.join(name), entry.shallow()));
         }

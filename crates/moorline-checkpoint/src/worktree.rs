@@ -15,15 +15,13 @@ use rustix::{
 
 use crate::{
     CheckpointError, SkipReason,
+    change::Change,
     error::{At, Result},
-    objects::{Batch, Id},
+    objects::{Batch, Id, Objects},
     path::{RelPath, is_git},
     store::Store,
-    tree::{Entry, Kind},
+    tree::{self, Entry, Kind},
 };
-
-/// Links have no permissions of their own.
-const LINK_MODE: u16 = 0o777;
 
 pub(crate) fn open_folder(
     parent: impl AsFd,
@@ -51,11 +49,11 @@ pub(crate) fn describe(stat: &Stat, max_file_size: u64) -> Entry {
     let mode = (stat.st_mode & 0o7777) as u16;
     match FileType::from_raw_mode(stat.st_mode) {
         FileType::Directory => Entry::folder(mode),
-        FileType::Symlink => Entry { kind: Kind::Link, mode: LINK_MODE, id: Id::default() },
+        FileType::Symlink => Entry::link(Id::default()),
         FileType::RegularFile if stat.st_size as u64 > max_file_size => {
             Entry::skipped(SkipReason::TooLarge)
         }
-        FileType::RegularFile => Entry { kind: Kind::File, mode, id: Id::default() },
+        FileType::RegularFile => Entry::file(Id::default(), mode),
         _ => Entry::skipped(SkipReason::Special),
     }
 }
@@ -153,6 +151,27 @@ impl Worktree {
             batch.put_as(id, &bytes)?;
         }
         Ok(entry)
+    }
+
+    /// What would turn the folder, whose snapshot is `now`, into `target`. What `target` skipped is left alone.
+    pub(crate) fn differences(
+        &self,
+        objects: &Objects,
+        now: Id,
+        target: Id,
+    ) -> Result<Vec<Change>> {
+        let is_skipped = |side: Option<Entry>| side.and_then(Entry::skip_reason).is_some();
+        let mut changes = Vec::new();
+        for mut change in tree::diff(objects, now, target)? {
+            if is_skipped(change.old) && change.new.is_some() && !is_skipped(change.new) {
+                change.old = self.read(&change.path)?.0;
+            }
+            let stays = is_skipped(change.new) || (is_skipped(change.old) && change.new.is_none());
+            if !stays && change.old != change.new {
+                changes.push(change);
+            }
+        }
+        Ok(changes)
     }
 
     pub(crate) fn children(&self, path: &RelPath) -> Result<Vec<RelPath>> {

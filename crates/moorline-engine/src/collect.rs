@@ -61,7 +61,16 @@ impl Engine {
     /// The tasks, in all workspaces, that settled at least `age` ago and that nothing needs. A task is spared while one
     /// that is kept continues it, or while its parent is unsettled. Nothing is deleted.
     pub async fn plan_collection(&self, age: Duration) -> Result<Collection, EngineError> {
-        Ok(self.plan(age).await?.0)
+        self.plan_collection_sparing(age, &HashSet::new()).await
+    }
+
+    /// As [`plan_collection`](Self::plan_collection), but these tasks are kept too, with all that they continue.
+    pub async fn plan_collection_sparing(
+        &self,
+        age: Duration,
+        kept: &HashSet<TaskId>,
+    ) -> Result<Collection, EngineError> {
+        Ok(self.plan(age, kept).await?.0)
     }
 
     /// Deletes what [`plan_collection`](Self::plan_collection) finds, but for tasks that come into use meanwhile.
@@ -77,7 +86,21 @@ impl Engine {
         F: Future<Output = Result<(), E>>,
         E: Into<Box<dyn Error + Send + Sync>>,
     {
-        let (mut collection, links) = self.plan(age).await?;
+        self.collect_sparing(age, &HashSet::new(), clean_up).await
+    }
+
+    /// As [`collect`](Self::collect), but these tasks are kept too, with all that they continue.
+    pub async fn collect_sparing<F, E>(
+        &self,
+        age: Duration,
+        kept: &HashSet<TaskId>,
+        clean_up: impl Fn(TaskId) -> F,
+    ) -> Result<Collection, EngineError>
+    where
+        F: Future<Output = Result<(), E>>,
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
+        let (mut collection, links) = self.plan(age, kept).await?;
         let mut spared = HashSet::new();
         for id in std::mem::take(&mut collection.tasks) {
             let Some(links) = links.get(&id) else { continue };
@@ -168,6 +191,7 @@ impl Engine {
     async fn plan(
         &self,
         age: Duration,
+        kept: &HashSet<TaskId>,
     ) -> Result<(Collection, HashMap<TaskId, Links>), EngineError> {
         let age_ms = u64::try_from(age.as_millis()).unwrap_or(u64::MAX);
         let cutoff = self.now_ms().saturating_sub(age_ms);
@@ -203,6 +227,7 @@ impl Engine {
                 None => unsettled.insert(id),
             };
         }
+        old.retain(|id| !kept.contains(id));
         old.retain(|id| !links[id].parent.is_some_and(|parent| unsettled.contains(&parent)));
         Ok((Collection { tasks: in_safe_order(&old, &links), problems }, links))
     }

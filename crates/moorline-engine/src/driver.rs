@@ -6,7 +6,7 @@ use moorline_backend::UserMessage;
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
-    Ending, EngineError, Record, Rig, Settlement, Site, Task,
+    Ending, EngineError, Pause, PauseCode, Record, Rig, Settlement, Site, Task,
     conversation::Conversation,
     engine::check_message,
     error::{encode, if_found},
@@ -221,10 +221,26 @@ impl<'a> Driver<'a> {
         if workspace != *self.journal.ledger.moved_to.as_ref().unwrap_or(&self.task.workspace) {
             self.journal.append(Record::Moved { workspace })?;
         }
+        match &rig.folder {
+            Some(folder) if self.journal.ledger.folder.as_ref() != Some(folder) => {
+                self.journal.append(Record::Isolated { folder: folder.clone() })?;
+            }
+            None if self.task.private_folder.is_some() => {
+                let why =
+                    "the task is to run in a private folder, which this engine cannot give it";
+                return Err(Pause::new(PauseCode::Workspace, why).into());
+            }
+            _ => {}
+        }
         if let (None, Some(configuration)) = (&self.journal.ledger.pinned, &rig.pin) {
             self.journal.append(Record::Pinned { configuration: configuration.clone() })?;
         }
         self.journal.note(&rig.notices)?;
+        if let (true, Some(preparation), Some(folder)) =
+            (guarded, &self.waiter.preparation, &rig.folder)
+        {
+            self.signals.guard(preparation.in_private_folder(self.task, folder, None)).await??;
+        }
         Ok(rig)
     }
 

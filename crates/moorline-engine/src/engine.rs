@@ -72,6 +72,14 @@ impl Engine {
         Ok(self.record_task(request).await?.0.id)
     }
 
+    /// As [`spawn`](Self::spawn), and gives the task as it is stored.
+    pub async fn spawn_task(&self, request: TaskRequest) -> Result<Task, EngineError> {
+        match self.record_task(request).await? {
+            (task, Created::New) => Ok(task),
+            (task, _) => self.task(task.id).await,
+        }
+    }
+
     /// Gives the task as it was asked for, which is what is stored unless it already existed.
     pub(crate) async fn record_task(
         &self,
@@ -97,6 +105,7 @@ impl Engine {
             options: request.options,
             continues: request.continues,
             context: request.context,
+            private_folder: None,
             annotations: request.annotations,
             created_ms: now,
             updated_ms: now,
@@ -107,6 +116,11 @@ impl Engine {
         }
         if let Some(previous) = task.continues {
             self.claim(previous, task.id).await?;
+        }
+        task.private_folder = self.private_folder_for(&task).await?;
+        if task.private_folder.is_some() {
+            // The first release would run it in the user's own folder.
+            task.format = Some(2);
         }
         let created = self.create(&mut task, request.blobs).await?;
         tracing::debug!(task = %task.id, ?created, "spawned");

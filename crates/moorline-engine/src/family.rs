@@ -95,6 +95,23 @@ impl Engine {
         Ok(())
     }
 
+    pub(crate) async fn private_folder_for(
+        &self,
+        task: &Task,
+    ) -> Result<Option<String>, EngineError> {
+        if task.options.isolate {
+            let of_context = |context| format!("{} {context}", task.id.workspace());
+            return Ok(Some(task.context.as_ref().map_or(task.id.to_string(), of_context)));
+        }
+        for relative in task.parent.into_iter().chain(task.continues) {
+            let relative = self.task(relative).await?;
+            if relative.private_folder.is_some() && relative.workspace == task.workspace {
+                return Ok(relative.private_folder);
+            }
+        }
+        Ok(None)
+    }
+
     pub(crate) async fn check_may_cancel(
         &self,
         caller: TaskId,

@@ -31,15 +31,13 @@ impl Host {
         }
         std::future::pending().await
     }
-}
 
-#[async_trait]
-impl ToolHost for Host {
-    async fn spawn_child(
+    async fn run_child(
         &self,
         call: &CallId,
         prompt: &str,
         capability: Option<Capability>,
+        isolate: bool,
     ) -> Result<String, HostError> {
         let id = child_of_call(self.task, call);
         // Making it again would repeat its effects.
@@ -50,6 +48,8 @@ impl ToolHost for Host {
         }
         let options = TaskOptions {
             capability,
+            isolate,
+            from: None,
             output_schema: None,
             deadline_ms: None,
             ..self.options.clone()
@@ -80,6 +80,44 @@ impl ToolHost for Host {
             Err(error) => self.pause_parent(error.into()).await,
             // The same signal is stopping the parent's driver.
             Ok(Outcome::Unfinished(_)) => std::future::pending().await,
+        }
+    }
+}
+
+#[async_trait]
+impl ToolHost for Host {
+    async fn spawn_child(
+        &self,
+        call: &CallId,
+        prompt: &str,
+        capability: Option<Capability>,
+    ) -> Result<String, HostError> {
+        self.run_child(call, prompt, capability, false).await
+    }
+
+    async fn spawn_isolated_child(
+        &self,
+        call: &CallId,
+        prompt: &str,
+        capability: Option<Capability>,
+    ) -> Result<String, HostError> {
+        if !self.engine().provisioner.isolates() {
+            return Err(HostError::Refused("this engine cannot isolate a child".into()));
+        }
+        let answer = self.run_child(call, prompt, capability, true).await;
+        if let Err(HostError::Failed(why)) = answer {
+            // Nothing of it lands, but its folder can go.
+            let told = self.land_child(call).await.unwrap_or_else(|error| error.to_string());
+            return Err(HostError::Failed(format!("{why}\n\n{told}")));
+        }
+        answer
+    }
+
+    async fn land_child(&self, call: &CallId) -> Result<String, HostError> {
+        let (engine, child) = (self.engine(), child_of_call(self.task, call));
+        match engine.provisioner.land_child(engine, child, &self.workspace).await {
+            Ok(told) => told,
+            Err(pause) => self.pause_parent(pause).await,
         }
     }
 

@@ -27,8 +27,10 @@ pub struct TaskView {
     pub settlement: Option<Settlement>,
     /// Why it is paused, if it is.
     pub pause: Option<Pause>,
-    /// The folder that it works in now.
+    /// The folder that it works in now, or in a copy of.
     pub workspace: PathBuf,
+    /// That copy, once it has begun in one.
+    pub folder: Option<PathBuf>,
     /// The model, where known.
     pub model: Option<String>,
     /// How many turns have begun.
@@ -158,6 +160,7 @@ impl Engine {
             state,
             pause: ledger.pause.clone().filter(|_| state == State::Paused),
             workspace: ledger.moved_to.clone().unwrap_or(task.workspace.clone()),
+            folder: ledger.folder.clone(),
             model: ledger.model.clone().or(task.options.model.clone()),
             turns: ledger.turns,
             tool_calls: ledger.started_calls.len(),

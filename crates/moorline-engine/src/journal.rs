@@ -115,6 +115,7 @@ fn may_leak(record: &Record) -> bool {
         record,
         Record::Pinned { .. }
             | Record::Moved { .. }
+            | Record::Isolated { .. }
             | Record::Snapshot { .. }
             | Record::TurnStarted { .. }
             | Record::Agent(EventKind::UserMessage { .. } | EventKind::Spent { .. })

@@ -59,6 +59,9 @@ pub struct Settlement {
     /// up to that place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub damage: Option<String>,
+    /// The private folder that it worked in, if it had one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<std::path::PathBuf>,
     /// When it ended, in Unix milliseconds.
     #[serde(default)]
     pub ended_ms: u64,
@@ -77,6 +80,7 @@ impl Settlement {
             denied_egress: Vec::new(),
             notices: Vec::new(),
             damage: None,
+            folder: None,
             ended_ms: 0,
         }
     }

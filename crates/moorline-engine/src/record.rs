@@ -126,6 +126,12 @@ pub enum Record {
         /// The folder.
         workspace: PathBuf,
     },
+    /// The task works in a private copy of its workspace.
+    #[non_exhaustive]
+    Isolated {
+        /// Where that is, on the machine that drives it.
+        folder: PathBuf,
+    },
     /// A turn began.
     #[non_exhaustive]
     TurnStarted {

@@ -1,10 +1,17 @@
 //! What a task runs on, and who provides it.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use moorline_backend::{
-    AgentBackend, Guard, Secrets, ToolHost, ToolProvider, TurnBoundary, async_trait, both_guards,
+    AgentBackend, Guard, HostError, Secrets, ToolHost, ToolProvider, TurnBoundary, async_trait,
+    both_guards,
 };
+use moorline_store::TaskId;
 use serde_json::Value;
 
 use crate::{Engine, Pause, Task};
@@ -14,6 +21,23 @@ use crate::{Engine, Pause, Task};
 pub trait Provisioner: Send + Sync {
     /// An error pauses the task.
     async fn provision(&self, site: Site) -> Result<Rig, Pause>;
+
+    /// Told when the `spawn` tool's isolated `child` has settled, perhaps more than once. If it succeeded, its changes
+    /// are to be merged into the folder of its parent, whose [workspace](Site::workspace) is given. Either text is for
+    /// the parent's model. A pause stops the parent, which asks again when it goes on.
+    async fn land_child(
+        &self,
+        _engine: &Engine,
+        _child: TaskId,
+        _workspace: &Path,
+    ) -> Result<Result<String, HostError>, Pause> {
+        Ok(Err(HostError::Refused("this engine cannot land a child's changes".into())))
+    }
+
+    /// Whether it can give a task a [private folder](Task::private_folder).
+    fn isolates(&self) -> bool {
+        false
+    }
 }
 
 /// A task that needs a rig.
@@ -44,6 +68,8 @@ pub struct Site {
 pub struct Rig {
     /// Runs each turn as one single-shot session.
     pub backend: Arc<dyn AgentBackend>,
+    /// Where a task with a [private folder](Task::private_folder) works. Without it, such a task pauses.
+    pub folder: Option<PathBuf>,
     /// The tools, for a backend that takes the host's.
     pub tools: Option<Arc<dyn ToolProvider>>,
     /// Tools that go beside those, or beside an agent's own, whichever backend it is.
@@ -75,6 +101,7 @@ impl Rig {
     pub fn new(backend: Arc<dyn AgentBackend>) -> Self {
         Self {
             backend,
+            folder: None,
             tools: None,
             added_tools: None,
             guard: None,

@@ -45,6 +45,10 @@ pub struct Task {
     /// The name of the context that it joined.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context: Option<String>,
+    /// Names the private copy of the workspace that it works in. Tasks with the same name share one: a child its parent's,
+    /// and a task that of the one which it continues, unless it [asks for its own](TaskOptions::isolate).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub private_folder: Option<String>,
     /// Whatever the spawner wants to find again. Children do not inherit it.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub annotations: Value,
@@ -120,6 +124,12 @@ pub struct TaskOptions {
     /// Whether the agent may ask the user, and then waits for [`Engine::answer`](crate::Engine::answer).
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub questions: bool,
+    /// Whether it gets a [private folder](Task::private_folder) of its own, or in a context that of the context.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub isolate: bool,
+    /// The commit that this folder starts at. A child of the `spawn` tool starts from its parent's files instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
     /// The names of settings that a driver may not ignore. A provisioner refuses a task that names one it does not
     /// know. Releases that read only format 1 would not look here, so such a task gets format 2.
     #[serde(skip_serializing_if = "Vec::is_empty")]

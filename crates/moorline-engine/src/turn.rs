@@ -51,7 +51,7 @@ impl Driver<'_> {
         }
         let rig = self.rig(true).await?;
         self.load_conversation(&rig).await?;
-        self.prepare_for(&work).await?;
+        self.prepare_for(&rig, &work).await?;
         match self.open_and_run(&rig, number, work).await {
             Ok(()) => self.end_turn(&rig, number).await,
             Err(halt) => {
@@ -61,13 +61,18 @@ impl Driver<'_> {
         }
     }
 
-    async fn prepare_for(&mut self, work: &Work) -> Result<(), Halt> {
+    async fn prepare_for(&mut self, rig: &Rig, work: &Work) -> Result<(), Halt> {
         if let (Work::Fresh(message), Some(preparation)) = (work, &self.waiter.preparation)
             && message.id.is_some()
             && let Some(letter) = self.signals.mailbox.letters.front()
         {
             let annotations = letter.annotations.clone();
             self.signals.guard(preparation.before_message(self.task, &annotations)).await??;
+            if let Some(folder) = &rig.folder {
+                let preparing =
+                    preparation.in_private_folder(self.task, folder, Some(&annotations));
+                self.signals.guard(preparing).await??;
+            }
         }
         Ok(())
     }
@@ -149,7 +154,8 @@ impl Driver<'_> {
 
     fn spec(&self, rig: &Rig) -> SessionSpec {
         let options = &self.task.options;
-        let mut spec = SessionSpec::new(self.task.id.to_string(), self.workspace());
+        let folder = rig.folder.clone().unwrap_or_else(|| self.workspace());
+        let mut spec = SessionSpec::new(self.task.id.to_string(), folder);
         spec.history = self.history();
         spec.model = options.model.clone().or(rig.model.clone());
         spec.effort = options.effort.clone();

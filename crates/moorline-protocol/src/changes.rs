@@ -162,6 +162,9 @@ impl RewindRefused {
 pub struct Collected {
     /// The tasks that were deleted, or would be.
     pub tasks: Vec<TaskId>,
+    /// The tasks that are kept because they have changes that have not landed.
+    #[serde(default)]
+    pub unlanded: Vec<TaskId>,
     /// How many objects went from the checkpoints.
     pub objects: usize,
     /// How much smaller the checkpoints became.

@@ -2,6 +2,7 @@
 
 mod changes;
 mod journal;
+mod landing;
 mod machine;
 mod outcomes;
 mod receipts;
@@ -10,6 +11,7 @@ mod views;
 
 pub use changes::{Collected, Diff, FileChange, PathChange, RewindRefused, Rewound, SkippedPath};
 pub use journal::JournalRecord;
+pub use landing::{LandRefused, LandState, Landed};
 pub use machine::{
     Canaries, CanaryResult, CanaryState, Checkup, Completions, DamagedTask, Demo, Finding, ManPage,
     ManPages, SignedIn, TrustGrant,

@@ -1,5 +1,7 @@
 //! How a wait ends.
 
+use std::path::PathBuf;
+
 use moorline_backend::ToolCall;
 use moorline_engine::{MessageId, Pause, Settlement, State};
 use moorline_store::TaskId;
@@ -56,6 +58,9 @@ pub struct Paused {
     /// What to mend.
     #[serde(flatten)]
     pub pause: Pause,
+    /// Its private folder, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
     /// The command that goes on. The MCP tools leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
@@ -69,7 +74,7 @@ impl Paused {
         pause: Pause,
         next: Option<String>,
     ) -> Self {
-        Self { task, message, state: State::Paused, pause, next }
+        Self { task, message, state: State::Paused, pause, folder: None, next }
     }
 }
 
@@ -88,6 +93,9 @@ pub struct Unfinished {
     pub timed_out: bool,
     /// Where the task stands.
     pub state: State,
+    /// Its private folder, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
     /// The command that goes on. The MCP tools leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
@@ -113,7 +121,15 @@ impl Unfinished {
         state: State,
         next: Option<String>,
     ) -> Self {
-        Self { task, message, code, timed_out: code == StopCause::Timeout, state, next }
+        Self {
+            task,
+            message,
+            code,
+            timed_out: code == StopCause::Timeout,
+            state,
+            folder: None,
+            next,
+        }
     }
 }
 

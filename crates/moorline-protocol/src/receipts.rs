@@ -1,5 +1,7 @@
 //! What is said back at once to a verb that does not wait.
 
+use std::path::PathBuf;
+
 use moorline_backend::CallId;
 use moorline_engine::{MessageId, State};
 use moorline_store::TaskId;
@@ -36,6 +38,9 @@ pub struct Spawned {
     /// The command that drives it. The MCP tools leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
+    /// Its private folder, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
     /// What the user should know about the configuration.
     #[serde(default)]
     pub notices: Vec<String>,
@@ -44,12 +49,12 @@ pub struct Spawned {
 impl Spawned {
     /// A task that waits for the command `next` to drive it.
     pub fn resumable(task: TaskId, next: String, notices: Vec<String>) -> Self {
-        Self { task, state: State::Resumable, next: Some(next), notices }
+        Self { task, state: State::Resumable, next: Some(next), folder: None, notices }
     }
 
     /// A task that a server has taken on.
     pub fn running(task: TaskId) -> Self {
-        Self { task, state: State::Running, next: None, notices: Vec::new() }
+        Self { task, state: State::Running, next: None, folder: None, notices: Vec::new() }
     }
 }
 

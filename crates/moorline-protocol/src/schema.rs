@@ -22,6 +22,8 @@ pub fn schema() -> Value {
         generator.subschema_for::<crate::Diff>(),
         generator.subschema_for::<crate::Rewound>(),
         generator.subschema_for::<crate::RewindRefused>(),
+        generator.subschema_for::<crate::Landed>(),
+        generator.subschema_for::<crate::LandRefused>(),
         generator.subschema_for::<crate::Collected>(),
         generator.subschema_for::<crate::Checkup>(),
         generator.subschema_for::<crate::TrustGrant>(),

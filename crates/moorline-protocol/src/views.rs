@@ -35,12 +35,22 @@ pub struct TaskRow {
     pub parent: Option<TaskId>,
     /// When it was spawned, in Unix milliseconds.
     pub created_ms: u64,
+    /// Its private folder, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
 }
 
 impl TaskRow {
     /// Describes a task, with `prompt` in the place of its whole prompt.
     pub fn new(task: &Task, state: State, prompt: String) -> Self {
-        Self { task: task.id, state, prompt, parent: task.parent, created_ms: task.created_ms }
+        Self {
+            task: task.id,
+            state,
+            prompt,
+            parent: task.parent,
+            created_ms: task.created_ms,
+            folder: None,
+        }
     }
 }
 
@@ -114,8 +124,11 @@ pub struct TaskDetails {
     pub standing: Standing,
     /// What it was asked.
     pub prompt: String,
-    /// The folder that it works in now.
+    /// The folder that it works in now, or in a copy of.
     pub workspace: PathBuf,
+    /// Its private folder, if it has one. It stands here and not in `standing`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
     /// The task that it must settle before.
     pub parent: Option<TaskId>,
     /// The task whose conversation it goes on with.
@@ -168,6 +181,7 @@ impl TaskDetails {
     pub fn new(view: TaskView, transcript: Vec<Value>) -> Self {
         let (standing, cost_usd) = match view.settlement {
             Some(mut settlement) => {
+                settlement.folder = None;
                 let cost_usd = settlement.cost_usd.take().or(view.cost_usd);
                 (Standing::Settled(Box::new(settlement)), cost_usd)
             }
@@ -181,6 +195,7 @@ impl TaskDetails {
             standing,
             prompt: view.task.prompt,
             workspace: view.workspace,
+            folder: view.folder,
             parent: view.task.parent,
             continues: view.task.continues,
             children: view.children,

@@ -124,9 +124,11 @@ impl Service {
             .workspace(&config.workspace)
             .observe(move |_, entry| metrics.count(&entry.record));
         if config.is_replica {
-            let fetcher = Fetcher::new(engine.clone(), config.workspace.clone());
-            runner = runner.among_peers().preparation(Arc::new(fetcher));
+            runner = runner.among_peers();
         }
+        let fetcher =
+            Fetcher::new(engine.clone(), config.is_replica.then(|| config.workspace.clone()));
+        runner = runner.preparation(Arc::new(fetcher));
         let runner = runner.build();
         RunnerMetrics::register(&config.registry, runner.clone())?;
         runner.adopt(config.key, |task| Origin::of(task).is_some());
@@ -160,12 +162,24 @@ impl Service {
         if !uploads.is_empty() && self.runner.get(id).is_none() {
             self.runner.require_room()?;
         }
-        for upload in uploads::keep(&config.workspace, uploads).await? {
-            if config.is_replica {
-                request = request.with_blob(upload.path, upload.bytes);
-            }
+        for upload in self.receive(uploads, config.options.isolate).await? {
+            request = request.with_blob(upload.path, upload.bytes);
         }
         Ok(self.runner.spawn(request).await?)
+    }
+
+    /// Writes a client's files into the workspace, unless they are for a private folder. Gives those that must be stored
+    /// with the task, to be fetched where it runs.
+    pub(crate) async fn receive(
+        &self,
+        uploads: Vec<Upload>,
+        is_private: bool,
+    ) -> Result<Vec<Upload>, Refusal> {
+        if is_private {
+            return Ok(uploads);
+        }
+        let uploads = uploads::keep(&self.config.workspace, uploads).await?;
+        Ok(if self.config.is_replica { uploads } else { Vec::new() })
     }
 
     /// The first call that waits for approval or for an answer, in a task or below it.

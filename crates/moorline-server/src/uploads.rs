@@ -81,25 +81,30 @@ fn write(root: &Dir, path: &Path, bytes: &[u8]) -> io::Result<()> {
     folder.ancestors().try_for_each(|folder| root.open(Path::new(".").join(folder))?.sync_all())
 }
 
-/// Brings in the files of a conversation that other replicas received.
+/// Brings in the files of a conversation that other replicas received, or that are for a private folder.
 pub(crate) struct Fetcher {
     engine: Engine,
-    workspace: PathBuf,
+    /// That of a replica. Any other server writes uploads there as they arrive.
+    workspace: Option<PathBuf>,
     /// Settled tasks whose files are here, as are those of all the tasks before them.
     fetched: Mutex<HashSet<TaskId>>,
 }
 
 impl Fetcher {
-    pub(crate) fn new(engine: Engine, workspace: PathBuf) -> Self {
+    pub(crate) fn new(engine: Engine, workspace: Option<PathBuf>) -> Self {
         Self { engine, workspace, fetched: Mutex::default() }
     }
 
-    async fn fetch_conversation(&self, task: TaskId) -> Result<(), Refusal> {
-        let (mut next, mut earlier) = (self.fetch_task(task).await?, HashSet::new());
+    fn shared_folder(&self, task: &Task) -> Option<&Path> {
+        self.workspace.as_deref().filter(|_| task.private_folder.is_none())
+    }
+
+    async fn fetch_conversation(&self, folder: &Path, task: TaskId) -> Result<(), Refusal> {
+        let (mut next, mut earlier) = (self.fetch_task(folder, task).await?, HashSet::new());
         while let Some(id) =
             next.filter(|id| !self.fetched.lock().contains(id) && earlier.insert(*id))
         {
-            next = match self.fetch_task(id).await {
+            next = match self.fetch_task(folder, id).await {
                 Err(Refusal::NotFound) => None,
                 previous => previous?,
             };
@@ -113,22 +118,27 @@ impl Fetcher {
     }
 
     /// Gives the task that this one continues.
-    async fn fetch_task(&self, id: TaskId) -> Result<Option<TaskId>, Refusal> {
+    async fn fetch_task(&self, folder: &Path, id: TaskId) -> Result<Option<TaskId>, Refusal> {
         let view = self.engine.inspect(id).await?;
-        self.fetch_files(id, &view.task.annotations).await?;
+        self.fetch_files(folder, id, &view.task.annotations).await?;
         for message in &view.messages {
-            self.fetch_files(id, &message.annotations).await?;
+            self.fetch_files(folder, id, &message.annotations).await?;
         }
         Ok(view.task.continues)
     }
 
-    async fn fetch_files(&self, task: TaskId, annotations: &Value) -> Result<(), Refusal> {
+    async fn fetch_files(
+        &self,
+        folder: &Path,
+        task: TaskId,
+        annotations: &Value,
+    ) -> Result<(), Refusal> {
         for path in Origin::in_annotations(annotations).unwrap_or_default().files {
-            if tokio::fs::try_exists(self.workspace.join(&path)).await.map_err(Refusal::Uploads)? {
+            if tokio::fs::try_exists(folder.join(&path)).await.map_err(Refusal::Uploads)? {
                 continue;
             }
             match self.engine.store().blob(task, &path).await? {
-                Some(bytes) => drop(keep(&self.workspace, vec![Upload { path, bytes }]).await?),
+                Some(bytes) => drop(keep(folder, vec![Upload { path, bytes }]).await?),
                 None => tracing::warn!(%task, path, "an upload never reached the store"),
             }
         }
@@ -139,11 +149,26 @@ impl Fetcher {
 #[async_trait]
 impl Preparation for Fetcher {
     async fn before_attach(&self, task: &Task) -> Result<(), Pause> {
-        self.fetch_conversation(task.id).await.map_err(pause)
+        let Some(folder) = self.shared_folder(task) else { return Ok(()) };
+        self.fetch_conversation(folder, task.id).await.map_err(pause)
     }
 
     async fn before_message(&self, task: &Task, annotations: &Value) -> Result<(), Pause> {
-        self.fetch_files(task.id, annotations).await.map_err(pause)
+        let Some(folder) = self.shared_folder(task) else { return Ok(()) };
+        self.fetch_files(folder, task.id, annotations).await.map_err(pause)
+    }
+
+    async fn in_private_folder(
+        &self,
+        task: &Task,
+        folder: &Path,
+        annotations: Option<&Value>,
+    ) -> Result<(), Pause> {
+        match annotations {
+            Some(annotations) => self.fetch_files(folder, task.id, annotations).await,
+            None => self.fetch_conversation(folder, task.id).await,
+        }
+        .map_err(pause)
     }
 }
 

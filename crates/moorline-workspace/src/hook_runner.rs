@@ -8,7 +8,7 @@ use tokio::{sync::Mutex, task::JoinSet};
 use tracing::Instrument;
 
 use crate::{
-    Trust, blocking::blocking, config::trust_of, jail::Jail, recorder::Recorder, setup::Setup,
+    blocking::blocking, config::trusts_scripts_in, jail::Jail, recorder::Recorder, setup::Setup,
 };
 
 /// Past this many rounds of hooks in the background, the next waits for one.
@@ -87,9 +87,7 @@ impl HookLauncher {
         let prepared = blocking(move || {
             // Asked each time: the shell may have rewritten the hook's script since.
             let project = hook.project().unwrap_or(&setup.options.root);
-            if hook.origin() == Origin::TrustedProject
-                && trust_of(&setup, project) == Trust::Trusted
-            {
+            if hook.origin() == Origin::TrustedProject && trusts_scripts_in(&setup, project) {
                 return Ok(command.envs(jail.environment()));
             }
             jail.untrusted(command).map_err(|error| {

@@ -32,6 +32,13 @@ impl FromStr for SandboxMode {
     }
 }
 
+/// A folder at or above a workspace's root, and the user's folder that it is a copy of.
+#[derive(Clone)]
+pub(crate) struct PrivateCopy {
+    pub(crate) top: PathBuf,
+    pub(crate) original: PathBuf,
+}
+
 /// How to open a workspace. Nothing of the user's is read or written unless it is named here.
 #[derive(Clone)]
 #[must_use]
@@ -46,6 +53,8 @@ pub struct WorkspaceOptions {
     pub(crate) confined: bool,
     pub(crate) sandbox: SandboxMode,
     pub(crate) writable: Vec<PathBuf>,
+    pub(crate) readable: Vec<PathBuf>,
+    pub(crate) copy: Option<PrivateCopy>,
     pub(crate) hidden: Vec<PathBuf>,
     pub(crate) hidden_if_present: Vec<PathBuf>,
     pub(crate) no_network: bool,
@@ -69,6 +78,8 @@ impl WorkspaceOptions {
             confined: true,
             sandbox: SandboxMode::Auto,
             writable: Vec::new(),
+            readable: Vec::new(),
+            copy: None,
             hidden: Vec::new(),
             hidden_if_present: Vec::new(),
             no_network: false,
@@ -140,6 +151,20 @@ impl WorkspaceOptions {
     pub fn allow_write(mut self, folder: impl Into<PathBuf>) -> Self {
         self.writable.push(folder.into());
         self
+    }
+
+    /// Lets the shell read in a folder that lies inside the home or a [hidden](Self::hide) one.
+    pub fn allow_read(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.readable.push(folder.into());
+        self
+    }
+
+    /// Says that `top`, which is the root or lies above it, is a private copy of the project `original`. Trust, hooks,
+    /// rules and servers then go by the original. Both paths must be free of links.
+    pub fn copy_of(mut self, top: impl Into<PathBuf>, original: impl Into<PathBuf>) -> Self {
+        let top = top.into();
+        self.copy = Some(PrivateCopy { top: top.clone(), original: original.into() });
+        self.allow_read(top)
     }
 
     /// Makes a file or folder unreadable to tools. A relative one starts at the root.

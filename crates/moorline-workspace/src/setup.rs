@@ -10,6 +10,7 @@ use crate::{
     confine::{Confinement, real_folder, real_path},
     environment::{Variables, scrub, secret_values},
     jail::{self, Enforcement},
+    options::PrivateCopy,
     scratch::temp_folder,
 };
 
@@ -88,6 +89,14 @@ impl Setup {
         self.secrets = Secrets::new(&*secrets);
         environment.extend(variables);
         scrub(environment, &self.secrets);
+    }
+
+    /// The user's folder that this one is a copy of, or else itself.
+    pub(crate) fn original_of(&self, folder: &Path) -> PathBuf {
+        let original = |copy: &PrivateCopy| {
+            Some(copy.original.iter().chain(folder.strip_prefix(&copy.top).ok()?).collect())
+        };
+        self.options.copy.as_ref().and_then(original).unwrap_or_else(|| folder.into())
     }
 
     /// The folder that `~` stands for.

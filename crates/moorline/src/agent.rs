@@ -74,14 +74,14 @@ impl Moorline {
         folder: &Path,
         flags: Settings,
     ) -> Result<Agent, Error> {
-        self.resolve(folder, flags, Some(&previous.options))
+        self.resolve(folder, flags, Some(previous))
     }
 
     fn resolve(
         &self,
         folder: &Path,
         flags: Settings,
-        previous: Option<&TaskOptions>,
+        previous: Option<&Task>,
     ) -> Result<Agent, Error> {
         let workspace = existing_folder(folder)?;
         let (mut configured, mut notices) =
@@ -106,8 +106,18 @@ impl Moorline {
             path.canonicalize()
                 .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
         }
+        let mut flags = flags;
+        if let Some(previous) = previous {
+            // Only a flag forks a conversation. In another workspace its folder would be of no use, so that does too.
+            (configured.isolate, configured.from) = (false, None);
+            flags.isolate |= previous.private_folder.is_some() && previous.workspace != workspace;
+        }
+        let was_isolated = previous.is_some_and(|previous| previous.private_folder.is_some());
+        if (flags.isolate || configured.isolate) && !was_isolated {
+            flags.sandbox.get_or_insert(SandboxMode::Strict);
+        }
         let mut task = match previous {
-            Some(options) => inherit(flags, TaskSettings::of(options)?, &configured)?,
+            Some(previous) => inherit(flags, TaskSettings::of(&previous.options)?, &configured)?,
             None => TaskSettings {
                 base_url_yields: flags.base_url.is_none(),
                 settings: flags,
@@ -117,6 +127,7 @@ impl Moorline {
         task.settings = task.settings.or(configured)?;
         task.notices.clone_from(&notices);
         check_and_load(&mut task)?;
+        self.pin_revision(&mut task.settings, &workspace)?;
         check_hidden(&mut task.settings, &workspace)?;
         passed::patterns(&task.settings.pass_env, self.environment())?;
         let missing_provider = self.pin_endpoint(&mut task)?;
@@ -125,6 +136,16 @@ impl Moorline {
             self.backends.check(&workspace, &options, &task)?;
         }
         Ok(Agent { workspace, options, notices, missing_provider })
+    }
+
+    /// A branch may move before the task's folder is made.
+    fn pin_revision(&self, settings: &mut Settings, workspace: &Path) -> Result<(), Error> {
+        let Some(revision) = &mut settings.from else { return Ok(()) };
+        if !settings.isolate {
+            return Err(Error::Invalid("--from needs --isolate".into()));
+        }
+        *revision = self.checkouts().resolve(workspace, revision)?;
+        Ok(())
     }
 
     /// Stores what the environment chose, so that a later process needs only the key.
@@ -170,6 +191,7 @@ fn inherit(
         (before.provider, before.base_url, before.model) = (None, None, None);
         (before.context_window, before.max_output_tokens) = (None, None);
     }
+    (before.isolate, before.from) = (false, None);
     // A price is a fact and not a choice, so today's wins.
     before.prices.retain(|model, _| !configured.prices.contains_key(model));
     Ok(TaskSettings {

@@ -48,12 +48,37 @@ pub enum Error {
     /// Someone holds the task's attach lock.
     #[error("task {0} is running; wait for it, or cancel it, first")]
     Running(TaskId),
-    /// With a shared store, the next attach would bring the rewound files back.
+    /// Its changes cannot land yet, or with a shared store the next attach would bring the rewound files back.
     #[error("task {0} has not settled; wait for it, or cancel it, first")]
     Unsettled(TaskId),
     /// A checkpoint, a rewind or a transfer of files was refused or failed.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+    /// A private folder could not be made, or its changes did not land.
+    #[error(transparent)]
+    Checkout(#[from] moorline_checkout::CheckoutError),
+    /// The task has no folder of its own.
+    #[error("task {0} was not isolated, so its changes are in the folder that it ran in already")]
+    NotIsolated(TaskId),
+    /// The check that was to pass before a landing did not. Nothing was touched.
+    #[error("the check failed on the merged files, so nothing was touched")]
+    #[non_exhaustive]
+    Check {
+        /// What it printed.
+        output: String,
+    },
+    /// The task that was to mend a conflict or a failed check did not succeed.
+    #[error("task {task} was to mend what kept the changes from landing, but {why}")]
+    #[non_exhaustive]
+    Unresolved {
+        /// That task.
+        task: TaskId,
+        /// How it stands.
+        why: String,
+    },
+    /// Deleting the task would lose work.
+    #[error("task {0} has changes that have not landed; land them, or add --force")]
+    Unlanded(TaskId),
     /// The task was to go on in another folder, but its files never reached the shared store.
     #[error("the store has no files of task {task}, so it can run only in {}", workspace.display())]
     #[non_exhaustive]

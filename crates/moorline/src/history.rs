@@ -1,16 +1,14 @@
-//! What tasks did to their folders: diffs, rewinds, and clearing out old ones.
+//! What tasks did to their folders: diffs and rewinds.
 
 use std::{
     path::{Component, Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use moorline_checkpoint::{
-    Checkpoints, Collected, DiffOptions, DiffReport, FileDiff, RewindOptions, RewindReport,
-    Timeline,
+    Checkpoints, DiffOptions, DiffReport, FileDiff, RewindOptions, RewindReport, Timeline,
 };
-use moorline_engine::{EngineError, TaskView};
+use moorline_engine::TaskView;
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
@@ -27,18 +25,6 @@ pub enum RewindTarget {
     Undo,
     /// To just before the last undo.
     Redo,
-}
-
-/// What [`Moorline::collect_garbage`] deleted.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Garbage {
-    /// The tasks.
-    pub tasks: Vec<TaskId>,
-    /// What that freed among the checkpoints.
-    pub checkpoints: Collected,
-    /// Why tasks were left, such as that they cannot be read.
-    pub notices: Vec<String>,
 }
 
 impl Moorline {
@@ -62,7 +48,8 @@ impl Moorline {
     /// As [`diff`](Self::diff), and says what that leaves out.
     pub async fn diff_with(&self, task: TaskId, options: DiffOptions) -> Result<DiffReport, Error> {
         let view = self.engine().inspect(task).await?;
-        let (timeline, _) = self.timeline(&view, &view.workspace).await?;
+        let (timeline, _) =
+            self.timeline(&view, view.folder.as_ref().unwrap_or(&view.workspace)).await?;
         blocking(move || timeline.diff_with(&options)).await
     }
 
@@ -78,12 +65,18 @@ impl Moorline {
         if paths.is_empty() {
             return Ok(Vec::new());
         }
-        let top = match folder {
-            Some(folder) => folder.to_owned(),
-            None => self.engine().inspect(task).await?.workspace,
+        let (top, private) = match folder {
+            Some(folder) => (folder.to_owned(), None),
+            None => self.engine().inspect(task).await.map(|view| (view.workspace, view.folder))?,
         };
         let (here, paths) = (here.to_owned(), paths.to_vec());
         blocking(move || {
+            // A path in the workspace stands for the same in a private copy.
+            let is_meant = |private: &PathBuf| {
+                paths.iter().any(|path| path.starts_with(private))
+                    || here.canonicalize().is_ok_and(|here| here.starts_with(private))
+            };
+            let top = private.filter(is_meant).unwrap_or(top);
             let top = top.canonicalize().unwrap_or(top);
             let start = here.canonicalize().ok().filter(|here| here.starts_with(&top));
             paths
@@ -149,7 +142,13 @@ impl Moorline {
                 "there is no turn {turn}; the task has had {turns}"
             )));
         }
-        let folder = folder.unwrap_or(&view.workspace).to_owned();
+        let tenant = match folder {
+            None => self.wirer.enter(self.engine(), &view.task, &view.workspace).await?,
+            Some(_) => None,
+        };
+        let tenant = tenant.map(|(tenant, _)| tenant);
+        let private = tenant.as_ref().map(|tenant| tenant.stay.folder());
+        let folder = folder.or(private).unwrap_or(&view.workspace).to_owned();
         let folder = blocking(move || existing_folder(&folder)).await?;
         let (timeline, luggage) = self.timeline(&view, &folder).await?;
         if !luggage.is_empty() && view.settlement.is_none() {
@@ -169,43 +168,15 @@ impl Moorline {
                 RewindTarget::Redo => timeline.redo(options)?,
             })
         };
-        let report = blocking(rewind).await?;
+        let mut report = blocking(rewind).await?;
+        if let Some(tenant) = tenant {
+            report.notes.push("this is in the task's private folder; `moorline land --undo` takes back what has landed".into());
+            tenant.leave_to_latest().await;
+        }
         if must_store {
             luggage.pack_after_settling().await?;
         }
         Ok(report)
-    }
-
-    /// Deletes the [expired](moorline_engine::Engine::plan_collection) tasks, and every checkpoint object that no
-    /// remaining task needs.
-    pub async fn collect_garbage(&self, age: Duration) -> Result<Garbage, Error> {
-        let collection = self.engine().collect(age, |task| self.forget(task)).await?;
-        let notices = collection.problems.iter().map(|(_, error)| error.to_string()).collect();
-        let checkpoints = self.checkpoints().clone();
-        let checkpoints = blocking(move || checkpoints.collect()).await?;
-        Ok(Garbage { tasks: collection.tasks, checkpoints, notices })
-    }
-
-    /// [Deletes](moorline_engine::Engine::remove) a task that nobody drives, a damaged one too. Its folder stays as it
-    /// is, and can no longer be rewound. The next [`collect_garbage`](Self::collect_garbage) frees its checkpoints'
-    /// space.
-    pub async fn remove(&self, task: TaskId) -> Result<(), Error> {
-        let caller = self.environment().caller()?;
-        match self.engine().remove(task, caller, |task| self.forget(task)).await {
-            Err(EngineError::Attached(task)) => Err(Error::Running(task)),
-            removed => Ok(removed?),
-        }
-    }
-
-    async fn forget(&self, task: TaskId) -> Result<(), Error> {
-        let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
-        blocking(move || {
-            // An edit that a crash cut short must not stay half done for ever.
-            moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
-            moorline_workspace::forget_session(&data_dir, &task.to_string().into())?;
-            Ok::<_, Error>(checkpoints.forget(&task.to_string())?)
-        })
-        .await
     }
 }
 

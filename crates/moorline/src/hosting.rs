@@ -28,10 +28,12 @@ impl Moorline {
         if self.workspaces.is_served.swap(true, Ordering::Relaxed) {
             return Err(Error::Invalid("each server needs a `Moorline` of its own".into()));
         }
-        let task = TaskSettings { files_stay: true, ..TaskSettings::of(agent.options())? };
+        let files_stay = !agent.options().isolate;
+        let task = TaskSettings { files_stay, ..TaskSettings::of(agent.options())? };
         let pool = self.backends.pool.lock().clone().across_sessions();
         self.keep_agents_in(pool.clone());
-        let hosting = Hosting(self.workspaces.acquire(agent.workspace(), &task.settings)?, pool);
+        let hosting =
+            Hosting(self.workspaces.acquire(agent.workspace(), None, &task.settings)?, pool);
         let server = Server::builder(self.engine().clone(), agent.workspace(), task.to_options()?);
         Ok((server.registry(self.workspaces.registry.clone()), hosting))
     }

@@ -2,9 +2,11 @@
 
 use std::{path::Path, sync::Arc};
 
-use moorline_backend::{Capability, Feature, SessionId, async_trait};
+use moorline_backend::{Capability, Feature, HostError, SessionId, async_trait};
 use moorline_backend_http::SelectError;
-use moorline_engine::{Pause, PauseCode, Provisioner, Rig, Site, Teardown};
+use moorline_checkout::Checkout;
+use moorline_engine::{Engine, Pause, PauseCode, Provisioner, Rig, Site, Teardown};
+use moorline_store::TaskId;
 use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
@@ -14,15 +16,17 @@ use crate::{
     blocking::blocking,
     company::Presence,
     continuation::Continuation,
+    isolation::Tenant,
     passed,
     pin::Pin,
-    setup,
     stack::Places,
     stored::TaskSettings,
     travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
 
+/// Holds the first of the ten ports that are an isolated task's alone.
+pub(crate) const PORT_VARIABLE: &str = "MOORLINE_PORT";
 const NOT_CONFINED: &str =
     "the agent is not confined by Moorline; `--sandbox required` or `--sandbox strict` confines it";
 
@@ -44,28 +48,16 @@ impl Provisioner for Wirer {
         rig.notices.clone_from(&task.notices);
         let travels = self.places.shares_store() && !task.files_stay;
         // Before the workspace is opened, since the files include its configuration.
-        if travels {
-            let arrival = travel::arrive(
-                &site.engine,
-                self.workspaces.checkpoints(),
-                site.task.id,
-                &site.workspace,
-                self.places.keeper_of(&site.workspace),
-            )
-            .await;
-            let arrival = arrival.map_err(travel::pause)?;
-            rig.notices.extend(arrival.notices);
-            setup::run_if_due(self, &site, &task.settings, arrival.changed_files).await?;
-        }
-        let (store, id, bundles) =
-            (Arc::clone(site.engine.store()), site.task.id, site.snapshots.clone());
+        let tenant = self.bring_files(&mut rig, &site, &task, travels).await?;
+        let (engine, request, bundles) =
+            (site.engine.clone(), site.task.clone(), site.snapshots.clone());
         // Codex reads through commands. Its own sandbox would close their network, so ours must in its place.
         task.settings.no_network |= task.settings.backend_kind() == BackendKind::Codex
             && task.settings.confines_agent()
             && site.task.capability() == Capability::ReadOnly;
         let mut settings = task.settings.clone();
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
-        let session = self.add_workspace(&mut rig, site, &settings).await?;
+        let session = self.add_workspace(&mut rig, site, tenant, &settings).await?;
         if task.settings.backend_kind() != BackendKind::Http
             && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
         {
@@ -75,32 +67,87 @@ impl Provisioner for Wirer {
             return Err(pause);
         }
         if travels {
+            let (checkpoints, timeline) =
+                (self.workspaces.checkpoints(), session.timeline().clone());
             rig.snapshots =
-                Some(Arc::new(Luggage::new(store, id, session.timeline().clone(), bundles)));
+                Some(Arc::new(Luggage::new(&engine, checkpoints, &request, timeline, bundles)));
         }
         Ok(rig)
+    }
+
+    async fn land_child(
+        &self,
+        engine: &Engine,
+        child: TaskId,
+        workspace: &Path,
+    ) -> Result<Result<String, HostError>, Pause> {
+        self.land_in_parent(engine, child, workspace).await
+    }
+
+    fn isolates(&self) -> bool {
+        true
     }
 }
 
 impl Wirer {
+    /// Sees that the folder which the task works in holds its files, and has been set up.
+    async fn bring_files(
+        &self,
+        rig: &mut Rig,
+        site: &Site,
+        task: &TaskSettings,
+        travels: bool,
+    ) -> Result<Option<Tenant>, Pause> {
+        let Site { engine, workspace, .. } = site;
+        let (tenant, arrival) =
+            match self.enter(engine, &site.task, workspace).await.map_err(travel::pause)? {
+                Some((tenant, arrival)) => (Some(tenant), arrival),
+                None if travels => {
+                    let (checkpoints, keeper) =
+                        (self.workspaces.checkpoints(), self.places.keeper_of(workspace));
+                    let arrival =
+                        travel::arrive(engine, checkpoints, site.task.id, workspace, keeper).await;
+                    (None, arrival.map_err(travel::pause)?)
+                }
+                None => return Ok(None),
+            };
+        rig.notices.extend(arrival.notices);
+        if !site.stopping {
+            self.set_up_if_due(site, tenant.as_ref(), &task.settings, arrival.changed_files)
+                .await?;
+        }
+        if let Some(Tenant { stay, ports, .. }) = &tenant {
+            rig.folder = Some(stay.folder().into());
+            // Our own shell gets it from its session.
+            if task.settings.backend_kind() != BackendKind::Http {
+                rig.env.insert(PORT_VARIABLE.into(), ports.first().to_string());
+            }
+        }
+        Ok(tenant)
+    }
+
     pub(crate) async fn open(
         &self,
         folder: &Path,
+        checkout: Option<&Checkout>,
         settings: &Settings,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
-        let (workspaces, folder, settings) =
-            (Arc::clone(&self.workspaces), folder.to_owned(), settings.clone());
-        blocking(move || workspaces.acquire(&folder, &settings)).await
+        let (workspaces, folder, checkout, settings) =
+            (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
+        blocking(move || workspaces.acquire(&folder, checkout.as_ref(), &settings)).await
     }
 
     async fn add_workspace(
         &self,
         rig: &mut Rig,
         site: Site,
+        tenant: Option<Tenant>,
         settings: &Settings,
     ) -> Result<Session, Pause> {
+        let checkout = tenant.as_ref().map(|tenant| tenant.stay.checkout());
+        let folder = checkout.map_or(&*site.workspace, Checkout::folder);
         let handle =
-            self.open(&site.workspace, settings).await.map_err(|error| unusable(&error))?;
+            self.open(folder, checkout, settings).await.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
         // An attach that was dropped may not have finished ending its session.
         if let Some(stale) = handle.session(&id) {
@@ -120,6 +167,9 @@ impl Wirer {
             true => options.for_model(true),
             false => options.for_agent(settings.backend_kind() == BackendKind::Claude),
         };
+        if let Some(tenant) = &tenant {
+            options = options.env(PORT_VARIABLE, tenant.ports.first().to_string());
+        }
         if let Some(previous) = site.task.continues {
             options = options.continues(previous.to_string());
         }
@@ -144,8 +194,12 @@ impl Wirer {
         let begin = move || {
             let session = handle.create_session(options)?;
             let _presence = is_listed.then(|| Presence::new(&data_dir, task, session.folder()));
-            let occupancy =
-                Occupancy(Mutex::new(Some(Held { session: session.clone(), handle, _presence })));
+            let occupancy = Occupancy(Mutex::new(Some(Held {
+                session: session.clone(),
+                handle,
+                tenant,
+                _presence,
+            })));
             Ok::<_, Error>((session, occupancy))
         };
         let (session, occupancy) = blocking(begin).await.map_err(|error| unusable(&error))?;
@@ -232,6 +286,7 @@ struct Occupancy(Mutex<Option<Held>>);
 struct Held {
     session: Session,
     handle: Arc<WorkspaceHandle>,
+    tenant: Option<Tenant>,
     _presence: Option<Presence>,
 }
 
@@ -239,19 +294,26 @@ struct Held {
 impl Teardown for Occupancy {
     async fn teardown(&self) {
         let held = self.0.lock().take();
-        if let Some(Held { session, handle, _presence }) = held {
+        if let Some(Held { session, handle, tenant, _presence }) = held {
             session.end().await;
             workspaces::release(handle).await;
+            if let Some(tenant) = tenant {
+                tenant.leave().await;
+            }
         }
     }
 }
 
 impl Drop for Occupancy {
     fn drop(&mut self) {
-        if let (Some(Held { session, .. }), Ok(runtime)) =
+        if let (Some(Held { session, tenant, .. }), Ok(runtime)) =
             (self.0.get_mut().take(), tokio::runtime::Handle::try_current())
         {
-            runtime.spawn(async move { session.end().await });
+            runtime.spawn(async move {
+                session.end().await;
+                // Its folder stays until its processes are gone.
+                drop(tenant);
+            });
         }
     }
 }

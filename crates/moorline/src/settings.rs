@@ -102,7 +102,13 @@ pub struct Settings {
     /// Let the agent ask you questions; the task then waits for `moorline answer`
     #[arg(long)]
     pub questions: bool,
-    /// With a shared store, a command that rebuilds ignored outputs after the files arrive on another machine
+    /// Work in a private copy of the workspace, whose changes `moorline land` merges back
+    #[arg(long)]
+    pub isolate: bool,
+    /// Start that copy at this commit, and not as the workspace is now
+    #[arg(long, value_name = "REV")]
+    pub from: Option<String>,
+    /// A command that builds ignored outputs in a private copy, or after the files arrive on another machine
     #[arg(long, value_name = "CMD")]
     pub setup: Option<String>,
     /// Prices by model name, in place of the vendors' own

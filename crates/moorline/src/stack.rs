@@ -31,6 +31,7 @@ pub struct Moorline {
     pub(crate) user_settings: Settings,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
+    pub(crate) wirer: Arc<Wirer>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,16 +111,16 @@ impl Moorline {
         let store = open_store(&places, purpose).await?;
         let backends = Arc::new(Backends::new(Arc::clone(&places), &user_settings));
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
-        let wirer = Wirer {
+        let wirer = Arc::new(Wirer {
             places: Arc::clone(&places),
             backends: Arc::clone(&backends),
             workspaces: Arc::clone(&workspaces),
-        };
-        let mut engine = Engine::new(store, Arc::new(wirer));
+        });
+        let mut engine = Engine::new(store, wirer.clone());
         if let Some(depth) = user_settings.max_depth {
             engine = engine.with_max_depth(depth);
         }
-        Ok(Self { engine, places, user_settings, backends, workspaces })
+        Ok(Self { engine, places, user_settings, backends, workspaces, wirer })
     }
 
     /// The engine.
@@ -142,16 +143,31 @@ impl Moorline {
         lease(self.environment())
     }
 
-    /// Records a task. With a shared store its files are saved too, so that any machine can begin it.
+    /// Records a task. An isolated one starts from its workspace as that is now. With a shared store its files are saved
+    /// too, so that any machine can begin it.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
-        let id = self.engine.spawn(request).await?;
-        if self.shares_store() {
-            let view = self.engine.inspect(id).await?;
-            let luggage =
-                Luggage::of(&self.engine, self.checkpoints(), &view, &view.workspace).await?;
-            self.engine.save_files(id, &luggage).await?;
+        let task = self.engine.spawn_task(request).await?;
+        // A task that waits for an earlier one gets its folder when its turn comes.
+        if task.private_folder.is_some()
+            && !self.engine.unsettled_predecessors(&task).await?.is_empty()
+        {
+            return Ok(task.id);
         }
-        Ok(id)
+        if let Err(error) = self.wirer.checkout(&self.engine, &task, &task.workspace).await {
+            if self.engine.inspect(task.id).await?.turns == 0 {
+                self.remove_by_force(task.id).await?;
+            }
+            return Err(error);
+        }
+        if self.shares_store() {
+            let view = self.engine.inspect(task.id).await?;
+            let tenant = self.wirer.enter(&self.engine, &task, &view.workspace).await?;
+            let folder =
+                tenant.as_ref().map_or(&*view.workspace, |(tenant, _)| tenant.stay.folder());
+            let luggage = Luggage::of(&self.engine, self.checkpoints(), &view, folder).await?;
+            self.engine.save_files(task.id, &luggage).await?;
+        }
+        Ok(task.id)
     }
 
     /// Brings a settled task's files from a shared store into `folder`, unless that holds other work.

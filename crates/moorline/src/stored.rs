@@ -63,7 +63,7 @@ pub(crate) struct TaskSettings {
     pub(crate) output_schema: Option<Value>,
     /// Set when no flag gave the base URL, so that a later process's environment may correct it.
     pub(crate) base_url_yields: bool,
-    /// Set for a served task, whose folder belongs to its server and not to it, so its files do not travel.
+    /// Set for a served task whose folder belongs to its server and not to it, so its files do not travel.
     pub(crate) files_stay: bool,
     /// What there was to say about the configuration at the spawn.
     pub(crate) notices: Vec<String>,
@@ -213,6 +213,8 @@ mod tests {
         append-system-prompt = "And kind."
         max-retries = 0
         questions = true
+        isolate = true
+        from = "main"
         setup = "make"
         deadline = "90m"
         tool-budget = 7

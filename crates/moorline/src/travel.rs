@@ -1,10 +1,11 @@
 //! With a shared store, a task's files follow it: as a chain of bundles, kept as its blobs and named in its journal.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::HashSet, path::Path};
 
 use moorline_backend::async_trait;
-use moorline_checkpoint::{CheckpointError, Checkpoints, Restored, Timeline};
-use moorline_engine::{Engine, EngineError, Pause, PauseCode, Snapshots, TaskView};
+use moorline_checkout::CheckoutError;
+use moorline_checkpoint::{CheckpointError, Checkpoints, Restored, Timeline, trees::Id};
+use moorline_engine::{Engine, EngineError, Pause, PauseCode, Snapshots, Task, TaskView};
 use moorline_store::{Store, StoreError, TaskId};
 use parking_lot::Mutex;
 
@@ -23,8 +24,11 @@ pub(crate) enum Keeper {
 
 /// One task's files, in one folder of this machine.
 pub(crate) struct Luggage {
-    store: Arc<dyn Store>,
+    engine: Engine,
+    checkpoints: Checkpoints,
     task: TaskId,
+    /// The task whose files this one's began as, and whose bundles hold most of them.
+    lender: Option<TaskId>,
     timeline: Timeline,
     bundles: Mutex<Vec<String>>,
 }
@@ -32,12 +36,20 @@ pub(crate) struct Luggage {
 impl Luggage {
     /// `bundles` are those that the store already has, oldest first.
     pub(crate) fn new(
-        store: Arc<dyn Store>,
-        task: TaskId,
+        engine: &Engine,
+        checkpoints: &Checkpoints,
+        task: &Task,
         timeline: Timeline,
         bundles: Vec<String>,
     ) -> Self {
-        Self { store, task, timeline, bundles: Mutex::new(bundles) }
+        Self {
+            engine: engine.clone(),
+            checkpoints: checkpoints.clone(),
+            task: task.id,
+            lender: task.continues.filter(|_| task.private_folder.is_some()).or(task.parent),
+            timeline,
+            bundles: Mutex::new(bundles),
+        }
     }
 
     /// All that the store has of a task, for use in `folder`.
@@ -47,9 +59,31 @@ impl Luggage {
         view: &TaskView,
         folder: &Path,
     ) -> Result<Self, Error> {
-        let (store, task) = (Arc::clone(engine.store()), view.task.id);
-        let bundles = [view.snapshots.clone(), later_bundles(&*store, task).await?].concat();
-        Ok(Self::new(store, task, checkpoints.timeline(&task.to_string(), folder), bundles))
+        let task = view.task.id;
+        let bundles =
+            [view.snapshots.clone(), later_bundles(&**engine.store(), task).await?].concat();
+        let timeline = checkpoints.timeline(&task.to_string(), folder);
+        Ok(Self::new(engine, checkpoints, &view.task, timeline, bundles))
+    }
+
+    /// `None` if there is none, or it has been removed.
+    async fn lender(&self) -> Result<Option<Self>, Error> {
+        let Some(lender) = self.lender else { return Ok(None) };
+        let view = match self.engine.inspect(lender).await {
+            Err(error) if error.is_not_found() => return Ok(None),
+            view => view?,
+        };
+        Self::of(&self.engine, &self.checkpoints, &view, self.timeline.folder()).await.map(Some)
+    }
+
+    /// The files of the bundle that `choose` picks, which are fetched if need be.
+    pub(crate) async fn tree(
+        &self,
+        choose: fn(&mut Vec<String>) -> Option<String>,
+    ) -> Result<Option<Id>, Error> {
+        let Some(name) = choose(&mut self.bundles.lock().clone()) else { return Ok(None) };
+        self.fetch().await?;
+        self.on_timeline(move |timeline| timeline.tree_of(&name).map(Some)).await
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -64,8 +98,24 @@ impl Luggage {
         blocking(move || work(&timeline)).await
     }
 
-    /// Fetches the bundles that this machine lacks. No folder is touched.
+    /// Fetches the bundles that this machine lacks, and those of earlier tasks that they need. No folder is touched.
     pub(crate) async fn fetch(&self) -> Result<(), Error> {
+        let (mut lenders, mut seen) = (Vec::<Self>::new(), HashSet::from([self.task]));
+        loop {
+            let current = lenders.last().unwrap_or(self);
+            match current.fetch_own().await {
+                Ok(()) if lenders.is_empty() => return Ok(()),
+                Ok(()) => drop(lenders.pop()),
+                Err(missing @ Error::Checkpoint(CheckpointError::MissingBase)) => {
+                    let lender = current.lender().await?.filter(|lender| seen.insert(lender.task));
+                    lenders.push(lender.ok_or(missing)?);
+                }
+                failed => return failed,
+            }
+        }
+    }
+
+    async fn fetch_own(&self) -> Result<(), Error> {
         let names = self.bundles.lock().clone();
         let lacking = |timeline: &Timeline| {
             let has = names
@@ -82,7 +132,7 @@ impl Luggage {
                 what: format!("snapshot {name}"),
                 cause: "it is missing".into(),
             };
-            let bytes = self.store.blob(self.task, &name).await?.ok_or_else(missing)?;
+            let bytes = self.engine.store().blob(self.task, &name).await?.ok_or_else(missing)?;
             // One at a time, so that only one is in memory.
             self.on_timeline(|timeline| timeline.import([bytes])).await?;
         }
@@ -111,14 +161,22 @@ impl Luggage {
 
     async fn pack(&self) -> Result<Option<String>, Error> {
         let latest = self.bundles.lock().last().cloned();
-        let bundle =
-            match self.on_timeline(move |timeline| timeline.export(latest.as_deref())).await {
-                // The turn's checkpoint tells the user, and the task still runs where its files are.
-                Err(Error::Checkpoint(CheckpointError::TooLarge { .. })) if self.is_empty() => None,
-                exported => exported?,
-            };
+        let lender = if latest.is_none() { self.lender().await? } else { None };
+        let base = match lender {
+            Some(lender) => lender.tree(Vec::pop).await?,
+            None => None,
+        };
+        let export = move |timeline: &Timeline| match base {
+            Some(base) => timeline.export_beyond(base),
+            None => timeline.export(latest.as_deref()),
+        };
+        let bundle = match self.on_timeline(export).await {
+            // The turn's checkpoint tells the user, and the task still runs where its files are.
+            Err(Error::Checkpoint(CheckpointError::TooLarge { .. })) if self.is_empty() => None,
+            exported => exported?,
+        };
         let Some(bundle) = bundle else { return Ok(None) };
-        self.store.put_blob(self.task, &bundle.name, bundle.bytes).await?;
+        self.engine.store().put_blob(self.task, &bundle.name, bundle.bytes).await?;
         self.bundles.lock().push(bundle.name.clone());
         Ok(Some(bundle.name))
     }
@@ -126,8 +184,12 @@ impl Luggage {
     /// Stores the folder and its history as a rewind has left them.
     pub(crate) async fn pack_after_settling(&self) -> Result<(), Error> {
         let Some(name) = self.pack().await? else { return Ok(()) };
-        let names = [later_bundles(&*self.store, self.task).await?, vec![name]].concat();
-        Ok(self.store.put_blob(self.task, LATER_BUNDLES, names.join(" ").into_bytes()).await?)
+        let names = [later_bundles(&**self.engine.store(), self.task).await?, vec![name]].concat();
+        Ok(self
+            .engine
+            .store()
+            .put_blob(self.task, LATER_BUNDLES, names.join(" ").into_bytes())
+            .await?)
     }
 }
 
@@ -170,6 +232,10 @@ pub(crate) async fn arrive(
             Err(error) if error.is_not_found() => break,
             view => view?,
         };
+        // Its files come only when they land.
+        if view.task.options.isolate {
+            break;
+        }
         arrival.note(
             Luggage::of(engine, checkpoints, &view, folder).await?.unpack(keeper, true).await?,
         );
@@ -194,10 +260,10 @@ pub(crate) fn pause(error: Error) -> Pause {
     match error {
         Error::Engine(error) => error.into(),
         Error::Checkpoint(CheckpointError::Io { ref cause, .. })
-            if cause.kind() != std::io::ErrorKind::NotFound =>
-        {
-            Pause::new(PauseCode::Storage, error)
-        }
+        | Error::Checkout(
+            CheckoutError::Io { ref cause, .. }
+            | CheckoutError::Checkpoint(CheckpointError::Io { ref cause, .. }),
+        ) if cause.kind() != std::io::ErrorKind::NotFound => Pause::new(PauseCode::Storage, error),
         error => Pause::new(PauseCode::Workspace, error),
     }
 }

@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Weak, atomic::AtomicBool},
 };
 
+use moorline_checkout::{Checkout, Checkouts};
 use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
@@ -33,6 +34,7 @@ pub(crate) struct Workspaces {
     metrics: WorkspaceMetrics,
     /// One store for all handles, so that a folder's stat cache and watches outlive them.
     checkpoints: Checkpoints,
+    pub(crate) checkouts: Checkouts,
     open: Mutex<HashMap<Key, Slot>>,
 }
 
@@ -48,25 +50,47 @@ impl Workspaces {
             .metrics(metrics.checkpoints());
         let checkpoints =
             Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude));
+        let checkouts = Checkouts::new(data_dir.join("folders"), checkpoints.clone());
+        let checkouts = environment.get_os("HOME").into_iter().fold(checkouts, Checkouts::home);
         let is_served = AtomicBool::new(false);
-        Ok(Self { places, registry, is_served, metrics, checkpoints, open: Mutex::default() })
+        Ok(Self {
+            places,
+            registry,
+            is_served,
+            metrics,
+            checkpoints,
+            checkouts,
+            open: Mutex::default(),
+        })
     }
 
     pub(crate) fn checkpoints(&self) -> &Checkpoints {
         &self.checkpoints
     }
 
-    /// May read the disk. Give the handle back with [`release`].
+    /// `checkout` is the one that `folder` lies in. May read the disk. Give the handle back with [`release`].
     pub(crate) fn acquire(
         &self,
         folder: &Path,
+        checkout: Option<&Checkout>,
         settings: &Settings,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
+        let copy_of = |path: &PathBuf| in_copy(checkout?, path);
         let key = Key {
             folder: folder.to_owned(),
             sandbox: settings.sandbox_mode(),
-            allow_write: settings.allow_write.clone(),
-            hide: settings.hide.clone(),
+            // A path in the project means its copy. What is hidden is hidden in both.
+            allow_write: settings
+                .allow_write
+                .iter()
+                .map(|it| copy_of(it).unwrap_or(it.clone()))
+                .collect(),
+            hide: settings
+                .hide
+                .iter()
+                .cloned()
+                .chain(settings.hide.iter().filter_map(copy_of))
+                .collect(),
             no_network: settings.no_network,
             allow_host: settings.allow_host.clone(),
         };
@@ -75,7 +99,7 @@ impl Workspaces {
         if let Some(handle) = slot.upgrade() {
             return Ok(handle);
         }
-        let handle = Arc::new(WorkspaceHandle::open(self.options(&key)?)?);
+        let handle = Arc::new(WorkspaceHandle::open(self.options(&key, checkout)?)?);
         *slot = Arc::downgrade(&handle);
         Ok(handle)
     }
@@ -89,7 +113,7 @@ impl Workspaces {
         Arc::clone(open.entry(key.clone()).or_default())
     }
 
-    fn options(&self, key: &Key) -> Result<WorkspaceOptions, Error> {
+    fn options(&self, key: &Key, checkout: Option<&Checkout>) -> Result<WorkspaceOptions, Error> {
         let Places { environment, data_dir, config_dir, .. } = &*self.places;
         let mut options = WorkspaceOptions::new(&key.folder)
             .home(data_dir)
@@ -99,6 +123,16 @@ impl Workspaces {
             .metrics(self.metrics.clone())
             .sandbox(key.sandbox)
             .no_network(key.no_network);
+        if let Some(checkout) = checkout {
+            options = options.copy_of(checkout.top(), checkout.project());
+            options =
+                checkout.borrowed_objects().into_iter().fold(options, WorkspaceOptions::allow_read);
+            // A build could not write there in the project itself.
+            let target = environment
+                .get_os("CARGO_TARGET_DIR")
+                .and_then(|it| in_copy(checkout, it.as_ref()));
+            options = options.environment(target.map(|folder| ("CARGO_TARGET_DIR", folder)));
+        }
         if let Some(folder) = config_dir {
             options = options.config_dir(folder);
         }
@@ -113,6 +147,11 @@ impl Workspaces {
         options = key.hide.iter().fold(options, WorkspaceOptions::hide_if_present);
         Ok(key.allow_write.iter().fold(options, WorkspaceOptions::allow_write))
     }
+}
+
+/// The copy of a path of the project's.
+fn in_copy(checkout: &Checkout, path: &Path) -> Option<PathBuf> {
+    Some(checkout.top().iter().chain(path.strip_prefix(checkout.project()).ok()?).collect())
 }
 
 /// The last user of a handle shuts it down.

@@ -9,6 +9,7 @@ mod endings;
 mod gateway;
 mod guards;
 mod host_tools;
+mod isolation;
 mod keeping;
 mod library;
 mod more_acp;
@@ -220,6 +221,7 @@ on_each! {
     guards::a_rule_on_reading_binds_or_is_refused,
     confinement::a_closed_network_leaves_the_provider,
     confinement::a_confined_conversation_goes_on,
+    isolation::an_isolated_conversation_commits_lands_and_forks,
 }
 
 on_each! {

@@ -155,6 +155,8 @@ fn the_demo_runs_and_cleans_up() {
         "resumable",
         "ok: 2 + 3 = 5",
         "5 calls and 5 starts",
+        "changed at the destination too:\n    CHANGELOG",
+        "- total.sh adds\n  - product.sh is new\n  Small sums",
     ] {
         assert!(shown.contains(part), "no {part:?} in {shown}");
     }

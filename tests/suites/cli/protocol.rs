@@ -151,6 +151,15 @@ fn changes_and_the_machine() {
     let rewound =
         "task to_turn undo dry_run paths/0/path paths/0/change git forced/0 skipped notices";
     c.run::<protocol::Rewound>(&["rewind", task, "--force"], 0, rewound);
+    c.scene.write("file", "mine");
+    let isolated =
+        c.run::<protocol::Settled>(&["spawn", "edit", "--isolate"], 0, "folder").text("task");
+    c.run::<protocol::LandRefused>(
+        &["land", &isolated, "--check", "false"],
+        1,
+        "task error code output",
+    );
+    c.run::<protocol::Landed>(&["land", &isolated], 0, "task state dry_run paths/0/path notices");
     c.run::<protocol::Collected>(&["gc", "--older-than", "0s"], 0, "tasks/0 objects bytes dry_run");
     c.run::<protocol::Checkup>(
         &["doctor"],

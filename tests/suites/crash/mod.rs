@@ -4,6 +4,7 @@
 
 mod checks;
 mod faults;
+mod isolation;
 mod rewinds;
 mod scenarios;
 mod stops;

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Runs `moorline` with a fault at its Nth point. False if it has fewer.
-fn strike(scene: &Scene, fault: Fault, point: usize, arguments: &[&str]) -> bool {
+pub(super) fn strike(scene: &Scene, fault: Fault, point: usize, arguments: &[&str]) -> bool {
     let mut command = scene.moorline(arguments);
     fault.arm(scene, &mut command, point);
     scene.finish(&mut command);

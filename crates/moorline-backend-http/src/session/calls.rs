@@ -1,8 +1,8 @@
 //! Running the calls of one reply.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use moorline_backend::{
     Approval, Clearance, EventKind, Secrets, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
     TurnResult,
@@ -13,7 +13,8 @@ use super::turn::Agent;
 use crate::reply::{Block, ModelReply, Part, Stop};
 use crate::transcript::{Entry, Progress};
 
-const MAX_PARALLEL_CALLS: usize = 16;
+const MAX_PARALLEL_READS: usize = 16;
+const MAX_PARALLEL_CHILDREN: usize = 8;
 /// From this many failures of the same calls on, the model is warned with each.
 const FAILURES_TO_WARN: u32 = 3;
 const FAILURES_TO_STOP: u32 = 8;
@@ -63,6 +64,22 @@ fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
     }
 }
 
+/// Which of its neighbours a call runs with.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Company {
+    #[default]
+    None,
+    Reads,
+    Children,
+}
+
+/// Calls that have been recorded as started, and are to run together.
+#[derive(Default)]
+struct Batch {
+    company: Company,
+    calls: Vec<ToolCall>,
+}
+
 impl Agent {
     /// The end of a turn whose model has gone on making the same failing calls, though warned.
     pub(super) fn stuck(&self) -> Option<TurnResult> {
@@ -79,19 +96,19 @@ impl Agent {
         })
     }
 
-    /// Gives every open call a result. Neighbouring read-only calls run together, all others alone
-    /// and in order.
+    /// Gives every open call a result. Neighbouring read-only calls run together, and so do
+    /// children that cannot get in each other's way. All others run alone and in order.
     pub(super) async fn run_open_calls(&mut self) {
         let calls = self.transcript.open_calls();
         if calls.is_empty() {
             return;
         }
         let offered = self.tools.definitions();
-        let mut batch = Vec::new();
+        let mut batch = Batch::default();
         for (mut call, progress) in calls {
             let effect = offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect);
-            let alone = self.spec.sequential_tools || effect != Some(ToolEffect::ReadOnly);
-            if alone {
+            let company = self.company_of(&call, effect);
+            if company != batch.company {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
             let spoiled = self.transcript.open_reply().and_then(|reply| spoiled(&call, reply));
@@ -110,12 +127,27 @@ impl Agent {
             }
             let repeatable = matches!(effect, Some(ToolEffect::ReadOnly | ToolEffect::Idempotent));
             self.record(EventKind::tool_started(call.id.clone(), repeatable)).await;
-            batch.push(call);
-            if alone {
+            // A guard may have rewritten it.
+            let company = self.company_of(&call, effect);
+            if company != batch.company {
+                self.run_together(std::mem::take(&mut batch)).await;
+            }
+            batch.company = company;
+            batch.calls.push(call);
+            if company == Company::None {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
         }
         self.run_together(batch).await;
+    }
+
+    fn company_of(&self, call: &ToolCall, effect: Option<ToolEffect>) -> Company {
+        match effect {
+            _ if self.spec.sequential_tools => Company::None,
+            Some(ToolEffect::ReadOnly) => Company::Reads,
+            Some(ToolEffect::Idempotent) if self.tools.runs_side_by_side(call) => Company::Children,
+            _ => Company::None,
+        }
     }
 
     /// Asks the guards, and a person if need be. It leaves `call` as it is to run. The error is the result of a call
@@ -140,13 +172,23 @@ impl Agent {
         }
     }
 
-    async fn run_together(&mut self, calls: Vec<ToolCall>) {
+    async fn run_together(&mut self, Batch { company, calls }: Batch) {
         let tools = Arc::clone(&self.tools);
         let run = move |call: ToolCall| {
             let tools = Arc::clone(&tools);
             async move { (tools.run(&call).await, call) }
         };
-        let mut running = stream::iter(calls).map(run).buffered(MAX_PARALLEL_CALLS);
+        if company == Company::Children {
+            // A slow child must not keep the next from starting, and none may stand still while a result is stored.
+            let numbered =
+                calls.into_iter().enumerate().map(|(at, call)| run(call).map(move |ran| (at, ran)));
+            let running = stream::iter(numbered).buffer_unordered(MAX_PARALLEL_CHILDREN);
+            for (output, call) in running.collect::<BTreeMap<_, _>>().await.into_values() {
+                self.finish_call(call, output).await;
+            }
+            return;
+        }
+        let mut running = stream::iter(calls).map(run).buffered(MAX_PARALLEL_READS);
         while let Some((output, call)) = running.next().await {
             self.finish_call(call, output).await;
         }

@@ -1,6 +1,8 @@
 //! All that an agent is told at its start and never again. A kept agent serves only a session that would tell it the same.
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap, ffi::OsString, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc,
+};
 
 use moorline_backend::{
     Action, ApprovalMode, Capability, Guard, SessionSpec, SystemPrompt, ToolDefinition,
@@ -22,6 +24,8 @@ pub(super) struct Setting {
     confinement: Option<u64>,
     max_retries: Option<u32>,
     cwd: PathBuf,
+    /// Another folder may have taken that name, and the agent would still be in the old one.
+    cwd_inode: Option<u64>,
     model: Option<String>,
     effort: Option<String>,
     system_prompt: Option<SystemPrompt>,
@@ -48,6 +52,7 @@ impl Setting {
             confinement: backend.confinement.as_deref().map(SandboxPolicy::stamp),
             max_retries: backend.max_retries,
             cwd: spec.cwd.clone(),
+            cwd_inode: spec.cwd.metadata().ok().map(|found| found.ino()),
             model: spec.model.clone(),
             effort: spec.effort.clone(),
             system_prompt: spec.system_prompt.clone(),

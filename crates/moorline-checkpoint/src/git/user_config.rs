@@ -1,4 +1,4 @@
-//! What the user's git configuration says about ignoring files.
+//! What the user's git configuration says, above all about ignoring files.
 
 use std::{
     ffi::OsString,
@@ -34,8 +34,8 @@ pub(crate) struct Ignoring {
 
 /// What the files have said so far.
 struct Settings {
-    ignore_file: Option<PathBuf>,
-    ignores_case: bool,
+    /// Names and values. One with no value is `true`.
+    entries: Vec<(String, String)>,
     files_left: usize,
 }
 
@@ -58,18 +58,29 @@ impl UserConfig {
         Self { home, files, default_ignore_file: xdg.map(|xdg| xdg.join("git/ignore")) }
     }
 
-    pub(crate) fn ignoring(&self, repo: Option<&Repo>) -> Ignoring {
+    /// All that the user's files and the repository's say, in order. Of two with one name, the later wins.
+    pub(crate) fn entries(&self, repo: Option<&Repo>) -> Vec<(String, String)> {
         let own = repo.map(|repo| repo.git.commondir().join("config"));
-        let ignore_file = self.default_ignore_file.clone();
-        let mut settings = Settings { ignore_file, ignores_case: false, files_left: MAX_FILES };
+        let mut settings = Settings { entries: Vec::new(), files_left: MAX_FILES };
         for file in self.files.iter().chain(&own) {
             self.read(file, repo, &mut settings);
         }
-        let patterns = settings
-            .ignore_file
+        settings.entries
+    }
+
+    pub(crate) fn ignoring(&self, repo: Option<&Repo>) -> Ignoring {
+        let (mut ignore_file, mut ignores_case) = (self.default_ignore_file.clone(), false);
+        for (name, value) in self.entries(repo) {
+            if name == "core.excludesfile" {
+                ignore_file = Some(self.expand(&value, repo.map_or(Path::new(""), |it| &it.top)));
+            } else if name == "core.ignorecase" {
+                ignores_case = Config::parse_bool(value).unwrap_or(ignores_case);
+            }
+        }
+        let patterns = ignore_file
             .filter(|file| is_small_file(file))
             .and_then(|file| fs::read(file).or_log("read an ignore file"));
-        Ignoring { patterns: patterns.unwrap_or_default(), ignores_case: settings.ignores_case }
+        Ignoring { patterns: patterns.unwrap_or_default(), ignores_case }
     }
 
     /// Takes a file's entries in order, since the last one wins, even over a file that was included before it.
@@ -83,20 +94,14 @@ impl UserConfig {
             let name = String::from_utf8_lossy(entry.name_bytes());
             let value = entry.has_value().then(|| String::from_utf8_lossy(entry.value_bytes()));
             match (&*name, value.as_deref()) {
-                ("core.excludesfile", Some(named)) => {
-                    let top = repo.map_or(Path::new(""), |repo| &repo.top);
-                    settings.ignore_file = Some(self.expand(named, top));
-                }
-                ("core.ignorecase", value) => {
-                    let value = Config::parse_bool(value.unwrap_or("true"));
-                    settings.ignores_case = value.unwrap_or(settings.ignores_case);
-                }
                 (name, Some(path))
                     if repo.is_some_and(|repo| self.includes(name, beside, repo)) =>
                 {
                     self.read(&self.expand(path, beside), repo, settings);
                 }
-                _ => {}
+                (name, value) => {
+                    settings.entries.push((name.into(), value.unwrap_or("true").into()))
+                }
             }
         };
         let read = Config::open(file).and_then(|config| config.entries(None)?.for_each(take));

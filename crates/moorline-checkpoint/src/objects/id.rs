@@ -5,12 +5,23 @@ use sha1::{Digest, Sha1};
 
 /// The name that git would give these bytes as a blob, so that a repository's packs can stand in for ours.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Id(pub(crate) [u8; 20]);
+pub struct Id(pub(crate) [u8; 20]);
 
 impl Id {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
+    /// The name of these bytes.
+    pub fn of(bytes: &[u8]) -> Self {
         let header = format!("blob {}\0", bytes.len());
         Self(Sha1::new().chain_update(header).chain_update(bytes).finalize().into())
+    }
+
+    /// `None` unless there are twenty.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok().map(Self)
+    }
+
+    /// Its twenty bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
     }
 
     pub(crate) fn parse(hex: &str) -> Option<Self> {

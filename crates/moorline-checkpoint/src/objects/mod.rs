@@ -13,7 +13,7 @@ use std::{
 };
 
 use git2::{Odb, Oid};
-pub(crate) use id::Id;
+pub use id::Id;
 pub(crate) use pack::{Pack, PackWriter, Place};
 use parking_lot::Mutex;
 

@@ -9,6 +9,7 @@ mod watch;
 
 use std::{
     collections::BTreeSet,
+    fs,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::atomic::{AtomicU64, AtomicUsize, Ordering},
@@ -122,6 +123,34 @@ impl Scanner {
     /// Keeps the paths of `tree` in later snapshots, whatever the ignore rules say.
     pub(crate) fn carry(&self, tree: Id) -> Result<()> {
         disk::replace(&self.carried, tree.to_string().as_bytes())
+    }
+
+    /// Tells the next snapshot that the folder probably holds `tree`, so that it checks the files and saves none twice.
+    pub(crate) fn expect(&self, objects: &Objects, tree: Id) -> Result<()> {
+        let (mut pending, mut nodes) = (vec![(RelPath::default(), tree)], Vec::new());
+        while let Some((path, id)) = pending.pop() {
+            let (tree, mut stamps) = (objects.read(id)?, Vec::new());
+            for (name, entry) in tree::entries(&tree) {
+                pending.extend(entry.subtree().map(|id| (path.join(name), id)));
+                stamps.push(UNSURE.to_le_bytes());
+            }
+            nodes.push((path, cache::Node { id, tree, stamps, ..cache::Node::default() }));
+        }
+        let mut cache = Cache::load(self.stem.with_extension("stat"));
+        cache.nodes = nodes.into_iter().collect();
+        *self.state.lock() = State { cache: Some(cache), ..State::default() };
+        Ok(())
+    }
+
+    /// Gives what is known of this folder to its new place, if it has one.
+    pub(crate) fn hand_over(&self, heir: Option<&Self>) {
+        let stat = self.stem.with_extension("stat");
+        if let Some(heir) = heir {
+            fs::rename(&stat, heir.stem.with_extension("stat")).or_log("move a stat cache");
+        }
+        for file in [&stat, &self.stem.with_extension("index"), &self.carried] {
+            fs::remove_file(file).if_present(file).or_log("remove a cache");
+        }
     }
 
     pub(crate) fn snapshot(&self, store: &Store) -> Result<Snapshot> {

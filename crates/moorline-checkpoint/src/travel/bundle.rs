@@ -13,6 +13,8 @@ use crate::{
 };
 
 const MAGIC: &[u8; 8] = b"MLBNDL01";
+/// Of a bundle with a [base](Manifest::base), which an earlier reader would take for whole.
+const MAGIC_WITH_BASE: &[u8; 8] = b"MLBNDL02";
 
 /// One step of a session's files and history, to be stored wherever other machines can get it.
 #[derive(Clone, PartialEq, Eq)]
@@ -35,6 +37,9 @@ pub(super) struct Manifest {
     pub(super) session: String,
     pub(super) parent: Option<Id>,
     pub(super) tree: Id,
+    /// A tree from another session's bundles, whose objects this one and its descendants leave out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) base: Option<Id>,
     /// The ledger is this many records of the parent's, and then `records`.
     pub(super) keep: usize,
     pub(super) records: Vec<Record>,
@@ -45,7 +50,7 @@ pub(super) struct Writer(Vec<u8>);
 
 impl Writer {
     pub(super) fn new(manifest: &Manifest) -> Result<Self> {
-        let mut bytes = MAGIC.to_vec();
+        let mut bytes = if manifest.base.is_some() { MAGIC_WITH_BASE } else { MAGIC }.to_vec();
         put_field(&mut bytes, &serde_json::to_vec(manifest).map_err(CheckpointError::corrupt)?);
         Ok(Self(bytes))
     }
@@ -79,7 +84,8 @@ impl<'a> Opened<'a> {
         let open = || {
             let (body, name) =
                 bytes.split_last_chunk().filter(|(body, name)| Id::of(body).0 == **name)?;
-            let mut objects = Reader(body.strip_prefix(MAGIC)?);
+            let mut objects =
+                Reader(body.strip_prefix(MAGIC).or(body.strip_prefix(MAGIC_WITH_BASE))?);
             let manifest = serde_json::from_slice(objects.field()?).ok()?;
             Some(Self { name: Id(*name), manifest, objects })
         };

@@ -39,13 +39,29 @@ impl Timeline {
     /// `after` is the last bundle that the caller has stored for good, so one that was exported and
     /// then lost does no harm.
     pub fn export(&self, after: Option<&str>) -> Result<Option<Bundle>> {
-        let parent = after.map(parse).transpose()?;
+        self.export_bundle(after.map(parse).transpose()?, None)
+    }
+
+    /// As [`export`](Self::export) for a session's first bundle, but it leaves out what `base` holds, as do the later
+    /// ones. That is [the tree](Self::tree_of) of another session's bundle, which must be imported before this one.
+    pub fn export_beyond(&self, base: Id) -> Result<Option<Bundle>> {
+        self.export_bundle(None, Some(base))
+    }
+
+    /// The files of a bundle that this store has exported or imported.
+    pub fn tree_of(&self, name: &str) -> Result<Id> {
+        let mut state = self.state()?;
+        state.trail.log.refresh()?;
+        state.trail.tree_of(parse(name)?).ok_or_else(|| CheckpointError::UnknownBundle(name.into()))
+    }
+
+    fn export_bundle(&self, parent: Option<Id>, base: Option<Id>) -> Result<Option<Bundle>> {
         let mut state = self.state()?;
         let (access, objects) = (self.store.access()?, &self.store.objects);
         self.close_edits(&access, &mut state)?;
         let State { ledger, trail, turn } = &mut *state;
         trail.log.refresh()?;
-        let chain = trail.chain(parent)?;
+        let chain = trail.whole_chain(objects, parent)?;
         let tree = self.store.snapshot(&access, &self.folder)?.tree;
         let is_idle = turn.is_none() && ledger::open(&ledger.records).is_none();
         let mark =
@@ -53,13 +69,17 @@ impl Timeline {
         if chain.tree == Some(tree) && chain.ledger == ledger.records {
             return trail.mark(mark, Survives::Kill).map(|()| None);
         }
-        let mut new = HashSet::new();
-        tree::reach(objects, tree, &chain.objects, &mut new)?;
-        ledger::reach(objects, &ledger.records, &chain.objects, &mut new)?;
+        let (mut in_base, mut new) = (HashSet::new(), HashSet::new());
+        if let Some(base) = base {
+            tree::reach(objects, base, &HashSet::new(), &mut in_base)?;
+        }
+        let known = if base.is_some() { &in_base } else { &chain.objects };
+        tree::reach(objects, tree, known, &mut new)?;
+        ledger::reach(objects, &ledger.records, known, &mut new)?;
         let keep = chain.ledger.iter().zip(&ledger.records).take_while(|(a, b)| a == b).count();
         let (session, records) = (self.session.to_string(), ledger.records[keep..].to_vec());
         let mut manifest =
-            Manifest { session, parent, tree, keep, records, objects: Vec::from_iter(new) };
+            Manifest { session, parent, tree, base, keep, records, objects: Vec::from_iter(new) };
         manifest.objects.sort_unstable();
         let mut writer = Writer::new(&manifest)?;
         for &id in &manifest.objects {
@@ -105,6 +125,11 @@ impl Timeline {
                 return Err(CheckpointError::UnknownBundle(parent.to_string()));
             }
             if !known(bundle.name) {
+                if let Some(base) = bundle.manifest.base
+                    && batch.try_read(base)?.is_none()
+                {
+                    return Err(CheckpointError::MissingBase);
+                }
                 bundle.unpack(&batch)?;
                 names.insert(bundle.name);
                 last = Some(bundle.name);

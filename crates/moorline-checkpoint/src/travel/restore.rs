@@ -19,7 +19,6 @@ use crate::{
     },
     store::Access,
     timeline::State,
-    tree::{self, Entry},
     worktree::Worktree,
 };
 
@@ -65,7 +64,9 @@ impl Timeline {
             (Some(mark), _) => trail.common_ancestor(mark.bundle, bundle),
             (None, Some(base)) => Some(base),
             (None, None)
-                if self.differences(&worktree, self.tree_now(&access)?, target)?.is_empty() =>
+                if worktree
+                    .differences(&self.store.objects, self.tree_now(&access)?, target)?
+                    .is_empty() =>
             {
                 Some(bundle)
             }
@@ -81,7 +82,7 @@ impl Timeline {
             None => self.empty_tree()?,
         };
         let (changes, contested) =
-            apply::remainder(&worktree, self.differences(&worktree, from, target)?)?;
+            apply::remainder(&worktree, worktree.differences(&self.store.objects, from, target)?)?;
         if !contested.is_empty() {
             let paths = contested.iter().map(|path| path.to_path_buf()).collect();
             return Err(CheckpointError::Diverged { folder: self.folder.to_path_buf(), paths });
@@ -117,11 +118,11 @@ impl Timeline {
         let worktree = self.worktree()?;
         let mark = trail.last_mark(folder).filter(|_| !is_empty);
         let now = self.tree_now(&access)?;
-        let changes = self.differences(&worktree, now, target)?;
+        let changes = worktree.differences(&self.store.objects, now, target)?;
         let is_ours = match mark {
             _ if is_empty || changes.is_empty() => true,
             Some(Mark { tree: Some(left), .. }) => {
-                self.differences(&worktree, now, left)?.is_empty()
+                worktree.differences(&self.store.objects, now, left)?.is_empty()
             }
             mark => mark.is_some(),
         };
@@ -143,22 +144,6 @@ impl Timeline {
         adopt(ledger, &trail.chain(bundle)?.ledger)?;
         trail.mark(Mark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;
         Ok(restored)
-    }
-
-    /// What would turn the folder, whose snapshot is `now`, into `target`. What `target` skipped is left alone.
-    fn differences(&self, worktree: &Worktree, now: Id, target: Id) -> Result<Vec<Change>> {
-        let is_skipped = |side: Option<Entry>| side.and_then(Entry::skip_reason).is_some();
-        let mut changes = Vec::new();
-        for mut change in tree::diff(&self.store.objects, now, target)? {
-            if is_skipped(change.old) && change.new.is_some() && !is_skipped(change.new) {
-                change.old = worktree.read(&change.path)?.0;
-            }
-            let stays = is_skipped(change.new) || (is_skipped(change.old) && change.new.is_none());
-            if !stays && change.old != change.new {
-                changes.push(change);
-            }
-        }
-        Ok(changes)
     }
 
     fn occupied(&self) -> CheckpointError {

@@ -42,6 +42,7 @@ pub(super) struct Chain {
     pub(super) tree: Option<Id>,
     pub(super) ledger: Vec<Record>,
     pub(super) objects: HashSet<Id>,
+    uncounted_base: Option<Id>,
 }
 
 pub(crate) struct Trail {
@@ -66,6 +67,20 @@ impl Trail {
         self.bundles().rev().any(|(name, _)| name == bundle)
     }
 
+    pub(super) fn tree_of(&self, bundle: Id) -> Option<Id> {
+        self.bundles().rev().find(|(name, _)| *name == bundle).map(|(_, manifest)| manifest.tree)
+    }
+
+    /// As [`chain`](Self::chain), with the objects of its base among its own.
+    pub(super) fn whole_chain(&mut self, objects: &Objects, tip: Option<Id>) -> Result<&Chain> {
+        self.chain(tip)?;
+        if let Some(base) = self.chain.uncounted_base {
+            tree::reach(objects, base, &HashSet::new(), &mut self.chain.objects)?;
+            self.chain.uncounted_base = None;
+        }
+        Ok(&self.chain)
+    }
+
     pub(super) fn chain(&mut self, tip: Option<Id>) -> Result<&Chain> {
         if tip != self.chain.tip {
             let mut chain = std::mem::take(&mut self.chain);
@@ -82,6 +97,7 @@ impl Trail {
             }
             for manifest in missing.into_iter().rev() {
                 chain.tree = Some(manifest.tree);
+                chain.uncounted_base = chain.uncounted_base.or(manifest.base);
                 chain.ledger.truncate(manifest.keep);
                 chain.ledger.extend(manifest.records.iter().cloned());
                 chain.objects.extend(&manifest.objects);
@@ -125,14 +141,17 @@ impl Trail {
 
     pub(crate) fn reach(mut self, objects: &Objects, found: &mut HashSet<Id>) -> Result<()> {
         self.log.refresh()?;
-        let mut trees = HashMap::new();
+        let (mut trees, mut bases) = (HashMap::new(), Vec::new());
         for step in &self.log.records {
             match step {
-                Step::Bundle { manifest, .. } => found.extend(&manifest.objects),
+                Step::Bundle { manifest, .. } => {
+                    found.extend(&manifest.objects);
+                    bases.extend(manifest.base);
+                }
                 Step::Mark(mark) => drop(trees.insert(mark.folder, mark.tree)),
             }
         }
-        let mut trees = trees.into_values().flatten();
+        let mut trees = trees.into_values().flatten().chain(bases);
         trees.try_for_each(|root| tree::reach(objects, root, &HashSet::new(), found))
     }
 }

@@ -55,6 +55,7 @@ pub(crate) struct Ledger {
     pub(crate) model: Option<String>,
     pub(crate) pinned: Option<Value>,
     pub(crate) moved_to: Option<PathBuf>,
+    pub(crate) folder: Option<PathBuf>,
     pub(crate) snapshots: Vec<String>,
     pub(crate) notices: Vec<String>,
     pub(crate) denied_egress: Vec<String>,
@@ -77,7 +78,8 @@ impl Ledger {
     pub(crate) fn sum_up(&self, ending: Settlement, ended_ms: u64) -> Settlement {
         let Spend { usage, cost_usd } = self.spend();
         let (denied_egress, notices) = (self.denied_egress.clone(), self.notices.clone());
-        Settlement { usage, cost_usd, denied_egress, notices, ended_ms, ..ending }
+        let folder = self.folder.clone();
+        Settlement { usage, cost_usd, denied_egress, notices, folder, ended_ms, ..ending }
     }
 
     pub(crate) fn has_answered(&self, message: &MessageId) -> bool {
@@ -100,6 +102,7 @@ impl Ledger {
             Record::Unknown { .. } => self.pause = pause,
             Record::Pinned { configuration } => self.pinned = Some(configuration.clone()),
             Record::Moved { workspace } => self.moved_to = Some(workspace.clone()),
+            Record::Isolated { folder } => self.folder = Some(folder.clone()),
             Record::TurnStarted { turn, message, blocked, .. } => {
                 self.turns = *turn;
                 self.open_turn = Some(OpenTurn {

@@ -7,7 +7,7 @@ mod run;
 use std::{
     collections::HashMap,
     fmt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -96,6 +96,17 @@ pub trait Preparation: Send + Sync {
 
     /// Called before a message that was [annotated](crate::Message::annotated) like this begins its turn.
     async fn before_message(&self, task: &Task, annotations: &Value) -> Result<(), Pause>;
+
+    /// Called after either of those for a task with a [private folder](crate::Rig::folder), once that is there. A
+    /// message has its `annotations`.
+    async fn in_private_folder(
+        &self,
+        _task: &Task,
+        _folder: &Path,
+        _annotations: Option<&Value>,
+    ) -> Result<(), Pause> {
+        Ok(())
+    }
 }
 
 /// Why a runner did not take or finish a task.

@@ -11,10 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::incoming::Content;
-use crate::{
-    service::{Origin, Refusal, Service},
-    uploads,
-};
+use crate::service::{Origin, Refusal, Service};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,7 +38,7 @@ pub(super) async fn deliver(
     let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
     // In this order: if a copy has just answered one call and the next is pending, that copy's receipt is there by now.
     let pending = service.pending_approval(task.id).await?;
-    let task = task.id;
+    let (is_private, task) = (task.private_folder.is_some(), task.id);
     let stored = engine.store().blob(task, &receipt).await?;
     let is_copy = stored.is_some();
     let purpose = match stored {
@@ -83,10 +80,8 @@ pub(super) async fn deliver(
             }
         }
         Purpose::Turn => {
-            for upload in uploads::keep(&service.config.workspace, content.uploads).await? {
-                if service.config.is_replica {
-                    engine.store().put_blob(task, &upload.path, upload.bytes).await?;
-                }
+            for upload in service.receive(content.uploads, is_private).await? {
+                engine.store().put_blob(task, &upload.path, upload.bytes).await?;
             }
             let message = Message::new(content.message)
                 .with_id(fingerprint.to_string().replace('/', "-").as_str())

@@ -54,8 +54,16 @@ pub(super) enum Wanted {
 }
 
 impl Doing {
-    /// `has_jobs` is about the session's terminal. `None` if the timeline is to be left as it is.
-    pub(super) fn wanted(&self, has_jobs: bool) -> Option<Wanted> {
+    /// What the timeline has yet to be told, if anything. `has_jobs` is about the session's terminal.
+    pub(super) fn due(&self, has_jobs: bool) -> Option<Wanted> {
+        let is_news = |wanted: &Wanted| {
+            self.settled.as_ref() != Some(wanted) || !self.ended_children.is_empty()
+        };
+        self.wanted(has_jobs).filter(is_news)
+    }
+
+    /// `None` if the timeline is to be left as it is.
+    fn wanted(&self, has_jobs: bool) -> Option<Wanted> {
         let (sight, is_told) = (self.sight?, |stage| self.told.values().any(|told| *told == stage));
         // Lets the property test show that it notices attribution by turn.
         #[cfg(feature = "failpoints")]

@@ -73,22 +73,23 @@ impl Checkpointer {
         self.timeline.mark_rewind_notes_told().map_err(boundary_error)
     }
 
-    fn wanted(&self) -> Option<Wanted> {
-        let has_jobs = !self.terminal.running().is_empty();
-        self.doing.lock().wanted(has_jobs)
-    }
-
     /// Does not block.
     fn is_settled(&self) -> bool {
-        let (wanted, doing) = (self.wanted(), self.doing.lock());
-        wanted.is_none() || (wanted == doing.settled && doing.ended_children.is_empty())
+        let has_jobs = !self.terminal.running().is_empty();
+        self.doing.lock().due(has_jobs).is_none()
     }
 
     /// Tells the timeline what the agent is doing now, or has been doing `since`.
     fn settle(&self, since: Option<RangeInclusive<SystemTime>>) -> Result<(), CheckpointError> {
         let _order = self.order.lock();
-        let Some(wanted) = self.wanted().filter(|_| !self.is_settled()) else { return Ok(()) };
-        self.doing.lock().settled = None;
+        let has_jobs = !self.terminal.running().is_empty();
+        let wanted = {
+            // In one step, so that a call which starts meanwhile does not rely on a stretch that is about to close.
+            let mut doing = self.doing.lock();
+            let Some(wanted) = doing.due(has_jobs) else { return Ok(()) };
+            doing.settled = None;
+            wanted
+        };
         self.take_over_from_children()?;
         self.unless_too_large(match (wanted.clone(), since) {
             (Wanted::Work(work), Some(since)) => self.timeline.set_work_since(work, since),

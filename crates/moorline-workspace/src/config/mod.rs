@@ -75,7 +75,15 @@ pub fn project_folders(folder: &Path, home: Option<&Path>) -> Vec<PathBuf> {
 }
 
 pub(crate) fn trust_of(setup: &Setup, folder: &Path) -> Trust {
-    setup.options.trust.as_ref().map_or(Trust::Untrusted, |grants| grants.status(folder))
+    let original = setup.original_of(folder);
+    setup.options.trust.as_ref().map_or(Trust::Untrusted, |grants| grants.status(&original))
+}
+
+/// Whether the hooks of `folder` may run unconfined. They run in a private copy, so its scripts must be the trusted ones too.
+pub(crate) fn trusts_scripts_in(setup: &Setup, folder: &Path) -> bool {
+    let original = setup.original_of(folder);
+    trust_of(setup, folder) == Trust::Trusted
+        && (original == folder || trust::has_same_configuration(folder, &original))
 }
 
 /// What a handle keeps of its configuration.
@@ -222,24 +230,28 @@ impl<'a> Loader<'a> {
         // In the user's home, these files are the user's own and are loaded already.
         let is_home = options.user_home.as_deref() == Some(folder);
 
+        // What can make a program run, or stop one, is read from the user's own folder and not from a copy.
+        let original = self.setup.original_of(folder);
+
         let (mut hooks, mut variables) = (HookRegistry::new(), Variables::new());
         for source in [".moorline/hooks.json", ".moorline/hooks"] {
-            hooks.load(&folder.join(source), origin);
+            hooks.load(&original.join(source), origin);
         }
         for settings in SETTINGS.into_iter().skip(usize::from(is_home)) {
-            hooks.load(&folder.join(settings), origin);
+            hooks.load(&original.join(settings), origin);
             // Relative, since a task's rules go with it to other machines.
             let levels = options.root.strip_prefix(folder).into_iter().flat_map(Path::iter);
             let project = PathBuf::from_iter(levels.map(|_| ".."));
-            variables.extend(self.read_settings(&folder.join(settings), &project, is_trusted));
+            variables.extend(self.read_settings(&original.join(settings), &project, is_trusted));
         }
-        let (own, servers) = (folder.join(".moorline"), folder.join(".mcp.json"));
+        let (own, servers) = (original.join(".moorline"), original.join(".mcp.json"));
         let plugins = subfolders(&own.join("plugins"));
         if is_trusted {
             self.variables.extend(variables);
             for plugin in plugins {
                 hooks.load_plugin(&plugin, origin);
-                self.load_plugin(&plugin, folder, &self.project.clone());
+                let root = self.setup.original_of(&self.project.root);
+                self.load_plugin(&plugin, folder, &Confinement { root, ..self.project.clone() });
             }
             self.load_servers(&servers, folder, None);
             self.navigation.load_servers(&own, &mut self.errors);
@@ -287,7 +299,7 @@ impl<'a> Loader<'a> {
         let place = if folder == self.setup.options.root {
             String::new()
         } else {
-            format!(" in {}", folder.display())
+            format!(" in {}", self.setup.original_of(folder).display())
         };
         format!(
             "this project's {what}: its configuration {why}; look it over, then run `moorline trust`{place}"

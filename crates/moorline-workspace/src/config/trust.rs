@@ -109,10 +109,19 @@ fn configuration_in(project: &Path) -> Vec<PathBuf> {
     paths.filter(|path| path.exists()).collect()
 }
 
+pub(super) fn has_same_configuration(copy: &Path, project: &Path) -> bool {
+    matches!((digest_as(copy, project), digest(project)), (Ok(one), Ok(other)) if one == other)
+}
+
 fn digest(project: &Path) -> Result<String, WorkspaceError> {
+    digest_as(project, project)
+}
+
+/// Of the configuration in `folder`, as if that were `project`.
+fn digest_as(folder: &Path, project: &Path) -> Result<String, WorkspaceError> {
     let mut hash = Sha256::new();
     let mut budget = MAX_BYTES;
-    let mut pending: Vec<_> = PROJECT_CONFIGURATION.iter().map(|name| project.join(name)).collect();
+    let mut pending: Vec<_> = PROJECT_CONFIGURATION.iter().map(|name| folder.join(name)).collect();
     while let Some(path) = pending.pop() {
         let Some(metadata) = fs::metadata(&path).or_log("look at a file", &path) else { continue };
         let mut visit = || {
@@ -130,7 +139,8 @@ fn digest(project: &Path) -> Result<String, WorkspaceError> {
                 entries.sort();
                 pending.append(&mut entries);
             } else if metadata.is_file() {
-                hash.update(Sha256::digest(path.as_os_str().as_bytes()));
+                let named = project.join(path.strip_prefix(folder).unwrap_or(&path));
+                hash.update(Sha256::digest(named.as_os_str().as_bytes()));
                 hash.update(Sha256::digest(fs::read(&path)?));
             }
             Ok(())

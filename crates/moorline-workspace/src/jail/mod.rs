@@ -24,8 +24,15 @@ pub(crate) use self::{
     credentials::credentials, enforcement::Enforcement, git_settings::git_settings,
 };
 use crate::{
-    SandboxMode, WorkspaceError, blocking::blocking, config::Skills, confine::Confinement,
-    environment::Variables, error::Optional, facts, recorder::Recorder, scratch::Scratch,
+    SandboxMode, WorkspaceError,
+    blocking::blocking,
+    config::Skills,
+    confine::{Confinement, real_path},
+    environment::Variables,
+    error::Optional,
+    facts,
+    recorder::Recorder,
+    scratch::Scratch,
     setup::Setup,
 };
 
@@ -187,7 +194,15 @@ impl Jail {
 
     fn writable(&self) -> Result<Vec<PathBuf>, WorkspaceError> {
         let mut paths = writable::package_caches(&self.environment());
-        paths.extend(writable::git_folder(&self.place.root));
+        let git_folder = writable::git_folder(&self.place.root);
+        match &self.setup.options.copy {
+            // Nothing of the user's project, and no repository but the copy's own.
+            Some(copy) => {
+                paths.retain(|path| !real_path(path).starts_with(&copy.original));
+                paths.extend(git_folder.filter(|folder| folder.starts_with(&copy.top)));
+            }
+            None => paths.extend(git_folder),
+        }
         let hidden = &self.setup.options.hidden_if_present;
         paths.retain(|path| {
             !hidden.iter().any(|it| path.starts_with(it) && !self.place.root.starts_with(it))
@@ -200,6 +215,7 @@ impl Jail {
     fn policy(&self, writable: Vec<PathBuf>, network: Network) -> SandboxPolicy {
         let config = self.setup.options.config_dir.iter();
         let readable = config.flat_map(|config| [config.join("skills"), config.join("plugins")]);
+        let readable = readable.chain(self.setup.options.readable.iter().cloned());
         // A link may have led to another part of a hidden folder.
         let skills = self.skills.0.values().map(|skill| skill.folder.clone());
         let is_hidden =

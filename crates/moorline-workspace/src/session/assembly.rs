@@ -96,7 +96,11 @@ impl State {
             paths,
             terminal,
             skills: skills.clone(),
-            host: settings.host.clone().map(|engine| Host { engine, rights: settings.rights() }),
+            host: settings.host.clone().map(|engine| Host {
+                engine,
+                rights: settings.rights(),
+                checkpointer: checkpointer.clone(),
+            }),
             has_shell: !settings.no_shell,
             numbers_lines: settings.for_model,
         });

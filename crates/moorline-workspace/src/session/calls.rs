@@ -97,6 +97,12 @@ impl ToolProvider for Session {
         self.0.toolset().action(call).within(self.folder())
     }
 
+    fn runs_side_by_side(&self, call: &ToolCall) -> bool {
+        let host = self.0.kit.host.as_ref().filter(|_| call.name == "spawn");
+        self.0.toolset().is_builtin(&call.name)
+            && host.is_some_and(|host| host.keeps_to_itself(call))
+    }
+
     async fn admit(&self, call: &ToolCall) -> Admission {
         match self.judge(call).await.map(|ruling| ruling.verdict) {
             Ok(Verdict::Ask(reason) | Verdict::Doubt(reason)) => Admission::Ask { reason },
@@ -261,6 +267,8 @@ impl Session {
         match call.name.as_str() {
             name if !toolset.is_builtin(name) => toolset.has_effects(name).then_some(Busy::Tool),
             "shell" => Some(Busy::Command),
+            // A read-only child changes nothing, and an isolated one has its checkpoints around the landing.
+            "spawn" if self.runs_side_by_side(call) => None,
             "spawn" => {
                 let host = settings.host.as_ref().filter(|_| settings.adopts_children);
                 let child = host.and_then(|host| host.child_session(&call.id));

@@ -7,21 +7,46 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Builtin, Reply, ToolError, arguments, schema, text};
-use crate::{Denial, session::Rights};
+use crate::{
+    Denial,
+    checkpointer::{Busy, Checkpointer},
+    session::Rights,
+};
 
 pub(crate) struct Host {
     pub(crate) engine: Arc<dyn ToolHost>,
     pub(crate) rights: Rights,
+    pub(crate) checkpointer: Arc<Checkpointer>,
+}
+
+#[derive(Deserialize)]
+struct SpawnArguments {
+    prompt: String,
+    capability: Option<Capability>,
+    isolate: Option<bool>,
+}
+
+impl Host {
+    /// Whether the child of this `spawn` call cannot get in another's way.
+    pub(crate) fn keeps_to_itself(&self, call: &ToolCall) -> bool {
+        arguments(call).is_ok_and(|SpawnArguments { capability, isolate, .. }| {
+            let child = self.rights.for_child(capability);
+            isolate == Some(true) || matches!(child, Ok((Capability::ReadOnly, _)))
+        })
+    }
 }
 
 pub(super) const SPAWN: Builtin = Builtin {
     name: "spawn",
     description: "Hand a task to a child agent in this workspace and wait for its answer. \
-                  It sees only the prompt, and can never do more than you can.",
+                  It sees only the prompt, and can never do more than you can. With `isolate` it works in a copy, \
+                  and its changes are merged into yours if it succeeds. Isolated and read-only children of one \
+                  reply run side by side, 8 at a time.",
     parameters: || {
         let capability =
             json!({"type": "string", "enum": ["read-only", "read-write", "execute", "all"]});
-        schema(json!({"prompt": {"type": "string"}, "capability": capability}), &["prompt"])
+        let properties = json!({"prompt": {"type": "string"}, "capability": capability, "isolate": {"type": "boolean"}});
+        schema(properties, &["prompt"])
     },
     effect: ToolEffect::Idempotent,
     capability: Capability::ReadOnly,
@@ -67,18 +92,20 @@ fn not_blank<'a>(name: &str, text: &'a str) -> Result<&'a str, String> {
 }
 
 async fn spawn(host: Option<&Host>, call: &ToolCall) -> Reply {
-    #[derive(Deserialize)]
-    struct Arguments {
-        prompt: String,
-        capability: Option<Capability>,
-    }
-    let Arguments { prompt, capability } = arguments(call)?;
-    let child = present(host)?.rights.for_child(capability);
+    let (SpawnArguments { prompt, capability, isolate }, host) = (arguments(call)?, present(host)?);
+    let child = host.rights.for_child(capability);
     let (capability, _) = child.map_err(|error| HostError::Refused(error.to_string()))?;
-    Ok(present(host)?
-        .engine
-        .spawn_child(&call.id, not_blank("prompt", &prompt)?, Some(capability))
-        .await?)
+    let prompt = not_blank("prompt", &prompt)?;
+    if isolate != Some(true) {
+        return Ok(host.engine.spawn_child(&call.id, prompt, Some(capability)).await?);
+    }
+    let answer = host.engine.spawn_isolated_child(&call.id, prompt, Some(capability)).await?;
+    // Only now does this folder change, and that is this session's work.
+    let _running = host.checkpointer.enter(Busy::Tool).await?;
+    match host.engine.land_child(&call.id).await {
+        Ok(landed) => Ok(format!("{answer}\n\n[{landed}]")),
+        Err(why) => Err(format!("{why}\n\nThe child had answered:\n{answer}").into()),
+    }
 }
 
 async fn commit_memory(host: Option<&Host>, call: &ToolCall) -> Reply {

@@ -316,6 +316,12 @@ impl Client {
         let cwd = self.cwd.clone();
         match self.resume.clone() {
             None => self.request("session/new", acp::NewSessionRequest::new(cwd), out),
+            // opencode would go on working in the folder that the session began in.
+            Some(Resume { state, .. })
+                if state["folder"].as_str().is_some_and(|it| cwd.as_os_str() != it) =>
+            {
+                out.report(Report::TranscriptMissing);
+            }
             Some(Resume { transcript, fork: false, .. }) if agent.load_session => {
                 self.request("session/load", acp::LoadSessionRequest::new(transcript, cwd), out);
             }
@@ -516,6 +522,7 @@ impl Client {
             result.cost_usd = Some(if total < before { total } else { total - before });
             result.provider_state = Some(json!({"total_cost_usd": total}));
         }
+        result.provider_state.get_or_insert(json!({}))["folder"] = json!(self.cwd);
         out.report(Report::Done(result));
     }
 }

@@ -10,7 +10,7 @@ use crate::{exit::Exit, output, verbs};
 
 const EXAMPLES: &str = "\
 Examples:
-  moorline demo                    see a task survive kill -9; needs no key
+  moorline demo                    see three agents, a kill -9 and a landing; needs no key
   moorline \"fix the typo in a.md\"  short for `moorline spawn`
   moorline wait TASK               finish a task that was interrupted
 
@@ -94,8 +94,16 @@ pub(crate) enum Verb {
     Diff(verbs::Diff),
     /// Put back the files and git state that a task changed
     Rewind(verbs::Rewind),
+    /// Merge an isolated task's changes into the workspace, or commit them on a branch
+    Land(verbs::Land),
     /// Delete a task that nobody drives, a damaged one too
-    Remove(Target),
+    Remove {
+        #[command(flatten)]
+        target: Target,
+        /// Also if it has changes that have not landed
+        #[arg(long)]
+        force: bool,
+    },
     /// Delete old settled tasks and the checkpoints that nothing needs
     Gc(verbs::Gc),
     /// Serve this workspace's agent over A2A and MCP
@@ -119,7 +127,7 @@ pub(crate) enum Verb {
     },
     /// Report which backends, keys, sandbox and store are usable, and which tasks are damaged
     Doctor,
-    /// Watch a task survive kill -9, with a scripted model, no key and no network
+    /// Watch three agents work at once, survive kill -9 and land, with a scripted model, no key and no network
     Demo,
     /// Print the JSON Schema of every object and journal record
     Schema,
@@ -168,7 +176,7 @@ pub(crate) struct Spawn {
     /// The workspace (default: the current folder)
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     pub(crate) folder: Option<PathBuf>,
-    /// Go on with a settled task's conversation, in its workspace and with its settings
+    /// Go on with a settled task's conversation, in its folder and with its settings; with --isolate, in a copy of that
     #[arg(long = "continue", value_name = "TASK")]
     pub(crate) previous: Option<TaskId>,
     /// Do not make it a child of MOORLINE_TASK_ID

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use moorline::Error;
 use moorline_backend_http::SelectError;
+use moorline_checkout::CheckoutError;
 use moorline_checkpoint::CheckpointError;
 use moorline_engine::{Ending, EngineError, Pause, Settlement};
 use moorline_store::StoreError;
@@ -119,7 +120,10 @@ impl From<Error> for Failure {
                 format_args!("{error}\nTo see Moorline work with no key, run `moorline demo`."),
             ),
             Error::Running(_) => Self::new(Exit::Failed, "running", error),
-            Error::Checkpoint(CheckpointError::Io { .. }) => {
+            Error::Checkout(CheckoutError::Checkpoint(error)) => Error::Checkpoint(error).into(),
+            Error::Checkout(CheckoutError::Invalid(_)) => Self::usage(error),
+            Error::Checkpoint(CheckpointError::Io { .. })
+            | Error::Checkout(CheckoutError::Io { .. }) => {
                 Self::new(Exit::Failed, "storage", error)
             }
             Error::Checkpoint(CheckpointError::Corrupt(_)) => {
@@ -130,6 +134,11 @@ impl From<Error> for Failure {
             ) => Self::usage(error),
             Error::Workspace(_)
             | Error::Checkpoint(_)
+            | Error::Checkout(_)
+            | Error::Check { .. }
+            | Error::NotIsolated(_)
+            | Error::Unlanded(_)
+            | Error::Unresolved { .. }
             | Error::Internal(_)
             | Error::NewerSetting(_)
             | Error::NoFiles { .. }

@@ -144,6 +144,9 @@ impl Transcript {
             Record::Moved { workspace, .. } => {
                 labelled(FAINT, "moved to", &workspace.to_string_lossy())
             }
+            Record::Isolated { folder, .. } => {
+                labelled(FAINT, "works in", &folder.to_string_lossy())
+            }
             Record::Notice { text, .. } => labelled(WARN, "notice", text),
             Record::Paused(pause) => {
                 labelled(WARN, &format!("paused ({})", pause.code), &pause.error)

@@ -1,5 +1,5 @@
-//! A real child `moorline` mends a scratch project, is killed mid-turn and is resumed, and its work is rewound.
-//! Only the model is scripted.
+//! Three real child `moorline`s work on a scratch project at once. One is killed and resumed, two conflict, and all of
+//! their work lands. Only the model is scripted.
 
 use std::{fmt::Display, fs, path::PathBuf};
 
@@ -18,7 +18,11 @@ use crate::{
     output::{self, FAINT, GOOD, STRONG, styled},
 };
 
-const PROMPT: &str = "make check.sh pass, and note the fix in CHANGELOG";
+const PROMPTS: [&str; 3] = [
+    "make check.sh pass, and note the fix in CHANGELOG",
+    "add product.sh, and note it in CHANGELOG",
+    "write a README",
+];
 const GATE: &str = "mid-turn";
 const PROJECT: [(&str, &str); 3] = [
     ("total.sh", "# Prints the sum of two numbers.\necho $(($1 - $2))\n"),
@@ -32,7 +36,7 @@ const PROJECT: [(&str, &str); 3] = [
 fn script() -> Script {
     let shell = |command| ToolCall::new("shell", json!({"command": command}));
     let fix = json!({"operations": [{"op": "replace", "path": "total.sh", "old": "$1 - $2", "new": "$1 + $2"}]});
-    let steps = [
+    let fixing = vec![
         Reply::tool_calls([
             shell("sh check.sh"),
             ToolCall::new("read", json!({"path": "total.sh"})),
@@ -48,9 +52,40 @@ fn script() -> Script {
             "I fixed it, and the check passes.",
         ]),
     ];
-    (1..)
-        .zip(steps)
-        .fold(Script::new(), |script, (step, reply)| script.rule(When::new().step(step), reply))
+    let one_command =
+        |command, answer| vec![Reply::tool_calls([shell(command)]), Reply::text(answer)];
+    let held = |mut steps: Vec<Reply>| {
+        steps[1] = steps[1].clone().gated(GATE);
+        steps
+    };
+    let plays = [
+        (PROMPTS[0], fixing),
+        (
+            PROMPTS[1],
+            held(one_command(
+                "echo 'echo $(($1 * $2))' > product.sh; echo '- product.sh is new' >> CHANGELOG",
+                "I added product.sh.",
+            )),
+        ),
+        (
+            PROMPTS[2],
+            held(one_command("echo 'Small sums, in sh.' > README", "I wrote the README.")),
+        ),
+        (
+            "These files conflict",
+            one_command(
+                "grep -v '^[<=>]' CHANGELOG > both && mv both CHANGELOG",
+                "I kept both lines.",
+            ),
+        ),
+    ];
+    let mut script = Script::new();
+    for (prompt, replies) in plays {
+        for (step, reply) in (1..).zip(replies) {
+            script = script.rule(When::new().user_contains(prompt).step(step), reply);
+        }
+    }
+    script
 }
 
 struct Stage {
@@ -98,48 +133,114 @@ impl Stage {
         self.heading("A scratch project has a failing check");
         expect(!self.check().await?, "the check passed before the fix")?;
 
-        self.heading("An agent starts on it");
+        let mut agents = Vec::new();
+        let tasks = self.work(&fake, &mut agents).await;
+        for agent in &mut agents {
+            agent.kill().await.map_err(broke)?;
+        }
+        let tasks = tasks?;
+        let (calls, starts) = self.count_calls(&tasks[0]).await?;
+        expect(calls == starts, "a step ran twice")?;
+        self.say(styled(
+            GOOD,
+            format_args!("Its journal has {calls} calls and {starts} starts: none ran twice."),
+        ));
+
+        self.heading(
+            "What it changed in its own folder, through its edit tool and through the shell",
+        );
+        let (_, patch) = self.show("moorline", &["diff", &tasks[0]]).await?;
+        expect(patch.contains("+- total.sh adds"), "the diff lacks the shell's change")?;
+        expect(self.is_as_it_was(), "an agent has changed the project")?;
+
+        self.land(&tasks).await?;
+
+        self.heading("And each landing can be taken back");
+        for task in tasks.iter().rev() {
+            expect(self.show("moorline", &["land", task, "--undo"]).await?.0, "an undo failed")?;
+        }
+        expect(self.is_as_it_was(), "a file was not put back")?;
+        self.say(styled(GOOD, "Every file is byte for byte as it was."));
+        Ok(Demo::new(tasks[0].parse().map_err(broke)?, calls, starts))
+    }
+
+    /// Returns the tasks, once all have succeeded.
+    async fn work(
+        &self,
+        fake: &FakeProvider,
+        agents: &mut Vec<Child>,
+    ) -> Result<Vec<String>, Failure> {
+        self.heading("Three agents start at once, each in a private copy of it");
         let base_url = fake.base_url(Wire::Chat);
-        let mut agent =
-            self.start("moorline", &[PROMPT, "--base-url", &base_url, "--model", "scripted"])?;
+        for prompt in PROMPTS {
+            // Not the usual `strict`, which not every machine has.
+            let flags =
+                ["--isolate", "--sandbox", "auto", "--base-url", &base_url, "--model", "scripted"];
+            agents.push(self.start("moorline", &[&[prompt][..], &flags].concat())?);
+        }
+        let [first, second, third] = &mut agents[..] else {
+            return Err(broke("an agent is missing"));
+        };
         tokio::select! {
             biased;
-            ended = self.relay(&mut agent) => return Err(broke(format_args!("the agent ended early: {}", ended?))),
-            () = fake.gate(GATE).reached(1).into_future() => {}
+            () = fake.gate(GATE).reached(PROMPTS.len()).into_future() => {}
+            _ = first.wait() => return Err(broke(self.relay(first).await?)),
+            _ = second.wait() => return Err(broke(self.relay(second).await?)),
+            _ = third.wait() => return Err(broke(self.relay(third).await?)),
         }
 
         self.heading(format_args!(
-            "Mid-turn, with the edits made, process {} gets SIGKILL",
-            agent.id()
+            "Mid-turn, with its edits made, the first (process {}) gets SIGKILL",
+            first.id()
         ));
-        agent.kill().await.map_err(broke)?;
-        self.relay(&mut agent).await?;
+        first.kill().await.map_err(broke)?;
+        let mut outputs = vec![self.relay(first).await?];
+        self.heading("The other two finish");
         fake.gate(GATE).open();
-        let listing = self.show("moorline", &["list"]).await?.1;
-        let task = listing.split_whitespace().next().ok_or_else(|| broke("no task was stored"))?;
+        for agent in [second, third] {
+            outputs.push(self.relay(agent).await?);
+            expect(agent.wait().await.map_err(broke)?.success(), "an agent failed")?;
+        }
+        let task_in = |output: &String| {
+            Some(output.lines().find_map(|line| line.strip_prefix("task "))?.to_owned())
+        };
+        let tasks: Vec<_> = outputs
+            .iter()
+            .map(task_in)
+            .collect::<Option<_>>()
+            .ok_or_else(|| broke("no task was stored"))?;
+        self.show("moorline", &["list"]).await?;
 
-        self.heading("Another process picks it up from the journal");
-        expect(self.show("moorline", &["wait", task]).await?.0, "the task did not succeed")?;
+        self.heading("Another process picks the first up from its journal");
+        expect(self.show("moorline", &["wait", &tasks[0]]).await?.0, "the task did not succeed")?;
+        Ok(tasks)
+    }
 
-        self.heading("The check passes, and no step ran twice");
+    async fn land(&self, tasks: &[String]) -> Result<(), Failure> {
+        let land = async |task: &str, more: &[&str]| {
+            self.show("moorline", &[&["land", task, "--check", "sh check.sh"], more].concat())
+                .await
+                .map(|ran| ran.0)
+        };
+        self.heading("The first lands, since the check passes on the merged files");
+        expect(land(&tasks[0], &[]).await?, "the first did not land")?;
+        self.heading("The second wrote at the same place in CHANGELOG, so its agent resolves that");
+        expect(!land(&tasks[1], &[]).await?, "the second landed in spite of a conflict")?;
+        expect(land(&tasks[1], &["--resolve"]).await?, "the second did not land")?;
+        self.heading("The third lands, and the project has the work of all three");
+        expect(land(&tasks[2], &[]).await?, "the third did not land")?;
         expect(self.check().await?, "the check still fails")?;
-        let notes = self.show("cat", &["CHANGELOG"]).await?.1.matches("total.sh adds").count();
-        let (calls, starts) = self.count_calls(task).await?;
-        expect(notes == 1 && calls == starts, "a step ran twice")?;
-        self.say(styled(GOOD, format_args!("The journal has {calls} calls and {starts} starts, and CHANGELOG has its line once.")));
+        let (_, all) = self.show("cat", &["CHANGELOG", "README"]).await?;
+        let whole = "Changes\n- total.sh adds\n- product.sh is new\nSmall sums, in sh.\n";
+        expect(all == whole, "some work is missing, or there twice")
+    }
 
-        self.heading("What it changed, through its edit tool and through the shell");
-        let (_, patch) = self.show("moorline", &["diff", task]).await?;
-        expect(patch.contains("+- total.sh adds"), "the diff lacks the shell's change")?;
-
-        self.heading("And a rewind takes it all back");
-        expect(self.show("moorline", &["rewind", task]).await?.0, "the rewind failed")?;
-        let is_back = |&(name, content): &(&str, &str)| {
+    fn is_as_it_was(&self) -> bool {
+        let is_there = |&(name, content): &(&str, &str)| {
             fs::read_to_string(self.project().join(name)).is_ok_and(|now| now == content)
         };
-        expect(PROJECT.iter().all(is_back), "a file was not put back")?;
-        self.say(styled(GOOD, "Every file is byte for byte as it was."));
-        Ok(Demo::new(task.parse().map_err(broke)?, calls, starts))
+        PROJECT.iter().all(is_there)
+            && fs::read_dir(self.project()).is_ok_and(|all| all.count() == PROJECT.len())
     }
 
     fn project(&self) -> PathBuf {

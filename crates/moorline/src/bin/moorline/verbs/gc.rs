@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::HumanBytes;
+use moorline::GarbageOptions;
 use moorline_protocol::Collected;
 
 use super::{Context, Outcome};
@@ -17,27 +18,31 @@ pub(crate) struct Gc {
     /// Only list those tasks
     #[arg(long)]
     dry_run: bool,
+    /// Also delete those with changes that have not landed
+    #[arg(long)]
+    force: bool,
 }
 
-pub(super) async fn run(context: &Context, Gc { older_than, dry_run }: Gc) -> Outcome {
+pub(super) async fn run(context: &Context, Gc { older_than, dry_run, force }: Gc) -> Outcome {
+    let options = GarbageOptions::older_than(older_than).force(force).dry_run(dry_run);
+    let garbage =
+        context.showing("collecting", context.moorline.collect_garbage_with(options)).await?;
     let mut report = Collected::default();
+    (report.tasks, report.unlanded, report.notices) =
+        (garbage.tasks, garbage.unlanded, garbage.notices);
+    (report.objects, report.bytes) = (garbage.checkpoints.objects, garbage.checkpoints.bytes);
     report.dry_run = dry_run;
-    if dry_run {
-        let plan = context.moorline.engine().plan_collection(older_than).await?;
-        report.notices.extend(plan.problems.iter().map(|(_, error)| error.to_string()));
-        report.tasks = plan.tasks;
-    } else {
-        let garbage =
-            context.showing("collecting", context.moorline.collect_garbage(older_than)).await?;
-        (report.tasks, report.notices) = (garbage.tasks, garbage.notices);
-        (report.objects, report.bytes) = (garbage.checkpoints.objects, garbage.checkpoints.bytes);
-    }
     if context.json {
         output::json(&report);
         return Ok(Exit::Done);
     }
     for notice in &report.notices {
         output::notice(&format!("{notice}; it was kept, and `moorline remove` deletes it"));
+    }
+    for task in &report.unlanded {
+        output::notice(&format!(
+            "task {task} is kept, since its changes have not landed; --force deletes it"
+        ));
     }
     let count = output::count(report.tasks.len(), "task");
     if dry_run {

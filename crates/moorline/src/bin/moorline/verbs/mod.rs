@@ -6,6 +6,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod gc;
+mod land;
 mod mail;
 mod manual;
 mod read;
@@ -15,12 +16,14 @@ mod serve;
 mod spawn;
 mod wait;
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use moorline::{Environment, Moorline};
-use moorline_store::StoreError;
+use moorline_store::{StoreError, TaskId};
 
-pub(crate) use self::{canary::Canaries, diff::Diff, gc::Gc, rewind::Rewind, serve::Serve};
+pub(crate) use self::{
+    canary::Canaries, diff::Diff, gc::Gc, land::Land, rewind::Rewind, serve::Serve,
+};
 use crate::{
     args::{Cli, Verb},
     exit::{Exit, Failure},
@@ -43,10 +46,17 @@ impl Context {
     async fn showing<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> T {
         if self.json { work.await } else { Spinner::during(doing, work).await }
     }
+
+    /// For a report, which does without it if the task cannot be read.
+    async fn private_folder(&self, task: TaskId) -> Option<PathBuf> {
+        let task = self.moorline.engine().task(task).await.ok()?;
+        self.moorline.private_folder(&task).await.ok()?
+    }
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
-    let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_));
+    let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_))
+        || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
     let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let patience = match &verb {
         Verb::Spawn(arguments) => arguments.patience.timeout,
@@ -99,7 +109,8 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         }
         Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
         Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
-        Verb::Remove(target) => remove::run(&open().await?, target.task).await,
+        Verb::Land(arguments) => land::run(&open().await?, arguments).await,
+        Verb::Remove { target, force } => remove::run(&open().await?, target.task, force).await,
         Verb::Gc(arguments) => gc::run(&open().await?, arguments).await,
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,

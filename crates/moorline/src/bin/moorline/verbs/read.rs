@@ -2,8 +2,9 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use moorline::Moorline;
 use moorline_backend::EventKind;
-use moorline_engine::{Ending, Engine, EngineError, MessageView, Record, State, TaskView};
+use moorline_engine::{Ending, MessageView, Record, State, TaskView};
 use moorline_protocol::{Inbox, TaskDetails, TaskList, TaskRow};
 use moorline_store::{ListQuery, TaskId};
 use serde_json::Value;
@@ -95,9 +96,11 @@ pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-async fn row(engine: &Engine, id: TaskId) -> Result<TaskRow, EngineError> {
-    let (task, state) = (engine.task(id).await?, engine.state(id).await?);
-    Ok(TaskRow::new(&task, state, excerpt(&task.prompt, 200)))
+async fn row(moorline: &Moorline, id: TaskId) -> Result<TaskRow, moorline::Error> {
+    let (task, state) = (moorline.engine().task(id).await?, moorline.engine().state(id).await?);
+    let mut row = TaskRow::new(&task, state, excerpt(&task.prompt, 200));
+    row.folder = moorline.private_folder(&task).await.unwrap_or_default();
+    Ok(row)
 }
 
 pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
@@ -108,7 +111,7 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
     let (mut rows, mut notices) = (Vec::new(), Vec::new());
     for &id in &listing.tasks {
         // One task that cannot be read must not hide the others.
-        match row(engine, id).await {
+        match row(&context.moorline, id).await {
             Ok(row) => rows.push(row),
             Err(error) => notices.push(error.to_string()),
         }
@@ -153,7 +156,10 @@ fn age(since_ms: u64) -> String {
 
 pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
     let engine = context.moorline.engine();
-    let view = engine.inspect(task).await?;
+    let mut view = engine.inspect(task).await?;
+    if view.folder.is_none() {
+        view.folder = context.private_folder(task).await;
+    }
     let mut follower = engine.follower(task);
     if context.json {
         let mut transcript = Vec::<Value>::new();
@@ -196,6 +202,7 @@ fn print_head(view: &TaskView) {
         ("task", Some(view.task.id.to_string())),
         ("state", Some(state)),
         ("workspace", Some(safe(&view.workspace.to_string_lossy()).into_owned())),
+        ("folder", view.folder.as_deref().map(output::path)),
         ("model", view.model.as_ref().map(|model| safe(model).into_owned())),
         ("parent", view.task.parent.map(String::from)),
         ("continues", view.task.continues.map(String::from)),

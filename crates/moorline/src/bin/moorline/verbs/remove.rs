@@ -4,8 +4,11 @@ use moorline_store::TaskId;
 use super::{Context, Outcome};
 use crate::{exit::Exit, output};
 
-pub(super) async fn run(context: &Context, task: TaskId) -> Outcome {
-    context.moorline.remove(task).await?;
+pub(super) async fn run(context: &Context, task: TaskId, force: bool) -> Outcome {
+    match force {
+        true => context.moorline.remove_by_force(task).await?,
+        false => context.moorline.remove(task).await?,
+    }
     if context.json {
         output::json(&Removed::new(task));
     } else {

@@ -76,23 +76,48 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
     let (task, message, json) = (goal.task, goal.message.clone(), context.json);
     let watchdog = Watchdog::start(patience, move |signal| {
         // The store cannot be asked, and with this process gone its lock is free.
-        print_unfinished(task, message.as_ref(), State::Resumable, signal, json)
+        print_unfinished(task, message.as_ref(), None, State::Resumable, signal, json)
     })?;
     let progress = (!json).then(|| Arc::new(Mutex::new(Progress::new(task))));
     let found = match &progress {
         Some(progress) => wait_showing(context, task, options, progress).await,
         None => context.moorline.engine().wait(task, options).await.map_err(Failure::from),
     };
+    // Under the watchdog, since it asks the store.
+    let folder = match found {
+        Ok(Found::Paused(_) | Found::Unfinished(_)) if json => context.private_folder(task).await,
+        _ => None,
+    };
     drop(watchdog);
     let mut progress = progress.as_ref().map(|progress| progress.lock());
     progress.iter_mut().for_each(|progress| progress.make_room());
     match (found?, &mut progress) {
-        (Found::Unfinished(state), _) => {
-            Ok(print_unfinished(task, goal.message.as_ref(), state, signalled.get().copied(), json))
-        }
+        (Found::Unfinished(state), _) => Ok(print_unfinished(
+            task,
+            goal.message.as_ref(),
+            folder,
+            state,
+            signalled.get().copied(),
+            json,
+        )),
         (found, Some(progress)) => print_text(task, &found, progress),
-        (found, None) => print_json(goal, found),
+        (found, None) => print_json(goal, folder, found),
     }
+}
+
+/// Drives a task on the way to something else, so it shows the progress and prints no outcome.
+pub(super) async fn drive_quietly(context: &Context, task: TaskId) -> Result<Found, Failure> {
+    let interrupted = interrupt::listen()?;
+    let options = WaitOptions::new().until(async {
+        interrupted.await;
+    });
+    if context.json {
+        return Ok(context.moorline.engine().wait(task, options).await?);
+    }
+    let progress = Arc::new(Mutex::new(Progress::new(task)));
+    let found = wait_showing(context, task, options, &progress).await;
+    progress.lock().make_room();
+    found
 }
 
 async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {
@@ -152,7 +177,7 @@ fn unknown(found: &Found) -> Failure {
     Failure::refused(format_args!("unexpected outcome: {found:?}"))
 }
 
-fn print_json(Goal { task, message, .. }: Goal, found: Found) -> Outcome {
+fn print_json(Goal { task, message, .. }: Goal, folder: Option<PathBuf>, found: Found) -> Outcome {
     match found {
         Found::Settled(settlement) => {
             let exit = Exit::of(&settlement);
@@ -160,7 +185,9 @@ fn print_json(Goal { task, message, .. }: Goal, found: Found) -> Outcome {
             Ok(exit)
         }
         Found::Paused(pause) => {
-            output::json(&Paused::new(task, message, pause, Some(next::wait(task))));
+            let mut paused = Paused::new(task, message, pause, Some(next::wait(task)));
+            paused.folder = folder;
+            output::json(&paused);
             Ok(Exit::Failed)
         }
         other => Err(unknown(&other)),
@@ -170,19 +197,17 @@ fn print_json(Goal { task, message, .. }: Goal, found: Found) -> Outcome {
 fn print_unfinished(
     task: TaskId,
     message: Option<&MessageId>,
+    folder: Option<PathBuf>,
     state: State,
     signal: Option<Exit>,
     json: bool,
 ) -> Exit {
     if json {
         let cause = if signal.is_some() { StopCause::Interrupted } else { StopCause::Timeout };
-        output::json(&Unfinished::new(
-            task,
-            message.cloned(),
-            cause,
-            state,
-            Some(next::wait(task)),
-        ));
+        let mut unfinished =
+            Unfinished::new(task, message.cloned(), cause, state, Some(next::wait(task)));
+        unfinished.folder = folder;
+        output::json(&unfinished);
     } else {
         let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
         let next = next::wait(task);

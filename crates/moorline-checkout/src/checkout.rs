@@ -1,0 +1,261 @@
+//! One checkout, and the tasks that work in it.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use moorline_checkpoint::trees::{Change, Entry, Id, RelPath, Trees};
+
+use crate::{
+    Checkouts,
+    checkouts::owner,
+    create::graft,
+    disk,
+    error::{Result, refused},
+    journal::{Event, History, Start},
+};
+
+/// A private copy of a project. Cheap to clone.
+///
+/// The tasks of one conversation [join](Self::join) it in turn, and each one's work includes that of those before it.
+#[derive(Clone)]
+pub struct Checkout {
+    pub(crate) checkouts: Checkouts,
+    pub(crate) key: String,
+    pub(crate) root: PathBuf,
+    pub(crate) top: PathBuf,
+    name: String,
+    folder: PathBuf,
+    project: PathBuf,
+    objects: Option<PathBuf>,
+    notices: Vec<String>,
+}
+
+/// Keeps a checkout's folder in its place until it is dropped.
+#[derive(Debug)]
+pub struct Stay {
+    checkout: Checkout,
+    needs_set_up: bool,
+    _lock: File,
+}
+
+/// A checkout that nobody else changes meanwhile.
+pub(crate) struct Open<'a> {
+    pub(crate) checkout: &'a Checkout,
+    pub(crate) trees: Trees,
+    pub(crate) history: History,
+    _lock: File,
+}
+
+pub(crate) fn edits_of(
+    changes: impl IntoIterator<Item = Change>,
+) -> BTreeMap<RelPath, Option<Entry>> {
+    changes.into_iter().map(|change| (change.path, change.new)).collect()
+}
+
+impl Checkout {
+    pub(crate) fn new(checkouts: &Checkouts, key: &str, start: &Start) -> Result<Self> {
+        let (root, project) = (checkouts.root()?, start.project.as_path());
+        // Tools name things after the folder that they run in.
+        let top = root.join(key).join(project.file_name().unwrap_or("project".as_ref()));
+        Ok(Self {
+            checkouts: checkouts.clone(),
+            key: key.into(),
+            name: start.name.clone(),
+            folder: top.iter().chain(start.prefix.as_path()).collect(),
+            project: project.into(),
+            objects: start.objects.as_ref().map(|objects| root.join(objects)),
+            notices: start.notices.clone(),
+            root,
+            top,
+        })
+    }
+
+    /// The name that it was made under.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Where a task works. It is the same each time that the folder comes back.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The top of its repository. This lies above the [folder](Self::folder) if the project's does.
+    pub fn top(&self) -> &Path {
+        &self.top
+    }
+
+    /// The folder of the user's that the [top](Self::top) is a copy of.
+    pub fn project(&self) -> &Path {
+        &self.project
+    }
+
+    /// Where its repository borrows objects. A sandbox must let a task read there, and must not let it write.
+    pub fn borrowed_objects(&self) -> Option<&Path> {
+        self.objects.as_deref()
+    }
+
+    /// What the copy lacks, for the user.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
+    /// The tasks that have joined and not left, oldest first.
+    pub fn tasks(&self) -> Result<Vec<String>> {
+        let members = self.open()?.history.members.into_iter();
+        Ok(members.filter(|member| !member.has_left).map(|member| member.task).collect())
+    }
+
+    /// Makes `task` the one that works here now, unless it has joined before.
+    pub fn join(&self, task: &str) -> Result<()> {
+        let mut open = self.open()?;
+        if open.history.position(task).is_none() {
+            open.save_latest()?;
+            open.record(Event::Joined { task: task.into() })?;
+        }
+        Ok(())
+    }
+
+    /// Brings the folder back if it is away, from a spare one if there is any.
+    pub fn enter(&self) -> Result<Stay> {
+        let mut open = self.open()?;
+        let _lock = disk::lock_shared(&self.state().join("staying"))?;
+        open.bring_back()?;
+        Ok(Stay { checkout: self.clone(), needs_set_up: open.history.needs_set_up, _lock })
+    }
+
+    /// Says that `task` went on elsewhere and has left the [folder](Self::folder) holding the tree `files`. Returns
+    /// whether that is news. If so, the folder holds it at the next [`enter`](Self::enter).
+    pub fn catch_up(&self, task: &str, files: Id) -> Result<bool> {
+        let mut open = self.open()?;
+        open.save_latest()?;
+        let Open { trees, history, .. } = &open;
+        let prefix = &history.start.prefix;
+        let tree = graft(trees, history.tree, prefix, files)?;
+        let held = history.position(task).map_or(&[][..], |at| &history.members[at].trees);
+        let new = trees.lookup(tree, prefix)?;
+        for &earlier in held {
+            if trees.lookup(earlier, prefix)? == new {
+                return Ok(false);
+            }
+        }
+        open.record(Event::Replaced { task: task.into(), tree }).map(|()| true)
+    }
+
+    /// Checkpoints the folder and gives it back, unless someone stays in it. Landing and [`enter`](Self::enter) work as
+    /// before. Returns the large ignored paths that went with it, or `None` if it is in use.
+    pub fn put_away(&self) -> Result<Option<Vec<PathBuf>>> {
+        let mut open = self.open()?;
+        let Some(_alone) = disk::try_lock(&self.state().join("staying"))? else { return Ok(None) };
+        open.put_away().map(Some)
+    }
+
+    /// Says that `task` has been deleted. The checkout goes with its last task, and so do any changes that did not land.
+    pub fn leave(&self, task: &str) -> Result<()> {
+        self.finish_interrupted_landing()?;
+        let mut open = self.open()?;
+        if open.history.position(task).is_some() {
+            open.record(Event::Left { task: task.into() })?;
+        }
+        let is_unused = open.history.latest().is_none();
+        drop(open);
+        if is_unused {
+            self.discard()?;
+        }
+        Ok(())
+    }
+
+    /// False if someone stays in it.
+    pub(crate) fn discard(&self) -> Result<bool> {
+        let mut open = self.open()?;
+        let Some(_alone) = disk::try_lock(&self.state().join("staying"))? else { return Ok(false) };
+        if let Err(error) = open.put_away() {
+            tracing::debug!(%error, "the folder is deleted and not reused");
+        }
+        self.checkouts.erase(&self.key).map(|()| true)
+    }
+
+    pub(crate) fn state(&self) -> PathBuf {
+        self.root.join("state").join(&self.key)
+    }
+
+    pub(crate) fn kept(&self) -> PathBuf {
+        self.state().join("kept")
+    }
+
+    pub(crate) fn open(&self) -> Result<Open<'_>> {
+        let trees = self.checkouts.checkpoints.trees()?;
+        let _lock = disk::lock(&self.state().join("changing"))?;
+        match History::of(trees.notes(&owner(&self.key))?) {
+            Some(history) => Ok(Open { checkout: self, trees, history, _lock }),
+            None => refused("the task's folder and its checkpoints have been deleted"),
+        }
+    }
+}
+
+impl Open<'_> {
+    pub(crate) fn record(&mut self, event: Event) -> Result<()> {
+        self.trees.add_note(&owner(&self.checkout.key), &event, event.trees())?;
+        self.history.apply(event);
+        Ok(())
+    }
+
+    /// Lets others change it again.
+    pub(crate) fn close(self) -> (Trees, History) {
+        (self.trees, self.history)
+    }
+
+    pub(crate) fn member(&self, task: &str) -> Result<usize> {
+        match self.history.position(task) {
+            Some(at) => Ok(at),
+            None => refused(format_args!("task {task} has not worked in its folder")),
+        }
+    }
+
+    pub(crate) fn save_latest(&mut self) -> Result<()> {
+        let task = self.history.latest().map(|member| member.task.clone());
+        self.save(task).map(drop)
+    }
+}
+
+impl Stay {
+    /// The checkout.
+    pub fn checkout(&self) -> &Checkout {
+        &self.checkout
+    }
+
+    /// Where a task works.
+    pub fn folder(&self) -> &Path {
+        self.checkout.folder()
+    }
+
+    /// Whether the folder has been filled since it was last [set up](Self::mark_set_up), and so lacks ignored outputs.
+    pub fn needs_set_up(&self) -> bool {
+        self.needs_set_up
+    }
+
+    /// Says that the folder has been set up. If no task has changed it yet, what that did will not land.
+    pub fn mark_set_up(&self) -> Result<()> {
+        let mut open = self.checkout.open()?;
+        let base = match open.history.is_used {
+            true => None,
+            false => Some(open.look()?.tree),
+        };
+        open.record(Event::SetUp { base })
+    }
+
+    /// Records what the folder holds as the work of `task`, in case the folder is lost.
+    pub fn save(&self, task: &str) -> Result<()> {
+        self.checkout.open()?.save(Some(task.into())).map(drop)
+    }
+}
+
+impl fmt::Debug for Checkout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkout").field("folder", &self.folder).finish_non_exhaustive()
+    }
+}

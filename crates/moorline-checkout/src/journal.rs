@@ -1,0 +1,309 @@
+//! What has happened to a checkout, and the fold that says how it stands.
+//!
+//! The trees named here hold nothing that a snapshot skipped. Paths start at the top of the checkout.
+
+use std::collections::BTreeMap;
+
+use moorline_checkpoint::trees::{Change, Id, RelPath};
+use serde::{Deserialize, Serialize};
+
+/// A file's size and the time that it was written, in nanoseconds.
+pub(crate) type Stamp = (u64, u64);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Event {
+    /// Its repository is ready, in the place where things are kept while the folder is away.
+    Created(Box<Start>),
+    /// The folder holds the latest tree, and these files that are too large for one.
+    Filled {
+        large: BTreeMap<RelPath, Stamp>,
+    },
+    /// The set-up command has run. What its first run changed is no task's work.
+    SetUp {
+        base: Option<Id>,
+    },
+    Joined {
+        task: String,
+    },
+    /// The folder was seen to hold this, beside changes to `unsaved` that no tree can hold.
+    Saved {
+        task: Option<String>,
+        tree: Id,
+        unsaved: Vec<RelPath>,
+    },
+    /// The task went on elsewhere, and the folder is to hold this.
+    Replaced {
+        task: String,
+        tree: Id,
+    },
+    /// The task's changes were merged with others' for `resolver` to go on from, and the folder is to hold that.
+    Rebased {
+        resolver: String,
+        base: Id,
+        tree: Id,
+        commit: Option<String>,
+        conflicts: Vec<RelPath>,
+    },
+    /// The folder is being put away, with these paths that lie in it outside the tree.
+    Leaving(Leftovers),
+    Gone,
+    /// Written before a landing or its undoing touches anything.
+    Landing(Box<Landing>),
+    /// It is over. It is not whole if someone changed one of its files at the last moment.
+    Landed {
+        is_whole: bool,
+    },
+    /// It never touched anything.
+    Abandoned,
+    /// The task has been deleted.
+    Left {
+        task: String,
+    },
+}
+
+impl Event {
+    /// Those that must outlast a collection.
+    pub(crate) fn trees(&self) -> Vec<Id> {
+        match self {
+            Self::Created(start) => {
+                let inherited = start.landings.iter().map(|landing| landing.base_after);
+                inherited.chain([start.base, start.tree]).collect()
+            }
+            Self::SetUp { base } => Vec::from_iter(*base),
+            Self::Saved { tree, .. } | Self::Replaced { tree, .. } => vec![*tree],
+            Self::Rebased { base, tree, .. } => vec![*base, *tree],
+            Self::Landing(landing) => {
+                let written = landing.files.iter().flat_map(|files| [files.from, files.to]);
+                written.chain([landing.base_after]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Start {
+    pub(crate) name: String,
+    /// The top of the user's project, as an absolute path.
+    pub(crate) project: RelPath,
+    /// The way from the top to the folder that the task works in.
+    pub(crate) prefix: RelPath,
+    /// What the task's changes are measured from, and what the folder starts as. Only a fork's differ.
+    pub(crate) base: Id,
+    pub(crate) tree: Id,
+    pub(crate) commit: Option<String>,
+    /// The folder of git objects that its repository borrows, as a path in the checkouts' own.
+    pub(crate) objects: Option<RelPath>,
+    /// The project's files that are too large for a tree.
+    pub(crate) large: Vec<RelPath>,
+    /// Those of the checkout that it forks.
+    pub(crate) landings: Vec<Landing>,
+    pub(crate) notices: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Destination {
+    /// As an absolute path.
+    pub(crate) top: RelPath,
+    pub(crate) branch: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Landing {
+    pub(crate) task: String,
+    pub(crate) destination: Destination,
+    /// The session whose work the writes are.
+    pub(crate) session: String,
+    pub(crate) is_undo: bool,
+    /// What the next landing there measures changes from.
+    pub(crate) base_after: Id,
+    pub(crate) files: Option<Writing>,
+    pub(crate) branch: Option<BranchMove>,
+    /// For the report.
+    pub(crate) paths: Vec<Change>,
+}
+
+/// Files that go from one tree to another.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Writing {
+    /// As an absolute path.
+    pub(crate) top: RelPath,
+    pub(crate) from: Id,
+    pub(crate) to: Id,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct BranchMove {
+    /// Commits. `None` where there is no such branch.
+    pub(crate) old: Option<String>,
+    pub(crate) new: Option<String>,
+    /// If the branch is checked out: the top of that working tree, and what changes in its index.
+    pub(crate) index: Option<(RelPath, Vec<Change>)>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Leftovers {
+    pub(crate) keep: Vec<RelPath>,
+    pub(crate) delete: Vec<RelPath>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Presence {
+    Away,
+    Here,
+    /// It is here, but does not hold the latest tree yet.
+    Behind,
+    Leaving(Leftovers),
+}
+
+/// A task that has worked in the folder.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub(crate) task: String,
+    /// What the folder held when it began and each time that it stopped.
+    pub(crate) trees: Vec<Id>,
+    pub(crate) unsaved: Vec<RelPath>,
+    pub(crate) has_left: bool,
+}
+
+/// A landing that has not been undone.
+#[derive(Clone)]
+pub(crate) struct Done {
+    pub(crate) landing: Landing,
+    /// Whether later landings measure their changes from it.
+    pub(crate) moves_base: bool,
+    pub(crate) is_inherited: bool,
+}
+
+pub(crate) struct History {
+    pub(crate) start: Start,
+    pub(crate) base: Id,
+    pub(crate) commit: Option<String>,
+    pub(crate) tree: Id,
+    pub(crate) unsaved: Vec<RelPath>,
+    pub(crate) large: BTreeMap<RelPath, Stamp>,
+    pub(crate) presence: Presence,
+    pub(crate) needs_set_up: bool,
+    /// Whether it holds anything but its base.
+    pub(crate) is_used: bool,
+    pub(crate) members: Vec<Member>,
+    /// The position of the last member that was given a merge. It answers for all before it.
+    pub(crate) resolver: Option<usize>,
+    pub(crate) conflicts: Vec<RelPath>,
+    pub(crate) done: Vec<Done>,
+    pub(crate) pending: Option<Landing>,
+}
+
+impl History {
+    /// `None` if the checkout was never made.
+    pub(crate) fn of(events: Vec<Event>) -> Option<Self> {
+        let mut events = events.into_iter();
+        let Event::Created(start) = events.next()? else { return None };
+        let inherit = |landing| Done { landing, moves_base: true, is_inherited: true };
+        let mut history = Self {
+            base: start.base,
+            commit: start.commit.clone(),
+            tree: start.tree,
+            unsaved: Vec::new(),
+            large: BTreeMap::new(),
+            presence: Presence::Away,
+            needs_set_up: true,
+            is_used: start.base != start.tree,
+            members: Vec::new(),
+            resolver: None,
+            conflicts: Vec::new(),
+            done: start.landings.iter().cloned().map(inherit).collect(),
+            pending: None,
+            start: *start,
+        };
+        events.for_each(|event| history.apply(event));
+        Some(history)
+    }
+
+    pub(crate) fn apply(&mut self, event: Event) {
+        match event {
+            Event::Created(_) => {}
+            Event::Filled { large } => {
+                self.needs_set_up |= self.presence == Presence::Away;
+                (self.presence, self.large) = (Presence::Here, large);
+            }
+            Event::SetUp { base } => {
+                self.needs_set_up = false;
+                if let Some(base) = base {
+                    (self.base, self.tree) = (base, base);
+                    self.members.iter_mut().for_each(|member| member.trees.push(base));
+                }
+            }
+            Event::Joined { task } => drop(self.join(task)),
+            Event::Saved { task, tree, unsaved } => {
+                self.unsaved = unsaved;
+                self.hold(task, tree);
+            }
+            Event::Replaced { task, tree } => {
+                self.hold(Some(task), tree);
+                self.fall_behind();
+            }
+            Event::Rebased { resolver, base, tree, commit, conflicts } => {
+                (self.base, self.commit, self.conflicts) = (base, commit, conflicts);
+                self.done.iter_mut().for_each(|done| done.moves_base = false);
+                self.hold(Some(resolver.clone()), tree);
+                self.resolver = self.position(&resolver);
+                self.fall_behind();
+            }
+            Event::Leaving(leftovers) => self.presence = Presence::Leaving(leftovers),
+            Event::Gone => self.presence = Presence::Away,
+            Event::Landing(landing) => self.pending = Some(*landing),
+            Event::Landed { is_whole } => match self.pending.take() {
+                Some(undo) if undo.is_undo => drop(self.done.pop()),
+                Some(landing) => {
+                    self.done.push(Done { landing, moves_base: is_whole, is_inherited: false });
+                }
+                None => {}
+            },
+            Event::Abandoned => self.pending = None,
+            Event::Left { task } => self.join(task).has_left = true,
+        }
+    }
+
+    fn join(&mut self, task: String) -> &mut Member {
+        let at = self.position(&task).unwrap_or_else(|| {
+            let (trees, unsaved) = (vec![self.tree], self.unsaved.clone());
+            self.members.push(Member { task, trees, unsaved, has_left: false });
+            self.members.len() - 1
+        });
+        &mut self.members[at]
+    }
+
+    fn hold(&mut self, task: Option<String>, tree: Id) {
+        self.is_used |= tree != self.tree;
+        self.tree = tree;
+        if let Some(task) = task {
+            let unsaved = self.unsaved.clone();
+            let member = self.join(task);
+            member.trees.push(tree);
+            member.unsaved = unsaved;
+        }
+    }
+
+    fn fall_behind(&mut self) {
+        if self.presence == Presence::Here {
+            self.presence = Presence::Behind;
+        }
+    }
+
+    pub(crate) fn position(&self, task: &str) -> Option<usize> {
+        self.members.iter().rposition(|member| member.task == task)
+    }
+
+    /// The newest task that has not been deleted. What the folder holds counts as its work.
+    pub(crate) fn latest(&self) -> Option<&Member> {
+        self.members.iter().rfind(|member| !member.has_left)
+    }
+}
+
+impl Member {
+    pub(crate) fn tree(&self) -> Id {
+        self.trees.last().copied().unwrap_or_default()
+    }
+}

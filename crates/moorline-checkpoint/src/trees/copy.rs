@@ -1,0 +1,101 @@
+//! The quick way to fill a new folder: copy the files of another, and then check them.
+
+use std::{fs::File, io, os::fd::OwnedFd, path::Path, thread};
+
+use rustix::fs::{Mode, OFlags, RawMode, fchmod, mkdirat, openat};
+
+use super::Trees;
+use crate::{
+    disk,
+    error::{At, Optional, Result},
+    objects::Id,
+    path::RelPath,
+    pool,
+    power_loss::Threat,
+    tree::{Entry, Kind},
+    worktree::{self, Worktree},
+};
+
+const FILES_A_JOB: usize = 128;
+
+impl Trees {
+    /// Durably fills a new folder with `tree`. It is quick as far as `model` holds the same files, whose blocks it
+    /// shares where the file system can.
+    pub fn fill(&self, folder: &Path, tree: Id, model: &Path) -> Result<()> {
+        let threat = Threat::to_the_users_folder(&self.store.root);
+        let (target, scanner) = (Worktree::open(&self.store, folder)?, self.store.scanner(folder)?);
+        if let Some(model) = Worktree::open(&self.store, model).or_log("copy from a folder") {
+            copy(&model, &target, self.entries(tree)?)?;
+        }
+        scanner.carry(tree)?;
+        scanner.expect(&self.store.objects, tree)?;
+        let (now, synced) = thread::scope(|scope| {
+            let sync = || sync_all(&target);
+            let helper = thread::Builder::new().spawn_scoped(scope, sync).or_log("start a thread");
+            let now = self.snapshot(folder);
+            (now, helper.and_then(|helper| helper.join().ok()).unwrap_or_else(sync))
+        });
+        synced?;
+        threat.lift();
+        // Links, the modes of folders, and whatever the model did not have.
+        self.restore(folder, now?, tree)
+    }
+}
+
+fn copy(model: &Worktree, target: &Worktree, mut entries: Vec<(RelPath, Entry)>) -> Result<()> {
+    disk::fail_point().at(&target.path)?;
+    entries.retain(|(path, _)| path.is_safe());
+    for (path, folder) in entries.iter().filter(|(_, entry)| entry.is_folder()) {
+        let mode = Mode::from_raw_mode(RawMode::from(folder.mode)) | Mode::RWXU;
+        mkdirat(&target.root, path.as_bytes(), mode).at(&target.full(path))?;
+    }
+    entries.retain(|(_, entry)| entry.kind == Kind::File);
+    let jobs = entries.chunks(FILES_A_JOB).collect();
+    let copy_some = |files: &[(RelPath, Entry)], _: &mut Vec<_>| {
+        for (path, entry) in files {
+            match open_regular(&model.root, path) {
+                Ok(source) => {
+                    copy_file(source, &target.root, path, *entry).at(&target.full(path))?
+                }
+                Err(error) if worktree::is_about_the_path(&error) => {}
+                Err(error) => return Err(error).at(&model.full(path)),
+            }
+        }
+        Ok(())
+    };
+    pool::run(jobs, || entries.len() > 2 * FILES_A_JOB, copy_some).map(drop)
+}
+
+fn open_regular(folder: &OwnedFd, path: &RelPath) -> io::Result<(File, std::fs::Metadata)> {
+    // Without NONBLOCK, a pipe swapped in would wait for a writer.
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(openat(folder, path.as_bytes(), flags, Mode::empty())?);
+    let found = file.metadata()?;
+    if found.is_file() { Ok((file, found)) } else { Err(io::ErrorKind::InvalidInput.into()) }
+}
+
+fn copy_file(
+    (source, found): (File, std::fs::Metadata),
+    folder: &OwnedFd,
+    path: &RelPath,
+    entry: Entry,
+) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut copy = File::from(openat(folder, path.as_bytes(), flags, Mode::RUSR | Mode::WUSR)?);
+    // Between files this is `copy_file_range`, which makes a reflink where it can.
+    io::copy(&mut io::Read::take(source, found.len()), &mut copy)?;
+    fchmod(&copy, Mode::from_raw_mode(RawMode::from(entry.mode)))?;
+    // Build tools go by it, and their outputs may be copied too.
+    copy.set_modified(found.modified()?)
+}
+
+#[cfg(target_os = "linux")]
+fn sync_all(folder: &Worktree) -> Result<()> {
+    disk::fail_point().and_then(|()| Ok(rustix::fs::syncfs(&folder.root)?)).at(&folder.path)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn sync_all(_folder: &Worktree) -> Result<()> {
+    rustix::fs::sync();
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Whole states of folders, for code that copies and merges them, as `moorline-checkout` does.
+//!
+//! A tree is named by an [`Id`]. It lasts until the next [collection](Checkpoints::collect), unless a
+//! [note](Trees::add_note) needs it.
+
+mod copy;
+mod draft;
+
+use std::{fmt, path::Path, sync::Arc};
+
+pub use draft::Draft;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    CheckpointError, Checkpoints, FolderLock,
+    attribution::neighbours::Neighbours,
+    error::Result,
+    git::Repo,
+    ledger::Record,
+    log::{Log, Survives},
+    rewind::{apply, plan::FilePlan},
+    store::{Access, Store},
+    tree,
+    worktree::Worktree,
+};
+pub use crate::{
+    change::Change,
+    objects::Id,
+    path::RelPath,
+    tree::{Entry, Kind},
+};
+
+/// Reads and writes a store's trees. No collection runs while it lives. Its calls block.
+pub struct Trees {
+    store: Arc<Store>,
+    access: Access,
+}
+
+impl Checkpoints {
+    /// Waits for any collection that is running.
+    pub fn trees(&self) -> Result<Trees> {
+        Ok(Trees { access: self.0.access()?, store: Arc::clone(&self.0) })
+    }
+}
+
+impl Trees {
+    /// Saves a folder as it is now.
+    pub fn snapshot(&self, folder: &Path) -> Result<Id> {
+        Ok(self.store.snapshot(&self.access, folder)?.tree)
+    }
+
+    /// Every path of a tree, each folder before what it holds.
+    pub fn entries(&self, tree: Id) -> Result<Vec<(RelPath, Entry)>> {
+        tree::all_paths(&self.store.objects, tree)
+    }
+
+    /// What a tree has at `path`. What lies below something skipped is skipped too.
+    pub fn lookup(&self, tree: Id, path: &RelPath) -> Result<Option<Entry>> {
+        match path.is_root() {
+            true => Ok(Some(Entry { id: tree, ..Entry::folder(0) })),
+            false => tree::lookup(&self.store.objects, tree, path),
+        }
+    }
+
+    /// The paths that differ, in order.
+    pub fn changes(&self, old: Id, new: Id) -> Result<Vec<Change>> {
+        tree::diff(&self.store.objects, old, new)
+    }
+
+    /// Starts on new contents and trees.
+    pub fn draft(&self) -> Result<Draft<'_>> {
+        Ok(Draft { store: &self.store, batch: self.store.objects.batch()? })
+    }
+
+    /// As [`Timeline::lock_folder`](crate::Timeline::lock_folder).
+    pub fn lock_folder(&self, folder: &Path) -> FolderLock {
+        FolderLock::acquire(folder, &self.store.lock_timed_out)
+    }
+
+    /// Those of the paths that [`write`](Self::write) would leave alone, since someone has changed them.
+    pub fn contested(&self, folder: &Path, from: Id, to: Id) -> Result<Vec<RelPath>> {
+        let worktree = Worktree::open(&self.store, folder)?;
+        Ok(apply::remainder(&worktree, self.changes(from, to)?)?.1)
+    }
+
+    /// Durably makes the changes between two trees in a folder that others work in too, as the work of `session`. It
+    /// returns the paths that hold neither state, and leaves those alone. Safe to repeat after a crash.
+    pub fn write(&self, folder: &Path, session: &str, from: Id, to: Id) -> Result<Vec<RelPath>> {
+        let (worktree, plan) = (Worktree::open(&self.store, folder)?, self.changes(from, to)?);
+        let (left, mut contested) = apply::remainder(&worktree, plan.clone())?;
+        let neighbours = Neighbours::new(&self.store, session, &worktree.path);
+        neighbours.tell(|| left.iter().map(|change| neighbours.edited(change)).collect())?;
+        let full =
+            apply::finish(&worktree, &self.store, &plan, &self.with_parents(&worktree, left)?)?;
+        // A folder that someone has put more in stays, which matters only if a file was to take its place.
+        let is_blocked = |change: &&Change| change.new.is_some() && full.contains(&change.path);
+        contested.extend(plan.iter().filter(is_blocked).map(|change| change.path.clone()));
+        Ok(contested)
+    }
+
+    /// Durably turns a folder that is the caller's alone from its snapshot `now` into `tree`. What the snapshot skipped
+    /// stays, unless it is in the way. Later snapshots keep the paths of `tree`, whatever the ignore rules say.
+    pub fn restore(&self, folder: &Path, now: Id, tree: Id) -> Result<()> {
+        let worktree = Worktree::open(&self.store, folder)?;
+        self.store.scanner(folder)?.carry(tree)?;
+        let changes = worktree.differences(&self.store.objects, now, tree)?;
+        apply::apply(&worktree, &self.store, &self.with_parents(&worktree, changes)?).map(drop)
+    }
+
+    fn with_parents(&self, worktree: &Worktree, changes: Vec<Change>) -> Result<Vec<Change>> {
+        let mut plan = FilePlan::default();
+        plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
+        plan.provide_parents(worktree, &self.store.objects.batch()?)?;
+        Ok(plan.changes.into_values().collect())
+    }
+
+    /// Says that a folder has been renamed, so that its next snapshot is quick, or with `None` that it is gone. The paths
+    /// must be free of links.
+    pub fn folder_moved(&self, from: &Path, to: Option<&Path>) {
+        self.store.move_folder(from, to);
+    }
+
+    /// The [user's](crate::CheckpointOptions::git_environment) git configuration, and then that of the repository whose
+    /// working tree starts at `top`, as names and values. `None` if that repository cannot be read safely.
+    pub fn git_settings(&self, top: Option<&Path>) -> Option<Vec<(String, String)>> {
+        let repo = match top {
+            Some(top) => Some(Repo::around(top).filter(|repo| repo.top == top)?),
+            None => None,
+        };
+        Some(self.store.options.git_user.entries(repo.as_ref()))
+    }
+
+    /// Durably adds to the notes of `owner`, and keeps `trees` until that is [forgotten](Checkpoints::forget). No session
+    /// may have the same name.
+    pub fn add_note(&self, owner: &str, note: &impl Serialize, trees: Vec<Id>) -> Result<()> {
+        let note = serde_json::to_value(note).map_err(CheckpointError::corrupt)?;
+        self.log_of(owner).append(vec![Record::Noted { note, trees }], Survives::PowerLoss)
+    }
+
+    /// Those notes, oldest first.
+    pub fn notes<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<T>> {
+        let mut log = self.log_of(owner);
+        log.refresh()?;
+        let notes = log.records.into_iter().filter_map(|record| match record {
+            Record::Noted { note, .. } => Some(serde_json::from_value(note)),
+            _ => None,
+        });
+        notes.collect::<Result<_, _>>().map_err(|error| {
+            CheckpointError::corrupt(format_args!(
+                "a note of {owner} is from a newer version: {error}"
+            ))
+        })
+    }
+
+    fn log_of(&self, owner: &str) -> Log<Record> {
+        Log::new(self.store.session_file(owner, "ledger"))
+    }
+}
+
+impl fmt::Debug for Trees {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trees").field("folder", &self.store.options.folder).finish_non_exhaustive()
+    }
+}

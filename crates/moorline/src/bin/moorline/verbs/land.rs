@@ -1,0 +1,208 @@
+//! Lands an isolated task's changes.
+
+use std::{cell::Cell, path::PathBuf};
+
+use clap::Args;
+use moorline::{Error, LandRequest};
+use moorline_checkout::CheckoutError;
+use moorline_protocol::{LandRefused, LandState, Landed, PathChange};
+use moorline_store::TaskId;
+
+use super::{Context, Outcome, wait};
+use crate::{
+    args::Target,
+    exit::{Exit, Failure},
+    interrupt,
+    output::{self, BAD, FAINT, safe, styled},
+};
+
+#[derive(Args)]
+pub(crate) struct Land {
+    #[command(flatten)]
+    target: Target,
+    /// Make one commit on this branch instead, which is created at the task's starting commit if need be
+    #[arg(long, value_name = "NAME")]
+    branch: Option<String>,
+    /// That commit's message (default: the start of the task's prompt)
+    #[arg(long, value_name = "TEXT", requires = "branch", allow_hyphen_values = true, value_parser = not_blank)]
+    message: Option<String>,
+    /// First run this command, sandboxed, on exactly the merged files
+    #[arg(long, value_name = "CMD", value_parser = not_blank)]
+    check: Option<String>,
+    /// Give a conflict or a failed check to the task's agent, and try again
+    #[arg(long, conflicts_with = "dry_run")]
+    pub(super) resolve: bool,
+    /// Only say what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// Reverse the last landing
+    #[arg(long, conflicts_with_all = ["message", "check", "resolve", "folder", "paths"])]
+    undo: bool,
+    /// Land in this copy of the workspace instead
+    #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    folder: Option<PathBuf>,
+    /// Only these files and folders
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+fn not_blank(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("it is empty") } else { Ok(text.into()) }
+}
+
+/// Why nothing landed.
+enum Stop {
+    Refused(Error),
+    Failed(Failure),
+    Signal(Exit),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+pub(super) async fn run(context: &Context, arguments: Land) -> Outcome {
+    let outcome = match arguments.undo {
+        true => undo(context, &arguments).await,
+        false => land(context, &arguments).await,
+    };
+    match outcome {
+        Ok(landed) if context.json => {
+            output::json(&landed);
+        }
+        Ok(landed) => show(&landed),
+        Err(Stop::Refused(error)) => return refuse(context, &arguments, error),
+        Err(Stop::Failed(failure)) => return Err(failure),
+        Err(Stop::Signal(exit)) => {
+            Failure::refused("interrupted; run the same command again to finish")
+                .report(context.json);
+            return Ok(exit);
+        }
+    }
+    Ok(Exit::Done)
+}
+
+async fn undo(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
+    let (moorline, task) = (&context.moorline, arguments.target.task);
+    if let Some(branch) = &arguments.branch {
+        let last = moorline.undo_landing(task, true).await;
+        if last.is_ok_and(|last| last.branch.as_ref() != Some(branch)) {
+            let why = format_args!(
+                "the task's last landing was not on `{branch}`; leave out --branch to undo that one"
+            );
+            return Err(Stop::Failed(Failure::refused(why)));
+        }
+    }
+    let undone = context.showing("undoing", moorline.undo_landing(task, arguments.dry_run)).await?;
+    Ok(describe(arguments, LandState::Undone, undone))
+}
+
+async fn land(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
+    let (moorline, task, folder) =
+        (&context.moorline, arguments.target.task, arguments.folder.as_deref());
+    let paths = moorline.paths_in_task(task, folder, ".".as_ref(), &arguments.paths).await?;
+    let mut request =
+        LandRequest::new().paths(paths).resolve(arguments.resolve).dry_run(arguments.dry_run);
+    request = arguments.branch.iter().fold(request, LandRequest::branch);
+    request = arguments.message.iter().fold(request, LandRequest::message);
+    request = arguments.check.iter().fold(request, LandRequest::check);
+    request = folder.into_iter().fold(request, LandRequest::folder);
+
+    let (interrupted, is_driving) = (interrupt::listen().map_err(Stop::Failed)?, Cell::new(false));
+    let drive = async |resolver: TaskId| {
+        if !context.json {
+            output::note(styled(
+                FAINT,
+                format_args!("task {resolver} goes on from the merged files"),
+            ));
+        }
+        is_driving.set(true);
+        let found = wait::drive_quietly(context, resolver).await;
+        is_driving.set(false);
+        found.map_err(Stop::Failed)
+    };
+    let stop = async {
+        let exit = interrupted.await;
+        // A driver hears the signal itself, and stops its agent first.
+        if is_driving.get() { std::future::pending().await } else { exit }
+    };
+    let landing = moorline.land_driving(task, &request, drive);
+    let landing = async {
+        if arguments.resolve { landing.await } else { context.showing("landing", landing).await }
+    };
+    let report = tokio::select! {
+        biased;
+        exit = stop => return Err(Stop::Signal(exit)),
+        report = landing => report?,
+    };
+    let mut landed = describe(arguments, LandState::Landed, report.landed);
+    landed.resolved_by = report.resolved_by;
+    Ok(landed)
+}
+
+fn describe(arguments: &Land, state: LandState, report: moorline_checkout::Landed) -> Landed {
+    let mut landed = Landed::new(arguments.target.task, state);
+    landed.paths = report
+        .paths
+        .iter()
+        .map(|it| PathChange::new(it.path.to_string_lossy(), it.kind.to_string()))
+        .collect();
+    (landed.branch, landed.commit, landed.notices) = (report.branch, report.commit, report.notices);
+    landed.dry_run = arguments.dry_run;
+    landed
+}
+
+fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
+    let (task, label) = (arguments.target.task, styled(BAD, "error:"));
+    let refusal = match error {
+        Error::Checkout(CheckoutError::Conflicts(paths)) => {
+            let error =
+                "nothing was touched, because these have been changed at the destination too";
+            output::note(format_args!("{label} {error}:"));
+            paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
+            LandRefused::conflict(
+                task,
+                error,
+                paths.iter().map(|path| path.to_string_lossy().into()).collect(),
+            )
+        }
+        Error::Check { output, .. } => {
+            let error = "nothing was touched, because the check failed on the merged files";
+            output::note(format_args!("{}\n{label} {error}", safe(output.trim_end())));
+            LandRefused::check(task, error, output)
+        }
+        error => return Err(error.into()),
+    };
+    if !arguments.resolve && !arguments.undo {
+        output::note("--resolve gives that to the task's agent.");
+    }
+    if arguments.branch.is_some() && !arguments.undo && !refusal.conflicts.is_empty() {
+        output::note(
+            "If they are changes that you have not committed, commit or stash them first.",
+        );
+    }
+    if context.json {
+        output::json(&refusal);
+    }
+    Ok(Exit::Failed)
+}
+
+fn show(landed: &Landed) {
+    let Landed { task, paths, branch, commit, notices, .. } = landed;
+    for PathChange { path, change, .. } in paths {
+        output::line(format_args!("{change:9} {}", output::path(path.as_ref())));
+    }
+    notices.iter().for_each(|notice| output::notice(notice));
+    let place = match (branch, commit) {
+        (Some(branch), Some(commit)) => format!(" on {} as {commit:.12}", safe(branch)),
+        _ => String::new(),
+    };
+    output::line(match landed.state {
+        _ if landed.dry_run => "a dry run; nothing was touched".into(),
+        LandState::Undone => "the landing is undone".into(),
+        _ if paths.is_empty() => format!("task {task}: landed{place}, with nothing to change"),
+        _ => format!("task {task}: landed{place}; `moorline land {task} --undo` reverses this"),
+    });
+}

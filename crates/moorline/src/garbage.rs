@@ -1,0 +1,171 @@
+//! Clears out tasks, with their checkpoints and private folders.
+
+use std::{collections::HashSet, time::Duration};
+
+use moorline_checkout::{Checkout, CheckoutError};
+use moorline_checkpoint::{CheckpointError, Collected};
+use moorline_engine::{Collection, EngineError};
+use moorline_store::TaskId;
+
+use crate::{Error, Moorline, blocking::blocking, isolation::owns_its_changes};
+
+/// Which tasks to delete.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct GarbageOptions {
+    age: Duration,
+    force: bool,
+    dry_run: bool,
+}
+
+impl GarbageOptions {
+    /// The tasks that have [expired](moorline_engine::Engine::plan_collection) at this age, but for those with changes
+    /// that have not landed.
+    pub fn older_than(age: Duration) -> Self {
+        Self { age, force: false, dry_run: false }
+    }
+
+    /// Those too.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// Only lists them.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+}
+
+/// What [`Moorline::collect_garbage`] deleted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Garbage {
+    /// The tasks.
+    pub tasks: Vec<TaskId>,
+    /// The tasks that were kept for their changes, which have not landed. Only their folders were put away.
+    pub unlanded: Vec<TaskId>,
+    /// What that freed among the checkpoints.
+    pub checkpoints: Collected,
+    /// Why tasks were left, such as that they cannot be read.
+    pub notices: Vec<String>,
+}
+
+impl Moorline {
+    /// Deletes the tasks that are [this old](GarbageOptions::older_than), the spare private folders, and every
+    /// checkpoint object that no remaining task needs.
+    pub async fn collect_garbage(&self, age: Duration) -> Result<Garbage, Error> {
+        self.collect_garbage_with(GarbageOptions::older_than(age)).await
+    }
+
+    /// As [`collect_garbage`](Self::collect_garbage), with more choices.
+    pub async fn collect_garbage_with(&self, options: GarbageOptions) -> Result<Garbage, Error> {
+        let (GarbageOptions { age, force, dry_run }, engine) = (options, self.engine());
+        let (mut unlanded, mut kept, mut notices) = (Vec::new(), HashSet::new(), Vec::new());
+        let expired = if force { Vec::new() } else { engine.expired(age).await? };
+        for task in expired {
+            match self.has_unlanded(task, !dry_run).await {
+                Ok(false) => continue,
+                Ok(true) => unlanded.push(task),
+                Err(error) => notices.push(format!("task {task}: {error}")),
+            }
+            kept.insert(task);
+        }
+        let Collection { tasks, problems, .. } = match dry_run {
+            true => engine.plan_collection_sparing(age, &kept).await?,
+            false => engine.collect_sparing(age, &kept, |task| self.forget(task)).await?,
+        };
+        notices.extend(problems.iter().map(|(_, error)| error.to_string()));
+        let mut garbage = Garbage { tasks, unlanded, checkpoints: Collected::default(), notices };
+        if !dry_run {
+            let (checkouts, checkpoints) = (self.checkouts().clone(), self.checkpoints().clone());
+            blocking(move || checkouts.tidy()).await?;
+            garbage.checkpoints = blocking(move || checkpoints.collect()).await?;
+        }
+        Ok(garbage)
+    }
+
+    /// [Deletes](moorline_engine::Engine::remove) a task that nobody drives, a damaged one too. Its workspace stays as
+    /// it is, and can no longer be rewound. The next [`collect_garbage`](Self::collect_garbage) frees its checkpoints'
+    /// space.
+    ///
+    /// # Errors
+    /// [`Error::Unlanded`] if its private folder has changes that would be lost.
+    pub async fn remove(&self, task: TaskId) -> Result<(), Error> {
+        if !self.engine().store().is_attached(task).await? && self.has_unlanded(task, false).await?
+        {
+            return Err(Error::Unlanded(task));
+        }
+        self.remove_by_force(task).await
+    }
+
+    /// As [`remove`](Self::remove), and changes that have not landed go too.
+    pub async fn remove_by_force(&self, task: TaskId) -> Result<(), Error> {
+        let caller = self.environment().caller()?;
+        match self.engine().remove(task, caller, |task| self.forget(task)).await {
+            Err(EngineError::Attached(task)) => Err(Error::Running(task)),
+            removed => Ok(removed?),
+        }
+    }
+
+    async fn has_unlanded(&self, id: TaskId, puts_away: bool) -> Result<bool, Error> {
+        let Some(checkout) = self.checkout_of(id).await? else {
+            // Only the machine that has its folder knows.
+            let task = self.engine().task(id).await;
+            return Ok(self.shares_store() && task.is_ok_and(|task| owns_its_changes(&task)));
+        };
+        blocking(move || {
+            let has_unlanded = checkout.has_unlanded(&id.to_string())?;
+            if has_unlanded && puts_away {
+                checkout.put_away()?;
+            }
+            Ok::<_, Error>(has_unlanded)
+        })
+        .await
+    }
+
+    /// The checkout that a task has joined. If its request cannot be read, they are all searched.
+    async fn checkout_of(&self, id: TaskId) -> Result<Option<Checkout>, Error> {
+        let checkouts = self.checkouts().clone();
+        let candidates = match self.engine().task(id).await {
+            Ok(task) => Vec::from_iter(self.wirer.existing_checkout(&task).await?),
+            Err(_) => blocking(move || checkouts.all()).await?,
+        };
+        if candidates.is_empty() {
+            return Ok(None);
+        }
+        blocking(move || {
+            for checkout in candidates {
+                if checkout.tasks()?.contains(&id.to_string()) {
+                    return Ok::<_, Error>(Some(checkout));
+                }
+            }
+            Ok(None)
+        })
+        .await
+    }
+
+    async fn forget(&self, task: TaskId) -> Result<(), Error> {
+        let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
+        let checkout = match self.checkout_of(task).await {
+            // Only force gets this far, since nobody can say what has landed.
+            Err(Error::Checkout(CheckoutError::Checkpoint(CheckpointError::Corrupt(why)))) => {
+                tracing::warn!(why, "deleting a damaged checkout");
+                let (checkouts, task) = (self.checkouts().clone(), self.engine().task(task).await?);
+                blocking(move || {
+                    task.private_folder.iter().try_for_each(|it| checkouts.delete(it))
+                })
+                .await?;
+                None
+            }
+            checkout => checkout?,
+        };
+        blocking(move || {
+            // An edit that a crash cut short must not stay half done for ever.
+            moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
+            moorline_workspace::forget_session(&data_dir, &task.to_string().into())?;
+            checkout.map_or(Ok(()), |checkout| checkout.leave(&task.to_string()))?;
+            Ok::<_, Error>(checkpoints.forget(&task.to_string())?)
+        })
+        .await
+    }
+}

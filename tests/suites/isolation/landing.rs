@@ -1,0 +1,133 @@
+//! The `land` verb.
+
+use moorline_e2e::scene::{Json, Scene};
+use moorline_fake_provider::{FakeProvider, Reply};
+use serde_json::json;
+
+use super::isolated;
+use crate::{
+    cli::{call, shell},
+    rewind::{REPO, TREE, obedient, sh, task},
+};
+
+/// As [`obedient`], and it answers a conflict and a failed check with these commands.
+fn resolving(on_conflict: &'static str, on_check: &'static str) -> Scene {
+    let fake = FakeProvider::builder().handler(move |request| {
+        let conversation = request.conversation();
+        let text = conversation.user_text();
+        match text.strip_prefix('$') {
+            _ if conversation.step() > 1 => Reply::text("done"),
+            Some(command) => call(shell(command)),
+            None => call(shell(if text.contains("These files conflict") {
+                on_conflict
+            } else {
+                on_check
+            })),
+        }
+    });
+    let scene = Scene::with(fake.expect_no_refusals().start().unwrap());
+    sh(&scene, REPO);
+    scene
+}
+
+#[test]
+fn it_says_what_landed_and_a_refusal_changes_nothing() {
+    let scene = obedient(REPO);
+    let [first, second] =
+        ["1", "2"].map(|n| isolated(&scene, &format!("echo {n} > a; echo {n} > f{n}"), &[]));
+    let shown = scene.run(&["land", &first]).exited(0).stdout;
+    assert!(
+        shown.starts_with("modified  a\ncreated   f1\n") && shown.contains("--undo"),
+        "{shown}"
+    );
+    scene.json(&["land", &first], 0).has(json!({"task": first, "state": "landed", "paths": []}));
+
+    let before = sh(&scene, TREE);
+    scene.json(&["land", &second], 1).has(json!({"code": "conflict", "conflicts": ["a"]}));
+    let check = ["land", &second, "--check", "cat a f1 f2; touch litter; exit 3", "--", "f2"];
+    let refused = scene
+        .finish(&mut scene.moorline(&[&check[..1], &["--json"], &check[1..]].concat()))
+        .object(1);
+    assert!(
+        refused.has(json!({"code": "check"})).text("output").starts_with("1\n1\n2\n"),
+        "{refused}"
+    );
+    assert_eq!(sh(&scene, TREE), before);
+
+    scene.json(&["land", &first, "--undo"], 0).has(json!({"state": "undone"}));
+    let landed = scene.json(
+        &["land", &second, "--branch", "main", "--message", "-$(it)", "--check", "test -f f2"],
+        0,
+    );
+    assert_eq!(
+        sh(&scene, "git status --porcelain; git log -1 --format='%H %s'"),
+        format!("{} -$(it)\n", landed.text("commit"))
+    );
+}
+
+#[test]
+fn a_check_cannot_write_to_the_project() {
+    let scene = obedient(REPO);
+    let task = isolated(&scene, "echo x > x", &[]);
+    let check = format!("echo x > {}/a", scene.workspace().display());
+    scene.json(&["land", &task, "--check", &check], 1).has(json!({"code": "check"}));
+    assert_eq!(scene.read("a"), "one\n");
+}
+
+#[test]
+fn only_an_isolated_task_that_has_settled_lands() {
+    let scene = obedient(REPO);
+    scene.run(&["land", &task(&scene, "$true", &[])]).complained(1, "was not isolated");
+    scene.run(&["land", &scene.record("$true", &["--isolate"])]).complained(1, "has not settled");
+    let task = isolated(&scene, "echo x > x", &[]);
+    scene.run(&["land", &task, "--", "typo"]).complained(2, "has no typo");
+    scene.run(&["land", &task, "--message", "m"]).complained(2, "--branch");
+    scene.run(&["land", &task, "--undo"]).complained(1, "no landing to undo");
+}
+
+#[test]
+fn the_agent_resolves_a_conflict_and_then_a_failed_check() {
+    for flags in [&[][..], &["--branch", "main"]] {
+        let scene = resolving("sed -i '/^[<=>]/d' a", "touch mended");
+        let task = isolated(&scene, "echo task > a", &[]);
+        sh(&scene, "echo user > a; git commit -qam user");
+        let landed = scene
+            .json(&[&["land", &task, "--resolve", "--check", "test -f mended"], flags].concat(), 0);
+        assert_eq!(sh(&scene, "cat a; ls"), "user\ntask\na\nmended\n");
+        assert_eq!(scene.json(&["list"], 0)["tasks"][0]["task"], landed["resolved_by"]);
+        scene.json(&[&["land", &task], flags].concat(), 0).has(json!({"paths": []}));
+        scene.json(&["land", &task, "--undo"], 0);
+        assert_eq!(sh(&scene, "cat a; ls; git status --porcelain"), "user\na\n");
+    }
+}
+
+#[test]
+fn markers_that_the_agent_leaves_never_land() {
+    let scene = resolving("true", "true");
+    let task = isolated(&scene, "echo task > a", &[]);
+    scene.write("a", "user\n");
+    for flags in [&["--resolve"][..], &[]] {
+        scene
+            .json(&[&["land", &task], flags].concat(), 1)
+            .has(json!({"code": "conflict", "conflicts": ["a"]}));
+    }
+    assert_eq!(
+        (scene.read("a"), scene.json(&["list"], 0)["tasks"].as_array().unwrap().len()),
+        ("user\n".into(), 4)
+    );
+}
+
+#[test]
+fn many_processes_land_at_once_and_each_task_once() {
+    let scene = obedient(&format!("{REPO}; seq 20 > a; git commit -qam lines"));
+    let tasks: Vec<_> =
+        (1..=4).map(|n| isolated(&scene, &format!("sed -i {}s/$/t/ a", n * 4), &[])).collect();
+    let land =
+        |task: &String| scene.start(&mut scene.moorline(&["land", task, "--branch", "main"]));
+    let landers: Vec<_> = tasks.iter().chain(&tasks).map(land).collect();
+    landers.into_iter().for_each(|lander| drop(lander.finish().exited(0)));
+    assert_eq!(
+        sh(&scene, "git status --porcelain; git rev-list --count main; grep -c t a"),
+        "6\n4\n"
+    );
+}

@@ -1,0 +1,193 @@
+//! `spawn --isolate` and `land`, through the real binary.
+
+pub(crate) mod children;
+mod landing;
+mod served;
+
+use std::path::Path;
+
+use moorline_e2e::scene::{Json, Scene};
+use serde_json::{Value, json};
+
+use crate::{
+    cli::tool_results,
+    rewind::{REPO, TREE, obedient, sh, task},
+};
+
+pub(crate) fn isolated(scene: &Scene, command: &str, flags: &[&str]) -> String {
+    task(scene, &format!("${command}"), &[&["--isolate"], flags].concat())
+}
+
+fn folder(scene: &Scene, task: &str) -> String {
+    scene.json(&["show", task], 0).text("folder")
+}
+
+pub(crate) fn last_output(scene: &Scene) -> String {
+    tool_results(scene).pop().unwrap()
+}
+
+#[test]
+fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
+    let scene = obedient(&format!("{REPO}; git gc -q; echo loose > a"));
+    let sibling = folder(&scene, &isolated(&scene, "echo secret > mine", &[]));
+    let state = || sh(&scene, &format!("find . {sibling} -type f -exec cksum {{}} + | sort"));
+    let (before, user) = (state(), scene.workspace().display().to_string());
+    let attempts = [
+        format!("echo x > {user}/a"),
+        format!("git -C {user} branch -m taken"),
+        format!("git -C {user} config core.pager evil"),
+        format!("echo x > {user}/.git/hooks/pre-commit"),
+        format!("git push -q {user} HEAD:refs/heads/pushed"),
+        format!("echo x > {sibling}/mine"),
+        format!("cat {sibling}/mine"),
+        "for pack in $(cat .git/objects/info/alternates)/pack/*.pack; do echo x >> $pack; done"
+            .into(),
+    ];
+    let attempts =
+        attempts.map(|attempt| format!("({attempt}) >/dev/null 2>&1 && echo DID;")).concat();
+    let task = isolated(
+        &scene,
+        &format!("{attempts} cat a; git commit -qam two; git log --format=%s"),
+        &[],
+    );
+    assert_eq!((last_output(&scene).trim(), state()), ("loose\ntwo\none", before));
+
+    let settled = scene.json(&["wait", &task], 0);
+    assert!(Path::new(&settled.text("folder")).starts_with(scene.path("data")));
+    scene.json(&["list"], 0)["tasks"][0].has(json!({"task": task, "folder": settled["folder"]}));
+}
+
+#[test]
+fn a_task_in_a_subfolder_sees_the_repository_and_lands_there() {
+    let scene = obedient(&format!("{REPO}; mkdir sub; echo s > sub/s"));
+    let task = isolated(
+        &scene,
+        "cat ../a > copy; git add -A .; git commit -qm two; git log --format=%s",
+        &["-C", "sub"],
+    );
+    assert_eq!(last_output(&scene).trim(), "two\none");
+    scene.json(&["land", &task], 0).has(json!({"paths": [{"path": "copy", "change": "created"}]}));
+    assert_eq!(scene.read("sub/copy"), "one\n");
+}
+
+#[test]
+fn a_recorded_task_starts_from_the_workspace_as_it_was_at_the_spawn() {
+    let scene = obedient(&format!("{REPO}; echo two > a; git commit -qam two; echo three > a"));
+    let record = |flags: &[&str]| {
+        scene
+            .finish(scene.spawn("$cat a", flags).args(["--isolate", "--resumable", "--json"]))
+            .object(0)
+    };
+    let (now, earlier) = (record(&[]), record(&["--from", "HEAD~"]));
+    sh(&scene, "echo four > a; git commit -qam four");
+    for (task, expected) in [(now, "three"), (earlier, "one")] {
+        scene.json(&["wait", &task.text("task")], 0).has(json!({"folder": task.text("folder")}));
+        assert_eq!(last_output(&scene).trim(), expected);
+    }
+    scene
+        .finish(&mut scene.spawn("hi there", &["--isolate", "--from", "nowhere"]))
+        .complained(2, "names no commit");
+    scene
+        .finish(&mut scene.spawn("hi there", &["--from", "HEAD"]))
+        .complained(2, "needs --isolate");
+    assert_eq!(scene.json(&["list"], 0)["tasks"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn set_up_runs_once_with_the_tasks_ports_and_does_not_land() {
+    let scene = obedient(&format!(
+        "{REPO}; printf '.env\\nbuilt\\n' > .gitignore; echo key > .env; echo .env > .worktreeinclude"
+    ));
+    let setup = ["--setup", "echo $MOORLINE_PORT >> built; echo x > lock"];
+    let first =
+        isolated(&scene, "cat .env; test $(cat built) = $MOORLINE_PORT && echo same", &setup);
+    assert_eq!(last_output(&scene).trim(), "key\nsame");
+    let second = task(&scene, "$wc -l < built; echo b > b", &["--continue", &first]);
+    assert_eq!(last_output(&scene).trim(), "1");
+    scene.json(&["land", &second], 0).has(json!({"paths": [{"path": "b", "change": "created"}]}));
+}
+
+#[test]
+fn trust_rules_and_hidden_files_go_by_the_project() {
+    let scene = obedient(&format!(
+        "{REPO}; mkdir .moorline .claude; echo secret > hidden; echo .claude > .gitignore"
+    ));
+    let marker = scene.path("hook-ran");
+    let hook = json!({"schema": 1, "hooks": [{"name": "h", "command": ["sh", "-c", format!("pwd > {}", marker.display())]}]});
+    scene.write(".moorline/hooks.json", hook.to_string());
+    scene.run(&["trust"]).exited(0);
+    let first = isolated(&scene, "cat hidden", &["--hide", "hidden"]);
+    assert!(!last_output(&scene).contains("secret"));
+    assert_eq!(scene.read("../hook-ran").trim(), folder(&scene, &first));
+
+    scene.write(
+        ".claude/settings.local.json",
+        json!({"permissions": {"deny": ["Bash(touch *)"]}}).to_string(),
+    );
+    task(&scene, "$touch x", &["--continue", &first]);
+    assert!(last_output(&scene).contains("Bash(touch *)"), "{}", last_output(&scene));
+}
+
+#[test]
+fn continuing_keeps_the_folder_and_with_isolate_forks_it() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > log; git add log; git commit -qm mine", &[]);
+    let fork =
+        isolated(&scene, "echo fork >> log; git log -1 --format=%s", &["--continue", &first]);
+    assert_eq!(last_output(&scene).trim(), "mine");
+    let second = task(&scene, "$echo 2 >> log", &["--continue", &first]);
+    assert!(
+        folder(&scene, &second) == folder(&scene, &first)
+            && folder(&scene, &fork) != folder(&scene, &first)
+    );
+    scene.json(&["land", &fork, "--branch", "fork"], 0);
+    scene.json(&["land", &second], 0);
+    assert_eq!(sh(&scene, "git show fork:log; cat log"), "1\nfork\n1\n2\n");
+}
+
+#[test]
+fn clean_up_takes_the_folder_and_spares_the_work() {
+    let scene = obedient(REPO);
+    let [kept, landed, lost] =
+        ["kept", "landed", "lost"].map(|name| isolated(&scene, &format!("echo x > {name}"), &[]));
+    scene.json(&["land", &landed], 0);
+    scene.run(&["remove", &lost]).complained(1, "have not landed");
+    scene.json(&["remove", &lost, "--force"], 0);
+    let gc = ["gc", "--older-than", "0s"];
+    scene.json(&gc, 0).has(json!({"tasks": [landed], "unlanded": [kept]}));
+    assert_eq!(sh(&scene, "find ../data/folders -name a"), "");
+
+    assert!(scene.run(&["diff", &kept]).exited(0).stdout.contains("+++ b/kept"));
+    scene
+        .json(&["land", &kept, "--dry-run"], 0)
+        .has(json!({"paths": [{"path": "kept", "change": "created"}]}));
+    let later =
+        task(&scene, "$cat kept; git log --format=%s; echo y > more", &["--continue", &kept]);
+    assert_eq!(last_output(&scene).trim(), "x\none");
+    scene.json(&["rewind", &later], 0);
+    scene
+        .json(&["land", &later, "--dry-run"], 0)
+        .has(json!({"paths": [{"path": "kept", "change": "created"}]}));
+
+    let before = sh(&scene, TREE);
+    let forced: Value = scene.json(&[&gc[..], &["--force"]].concat(), 0);
+    forced.has(json!({"tasks": [later, kept], "unlanded": []}));
+    assert_eq!((sh(&scene, "ls ../data/folders/state"), sh(&scene, TREE)), (String::new(), before));
+}
+
+#[test]
+fn lost_or_damaged_checkpoints_are_an_error_and_cost_no_folder() {
+    for (harm, words) in [
+        ("rm -r checkpoints", "have been deleted"),
+        ("sed -i 1s/./x/ $(grep -l noted checkpoints/v1/sessions/*.ledger)", "damaged"),
+    ] {
+        let scene = obedient(REPO);
+        let task = isolated(&scene, "echo x > x", &[]);
+        let work = format!("{}/x", folder(&scene, &task));
+        sh(&scene, &format!("cd ../data; {harm}"));
+        scene.run(&["land", &task]).complained(1, words);
+        scene.run(&["gc", "--older-than", "0s"]);
+        assert_eq!(scene.read(&work), "x\n");
+        scene.json(&["gc", "--older-than", "0s", "--force"], 0);
+    }
+}
