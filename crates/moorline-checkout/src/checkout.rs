@@ -1,7 +1,7 @@
 //! One checkout, and the tasks that work in it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     fs::File,
     path::{Path, PathBuf},
@@ -128,6 +128,23 @@ impl Checkout {
         Ok(Stay { checkout: self.clone(), needs_set_up: open.history.needs_set_up, _lock })
     }
 
+    /// Says that the [folder](Self::folder) was set up elsewhere, and then held the tree `files`. If no task has changed it
+    /// here, changes are measured from that. Returns whether that is news.
+    pub fn begin_with(&self, files: Id) -> Result<bool> {
+        let mut open = self.open()?;
+        open.save_latest()?;
+        let Open { trees, history, .. } = &open;
+        if history.is_used || !history.needs_set_up {
+            return Ok(false);
+        }
+        let base = graft(trees, history.tree, &history.start.prefix, files)?;
+        let outputs = trees.changes(history.tree, base)?;
+        if outputs.is_empty() {
+            return Ok(false);
+        }
+        open.record(Event::SetUpElsewhere { base, outputs }).map(|()| true)
+    }
+
     /// Says that `task` went on elsewhere and has left the [folder](Self::folder) holding the tree `files`. Returns
     /// whether that is news. If so, the folder holds it at the next [`enter`](Self::enter).
     pub fn catch_up(&self, task: &str, files: Id) -> Result<bool> {
@@ -187,6 +204,12 @@ impl Checkout {
         self.state().join("kept")
     }
 
+    /// Its repository, whether the folder is here or away. `None` if the task has destroyed it.
+    pub(crate) fn git_folder(&self) -> Option<PathBuf> {
+        let places = [self.kept().join(".git"), self.top.join(".git")];
+        places.into_iter().find(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir()))
+    }
+
     pub(crate) fn open(&self) -> Result<Open<'_>> {
         let trees = self.checkouts.checkpoints.trees()?;
         let _lock = disk::lock(&self.state().join("changing"))?;
@@ -238,14 +261,19 @@ impl Stay {
         self.needs_set_up
     }
 
-    /// Says that the folder has been set up. If no task has changed it yet, what that did will not land.
+    /// Says that the folder has been set up. What the first set-up did will not land, and nor will what a later one does
+    /// to the same files.
     pub fn mark_set_up(&self) -> Result<()> {
         let mut open = self.checkout.open()?;
-        let base = match open.history.is_used {
-            true => None,
-            false => Some(open.look()?.tree),
-        };
-        open.record(Event::SetUp { base })
+        open.history.regenerated.clear();
+        let (tree, history) = (open.look()?.tree, &open.history);
+        let mut outputs = open.trees.changes(history.tree, tree)?;
+        if history.is_used {
+            let generated = BTreeSet::from_iter(&history.generated);
+            outputs.retain(|change| generated.contains(&change.path));
+        }
+        let base = (!history.is_used).then_some(tree);
+        open.record(Event::SetUp { base, outputs })
     }
 
     /// Records what the folder holds as the work of `task`, in case the folder is lost.

@@ -190,15 +190,21 @@ impl Checkouts {
             base: survey.tree,
             tree: survey.tree,
             commit: None,
+            commit_in_folder: None,
             objects: None,
             large: survey.skipped_as(SkipReason::TooLarge),
+            included: Vec::new(),
             landings: Vec::new(),
+            conflicts: Vec::new(),
+            generated: Vec::new(),
             notices: survey.notices(),
         };
         disk::remove(kept)?;
         disk::create_folder(kept)?;
         let ignored = survey.skipped_as(SkipReason::Ignored);
-        start.notices.extend(include::copy(&top, &start.prefix, &ignored, kept)?);
+        let (included, notice) = include::copy(&top, &start.prefix, &ignored, kept)?;
+        start.included = included;
+        start.notices.extend(notice);
 
         match &origin.fork {
             Some((checkout, task)) if origin.revision.is_none() => {
@@ -258,6 +264,7 @@ impl Checkouts {
         git::borrow_from(git_folder, &objects)?;
         start.objects = objects.strip_prefix(&root).ok().map(RelPath::from);
         start.commit = made.commit.map(|commit| commit.to_string());
+        start.commit_in_folder.clone_from(&start.commit);
         start.notices.extend(made.notices);
         Ok(())
     }
@@ -268,12 +275,14 @@ impl Checkout {
         let mut open = self.open()?;
         open.save_latest()?;
         let (at, history) = (open.member(task)?, &open.history);
-        if history.resolver.is_some_and(|resolver| at < resolver)
-            || history.start.prefix != fork.prefix
-        {
+        if let Some(resolver) = history.resolver.filter(|&resolver| at < resolver) {
             return refused(format_args!(
-                "the files of task {task} cannot be forked: they have been merged with others since, or are of another folder"
+                "the files of task {task} have been merged with others since; fork task {}, which has the merge",
+                history.members[resolver].task
             ));
+        }
+        if history.start.prefix != fork.prefix {
+            return refused(format_args!("task {task} worked in another folder of the repository"));
         }
         (fork.base, fork.tree) = (history.base, history.members[at].tree());
         (fork.commit, fork.objects) = (history.commit.clone(), history.start.objects.clone());
@@ -281,9 +290,10 @@ impl Checkout {
             |landing: &Landing| history.position(&landing.task).is_none_or(|it| it <= at);
         let landings = history.done.iter().filter(|done| done.moves_base);
         fork.landings = landings.map(|done| done.landing.clone()).filter(is_earlier).collect();
-        let own = [self.kept().join(".git"), self.top.join(".git")];
-        match own.iter().find(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir())) {
-            Some(own) => disk::copy(own, git_folder, &mut |_| true),
+        fork.commit_in_folder.clone_from(&history.start.commit_in_folder);
+        (fork.conflicts, fork.generated) = (history.conflicts.clone(), history.generated.clone());
+        match self.git_folder() {
+            Some(own) => disk::copy(&own, git_folder, &mut |_| true),
             None => git::create_empty(&open.trees, git_folder),
         }
     }

@@ -1,7 +1,7 @@
 //! A checkout's folder comes and goes. Each step can be repeated after a crash.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -59,12 +59,16 @@ impl Open<'_> {
 
     pub(crate) fn look(&self) -> Result<Look> {
         let (Self { trees, history, .. }, top) = (self, &self.checkout.top);
-        let changes = trees.changes(history.tree, trees.snapshot(top)?)?;
+        let mut changes = trees.changes(history.tree, trees.snapshot(top)?)?;
+        let regenerated = BTreeMap::from_iter(history.regenerated.iter().map(|it| (&it.path, it)));
+        changes.retain(|change| regenerated.get(&change.path) != Some(&change));
+        let exposed = self.take_out_included(&mut changes);
         let is_as_lent = |path: &RelPath| {
             history.large.get(path).is_some_and(|&lent| stamp(&top.join(path)) == Some(lent))
         };
         let mut left_out = skipped(&changes, |change| change.new);
         left_out.retain(|(path, _)| !is_as_lent(path));
+        left_out.extend(exposed.into_iter().map(|path| (path, SkipReason::Ignored)));
         let is_unsaved = |reason| matches!(reason, SkipReason::TooLarge | SkipReason::Unreadable);
         let unsaved =
             left_out.iter().filter(|(_, reason)| is_unsaved(*reason)).map(|(path, _)| path);
@@ -88,6 +92,22 @@ impl Open<'_> {
         let tree = draft.edit(history.tree, &edits)?;
         draft.save()?;
         Ok(Look { tree, unsaved, left_out })
+    }
+
+    /// Takes out the copies of ignored paths that nothing ignores any more, such as `.env`, and returns those paths.
+    fn take_out_included(&self, changes: &mut Vec<Change>) -> BTreeSet<RelPath> {
+        let (included, mut exposed) =
+            (BTreeSet::from_iter(&self.history.start.included), BTreeSet::new());
+        for Change { path, old, new, .. } in &*changes {
+            let is_new = old.is_none() && new.is_some_and(|new| new.skip_reason().is_none());
+            if is_new && included.contains(path) {
+                exposed.insert(path.clone());
+            }
+        }
+        changes.retain(|Change { path, .. }| {
+            !exposed.contains(path) && !path.ancestors().any(|above| exposed.contains(&above))
+        });
+        exposed
     }
 
     /// `None` if the folder is not here to be looked at.

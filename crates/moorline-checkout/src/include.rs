@@ -41,7 +41,8 @@ impl List {
         }
         let bytes = std::fs::read(&file).at(&file)?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        Ok(Some(Self::new(folder.clone(), text.as_bytes())))
+        let lines = Vec::from_iter(text.split(['\r', '\n']).map(as_meant));
+        Ok(Some(Self::new(folder.clone(), lines.join("\n").as_bytes())))
     }
 
     /// What the last line that matches says.
@@ -56,28 +57,47 @@ impl List {
     }
 }
 
+/// Git would match nothing with a line that is indented, starts with `./`, or has backslashes between its folders.
+fn as_meant(line: &str) -> String {
+    let (line, mut meant) = (line.trim_start(), String::new());
+    for (at, letter) in line.char_indices() {
+        let escapes = || line[at + 1..].starts_with(|next| r" #!*?[]\".contains(next));
+        meant.push(if letter == '\\' && !meant.ends_with('\\') && !escapes() {
+            '/'
+        } else {
+            letter
+        });
+    }
+    match meant.split_once("./") {
+        Some((sign @ ("" | "!"), rest)) => format!("{sign}/{rest}"),
+        _ => meant,
+    }
+}
+
 struct Search<'a> {
     top: &'a Path,
     to: &'a Path,
     lists: Vec<List>,
+    /// None of them lies in another.
+    copied: Vec<RelPath>,
     environments: Vec<PathBuf>,
 }
 
 /// Copies those of the `ignored` paths, and of what lies below them, that the lists at the top and at `prefix` name.
-/// Returns a notice if something had to be left out.
+/// Returns them, and a notice if something had to be left out.
 pub(crate) fn copy(
     top: &Path,
     prefix: &RelPath,
     ignored: &[RelPath],
     to: &Path,
-) -> Result<Option<String>> {
+) -> Result<(Vec<RelPath>, Option<String>)> {
     let mut lists = Vec::from_iter(List::read(top, &RelPath::default())?);
     if *prefix != RelPath::default() {
         lists.extend(List::read(top, prefix)?);
     }
     let has_list = !lists.is_empty();
     lists.insert(0, List::new(RelPath::default(), ALWAYS.as_bytes()));
-    let mut search = Search { top, to, lists, environments: Vec::new() };
+    let mut search = Search { top, to, lists, copied: Vec::new(), environments: Vec::new() };
     for path in ignored {
         let is_named =
             path.ancestors().fold(false, |is_named, above| search.names(&above, true, is_named));
@@ -86,12 +106,13 @@ pub(crate) fn copy(
         // With no list, there is no need to look through the likes of `node_modules`.
         search.visit(path, is_named, has_list || is_settings)?;
     }
-    Ok((!search.environments.is_empty()).then(|| {
+    let notice = (!search.environments.is_empty()).then(|| {
         format!(
             "a Python virtual environment holds its own path, so it was not copied; make one with --setup: {}",
             list(&search.environments)
         )
-    }))
+    });
+    Ok((search.copied, notice))
 }
 
 impl Search<'_> {
@@ -103,6 +124,9 @@ impl Search<'_> {
         let (source, copy) = (self.top.join(path), self.to.join(path));
         let Some(found) = source.symlink_metadata().if_present(&source)? else { return Ok(()) };
         let is_named = self.names(path, found.is_dir(), is_in_named);
+        if is_named && self.copied.last().is_none_or(|last| !path.is_within(last)) {
+            self.copied.push(path.clone());
+        }
         if !found.is_dir() {
             if is_named {
                 disk::create_parent(&copy)?;

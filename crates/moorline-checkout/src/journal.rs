@@ -22,6 +22,13 @@ pub(crate) enum Event {
     /// The set-up command has run. What its first run changed is no task's work.
     SetUp {
         base: Option<Id>,
+        /// What this run changed. After the first, only among the files that the first one changed.
+        outputs: Vec<Change>,
+    },
+    /// It ran on another machine, and the folder is to hold what it made.
+    SetUpElsewhere {
+        base: Id,
+        outputs: Vec<Change>,
     },
     Joined {
         task: String,
@@ -70,7 +77,8 @@ impl Event {
                 let inherited = start.landings.iter().map(|landing| landing.base_after);
                 inherited.chain([start.base, start.tree]).collect()
             }
-            Self::SetUp { base } => Vec::from_iter(*base),
+            Self::SetUp { base, .. } => Vec::from_iter(*base),
+            Self::SetUpElsewhere { base, .. } => vec![*base],
             Self::Saved { tree, .. } | Self::Replaced { tree, .. } => vec![*tree],
             Self::Rebased { base, tree, .. } => vec![*base, *tree],
             Self::Landing(landing) => {
@@ -92,13 +100,19 @@ pub(crate) struct Start {
     /// What the task's changes are measured from, and what the folder starts as. Only a fork's differ.
     pub(crate) base: Id,
     pub(crate) tree: Id,
+    /// Where a new branch starts, and where the folder's own repository did. They differ after a merge was handed back.
     pub(crate) commit: Option<String>,
+    pub(crate) commit_in_folder: Option<String>,
     /// The folder of git objects that its repository borrows, as a path in the checkouts' own.
     pub(crate) objects: Option<RelPath>,
     /// The project's files that are too large for a tree.
     pub(crate) large: Vec<RelPath>,
-    /// Those of the checkout that it forks.
+    /// The ignored paths that were copied. They never land, even once nothing ignores them.
+    pub(crate) included: Vec<RelPath>,
+    /// These three are those of the checkout that it forks.
     pub(crate) landings: Vec<Landing>,
+    pub(crate) conflicts: Vec<RelPath>,
+    pub(crate) generated: Vec<RelPath>,
     pub(crate) notices: Vec<String>,
 }
 
@@ -185,6 +199,9 @@ pub(crate) struct History {
     pub(crate) large: BTreeMap<RelPath, Stamp>,
     pub(crate) presence: Presence,
     pub(crate) needs_set_up: bool,
+    /// The files that the first set-up changed, and what the last one made of them anew.
+    pub(crate) generated: Vec<RelPath>,
+    pub(crate) regenerated: Vec<Change>,
     /// Whether it holds anything but its base.
     pub(crate) is_used: bool,
     pub(crate) members: Vec<Member>,
@@ -209,10 +226,12 @@ impl History {
             large: BTreeMap::new(),
             presence: Presence::Away,
             needs_set_up: true,
+            generated: start.generated.clone(),
+            regenerated: Vec::new(),
             is_used: start.base != start.tree,
             members: Vec::new(),
             resolver: None,
-            conflicts: Vec::new(),
+            conflicts: start.conflicts.clone(),
             done: start.landings.iter().cloned().map(inherit).collect(),
             pending: None,
             start: *start,
@@ -228,12 +247,16 @@ impl History {
                 self.needs_set_up |= self.presence == Presence::Away;
                 (self.presence, self.large) = (Presence::Here, large);
             }
-            Event::SetUp { base } => {
+            Event::SetUp { base: Some(base), outputs } => {
+                self.begin_with(base, outputs);
                 self.needs_set_up = false;
-                if let Some(base) = base {
-                    (self.base, self.tree) = (base, base);
-                    self.members.iter_mut().for_each(|member| member.trees.push(base));
-                }
+            }
+            Event::SetUpElsewhere { base, outputs } => {
+                self.begin_with(base, outputs);
+                self.fall_behind();
+            }
+            Event::SetUp { base: None, outputs } => {
+                (self.regenerated, self.needs_set_up) = (outputs, false);
             }
             Event::Joined { task } => drop(self.join(task)),
             Event::Saved { task, tree, unsaved } => {
@@ -264,6 +287,12 @@ impl History {
             Event::Abandoned => self.pending = None,
             Event::Left { task } => self.join(task).has_left = true,
         }
+    }
+
+    fn begin_with(&mut self, base: Id, outputs: Vec<Change>) {
+        (self.base, self.tree) = (base, base);
+        self.members.iter_mut().for_each(|member| member.trees.push(base));
+        self.generated.extend(outputs.into_iter().map(|change| change.path));
     }
 
     fn join(&mut self, task: String) -> &mut Member {

@@ -57,6 +57,8 @@ pub struct TaskView {
     pub running_child: Option<TaskId>,
     /// The names of its committed [`Snapshots`](crate::Snapshots), oldest first.
     pub snapshots: Vec<String>,
+    /// How many of those were taken before its first turn.
+    pub snapshots_before_turns: usize,
 }
 
 /// A message and its reply.
@@ -173,6 +175,7 @@ impl Engine {
             cancel_requested: mailbox.cancelled,
             children,
             snapshots: ledger.snapshots,
+            snapshots_before_turns: ledger.snapshots_before_turns,
             settlement,
             task,
         })

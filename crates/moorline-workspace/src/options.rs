@@ -54,6 +54,7 @@ pub struct WorkspaceOptions {
     pub(crate) sandbox: SandboxMode,
     pub(crate) writable: Vec<PathBuf>,
     pub(crate) readable: Vec<PathBuf>,
+    pub(crate) frozen: Vec<PathBuf>,
     pub(crate) copy: Option<PrivateCopy>,
     pub(crate) hidden: Vec<PathBuf>,
     pub(crate) hidden_if_present: Vec<PathBuf>,
@@ -79,6 +80,7 @@ impl WorkspaceOptions {
             sandbox: SandboxMode::Auto,
             writable: Vec::new(),
             readable: Vec::new(),
+            frozen: Vec::new(),
             copy: None,
             hidden: Vec::new(),
             hidden_if_present: Vec::new(),
@@ -159,12 +161,19 @@ impl WorkspaceOptions {
         self
     }
 
+    /// Keeps the sandbox from changing even the modes and times of files in a folder, but for its writable parts. It takes
+    /// a mount namespace, which a [strict](SandboxMode::Strict) sandbox always has.
+    pub fn freeze(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.frozen.push(folder.into());
+        self
+    }
+
     /// Says that `top`, which is the root or lies above it, is a private copy of the project `original`. Trust, hooks,
-    /// rules and servers then go by the original. Both paths must be free of links.
+    /// rules and servers then go by the original, and the shell may write in all of the copy. Both paths must be free of links.
     pub fn copy_of(mut self, top: impl Into<PathBuf>, original: impl Into<PathBuf>) -> Self {
-        let top = top.into();
-        self.copy = Some(PrivateCopy { top: top.clone(), original: original.into() });
-        self.allow_read(top)
+        let (top, original) = (top.into(), original.into());
+        self.copy = Some(PrivateCopy { top: top.clone(), original: original.clone() });
+        self.allow_read(top).freeze(original)
     }
 
     /// Makes a file or folder unreadable to tools. A relative one starts at the root.

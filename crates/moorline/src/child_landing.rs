@@ -60,17 +60,16 @@ impl Wirer {
             let landed = has_succeeded.then(|| checkout.land(&name, &options)).transpose();
             // What did not land stays in its checkpoints, for `moorline land`.
             checkout.put_away()?;
-            if landed?.is_none() {
-                return Ok::<_, Error>(None);
-            }
+            let Some(landed) = landed? else { return Ok::<_, Error>(None) };
             // Not the paths of this landing, which has none if it is repeated after a crash.
             let paths = checkout.changed_paths(&name)?;
-            Ok(Some(match paths.is_empty() {
+            let summary = match paths.is_empty() {
                 true => "The child changed no files.".into(),
                 false => {
                     format!("The child's changes are now in your folder: {}", names(&paths, ", "))
                 }
-            }))
+            };
+            Ok(Some([vec![summary], landed.warnings].concat().join("\nNote: ")))
         })
         .await
     }

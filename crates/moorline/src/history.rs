@@ -50,7 +50,9 @@ impl Moorline {
         let view = self.engine().inspect(task).await?;
         let (timeline, _) =
             self.timeline(&view, view.folder.as_ref().unwrap_or(&view.workspace)).await?;
-        blocking(move || timeline.diff_with(&options)).await
+        let mut report = blocking(move || timeline.diff_with(&options)).await?;
+        report.notes.extend(self.changes_above_folder(&view.task).await?);
+        Ok(report)
     }
 
     /// Makes paths that a person typed in the folder `here` relative to a task's folder, or to `folder`. They start at
@@ -143,7 +145,10 @@ impl Moorline {
             )));
         }
         let tenant = match folder {
-            None => self.wirer.enter(self.engine(), &view.task, &view.workspace).await?,
+            None => {
+                self.require_no_other_at_work(&view.task).await?;
+                self.wirer.enter(self.engine(), &view.task, &view.workspace).await?
+            }
             Some(_) => None,
         };
         let tenant = tenant.map(|(tenant, _)| tenant);

@@ -7,14 +7,16 @@ use std::{
 
 use moorline_checkout::{Checkout, CheckoutError, Checkouts, Origin, Ports, Stay};
 use moorline_checkpoint::{CheckpointError, trees::Id};
-use moorline_engine::{Engine, Task};
+use moorline_engine::{Engine, Task, TaskView};
 use moorline_store::TaskId;
 
 use crate::{
     Error, Moorline,
     blocking::blocking,
+    landing::names,
     provision::Wirer,
-    travel::{self, Arrival, Keeper, Luggage},
+    stored::TaskSettings,
+    travel::{self, Arrival, Bundle, Keeper, Luggage},
 };
 
 /// A task in its private folder.
@@ -87,15 +89,22 @@ impl Wirer {
             return Ok(Some((checkout, false)));
         }
         let (id, same) = (task.id.to_string(), checkout.clone());
-        let mut stored =
-            self.stored_files(engine, task.id, Vec::pop).await?.map(|tree| (id.clone(), tree));
+        let mut stored = self
+            .stored_files(engine, task.id, |_| Bundle::Latest)
+            .await?
+            .map(|tree| (id.clone(), tree));
         let has_joined = !is_new && blocking(move || same.tasks()).await?.contains(&id);
         if stored.is_none() && !has_joined {
             stored = self.inherited_files(engine, task, is_new).await?;
         }
+        // It may have been spawned here, and set up where it ran.
+        let has_set_up = TaskSettings::of(&task.options)?.settings.setup.is_some();
+        let first =
+            if has_set_up && !is_new { self.first_files(engine, task).await? } else { None };
         blocking(move || {
-            let has_arrived =
-                stored.map_or(Ok(false), |(whose, tree)| checkout.catch_up(&whose, tree))?;
+            let was_set_up = first.map_or(Ok(false), |tree| checkout.begin_with(tree))?;
+            let has_arrived = was_set_up
+                | stored.map_or(Ok(false), |(whose, tree)| checkout.catch_up(&whose, tree))?;
             checkout.join(&id).map(|()| Some((checkout, has_arrived)))
         })
         .await
@@ -106,7 +115,7 @@ impl Wirer {
         &self,
         engine: &Engine,
         task: TaskId,
-        choose: fn(&mut Vec<String>) -> Option<String>,
+        choose: fn(&TaskView) -> Bundle,
     ) -> Result<Option<Id>, Error> {
         if !self.places.shares_store() {
             return Ok(None);
@@ -114,7 +123,7 @@ impl Wirer {
         let view = engine.inspect(task).await?;
         Luggage::of(engine, self.workspaces.checkpoints(), &view, &view.workspace)
             .await?
-            .tree(choose)
+            .tree(choose(&view))
             .await
     }
 
@@ -130,7 +139,7 @@ impl Wirer {
         }
         let (mut next, mut seen) = (predecessor(engine, task).await?, vec![task.id]);
         while let Some(earlier) = next.filter(|earlier| !seen.contains(&earlier.id)) {
-            if let Some(tree) = self.stored_files(engine, earlier.id, Vec::pop).await? {
+            if let Some(tree) = self.stored_files(engine, earlier.id, |_| Bundle::Latest).await? {
                 // In a new checkout, this task is the only one that there is.
                 let is_member = earlier.private_folder == task.private_folder && !is_new;
                 return Ok(Some((if is_member { earlier.id } else { task.id }.to_string(), tree)));
@@ -141,7 +150,7 @@ impl Wirer {
         Ok(None)
     }
 
-    /// What the conversation's first isolated task began with, if it began on another machine.
+    /// What the conversation's first isolated task began its work with, if it began on another machine.
     async fn first_files(&self, engine: &Engine, task: &Task) -> Result<Option<Id>, Error> {
         if !self.places.shares_store() {
             return Ok(None);
@@ -154,9 +163,9 @@ impl Wirer {
             lineage.push(earlier);
         }
         for task in lineage.iter().rev() {
-            if let Some(tree) =
-                self.stored_files(engine, task.id, |names| names.first().cloned()).await?
-            {
+            let once_set_up =
+                |view: &TaskView| Bundle::At(view.snapshots_before_turns.saturating_sub(1));
+            if let Some(tree) = self.stored_files(engine, task.id, once_set_up).await? {
                 return Ok(Some(tree));
             }
         }
@@ -252,10 +261,11 @@ impl Wirer {
             return Ok(None);
         };
         let (checkouts, id) = (self.workspaces.checkouts.clone(), task.id);
-        let (stay, ports) = blocking(move || {
-            Ok::<_, Error>((checkout.enter()?, checkouts.ports(&id.to_string())?))
-        })
-        .await?;
+        // What a set-up has written about its port must still hold for the task that continues this one.
+        let holder = if owns_its_changes(task) { checkout.name().into() } else { id.to_string() };
+        let (stay, ports) =
+            blocking(move || Ok::<_, Error>((checkout.enter()?, checkouts.ports(&holder)?)))
+                .await?;
         let mut arrival = Arrival::default();
         if self.places.shares_store() {
             match travel::arrive(
@@ -294,6 +304,35 @@ fn revision_of(task: &Task) -> Option<&str> {
 }
 
 impl Moorline {
+    /// The tasks of a conversation share a private folder, and a rewind would take files from under one that runs.
+    pub(crate) async fn require_no_other_at_work(&self, task: &Task) -> Result<(), Error> {
+        let Some(checkout) = self.wirer.existing_checkout(task).await? else { return Ok(()) };
+        let members = blocking(move || checkout.tasks()).await?;
+        for other in members.iter().filter_map(|name| name.parse().ok()) {
+            if other != task.id && self.engine().store().is_attached(other).await? {
+                return Err(Error::Running(other));
+            }
+        }
+        Ok(())
+    }
+
+    /// A note for a diff, which covers only the task's own folder, of what else in its repository would land.
+    pub(crate) async fn changes_above_folder(&self, task: &Task) -> Result<Option<String>, Error> {
+        let checkout = self.wirer.existing_checkout(task).await?;
+        let Some(checkout) = checkout.filter(|it| it.folder() != it.top()) else { return Ok(None) };
+        let name = task.id.to_string();
+        let mut paths = blocking(move || match checkout.tasks()?.contains(&name) {
+            true => checkout.changed_paths(&name),
+            false => Ok(Vec::new()),
+        })
+        .await?;
+        paths.retain(|path| path.starts_with(".."));
+        Ok((!paths.is_empty()).then(|| {
+            let paths = names(&paths, ", ");
+            format!("these lie outside the task's own folder, and have changed and would land too: {paths}")
+        }))
+    }
+
     /// This machine's private folders. Each is named by a task's [`private_folder`](Task::private_folder).
     pub fn checkouts(&self) -> &Checkouts {
         &self.workspaces.checkouts

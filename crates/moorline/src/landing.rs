@@ -96,7 +96,7 @@ enum Obstacle {
 
 impl Obstacle {
     fn prompt(&self) -> String {
-        let merged = "Your changes are about to land, and your folder now holds them merged with what others have changed since you began.";
+        let merged = "Your changes are about to land, and your folder now holds them merged with what others have changed since you began. Your git knows nothing of this merge, so do not stash, reset or check out: that would drop their work.";
         match self {
             Self::Conflicts(paths) => format!(
                 "{merged} These files conflict:\n\n{}\n\nA text file has both sides between <<<<<<< and >>>>>>> markers. For \

@@ -22,6 +22,13 @@ pub(crate) enum Keeper {
     Task,
 }
 
+/// One of a task's bundles.
+#[derive(Clone, Copy)]
+pub(crate) enum Bundle {
+    At(usize),
+    Latest,
+}
+
 /// One task's files, in one folder of this machine.
 pub(crate) struct Luggage {
     engine: Engine,
@@ -76,12 +83,13 @@ impl Luggage {
         Self::of(&self.engine, &self.checkpoints, &view, self.timeline.folder()).await.map(Some)
     }
 
-    /// The files of the bundle that `choose` picks, which are fetched if need be.
-    pub(crate) async fn tree(
-        &self,
-        choose: fn(&mut Vec<String>) -> Option<String>,
-    ) -> Result<Option<Id>, Error> {
-        let Some(name) = choose(&mut self.bundles.lock().clone()) else { return Ok(None) };
+    /// The files of a bundle, which are fetched if need be.
+    pub(crate) async fn tree(&self, bundle: Bundle) -> Result<Option<Id>, Error> {
+        let name = match bundle {
+            Bundle::At(position) => self.bundles.lock().get(position).cloned(),
+            Bundle::Latest => self.bundles.lock().last().cloned(),
+        };
+        let Some(name) = name else { return Ok(None) };
         self.fetch().await?;
         self.on_timeline(move |timeline| timeline.tree_of(&name).map(Some)).await
     }
@@ -163,7 +171,7 @@ impl Luggage {
         let latest = self.bundles.lock().last().cloned();
         let lender = if latest.is_none() { self.lender().await? } else { None };
         let base = match lender {
-            Some(lender) => lender.tree(Vec::pop).await?,
+            Some(lender) => lender.tree(Bundle::Latest).await?,
             None => None,
         };
         let export = move |timeline: &Timeline| match base {

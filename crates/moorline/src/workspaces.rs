@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 
 use crate::{Error, Settings, stack::Places};
 
+/// Where private folders lie in the data folder.
+const FOLDERS: &str = "folders";
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     folder: PathBuf,
@@ -50,7 +53,7 @@ impl Workspaces {
             .metrics(metrics.checkpoints());
         let checkpoints =
             Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude));
-        let checkouts = Checkouts::new(data_dir.join("folders"), checkpoints.clone());
+        let checkouts = Checkouts::new(data_dir.join(FOLDERS), checkpoints.clone());
         let checkouts = environment.get_os("HOME").into_iter().fold(checkouts, Checkouts::home);
         let is_served = AtomicBool::new(false);
         Ok(Self {
@@ -124,7 +127,8 @@ impl Workspaces {
             .sandbox(key.sandbox)
             .no_network(key.no_network);
         if let Some(checkout) = checkout {
-            options = options.copy_of(checkout.top(), checkout.project());
+            options =
+                options.copy_of(checkout.top(), checkout.project()).freeze(data_dir.join(FOLDERS));
             options =
                 checkout.borrowed_objects().into_iter().fold(options, WorkspaceOptions::allow_read);
             // A build could not write there in the project itself.

@@ -83,3 +83,17 @@ fn a_child_uploads_only_what_its_parent_lacks_and_lands_on_the_next_machine() {
     scene.json(&["land", &parent], 0).has(json!({"paths": [{"path": "x", "change": "created"}]}));
     assert_eq!((scene.read("x"), megabytes_stored(&postgres)), ("x\n".into(), "1".into()));
 }
+
+#[test]
+fn what_a_set_up_made_on_one_machine_does_not_land_from_another() {
+    let (postgres, mut scene) = (Postgres::start(), obedient(REPO));
+    postgres.hold_tasks_of(&mut scene, "15s");
+    let task = scene.record("$echo b > b", &["--isolate", "--setup", "echo x > lock"]);
+    move_to(&mut scene, "second");
+    scene.json(&["wait", &task], 0);
+    for machine in ["data", "third"] {
+        move_to(&mut scene, machine);
+        let landed = scene.json(&["land", &task, "--dry-run"], 0);
+        assert_eq!(landed["paths"], json!([{"path": "b", "change": "created"}]), "{machine}");
+    }
+}

@@ -40,6 +40,10 @@ fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
         format!("git push -q {user} HEAD:refs/heads/pushed"),
         format!("echo x > {sibling}/mine"),
         format!("cat {sibling}/mine"),
+        format!("chmod 600 {user}/a"),
+        format!("touch {sibling}/mine"),
+        format!("chmod 700 ../../$(basename $(dirname {sibling}))"),
+        "echo x > .git/hooks/pre-commit".into(),
         "for pack in $(cat .git/objects/info/alternates)/pack/*.pack; do echo x >> $pack; done"
             .into(),
     ];
@@ -68,6 +72,11 @@ fn a_task_in_a_subfolder_sees_the_repository_and_lands_there() {
     assert_eq!(last_output(&scene).trim(), "two\none");
     scene.json(&["land", &task], 0).has(json!({"paths": [{"path": "copy", "change": "created"}]}));
     assert_eq!(scene.read("sub/copy"), "one\n");
+
+    let task = isolated(&scene, "echo built > ../lock", &["-C", "sub"]);
+    assert!(scene.json(&["diff", &task], 0).to_string().contains("would land too: ../lock"));
+    scene.json(&["land", &task], 0);
+    assert_eq!(scene.read("lock"), "built\n");
 }
 
 #[test]
@@ -102,8 +111,12 @@ fn set_up_runs_once_with_the_tasks_ports_and_does_not_land() {
     let first =
         isolated(&scene, "cat .env; test $(cat built) = $MOORLINE_PORT && echo same", &setup);
     assert_eq!(last_output(&scene).trim(), "key\nsame");
-    let second = task(&scene, "$wc -l < built; echo b > b", &["--continue", &first]);
-    assert_eq!(last_output(&scene).trim(), "1");
+    let second = task(
+        &scene,
+        "$grep -c $MOORLINE_PORT built; wc -l < built; echo b > b",
+        &["--continue", &first],
+    );
+    assert_eq!(last_output(&scene).trim(), "1\n1");
     scene.json(&["land", &second], 0).has(json!({"paths": [{"path": "b", "change": "created"}]}));
 }
 

@@ -1,6 +1,6 @@
 //! Between a file as it lies in a working tree and as git stores it.
 
-use git2::{AttrCheckFlags, AttrValue};
+use git2::{AttrCheckFlags, AttrValue, ErrorClass, Index};
 use moorline_checkpoint::trees::{Draft, Entry, Kind, RelPath};
 
 use super::{Repo, is_submodule};
@@ -35,7 +35,12 @@ enum Text {
 
 impl Repo {
     fn attribute(&self, path: &RelPath, name: &str) -> Result<AttrValue<'_>> {
-        let value = self.git.get_attr_bytes(path.as_path(), name, AttrCheckFlags::FILE_THEN_INDEX);
+        let get = || self.git.get_attr_bytes(path.as_path(), name, AttrCheckFlags::FILE_THEN_INDEX);
+        let value = get().or_else(|error| match error.class() {
+            // libgit2 cannot read a sparse or split index. Only files that are not checked out go without it.
+            ErrorClass::Index => self.git.set_index(&mut Index::new()?).and_then(|()| get()),
+            _ => Err(error),
+        });
         Ok(AttrValue::from_bytes(value.in_git()?))
     }
 

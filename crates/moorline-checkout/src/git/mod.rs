@@ -5,6 +5,7 @@ mod convert;
 mod index;
 mod objects;
 mod private;
+mod side_work;
 
 use std::{
     collections::BTreeMap,
@@ -17,6 +18,7 @@ use git2::{Oid, Repository, RepositoryOpenFlags};
 pub(crate) use index::{IndexSwap, refresh_index};
 use moorline_checkpoint::trees::{Draft, Entry, Id, RelPath, Trees};
 pub(crate) use private::{borrow_from, create_empty};
+pub(crate) use side_work::side_work;
 
 use crate::{
     CheckoutError,
@@ -132,6 +134,30 @@ impl Repo {
             }
         }
         Ok(files.into_iter().collect())
+    }
+
+    /// What a checkout of `commit` would put at `path`, which may be nothing. `None` if that is not known here: the commit
+    /// is missing, a filter makes the file, or it lies in a submodule.
+    pub(crate) fn plain_file_in(
+        &self,
+        draft: &Draft<'_>,
+        commit: Oid,
+        path: &RelPath,
+    ) -> Result<Option<Option<Entry>>> {
+        let Some(commit) = self.git.find_commit(commit).if_known()? else { return Ok(None) };
+        let tree = commit.tree().in_git()?;
+        let at = |path: &RelPath| {
+            tree.get_path(path.as_path()).ok().map(|it| (it.filemode() as u32, id_of(it.id())))
+        };
+        let mut paths = path.ancestors().chain([path.clone()]);
+        if paths.any(|it| at(&it).is_some_and(|(mode, _)| mode == SUBMODULE))
+            || self.filter_of(path)?.is_some()
+        {
+            return Ok(None);
+        }
+        let file = at(path).filter(|(mode, _)| *mode != FOLDER);
+        let file = file.map(|(mode, id)| self.to_working_form(draft, path, entry_of(mode, id)));
+        file.transpose().map(Some)
     }
 
     pub(crate) fn blob(&self, id: Id) -> Result<Vec<u8>> {

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use moorline_checkpoint::trees::{RelPath, Trees};
+use moorline_checkpoint::trees::{Change, RelPath, Trees};
 
 use super::Landed;
 use crate::{
@@ -64,9 +64,7 @@ impl Checkout {
             report.notices.push(format!("an interrupted {what} was completed"));
             if !contested.is_empty() {
                 let paths = list(&self.all_shown(&contested));
-                report
-                    .notices
-                    .push(format!("these had changed meanwhile, and it left them alone: {paths}"));
+                report.notices.push(format!("these had changed meanwhile: {paths}"));
             }
             report
         });
@@ -85,7 +83,7 @@ impl Checkout {
             paths: self.landed_paths(&landing.paths),
             branch: landing.destination.branch.clone(),
             commit: landing.branch.as_ref().and_then(|moved| moved.new.clone()),
-            notices: Vec::new(),
+            ..Landed::default()
         }
     }
 
@@ -198,15 +196,21 @@ fn resume_branch(trees: &Trees, landing: &Landing, moved: &BranchMove) -> Result
         return Ok(Outcome::Abandoned);
     }
     repo.sync_branch(branch)?;
+    // A commit made while the index was still behind has taken the landing back, and the next plan must make it again.
+    let on_branch = (new != tip).then(|| repo.files_of(tip)).transpose()?;
+    let is_taken_back = |change: &&Change| {
+        on_branch.as_ref().is_some_and(|files| files.get(&change.path) == change.old.as_ref())
+    };
+    let taken_back = landing.paths.iter().filter(is_taken_back).map(|change| change.path.clone());
     match worktree {
         Some((worktree, changes)) if repo.worktree_of(branch)?.as_ref() == Some(&worktree.top) => {
             let (swap, mut contested) = worktree.prepare_index(changes)?;
             swap.commit()?;
-            contested.extend(write_files(trees, landing)?);
+            contested.extend(taken_back.chain(write_files(trees, landing)?));
             Ok(Outcome::Done(contested))
         }
         // Those files are another branch's now.
-        _ => Ok(Outcome::Done(Vec::new())),
+        _ => Ok(Outcome::Done(taken_back.collect())),
     }
 }
 

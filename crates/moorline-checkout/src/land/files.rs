@@ -15,8 +15,8 @@ use crate::{
 pub(super) struct Work<'a> {
     pub(super) base: Id,
     pub(super) changes: &'a [Change],
-    /// An undo brings back an empty folder. Otherwise, as in git, a folder comes only with its files.
-    pub(super) makes_empty_folders: bool,
+    /// An undo brings back empty folders and folders' modes. Otherwise, as in git, a folder comes only with its files.
+    pub(super) takes_folders: bool,
 }
 
 pub(super) struct MergedTree {
@@ -82,9 +82,9 @@ impl Work<'_> {
                 |path: &RelPath| !ours.contains_key(path) || edits.get(path) == Some(&None);
             let applies = match (folders.get(path), new) {
                 (Some(_), None) => old.is_some() && !edits.contains_key(path),
-                (Some(&found), Some(_)) => Some(found) == old,
+                (Some(&found), Some(_)) => self.takes_folders && Some(found) == old,
                 (None, Some(_)) if old.is_none() => {
-                    (self.makes_empty_folders || below(edits, path).any(|(_, new)| new.is_some()))
+                    (self.takes_folders || below(edits, path).any(|(_, new)| new.is_some()))
                         && is_free(path)
                         && path.ancestors().all(|above| is_free(&above))
                 }

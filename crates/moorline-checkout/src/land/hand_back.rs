@@ -31,7 +31,7 @@ impl Plan {
         let work = Work {
             base: self.base,
             changes: &trees.changes(self.base, self.tree)?,
-            makes_empty_folders: true,
+            takes_folders: true,
         };
         let merged = work.merge_into(trees, base, repo.as_ref())?;
 

@@ -6,6 +6,7 @@ mod files;
 mod hand_back;
 mod plan;
 mod trial;
+mod uncommitted;
 mod undo;
 
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use moorline_checkpoint::{
 pub use plan::Plan;
 pub use trial::Trial;
 
-use crate::{Checkout, CheckoutError, error::Result, journal::History};
+use crate::{Checkout, CheckoutError, error::Result, git, journal::History};
 
 /// How often a landing starts again because the destination has changed under it.
 const ATTEMPTS: usize = 5;
@@ -83,6 +84,8 @@ pub struct Landed {
     pub branch: Option<String>,
     /// The commit that holds the changes, or that an undo has put the branch back at.
     pub commit: Option<String>,
+    /// Where the outcome is not just the task's work: what was held back, or was not checked.
+    pub warnings: Vec<String>,
     /// What else the user should know.
     pub notices: Vec<String>,
 }
@@ -121,8 +124,19 @@ impl Checkout {
         retrying(|| self.plan(task, options)?.commit())
     }
 
-    /// Whether `task` is the latest here, and the folder holds changes that have landed nowhere.
+    /// Whether `task` is the latest here, and there are changes that have landed nowhere: in the folder, or only on
+    /// another branch of its repository or in its stash.
     pub fn has_unlanded(&self, task: &str) -> Result<bool> {
+        let is_latest = self.tasks()?.last().is_some_and(|latest| latest == task);
+        Ok(self.has_unlanded_files(task)? || (is_latest && !self.side_work().is_empty()))
+    }
+
+    fn side_work(&self) -> Vec<String> {
+        let look = |folder: PathBuf| git::side_work(&folder, self.borrowed_objects());
+        self.git_folder().map(look).unwrap_or_default()
+    }
+
+    fn has_unlanded_files(&self, task: &str) -> Result<bool> {
         let mut open = self.open()?;
         if open.history.latest().is_none_or(|latest| latest.task != task) {
             return Ok(false);

@@ -1,8 +1,10 @@
 //! Works out a landing without touching the destination.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Component, Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use moorline_checkpoint::trees::{Change, Id, RelPath, Trees};
@@ -41,7 +43,9 @@ pub struct Plan {
     pub(super) files: Option<(PathBuf, MergedTree)>,
     pub(super) branch: Option<MergedBranch>,
     pub(super) conflicts: Vec<RelPath>,
-    report: Landed,
+    /// Whether a check has been given the merged files.
+    pub(super) was_tried: AtomicBool,
+    pub(super) report: Landed,
 }
 
 impl Checkout {
@@ -50,7 +54,15 @@ impl Checkout {
     pub fn plan(&self, task: &str, options: &LandOptions) -> Result<Plan> {
         let top = match &options.folder {
             Some(folder) => self.top_of(folder)?,
-            None => self.project().canonicalize().at(self.project())?,
+            None => match self.project().canonicalize().if_present(self.project())? {
+                Some(top) => top,
+                None => {
+                    return refused(format_args!(
+                        "{} is gone; if it has moved, name its new place with -C",
+                        self.project().display()
+                    ));
+                }
+            },
         };
         let turn = self.take_turn(&top, options.dry_run)?;
         let task = self.resolver_of(task)?;
@@ -70,6 +82,7 @@ impl Checkout {
             files: None,
             branch: None,
             conflicts: Vec::new(),
+            was_tried: AtomicBool::new(false),
             report: Landed { branch: options.branch.clone(), ..report },
             trees,
             turn,
@@ -80,6 +93,13 @@ impl Checkout {
         let changes = plan.selected_changes(&history, at)?;
         if !of_files(&changes).is_empty() {
             plan.merge(&history, &changes)?;
+        }
+        let side_work = self.side_work();
+        if !side_work.is_empty() {
+            plan.report.warnings.push(format!(
+                "only the task's files land, and its repository holds more, in: {}. Continue the task, and have it merge what you want",
+                list(&side_work)
+            ));
         }
         Ok(plan)
     }
@@ -116,6 +136,11 @@ impl Checkout {
         }
         Ok(inside.as_path().into())
     }
+}
+
+/// No paths stand for all.
+fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
+    wanted.is_empty() || wanted.iter().any(|it| path.is_within(it))
 }
 
 impl Plan {
@@ -170,8 +195,6 @@ impl Plan {
             .iter()
             .map(|path| checkout.selected(path))
             .collect::<Result<Vec<_>>>()?;
-        let is_wanted =
-            |path: &RelPath| wanted.is_empty() || wanted.iter().any(|it| path.is_within(it));
         let unsaved = &history.members[position].unsaved;
         for path in wanted.iter().filter(|path| !unsaved.contains(path)) {
             if trees.lookup(history.base, path)?.or(trees.lookup(self.tree, path)?).is_none() {
@@ -182,7 +205,7 @@ impl Plan {
                 )));
             }
         }
-        let unsaved = checkout.all_shown(unsaved.iter().filter(|path| is_wanted(path)));
+        let unsaved = checkout.all_shown(unsaved.iter().filter(|path| is_within(&wanted, path)));
         if !unsaved.is_empty() {
             return refused(format_args!(
                 "the task changed files that are too large for a checkpoint, or unreadable, and cannot land: {}. Copy them from {}, and name the other paths",
@@ -191,16 +214,16 @@ impl Plan {
             ));
         }
         self.conflicts = unresolved(trees, history, self.tree)?;
-        self.conflicts.retain(is_wanted);
+        self.conflicts.retain(|path| is_within(&wanted, path));
 
-        let mut changes = trees.changes(self.base, self.tree)?;
+        let own = self.changes_within(&wanted)?;
         if !wanted.is_empty() {
-            changes.retain(|change| is_wanted(&change.path));
             let draft = trees.draft()?;
-            self.base_after = draft.edit(self.base, &edits_of(changes.clone()))?;
+            self.base_after = draft.edit(self.base, &edits_of(own.clone()))?;
             draft.save()?;
         }
-        if of_files(&changes).is_empty() && self.turn.completed.is_none() {
+        self.keep_uncommitted(history, &own, &wanted)?;
+        if of_files(&own).is_empty() && self.turn.completed.is_none() {
             let why = if self.base == history.base {
                 "the task changed nothing"
             } else {
@@ -208,12 +231,19 @@ impl Plan {
             };
             self.report.notices.push(format!("nothing to land: {why}"));
         }
+        self.changes_within(&wanted)
+    }
+
+    /// The task's versions of conflicting files are only there for its agent to read.
+    fn changes_within(&self, wanted: &[RelPath]) -> Result<Vec<Change>> {
+        let aside = RelPath::from(self.checkout.prefix().join(Self::CONFLICTS).as_path());
+        let mut changes = self.trees.changes(self.base, self.tree)?;
+        changes.retain(|it| is_within(wanted, &it.path) && !it.path.is_within(&aside));
         Ok(changes)
     }
 
     fn merge(&mut self, history: &History, changes: &[Change]) -> Result<()> {
-        let (trees, work) =
-            (&self.trees, Work { base: self.base, changes, makes_empty_folders: false });
+        let (trees, work) = (&self.trees, Work { base: self.base, changes, takes_folders: false });
         let Some(branch) = &self.destination.branch else {
             let merged = work.merge_into_folder(trees, self.top())?;
             self.conflicts.extend(merged.conflicts.keys().cloned());
@@ -227,6 +257,10 @@ impl Plan {
             branch,
             first_commit,
         )?;
+        let users = self.holding_uncommitted(history, merged.parent, &merged.conflicts)?;
+        if !users.is_empty() {
+            return Err(CheckoutError::Conflicts(self.checkout.all_shown(&users)));
+        }
         self.conflicts.extend(merged.conflicts.iter().cloned());
         if let Some(worktree) = merged.worktree.as_ref().filter(|_| self.conflicts.is_empty()) {
             let files = work.merge_into_folder(trees, &worktree.top)?;
@@ -245,7 +279,7 @@ impl Plan {
 
     /// The paths that keep it from landing, relative to the task's folder.
     pub fn conflicts(&self) -> Vec<PathBuf> {
-        self.checkout.all_shown(std::collections::BTreeSet::from_iter(&self.conflicts))
+        self.checkout.all_shown(BTreeSet::from_iter(&self.conflicts))
     }
 
     /// Whether there is nothing to land, and so nothing to check.
@@ -254,11 +288,26 @@ impl Plan {
     }
 
     fn changed_paths(&self) -> Result<Vec<Change>> {
-        Ok(match (&self.branch, &self.files) {
-            (Some(branch), _) => branch.changes.clone(),
-            (None, Some((_, files))) => of_files(&self.trees.changes(files.from, files.to)?),
-            (None, None) => Vec::new(),
-        })
+        let written = self.files.as_ref().map(|(_, it)| self.trees.changes(it.from, it.to));
+        let written = of_files(&written.transpose()?.unwrap_or_default());
+        let committed = self.branch.iter().flat_map(|branch| branch.changes.clone());
+        let all = written.into_iter().chain(committed).map(|it| (it.path.clone(), it));
+        Ok(BTreeMap::from_iter(all).into_values().collect())
+    }
+
+    /// A person goes on typing while a check runs. Unlike a branch, their files cannot be held to what was checked.
+    fn changes_during_check(&self) -> Result<Option<String>> {
+        let (None, Some((top, files)), true) =
+            (&self.branch, &self.files, self.was_tried.load(Ordering::Relaxed))
+        else {
+            return Ok(None);
+        };
+        let mut changes = self.trees.changes(files.from, self.trees.snapshot(top)?)?;
+        changes.retain(|it| it.new.is_none_or(|new| new.skip_reason().is_none()));
+        let paths = self.checkout.all_shown(of_files(&changes).iter().map(|it| &it.path));
+        Ok((!paths.is_empty()).then(|| {
+            format!("these changed while the check ran, and it did not see that: {}", list(&paths))
+        }))
     }
 
     /// Lands it, unless it is a dry run.
@@ -275,6 +324,7 @@ impl Plan {
         if !self.is_empty() {
             report.commit = None;
         }
+        report.warnings.extend(self.changes_during_check()?);
         if self.options.dry_run {
             return Ok(report);
         }
@@ -330,7 +380,7 @@ impl Checkout {
     /// The changes have landed either way, so trouble is only a notice.
     fn put_away_if_landed(&self, task: &str) -> Option<String> {
         let put_away = || match self.tasks()?.last().is_some_and(|last| last == task)
-            && !self.has_unlanded(task)?
+            && !self.has_unlanded_files(task)?
         {
             true => self.put_away(),
             false => Ok(None),

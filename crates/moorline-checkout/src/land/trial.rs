@@ -1,5 +1,7 @@
 //! A folder that holds exactly what a plan would land, for a check to run in.
 
+use std::sync::atomic::Ordering;
+
 use super::Plan;
 use crate::{
     Checkout, Origin, Stay,
@@ -36,6 +38,7 @@ impl Drop for Discard {
 impl Plan {
     /// Makes a folder with the merged files. Nothing that happens in it lands.
     pub fn trial(&self) -> Result<Trial> {
+        self.was_tried.store(true, Ordering::Relaxed);
         let checkouts = &self.checkout.checkouts;
         let mut origin = Origin::new(self.top().join(self.checkout.prefix()));
         origin.whole = Some(match (&self.branch, &self.files) {

@@ -94,7 +94,7 @@ impl Checkout {
 
     fn reverse_files(&self, trees: &Trees, undo: &mut Landing) -> Result<()> {
         let Some(Writing { top, from, to }) = undo.files.take() else { return Ok(()) };
-        let work = Work { base: to, changes: &trees.changes(to, from)?, makes_empty_folders: true };
+        let work = Work { base: to, changes: &trees.changes(to, from)?, takes_folders: true };
         let merged = work.merge_into_folder(trees, top.as_path())?;
         if !merged.conflicts.is_empty() {
             return Err(CheckoutError::Conflicts(self.all_shown(merged.conflicts.keys())));

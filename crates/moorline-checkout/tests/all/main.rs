@@ -4,6 +4,7 @@
 mod folders;
 mod landing;
 mod property;
+mod users_work;
 
 use std::{
     path::{Path, PathBuf},

@@ -57,6 +57,7 @@ pub(crate) struct Ledger {
     pub(crate) moved_to: Option<PathBuf>,
     pub(crate) folder: Option<PathBuf>,
     pub(crate) snapshots: Vec<String>,
+    pub(crate) snapshots_before_turns: usize,
     pub(crate) notices: Vec<String>,
     pub(crate) denied_egress: Vec<String>,
     /// Set while the last record is a pause.
@@ -116,7 +117,10 @@ impl Ledger {
             Record::Approval { call_id, .. } => {
                 self.open_turn.iter_mut().for_each(|turn| turn.stop_asking(call_id))
             }
-            Record::Snapshot { name } => self.snapshots.push(name.clone()),
+            Record::Snapshot { name } => {
+                self.snapshots.push(name.clone());
+                self.snapshots_before_turns += usize::from(self.turns == 0);
+            }
             Record::TurnEnded { report, .. } => {
                 self.note_report(report);
                 self.end_turn(report, entry.at_ms);

@@ -74,8 +74,11 @@ impl Rules {
         let (inside, beside): (Vec<_>, Vec<_>) = hidden.iter().cloned().partition(|path| {
             is_under(path, &writable) && !writable.iter().any(|w| w.starts_with(path))
         });
-        let needs_mask = !inside.is_empty() || !protected.is_empty();
-        let mask = match needs_mask.then(|| Mask::new(&inside, &protected, &writable)).transpose() {
+        let frozen = policy.frozen.iter().map(|path| resolve(path)).filter(|path| path.is_dir());
+        let frozen = Vec::from_iter(frozen);
+        let needs_mask = !inside.is_empty() || !protected.is_empty() || !frozen.is_empty();
+        let mask = || Mask::new(&inside, &protected, &writable)?.freezing(&frozen, &writable);
+        let mask = match needs_mask.then(mask).transpose() {
             Err(error) if !protected.is_empty() => return Err(error.to_string()),
             mask => mask.inspect_err(|error| tracing::debug!(%error, "no mask")).unwrap_or(None),
         };

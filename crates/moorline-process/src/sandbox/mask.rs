@@ -24,6 +24,9 @@ pub(super) struct Mask {
     /// The writable folders above them. As mount points they cannot be renamed, which would
     /// uncover the path for the next sandbox.
     pinned: BTreeSet<CString>,
+    /// Folders that are read-only but for the writable paths in them, which are `thawed`.
+    frozen: BTreeSet<CString>,
+    thawed: BTreeSet<CString>,
     uid_map: String,
     gid_map: String,
 }
@@ -34,8 +37,8 @@ impl Mask {
         // SAFETY: these calls take nothing and cannot fail.
         let (uid, gid) = unsafe { (libc::geteuid(), libc::getegid()) };
         let (uid_map, gid_map) = (format!("{uid} {uid} 1"), format!("{gid} {gid} 1"));
-        let (covered, read_only, pinned) = Default::default();
-        Self { covered, read_only, pinned, uid_map, gid_map }
+        let (covered, read_only, pinned, frozen, thawed) = Default::default();
+        Self { covered, read_only, pinned, frozen, thawed, uid_map, gid_map }
     }
 
     /// Creates any of the paths that is missing, as a folder, since a mount needs a place.
@@ -44,7 +47,6 @@ impl Mask {
         protected: &[PathBuf],
         writable: &[PathBuf],
     ) -> io::Result<Self> {
-        let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
         let is_outermost =
             |path: &&PathBuf| !hidden.iter().any(|outer| outer != *path && path.starts_with(outer));
         let is_movable = |above: &&Path| {
@@ -72,6 +74,20 @@ impl Mask {
             }
         }
         Ok(mask)
+    }
+
+    pub(super) fn freezing(mut self, frozen: &[PathBuf], writable: &[PathBuf]) -> io::Result<Self> {
+        for folder in frozen.iter().filter(|folder| !writable.contains(folder)) {
+            let inside = || writable.iter().filter(|path| path.starts_with(folder));
+            // No more mounts than needed, since a file cannot be renamed from one to another.
+            let is_outermost =
+                |path: &&PathBuf| !inside().any(|outer| outer != *path && path.starts_with(outer));
+            for path in inside().filter(is_outermost).filter(|path| path.exists()) {
+                self.thawed.insert(text(path)?);
+            }
+            self.frozen.insert(text(folder)?);
+        }
+        Ok(self)
     }
 
     /// Tries it in a throwaway process: where namespaces are restricted, it fails halfway and
@@ -104,6 +120,9 @@ impl Mask {
         }
         // First, so that none of these mounts shows outside.
         mount(c"none", c"/", libc::MS_REC | libc::MS_SLAVE)?;
+        if !self.frozen.is_empty() {
+            self.freeze()?;
+        }
         for (path, is_folder) in &self.covered {
             match is_folder {
                 true => mount(c"tmpfs", path, libc::MS_RDONLY)?,
@@ -114,6 +133,28 @@ impl Mask {
         self.read_only.iter().try_for_each(|path| bind(path, path, READ_ONLY))?;
         self.pinned.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))
     }
+
+    fn freeze(&self) -> io::Result<()> {
+        self.thawed.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))?;
+        for folder in &self.frozen {
+            mount(folder, folder, libc::MS_BIND | libc::MS_REC)?;
+            // Not the mounts below it, which the thawed paths are.
+            set_flags(folder, READ_ONLY, 0)?;
+        }
+        // The working folder is still on the mount that has been covered, where later mounts would not show.
+        let mut here = [0; libc::PATH_MAX as usize];
+        // SAFETY: the buffer has the size given, and holds a terminated string if the first call succeeds.
+        check(unsafe {
+            match libc::getcwd(here.as_mut_ptr(), here.len()).is_null() {
+                true => -1,
+                false => libc::chdir(here.as_ptr()),
+            }
+        })
+    }
+}
+
+fn text(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
 /// `source` doubles as the file system's type, which only a new mount reads.
@@ -124,18 +165,22 @@ fn mount(source: &CStr, target: &CStr, flags: libc::c_ulong) -> io::Result<()> {
     })
 }
 
-/// Sets the flags not by a remount, which in a user namespace must repeat each flag of the mount below.
 fn bind(source: &CStr, path: &CStr, flags: u64) -> io::Result<()> {
+    mount(source, path, libc::MS_BIND | libc::MS_REC)?;
+    set_flags(path, flags, libc::AT_RECURSIVE)
+}
+
+/// Not by a remount, which in a user namespace must repeat each flag of the mount below.
+fn set_flags(path: &CStr, flags: u64, reach: libc::c_int) -> io::Result<()> {
     // The kernel's `mount_attr`: flags to set, flags to clear, propagation and a user namespace.
     let attributes = [flags, 0, 0, 0];
-    mount(source, path, libc::MS_BIND | libc::MS_REC)?;
     // SAFETY: the string is terminated, the array has the size given, and both outlive the call.
     check(unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
             libc::AT_FDCWD,
             path.as_ptr(),
-            libc::AT_RECURSIVE,
+            reach,
             attributes.as_ptr(),
             size_of_val(&attributes),
         ) as libc::c_int

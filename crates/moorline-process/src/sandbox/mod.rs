@@ -43,6 +43,7 @@ pub struct SandboxPolicy {
     hidden: Vec<PathBuf>,
     withheld: Vec<PathBuf>,
     protected: Vec<PathBuf>,
+    frozen: Vec<PathBuf>,
     network: Network,
     own_ports: Vec<u16>,
     terminals: bool,
@@ -105,6 +106,13 @@ impl SandboxPolicy {
     /// the path, as editors do when they save.
     pub fn protect(mut self, path: impl Into<PathBuf>) -> Self {
         self.protected.push(path.into());
+        self
+    }
+
+    /// Keeps even the modes, owners and times of a folder's files from changing, which Landlock cannot. What is
+    /// [writable](Self::allow_write) inside it stays so. It has no effect where mount namespaces are forbidden.
+    pub fn freeze(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.frozen.push(folder.into());
         self
     }
 

@@ -194,19 +194,17 @@ impl Jail {
 
     fn writable(&self) -> Result<Vec<PathBuf>, WorkspaceError> {
         let mut paths = writable::package_caches(&self.environment());
-        let git_folder = writable::git_folder(&self.place.root);
-        match &self.setup.options.copy {
-            // Nothing of the user's project, and no repository but the copy's own.
-            Some(copy) => {
-                paths.retain(|path| !real_path(path).starts_with(&copy.original));
-                paths.extend(git_folder.filter(|folder| folder.starts_with(&copy.top)));
-            }
-            None => paths.extend(git_folder),
+        let copy = self.setup.options.copy.as_ref();
+        match copy {
+            Some(copy) => paths.retain(|path| !real_path(path).starts_with(&copy.original)),
+            None => paths.extend(writable::git_folder(&self.place.root)),
         }
         let hidden = &self.setup.options.hidden_if_present;
         paths.retain(|path| {
             !hidden.iter().any(|it| path.starts_with(it) && !self.place.root.starts_with(it))
         });
+        // All of a copy, since a build that starts in a subfolder often writes at the top.
+        paths.extend(copy.map(|copy| copy.top.clone()));
         paths.extend([self.place.root.clone(), self.scratch.path()?]);
         paths.extend_from_slice(&self.setup.options.writable);
         Ok(paths)
@@ -228,6 +226,7 @@ impl Jail {
         let present = options.hidden_if_present.iter().filter(|path| path.exists());
         let policy = private.iter().chain(present).fold(policy, SandboxPolicy::hide);
         let policy = credentials.iter().fold(policy, SandboxPolicy::withhold);
+        let policy = options.frozen.iter().fold(policy, SandboxPolicy::freeze);
         self.protected().into_iter().fold(policy, SandboxPolicy::protect)
     }
 

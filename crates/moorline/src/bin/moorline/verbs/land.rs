@@ -149,7 +149,8 @@ fn describe(arguments: &Land, state: LandState, report: moorline_checkout::Lande
         .iter()
         .map(|it| PathChange::new(it.path.to_string_lossy(), it.kind.to_string()))
         .collect();
-    (landed.branch, landed.commit, landed.notices) = (report.branch, report.commit, report.notices);
+    (landed.branch, landed.commit) = (report.branch, report.commit);
+    landed.notices = [report.warnings, report.notices].concat();
     landed.dry_run = arguments.dry_run;
     landed
 }
@@ -158,8 +159,7 @@ fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
     let (task, label) = (arguments.target.task, styled(BAD, "error:"));
     let refusal = match error {
         Error::Checkout(CheckoutError::Conflicts(paths)) => {
-            let error =
-                "nothing was touched, because these have been changed at the destination too";
+            let error = "nothing was touched, because these conflict with changes at the destination, or still hold such a conflict in the task's folder";
             output::note(format_args!("{label} {error}:"));
             paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
             LandRefused::conflict(

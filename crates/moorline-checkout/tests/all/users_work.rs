@@ -1,0 +1,139 @@
+//! What a task's own git commands must not take from the user, and what of the user's must not reach a commit.
+
+use super::*;
+
+const DIRTY: &str = "sed -i '3a unsaved' a; echo draft > notes; rm b";
+
+fn files() -> LandOptions {
+    LandOptions::new()
+}
+
+#[test]
+fn uncommitted_work_that_the_task_cleans_away_stays() {
+    for cleaning in
+        ["git stash -uq", "git checkout -q .; git clean -fdq", "git reset -q --hard; rm notes"]
+    {
+        for options in [files(), files().branch("main")] {
+            let machine = Machine::new(&format!("{REPO}; {DIRTY}"));
+            let checkout = machine.task("t", &format!("{cleaning}; sed -i 20s/$/t/ a"));
+            let landed = land(&checkout, options).unwrap();
+            assert!(landed.warnings[0].ends_with("stays: a, b, notes"), "{landed:?}");
+            assert_eq!(
+                machine.sh("grep '[tu]' a; cat notes; ls"),
+                "unsaved\n20t\ndraft\na\nnotes\n"
+            );
+            assert_eq!(machine.sh("git show main:a | grep -c unsaved || true"), "0\n");
+        }
+    }
+}
+
+#[test]
+fn uncommitted_work_can_be_edited_moved_and_by_name_deleted() {
+    let machine = Machine::new(&format!("{REPO}; {DIRTY}; echo x > scrap"));
+    let checkout = machine.task("t", "sed -i s/unsaved/better/ a; mv notes moved; rm scrap");
+    land(&checkout, files().paths(["scrap"])).unwrap();
+    assert_eq!(land(&checkout, files()).unwrap().warnings, [""; 0]);
+    assert_eq!(machine.sh("grep '[a-z]' a moved; ls"), "a:better\nmoved:draft\na\nmoved\n");
+}
+
+#[test]
+fn a_resolver_that_resets_its_folder_reverts_no_commit_of_the_users() {
+    let machine = Machine::new(REPO);
+    let checkout = machine.task("t", "sed -i 1s/$/t/ a");
+    machine.sh("sed -i 1s/$/u/ a; echo later >> b; echo c > c; git add .; git commit -qm two");
+    checkout.plan("t", &files()).unwrap().hand_back("resolver").unwrap();
+    machine.inside(&checkout, "git checkout -q .; git clean -fdq; sed -i 1s/$/tu/ a");
+    land(&checkout, files()).unwrap();
+    assert_eq!(machine.sh("head -1 a; cat b c"), "1tu\nb\nlater\nc\n");
+}
+
+#[test]
+fn a_conflict_that_holds_uncommitted_work_is_not_for_an_agent_to_commit() {
+    let machine = Machine::new(&format!("{REPO}; sed -i '3a unsaved' a"));
+    let checkout = machine.task("t", "sed -i 5s/$/t/ a");
+    assert_eq!(
+        conflicts(checkout.plan("t", &files().branch("new")).map(|_| Landed::default())),
+        ["a"]
+    );
+    machine.sh("git commit -qam two");
+    land(&checkout, files().branch("main")).unwrap();
+}
+
+#[test]
+fn a_fork_of_an_unresolved_merge_lands_no_marker_and_no_version_set_aside() {
+    let machine = Machine::new(REPO);
+    let checkout = machine.task("t", "sed -i 1s/$/t/ a; printf 't\\0' > b");
+    machine.sh("sed -i 1s/$/u/ a; printf 'u\\0' > b");
+    checkout.plan("t", &files()).unwrap().hand_back("resolver").unwrap();
+    let origin = |task| Origin::new(machine.project()).fork(&checkout, task);
+    refused(machine.checkouts.create("early", origin("t")), "fork task resolver");
+    let fork = machine.task_from(origin("resolver"), "fork", "true");
+    assert_eq!(conflicts(land(&fork, files())), ["a", "b"]);
+    machine.inside(&fork, "echo both > a; cd .moorline-conflicts; mv b b.old");
+    land(&fork, files()).unwrap();
+    assert_eq!(machine.sh("cat a; ls -A"), "both\n.git\na\nb\n");
+}
+
+#[test]
+fn a_copied_secret_is_not_committed_once_nothing_ignores_it() {
+    let machine = Machine::new(&format!(
+        r"{REPO}; printf '.env\nkeys/\n' > .gitignore; printf ' ./.env\rkeys\\one\r' > .worktreeinclude
+        git add .; git commit -qm two; mkdir keys; echo secret | tee .env keys/one"
+    ));
+    let checkout = machine.task("t", "cat .env keys/one; echo out > .gitignore");
+    land(&checkout, files().branch("new")).unwrap();
+    assert_eq!(machine.sh("git diff --name-only main new"), ".gitignore\n");
+    assert_eq!(machine.inside(&checkout, "cat .env keys/one"), "secret\nsecret\n");
+}
+
+#[test]
+fn work_on_another_branch_or_in_the_stash_counts_as_unlanded() {
+    let machine = Machine::new(&format!(
+        "{REPO}; git checkout -qb mine; git commit -qm m --allow-empty; git checkout -q main"
+    ));
+    let script = "git checkout -qb side; echo s > s; git add s; git commit -qm s; git checkout -q main; echo t > b";
+    let checkout = machine.task("t", script);
+    assert!(land(&checkout, files()).unwrap().warnings[0].contains("in: side."));
+    assert!(checkout.has_unlanded("t").unwrap() && !checkout.top().exists());
+    machine.inside(&checkout, "git merge -q side");
+    land(&checkout, files()).unwrap();
+    assert!(!checkout.has_unlanded("t").unwrap());
+    machine.inside(&checkout, "echo more >> s; git stash -q -- s");
+    assert!(checkout.has_unlanded("t").unwrap());
+}
+
+#[test]
+fn what_a_later_set_up_makes_anew_does_not_land() {
+    let machine = Machine::new(REPO);
+    let checkout = machine.task("t", "true");
+    for run in ["1", "2"] {
+        let stay = checkout.enter().unwrap();
+        machine.sh_in(stay.folder(), &format!("echo {run} > stamp"));
+        stay.mark_set_up().unwrap();
+        machine.sh_in(stay.folder(), &format!("echo {run} > b"));
+        drop(stay);
+        assert_eq!(land(&checkout, files()).unwrap().paths.len(), 1);
+    }
+}
+
+#[test]
+fn a_folders_mode_does_not_land_and_an_edit_during_the_check_is_told() {
+    let machine = Machine::new(&format!("{REPO}; mkdir -m 755 d; echo d > d/d"));
+    let plan = machine.task("t", "chmod 700 d; echo t > b").plan("t", &files()).unwrap();
+    drop(plan.trial().unwrap());
+    machine.sh("echo typed >> a");
+    assert!(plan.commit().unwrap().warnings[0].ends_with("did not see that: a"));
+    assert_eq!(machine.sh("stat -c %a d"), "755\n");
+}
+
+#[test]
+fn a_repository_with_a_sparse_index_takes_a_landing() {
+    let machine = Machine::new(&format!(
+        "{REPO}; mkdir in out; echo i > in/i; echo o > out/o; git add .; git commit -qm two
+        git sparse-checkout set --sparse-index in"
+    ));
+    let checkout = machine.task("t", "sed -i 1s/$/t/ a; echo t > in/i");
+    machine.sh("sed -i 20s/$/u/ a");
+    land(&checkout, files()).unwrap();
+    assert_eq!(machine.sh("grep '[tu]' a; cat in/i"), "1t\n20u\nt\n");
+}
