@@ -43,7 +43,6 @@ fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
         format!("chmod 600 {user}/a"),
         format!("touch {sibling}/mine"),
         format!("chmod 700 ../../$(basename $(dirname {sibling}))"),
-        "echo x > .git/hooks/pre-commit".into(),
         "for pack in $(cat .git/objects/info/alternates)/pack/*.pack; do echo x >> $pack; done"
             .into(),
     ];

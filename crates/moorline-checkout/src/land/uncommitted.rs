@@ -94,7 +94,7 @@ impl Plan {
             self.tree = draft.edit(self.tree, &edits)?;
             draft.save()?;
             self.report.warnings.push(format!(
-                "the task dropped work that was not committed in its repository, as `git stash` would, and that work stays: {}",
+                "the task dropped work that had not been committed, as `git stash` does. Unless you remove it yourself, it stays: {}",
                 list(&self.checkout.all_shown(edits.keys()))
             ));
         }
