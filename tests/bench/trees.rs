@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use moorline_checkout::{Checkouts, Origin};
 use moorline_e2e::{
     binary, peers,
     scene::{Json, Scene},
@@ -86,11 +87,18 @@ pub(crate) fn isolate() {
             let (first, _) = task(&data);
             let git = worktree(format!("worktree{round}"));
             let (reused, landing) = task(&data);
-            [first, git, reused, landing]
+            [first_folder(&scene, round), first, git, reused, landing]
         })
         .collect();
-    let [first, git, reused, landing] =
+    let [folder, first, git, reused, landing] =
         std::array::from_fn(|column| median(rounds.iter().map(|round| round[column])));
+    row(
+        "a first folder, with the project's first checkpoint",
+        "ms",
+        folder,
+        "`git worktree add`",
+        git,
+    );
     row(
         "a whole isolated one-command task, in a first folder",
         "ms",
@@ -100,6 +108,21 @@ pub(crate) fn isolate() {
     );
     row("the same in a folder that was given back", "ms", reused, "`git worktree add`", git);
     alone("`moorline land` of it, which gives the folder back", "ms", landing);
+}
+
+/// From nothing stored until the folder is whole and on disk.
+fn first_folder(scene: &Scene, round: usize) -> f64 {
+    let root = scene.path(&format!("alone{round}"));
+    let options = moorline_checkpoint::CheckpointOptions::new(root.join("checkpoints"));
+    let checkouts =
+        Checkouts::new(root.join("folders"), moorline_checkpoint::Checkpoints::new(options));
+    sh(scene, "sync");
+    let started = std::time::Instant::now();
+    let checkout = checkouts.create_for("task", Origin::new(scene.workspace()), Some("task"));
+    let stay = checkout.unwrap().enter().unwrap();
+    let took = crate::measure::ms(started.elapsed());
+    assert!(stay.folder().join(name(FILES - 1)).is_file());
+    took
 }
 
 pub(crate) fn rewind() {

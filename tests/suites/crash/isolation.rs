@@ -155,6 +155,27 @@ fn the_next_lander_completes_what_a_killed_one_left() {
 }
 
 #[test]
+fn a_commit_made_while_the_index_is_behind_does_not_cost_the_landing() {
+    sweep("landing before a commit", 12, |fault, point| {
+        let scene = project();
+        let task = isolated(&scene, "sed -i 1s/$/t/ lines", &[]);
+        let landing = ["land", &task, "--branch", "main"];
+        let has_struck = struck(&scene, fault, point, &landing);
+        sh(&scene, "find .git -name '*.lock' -delete; git commit -q --allow-empty -m mine");
+        scene.json(&landing, 0);
+        assert_eq!(
+            sh(
+                &scene,
+                "git show main:lines | grep '[tu]'; git status --porcelain; grep '[tu]' lines"
+            ),
+            "1t\n M lines\n1t\n9u\n",
+            "{fault:?} at {point}"
+        );
+        has_struck
+    });
+}
+
+#[test]
 fn a_collection_that_is_struck_loses_no_work_and_leaves_nothing() {
     sweep("removing", 12, |fault, point| {
         let scene = project();

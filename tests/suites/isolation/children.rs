@@ -95,3 +95,18 @@ fn a_child_that_fails_lands_nothing() {
             && scene.read("x") == "x\n"
     );
 }
+
+#[test]
+fn a_rewind_takes_no_files_from_under_a_later_task_in_the_same_folder() {
+    let scene = family(Vec::new());
+    scene.fake.gate("answer").open();
+    let first = super::isolated(&scene, "echo x > x", &[]);
+    scene.fake.gate("answer").close();
+    let later = scene.record("$", &["--continue", &first]);
+    let running = scene.start(&mut scene.moorline(&["wait", &later]));
+    scene.fake.gate("answer").reached(2).blocking();
+    scene.run(&["rewind", &first]).complained(1, &later);
+    scene.fake.gate("answer").open();
+    running.finish().exited(0);
+    scene.json(&["rewind", &first], 0);
+}

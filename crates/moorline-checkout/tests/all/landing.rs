@@ -8,7 +8,9 @@ fn on(branch: &str) -> LandOptions {
 
 #[test]
 fn changes_land_once_beside_the_users_and_can_be_undone() {
-    let machine = Machine::new(&format!("{REPO}; mkdir empty old; echo o > old/o; git add old; git commit -qm two"));
+    let machine = Machine::new(&format!(
+        "{REPO}; mkdir empty old; echo o > old/o; git add old; git commit -qm two"
+    ));
     let checkout = machine
         .task("t", "sed -i 1s/$/t/ a; rm -r old; mkdir -m 700 new; echo n | tee new/n empty/e");
     machine.sh("sed -i 20s/$/u/ a");
