@@ -61,6 +61,18 @@ fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
 }
 
 #[test]
+fn a_task_from_a_linked_worktree_cannot_switch_off_a_hook_of_the_main_one() {
+    let scene = obedient(&format!(
+        "{REPO}; git worktree add -q ../linked; install /dev/null .git/hooks/pre-push"
+    ));
+    let hook = scene.workspace().join(".git/hooks/pre-push");
+    isolated(&scene, &format!("chmod -x {}", hook.display()), &["-C", "../linked"]);
+    let output = last_output(&scene);
+    assert!(output.contains("Read-only file system"), "{output}");
+    assert_eq!(sh(&scene, "stat -c %a .git/hooks/pre-push"), "755\n");
+}
+
+#[test]
 fn a_task_in_a_subfolder_sees_the_repository_and_lands_there() {
     let scene = obedient(&format!("{REPO}; mkdir sub; echo s > sub/s"));
     let task = isolated(

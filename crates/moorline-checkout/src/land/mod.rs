@@ -5,6 +5,7 @@ mod carry_out;
 mod files;
 mod hand_back;
 mod plan;
+mod select;
 mod trial;
 mod uncommitted;
 mod undo;

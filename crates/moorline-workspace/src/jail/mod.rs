@@ -226,7 +226,9 @@ impl Jail {
         let present = options.hidden_if_present.iter().filter(|path| path.exists());
         let policy = private.iter().chain(present).fold(policy, SandboxPolicy::hide);
         let policy = credentials.iter().fold(policy, SandboxPolicy::withhold);
-        let policy = options.frozen.iter().fold(policy, SandboxPolicy::freeze);
+        // A linked worktree's repository lies outside it.
+        let original = options.copy.as_ref().and_then(|copy| writable::git_folder(&copy.original));
+        let policy = options.frozen.iter().chain(&original).fold(policy, SandboxPolicy::freeze);
         self.protected().into_iter().fold(policy, SandboxPolicy::protect)
     }
 

@@ -1,0 +1,140 @@
+//! Which of a task's changes a landing takes: those that have not landed there yet, among the paths asked for.
+
+use std::path::{Component, Path};
+
+use moorline_checkpoint::trees::{Change, RelPath};
+
+use super::{Plan, hand_back::unresolved, of_files};
+use crate::{
+    Checkout, CheckoutError,
+    checkout::edits_of,
+    error::{Result, list, refused},
+    git::{self, Repo},
+    journal::History,
+};
+
+impl Checkout {
+    /// `path` starts at the task's folder.
+    fn selected(&self, path: &Path) -> Result<RelPath> {
+        let mut inside = self.prefix().to_owned();
+        for component in path.components() {
+            match component {
+                Component::Normal(name) => inside.push(name),
+                Component::CurDir => {}
+                Component::ParentDir if inside.pop() => {}
+                _ => {
+                    return Err(CheckoutError::Invalid(format!(
+                        "{} is not in the task's folder",
+                        path.display()
+                    )));
+                }
+            }
+        }
+        Ok(inside.as_path().into())
+    }
+}
+
+/// No paths stand for all.
+fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
+    wanted.is_empty() || wanted.iter().any(|it| path.is_within(it))
+}
+
+impl Plan {
+    /// Changes are measured from the last landing here, so that none lands twice.
+    pub(super) fn find_base(&mut self, history: &History, position: usize) -> Result<()> {
+        let branch = self.destination.branch.as_ref();
+        let repo = branch.map(|_| Repo::require(&self.trees, self.top())).transpose()?;
+        let tip =
+            repo.as_ref().zip(branch).map(|(repo, branch)| repo.tip(branch)).transpose()?.flatten();
+        for landing in
+            history.done.iter().rev().filter(|done| done.moves_base).map(|done| &done.landing)
+        {
+            let commit = landing.branch.as_ref().and_then(|moved| moved.new.as_ref());
+            let counts = match (&repo, git::parse(commit)?) {
+                (None, _) => {
+                    landing.files.as_ref().is_some_and(|files| files.top == self.destination.top)
+                }
+                // Not once the user has dropped or rewritten the commit.
+                (Some(repo), Some(commit)) => {
+                    landing.destination == self.destination && repo.leads_to(commit, tip)?
+                }
+                (Some(_), None) => false,
+            };
+            if !counts {
+                continue;
+            }
+            self.base = landing.base_after;
+            self.report.commit = commit.filter(|_| repo.is_some()).cloned();
+            if let Some(later) = history.position(&landing.task).filter(|&at| at > position) {
+                if !history.members[later].trees.contains(&self.base) {
+                    return refused(format_args!(
+                        "some changes of task {}, which continues this one, have landed; land that task",
+                        landing.task
+                    ));
+                }
+                self.tree = self.base;
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    pub(super) fn selected_changes(
+        &mut self,
+        history: &History,
+        position: usize,
+    ) -> Result<Vec<Change>> {
+        let (checkout, trees) = (&self.checkout, &self.trees);
+        let wanted = self
+            .options
+            .paths
+            .iter()
+            .map(|path| checkout.selected(path))
+            .collect::<Result<Vec<_>>>()?;
+        let unsaved = &history.members[position].unsaved;
+        for path in wanted.iter().filter(|path| !unsaved.contains(path)) {
+            if trees.lookup(history.base, path)?.or(trees.lookup(self.tree, path)?).is_none() {
+                let path = checkout.shown(path);
+                return Err(CheckoutError::Invalid(format!(
+                    "the task has no {} that could land",
+                    path.display()
+                )));
+            }
+        }
+        let unsaved = checkout.all_shown(unsaved.iter().filter(|path| is_within(&wanted, path)));
+        if !unsaved.is_empty() {
+            return refused(format_args!(
+                "the task changed files that are too large for a checkpoint, or unreadable, and cannot land: {}. Copy them from {}, and name the other paths",
+                list(&unsaved),
+                checkout.folder().display()
+            ));
+        }
+        self.conflicts = unresolved(trees, history, self.tree)?;
+        self.conflicts.retain(|path| is_within(&wanted, path));
+
+        let own = self.changes_within(&wanted)?;
+        if !wanted.is_empty() {
+            let draft = trees.draft()?;
+            self.base_after = draft.edit(self.base, &edits_of(own.clone()))?;
+            draft.save()?;
+        }
+        self.keep_uncommitted(history, &own, &wanted)?;
+        if of_files(&own).is_empty() && self.turn.completed.is_none() {
+            let why = if self.base == history.base {
+                "the task changed nothing"
+            } else {
+                "it has landed already"
+            };
+            self.report.notices.push(format!("nothing to land: {why}"));
+        }
+        self.changes_within(&wanted)
+    }
+
+    /// The task's versions of conflicting files are only there for its agent to read.
+    fn changes_within(&self, wanted: &[RelPath]) -> Result<Vec<Change>> {
+        let aside = RelPath::from(self.checkout.prefix().join(Self::CONFLICTS).as_path());
+        let mut changes = self.trees.changes(self.base, self.tree)?;
+        changes.retain(|it| is_within(wanted, &it.path) && !it.path.is_within(&aside));
+        Ok(changes)
+    }
+}
