@@ -13,6 +13,8 @@ pub(crate) struct Meter {
     wire: Wire,
     outliner: Outliner,
     spent: Spent,
+    has_bytes: bool,
+    has_json: bool,
     /// A place in the owner's queue; `None` once it is used.
     place: Option<OwnedPermit<Traffic>>,
 }
@@ -20,13 +22,22 @@ pub(crate) struct Meter {
 impl Meter {
     pub(crate) fn new(wire: Wire, model: Option<String>, place: OwnedPermit<Traffic>) -> Self {
         let spent = Spent { model, ..Spent::default() };
-        Self { wire, outliner: Outliner::default(), spent, place: Some(place) }
+        Self {
+            wire,
+            outliner: Outliner::default(),
+            spent,
+            has_bytes: false,
+            has_json: false,
+            place: Some(place),
+        }
     }
 
     /// Must see `bytes` before the agent does, so that the report comes before the reply's end.
     pub(crate) fn read(&mut self, bytes: &[u8]) {
+        self.has_bytes |= !bytes.is_empty();
         for byte in bytes {
             let Some(outline) = self.outliner.push(*byte) else { continue };
+            self.has_json = true;
             let is_last = outline == b"[DONE]"
                 || match serde_json::from_str(&String::from_utf8_lossy(outline)) {
                     Ok(event) => note(self.wire, &event, &mut self.spent),
@@ -56,6 +67,9 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
+        if self.has_bytes && !self.has_json {
+            self.spent.shortfall = Some(Shortfall::Unreadable);
+        }
         self.report();
     }
 }
@@ -97,8 +111,18 @@ fn note(wire: Wire, event: &Value, spent: &mut Spent) -> bool {
         } else if event["candidates"][0].is_object() {
             spent.shortfall = gemini_shortfall(&event["candidates"][0]["finishReason"]);
         }
+    } else if has_reached_limit(event) {
+        spent.shortfall = Some(Shortfall::OutOfTokens);
     }
     !event["error"].is_null() || is_last(wire, event)
+}
+
+/// As Anthropic's API and OpenAI's two say it.
+fn has_reached_limit(event: &Value) -> bool {
+    let response = event.get("response").unwrap_or(event);
+    event.get("delta").unwrap_or(event)["stop_reason"] == "max_tokens"
+        || event["choices"][0]["finish_reason"] == "length"
+        || response["incomplete_details"]["reason"] == "max_output_tokens"
 }
 
 /// If nothing follows the chunk with this reason.

@@ -37,7 +37,7 @@ pub struct Spent {
     pub usage: Usage,
     /// The part of the cache writes that Anthropic keeps for an hour, at a higher price.
     pub hour_cache_write_tokens: u64,
-    /// Why a reply on Gemini's API is not whole. Such a reply is told of even if it reported no usage.
+    /// Why a reply is not whole; a cut or a refusal is told only on Gemini's API. Such a reply is told of even if it reported no usage.
     pub shortfall: Option<Shortfall>,
 }
 
@@ -55,4 +55,6 @@ pub enum Shortfall {
     MalformedCall,
     /// The provider ended it for some other reason than that the model had finished.
     Stopped,
+    /// It holds nothing of the API's, as with a proxy's web page.
+    Unreadable,
 }

@@ -139,12 +139,14 @@ fn an_endpoint_in_claudes_settings_is_left_to_it_with_a_notice() {
 }
 
 #[test]
-fn a_reply_that_gemini_got_only_in_part_is_no_answer() {
+fn a_reply_that_an_agent_got_only_in_part_is_no_answer() {
     let cut = Reply::chunks(["one ", "two ", "three"]).with_fault(Fault::EndAfter(2));
     for (agent, reply, state) in [
         (Agent::Acp, cut, "paused"),
         (Agent::Gemini, Reply::text("half").out_of_tokens(), "failed"),
         (Agent::Gemini, Reply::text("half").refused(), "failed"),
+        (Agent::Opencode, Reply::text("half").out_of_tokens(), "failed"),
+        (Agent::Opencode, Reply::raw(200, "<html>sign in"), "paused"),
     ] {
         let scene = scene([]);
         scene.fake.set_script(Script::new().default_reply(reply));

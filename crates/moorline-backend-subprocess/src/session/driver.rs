@@ -428,8 +428,8 @@ impl Driver {
     fn hear_traffic(&mut self, traffic: Traffic) {
         match traffic {
             Traffic::Request(pass) => {
-                self.transcript.note_request();
-                self.passes.push(pass);
+                let may_go_on = self.transcript.note_request();
+                self.passes.extend(may_go_on.then_some(pass));
             }
             Traffic::Spent(spent) => self.transcript.note_spent(spent),
             _ => {}

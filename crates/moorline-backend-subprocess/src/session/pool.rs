@@ -171,7 +171,7 @@ impl Drop for Kept {
 }
 
 async fn stop_all(agents: Vec<Kept>) {
-    let stop = async |mut kept: Kept| {
+    let stop = |mut kept: Kept| async move {
         if let Some(agent) = kept.recall().await {
             agent.stop(true).await;
         }

@@ -33,6 +33,10 @@ use crate::{
     shorten, tool_server,
 };
 
+/// opencode asks again at once after such a reply, without end.
+const MAX_UNREADABLE_REPLIES: u32 = 16;
+const MAX_PROBE_TOKENS: u64 = 32;
+
 const MAX_RELAYED: usize = 256;
 
 pub(crate) struct Transcript {
@@ -72,6 +76,8 @@ pub(crate) struct Turn {
     spending: Spending,
     /// Of the latest reply that the gateway saw.
     shortfall: Option<Shortfall>,
+    /// How many replies in a row could not be read.
+    unreadable: u32,
     replies: u32,
     /// Whether the user has sent a picture that the model has not replied to.
     has_unseen_picture: bool,
@@ -357,19 +363,29 @@ impl Transcript {
         self.turn.as_mut()?.answer(call, approval, &mut self.events)
     }
 
-    /// The gateway holds a request.
-    pub(crate) fn note_request(&mut self) {
+    /// The gateway holds a request. Says whether it may go on.
+    pub(crate) fn note_request(&mut self) -> bool {
         if let Some(turn) = &mut self.turn {
+            if turn.unreadable >= MAX_UNREADABLE_REPLIES {
+                return false;
+            }
             turn.spending.expect_count();
             turn.shortfall = None;
             self.events.extend(self.is_ready.then(|| EventKind::Requesting.into()));
         }
+        true
     }
 
     /// The gateway has counted a request.
     pub(crate) fn note_spent(&mut self, spent: Spent) {
         let Some(turn) = &mut self.turn else { return };
-        turn.shortfall = spent.shortfall;
+        let is_unreadable = spent.shortfall == Some(Shortfall::Unreadable);
+        turn.unreadable = if is_unreadable { turn.unreadable + 1 } else { 0 };
+        // A tiny request for one token only tests the provider, and may end after the turn's own.
+        let is_probe = spent.shortfall == Some(Shortfall::OutOfTokens)
+            && spent.usage.output_tokens == 1
+            && spent.usage.total() <= MAX_PROBE_TOKENS;
+        turn.shortfall = spent.shortfall.filter(|_| !is_probe && !is_unreadable);
         if spent.usage.total() == 0 {
             return;
         }
@@ -398,6 +414,9 @@ impl Transcript {
                 || (*shortfall == Shortfall::Refused && result.trouble == Some(Trouble::Provider))
         };
         result = match turn.shortfall.filter(is_misread) {
+            _ if turn.unreadable >= MAX_UNREADABLE_REPLIES => {
+                TurnResult::troubled(Trouble::Provider, "the provider's replies cannot be read")
+            }
             Some(Shortfall::Cut) => {
                 TurnResult::troubled(Trouble::Provider, "the model's reply was cut off")
             }

@@ -1,6 +1,6 @@
 //! Merges one file.
 
-use git2::{FileFavor, MergeFileInput, MergeFileOptions};
+use git2::{MergeFileInput, MergeFileOptions};
 use moorline_checkpoint::{
     CheckpointError,
     trees::{Draft, Entry, Id, Kind, RelPath},
@@ -58,7 +58,7 @@ impl Contents<'_> {
     }
 
     /// Whether git would see no change from one to the other.
-    pub(crate) fn same(&self, path: &RelPath, one: Entry, other: Entry) -> Result<bool> {
+    pub(super) fn same(&self, path: &RelPath, one: Entry, other: Entry) -> Result<bool> {
         if !is_file(one) || !is_file(other) {
             return Ok(one == other);
         }
@@ -71,31 +71,6 @@ impl Contents<'_> {
     /// With no `base`, both sides have added the file.
     pub(super) fn merge(
         &self,
-        path: &RelPath,
-        base: Option<Entry>,
-        ours: Entry,
-        theirs: Entry,
-    ) -> Result<Outcome> {
-        self.merge_with(FileFavor::Normal, path, base, ours, theirs)
-    }
-
-    /// Takes the task's side of each conflict.
-    pub(crate) fn merge_favouring_task(
-        &self,
-        path: &RelPath,
-        base: Entry,
-        ours: Entry,
-        theirs: Entry,
-    ) -> Result<Entry> {
-        Ok(match self.merge_with(FileFavor::Theirs, path, Some(base), ours, theirs)? {
-            Outcome::Clean(merged) if merged.id != theirs.id => merged,
-            _ => theirs,
-        })
-    }
-
-    fn merge_with(
-        &self,
-        favour: FileFavor,
         path: &RelPath,
         base: Option<Entry>,
         ours: Entry,
@@ -132,7 +107,7 @@ impl Contents<'_> {
         if converts {
             texts = texts.map(|text| to_lf(&text));
         }
-        let (text, is_clean) = merge_texts(&texts, favour)?;
+        let (text, is_clean) = merge_texts(&texts)?;
         let merged =
             Entry::file(self.draft.put(&if has_crlf { to_crlf(&text) } else { text })?, mode);
         Ok(if is_clean {
@@ -143,7 +118,7 @@ impl Contents<'_> {
     }
 }
 
-fn merge_texts(texts: &[Vec<u8>; 3], favour: FileFavor) -> Result<(Vec<u8>, bool)> {
+fn merge_texts(texts: &[Vec<u8>; 3]) -> Result<(Vec<u8>, bool)> {
     // libgit2 starts itself only when a repository or the like is opened.
     drop(git2::Config::new().in_git()?);
     let [base, ours, theirs] = texts.each_ref().map(|text| {
@@ -152,7 +127,7 @@ fn merge_texts(texts: &[Vec<u8>; 3], favour: FileFavor) -> Result<(Vec<u8>, bool
         input
     });
     let mut options = MergeFileOptions::new();
-    options.our_label(OUR_LABEL).their_label(THEIR_LABEL).favor(favour);
+    options.our_label(OUR_LABEL).their_label(THEIR_LABEL);
     let merged = git2::merge_file(&base, &ours, &theirs, Some(&mut options)).in_git()?;
     Ok((merged.content().into(), merged.is_automergeable()))
 }
