@@ -56,6 +56,20 @@ pub(crate) fn edits_of(
     changes.into_iter().map(|change| (change.path, change.new)).collect()
 }
 
+/// A tree from elsewhere has the copies of ignored files if its task has stopped ignoring them.
+fn without_included(trees: &Trees, history: &History, tree: Id) -> Result<Id> {
+    let included = BTreeSet::from_iter(&history.start.included);
+    let is_included = |path: &RelPath| {
+        included.contains(path) || path.ancestors().any(|above| included.contains(&above))
+    };
+    let added = trees.changes(history.base, tree)?.into_iter().filter(|it| it.old.is_none());
+    let edits = added.filter(|it| is_included(&it.path)).map(|it| (it.path, None)).collect();
+    let draft = trees.draft()?;
+    let tree = draft.edit(tree, &edits)?;
+    draft.save()?;
+    Ok(tree)
+}
+
 impl Checkout {
     pub(crate) fn new(checkouts: &Checkouts, key: &str, start: &Start) -> Result<Self> {
         let (root, project) = (checkouts.root()?, start.project.as_path());
@@ -152,7 +166,7 @@ impl Checkout {
         open.save_latest()?;
         let Open { trees, history, .. } = &open;
         let prefix = &history.start.prefix;
-        let tree = graft(trees, history.tree, prefix, files)?;
+        let tree = without_included(trees, history, graft(trees, history.tree, prefix, files)?)?;
         let held = history.position(task).map_or(&[][..], |at| &history.members[at].trees);
         let new = trees.lookup(tree, prefix)?;
         for &earlier in held {

@@ -212,6 +212,7 @@ impl Checkouts {
             }
             _ => self.give_repository(trees, &top, &origin, &mut start, &kept.join(".git"))?,
         }
+        git::exclude(&kept.join(".git"), &start.included)?;
         if let Some(files) = origin.files {
             start.base = graft(trees, start.base, &start.prefix, files)?;
             start.tree = start.base;

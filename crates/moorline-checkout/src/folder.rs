@@ -157,8 +157,9 @@ impl Open<'_> {
         } else if !git_folder.is_dir() {
             git::create_empty(trees, &git_folder)?;
         }
+        let refresh_index = || git::refresh_index(top, &trees.entries(history.tree)?);
         if is_new {
-            trees.fill(top, history.tree, checkout.project())?;
+            trees.fill(top, history.tree, checkout.project(), refresh_index)??;
         } else {
             let now = trees.snapshot(top)?;
             for (path, _) in skipped(&trees.changes(now, history.tree)?, |change| change.old) {
@@ -167,8 +168,8 @@ impl Open<'_> {
                 }
             }
             trees.restore(top, now, history.tree)?;
+            refresh_index()?;
         }
-        git::refresh_index(top, &trees.entries(history.tree)?)?;
 
         let mut large = BTreeMap::new();
         for path in &history.start.large {

@@ -97,3 +97,21 @@ fn what_a_set_up_made_on_one_machine_does_not_land_from_another() {
         assert_eq!(landed["paths"], json!([{"path": "b", "change": "created"}]), "{machine}");
     }
 }
+
+#[test]
+fn a_copied_secret_neither_travels_nor_lands_once_gitignore_drops_it() {
+    let setup = "echo .env | tee .gitignore > .worktreeinclude; git add .; git commit -qm two";
+    let (postgres, mut scene) =
+        (Postgres::start(), obedient(&format!("{REPO}; {setup}; {LARGE}; mv large .env")));
+    postgres.hold_tasks_of(&mut scene, "15s");
+    for (rule, stored) in [("out", "0"), ("!.env", "1")] {
+        move_to(&mut scene, "data");
+        let task = isolated(&scene, &format!("echo '{rule}' > .gitignore"), &[]);
+        assert_eq!(megabytes_stored(&postgres), stored);
+        for machine in ["data", "second"] {
+            move_to(&mut scene, machine);
+            let landed = scene.json(&["land", &task, "--branch", "new", "--dry-run"], 0);
+            assert_eq!(landed["paths"], json!([{"path": ".gitignore", "change": "modified"}]));
+        }
+    }
+}

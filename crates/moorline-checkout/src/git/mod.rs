@@ -17,8 +17,8 @@ pub(crate) use convert::{to_crlf, to_lf};
 use git2::{Oid, Repository, RepositoryOpenFlags};
 pub(crate) use index::{IndexSwap, refresh_index};
 use moorline_checkpoint::trees::{Draft, Entry, Id, RelPath, Trees};
-pub(crate) use private::{borrow_from, create_empty};
-pub(crate) use side_work::side_work;
+pub(crate) use private::{borrow_from, create_empty, exclude};
+pub(crate) use side_work::{STASH, side_work};
 
 use crate::{
     CheckoutError,

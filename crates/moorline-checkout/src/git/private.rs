@@ -3,7 +3,7 @@
 use std::{fmt::Write, fs, path::Path};
 
 use git2::{Oid, RepositoryState};
-use moorline_checkpoint::trees::Trees;
+use moorline_checkpoint::trees::{RelPath, Trees};
 
 use super::{Repo, Settings, index};
 use crate::{
@@ -43,6 +43,32 @@ pub(crate) fn create_empty(trees: &Trees, folder: &Path) -> Result<()> {
 pub(crate) fn borrow_from(folder: &Path, objects: &Path) -> Result<()> {
     let line = [objects.as_os_str().as_encoded_bytes(), b"\n"].concat();
     disk::write_new(&folder.join("objects/info/alternates"), &line)
+}
+
+/// Keeps these paths ignored, whatever becomes of `.gitignore`, so that no commit or checkpoint takes them in.
+pub(crate) fn exclude(folder: &Path, paths: &[RelPath]) -> Result<()> {
+    let file = folder.join("info/exclude");
+    // A fork's repository is as a task has left it, so a link here could lead anywhere.
+    let is_plain =
+        |path: &Path| path.symlink_metadata().map_or(true, |it| it.is_file() || it.is_dir());
+    if paths.is_empty() || !file.ancestors().take(2).all(is_plain) {
+        return Ok(());
+    }
+    let mut text = fs::read(&file).if_present(&file)?.unwrap_or_default();
+    for path in paths {
+        text.extend(b"\n/");
+        for &byte in path.as_bytes() {
+            match byte {
+                b'\n' | b'\r' => text.push(b'?'),
+                b'*' | b'?' | b'[' | b'\\' | b' ' => text.extend([b'\\', byte]),
+                _ => text.push(byte),
+            }
+        }
+    }
+    text.push(b'\n');
+    disk::remove(&file)?;
+    disk::create_parent(&file)?;
+    disk::write_new(&file, &text)
 }
 
 fn create(folder: &Path, settings: &Settings, head: &str) -> Result<()> {

@@ -4,6 +4,8 @@ use std::{ffi::OsStr, path::Path};
 
 use git2::{Odb, Repository, RepositoryOpenFlags as Flags};
 
+pub(crate) const STASH: &str = "stash";
+
 /// The branches and the stash that hold commits of the task's which its HEAD lacks. `borrowed` has all the user's commits.
 pub(crate) fn side_work(git_folder: &Path, borrowed: Option<&Path>) -> Vec<String> {
     let look = || {
@@ -19,7 +21,7 @@ pub(crate) fn side_work(git_folder: &Path, borrowed: Option<&Path>) -> Vec<Strin
         };
         for reference in repo.references()?.flatten() {
             if let (Ok(name), Some(commit)) = (reference.shorthand(), reference.target())
-                && (reference.is_branch() || name == "stash")
+                && (reference.is_branch() || name == STASH)
                 && !is_in_head(commit)
                 && !users.exists(commit)
             {

@@ -1,7 +1,8 @@
 //! Keeps the user's uncommitted work out of harm's way.
 //!
 //! A task's folder starts with that work, and to its git it is dirt: `git stash`, `git checkout .` and `git clean` all
-//! remove it. Landing that as the task's change would destroy the only copy.
+//! remove it. Landing that as the task's change would destroy the only copy. So where the task has gone back to a file
+//! as it was committed, its changes are measured from there, and the work meets them in the merge as anyone else's would.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -16,86 +17,166 @@ use crate::{
     merge::{Contents, is_binary},
 };
 
-/// A file that was not as committed when the task began. `None` is no file.
-struct Uncommitted {
+/// An edit may replace a line or two. If this many are all gone from a tracked file, the task has thrown them away.
+const LINES_OF_A_PASSAGE: usize = 3;
+
+type Lines = HashSet<Vec<u8>>;
+
+/// Without blank lines and lone brackets, which any text has.
+fn lines_of(contents: &Contents<'_>, file: Option<Entry>) -> Result<Lines> {
+    let bytes = file.map(|file| contents.read(file.id)).transpose()?.unwrap_or_default();
+    let lines = bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let is_telling =
+        |line: &&[u8]| line.iter().any(|it| !it.is_ascii() || it.is_ascii_alphanumeric());
+    Ok(if is_binary(&bytes) {
+        Lines::new()
+    } else {
+        lines.filter(is_telling).map(Vec::from).collect()
+    })
+}
+
+fn same(contents: &Contents<'_>, path: &RelPath, sides: [Option<Entry>; 2]) -> Result<bool> {
+    match sides {
+        [Some(one), Some(other)] => contents.same(path, one, other),
+        [one, other] => Ok(one == other),
+    }
+}
+
+/// A file that the task has changed, and that was not as committed. `None` is no file.
+struct Dirty {
+    path: RelPath,
     committed: Option<Entry>,
     users: Option<Entry>,
+    tasks: Option<Entry>,
+    /// The uncommitted lines that the task's changes start from, and the committed ones that were gone by then.
+    added: Lines,
+    removed: Lines,
 }
 
-fn lines(text: &[u8]) -> HashSet<Vec<u8>> {
-    let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-    lines.filter(|line| !line.is_empty()).map(Vec::from).collect()
+/// What has become of the uncommitted work in the files that a task changed.
+#[derive(Default)]
+struct Fate {
+    dirty: Vec<Dirty>,
+    /// The added lines that the task has written nowhere.
+    lost: Lines,
+    /// The contents that it has written, other than a file's committed one.
+    written: HashSet<Id>,
 }
 
-fn lines_of(contents: &Contents<'_>, file: Option<Entry>) -> Result<HashSet<Vec<u8>>> {
-    let bytes = file.map(|file| contents.read(file.id)).transpose()?.unwrap_or_default();
-    Ok(if is_binary(&bytes) { HashSet::new() } else { lines(&bytes) })
+enum Verdict {
+    /// The work is still there, edited or moved.
+    LivesOn,
+    /// The task went on from the committed file.
+    Dropped,
+    /// It looks rewritten on purpose.
+    Replaced,
+}
+
+impl Fate {
+    fn verdict(&self, contents: &Contents<'_>, file: &Dirty, has_stash: bool) -> Result<Verdict> {
+        let Dirty { path, committed, users, tasks, added, removed } = file;
+        let lost = added.intersection(&self.lost).count();
+        if users.is_some_and(|users| self.written.contains(&users.id))
+            || (!added.is_empty() && lost * 2 <= added.len())
+        {
+            return Ok(Verdict::LivesOn);
+        }
+        let is_back =
+            removed.intersection(&lines_of(contents, *tasks)?).count() * 2 > removed.len();
+        if is_back || same(contents, path, [*committed, *tasks])? {
+            return Ok(Verdict::Dropped);
+        }
+        let (Some(committed), Some(users), Some(tasks)) = (*committed, *users, *tasks) else {
+            return Ok(match (added.is_empty(), has_stash) {
+                (true, _) => Verdict::LivesOn,
+                (false, true) => Verdict::Dropped,
+                (false, false) => Verdict::Replaced,
+            });
+        };
+        let is_passage = lost == added.len() && lost >= LINES_OF_A_PASSAGE;
+        let merged = contents.merge_cleanly(path, committed, users, tasks)?;
+        Ok(match merged {
+            Some(merged) if !contents.same(path, merged, tasks)? => Verdict::Dropped,
+            _ if added.is_empty() => Verdict::LivesOn,
+            _ if has_stash || is_passage => Verdict::Dropped,
+            _ => Verdict::Replaced,
+        })
+    }
 }
 
 impl Plan {
-    /// `None` if the file at `path` in `base` is as in `commit`, or git alone could tell.
-    fn uncommitted(
-        &self,
-        contents: &Contents<'_>,
-        (base, commit): (Id, Oid),
-        path: &RelPath,
-    ) -> Result<Option<Uncommitted>> {
-        let Some(repo) = contents.repo else { return Ok(None) };
-        let Some(committed) = repo.plain_file_in(contents.draft, commit, path)? else {
-            return Ok(None);
-        };
-        let users = self.trees.lookup(base, path)?.filter(|it| it.content().is_some());
-        let is_same = match (committed, users) {
-            (Some(committed), Some(users)) => contents.same(path, committed, users)?,
-            (committed, users) => committed == users,
-        };
-        Ok((!is_same).then_some(Uncommitted { committed, users }))
+    /// `users` is the tree that holds the work which `commit` lacks.
+    fn fate(&self, contents: &Contents<'_>, users: Id, commit: Option<&String>) -> Result<Fate> {
+        let (mut fate, mut versions) = (Fate::default(), Vec::new());
+        let Some((repo, commit)) = contents.repo.zip(git::parse(commit)?) else { return Ok(fate) };
+        for Change { path, old, new, .. } in of_files(&self.trees.changes(self.base, self.tree)?) {
+            let Some(committed) = repo.plain_file_in(contents.draft, commit, &path)? else {
+                continue;
+            };
+            let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
+            versions.push((committed, new));
+            fate.written.extend(
+                new.filter(|new| committed.is_none_or(|it| it.id != new.id)).map(|it| it.id),
+            );
+            if same(contents, &path, [committed, users])?
+                || same(contents, &path, [committed, old])?
+            {
+                continue;
+            }
+            let [was, mine, start] = [committed, users, old].map(|file| lines_of(contents, file));
+            let (was, mine, start) = (was?, mine?, start?);
+            let (added, removed) = (&(&mine - &was) & &start, &(&was - &mine) - &start);
+            fate.lost.extend(added.iter().cloned());
+            fate.dirty.push(Dirty { path, committed, users, tasks: new, added, removed });
+        }
+        for (committed, new) in versions {
+            if fate.lost.is_empty() {
+                break;
+            }
+            let written = &lines_of(contents, new)? - &lines_of(contents, committed)?;
+            fate.lost.retain(|line| !written.contains(line));
+        }
+        Ok(fate)
     }
 
-    /// Puts back into the task's tree the uncommitted work that it has dropped. Work counts as dropped, and not as edited
-    /// or moved, if fewer than half of its lines are in any file that the task changed. `named` files land as they are.
+    /// Moves the base back for the files among `wanted` whose uncommitted work the task has dropped. Those that are
+    /// `named` land as they are.
     pub(super) fn keep_uncommitted(
         &mut self,
         history: &History,
         wanted: &[Change],
         named: &[RelPath],
     ) -> Result<()> {
-        let repo = Repo::open(&self.trees, self.top());
-        let Some(commit) = git::parse(history.start.commit_in_folder.as_ref())? else {
-            return Ok(());
-        };
-        let draft = self.trees.draft()?;
+        let (repo, draft) = (Repo::open(&self.trees, self.top()), self.trees.draft()?);
         let contents = Contents { draft: &draft, repo: repo.as_ref() };
-        let (changes, mut touched) = (of_files(&self.trees.changes(self.base, self.tree)?), vec![]);
-        let wanted = of_files(wanted);
-        for change in &wanted {
-            let found = self.uncommitted(&contents, (history.base, commit), &change.path)?;
-            touched.extend(found.filter(|_| !named.contains(&change.path)).map(|it| (change, it)));
-        }
-        let added = touched.iter().map(|(_, file)| {
-            Ok(&lines_of(&contents, file.users)? - &lines_of(&contents, file.committed)?)
-        });
-        let added = added.collect::<Result<Vec<_>>>()?;
-        let lost = lines_lost(&contents, added.iter().flatten().cloned().collect(), &changes)?;
-
-        let mut edits = BTreeMap::new();
-        for ((change, file), added) in touched.iter().zip(&added) {
-            let is_moved = file.users.is_some_and(|users| {
-                changes.iter().any(|it| it.new.is_some_and(|new| new.id == users.id))
-            });
-            let lives_on =
-                !added.is_empty() && added.intersection(&lost).count() * 2 <= added.len();
-            if !is_moved && !lives_on {
-                let kept = file.put_back(&contents, change)?;
-                edits.extend((kept != change.new).then(|| (change.path.clone(), kept)));
+        // A stash also takes what the task itself has landed earlier.
+        let has_stash = self.checkout.side_work().iter().any(|name| name == git::STASH);
+        let users = if has_stash { self.base } else { history.base };
+        let fate = self.fate(&contents, users, history.start.commit_in_folder.as_ref())?;
+        let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
+        let (mut kept, mut replaced) = (BTreeMap::new(), Vec::new());
+        for file in fate.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
+            match fate.verdict(&contents, file, has_stash)? {
+                Verdict::LivesOn => {}
+                Verdict::Dropped if !named.contains(&file.path) => {
+                    kept.insert(file.path.clone(), file.committed);
+                }
+                _ => replaced.push(&file.path),
             }
         }
-        if !edits.is_empty() {
-            self.tree = draft.edit(self.tree, &edits)?;
+        if !kept.is_empty() {
+            self.base = draft.edit(self.base, &kept)?;
             draft.save()?;
             self.report.warnings.push(format!(
                 "the task dropped work that had not been committed, as `git stash` does. Unless you remove it yourself, it stays: {}",
-                list(&self.checkout.all_shown(edits.keys()))
+                list(&self.checkout.all_shown(kept.keys()))
+            ));
+        }
+        // A resolver is meant to replace lines, and a branch never had these.
+        if !replaced.is_empty() && history.resolver.is_none() && self.destination.branch.is_none() {
+            self.report.warnings.push(format!(
+                "the task has replaced or deleted most of what had not been committed in: {}",
+                list(&self.checkout.all_shown(replaced))
             ));
         }
         Ok(())
@@ -109,56 +190,25 @@ impl Plan {
         tip: Option<Oid>,
         conflicts: &[RelPath],
     ) -> Result<Vec<RelPath>> {
+        let Some(tip) = tip.filter(|_| !conflicts.is_empty()) else { return Ok(Vec::new()) };
         let (repo, draft) = (Repo::require(&self.trees, self.top())?, self.trees.draft()?);
-        let (contents, mut found) = (Contents { draft: &draft, repo: Some(&repo) }, Vec::new());
-        let Some((commit, tip)) = git::parse(history.commit.as_ref())?.zip(tip) else {
-            return Ok(found);
-        };
+        let contents = Contents { draft: &draft, repo: Some(&repo) };
+        let (mut lacking, mut files, mut found) = (Lines::new(), Vec::new(), Vec::new());
+        for file in self.fate(&contents, history.base, history.commit.as_ref())?.dirty {
+            let on_branch = repo.plain_file_in(&draft, tip, &file.path)?.flatten();
+            lacking.extend(&file.added - &lines_of(&contents, on_branch)?);
+            if on_branch == file.committed {
+                files.push(file);
+            }
+        }
         for path in conflicts {
-            let Some(file) = self.uncommitted(&contents, (history.base, commit), path)? else {
-                continue;
-            };
-            let on_branch = repo.plain_file_in(&draft, tip, path)?.flatten();
-            let added = &lines_of(&contents, file.users)? - &lines_of(&contents, file.committed)?;
-            let lacking = &added - &lines_of(&contents, on_branch)?;
             let tasks = self.trees.lookup(self.tree, path)?.filter(|it| it.content().is_some());
-            if on_branch == file.committed || !lacking.is_disjoint(&lines_of(&contents, tasks)?) {
+            let is_this =
+                |file: &Dirty| file.path == *path || (tasks.is_some() && file.users == tasks);
+            if files.iter().any(is_this) || !lacking.is_disjoint(&lines_of(&contents, tasks)?) {
                 found.push(path.clone());
             }
         }
         Ok(found)
-    }
-}
-
-/// Those of `wanted` that no changed file has now.
-fn lines_lost(
-    contents: &Contents<'_>,
-    mut wanted: HashSet<Vec<u8>>,
-    changes: &[Change],
-) -> Result<HashSet<Vec<u8>>> {
-    for change in changes {
-        if wanted.is_empty() {
-            break;
-        }
-        lines_of(contents, change.new)?.iter().for_each(|line| _ = wanted.remove(line));
-    }
-    Ok(wanted)
-}
-
-impl Uncommitted {
-    /// The task's version with this work in it again. Where both changed the same lines, the task's count.
-    fn put_back(&self, contents: &Contents<'_>, change: &Change) -> Result<Option<Entry>> {
-        Ok(match (self.committed, self.users, change.new) {
-            (None, users, None) => users,
-            (Some(committed), users, Some(tasks))
-                if contents.same(&change.path, committed, tasks)? =>
-            {
-                users
-            }
-            (Some(committed), Some(users), Some(tasks)) => {
-                Some(contents.merge_favouring_task(&change.path, committed, users, tasks)?)
-            }
-            (.., tasks) => tasks,
-        })
     }
 }

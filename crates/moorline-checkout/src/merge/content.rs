@@ -58,7 +58,7 @@ impl Contents<'_> {
     }
 
     /// Whether git would see no change from one to the other.
-    pub(super) fn same(&self, path: &RelPath, one: Entry, other: Entry) -> Result<bool> {
+    pub(crate) fn same(&self, path: &RelPath, one: Entry, other: Entry) -> Result<bool> {
         if !is_file(one) || !is_file(other) {
             return Ok(one == other);
         }
@@ -66,6 +66,20 @@ impl Contents<'_> {
             && (one.id == other.id
                 || (self.ignores_line_endings(path)?
                     && to_lf(&self.read(one.id)?) == to_lf(&self.read(other.id)?))))
+    }
+
+    /// `None` if there is a conflict.
+    pub(crate) fn merge_cleanly(
+        &self,
+        path: &RelPath,
+        base: Entry,
+        ours: Entry,
+        theirs: Entry,
+    ) -> Result<Option<Entry>> {
+        Ok(match self.merge(path, Some(base), ours, theirs)? {
+            Outcome::Clean(merged) => Some(merged),
+            Outcome::Conflict(_) => None,
+        })
     }
 
     /// With no `base`, both sides have added the file.

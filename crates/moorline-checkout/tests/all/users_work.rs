@@ -32,7 +32,11 @@ fn uncommitted_work_can_be_edited_moved_and_by_name_deleted() {
     let machine = Machine::new(&format!("{REPO}; {DIRTY}; echo x > scrap"));
     let checkout = machine.task("t", "sed -i s/unsaved/better/ a; mv notes moved; rm scrap");
     land(&checkout, files().paths(["scrap"])).unwrap();
-    assert_eq!(land(&checkout, files()).unwrap().warnings, [""; 0]);
+    let warnings = land(&checkout, files()).unwrap().warnings;
+    assert!(
+        warnings.len() == 1 && warnings[0].ends_with("not been committed in: a"),
+        "{warnings:?}"
+    );
     assert_eq!(machine.sh("grep '[a-z]' a moved; ls"), "a:better\nmoved:draft\na\nmoved\n");
 }
 
@@ -80,7 +84,10 @@ fn a_copied_secret_is_not_committed_once_nothing_ignores_it() {
         r"{REPO}; printf '.env\nkeys/\n' > .gitignore; printf ' ./.env\rkeys\\one\r' > .worktreeinclude
         git add .; git commit -qm two; mkdir keys; echo secret | tee .env keys/one"
     ));
-    let checkout = machine.task("t", "cat .env keys/one; echo out > .gitignore");
+    let checkout = machine.task(
+        "t",
+        "cat .env keys/one; echo '!.env' > .gitignore; ! git status --porcelain | grep keys",
+    );
     land(&checkout, files().branch("new")).unwrap();
     assert_eq!(machine.sh("git diff --name-only main new"), ".gitignore\n");
     assert_eq!(machine.inside(&checkout, "cat .env keys/one"), "secret\nsecret\n");
@@ -136,4 +143,43 @@ fn a_repository_with_a_sparse_index_takes_a_landing() {
     machine.sh("sed -i 20s/$/u/ a");
     land(&checkout, files()).unwrap();
     assert_eq!(machine.sh("grep '[tu]' a; cat in/i"), "1t\n20u\nt\n");
+}
+
+#[test]
+fn an_edit_in_the_place_of_dropped_work_is_a_conflict() {
+    for (users, tasks) in [
+        ("seq 500 540 >> a", "git checkout -q .; echo task >> a"),
+        ("echo mine >> a", "git stash -q; echo task >> a"),
+        ("sed -i 10s/$/u/ a", "git checkout -q .; sed -i 11s/$/t/ a"),
+        ("echo mine > n", "git stash -uq; echo task > n"),
+    ] {
+        let machine = Machine::new(&format!("{REPO}; {users}"));
+        assert_eq!(conflicts(land(&machine.task("t", tasks), files())).len(), 1, "{users}");
+    }
+}
+
+#[test]
+fn an_uncommitted_rename_or_mode_outlasts_the_tasks_reset() {
+    let machine =
+        Machine::new(&format!("{REPO}; git mv a moved; sed -i 1s/$/u/ moved; chmod +x b"));
+    land(&machine.task("t", "git reset -q --hard; sed -i 20s/$/t/ a"), files()).unwrap();
+    assert_eq!(machine.sh("ls; grep '[tu]' moved; test -x b"), "b\nmoved\n1u\n20t\n");
+}
+
+#[test]
+fn a_later_tasks_stash_takes_back_nothing_that_has_landed() {
+    let machine = Machine::new(REPO);
+    let checkout = machine.task("t", "echo t > b; echo n > n");
+    land(&checkout, files()).unwrap();
+    checkout.join("later").unwrap();
+    machine.inside(&checkout, "git stash -uq; echo l > l");
+    checkout.land("later", &files()).unwrap();
+    assert_eq!(machine.sh("cat b n l"), "t\nn\nl\n");
+}
+
+#[test]
+fn an_untracked_file_that_the_task_renamed_is_not_for_an_agent_to_commit() {
+    let machine = Machine::new(&format!("{REPO}; echo mine > notes"));
+    let planned = machine.task("t", "mv notes moved").plan("t", &files().branch("new"));
+    assert_eq!(conflicts(planned.map(|_| Landed::default())), ["moved"]);
 }

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io, os::fd::OwnedFd, path::Path, thread};
 
-use rustix::fs::{Mode, OFlags, RawMode, fchmod, mkdirat, openat};
+use rustix::fs::{Mode, OFlags, RawMode, fchmod, fstat, mkdirat, openat};
 
 use super::Trees;
 use crate::{
@@ -20,8 +20,14 @@ const FILES_A_JOB: usize = 128;
 
 impl Trees {
     /// Durably fills a new folder with `tree`. It is quick as far as `model` holds the same files, whose blocks it
-    /// shares where the file system can.
-    pub fn fill(&self, folder: &Path, tree: Id, model: &Path) -> Result<()> {
+    /// shares where the file system can. `meanwhile` runs once the files are there, while they go to the disk.
+    pub fn fill<T>(
+        &self,
+        folder: &Path,
+        tree: Id,
+        model: &Path,
+        meanwhile: impl FnOnce() -> T,
+    ) -> Result<T> {
         let threat = Threat::to_the_users_folder(&self.store.root);
         let (target, scanner) = (Worktree::open(&self.store, folder)?, self.store.scanner(folder)?);
         if let Some(model) = Worktree::open(&self.store, model).or_log("copy from a folder") {
@@ -29,16 +35,19 @@ impl Trees {
         }
         scanner.carry(tree)?;
         scanner.expect(&self.store.objects, tree)?;
-        let (now, synced) = thread::scope(|scope| {
+        let (outcome, synced) = thread::scope(|scope| {
             let sync = || sync_all(&target);
             let helper = thread::Builder::new().spawn_scoped(scope, sync).or_log("start a thread");
-            let now = self.snapshot(folder);
-            (now, helper.and_then(|helper| helper.join().ok()).unwrap_or_else(sync))
+            // Links, the modes of folders, and whatever the model did not have.
+            let rest = self.snapshot(folder).and_then(|now| self.restore(folder, now, tree));
+            (
+                rest.map(|()| meanwhile()),
+                helper.and_then(|helper| helper.join().ok()).unwrap_or_else(sync),
+            )
         });
         synced?;
         threat.lift();
-        // Links, the modes of folders, and whatever the model did not have.
-        self.restore(folder, now?, tree)
+        outcome
     }
 }
 
@@ -52,11 +61,11 @@ fn copy(model: &Worktree, target: &Worktree, mut entries: Vec<(RelPath, Entry)>)
     entries.retain(|(_, entry)| entry.kind == Kind::File);
     let jobs = entries.chunks(FILES_A_JOB).collect();
     let copy_some = |files: &[(RelPath, Entry)], _: &mut Vec<_>| {
+        let mut easy_mode = None;
         for (path, entry) in files {
             match open_regular(&model.root, path) {
-                Ok(source) => {
-                    copy_file(source, &target.root, path, *entry).at(&target.full(path))?
-                }
+                Ok(source) => copy_file(source, &target.root, path, *entry, &mut easy_mode)
+                    .at(&target.full(path))?,
                 Err(error) if worktree::is_about_the_path(&error) => {}
                 Err(error) => return Err(error).at(&model.full(path)),
             }
@@ -74,17 +83,25 @@ fn open_regular(folder: &OwnedFd, path: &RelPath) -> io::Result<(File, std::fs::
     if found.is_file() { Ok((file, found)) } else { Err(io::ErrorKind::InvalidInput.into()) }
 }
 
+/// `easy_mode` is one that the umask has been seen to leave alone, which saves a call for most files.
 fn copy_file(
     (source, found): (File, std::fs::Metadata),
     folder: &OwnedFd,
     path: &RelPath,
     entry: Entry,
+    easy_mode: &mut Option<Mode>,
 ) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut copy = File::from(openat(folder, path.as_bytes(), flags, Mode::RUSR | Mode::WUSR)?);
+    let mode = Mode::from_raw_mode(RawMode::from(entry.mode));
+    let mut copy = File::from(openat(folder, path.as_bytes(), flags, mode)?);
     // Between files this is `copy_file_range`, which makes a reflink where it can.
     io::copy(&mut io::Read::take(source, found.len()), &mut copy)?;
-    fchmod(&copy, Mode::from_raw_mode(RawMode::from(entry.mode)))?;
+    if *easy_mode != Some(mode) {
+        match Mode::from_raw_mode(fstat(&copy)?.st_mode) == mode {
+            true => *easy_mode = Some(mode),
+            false => fchmod(&copy, mode)?,
+        }
+    }
     // Build tools go by it, and their outputs may be copied too.
     copy.set_modified(found.modified()?)
 }
