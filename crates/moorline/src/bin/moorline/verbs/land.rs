@@ -159,7 +159,8 @@ fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
     let (task, label) = (arguments.target.task, styled(BAD, "error:"));
     let refusal = match error {
         Error::Checkout(CheckoutError::Conflicts(paths)) => {
-            let error = "nothing was touched, because these conflict with changes at the destination, or still hold such a conflict in the task's folder";
+            let error =
+                "nothing was touched, because these have been changed at the destination too";
             output::note(format_args!("{label} {error}:"));
             paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
             LandRefused::conflict(
@@ -177,6 +178,9 @@ fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
     };
     if !arguments.resolve && !arguments.undo {
         output::note("--resolve gives that to the task's agent.");
+    }
+    if arguments.resolve && !refusal.conflicts.is_empty() {
+        output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
     }
     if arguments.branch.is_some() && !arguments.undo && !refusal.conflicts.is_empty() {
         output::note(
