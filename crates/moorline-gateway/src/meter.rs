@@ -13,6 +13,8 @@ pub(crate) struct Meter {
     wire: Wire,
     outliner: Outliner,
     spent: Spent,
+    /// An error may be any text.
+    expects_json: bool,
     has_bytes: bool,
     has_json: bool,
     /// A place in the owner's queue; `None` once it is used.
@@ -26,10 +28,15 @@ impl Meter {
             wire,
             outliner: Outliner::default(),
             spent,
+            expects_json: false,
             has_bytes: false,
             has_json: false,
             place: Some(place),
         }
+    }
+
+    pub(crate) fn note_success(&mut self) {
+        self.expects_json = true;
     }
 
     /// Must see `bytes` before the agent does, so that the report comes before the reply's end.
@@ -67,7 +74,7 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        if self.has_bytes && !self.has_json {
+        if self.expects_json && self.has_bytes && !self.has_json {
             self.spent.shortfall = Some(Shortfall::Unreadable);
         }
         self.report();
