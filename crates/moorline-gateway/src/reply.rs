@@ -33,7 +33,11 @@ pub(crate) fn for_agent(
             tracing::warn!("the provider compressed a reply unasked, so its usage is not counted");
         }
     }
-    meter.iter_mut().filter(|_| head.status.is_success()).for_each(Meter::note_success);
+    if let Some(meter) = &mut meter
+        && head.status.is_success()
+    {
+        meter.note_success();
+    }
     let mut response = Response::new(ReplyBody { upstream, meter, mask, state: State::Open });
     *response.status_mut() = head.status;
     *response.headers_mut() = headers;

@@ -186,7 +186,7 @@ impl Wirer {
             _ => None,
         };
         if let Some(files) = self.first_files(engine, task).await?.filter(|_| forked.is_none()) {
-            if self.places.shares_store() && !project.exists() {
+            if !project.exists() {
                 origin = Origin::new(self.stand_in_for(project).await?);
             }
             origin = origin.with_files(files);

@@ -66,7 +66,6 @@ pub(crate) fn exclude(folder: &Path, paths: &[RelPath]) -> Result<()> {
         }
     }
     text.push(b'\n');
-    disk::remove(&file)?;
     disk::create_parent(&file)?;
     disk::write_new(&file, &text)
 }

@@ -41,6 +41,8 @@ pub struct Plan {
     pub(super) files: Option<(PathBuf, MergedTree)>,
     pub(super) branch: Option<MergedBranch>,
     pub(super) conflicts: Vec<RelPath>,
+    /// The task's branches and stash that hold what its files do not.
+    pub(super) side_work: Vec<String>,
     /// Whether a check has been given the merged files.
     pub(super) was_tried: AtomicBool,
     pub(super) report: Landed,
@@ -80,6 +82,7 @@ impl Checkout {
             files: None,
             branch: None,
             conflicts: Vec::new(),
+            side_work: self.side_work(),
             was_tried: AtomicBool::new(false),
             report: Landed { branch: options.branch.clone(), ..report },
             trees,
@@ -92,11 +95,10 @@ impl Checkout {
         if !of_files(&changes).is_empty() {
             plan.merge(&history, &changes)?;
         }
-        let side_work = self.side_work();
-        if !side_work.is_empty() {
+        if !plan.side_work.is_empty() {
             plan.report.warnings.push(format!(
                 "only the task's files land, and its repository holds more, in: {}. Continue the task, and have it merge what you want",
-                list(&side_work)
+                list(&plan.side_work)
             ));
         }
         Ok(plan)

@@ -150,7 +150,7 @@ impl Plan {
         let (repo, draft) = (Repo::open(&self.trees, self.top()), self.trees.draft()?);
         let contents = Contents { draft: &draft, repo: repo.as_ref() };
         // A stash also takes what the task itself has landed earlier.
-        let has_stash = self.checkout.side_work().iter().any(|name| name == git::STASH);
+        let has_stash = self.side_work.iter().any(|name| name == git::STASH);
         let users = if has_stash { self.base } else { history.base };
         let fate = self.fate(&contents, users, history.start.commit_in_folder.as_ref())?;
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
