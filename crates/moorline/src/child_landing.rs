@@ -7,7 +7,9 @@ use moorline_checkout::{CheckoutError, LandOptions};
 use moorline_engine::{Ending, Engine, Pause};
 use moorline_store::TaskId;
 
-use crate::{Error, blocking::blocking, landing::names, provision::Wirer, travel};
+use crate::{
+    Error, blocking::blocking, cleaning::has_cleaned, landing::names, provision::Wirer, travel,
+};
 
 impl Wirer {
     /// See [`Provisioner::land_child`](moorline_engine::Provisioner::land_child).
@@ -50,7 +52,9 @@ impl Wirer {
         };
         let parent_stay = self.enter_parents(engine, &child).await?;
         let folder = parent_stay.as_ref().map_or(workspace, |stay| stay.folder());
-        let options = LandOptions::new().into_folder(folder);
+        let options = LandOptions::new()
+            .into_folder(folder)
+            .after_cleaning(has_cleaned(engine, &child).await?);
         let options =
             child.parent.iter().fold(options, |it, parent| it.as_session(parent.to_string()));
         let has_succeeded =

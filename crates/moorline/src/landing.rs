@@ -11,8 +11,8 @@ use moorline_store::TaskId;
 use moorline_workspace::SandboxMode;
 
 use crate::{
-    Error, Moorline, blocking::blocking, isolation::owns_its_changes, stack::existing_folder,
-    stored::TaskSettings,
+    Error, Moorline, blocking::blocking, cleaning::has_cleaned, isolation::owns_its_changes,
+    stack::existing_folder, stored::TaskSettings,
 };
 
 /// How often the agent is asked to mend what keeps its changes from landing.
@@ -130,6 +130,11 @@ pub(crate) fn names(paths: &[impl AsRef<Path>], between: &str) -> String {
     names.join(between)
 }
 
+/// The id of the task that is to mend the changes of this one.
+pub(crate) fn resolver_for(task: TaskId) -> TaskId {
+    TaskId::derived(task.workspace(), &[task.to_string().as_bytes(), b"resolve"])
+}
+
 fn commit_message(task: &Task) -> String {
     let first_line =
         task.prompt.lines().map(str::trim).find(|line| !line.is_empty()).unwrap_or("Land a task");
@@ -178,7 +183,9 @@ impl Moorline {
                 }
                 require_success(current.id, drive(current.id).await?)?;
             }
-            let (same, options) = (checkout.clone(), options.clone());
+            let options =
+                options.clone().after_cleaning(has_cleaned(self.engine(), &current).await?);
+            let same = checkout.clone();
             let plan = Arc::new(blocking(move || same.plan(&task.to_string(), &options)).await?);
             let obstacle = self.obstacle(&plan, &current, request).await?;
             let plan = Arc::into_inner(plan).ok_or(Error::Running(task))?;
@@ -272,8 +279,7 @@ impl Moorline {
         let mut settings = TaskSettings::of(&task.options)?;
         (settings.settings.isolate, settings.settings.from) = (false, None);
         (settings.output_schema, settings.notices) = (None, Vec::new());
-        let id =
-            TaskId::derived(task.id.workspace(), &[task.id.to_string().as_bytes(), b"resolve"]);
+        let id = resolver_for(task.id);
         let request =
             TaskRequest::new(&task.workspace, obstacle.prompt()).options(settings.to_options()?);
         self.engine().spawn(request.continuing(task.id).with_id(id)).await?;

@@ -4,6 +4,7 @@ mod agent;
 mod backends;
 mod blocking;
 mod child_landing;
+mod cleaning;
 mod company;
 mod continuation;
 mod environment;

@@ -131,3 +131,17 @@ fn many_processes_land_at_once_and_each_task_once() {
         "6\n4\n"
     );
 }
+
+#[test]
+fn a_line_written_where_the_task_cleaned_away_the_users_is_a_conflict_that_it_can_resolve() {
+    let scene = resolving("echo both > a", "false");
+    sh(&scene, "echo mine > a");
+    let edits = isolated(&scene, "sed -i s/mine/edited/ a", &[]);
+    scene.json(&["land", &edits, "--dry-run"], 0);
+    let cleans = isolated(&scene, "git checkout -q .", &[]);
+    let writes = task(&scene, "$echo task > a", &["--continue", &cleans]);
+    scene.json(&["land", &writes], 1).has(json!({"code": "conflict", "conflicts": ["a"]}));
+    assert_eq!(scene.read("a"), "mine\n");
+    scene.json(&["land", &writes, "--resolve"], 0);
+    assert_eq!(scene.read("a"), "both\n");
+}

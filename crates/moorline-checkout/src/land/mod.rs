@@ -33,6 +33,7 @@ pub struct LandOptions {
     message: Option<String>,
     folder: Option<PathBuf>,
     session: Option<String>,
+    after_cleaning: bool,
     dry_run: bool,
 }
 
@@ -67,6 +68,13 @@ impl LandOptions {
     /// Names the checkpoint session whose work the writes are. Other sessions in that folder are told so.
     pub fn as_session(self, session: impl Into<String>) -> Self {
         Self { session: Some(session.into()), ..self }
+    }
+
+    /// Says that the task has run a command which can discard uncommitted work, such as `git checkout` or `git clean`. The
+    /// files alone do not always show that. Where the task has written something in the place of such work, that is then
+    /// a conflict, and not an edit.
+    pub fn after_cleaning(self, after_cleaning: bool) -> Self {
+        Self { after_cleaning, ..self }
     }
 
     /// Only says what would change.
@@ -126,7 +134,7 @@ impl Checkout {
     }
 
     /// Whether `task` is the latest here, and there are changes that have landed nowhere: in the folder, or only on
-    /// another branch of its repository or in its stash.
+    /// another branch of its repository, on none, or in its stash.
     pub fn has_unlanded(&self, task: &str) -> Result<bool> {
         let is_latest = self.tasks()?.last().is_some_and(|latest| latest == task);
         Ok(self.has_unlanded_files(task)? || (is_latest && !self.side_work().is_empty()))

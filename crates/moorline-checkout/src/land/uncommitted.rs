@@ -73,7 +73,8 @@ enum Verdict {
 }
 
 impl Fate {
-    fn verdict(&self, contents: &Contents<'_>, file: &Dirty, has_stash: bool) -> Result<Verdict> {
+    /// If the task `has_cleaned`, work that is gone is taken to have gone that way.
+    fn verdict(&self, contents: &Contents<'_>, file: &Dirty, has_cleaned: bool) -> Result<Verdict> {
         let Dirty { path, committed, users, tasks, added, removed } = file;
         let lost = added.intersection(&self.lost).count();
         if users.is_some_and(|users| self.written.contains(&users.id))
@@ -86,20 +87,23 @@ impl Fate {
         if is_back || same(contents, path, [*committed, *tasks])? {
             return Ok(Verdict::Dropped);
         }
+        // No line can show that a binary file lives on.
+        let is_opaque =
+            users.map(|it| contents.read(it.id)).transpose()?.is_some_and(|it| is_binary(&it));
+        let by_the_lines = match (added.is_empty() && !is_opaque, has_cleaned) {
+            (true, _) => Verdict::LivesOn,
+            (false, true) => Verdict::Dropped,
+            (false, false) => Verdict::Replaced,
+        };
         let (Some(committed), Some(users), Some(tasks)) = (*committed, *users, *tasks) else {
-            return Ok(match (added.is_empty(), has_stash) {
-                (true, _) => Verdict::LivesOn,
-                (false, true) => Verdict::Dropped,
-                (false, false) => Verdict::Replaced,
-            });
+            return Ok(by_the_lines);
         };
         let is_passage = lost == added.len() && lost >= LINES_OF_A_PASSAGE;
         let merged = contents.merge_cleanly(path, committed, users, tasks)?;
         Ok(match merged {
             Some(merged) if !contents.same(path, merged, tasks)? => Verdict::Dropped,
-            _ if added.is_empty() => Verdict::LivesOn,
-            _ if has_stash || is_passage => Verdict::Dropped,
-            _ => Verdict::Replaced,
+            _ if is_passage => Verdict::Dropped,
+            _ => by_the_lines,
         })
     }
 }
@@ -156,7 +160,7 @@ impl Plan {
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
         let (mut kept, mut replaced) = (BTreeMap::new(), Vec::new());
         for file in fate.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
-            match fate.verdict(&contents, file, has_stash)? {
+            match fate.verdict(&contents, file, has_stash || self.options.after_cleaning)? {
                 Verdict::LivesOn => {}
                 Verdict::Dropped if !named.contains(&file.path) => {
                     kept.insert(file.path.clone(), file.committed);

@@ -117,7 +117,12 @@ impl Merge<'_> {
             (Some((our_path, ours)), Some((their_path, theirs))) => {
                 let is_moved_here = our_path == path && their_path != path;
                 let moved_apart = our_path != path && their_path != path && our_path != their_path;
-                if moved_apart || (is_moved_here && self.ours.files.contains_key(their_path)) {
+                // A link in the place of a file is no version of it, and does not follow it to a new name.
+                let is_replaced = our_path != their_path && ours.kind != theirs.kind;
+                if moved_apart
+                    || is_replaced
+                    || (is_moved_here && self.ours.files.contains_key(their_path))
+                {
                     self.conflict(their_path, Some(theirs));
                     return Ok(());
                 }

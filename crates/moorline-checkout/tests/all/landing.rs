@@ -202,3 +202,14 @@ fn many_landers_at_once_land_each_task_once() {
         "7\n6\n"
     );
 }
+
+#[test]
+fn a_link_in_the_place_of_a_file_does_not_follow_its_rename() {
+    let (rename, replace) = ("mv a moved", "rm a; ln -s b a");
+    for (users, tasks) in [(rename, replace), (replace, rename)] {
+        let machine = Machine::new(REPO);
+        let checkout = machine.task("t", tasks);
+        machine.sh(users);
+        assert_eq!(conflicts(land(&checkout, LandOptions::new())).len(), 1, "{users}");
+    }
+}

@@ -183,3 +183,33 @@ fn an_untracked_file_that_the_task_renamed_is_not_for_an_agent_to_commit() {
     let planned = machine.task("t", "mv notes moved").plan("t", &files().branch("new"));
     assert_eq!(conflicts(planned.map(|_| Landed::default())), ["moved"]);
 }
+
+#[test]
+fn after_a_cleaning_even_one_line_written_in_the_place_of_the_users_is_a_conflict() {
+    for (users, tasks) in [
+        ("echo mine >> a", "git checkout -q .; echo task >> a"),
+        ("echo mine > n", "git clean -fdq; echo task > n"),
+        (r"printf 'mine\0' > n", r"git clean -fdq; printf 'task\0' > n"),
+        (r"printf 'mine\0' > b", r"git restore b; printf 'task\0' > b"),
+    ] {
+        let machine = Machine::new(&format!("{REPO}; {users}"));
+        let landed = land(&machine.task("t", tasks), files().after_cleaning(true));
+        assert_eq!(conflicts(landed).len(), 1, "{users}");
+    }
+}
+
+#[test]
+fn a_commit_left_on_no_branch_counts_as_unlanded() {
+    let machine = Machine::new(REPO);
+    let leave =
+        "git checkout -q --detach; echo s > s; git add s; git commit -qm s; git checkout -q main";
+    let checkout =
+        machine.task("t", &format!("git checkout -q --detach; git checkout -q main; {leave}"));
+    let warnings = land(&checkout, files()).unwrap().warnings;
+    assert!(checkout.has_unlanded("t").unwrap());
+    let left =
+        machine.inside(&checkout, "git rev-parse --short=12 HEAD@{1}; git merge -q HEAD@{1}");
+    assert!(warnings[0].contains(&format!("in: commit {}.", left.trim())), "{warnings:?}");
+    land(&checkout, files()).unwrap();
+    assert!(!checkout.has_unlanded("t").unwrap());
+}
