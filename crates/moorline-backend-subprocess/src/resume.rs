@@ -13,6 +13,7 @@ use crate::tool_server::{self, messages::listed_name};
 pub(crate) const MAX_RECORD_BYTES: usize = 400_000;
 pub(crate) const MAX_CALL_BYTES: usize = 2_000;
 const MAX_RETOLD: usize = 8;
+const MAX_RETOLD_BYTES: usize = MAX_RECORD_BYTES / MAX_RETOLD;
 
 /// In the `provider_state` of a turn that failed on a request with a picture.
 const PICTURE_REFUSED: &str = "picture_refused";
@@ -25,6 +26,8 @@ const GO_ON: &str = "Your work on the latest request was cut off. Carry on from 
 
 const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval or answer. They have not run and were not \
     rejected, whatever their results say. Make each of them again now, exactly as before, to get the user's answer:";
+
+const NOT_DONE: &str = "Your work on the latest request is not done yet. See to what follows, and then give your whole answer.";
 
 const HAVE_FINISHED: &str =
     "These calls have finished, whatever their results say, so do not make them again:";
@@ -171,8 +174,33 @@ pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option
 /// No agent can be handed a call, so its model is asked to make the parked ones again.
 fn about_parked(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let parked = parked(turn);
-    let waiting = calls(turn).filter(|call| parked.contains_key(&call.id));
-    listed(MAKE_AGAIN, waiting.map(|call| describe(call, tools)))
+    make_again(calls(turn).filter(|call| parked.contains_key(&call.id)), tools)
+}
+
+/// The model needs all of their arguments.
+fn make_again<'a>(calls: impl Iterator<Item = &'a ToolCall>, tools: &[ToolDefinition]) -> String {
+    listed(MAKE_AGAIN, calls.map(|call| describe_within(MAX_RETOLD_BYTES, call, tools)))
+}
+
+fn retell(call: &ToolCall, output: &ToolOutput, tools: &[ToolDefinition]) -> String {
+    let verb = if output.denied { "was denied, and did not run" } else { "gave" };
+    format!("{} {verb}: {}", describe(call, tools), clip(&output.text, MAX_RETOLD_BYTES))
+}
+
+/// For a model that has stopped without making its parked calls again.
+pub(crate) struct Reminder {
+    /// Those that were denied or answered meanwhile.
+    pub(crate) finished: Vec<(ToolCall, ToolOutput)>,
+    pub(crate) due: Vec<ToolCall>,
+}
+
+impl Reminder {
+    pub(crate) fn message(&self, tools: &[ToolDefinition]) -> UserMessage {
+        let finished = self.finished.iter().map(|(call, output)| retell(call, output, tools));
+        [NOT_DONE.into(), listed(HAVE_FINISHED, finished), make_again(self.due.iter(), tools)]
+            .concat()
+            .into()
+    }
 }
 
 /// The latest results of the host's `tools`, answers of the user and denials.
@@ -184,9 +212,7 @@ fn about_finished(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
         .filter(|call| call.action.is_question() || is_among(call, tools) || was_denied(call));
     let lines = ours.filter_map(|call| {
         let output = outputs.get(&call.id).filter(|output| !output.interrupted)?;
-        let text = clip(&output.text, MAX_RECORD_BYTES / MAX_RETOLD);
-        let verb = if output.denied { "was denied, and did not run" } else { "gave" };
-        Some(format!("{} {verb}: {text}", describe(call, tools)))
+        Some(retell(call, output, tools))
     });
     listed(HAVE_FINISHED, lines.take(MAX_RETOLD))
 }
@@ -217,10 +243,14 @@ fn is_among(call: &ToolCall, tools: &[ToolDefinition]) -> bool {
     tools.iter().any(|tool| tool.name == call.name)
 }
 
-/// Each agent has its own way to join the names of a server and its tool.
 fn describe(call: &ToolCall, tools: &[ToolDefinition]) -> String {
+    describe_within(MAX_CALL_BYTES, call, tools)
+}
+
+/// Each agent has its own way to join the names of a server and its tool.
+fn describe_within(bytes: usize, call: &ToolCall, tools: &[ToolDefinition]) -> String {
     let arguments = call.arguments.to_string();
-    let (name, arguments) = (&call.name, clip(&arguments, MAX_CALL_BYTES));
+    let (name, arguments) = (&call.name, clip(&arguments, bytes));
     match is_among(call, tools) {
         true => format!(
             "your tool whose name has `{}` and ends in `{}`, with {arguments}",

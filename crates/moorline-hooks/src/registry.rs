@@ -145,6 +145,17 @@ impl HookSet {
         self
     }
 
+    /// As [`without_claude_settings`](Self::without_claude_settings), but with those that come before a call. That is for
+    /// a Claude Code which cannot pass on such a hook's wish that a person be asked.
+    #[must_use]
+    pub fn with_only_guards_of_claude_settings(mut self) -> Self {
+        Arc::make_mut(&mut self.hooks).retain(|hook| {
+            !hook.is_in_claude_settings
+                || (hook.event == HookEvent::BeforeTool && !hook.is_in_background())
+        });
+        self
+    }
+
     /// The hooks that must be waited for, and those that asked to run in the background.
     pub fn split_background(&self) -> (Self, Self) {
         let (background, awaited): (Vec<_>, Vec<_>) =

@@ -190,6 +190,16 @@ impl Backends {
     }
 }
 
+/// Whether the agent's program is claude-agent-acp, which runs the hooks in Claude Code's settings itself.
+pub(crate) fn is_claude_over_acp(settings: &Settings) -> bool {
+    let words = settings.agent_command.as_deref().and_then(shlex::split).unwrap_or_default();
+    let names = words.iter().filter(|word| !word.starts_with('-') && !word.contains('='));
+    let program = names
+        .filter_map(|word| word.rsplit('/').next()?.split('@').next())
+        .find(|name| !["env", "npx", "bunx"].contains(name));
+    settings.backend_kind() == BackendKind::Acp && program == Some("claude-agent-acp")
+}
+
 /// An agent runs its own tools, and chooses its own wire.
 fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
     if task.settings.backend_kind() == BackendKind::Acp && task.settings.agent_command.is_none() {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::{
     BackendKind, Error, Settings,
-    backends::Backends,
+    backends::{Backends, is_claude_over_acp},
     blocking::blocking,
     company::Presence,
     continuation::Continuation,
@@ -186,7 +186,10 @@ impl Wirer {
             }
             None => Pin { hooks: handle.hooks(), rules: Some(handle.rules()) },
         };
-        options = options.hooks(pin.hooks.clone());
+        options = options.hooks(match is_claude_over_acp(settings) {
+            true => pin.hooks.clone().with_only_guards_of_claude_settings(),
+            false => pin.hooks.clone(),
+        });
         // The occupancy is made on that thread too, so that the session is ended if this future is dropped.
         let (data_dir, task) = (self.places.data_dir.clone(), site.task.id);
         // A child is its parent's work.

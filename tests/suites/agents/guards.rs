@@ -199,13 +199,20 @@ pub(super) fn a_stop_hook_makes_the_agent_go_on(agent: Agent) {
     assert!(latest_request(&scene).contains("run-the-tests"));
 }
 
+/// Kills a task's driver while this call waits for approval. Only `cp` needs none.
+fn killed_at(agent: Agent, scene: &Scene, call: Reply) -> String {
+    scene.fake.push(call);
+    let task = record(agent, scene, &["--approve", "prompt", "--allow", "Bash(cp *)"]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    until_recorded(scene, &task, |record| record["type"] == "approval_request");
+    driver.kill();
+    task
+}
+
 /// The model makes its call again if it is asked to.
 fn parked_and_killed(agent: Agent) -> (Scene, String) {
-    let scene = scene([agent.shell("echo once >> log")]);
-    let task = record(agent, &scene, &["--approve", "prompt"]);
-    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
-    until_recorded(&scene, &task, |record| record["type"] == "approval_request");
-    driver.kill();
+    let scene = scene([]);
+    let task = killed_at(agent, &scene, agent.shell("echo once >> log"));
     if agent != Agent::Http {
         scene.fake.push(agent.shell("echo once >> log"));
     }
@@ -232,12 +239,55 @@ pub(super) fn a_denial_given_after_a_kill_has_its_reason(agent: Agent) {
     assert!(heard.contains("use-the-logger") && !heard.contains("Make each of them again"));
 }
 
-#[test]
-fn an_approved_call_that_the_model_drops_is_reported() {
-    let (scene, task) = parked_and_killed(Agent::Claude);
-    scene.fake.set_script(Script::new().default_reply(Reply::text("done")));
+pub(super) fn a_model_is_held_to_an_approved_call(agent: Agent) {
+    let scene = scene([]);
+    let task = killed_at(agent, &scene, agent.write(&scene));
+    let other = || agent.shell("cp hello.txt copy");
+    let replies =
+        [Reply::text("early"), other(), agent.write(&scene), other(), Reply::text("done")];
+    replies.into_iter().for_each(|reply| scene.fake.push(reply));
     scene.json(&["approve", &task], 0);
-    assert!(scene.json(&["wait", &task], 0)["notices"].to_string().contains("never ran"));
+    scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
+    assert_eq!(
+        (scene.read("copy"), denials(&scene, &task)),
+        ("hello\n".into(), vec![true, false, false])
+    );
+}
+
+#[test]
+fn an_approved_call_that_the_model_will_not_make_fails_the_task() {
+    // Without its module, Gemini CLI must be started anew for each reminder.
+    let settings = json!({"model": {"maxSessionTurns": 50}}).to_string();
+    for (agent, reply) in [
+        (Agent::Claude, Reply::text("done")),
+        (Agent::Gemini, Reply::text("done")),
+        (Agent::Codex, Agent::Codex.shell("cp /dev/null other")),
+    ] {
+        let scene = scene([]);
+        scene.write("../home/.gemini/settings.json", &settings);
+        let task = killed_at(agent, &scene, agent.shell("touch approved"));
+        scene.fake.set_script(Script::new().default_reply(reply));
+        scene.json(&["approve", &task], 0);
+        assert!(scene.json(&["wait", &task], 1).text("error").contains("never ran"), "{agent:?}");
+        let requests = if agent == Agent::Codex { 10 } else { 4 };
+        assert_eq!((files(&scene), scene.fake.model_requests().len()), (String::new(), requests));
+    }
+}
+
+#[test]
+fn a_variant_of_an_approved_call_needs_an_approval_of_its_own() {
+    let scene = scene([]);
+    let task = killed_at(Agent::Claude, &scene, Agent::Claude.shell("touch a"));
+    scene.fake.push(Agent::Claude.shell("touch a b"));
+    scene.fake.push(Reply::text("done"));
+    scene.json(&["approve", &task], 0);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task, "--json"]));
+    until_recorded(&scene, &task, |record| {
+        record["type"] == "approval_request" && record["call"]["action"]["command"] == "touch a b"
+    });
+    scene.json(&["approve", &task, "--deny"], 0);
+    assert!(driver.finish().object(0)["notices"].to_string().contains("in another form"));
+    assert_eq!(files(&scene), "");
 }
 
 pub(super) fn always_answers_the_same_call_again(agent: Agent) {
@@ -443,4 +493,22 @@ fn an_answer_that_claude_agent_acps_stop_hook_turned_down_is_left_out() {
     let scene = scene([Reply::text("early"), Reply::text("late")]);
     claude_hook(&scene, "Stop", "", "test -e seen || { touch seen; echo again >&2; exit 2; }");
     Agent::ClaudeAcp.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
+}
+
+#[test]
+fn claude_over_acp_runs_its_own_hooks_once_and_an_ask_is_not_lost() {
+    let agent = Agent::ClaudeAcp;
+    let replies = [agent.shell("touch asks"), agent.shell("touch yes"), Reply::text("early")];
+    let scene = scene(replies.into_iter().chain([Reply::text("late")]));
+    let ask =
+        json!({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}});
+    let hook = |command: &str| json!([{"hooks": [{"type": "command", "command": command}]}]);
+    let hooks = json!({
+        "PreToolUse": hook(&format!("grep -q 'touch asks' && echo '{ask}'; true")),
+        "PostToolUse": hook("echo after >> ../log"),
+        "Stop": hook("echo stop >> ../log; grep -q 'active.:true' || exit 2"),
+    });
+    scene.write("../home/.claude/settings.json", json!({"hooks": hooks}).to_string());
+    agent.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
+    assert_eq!([files(&scene), scene.read("../log")], ["yes=", "after\nstop\nstop\n"]);
 }

@@ -93,13 +93,15 @@ fn a_gemini_that_our_module_does_not_fit_is_started_for_each_turn() {
 
 fn serve(agent: Agent, scene: &mut Scene) -> Served {
     scene.set_env(LOG.0, LOG.1);
-    let served = Served::start(scene, &["--backend", agent.name(), "--model", agent.model()]);
+    let command = agent.command();
+    let flags = ["--backend", agent.name(), "--model", agent.model(), "--agent-command", &command];
+    let served = Served::start(scene, &flags);
     scene.set_env(LOG.0, "");
     served
 }
 
 pub(super) fn a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did(agent: Agent) {
-    let mut scene = scene(["answer-1", "answer-2", "answer-3", "answer-4"].map(Reply::text));
+    let mut scene = scene((1..=5).map(|number| Reply::text(format!("answer-{number}"))));
     let served = serve(agent, &mut scene);
     let tasks = [1, 2, 3].map(|number| {
         let task = served.result("message/send", say("talk", &format!("question-{number}")));
@@ -109,11 +111,16 @@ pub(super) fn a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did(agent:
     served.process.signal(Signal::TERM);
     assert_eq!(starts(&served.process.finish().stderr), 1);
 
-    let done = agent.run(&scene, "question-4", &["--continue", &tasks[1]], 0);
-    assert!(!done["notices"].to_string().contains("rebuilt"), "{done}");
-    let heard =
-        ["answer-1", "answer-2", "question-3"].map(|it| latest_request(&scene).contains(it));
-    assert_eq!(heard, [true, true, false]);
+    // ACP forks a session only at its end, and Gemini CLI does not over ACP.
+    for (task, is_rebuilt, is_last) in
+        [(&tasks[2], agent == Agent::Acp, true), (&tasks[1], agent.is_acp(), false)]
+    {
+        let done = agent.run(&scene, "go on", &["--continue", task], 0);
+        assert_eq!(done["notices"].to_string().contains("rebuilt"), is_rebuilt, "{done}");
+        let heard =
+            ["answer-1", "answer-2", "question-3"].map(|it| latest_request(&scene).contains(it));
+        assert_eq!(heard, [true, true, is_last]);
+    }
 }
 
 #[test]

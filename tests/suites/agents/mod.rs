@@ -262,9 +262,14 @@ on_each! {
 }
 
 on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, opencode Opencode, claude_acp ClaudeAcp]:
+    guards::a_model_is_held_to_an_approved_call,
+    keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
+}
+
+on_each! {
     [claude Claude, codex Codex, gemini Gemini]:
     gateway::a_vendors_own_variables_go_through_the_gateway,
-    keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
 }
 
 on_each! {

@@ -40,7 +40,7 @@ pub(super) struct Driver {
     /// For the requests that the gateway holds.
     passes: Vec<Pass>,
     resume: Option<Resume>,
-    /// The running turn's message; `None` for a turn that was cut off.
+    /// The running turn's latest message; `None` for a turn that was cut off.
     message: Option<UserMessage>,
 }
 
@@ -124,7 +124,10 @@ impl Driver {
             }
         };
         self.transcript.has_tool_server = agent.pipes.has_tool_server();
-        self.transcript.turn.iter_mut().for_each(|turn| turn.notices.clone_from(&agent.notices));
+        if let Some(turn) = &mut self.transcript.turn {
+            turn.notices.retain(|notice| !agent.notices.contains(notice));
+            turn.notices.extend(agent.notices.iter().cloned());
+        }
         self.agent = Some(agent);
         self.prompt();
         Ok(())
@@ -161,6 +164,24 @@ impl Driver {
         }
         agent.is_mid_turn = true;
         agent.protocol.prompt(&message, &mut self.outbox);
+    }
+
+    /// An agent that takes only one prompt is started again for another, on its transcript.
+    async fn prompt_again(&mut self, state: Value) -> Result<(), BackendError> {
+        let Some(mut agent) = self.agent.take_if(|it| it.protocol.reuse() == Reuse::Never) else {
+            self.prompt();
+            return Ok(());
+        };
+        let transcript = agent.identity.0.take();
+        self.resume = transcript.map(|transcript| Resume {
+            transcript,
+            fork: false,
+            state,
+            has_grown: false,
+        });
+        agent.is_mid_turn = false;
+        agent.stop(true).await;
+        self.launch().await
     }
 
     /// Returns when a single-shot turn is over, or at an abort.
@@ -284,6 +305,10 @@ impl Driver {
                 let mut mail = self.control.mail.lock();
                 mail.asked.clear();
                 untaken.into_iter().rev().for_each(|late| mail.messages.push_front((late, false)));
+            }
+            Duty::Remind { reminder, state } => {
+                self.message = Some(reminder.message(&self.host.tools.definitions()));
+                self.prompt_again(state).await?;
             }
             Duty::Relaunch => {
                 debug!("the agent does not have its transcript");

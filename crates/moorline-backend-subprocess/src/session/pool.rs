@@ -81,6 +81,11 @@ impl AgentPool {
         stop_all(self.remove(|_| true)).await;
     }
 
+    #[cfg(feature = "acp")]
+    pub(crate) fn spans_sessions(&self) -> bool {
+        self.spans_sessions
+    }
+
     pub(crate) async fn let_go(&self, session: &SessionId, is_over: bool) {
         let stays = |kept: &Kept| is_over && self.spans_sessions && kept.can_serve_another;
         let leaving = self.remove(|kept| {

@@ -20,7 +20,7 @@ use tracing::debug;
 
 pub(crate) use self::{calls::Ended, spending::Bill};
 use self::{
-    calls::OpenCall,
+    calls::{Insistence, OpenCall},
     spending::{Pricing, Spending},
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
     dialect::Report,
     lines::MAX_LINE_BYTES,
     policy::Policy,
-    resume,
+    resume::{self, Reminder},
     schema::OutputSchema,
     shorten, tool_server,
 };
@@ -64,6 +64,7 @@ pub(crate) struct Turn {
     /// The events that open the turn, held until `Init` is out.
     opening: Vec<EventKind>,
     calls: Vec<OpenCall>,
+    insistence: Insistence,
     /// The agent's ids for its latest calls to the host's tools, which are judged and reported when they arrive there.
     relayed: VecDeque<CallId>,
     /// Whether a guard wants to hear of the calls that have run.
@@ -116,6 +117,11 @@ pub(crate) enum Duty {
     Ended(Ended),
     EndTurn {
         untaken: VecDeque<UserMessage>,
+    },
+    /// Prompt the agent again within the turn. `state` is the `provider_state` with which it has stopped.
+    Remind {
+        reminder: Reminder,
+        state: Value,
     },
     Relaunch,
     AwaitExit,
@@ -224,6 +230,9 @@ impl Transcript {
                 Ok(None)
             }
             Report::Exiting => Ok(Some(Duty::AwaitExit)),
+            Report::TranscriptMissing if self.turn.as_ref().is_some_and(Turn::was_reminded) => {
+                Ok(Some(Duty::Relaunch))
+            }
             Report::Ready { .. } | Report::TranscriptMissing if self.is_ready => Ok(None),
             Report::TranscriptMissing => Ok(Some(Duty::Relaunch)),
             Report::Ready { transcript, model } => {
@@ -300,7 +309,11 @@ impl Transcript {
             Report::InBatch(id, batch) => turn.put_in_batch(&id, batch),
             Report::Doubt(id, reason) => turn.doubt(&id, reason),
             Report::Permission { call, ticket } => {
-                return Ok(Some(turn.ask(&call, ticket, self.policy, events)));
+                let duty = turn.ask(&call, ticket, self.policy, events);
+                return match turn.left_undone().filter(|_| turn.has_held_too_many()) {
+                    Some(why) => Err(BackendError::Invalid(why)),
+                    None => Ok(Some(duty)),
+                };
             }
             Report::Started(id) => {
                 turn.find(&id)
@@ -329,13 +342,19 @@ impl Transcript {
                 turn.retries += 1;
                 events.push_back(EventKind::retry(turn.retries, delay_ms, reason).into());
             }
-            Report::Reprompted => {
-                turn.commit_calls(events);
-                turn.reply.flush(events);
-                turn.reply.text.clear();
-            }
+            Report::Reprompted => turn.set_reply_aside(events),
             Report::Compacted => {
                 events.push_back(EventKind::compaction(String::new(), None).into());
+            }
+            Report::Done(result)
+                if !result.is_error
+                    && turn.shortfall.is_none()
+                    && let Some(reminder) = turn.remind(events) =>
+            {
+                turn.set_reply_aside(events);
+                turn.spending.hear_interim(&result);
+                let state = result.provider_state.unwrap_or_default();
+                return Ok(Some(Duty::Remind { reminder, state }));
             }
             Report::Done(result) => return Ok(self.conclude(result)),
             _ => {}
@@ -407,10 +426,14 @@ impl Transcript {
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
         self.has_left_work = !turn.calls.is_empty() || turn.activities.has_jobs();
+        let claims_success = !result.is_error;
+        if let Some(why) = turn.left_undone().filter(|_| claims_success) {
+            (result.is_error, result.text, result.structured) = (true, why, None);
+        }
         turn.finish_all(events);
         // Gemini CLI takes whatever text has come for the answer, and a blocked prompt for a broken stream.
         let is_misread = |shortfall: &Shortfall| {
-            !result.is_error
+            claims_success
                 || (*shortfall == Shortfall::Refused && result.trouble == Some(Trouble::Provider))
         };
         result = match turn.shortfall.filter(is_misread) {
@@ -466,6 +489,13 @@ impl Transcript {
 }
 
 impl Turn {
+    /// What the model said last is not its answer, since it is prompted again.
+    fn set_reply_aside(&mut self, events: &mut VecDeque<Event>) {
+        self.commit_calls(events);
+        self.reply.flush(events);
+        self.reply.text.clear();
+    }
+
     /// A reply with no call is committed only as a turn's answer, which is how a later session knows one.
     fn commit_calls(&mut self, events: &mut VecDeque<Event>) {
         if self.reply.has_calls {

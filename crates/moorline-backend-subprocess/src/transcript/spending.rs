@@ -72,7 +72,9 @@ pub(super) struct Spending {
     /// What the agent has told in this session: in all, and since the last reply was committed.
     told: Usage,
     unassigned: Usage,
-    /// The price of that, if the user has given one.
+    /// The agent's own figures for those of the turn's prompts that another has followed.
+    interim: Bill,
+    /// The price of what it has told, if the user has given one.
     own_price: Option<Price>,
 }
 
@@ -102,13 +104,19 @@ impl Spending {
         }
     }
 
+    pub(super) fn hear_interim(&mut self, result: &TurnResult) {
+        self.interim.add(result.usage, result.cost_usd);
+    }
+
     pub(super) fn close_reply(&mut self) -> Reply {
         let usage = mem::take(&mut self.unassigned);
         Reply::new(usage).with_cost(self.own_price.map(|price| price.cost(usage)))
     }
 
     /// Puts the whole turn's figures in the place of the agent's.
-    pub(super) fn settle(self, result: &mut TurnResult, pricing: &Pricing) {
+    pub(super) fn settle(mut self, result: &mut TurnResult, pricing: &Pricing) {
+        self.hear_interim(result);
+        (result.usage, result.cost_usd) = (self.interim.usage, self.interim.cost_usd);
         let agents_cost = result.cost_usd.filter(|_| self.inherited.usage.total() == 0);
         match self.counted {
             Some(Bill { usage, cost_usd }) if self.unpriced.is_empty() => {

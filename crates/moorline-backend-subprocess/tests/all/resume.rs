@@ -139,8 +139,11 @@ async fn a_structured_answer_that_was_accepted_stands_whole() {
 }
 
 #[tokio::test]
-async fn a_denial_that_came_too_late_for_the_model_is_reported() {
-    let stub = Stub::new(Claude, &format!("{INIT}; {RESULT}"));
+async fn a_denial_that_came_after_the_first_prompt_follows_in_another() {
+    let result =
+        r#"echo '{"type":"result","subtype":"success","result":"ok","usage":{"input_tokens":5}}'"#;
+    let second_prompt = "grep -m1 'not done yet' > reminder";
+    let stub = Stub::new(Claude, &format!("{INIT}; {result}; {second_prompt}; {result}"));
     let mut events = [vec![user("job"), init("s", "claude:saved")], call("a")].concat();
     events.push(EventKind::approval_request(ToolCall::new("a", "Bash", json!({}))));
     let mut spec = stub.spec().with_history(events.into_iter().collect());
@@ -152,5 +155,8 @@ async fn a_denial_that_came_too_late_for_the_model_is_reported() {
         }
         events.push(event.kind);
     }
-    assert!(result_of(&events).notices.concat().contains("did not hear why call a"), "{events:?}");
+    assert!(stub.read("reminder").contains("was denied, and did not run: no"), "{events:?}");
+    let result = result_of(&events);
+    // Five tokens before the stop, and five for each prompt.
+    assert_eq!((result.is_error, result.usage.input_tokens, result.notices), (false, 15, vec![]));
 }

@@ -4,6 +4,7 @@ mod asking;
 mod calls;
 mod denials;
 mod known;
+mod lending;
 mod requests;
 
 use std::{collections::HashMap, path::PathBuf};
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 use self::{
     asking::{Asking, CLAUDE_AGENT, OPENCODE},
     denials::{Denials, Route, Sequel},
+    lending::Lending,
     requests::Requests,
 };
 use super::{Fields, claude, denial, gemini, not_a_command};
@@ -105,6 +107,7 @@ pub(super) struct Client {
     /// All that has been said of each open call: an update gives only what is new.
     calls: HashMap<String, acp::ToolCallUpdateFields>,
     requests: Requests,
+    lending: Lending,
     route: Route,
     denials: Denials,
     /// codex-acp ends a failed turn as any other, with the error as its last words.
@@ -143,6 +146,9 @@ impl Protocol for Client {
     }
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
+        if line["method"] == "session/update" {
+            self.lending.hear(&line["params"]["update"]);
+        }
         match (line["method"].as_str(), line.get("id")) {
             (Some("session/update"), None) if self.is_ready => {
                 if self.take_extension(&line["params"]["update"], out) {
@@ -206,9 +212,8 @@ impl Protocol for Client {
         out.report(Report::Finished(call.into(), ToolOutput::denied(reason)));
     }
 
-    /// The protocol cannot fork a session at an earlier turn.
     fn reuse(&self) -> Reuse {
-        Reuse::SameSession
+        self.lending.reuse()
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
@@ -231,6 +236,7 @@ impl Client {
             resume.as_ref().and_then(|it| it.state["total_cost_usd"].as_f64()).unwrap_or_default();
         Ok(Self {
             asking: Asking::of(launch),
+            lending: Lending::of(launch),
             cwd,
             resume,
             model,
@@ -246,7 +252,9 @@ impl Client {
             if let Some(meta) = self.asking.session_meta() {
                 params["_meta"] = meta;
             }
-            if let Some(ToolServer { name, command, args }) = &self.tool_server {
+            if let Some(ToolServer { name, command, args }) =
+                self.tool_server.as_ref().filter(|_| self.lending.fork.is_none())
+            {
                 params["mcpServers"] =
                     json!([{"name": name, "command": command, "args": args, "env": []}]);
             }
@@ -277,31 +285,18 @@ impl Client {
                     Err(refusal) => out.report(Report::Broken(refusal)),
                 }
             }
-            "session/new" | "session/fork" | "session/load" => {
-                let session = match &self.resume {
-                    Some(resume) if !resume.fork => resume.transcript.clone().into(),
-                    _ => acp::SessionId::deserialize(&result["sessionId"])?,
-                };
-                (self.session, self.mode) = (Some(session.clone()), self.asking.mode(result));
-                let mut options = result["configOptions"].items().iter();
-                let option = options.find(|option| option["category"] == "model");
-                match (&self.model, option) {
-                    (Some(model), Some(option)) => {
-                        let params =
-                            json!({"sessionId": session, "configId": option["id"], "value": model});
-                        self.request("session/set_config_option", params, out);
-                    }
-                    (Some(model), None) => {
-                        let params = json!({"sessionId": session, "modelId": model});
-                        self.request("session/set_model", params, out);
-                    }
-                    (None, _) => {
-                        let current = option.map(|option| &option["currentValue"]);
-                        self.model = current.unwrap_or(&result["models"]["currentModelId"]).owned();
-                        self.ready(out);
-                    }
+            "session/fork" if let Some(original) = self.lending.original() => {
+                let replay = acp::LoadSessionRequest::new(original.to_owned(), self.cwd.clone());
+                self.lending.await_replay(result);
+                self.request("session/load", replay, out);
+            }
+            "session/load" if let Some(fork) = self.lending.fork.take() => {
+                match self.lending.end_replay(out) {
+                    true => self.enter_session(&fork, out)?,
+                    false => out.report(Report::TranscriptMissing),
                 }
             }
+            "session/new" | "session/fork" | "session/load" => self.enter_session(result, out)?,
             "session/set_config_option" | "session/set_model" | "session/set_mode" => {
                 self.ready(out)
             }
@@ -313,6 +308,7 @@ impl Client {
 
     fn open_session(&mut self, agent: &acp::AgentCapabilities, out: &mut Outbox) {
         self.takes_images = agent.prompt_capabilities.image;
+        self.lending.meet(agent);
         let cwd = self.cwd.clone();
         match self.resume.clone() {
             None => self.request("session/new", acp::NewSessionRequest::new(cwd), out),
@@ -332,6 +328,34 @@ impl Client {
             }
             Some(_) => out.report(Report::TranscriptMissing),
         }
+    }
+
+    /// `opened` is the reply that opened it.
+    fn enter_session(&mut self, opened: &Value, out: &mut Outbox) -> serde_json::Result<()> {
+        let session = match &self.resume {
+            Some(resume) if !resume.fork => resume.transcript.clone().into(),
+            _ => acp::SessionId::deserialize(&opened["sessionId"])?,
+        };
+        (self.session, self.mode) = (Some(session.clone()), self.asking.mode(opened));
+        let mut options = opened["configOptions"].items().iter();
+        let option = options.find(|option| option["category"] == "model");
+        match (&self.model, option) {
+            (Some(model), Some(option)) => {
+                let params =
+                    json!({"sessionId": session, "configId": option["id"], "value": model});
+                self.request("session/set_config_option", params, out);
+            }
+            (Some(model), None) => {
+                let params = json!({"sessionId": session, "modelId": model});
+                self.request("session/set_model", params, out);
+            }
+            (None, _) => {
+                let current = option.map(|option| &option["currentValue"]);
+                self.model = current.unwrap_or(&opened["models"]["currentModelId"]).owned();
+                self.ready(out);
+            }
+        }
+        Ok(())
     }
 
     fn ready(&mut self, out: &mut Outbox) {
@@ -522,7 +546,9 @@ impl Client {
             result.cost_usd = Some(if total < before { total } else { total - before });
             result.provider_state = Some(json!({"total_cost_usd": total}));
         }
-        result.provider_state.get_or_insert(json!({}))["folder"] = json!(self.cwd);
+        let state = result.provider_state.get_or_insert(json!({}));
+        state["folder"] = json!(self.cwd);
+        self.lending.mark_end(state);
         out.report(Report::Done(result));
     }
 }

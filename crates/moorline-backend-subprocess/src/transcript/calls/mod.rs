@@ -1,5 +1,7 @@
 //! The way of one call through a turn: announced, judged, perhaps approved, started and finished.
 
+mod carried;
+
 use std::{collections::VecDeque, mem, path::Path};
 
 use moorline_backend::{
@@ -9,6 +11,7 @@ use moorline_backend::{
 use serde_json::Value;
 use tracing::{Span, debug, info_span};
 
+pub(super) use self::carried::Insistence;
 use super::{Duty, Turn, push};
 use crate::{
     activity::Start,
@@ -80,17 +83,6 @@ impl OpenCall {
             span,
         }
     }
-
-    /// A model that repeats a command may describe it in other words.
-    fn is_made_again_by(&self, call: &ToolCall) -> bool {
-        let is_same = match call.action {
-            Action::Run { .. } | Action::Ask { .. } if self.call.action != Action::Other => {
-                self.call.action == call.action
-            }
-            _ => self.call.arguments == call.arguments,
-        };
-        self.agents_id.is_none() && self.call.name == call.name && is_same
-    }
 }
 
 impl Turn {
@@ -100,12 +92,6 @@ impl Turn {
 
     fn find_ours(&self, id: &CallId) -> Option<usize> {
         self.calls.iter().position(|open| open.call.id == *id)
-    }
-
-    /// Takes over a call that waited for approval as `shown` when an earlier session ended.
-    pub(super) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
-        let request = Some(Request { shown, ticket: None, answer: None });
-        self.calls.push(OpenCall { request, ..OpenCall::new(call) });
     }
 
     /// The calls that wait for a person.
@@ -199,13 +185,17 @@ impl Turn {
         self.commit_calls(events);
         self.stop_those_that_ran(events);
         let open = &mut self.calls[place];
-        match policy.verdict(open.effect) {
-            Verdict::Deny(reason) => Duty::deny(ticket, reason),
-            // Codex asks in our hook, and then in its protocol.
-            _ if mem::replace(&mut open.has_asked, true) && open.started => {
-                Duty::Answer { ticket, approval: Approval::Allow }
-            }
-            _ => Duty::Judge { call: open.call.clone(), ticket },
+        if let Verdict::Deny(reason) = policy.verdict(open.effect) {
+            return Duty::deny(ticket, reason);
+        }
+        // Codex asks in our hook, and then in its protocol.
+        if mem::replace(&mut open.has_asked, true) && open.started {
+            return Duty::Answer { ticket, approval: Approval::Allow };
+        }
+        let call = open.call.clone();
+        match self.hold_for_carried(place, events) {
+            Some(denial) => self.settle(place, ticket, denial, events),
+            None => Duty::Judge { call, ticket },
         }
     }
 
@@ -323,32 +313,9 @@ impl Turn {
     /// Gives each call that is still open its result, since the turn is over.
     pub(super) fn finish_all(&mut self, events: &mut VecDeque<Event>) {
         while let Some(open) = self.calls.first() {
-            let output = match (
-                &open.agents_id,
-                open.request.as_ref().and_then(|it| it.answer.clone()),
-            ) {
-                (Some(_), _) => ToolOutput::interrupted(),
-                (None, Some(Approval::Deny { reason })) => {
-                    let ToolCall { id, name, .. } = &open.call;
-                    self.notices.push(format!(
-                        "the model did not hear why call {id} ({name}) was denied: the denial came after the agent was started again, and the model did not make the call again"
-                    ));
-                    ToolOutput::denied(reason)
-                }
-                (None, _) if open.call.action.is_question() => {
-                    self.notices.push(format!(
-                        "the model heard no answer to call {}: the agent was stopped while it waited for one, and the model did not ask again",
-                        open.call.id
-                    ));
-                    ToolOutput::error("This question was not asked again.")
-                }
-                (None, _) => {
-                    let ToolCall { id, name, .. } = &open.call;
-                    self.notices.push(format!(
-                        "call {id} ({name}) never ran: it waited for approval when the agent was stopped, and the model did not make it again"
-                    ));
-                    ToolOutput::error("This call was not run, because it was not made again.")
-                }
+            let output = match open.is_carried() {
+                true => self.give_up(0),
+                false => ToolOutput::interrupted(),
             };
             self.finish(0, output, events);
         }

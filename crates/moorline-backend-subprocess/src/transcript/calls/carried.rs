@@ -1,0 +1,156 @@
+//! The calls that waited for a person when an earlier session ended.
+//!
+//! No agent can be handed a call, so its model must make such a one again. Until it has, its other calls with effects are
+//! held back and its turn does not end. If it will not, the turn fails.
+
+use std::collections::VecDeque;
+
+use moorline_backend::{Action, Approval, Event, ToolCall, ToolOutput};
+
+use super::{OpenCall, Request, Turn};
+use crate::{dialect::Effect, resume::Reminder};
+
+const MAX_REMINDERS: u32 = 2;
+const MAX_HELD: u32 = 8;
+const HELD: &str = "This call has not run. First make again the call that was waiting for the user, as you were told, and then this one.";
+
+/// What has been done in a turn to have its model make the carried calls again.
+#[derive(Default)]
+pub(in crate::transcript) struct Insistence {
+    reminders: u32,
+    held: u32,
+}
+
+impl OpenCall {
+    pub(super) fn is_carried(&self) -> bool {
+        self.agents_id.is_none()
+    }
+
+    /// The result of a carried call that need not be made again.
+    fn answered(&self) -> Option<ToolOutput> {
+        match self.request.as_ref().filter(|_| self.is_carried())?.answer.as_ref()? {
+            answer if self.call.action.is_question() => Some(ToolOutput::of_answer(answer)),
+            Approval::Deny { reason } => Some(ToolOutput::denied(reason)),
+            _ => None,
+        }
+    }
+
+    fn is_due(&self) -> bool {
+        self.is_carried() && self.answered().is_none()
+    }
+
+    /// A model that repeats a command may describe it in other words.
+    pub(super) fn is_made_again_by(&self, call: &ToolCall) -> bool {
+        let is_same = match call.action {
+            Action::Run { .. } | Action::Ask { .. } if self.call.action != Action::Other => {
+                self.call.action == call.action
+            }
+            _ => self.call.arguments == call.arguments,
+        };
+        self.is_carried() && self.call.name == call.name && is_same
+    }
+
+    /// A new shell may need a `cd` first, and a long edit may come out a little different.
+    fn is_varied_by(&self, call: &ToolCall) -> bool {
+        match (&self.call.action, &call.action) {
+            (Action::Run { command: old, .. }, Action::Run { command: new, .. }) => {
+                new.contains(old.as_str())
+            }
+            (old @ Action::Edit { .. }, new) => old == new,
+            _ => false,
+        }
+    }
+}
+
+impl Turn {
+    /// Takes over a call that waited for approval as `shown`.
+    pub(in crate::transcript) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
+        let request = Some(Request { shown, ticket: None, answer: None });
+        self.calls.push(OpenCall { request, ..OpenCall::new(call) });
+    }
+
+    /// The denial for a new call that must wait for a carried one. A variant takes that one's place instead, and does
+    /// not get its approval.
+    pub(super) fn hold_for_carried(
+        &mut self,
+        place: usize,
+        events: &mut VecDeque<Event>,
+    ) -> Option<Approval> {
+        let new = &self.calls[place];
+        if new.effect == Effect::Read || new.request.is_some() {
+            return None;
+        }
+        if let Some(varied) =
+            self.calls.iter().position(|old| old.is_due() && old.is_varied_by(&new.call))
+        {
+            let (ToolCall { id, name, .. }, new) = (&self.calls[varied].call, &new.call.id);
+            self.notices.push(format!(
+                "call {id} ({name}) never ran: the model made it again in another form, as call {new}, which was judged anew"
+            ));
+            self.finish(
+                varied,
+                ToolOutput::error("This call was made again in another form."),
+                events,
+            );
+            return None;
+        }
+        self.calls.iter().find(|open| open.is_due())?;
+        self.insistence.held += 1;
+        Some(Approval::Deny { reason: HELD.into() })
+    }
+
+    /// What to tell a model that has stopped with carried calls left, unless it has been told often enough.
+    pub(in crate::transcript) fn remind(
+        &mut self,
+        events: &mut VecDeque<Event>,
+    ) -> Option<Reminder> {
+        if self.insistence.reminders == MAX_REMINDERS
+            || !self.calls.iter().any(OpenCall::is_carried)
+        {
+            return None;
+        }
+        self.insistence.reminders += 1;
+        let mut finished = Vec::new();
+        while let Some((place, output)) =
+            self.calls.iter().enumerate().find_map(|(place, open)| Some((place, open.answered()?)))
+        {
+            let ended = self.finish(place, output, events);
+            finished.push((ended.call, ended.output));
+        }
+        let due = self.calls.iter().filter(|open| open.is_due()).map(|open| open.call.clone());
+        Some(Reminder { finished, due: due.collect() })
+    }
+
+    pub(in crate::transcript) fn was_reminded(&self) -> bool {
+        self.insistence.reminders > 0
+    }
+
+    pub(in crate::transcript) fn has_held_too_many(&self) -> bool {
+        self.insistence.held > MAX_HELD
+    }
+
+    /// Why the turn cannot count as a success, if a carried call is still to be made.
+    pub(in crate::transcript) fn left_undone(&self) -> Option<String> {
+        let ToolCall { id, name, .. } = &self.calls.iter().find(|open| open.is_due())?.call;
+        Some(format!(
+            "call {id} ({name}) never ran: it waited for the user when the agent was stopped, and the model would not make it again"
+        ))
+    }
+
+    /// The result of a carried call at the end of its turn.
+    pub(super) fn give_up(&mut self, place: usize) -> ToolOutput {
+        let open = &self.calls[place];
+        let ToolCall { id, name, .. } = &open.call;
+        let (notice, output) = match open.answered() {
+            Some(output) => {
+                (format!("the model did not hear the answer to call {id} ({name})"), output)
+            }
+            None => (
+                format!("call {id} ({name}) never ran"),
+                ToolOutput::error("This call was not run, because it was not made again."),
+            ),
+        };
+        self.notices.push(notice);
+        output
+    }
+}
