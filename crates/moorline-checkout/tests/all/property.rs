@@ -1,6 +1,7 @@
 //! Random changes on both sides, landed and also merged by git. The two must agree on the files, or on refusing.
 //!
-//! `MOORLINE_SWEEP_SEED` chooses the cases, and `MOORLINE_SWEEP_ALL` makes them many.
+//! With `MOORLINE_SWEEP_ALL` there are many cases, chosen by `MOORLINE_SWEEP_SEED`. Otherwise they are always the same few,
+//! since a new case may only show an oddity of git's.
 
 use fastrand::Rng;
 
@@ -13,6 +14,8 @@ const FILES: &str = r#"git init -qb main; git config user.name T; git config use
     seq 24 | sed 's/^/dos /; s/$/\r/' > dos; cp dos auto; sed -i s/dos/auto/ auto; echo 'auto* text eol=crlf' > .gitattributes
     { printf '\0'; seq 900 | sed s/^/bin/; } > bin; ln -s t0 link; git add . 2>&1; git commit -qm base"#;
 const NAMES: [&str; 9] = ["t0", "t1", "d/t2", "d/t3", "e/t4", "dos", "auto", "bin", "link"];
+/// It is never renamed. If another file takes the same new name, git drops the renamed one, where we see a conflict.
+const BECOMES_A_LINK: &str = "t1";
 const NEW_NAMES: [&str; 6] = ["n0", "n1", "d/n2", "e/n3", "n0/below", "f/n4"];
 
 /// One change that one side makes, unless that side's earlier changes are in the way.
@@ -27,10 +30,10 @@ fn change(random: &mut Rng, side: &str) -> String {
         7 => format!("{is_plain} && chmod +x {file}"),
         8 => format!("rm {file}"),
         // A new name has other attributes, which would make the move a change of every line.
-        9 | 10 if file != "auto" => format!("{is_free} && mv {file} {new}"),
+        9 | 10 if file != "auto" && file != BECOMES_A_LINK => format!("{is_free} && mv {file} {new}"),
         11 => format!("{is_free} && echo {} > {new}", if random.bool() { side } else { "same" }),
         12 => format!("test -L link && ln -sfn {side} link"),
-        13 => format!("{is_plain} && rm {file} && ln -s to-{side} {file}"),
+        13 => format!("rm {BECOMES_A_LINK} && ln -s to-{side} {BECOMES_A_LINK}"),
         14 => format!("test ! -e moved && mv {} moved", if random.bool() { "d" } else { "e" }),
         _ => format!("{is_plain} && echo '{side} {file} ends' >> {file}"),
     };
@@ -81,8 +84,9 @@ fn case(seed: u64) -> bool {
 
 #[test]
 fn landing_agrees_with_git_merge() {
-    let seed = std::env::var("MOORLINE_SWEEP_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let cases = if std::env::var_os("MOORLINE_SWEEP_ALL").is_some() { 2000 } else { 80 };
+    let chosen = std::env::var("MOORLINE_SWEEP_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let (seed, cases) =
+        if std::env::var_os("MOORLINE_SWEEP_ALL").is_some() { (chosen, 2000) } else { (1, 80) };
     let mut random = Rng::with_seed(seed);
     let clean = (0..cases).filter(|_| case(random.u64(..))).count();
     println!("MOORLINE_SWEEP_SEED={seed}: {clean} of {cases} cases merged cleanly");
