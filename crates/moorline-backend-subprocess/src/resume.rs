@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::HashMap};
 
 use moorline_backend::{
-    CallId, EventKind, SessionSpec, ToolCall, ToolDefinition, ToolOutput, UserMessage,
+    Action, CallId, EventKind, SessionSpec, ToolCall, ToolDefinition, ToolOutput, UserMessage,
 };
 use serde_json::{Value, json};
 
@@ -174,12 +174,41 @@ pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option
 /// No agent can be handed a call, so its model is asked to make the parked ones again.
 fn about_parked(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
     let parked = parked(turn);
-    make_again(calls(turn).filter(|call| parked.contains_key(&call.id)), tools)
+    let waiting = calls(turn).filter_map(|call| Some(as_parked(call, parked.get(&call.id)?.0)));
+    make_again(&Vec::from_iter(waiting), tools)
 }
 
-/// The model needs all of their arguments.
-fn make_again<'a>(calls: impl Iterator<Item = &'a ToolCall>, tools: &[ToolDefinition]) -> String {
-    listed(MAKE_AGAIN, calls.map(|call| describe_within(MAX_RETOLD_BYTES, call, tools)))
+/// The call as the model made it, in the folder that it was `shown` with. An agent may tell that only when it asks.
+pub(crate) fn as_parked(call: &ToolCall, shown: &ToolCall) -> ToolCall {
+    let mut call = call.clone();
+    if let (Action::Run { folder, .. }, Action::Run { folder: shown, .. }) =
+        (&mut call.action, &shown.action)
+    {
+        folder.clone_from(shown);
+    }
+    call
+}
+
+pub(crate) fn folder_of(call: &ToolCall) -> String {
+    match &call.action {
+        Action::Run { folder: Some(folder), .. } => format!(
+            "in the folder {}, so give that as its working folder, or else first go there with a `cd` of its own",
+            json!(folder)
+        ),
+        _ => "in the project's own folder".into(),
+    }
+}
+
+/// The model needs all of their arguments. An agent may have told us other names for its tools than it tells the model.
+fn make_again(calls: &[ToolCall], tools: &[ToolDefinition]) -> String {
+    let describe = |call: &ToolCall| match &call.action {
+        Action::Run { command, .. } => {
+            let command = json!(clip(command, MAX_RETOLD_BYTES));
+            format!("the shell command {command}, {}", folder_of(call))
+        }
+        _ => describe_within(MAX_RETOLD_BYTES, call, tools),
+    };
+    listed(MAKE_AGAIN, calls.iter().map(describe))
 }
 
 fn retell(call: &ToolCall, output: &ToolOutput, tools: &[ToolDefinition]) -> String {
@@ -197,7 +226,7 @@ pub(crate) struct Reminder {
 impl Reminder {
     pub(crate) fn message(&self, tools: &[ToolDefinition]) -> UserMessage {
         let finished = self.finished.iter().map(|(call, output)| retell(call, output, tools));
-        [NOT_DONE.into(), listed(HAVE_FINISHED, finished), make_again(self.due.iter(), tools)]
+        [NOT_DONE.into(), listed(HAVE_FINISHED, finished), make_again(&self.due, tools)]
             .concat()
             .into()
     }

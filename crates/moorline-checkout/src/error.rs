@@ -15,6 +15,10 @@ pub enum CheckoutError {
     /// The task and someone else have changed the same things. Nothing was touched.
     #[error("the changes conflict with others in {}, so nothing was touched", list(.0))]
     Conflicts(Vec<PathBuf>),
+    /// The task's changes to these files cannot be parted from work that the user had not committed when it began, so
+    /// they cannot land on a branch that lacks that work. Nothing was touched.
+    #[error("the commit would hold work that had not been committed, in {}, so nothing was touched", list(.0))]
+    Uncommitted(Vec<PathBuf>),
     /// The destination has changed since the [plan](crate::Plan) was made. Make another.
     #[error("the destination kept changing while the changes were landing; try again")]
     Stale,

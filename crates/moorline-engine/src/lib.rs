@@ -16,7 +16,7 @@ mod ledger;
 mod mailbox;
 mod message;
 mod outcome;
-mod questions;
+mod parked;
 mod record;
 mod rig;
 mod runner;

@@ -88,7 +88,7 @@ impl Driver<'_> {
     async fn open_and_run(&mut self, rig: &Rig, number: u32, work: Work) -> Result<(), Halt> {
         self.journal.abandon_partial_reply()?;
         if acts_unpolled(rig) {
-            self.finish_questions().await?;
+            self.await_answers().await?;
         }
         let opening = self.announce(rig, number, &work).await?;
         self.journal.note(&opening.notices)?;

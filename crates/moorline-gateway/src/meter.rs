@@ -8,6 +8,12 @@ use crate::outline::Outliner;
 use crate::route::Wire;
 use crate::{Shortfall, Spent, Traffic};
 
+/// Each reply or event of the four wires has one of these.
+#[rustfmt::skip]
+const KNOWN_KEYS: [&str; 9] = [
+    "type", "usage", "output", "choices", "candidates", "promptFeedback", "usageMetadata", "embedding", "embeddings",
+];
+
 /// Reports on reading the end of the reply, or else when it is dropped.
 pub(crate) struct Meter {
     wire: Wire,
@@ -16,7 +22,7 @@ pub(crate) struct Meter {
     /// An error may be any text.
     expects_json: bool,
     has_bytes: bool,
-    has_json: bool,
+    is_understood: bool,
     /// A place in the owner's queue; `None` once it is used.
     place: Option<OwnedPermit<Traffic>>,
 }
@@ -30,7 +36,7 @@ impl Meter {
             spent,
             expects_json: false,
             has_bytes: false,
-            has_json: false,
+            is_understood: false,
             place: Some(place),
         }
     }
@@ -44,10 +50,12 @@ impl Meter {
         self.has_bytes |= !bytes.is_empty();
         for byte in bytes {
             let Some(outline) = self.outliner.push(*byte) else { continue };
-            self.has_json = true;
             let is_last = outline == b"[DONE]"
                 || match serde_json::from_str(&String::from_utf8_lossy(outline)) {
-                    Ok(event) => note(self.wire, &event, &mut self.spent),
+                    Ok::<Value, _>(event) => {
+                        self.is_understood |= KNOWN_KEYS.iter().any(|key| event.get(key).is_some());
+                        note(self.wire, &event, &mut self.spent)
+                    }
                     Err(error) => {
                         tracing::debug!(%error, "skipped a part of a reply that is not JSON");
                         false
@@ -74,7 +82,7 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        if self.expects_json && self.has_bytes && !self.has_json {
+        if self.expects_json && self.has_bytes && !self.is_understood {
             self.spent.shortfall = Some(Shortfall::Unreadable);
         }
         self.report();

@@ -145,13 +145,13 @@ impl HookSet {
         self
     }
 
-    /// As [`without_claude_settings`](Self::without_claude_settings), but with those that come before a call. That is for
-    /// a Claude Code which cannot pass on such a hook's wish that a person be asked.
+    /// As [`without_claude_settings`](Self::without_claude_settings), but with those that can stop a prompt or a call.
+    /// That is for a Claude Code which passes on neither their reasons nor their wish that a person be asked.
     #[must_use]
     pub fn with_only_guards_of_claude_settings(mut self) -> Self {
         Arc::make_mut(&mut self.hooks).retain(|hook| {
-            !hook.is_in_claude_settings
-                || (hook.event == HookEvent::BeforeTool && !hook.is_in_background())
+            let is_guard = matches!(hook.event, HookEvent::PromptSubmit | HookEvent::BeforeTool);
+            !hook.is_in_claude_settings || (is_guard && !hook.is_in_background())
         });
         self
     }

@@ -100,6 +100,21 @@ impl<'a> Deeds<'a> {
     }
 }
 
+/// The arguments of each git command in a command line, wherever it stands, without git's own options.
+///
+/// ```
+/// let found = moorline_policy::git_commands("make && env A=1 git -C src clean -fd");
+/// assert_eq!(found, [["clean", "-fd"]]);
+/// ```
+pub fn git_commands(line: &str) -> Vec<Vec<String>> {
+    let of_git = |step| {
+        let Step::Command(mut layers) = step else { return None };
+        let words = layers.pop().filter(|words| program(words) == "git")?;
+        Some(wrappers::after_options(words.get(1..)?, &GIT_OPTIONS).to_vec())
+    };
+    Script::parse(line).steps.into_iter().filter_map(of_git).collect()
+}
+
 /// Each layer as it is written, without its program's folder, and without git's own options.
 fn spellings(layers: &[Vec<String>]) -> Vec<String> {
     let mut spellings = Vec::new();

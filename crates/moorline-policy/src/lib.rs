@@ -9,6 +9,7 @@ mod rules;
 mod shell;
 mod wrappers;
 
+pub use deeds::git_commands;
 pub use place::Place;
 pub use rule::{InvalidRule, Rule};
 pub use rules::Rules;

@@ -65,8 +65,11 @@ impl Wirer {
             // What did not land stays in its checkpoints, for `moorline land`.
             checkout.put_away()?;
             let Some(landed) = landed? else { return Ok::<_, Error>(None) };
-            // Not the paths of this landing, which has none if it is repeated after a crash.
-            let paths = checkout.changed_paths(&name)?;
+            let mut paths = Vec::from_iter(landed.paths.into_iter().map(|it| it.path));
+            // A landing that is repeated after a crash has none.
+            if paths.is_empty() && landed.warnings.is_empty() {
+                paths = checkout.changed_paths(&name)?;
+            }
             let summary = match paths.is_empty() {
                 true => "The child changed no files.".into(),
                 false => {

@@ -1,26 +1,12 @@
 //! Finds out whether an isolated task may have thrown away the uncommitted work that its folder began with.
 
-use moorline_backend::{Action, EventKind, ToolCall, Verdict};
+use moorline_backend::{Action, EventKind};
 use moorline_engine::{Engine, Record, Task};
-use moorline_policy::{Place, Rules};
 use moorline_store::TaskId;
 
-use crate::{Error, blocking::blocking, isolation::predecessor, landing::resolver_for};
+use crate::{Error, isolation::predecessor, landing::resolver_for};
 
-/// The git commands that can put a file back as it was committed, or delete one that never was.
-const VERBS: [&str; 9] = [
-    "checkout",
-    "checkout-index",
-    "clean",
-    "read-tree",
-    "reset",
-    "restore",
-    "stash",
-    "switch",
-    "show *:*",
-];
-
-/// Whether such a command was asked for by `task`, the tasks that it continues, or their children in the same folder.
+/// Whether a command that can do so was asked for by `task`, the tasks that it continues, or their children in the same folder.
 pub(crate) async fn has_cleaned(engine: &Engine, task: &Task) -> Result<bool, Error> {
     let mut waiting = vec![task.clone()];
     let mut seen = Vec::new();
@@ -49,8 +35,8 @@ async fn cleans(engine: &Engine, task: TaskId) -> Result<bool, Error> {
     let mut journal = engine.follower(task);
     while let Some(entry) = journal.try_next().await? {
         if let Record::Agent(EventKind::ToolUse { call }) = entry.record
-            && matches!(&call.action, Action::Run { command, .. } if command.contains("git"))
-            && blocking(move || Ok::<_, Error>(is_cleaning(&call))).await?
+            && let Action::Run { command, .. } = &call.action
+            && is_cleaning(command)
         {
             return Ok(true);
         }
@@ -58,10 +44,31 @@ async fn cleans(engine: &Engine, task: TaskId) -> Result<bool, Error> {
     Ok(false)
 }
 
-/// Rules look at every part of a command line, through wrappers and past git's own options.
-fn is_cleaning(call: &ToolCall) -> bool {
-    let rules = VERBS.iter().flat_map(|verb| format!("Bash(git {verb} *)").parse());
-    rules.fold(Rules::new(), Rules::deny).judge(call, &Place::new("/")) != Verdict::Pass
+/// Whether git is told to put a file back as it was committed or staged, or to delete one that is neither. A stash that is
+/// kept shows in the repository.
+fn is_cleaning(line: &str) -> bool {
+    let cleans = |words: &Vec<String>| {
+        let Some((verb, rest)) = words.split_first() else { return false };
+        let has = |options: &[&str]| rest.iter().any(|word| options.contains(&word.as_str()));
+        let has_flag = |flags: &[char]| {
+            let mut short =
+                rest.iter().filter(|word| word.starts_with('-') && !word.starts_with("--"));
+            short.any(|word| word.contains(flags))
+        };
+        let is_forced = has_flag(&['f']) || has(&["--force", "--discard-changes"]);
+        match verb.as_str() {
+            "checkout" => is_forced || !(has_flag(&['b', 'B']) || has(&["--detach", "--orphan"])),
+            "switch" => is_forced,
+            "clean" => !has_flag(&['n']) && !has(&["--dry-run"]),
+            "restore" => !has(&["--staged", "-S"]) || has(&["--worktree", "-W"]),
+            "reset" => has(&["--hard", "--merge", "--keep"]),
+            "stash" => has(&["drop", "clear"]),
+            "show" => line.contains('>') && rest.iter().any(|word| word.contains(':')),
+            "checkout-index" | "read-tree" => true,
+            _ => false,
+        }
+    };
+    line.contains("git") && moorline_policy::git_commands(line).iter().any(cleans)
 }
 
 #[cfg(test)]
@@ -69,25 +76,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cleaning_is_found_wherever_it_stands_in_a_command_line() {
-        let judge = |command: &str| {
-            is_cleaning(&ToolCall::new("1", "shell", ().into()).with_action(Action::run(command)))
-        };
+    fn only_a_command_that_can_discard_work_is_a_cleaning() {
         for command in [
-            "git stash",
+            "git stash; git stash drop",
             "make && git -C . clean -fd",
             "sh -c 'git restore a'",
+            "git checkout -qb fix; git checkout a",
             "git show HEAD:a > a",
         ] {
-            assert!(judge(command), "{command}");
+            assert!(is_cleaning(command), "{command}");
         }
         for command in [
             "git commit -am 'git clean'",
-            "git status; git diff",
-            "git show HEAD",
-            "echo git reset",
+            "git checkout -qb fix; git switch -c other",
+            "git stash; make; git stash pop",
+            "git reset HEAD~1; git restore --staged a; git clean -n",
+            "echo git reset --hard",
         ] {
-            assert!(!judge(command), "{command}");
+            assert!(!is_cleaning(command), "{command}");
         }
     }
 }

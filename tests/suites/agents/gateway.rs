@@ -147,6 +147,7 @@ fn a_reply_that_an_agent_got_only_in_part_is_no_answer() {
         (Agent::Gemini, Reply::text("half").refused(), "failed"),
         (Agent::Opencode, Reply::text("half").out_of_tokens(), "failed"),
         (Agent::Opencode, Reply::raw(200, "<html>sign in"), "paused"),
+        (Agent::Opencode, Reply::json(200, json!({"ok": true})), "paused"),
     ] {
         let scene = scene([]);
         scene.fake.set_script(Script::new().default_reply(reply));

@@ -512,3 +512,65 @@ fn claude_over_acp_runs_its_own_hooks_once_and_an_ask_is_not_lost() {
     agent.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
     assert_eq!([files(&scene), scene.read("../log")], ["yes=", "after\nstop\nstop\n"]);
 }
+
+/// The replies that run a command in the folder `sub`, in the agent's own way.
+fn in_subfolder(agent: Agent, command: &str) -> Vec<Reply> {
+    let call = |name, arguments| vec![Reply::tool_call(name, arguments)];
+    match agent {
+        Agent::Codex => call("exec_command", json!({"cmd": command, "workdir": "sub"})),
+        Agent::Opencode => {
+            call("bash", json!({"command": command, "description": "run", "workdir": "sub"}))
+        }
+        Agent::Gemini | Agent::Acp => {
+            call("run_shell_command", json!({"command": command, "dir_path": "sub"}))
+        }
+        _ => vec![agent.shell("cd sub"), agent.shell(command)],
+    }
+}
+
+pub(super) fn a_path_rule_follows_a_commands_folder_in_a_later_task_too(agent: Agent) {
+    let turn = || in_subfolder(agent, "echo x > secret").into_iter().chain([Reply::text("done")]);
+    let scene = scene(turn().chain(turn()));
+    scene.write("sub/secret", "kept");
+    let first = agent.run(&scene, "go", &["--deny", "Edit(/sub/secret)"], 0).text("task");
+    agent.run(&scene, "again", &["--continue", &first], 0);
+    assert_eq!(scene.read("sub/secret"), "kept");
+}
+
+pub(super) fn an_approval_holds_only_for_the_folder_that_was_shown(agent: Agent) {
+    let scene = scene(in_subfolder(agent, "rm data"));
+    ["data", "sub/data"].iter().for_each(|name| scene.write(name, "kept"));
+    let task = record(agent, &scene, &["--ask", "Bash(rm *)"]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    until_recorded(&scene, &task, |record| record["type"] == "approval_request");
+    driver.kill();
+    let replies = [vec![agent.shell("rm data")], in_subfolder(agent, "rm data")].concat();
+    replies.into_iter().chain([Reply::text("done")]).for_each(|reply| scene.fake.push(reply));
+    scene.json(&["approve", &task], 0);
+    scene.json(&["wait", &task], 0);
+    assert_eq!([scene.read("data"), scene.read("sub/data")], ["kept", ""]);
+}
+
+#[test]
+fn an_agent_is_not_started_again_until_its_parked_call_is_answered() {
+    let (scene, task) = parked_and_killed(Agent::Claude);
+    let asked = records(&scene, &task, "approval_request")[0]["seq"].as_u64();
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    until_recorded(&scene, &task, |it| {
+        it["type"] == "approval_request" && it["seq"].as_u64() > asked
+    });
+    assert_eq!(records(&scene, &task, "init").len(), 1);
+    scene.json(&["approve", &task], 0);
+    driver.finish().exited(0);
+    assert_eq!(scene.read("log"), "once\n");
+}
+
+#[test]
+fn a_prompt_that_a_hook_of_claude_codes_blocks_fails_the_task_and_is_sent_nowhere() {
+    for agent in [Agent::Claude, Agent::ClaudeAcp, Agent::Http] {
+        let scene = scene([]);
+        claude_hook(&scene, "UserPromptSubmit", "", "echo holds-a-secret >&2; exit 2");
+        assert!(agent.run(&scene, "go", &[], 1).text("error").contains("holds-a-secret"));
+        assert_eq!(scene.fake.model_requests().len(), 0, "{agent:?}");
+    }
+}

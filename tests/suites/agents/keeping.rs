@@ -91,18 +91,18 @@ fn a_gemini_that_our_module_does_not_fit_is_started_for_each_turn() {
     assert!(latest_request(&scene).contains("answer-1"));
 }
 
-fn serve(agent: Agent, scene: &mut Scene) -> Served {
+fn serve(agent: Agent, scene: &mut Scene, more: &[&str]) -> Served {
     scene.set_env(LOG.0, LOG.1);
     let command = agent.command();
     let flags = ["--backend", agent.name(), "--model", agent.model(), "--agent-command", &command];
-    let served = Served::start(scene, &flags);
+    let served = Served::start(scene, &[&flags, more].concat());
     scene.set_env(LOG.0, "");
     served
 }
 
 pub(super) fn a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did(agent: Agent) {
     let mut scene = scene((1..=5).map(|number| Reply::text(format!("answer-{number}"))));
-    let served = serve(agent, &mut scene);
+    let served = serve(agent, &mut scene, &[]);
     let tasks = [1, 2, 3].map(|number| {
         let task = served.result("message/send", say("talk", &format!("question-{number}")));
         assert_eq!(reply_text(&task), format!("answer-{number}"));
@@ -128,7 +128,7 @@ fn a_kill_during_a_kept_agents_command_leaves_its_work_to_the_right_task() {
     let wire = Tripwire::default();
     let command = Agent::Claude.shell(&format!("touch agents; {}", wire.hold()));
     let mut scene = scene([Reply::text("answer-1"), command]);
-    let served = serve(Agent::Claude, &mut scene);
+    let served = serve(Agent::Claude, &mut scene, &[]);
     served.result("message/send", say("talk", "question-1"));
     let mut second = say("talk", "question-2");
     second["configuration"]["blocking"] = false.into();
@@ -139,4 +139,18 @@ fn a_kill_during_a_kept_agents_command_leaves_its_work_to_the_right_task() {
     scene.run(&["wait", &task]);
     scene.run(&["rewind", &task]).exited(0);
     assert_eq!(files(&scene), "");
+}
+
+#[test]
+fn a_server_keeps_an_agent_that_is_confined_to_a_private_folder() {
+    let agent = Agent::Claude;
+    let turn = |name| [agent.shell(&format!("touch {name} $TMPDIR/{name}")), Reply::text("done")];
+    let mut scene = scene(["a", "b"].into_iter().flat_map(turn));
+    let served = serve(agent, &mut scene, &["--isolate"]);
+    let tasks = [1, 2].map(|_| served.result("message/send", say("talk", "go")).text("id"));
+    served.process.signal(Signal::TERM);
+    assert_eq!(starts(&served.process.finish().stderr), 1);
+    assert_ne!(super::cases::records(&scene, &tasks[1], "tool_result")[0]["is_error"], true);
+    scene.json(&["land", &tasks[1]], 0);
+    assert_eq!(files(&scene), "a= b=");
 }

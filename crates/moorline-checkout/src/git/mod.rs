@@ -161,7 +161,12 @@ impl Repo {
     }
 
     pub(crate) fn blob(&self, id: Id) -> Result<Vec<u8>> {
-        Ok(self.git.find_blob(oid_of(id)?).in_git()?.content().into())
+        match self.git.find_blob(oid_of(id)?).if_known()? {
+            Some(blob) => Ok(blob.content().into()),
+            None => crate::error::refused(format_args!(
+                "the repository lacks the content {id}; if it is a partial clone, fetch that first"
+            )),
+        }
     }
 
     /// The tree that a checkout of `files` would give. `now` is the working tree's, and lends what only a filter or

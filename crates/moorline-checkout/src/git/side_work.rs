@@ -8,7 +8,7 @@ pub(crate) const STASH: &str = "stash";
 /// How HEAD's log begins an entry for `git checkout` and `git switch`. A branch follows, or a commit if there was none.
 const LEFT: &str = "checkout: moving from ";
 
-/// Names what holds commits of the task's which its HEAD lacks: branches, the stash, and commits that it has left on no
+/// Names what holds commits of the task's which its HEAD lacks: branches, tags, the stash, and commits that it has left on no
 /// branch. `borrowed` has all the user's commits.
 pub(crate) fn side_work(git_folder: &Path, borrowed: Option<&Path>) -> Vec<String> {
     let look = || {
@@ -26,8 +26,11 @@ pub(crate) fn side_work(git_folder: &Path, borrowed: Option<&Path>) -> Vec<Strin
         };
         let (mut names, head) = (Vec::new(), tips.clone());
         for reference in repo.references()?.flatten() {
-            if let (Ok(name), Some(commit)) = (reference.shorthand(), reference.target())
-                && (reference.is_branch() || name == STASH)
+            if let Ok(name) = reference.shorthand()
+                && (reference.is_branch() || reference.is_tag() || name == STASH)
+                // The user's are many, and this spares reading them.
+                && reference.target().is_some_and(|target| !users.exists(target))
+                && let Ok(commit) = reference.peel_to_commit().map(|commit| commit.id())
                 && is_lacking(&head, commit)
             {
                 names.push(name.to_owned());

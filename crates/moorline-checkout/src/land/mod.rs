@@ -2,6 +2,7 @@
 
 mod branch;
 mod carry_out;
+mod fate;
 mod files;
 mod hand_back;
 mod plan;

@@ -139,9 +139,9 @@ impl Plan {
             branch,
             first_commit,
         )?;
-        let users = self.holding_uncommitted(history, merged.parent, &merged.conflicts)?;
+        let users = self.holding_uncommitted(history, &merged, &self.named_paths()?)?;
         if !users.is_empty() {
-            return Err(CheckoutError::Conflicts(self.checkout.all_shown(&users)));
+            return Err(CheckoutError::Uncommitted(self.checkout.all_shown(&users)));
         }
         self.conflicts.extend(merged.conflicts.iter().cloned());
         if let Some(worktree) = merged.worktree.as_ref().filter(|_| self.conflicts.is_empty()) {

@@ -79,18 +79,18 @@ impl Plan {
         Ok(())
     }
 
+    pub(super) fn named_paths(&self) -> Result<Vec<RelPath>> {
+        self.options.paths.iter().map(|path| self.checkout.selected(path)).collect()
+    }
+
     pub(super) fn selected_changes(
         &mut self,
         history: &History,
         position: usize,
     ) -> Result<Vec<Change>> {
+        let wanted = self.named_paths()?;
+        self.release_held_back(history, &wanted)?;
         let (checkout, trees) = (&self.checkout, &self.trees);
-        let wanted = self
-            .options
-            .paths
-            .iter()
-            .map(|path| checkout.selected(path))
-            .collect::<Result<Vec<_>>>()?;
         let unsaved = &history.members[position].unsaved;
         for path in wanted.iter().filter(|path| !unsaved.contains(path)) {
             if trees.lookup(history.base, path)?.or(trees.lookup(self.tree, path)?).is_none() {

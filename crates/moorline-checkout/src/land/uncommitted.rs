@@ -4,117 +4,42 @@
 //! remove it. Landing that as the task's change would destroy the only copy. So where the task has gone back to a file
 //! as it was committed, its changes are measured from there, and the work meets them in the merge as anyone else's would.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use git2::Oid;
-use moorline_checkpoint::trees::{Change, Entry, Id, RelPath};
+use moorline_checkpoint::trees::{Change, Id, RelPath};
 
-use super::{Plan, of_files};
+use super::{
+    Plan,
+    branch::MergedBranch,
+    fate::{Dirty, Fate, LINES_OF_A_PASSAGE, Lines, Verdict, lines_of, same},
+    files::files_in,
+    of_files,
+};
 use crate::{
+    CheckoutError,
     error::{Result, list},
     git::{self, Repo},
     journal::History,
-    merge::{Contents, is_binary},
+    merge::Contents,
 };
 
-/// An edit may replace a line or two. If this many are all gone from a tracked file, the task has thrown them away.
-const LINES_OF_A_PASSAGE: usize = 3;
-
-type Lines = HashSet<Vec<u8>>;
-
-/// Without blank lines and lone brackets, which any text has.
-fn lines_of(contents: &Contents<'_>, file: Option<Entry>) -> Result<Lines> {
-    let bytes = file.map(|file| contents.read(file.id)).transpose()?.unwrap_or_default();
-    let lines = bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-    let is_telling =
-        |line: &&[u8]| line.iter().any(|it| !it.is_ascii() || it.is_ascii_alphanumeric());
-    Ok(if is_binary(&bytes) {
-        Lines::new()
-    } else {
-        lines.filter(is_telling).map(Vec::from).collect()
-    })
-}
-
-fn same(contents: &Contents<'_>, path: &RelPath, sides: [Option<Entry>; 2]) -> Result<bool> {
-    match sides {
-        [Some(one), Some(other)] => contents.same(path, one, other),
-        [one, other] => Ok(one == other),
-    }
-}
-
-/// A file that the task has changed, and that was not as committed. `None` is no file.
-struct Dirty {
-    path: RelPath,
-    committed: Option<Entry>,
-    users: Option<Entry>,
-    tasks: Option<Entry>,
-    /// The uncommitted lines that the task's changes start from, and the committed ones that were gone by then.
-    added: Lines,
-    removed: Lines,
-}
-
-/// What has become of the uncommitted work in the files that a task changed.
-#[derive(Default)]
-struct Fate {
-    dirty: Vec<Dirty>,
-    /// The added lines that the task has written nowhere.
-    lost: Lines,
-    /// The contents that it has written, other than a file's committed one.
-    written: HashSet<Id>,
-}
-
-enum Verdict {
-    /// The work is still there, edited or moved.
-    LivesOn,
-    /// The task went on from the committed file.
-    Dropped,
-    /// It looks rewritten on purpose.
-    Replaced,
-}
-
-impl Fate {
-    /// If the task `has_cleaned`, work that is gone is taken to have gone that way.
-    fn verdict(&self, contents: &Contents<'_>, file: &Dirty, has_cleaned: bool) -> Result<Verdict> {
-        let Dirty { path, committed, users, tasks, added, removed } = file;
-        let lost = added.intersection(&self.lost).count();
-        if users.is_some_and(|users| self.written.contains(&users.id))
-            || (!added.is_empty() && lost * 2 <= added.len())
-        {
-            return Ok(Verdict::LivesOn);
-        }
-        let is_back =
-            removed.intersection(&lines_of(contents, *tasks)?).count() * 2 > removed.len();
-        if is_back || same(contents, path, [*committed, *tasks])? {
-            return Ok(Verdict::Dropped);
-        }
-        // No line can show that a binary file lives on.
-        let is_opaque =
-            users.map(|it| contents.read(it.id)).transpose()?.is_some_and(|it| is_binary(&it));
-        let by_the_lines = match (added.is_empty() && !is_opaque, has_cleaned) {
-            (true, _) => Verdict::LivesOn,
-            (false, true) => Verdict::Dropped,
-            (false, false) => Verdict::Replaced,
-        };
-        let (Some(committed), Some(users), Some(tasks)) = (*committed, *users, *tasks) else {
-            return Ok(by_the_lines);
-        };
-        let is_passage = lost == added.len() && lost >= LINES_OF_A_PASSAGE;
-        let merged = contents.merge_cleanly(path, committed, users, tasks)?;
-        Ok(match merged {
-            Some(merged) if !contents.same(path, merged, tasks)? => Verdict::Dropped,
-            _ if is_passage => Verdict::Dropped,
-            _ => by_the_lines,
-        })
-    }
-}
-
 impl Plan {
-    /// `users` is the tree that holds the work which `commit` lacks.
-    fn fate(&self, contents: &Contents<'_>, users: Id, commit: Option<&String>) -> Result<Fate> {
+    /// `users` is the tree that holds the work which `commit` lacks. A file whose committed version cannot be had, as with
+    /// no commit or with Git LFS, counts as all uncommitted if the task `has_cleaned`.
+    fn fate(
+        &self,
+        contents: &Contents<'_>,
+        users: Id,
+        commit: Option<&String>,
+        has_cleaned: bool,
+    ) -> Result<Fate> {
         let (mut fate, mut versions) = (Fate::default(), Vec::new());
-        let Some((repo, commit)) = contents.repo.zip(git::parse(commit)?) else { return Ok(fate) };
+        let source = contents.repo.zip(git::parse(commit)?);
         for Change { path, old, new, .. } in of_files(&self.trees.changes(self.base, self.tree)?) {
-            let Some(committed) = repo.plain_file_in(contents.draft, commit, &path)? else {
+            let known = source.map(|(repo, at)| repo.plain_file_in(contents.draft, at, &path));
+            let Some(committed) = known.transpose()?.flatten().or(has_cleaned.then_some(None))
+            else {
                 continue;
             };
             let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
@@ -156,17 +81,28 @@ impl Plan {
         // A stash also takes what the task itself has landed earlier.
         let has_stash = self.side_work.iter().any(|name| name == git::STASH);
         let users = if has_stash { self.base } else { history.base };
-        let fate = self.fate(&contents, users, history.start.commit_in_folder.as_ref())?;
+        let has_cleaned = has_stash || self.options.after_cleaning;
+        let commit = history.start.commit_in_folder.as_ref();
+        let fate = self.fate(&contents, users, commit, has_cleaned)?;
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
-        let (mut kept, mut replaced) = (BTreeMap::new(), Vec::new());
+        let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in fate.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
-            match fate.verdict(&contents, file, has_stash || self.options.after_cleaning)? {
-                Verdict::LivesOn => {}
-                Verdict::Dropped if !named.contains(&file.path) => {
-                    kept.insert(file.path.clone(), file.committed);
+            let start = match fate.verdict(&contents, file, has_cleaned)? {
+                Verdict::LivesOn => continue,
+                Verdict::Dropped(start) if !named.contains(&file.path) => start,
+                Verdict::Tangled if !named.contains(&file.path) => {
+                    tangled.push(&file.path);
+                    file.committed
                 }
-                _ => replaced.push(&file.path),
-            }
+                _ => {
+                    replaced.push(&file.path);
+                    continue;
+                }
+            };
+            kept.insert(file.path.clone(), start);
+        }
+        if !tangled.is_empty() && self.destination.branch.is_some() {
+            return Err(CheckoutError::Uncommitted(self.checkout.all_shown(tangled)));
         }
         if !kept.is_empty() {
             self.base = draft.edit(self.base, &kept)?;
@@ -179,33 +115,60 @@ impl Plan {
         // A resolver is meant to replace lines, and a branch never had these.
         if !replaced.is_empty() && history.resolver.is_none() && self.destination.branch.is_none() {
             self.report.warnings.push(format!(
-                "the task has replaced or deleted most of what had not been committed in: {}",
+                "the task has replaced or deleted what had not been committed in: {}",
                 list(&self.checkout.all_shown(replaced))
             ));
         }
         Ok(())
     }
 
-    /// Those of the conflicts with a branch where the task's side holds uncommitted work that the branch lacks. An agent
-    /// that resolved one would carry that work into the commit.
+    /// An earlier landing may have held back the task's dropping of a file's uncommitted work. Naming the file lands that.
+    pub(super) fn release_held_back(&mut self, history: &History, named: &[RelPath]) -> Result<()> {
+        let (repo, draft) = (Repo::open(&self.trees, self.top()), self.trees.draft()?);
+        let contents = Contents { draft: &draft, repo: repo.as_ref() };
+        let source = repo.as_ref().zip(git::parse(history.start.commit_in_folder.as_ref())?);
+        let mut released = BTreeMap::new();
+        for path in named.iter().filter(|_| self.destination.branch.is_none()) {
+            let [users, landed, tasks] =
+                [history.base, self.base, self.tree].map(|tree| self.trees.lookup(tree, path));
+            let (users, tasks) = (users?.filter(|it| it.content().is_some()), tasks?);
+            let committed = source.map(|(repo, at)| repo.plain_file_in(&draft, at, path));
+            let committed = committed.transpose()?.flatten().flatten();
+            if landed? == tasks && users.is_some() && same(&contents, path, [committed, tasks])? {
+                released.insert(path.clone(), users);
+            }
+        }
+        if !released.is_empty() {
+            self.base = draft.edit(self.base, &released)?;
+            draft.save()?;
+        }
+        Ok(())
+    }
+
+    /// The files by which uncommitted work would get into the commit: those that the task has moved or copied it to, unless
+    /// they are `named`, and the conflicts that hold it, which an agent would resolve with the work left in.
     pub(super) fn holding_uncommitted(
         &self,
         history: &History,
-        tip: Option<Oid>,
-        conflicts: &[RelPath],
+        merged: &MergedBranch,
+        named: &[RelPath],
     ) -> Result<Vec<RelPath>> {
-        let Some(tip) = tip.filter(|_| !conflicts.is_empty()) else { return Ok(Vec::new()) };
+        let Some(tip) = merged.parent else { return Ok(Vec::new()) };
         let (repo, draft) = (Repo::require(&self.trees, self.top())?, self.trees.draft()?);
         let contents = Contents { draft: &draft, repo: Some(&repo) };
         let (mut lacking, mut files, mut found) = (Lines::new(), Vec::new(), Vec::new());
-        for file in self.fate(&contents, history.base, history.commit.as_ref())?.dirty {
+        let mut moved = Vec::new();
+        for file in self.fate(&contents, history.base, history.commit.as_ref(), false)?.dirty {
             let on_branch = repo.plain_file_in(&draft, tip, &file.path)?.flatten();
-            lacking.extend(&file.added - &lines_of(&contents, on_branch)?);
+            let added = &file.added - &lines_of(&contents, on_branch)?;
+            let taken_out = &added - &lines_of(&contents, file.tasks)?;
+            moved.extend((taken_out.len() >= LINES_OF_A_PASSAGE).then_some(taken_out));
+            lacking.extend(added);
             if on_branch == file.committed {
                 files.push(file);
             }
         }
-        for path in conflicts {
+        for path in &merged.conflicts {
             let tasks = self.trees.lookup(self.tree, path)?.filter(|it| it.content().is_some());
             let is_this =
                 |file: &Dirty| file.path == *path || (tasks.is_some() && file.users == tasks);
@@ -213,6 +176,44 @@ impl Plan {
                 found.push(path.clone());
             }
         }
+        let unnamed = Vec::from_iter(merged.changes.iter().filter(|it| !named.contains(&it.path)));
+        for change in unnamed.iter().filter(|_| !moved.is_empty()) {
+            let new = &lines_of(&contents, change.new)? - &lines_of(&contents, change.old)?;
+            if moved.iter().any(|lines| lines.intersection(&new).count() * 2 > lines.len()) {
+                found.push(change.path.clone());
+            }
+        }
+        found.extend(self.copies_of_uncommitted(history, &contents, tip, &unnamed)?);
+        found.sort();
+        found.dedup();
         Ok(found)
+    }
+
+    /// The new files among `changes` whose content was there at the start, but only in files that `tip` lacks or has otherwise.
+    fn copies_of_uncommitted(
+        &self,
+        history: &History,
+        contents: &Contents<'_>,
+        tip: Oid,
+        changes: &[&Change],
+    ) -> Result<Vec<RelPath>> {
+        let created = changes.iter().filter(|change| change.old.is_none());
+        let created: HashMap<_, _> =
+            created.filter_map(|it| Some((it.new?.id, &it.path))).collect();
+        let Some(repo) = contents.repo.filter(|_| !created.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let (first, mut copies) = (git::parse(history.commit.as_ref())?, HashMap::new());
+        for (path, original) in files_in(&self.trees, history.base)? {
+            let Some(&copy) = created.get(&original.id) else { continue };
+            // An empty file holds no work.
+            let mut is_committed = original.id == Id::of(b"");
+            for commit in first.into_iter().chain([tip]) {
+                let version = repo.plain_file_in(contents.draft, commit, &path)?;
+                is_committed |= same(contents, &path, [version.flatten(), Some(original)])?;
+            }
+            *copies.entry(copy).or_insert(true) &= !is_committed;
+        }
+        Ok(copies.into_iter().filter(|(_, is_users)| *is_users).map(|(it, _)| it.clone()).collect())
     }
 }

@@ -91,7 +91,7 @@ fn a_commit_has_none_of_the_users_uncommitted_work_and_runs_no_hook() {
     assert_eq!(machine.sh("git branch"), "* main\n");
 
     let other = machine.task("other", "echo t >> untracked");
-    assert_eq!(conflicts(land(&other, on("z"))), ["untracked"]);
+    assert_eq!(kept_off_a_branch(&other, LandOptions::new()), ["untracked"]);
     refused(land(&other, on("a..b")), "cannot be the name");
     refused(land(&other, on("main/x")), "beside refs/heads/main");
 }

@@ -101,3 +101,14 @@ fn refused<T: std::fmt::Debug>(outcome: Result<T, CheckoutError>, words: &str) {
     let error = outcome.unwrap_err().to_string();
     assert!(error.contains(words), "{error}");
 }
+
+/// The files for which not even a plan is made, so that no agent can be asked to resolve them.
+#[track_caller]
+fn kept_off_a_branch(checkout: &Checkout, options: LandOptions) -> Vec<String> {
+    match checkout.plan(&checkout.tasks().unwrap()[0], &options.branch("new")) {
+        Err(CheckoutError::Uncommitted(paths)) => {
+            paths.iter().map(|path| path.display().to_string()).collect()
+        }
+        other => panic!("{other:?}"),
+    }
+}

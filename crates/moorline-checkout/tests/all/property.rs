@@ -30,7 +30,9 @@ fn change(random: &mut Rng, side: &str) -> String {
         7 => format!("{is_plain} && chmod +x {file}"),
         8 => format!("rm {file}"),
         // A new name has other attributes, which would make the move a change of every line.
-        9 | 10 if file != "auto" && file != BECOMES_A_LINK => format!("{is_free} && mv {file} {new}"),
+        9 | 10 if file != "auto" && file != BECOMES_A_LINK => {
+            format!("{is_free} && mv {file} {new}")
+        }
         11 => format!("{is_free} && echo {} > {new}", if random.bool() { side } else { "same" }),
         12 => format!("test -L link && ln -sfn {side} link"),
         13 => format!("rm {BECOMES_A_LINK} && ln -s to-{side} {BECOMES_A_LINK}"),

@@ -55,10 +55,7 @@ fn a_resolver_that_resets_its_folder_reverts_no_commit_of_the_users() {
 fn a_conflict_that_holds_uncommitted_work_is_not_for_an_agent_to_commit() {
     let machine = Machine::new(&format!("{REPO}; sed -i '3a unsaved' a"));
     let checkout = machine.task("t", "sed -i 5s/$/t/ a");
-    assert_eq!(
-        conflicts(checkout.plan("t", &files().branch("new")).map(|_| Landed::default())),
-        ["a"]
-    );
+    assert_eq!(kept_off_a_branch(&checkout, files()), ["a"]);
     machine.sh("git commit -qam two");
     land(&checkout, files().branch("main")).unwrap();
 }
@@ -180,8 +177,7 @@ fn a_later_tasks_stash_takes_back_nothing_that_has_landed() {
 #[test]
 fn an_untracked_file_that_the_task_renamed_is_not_for_an_agent_to_commit() {
     let machine = Machine::new(&format!("{REPO}; echo mine > notes"));
-    let planned = machine.task("t", "mv notes moved").plan("t", &files().branch("new"));
-    assert_eq!(conflicts(planned.map(|_| Landed::default())), ["moved"]);
+    assert_eq!(kept_off_a_branch(&machine.task("t", "mv notes moved"), files()), ["moved"]);
 }
 
 #[test]
@@ -212,4 +208,77 @@ fn a_commit_left_on_no_branch_counts_as_unlanded() {
     assert!(warnings[0].contains(&format!("in: commit {}.", left.trim())), "{warnings:?}");
     land(&checkout, files()).unwrap();
     assert!(!checkout.has_unlanded("t").unwrap());
+}
+
+#[test]
+fn unstaged_work_outlasts_a_restore_to_what_was_staged() {
+    for options in [files(), files().branch("main")] {
+        let machine =
+            Machine::new(&format!("{REPO}; sed -i 3s/$/u/ a; git add a; sed -i 7s/$/u/ a"));
+        land(&machine.task("t", "git restore a; sed -i 20s/$/t/ a"), options).unwrap();
+        assert_eq!(machine.sh("grep '[tu]' a"), "3u\n7u\n20t\n");
+        assert_eq!(machine.sh("git show main:a | grep -c u || true"), "0\n");
+    }
+    let machine = Machine::new(&format!("{REPO}; seq 9 > n; git add n; echo later >> n"));
+    let checkout = machine.task("t", "git restore n");
+    assert_eq!(conflicts(land(&checkout, files().after_cleaning(true))), ["n"]);
+    assert_eq!(kept_off_a_branch(&checkout, files().after_cleaning(true)), ["n"]);
+}
+
+#[test]
+fn a_cleaning_takes_nothing_from_a_project_with_no_commit_and_a_deletion_does() {
+    for start in ["true", "git init -q"] {
+        let machine = Machine::new(&format!("{start}; echo a > a; echo b > b"));
+        let checkout = machine.task("t", "git clean -fdq; echo n > n");
+        land(&checkout, files().after_cleaning(true)).unwrap();
+        assert_eq!(machine.sh("cat a b n"), "a\nb\nn\n");
+        machine.task("u", "rm a").land("u", &files()).unwrap();
+        assert_eq!(machine.sh("ls"), "b\nn\n");
+    }
+}
+
+#[test]
+fn an_edit_of_the_users_line_is_one_after_a_cleaning_too_and_is_not_committed() {
+    let machine = Machine::new(&format!("{REPO}; sed -i '5s/$/ = the secret tipo/' a"));
+    let checkout = machine.task("t", "git checkout -q b; sed -i s/tipo/typo/ a");
+    assert_eq!(kept_off_a_branch(&checkout, files().after_cleaning(true)), ["a"]);
+    land(&checkout, files().after_cleaning(true)).unwrap();
+    assert_eq!(machine.sh("grep secret a"), "5 = the secret typo\n");
+}
+
+#[test]
+fn uncommitted_work_that_was_moved_or_copied_is_committed_only_by_name() {
+    let machine = Machine::new(&format!("{REPO}; seq 31 33 >> a; echo mine > notes"));
+    let checkout =
+        machine.task("t", "git checkout -q a; seq 31 33 >> b; cp notes copy; cp a tracked-copy");
+    assert_eq!(kept_off_a_branch(&checkout, files()), ["b", "copy"]);
+    land(&checkout, files().branch("new").paths(["copy", "tracked-copy"])).unwrap();
+    assert_eq!(machine.sh("git show new:copy"), "mine\n");
+}
+
+#[test]
+fn a_deletion_that_was_held_back_can_be_landed_by_name_and_a_dirty_files_is_a_conflict() {
+    let machine = Machine::new(&format!("{REPO}; echo mine > notes"));
+    let checkout = machine.task("t", "rm notes; echo t > b");
+    land(&checkout, files()).unwrap();
+    assert_eq!(machine.sh("ls"), "a\nb\nnotes\n");
+    land(&checkout, files().paths(["notes"])).unwrap();
+    assert_eq!(machine.sh("ls"), "a\nb\n");
+    assert_eq!(conflicts(machine.task("u", "rm b").land("u", &files())), ["b"]);
+}
+
+#[test]
+fn a_commit_that_only_a_tag_keeps_counts_as_unlanded() {
+    let machine = Machine::new(&format!("{REPO}; git tag -a users -m users"));
+    let script =
+        "echo t > b; git commit -qam t; git tag -a keep -m keep; git reset -q --hard HEAD~1";
+    assert!(land(&machine.task("t", script), files()).unwrap().warnings[0].contains("in: keep."));
+}
+
+#[test]
+fn a_task_can_read_the_contents_that_git_lfs_has() {
+    let object = ".git/lfs/objects/ab/cd/abcd";
+    let machine =
+        Machine::new(&format!("{REPO}; mkdir -p $(dirname {object}); echo large > {object}"));
+    assert_eq!(machine.inside(&machine.task("t", "true"), &format!("cat {object}")), "large\n");
 }

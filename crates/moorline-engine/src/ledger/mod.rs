@@ -35,6 +35,8 @@ pub(crate) struct OpenTurn {
     /// The tool of each call that has no result.
     pub(crate) open_calls: HashMap<CallId, String>,
     pub(crate) awaiting_approval: Vec<ToolCall>,
+    /// Why those wait, where a guard has said.
+    pub(crate) reasons: HashMap<CallId, String>,
     uncommitted_calls: Vec<CallId>,
     spend: Spend,
 }
@@ -201,10 +203,11 @@ impl OpenTurn {
                 self.spend.add(reply.usage, reply.cost_usd);
             }
             EventKind::Spent { usage, cost_usd, .. } => self.spend.add(*usage, *cost_usd),
-            EventKind::ApprovalRequest { call, .. } => {
+            EventKind::ApprovalRequest { call, reason, .. } => {
                 self.commit_reply();
                 self.stop_asking(&call.id);
                 self.awaiting_approval.push(call.clone());
+                self.reasons.extend(reason.clone().map(|reason| (call.id.clone(), reason)));
             }
             EventKind::ToolStarted { call_id, .. } => {
                 self.commit_reply();
@@ -247,6 +250,7 @@ impl OpenTurn {
 
     fn stop_asking(&mut self, call_id: &CallId) {
         self.awaiting_approval.retain(|call| call.id != *call_id);
+        self.reasons.remove(call_id);
     }
 }
 

@@ -114,7 +114,8 @@ impl Jail {
         proxy.iter().flat_map(|proxy| proxy.refusals()).map(|refusal| refusal.to_string()).collect()
     }
 
-    /// For the process that runs the model's commands. Blocks.
+    /// For the process that runs the model's commands. It lacks the session's temp folder, since an agent has its own and
+    /// may be kept for a later session. Blocks.
     fn working_policy(&self) -> Result<Option<SandboxPolicy>, WorkspaceError> {
         let network = match (&self.setup.enforcement, self.proxy()?) {
             (Enforcement::Bare(_), _) => return Ok(None),
@@ -126,7 +127,7 @@ impl Jail {
         self.index.get_or_init(|| {
             IndexWatch::outside(&self.place.root).map(|watch| Arc::new(watch.into()))
         });
-        let policy = self.policy(self.writable()?, network).allow_terminals();
+        let policy = self.policy(self.writable(), network).allow_terminals();
         if self.is_strict() || !self.setup.options.hidden_if_present.is_empty() {
             self.covers.lock().get_or_insert_with(|| {
                 self.report_hidden_but_tracked();
@@ -149,7 +150,8 @@ impl Jail {
     /// Sets a command up as the session's shell. Blocks.
     pub(crate) fn shell(&self, command: Command) -> Result<Command, WorkspaceError> {
         let proxy = self.proxy()?;
-        let sandbox = self.working_policy()?.map(|policy| policy.build()).transpose()?;
+        let temp = self.scratch.path()?;
+        let sandbox = self.working_policy()?.map(|it| it.allow_write(temp).build()).transpose()?;
         Ok(self
             .with_environment(command)?
             .envs(proxy.iter().flat_map(|proxy| proxy.environment()))
@@ -161,7 +163,8 @@ impl Jail {
 
     /// Sets up a command that nobody has vouched for: always sandboxed, and with no network.
     pub(crate) fn untrusted(&self, command: Command) -> Result<Command, WorkspaceError> {
-        let sandbox = self.policy(self.writable()?, Network::Closed).build()?;
+        let policy = self.policy(self.writable(), Network::Closed);
+        let sandbox = policy.allow_write(self.scratch.path()?).build()?;
         Ok(self.with_environment(command)?.sandbox(sandbox))
     }
 
@@ -192,7 +195,7 @@ impl Jail {
         Ok(command.env("HOME", &temp).envs(self.environment()).env("TMPDIR", &temp))
     }
 
-    fn writable(&self) -> Result<Vec<PathBuf>, WorkspaceError> {
+    fn writable(&self) -> Vec<PathBuf> {
         let mut paths = writable::package_caches(&self.environment());
         let copy = self.setup.options.copy.as_ref();
         match copy {
@@ -205,9 +208,9 @@ impl Jail {
         });
         // All of a copy, since a build that starts in a subfolder often writes at the top.
         paths.extend(copy.map(|copy| copy.top.clone()));
-        paths.extend([self.place.root.clone(), self.scratch.path()?]);
+        paths.push(self.place.root.clone());
         paths.extend_from_slice(&self.setup.options.writable);
-        Ok(paths)
+        paths
     }
 
     fn policy(&self, writable: Vec<PathBuf>, network: Network) -> SandboxPolicy {

@@ -81,6 +81,10 @@ impl Dialect for Acp {
             gemini::set_up(launch, json!({}), "")?;
         }
         client.asking.set_up_opencode(launch);
+        if client.asking.is_needed {
+            // claude-agent-acp never says where a `cd` has left its shell, so each command must start at the top.
+            launch.env("CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR", "1");
+        }
         Ok(Box::new(client))
     }
 }
@@ -100,6 +104,7 @@ pub(super) struct Client {
     session: Option<acp::SessionId>,
     /// Until then, updates are a replay of the past.
     is_ready: bool,
+    is_opencode: bool,
     takes_images: bool,
     held: Option<UserMessage>,
     /// The id and method of the one request that is out.
@@ -117,6 +122,8 @@ pub(super) struct Client {
     /// claude-agent-acp gives each reply of its model an id of its own.
     numbers_replies: bool,
     reply_id: Option<String>,
+    /// Its latest, such as that it has overruled a hook.
+    warning: Option<String>,
     cost_before_turn: f64,
     total_cost: Option<f64>,
 }
@@ -278,7 +285,8 @@ impl Client {
                 }
                 let name = result["agentInfo"]["name"].text();
                 self.route = Route::to(name, result["agentInfo"]["version"].text());
-                self.requests.rejection_drops_all = name == OPENCODE;
+                self.is_opencode = name == OPENCODE;
+                self.requests.rejection_drops_all = self.is_opencode;
                 self.numbers_replies = name == CLAUDE_AGENT;
                 match self.binding.check(name).and_then(|()| self.asking.meet(name)) {
                     Ok(()) => self.open_session(&agent.agent_capabilities, out),
@@ -398,6 +406,9 @@ impl Client {
         }
         // claude-agent-acp's own remarks are no part of the answer.
         if meta["claudeCode"]["kind"] == "informational" {
+            if meta["claudeCode"]["level"] == "warning" {
+                self.warning = update["content"]["text"].owned();
+            }
             return true;
         }
         // Nor is a reply that another follows, as when its `Stop` hook turns one down.
@@ -476,7 +487,13 @@ impl Client {
             return;
         }
         let known = self.calls.entry(call.clone()).or_default();
+        let earlier_input = known.raw_input.clone().filter(|input| input["command"].is_string());
         calls::merge(known, request.tool_call.fields);
+        // opencode leaves a command's folder out of its request, and tells that in an update before or after.
+        let is_in_parts = self.is_opencode && known.kind == Some(acp::ToolKind::Execute);
+        if is_in_parts && earlier_input.is_some() {
+            known.raw_input.clone_from(&earlier_input);
+        }
         let mcp = &json!(request.tool_call.meta)["gemini-cli"]["mcp"];
         if let (Some(server), Some(tool)) = (mcp["server_name"].as_str(), mcp["tool_name"].as_str())
         {
@@ -484,11 +501,9 @@ impl Client {
         }
         let is_about_files =
             matches!(known.kind, Some(acp::ToolKind::Read | acp::ToolKind::Search));
-        if self.asking.is_certain
-            && is_about_files
-            && known.raw_input.is_none()
-            && !self.early_requests.contains_key(&call)
-        {
+        let lacks_input = (is_about_files && known.raw_input.is_none())
+            || (is_in_parts && earlier_input.is_none());
+        if self.asking.is_certain && lacks_input && !self.early_requests.contains_key(&call) {
             self.early_requests.insert(call, ticket);
             return;
         }
@@ -541,6 +556,7 @@ impl Client {
                 json!(response.stop_reason).text()
             )),
         };
+        result.notices.extend(self.warning.take());
         if let Some(total) = self.total_cost {
             let before = std::mem::replace(&mut self.cost_before_turn, total);
             result.cost_usd = Some(if total < before { total } else { total - before });

@@ -327,6 +327,8 @@ impl StreamJson {
         // A provider's error has the subtype `success`.
         let has_failed = line["is_error"] == true || line["subtype"].text().starts_with("error");
         let mut result = match self.given_up.take() {
+            // A hook has turned the prompt down, and the text says why.
+            _ if !has_failed && line["num_turns"] == 0 => TurnResult::error(text),
             _ if !has_failed => TurnResult::answer(text),
             Some(given_up) => given_up,
             None if text.is_empty() => TurnResult::error(line["subtype"].text()),

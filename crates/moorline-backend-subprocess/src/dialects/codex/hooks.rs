@@ -85,7 +85,7 @@ impl Hooks {
         }
         let (mut call, effect) = calls::of_hook(event);
         if let Action::Run { folder, .. } = &mut call.action {
-            *folder = workdir;
+            *folder = workdir.or_else(|| event["cwd"].owned());
         }
         // A question is judged when Codex puts it.
         if (effect == Effect::Read && !self.has_guard) || call.name == calls::QUESTION_TOOL {

@@ -82,7 +82,7 @@ impl Protocol for AppServer {
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         if let Some(ticket) = line.get(hook::TICKET) {
-            // The hook is not told where a command is to run.
+            // Some releases tell the hook the thread's folder, and not the one that the model named.
             let made = self.made.iter().find(|made| made.id == line["input"]["tool_use_id"]);
             return self.hooks.hear(
                 ticket,

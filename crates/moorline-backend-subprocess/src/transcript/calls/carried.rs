@@ -8,7 +8,10 @@ use std::collections::VecDeque;
 use moorline_backend::{Action, Approval, Event, ToolCall, ToolOutput};
 
 use super::{OpenCall, Request, Turn};
-use crate::{dialect::Effect, resume::Reminder};
+use crate::{
+    dialect::Effect,
+    resume::{Reminder, as_parked, folder_of},
+};
 
 const MAX_REMINDERS: u32 = 2;
 const MAX_HELD: u32 = 8;
@@ -19,6 +22,12 @@ const HELD: &str = "This call has not run. First make again the call that was wa
 pub(in crate::transcript) struct Insistence {
     reminders: u32,
     held: u32,
+}
+
+/// An agent that is started again has a new shell, which may have to go back to where the call was made.
+fn only_changes_folder(call: &ToolCall) -> bool {
+    matches!(&call.action, Action::Run { command, .. }
+        if command.starts_with("cd ") && !command.contains(|it| ";&|<>$`\n".contains(it)))
 }
 
 impl OpenCall {
@@ -42,7 +51,11 @@ impl OpenCall {
     /// A model that repeats a command may describe it in other words.
     pub(super) fn is_made_again_by(&self, call: &ToolCall) -> bool {
         let is_same = match call.action {
-            Action::Run { .. } | Action::Ask { .. } if self.call.action != Action::Other => {
+            // Its folder may not be known until it asks.
+            Action::Run { ref command, .. } if self.call.action != Action::Other => {
+                matches!(&self.call.action, Action::Run { command: old, .. } if old == command)
+            }
+            Action::Ask { .. } if self.call.action != Action::Other => {
                 self.call.action == call.action
             }
             _ => self.call.arguments == call.arguments,
@@ -50,7 +63,7 @@ impl OpenCall {
         self.is_carried() && self.call.name == call.name && is_same
     }
 
-    /// A new shell may need a `cd` first, and a long edit may come out a little different.
+    /// A command may get a `cd` before it, and a long edit may come out a little different.
     fn is_varied_by(&self, call: &ToolCall) -> bool {
         match (&self.call.action, &call.action) {
             (Action::Run { command: old, .. }, Action::Run { command: new, .. }) => {
@@ -65,8 +78,24 @@ impl OpenCall {
 impl Turn {
     /// Takes over a call that waited for approval as `shown`.
     pub(in crate::transcript) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
+        let call = as_parked(&call, &shown);
         let request = Some(Request { shown, ticket: None, answer: None });
         self.calls.push(OpenCall { request, ..OpenCall::new(call) });
+    }
+
+    /// Why the agent must not make this call, if it is a carried command in another folder than the user was shown. It is
+    /// then carried again.
+    pub(super) fn turn_back_if_moved(&mut self, place: usize) -> Option<String> {
+        let open = &mut self.calls[place];
+        let parked = as_parked(&open.call, &open.request.as_ref()?.shown);
+        if open.call.action == parked.action {
+            return None;
+        }
+        let reason = format!("This call has not run. It is to run {}.", folder_of(&parked));
+        (open.call, open.has_asked) = (parked, false);
+        self.activities.finish(&open.agents_id.take()?);
+        self.insistence.held += 1;
+        Some(reason)
     }
 
     /// The denial for a new call that must wait for a carried one. A variant takes that one's place instead, and does
@@ -77,7 +106,7 @@ impl Turn {
         events: &mut VecDeque<Event>,
     ) -> Option<Approval> {
         let new = &self.calls[place];
-        if new.effect == Effect::Read || new.request.is_some() {
+        if new.effect == Effect::Read || new.request.is_some() || only_changes_folder(&new.call) {
             return None;
         }
         if let Some(varied) =

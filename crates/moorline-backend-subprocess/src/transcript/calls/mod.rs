@@ -108,7 +108,7 @@ impl Turn {
         policy: Policy,
         events: &mut VecDeque<Event>,
     ) {
-        let agents_id = call.id.clone();
+        let (agents_id, action) = (call.id.clone(), call.action.clone());
         self.reply.flush(events);
         self.reply.has_calls = true;
         let place =
@@ -119,7 +119,8 @@ impl Turn {
                 self.calls.len() - 1
             });
         let open = &mut self.calls[place];
-        (open.agents_id, open.effect) = (Some(agents_id.clone()), effect);
+        // A carried command may come again in another folder.
+        (open.agents_id, open.effect, open.call.action) = (Some(agents_id.clone()), effect, action);
         open.refused = matches!(policy.verdict(effect), Verdict::Deny(_));
         debug!(parent: &open.span, ?effect, open.refused, "the agent makes a call");
         if effect != Effect::Read {
@@ -193,6 +194,9 @@ impl Turn {
             return Duty::Answer { ticket, approval: Approval::Allow };
         }
         let call = open.call.clone();
+        if let Some(reason) = self.turn_back_if_moved(place) {
+            return Duty::deny(ticket, &reason);
+        }
         match self.hold_for_carried(place, events) {
             Some(denial) => self.settle(place, ticket, denial, events),
             None => Duty::Judge { call, ticket },

@@ -157,18 +157,22 @@ fn describe(arguments: &Land, state: LandState, report: moorline_checkout::Lande
 
 fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
     let (task, label) = (arguments.target.task, styled(BAD, "error:"));
+    let conflict = |error: &str, paths: Vec<PathBuf>| {
+        output::note(format_args!("{label} {error}:"));
+        paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
+        let paths = paths.iter().map(|path| path.to_string_lossy().into());
+        LandRefused::conflict(task, error, paths.collect())
+    };
+    let holds_users_work = matches!(error, Error::Checkout(CheckoutError::Uncommitted(_)));
     let refusal = match error {
-        Error::Checkout(CheckoutError::Conflicts(paths)) => {
-            let error =
-                "nothing was touched, because these have been changed at the destination too";
-            output::note(format_args!("{label} {error}:"));
-            paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
-            LandRefused::conflict(
-                task,
-                error,
-                paths.iter().map(|path| path.to_string_lossy().into()).collect(),
-            )
-        }
+        Error::Checkout(CheckoutError::Conflicts(paths)) => conflict(
+            "nothing was touched, because these have been changed at the destination too",
+            paths,
+        ),
+        Error::Checkout(CheckoutError::Uncommitted(paths)) => conflict(
+            "nothing was touched, because these would bring your uncommitted work into the commit",
+            paths,
+        ),
         Error::Check { output, .. } => {
             let error = "nothing was touched, because the check failed on the merged files";
             output::note(format_args!("{}\n{label} {error}", safe(output.trim_end())));
@@ -176,21 +180,30 @@ fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
         }
         error => return Err(error.into()),
     };
-    if !arguments.resolve && !arguments.undo {
-        output::note("--resolve gives that to the task's agent.");
-    }
-    if arguments.resolve && !refusal.conflicts.is_empty() {
-        output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
-    }
-    if arguments.branch.is_some() && !arguments.undo && !refusal.conflicts.is_empty() {
-        output::note(
-            "If they are changes that you have not committed, commit or stash them first.",
-        );
+    match holds_users_work {
+        true => output::note(
+            "Land without --branch, or commit that work and land on a branch that has it.",
+        ),
+        false => advise(arguments, !refusal.conflicts.is_empty()),
     }
     if context.json {
         output::json(&refusal);
     }
     Ok(Exit::Failed)
+}
+
+fn advise(arguments: &Land, is_conflict: bool) {
+    if !arguments.resolve && !arguments.undo {
+        output::note("--resolve gives that to the task's agent.");
+    }
+    if arguments.resolve && is_conflict {
+        output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
+    }
+    if arguments.branch.is_some() && !arguments.undo && is_conflict {
+        output::note(
+            "If they are changes that you have not committed, commit or stash them first.",
+        );
+    }
 }
 
 fn show(landed: &Landed) {

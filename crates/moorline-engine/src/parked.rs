@@ -1,27 +1,29 @@
 //! The questions and the requests for approval that an agent with tools of its own had open when it was stopped.
 //!
-//! Such an agent cannot be handed a call, and its model might not ask again in the same words. So an answer or a denial
-//! becomes the call's result before the agent is started, and the backend tells the model of it.
+//! Such an agent cannot be handed a call, and its model might not ask again in the same words. So it is started only
+//! once all are answered. An answer or a denial then is the call's result already, and the backend tells the model of it.
 
 use moorline_backend::{Approval, EventKind, ToolCall, ToolOutput};
 
 use crate::{Record, driver::Driver, signals::Halt};
 
 impl Driver<'_> {
-    /// Returns once each question has its answer.
-    pub(crate) async fn finish_questions(&mut self) -> Result<(), Halt> {
+    /// Returns once each has its answer.
+    pub(crate) async fn await_answers(&mut self) -> Result<(), Halt> {
         self.record_answers()?;
-        let unanswered = self.open_questions();
+        let unanswered = self.unanswered_calls();
         if unanswered.is_empty() {
             return Ok(());
         }
         // For whoever watches this attach, such as a person at its terminal.
         for call in unanswered {
-            self.journal.append(Record::Agent(EventKind::approval_request(call)))?;
+            let turn = self.journal.ledger.open_turn.as_ref();
+            let reason = turn.and_then(|turn| turn.reasons.get(&call.id).cloned());
+            self.journal.append(Record::Agent(EventKind::approval_request_for(call, reason)))?;
         }
         self.journal.commit().await?;
         self.waiter.leave_place();
-        while !self.open_questions().is_empty() {
+        while !self.unanswered_calls().is_empty() {
             self.journal.flush().await?;
             self.signals.next().await?;
             self.signals.read_mail().await?;
@@ -34,8 +36,9 @@ impl Driver<'_> {
         self.journal.ledger.open_turn.iter().flat_map(|turn| &turn.awaiting_approval)
     }
 
-    fn open_questions(&self) -> Vec<ToolCall> {
-        self.waiting_calls().filter(|call| call.action.is_question()).cloned().collect()
+    fn unanswered_calls(&self) -> Vec<ToolCall> {
+        let is_open = |call: &&ToolCall| self.signals.mailbox.answer_to(call).is_none();
+        self.waiting_calls().filter(is_open).cloned().collect()
     }
 
     fn record_answers(&mut self) -> Result<(), Halt> {
