@@ -59,7 +59,7 @@ fn is_cleaning(line: &str) -> bool {
         match verb.as_str() {
             "checkout" => is_forced || !(has_flag(&['b', 'B']) || has(&["--detach", "--orphan"])),
             "switch" => is_forced,
-            "clean" => !has_flag(&['n']) && !has(&["--dry-run"]),
+            "clean" => !has_flag(&['n', 'X']) && !has(&["--dry-run"]),
             "restore" => !has(&["--staged", "-S"]) || has(&["--worktree", "-W"]),
             "reset" => has(&["--hard", "--merge", "--keep"]),
             "stash" => has(&["drop", "clear"]),

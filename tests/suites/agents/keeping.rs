@@ -147,7 +147,7 @@ fn a_server_keeps_an_agent_that_is_confined_to_a_private_folder() {
     let turn = |name| [agent.shell(&format!("touch {name} $TMPDIR/{name}")), Reply::text("done")];
     let mut scene = scene(["a", "b"].into_iter().flat_map(turn));
     let served = serve(agent, &mut scene, &["--isolate"]);
-    let tasks = [1, 2].map(|_| served.result("message/send", say("talk", "go")).text("id"));
+    let tasks = ["one", "two"].map(|it| served.result("message/send", say("talk", it)).text("id"));
     served.process.signal(Signal::TERM);
     assert_eq!(starts(&served.process.finish().stderr), 1);
     assert_ne!(super::cases::records(&scene, &tasks[1], "tool_result")[0]["is_error"], true);

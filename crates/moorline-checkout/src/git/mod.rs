@@ -3,6 +3,7 @@
 mod branch;
 mod convert;
 mod index;
+mod lfs;
 mod objects;
 mod private;
 mod side_work;
@@ -158,6 +159,29 @@ impl Repo {
         let file = at(path).filter(|(mode, _)| *mode != FOLDER);
         let file = file.map(|(mode, id)| self.to_working_form(draft, path, entry_of(mode, id)));
         file.transpose().map(Some)
+    }
+
+    /// As [`plain_file_in`](Self::plain_file_in), and for a file of Git LFS's too. That is `found` if it has the content
+    /// that was committed, and else the pointer.
+    pub(crate) fn file_in(
+        &self,
+        draft: &Draft<'_>,
+        commit: Oid,
+        path: &RelPath,
+        found: Option<Entry>,
+    ) -> Result<Option<Option<Entry>>> {
+        if self.filter_of(path)?.as_deref() != Some(lfs::FILTER) {
+            return self.plain_file_in(draft, commit, path);
+        }
+        let Some(commit) = self.git.find_commit(commit).if_known()? else { return Ok(None) };
+        let stored = commit.tree().in_git()?.get_path(path.as_path()).ok();
+        let Some(stored) = stored.filter(|it| it.kind() == Some(git2::ObjectType::Blob)) else {
+            return Ok(Some(None));
+        };
+        let pointer = entry_of(stored.filemode() as u32, id_of(stored.id()));
+        let content = found.map(|it| draft.read(it.id)).transpose()?.flatten().unwrap_or_default();
+        let is_as_committed = lfs::points_to(&self.blob(pointer.id)?, &content);
+        Ok(Some(if is_as_committed { found } else { Some(pointer) }))
     }
 
     pub(crate) fn blob(&self, id: Id) -> Result<Vec<u8>> {

@@ -5,7 +5,7 @@ use std::{fmt::Write, fs, path::Path};
 use git2::{Oid, RepositoryState};
 use moorline_checkpoint::trees::{RelPath, Trees};
 
-use super::{Repo, Settings, index};
+use super::{Repo, Settings, index, lfs};
 use crate::{
     disk,
     error::{At, InGit, Result},
@@ -27,9 +27,6 @@ const COPIED_SETTINGS: [&str; 12] = [
     "index.sparse",
 ];
 const COPIED_REFS: [&str; 3] = ["refs/heads/", "refs/remotes/", "refs/tags/"];
-/// Git LFS keeps each file's content two folders below this.
-const LFS_OBJECTS: &str = "lfs/objects";
-const LFS_DEPTH: usize = 2;
 
 pub(crate) struct Made {
     /// What HEAD is at.
@@ -101,20 +98,6 @@ fn create(folder: &Path, settings: &Settings, head: &str) -> Result<()> {
     disk::write_new(&folder.join("HEAD"), format!("{head}\n").as_bytes())
 }
 
-/// Links to the contents that Git LFS has, since with no remote a checkout could get them nowhere else.
-fn lend_large_files(from: &Path, to: &Path, depth: usize) -> Result<()> {
-    for entry in disk::list(from)? {
-        let link = to.join(entry.file_name().unwrap_or_default());
-        if depth == 0 {
-            disk::create_parent(&link)?;
-            std::os::unix::fs::symlink(&entry, &link).at(&link)?;
-        } else if entry.is_dir() {
-            lend_large_files(&entry, &link, depth - 1)?;
-        }
-    }
-    Ok(())
-}
-
 fn write_setting(config: &mut String, name: &str, value: &str) {
     let quoted = |text: &str| {
         format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
@@ -170,7 +153,7 @@ impl Repo {
             disk::sync(&folder.join(name))?;
         }
 
-        lend_large_files(&common.join(LFS_OBJECTS), &folder.join(LFS_OBJECTS), LFS_DEPTH)?;
+        lfs::lend(common, folder)?;
 
         let mut notices = Vec::new();
         if at.is_none() && self.git.state() != RepositoryState::Clean {

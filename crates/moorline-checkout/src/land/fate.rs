@@ -33,6 +33,20 @@ fn words_of(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(|it| it.is_ascii() && !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
 }
 
+/// How many `old` lines have a successor among the `new`: one with most of their words, other than those of `older` lines.
+pub(super) fn count_succeeded(old: &Lines, new: &Lines, older: &Lines) -> usize {
+    if old.len() * new.len() > MAX_PAIRS {
+        return old.intersection(new).count();
+    }
+    let new: Vec<HashSet<_>> = new.iter().map(|line| words_of(line).collect()).collect();
+    let older: HashSet<_> = older.iter().flat_map(|line| words_of(line)).collect();
+    let has_successor = |line: &&Vec<u8>| {
+        let own: HashSet<_> = words_of(line).filter(|word| !older.contains(word)).collect();
+        new.iter().any(|words| own.intersection(words).count() * 2 > own.len())
+    };
+    old.iter().filter(has_successor).count()
+}
+
 pub(super) fn same(
     contents: &Contents<'_>,
     path: &RelPath,
@@ -77,20 +91,11 @@ pub(super) enum Verdict {
 }
 
 impl Dirty {
-    /// How many of the `lost` lines have no successor: a new line with most of the words that the user brought.
-    fn count_gone(&self, contents: &Contents<'_>, lost: &[&Vec<u8>]) -> Result<usize> {
+    /// How many of the `lost` lines have no successor in the file.
+    fn count_gone(&self, contents: &Contents<'_>, lost: &Lines) -> Result<usize> {
         let known = &lines_of(contents, self.committed)? | &lines_of(contents, self.users)?;
         let new = &lines_of(contents, self.tasks)? - &known;
-        if new.len() * lost.len() > MAX_PAIRS {
-            return Ok(lost.len());
-        }
-        let new: Vec<HashSet<_>> = new.iter().map(|line| words_of(line).collect()).collect();
-        let old_words: HashSet<_> = self.removed.iter().flat_map(|line| words_of(line)).collect();
-        let has_successor = |line: &[u8]| {
-            let own: HashSet<_> = words_of(line).filter(|word| !old_words.contains(word)).collect();
-            new.iter().any(|words| own.intersection(words).count() * 2 > own.len())
-        };
-        Ok(lost.iter().filter(|line| !has_successor(line)).count())
+        Ok(lost.len() - count_succeeded(lost, &new, &self.removed))
     }
 
     /// The user's version less those of its edits that the task has exactly taken back, if there are any.
@@ -117,7 +122,7 @@ impl Fate {
         has_cleaned: bool,
     ) -> Result<Verdict> {
         let Dirty { path, committed, users, tasks, added, removed } = file;
-        let lost = Vec::from_iter(added.intersection(&self.lost));
+        let lost = added & &self.lost;
         let is_mostly_there = !added.is_empty() && lost.len() * 2 <= added.len();
         let has_moved = is_mostly_there && (lost.is_empty() || tasks.is_none());
         if has_moved || users.is_some_and(|users| self.written.contains(&users.id)) {

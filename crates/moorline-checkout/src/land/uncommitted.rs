@@ -12,7 +12,7 @@ use moorline_checkpoint::trees::{Change, Id, RelPath};
 use super::{
     Plan,
     branch::MergedBranch,
-    fate::{Dirty, Fate, LINES_OF_A_PASSAGE, Lines, Verdict, lines_of, same},
+    fate::{Dirty, Fate, LINES_OF_A_PASSAGE, Lines, Verdict, count_succeeded, lines_of, same},
     files::files_in,
     of_files,
 };
@@ -25,24 +25,24 @@ use crate::{
 };
 
 impl Plan {
-    /// `users` is the tree that holds the work which `commit` lacks. A file whose committed version cannot be had, as with
-    /// no commit or with Git LFS, counts as all uncommitted if the task `has_cleaned`.
+    /// Goes by the changes since `base`. `users` is the tree that holds the work which `commit` lacks. A file whose committed
+    /// version cannot be had, as with no commit or in a submodule, counts as all uncommitted if the task `has_cleaned`.
     fn fate(
         &self,
         contents: &Contents<'_>,
-        users: Id,
+        [base, users]: [Id; 2],
         commit: Option<&String>,
         has_cleaned: bool,
     ) -> Result<Fate> {
         let (mut fate, mut versions) = (Fate::default(), Vec::new());
         let source = contents.repo.zip(git::parse(commit)?);
-        for Change { path, old, new, .. } in of_files(&self.trees.changes(self.base, self.tree)?) {
-            let known = source.map(|(repo, at)| repo.plain_file_in(contents.draft, at, &path));
+        for Change { path, old, new, .. } in of_files(&self.trees.changes(base, self.tree)?) {
+            let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
+            let known = source.map(|(repo, at)| repo.file_in(contents.draft, at, &path, users));
             let Some(committed) = known.transpose()?.flatten().or(has_cleaned.then_some(None))
             else {
                 continue;
             };
-            let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
             versions.push((committed, new));
             fate.written.extend(
                 new.filter(|new| committed.is_none_or(|it| it.id != new.id)).map(|it| it.id),
@@ -83,11 +83,13 @@ impl Plan {
         let users = if has_stash { self.base } else { history.base };
         let has_cleaned = has_stash || self.options.after_cleaning;
         let commit = history.start.commit_in_folder.as_ref();
-        let fate = self.fate(&contents, users, commit, has_cleaned)?;
+        let fate = self.fate(&contents, [self.base, users], commit, has_cleaned)?;
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in fate.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
-            let start = match fate.verdict(&contents, file, has_cleaned)? {
+            // A resolver is meant to write something else in the place of a conflict.
+            let is_suspect = has_cleaned && !history.conflicts.contains(&file.path);
+            let start = match fate.verdict(&contents, file, is_suspect)? {
                 Verdict::LivesOn => continue,
                 Verdict::Dropped(start) if !named.contains(&file.path) => start,
                 Verdict::Tangled if !named.contains(&file.path) => {
@@ -108,7 +110,7 @@ impl Plan {
             self.base = draft.edit(self.base, &kept)?;
             draft.save()?;
             self.report.warnings.push(format!(
-                "the task dropped work that had not been committed, as `git stash` does. Unless you remove it yourself, it stays: {}",
+                "the task dropped work that had not been committed, as `git stash` does. Unless you remove it, or name it when you land, it stays: {}",
                 list(&self.checkout.all_shown(kept.keys()))
             ));
         }
@@ -157,12 +159,12 @@ impl Plan {
         let (repo, draft) = (Repo::require(&self.trees, self.top())?, self.trees.draft()?);
         let contents = Contents { draft: &draft, repo: Some(&repo) };
         let (mut lacking, mut files, mut found) = (Lines::new(), Vec::new(), Vec::new());
-        let mut moved = Vec::new();
-        for file in self.fate(&contents, history.base, history.commit.as_ref(), false)?.dirty {
+        let mut passages = Vec::new();
+        for file in self.fate(&contents, [history.base; 2], history.commit.as_ref(), false)?.dirty {
             let on_branch = repo.plain_file_in(&draft, tip, &file.path)?.flatten();
             let added = &file.added - &lines_of(&contents, on_branch)?;
             let taken_out = &added - &lines_of(&contents, file.tasks)?;
-            moved.extend((taken_out.len() >= LINES_OF_A_PASSAGE).then_some(taken_out));
+            passages.push((added.clone(), taken_out));
             lacking.extend(added);
             if on_branch == file.committed {
                 files.push(file);
@@ -177,11 +179,16 @@ impl Plan {
             }
         }
         let unnamed = Vec::from_iter(merged.changes.iter().filter(|it| !named.contains(&it.path)));
-        for change in unnamed.iter().filter(|_| !moved.is_empty()) {
+        passages.retain(|(added, _)| added.len() >= LINES_OF_A_PASSAGE);
+        for change in unnamed.iter().filter(|_| !passages.is_empty()) {
             let new = &lines_of(&contents, change.new)? - &lines_of(&contents, change.old)?;
-            if moved.iter().any(|lines| lines.intersection(&new).count() * 2 > lines.len()) {
-                found.push(change.path.clone());
-            }
+            let is_most = |some: usize, all: usize| all >= LINES_OF_A_PASSAGE && some * 2 > all;
+            // What has left its place may have been edited on the way. What is still there has only been imitated then.
+            let holds = |(added, taken_out): &(Lines, Lines)| {
+                is_most(added.intersection(&new).count(), added.len())
+                    || is_most(count_succeeded(taken_out, &new, &Lines::new()), taken_out.len())
+            };
+            found.extend(passages.iter().any(holds).then(|| change.path.clone()));
         }
         found.extend(self.copies_of_uncommitted(history, &contents, tip, &unnamed)?);
         found.sort();

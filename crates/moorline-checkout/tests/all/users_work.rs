@@ -282,3 +282,42 @@ fn a_task_can_read_the_contents_that_git_lfs_has() {
         Machine::new(&format!("{REPO}; mkdir -p $(dirname {object}); echo large > {object}"));
     assert_eq!(machine.inside(&machine.task("t", "true"), &format!("cat {object}")), "large\n");
 }
+
+#[test]
+fn only_a_file_of_git_lfss_that_is_as_committed_can_be_deleted() {
+    let machine = Machine::new(&format!(
+        r"{REPO}; echo '*.psd filter=lfs' > .gitattributes
+        printf 'oid sha256:%s\n' $(printf 'art\0' | sha256sum | cut -c-64) | tee clean.psd edited.psd
+        git add .; git commit -qm two; printf 'art\0' > clean.psd; printf 'more\0' | tee edited.psd; printf 'new\0' > new.psd"
+    ));
+    assert_eq!(conflicts(land(&machine.task("t", "rm edited.psd"), files())), ["edited.psd"]);
+    machine.task("u", "rm clean.psd new.psd").land("u", &files()).unwrap();
+    assert_eq!(machine.sh("ls *.psd"), "edited.psd\nnew.psd\n");
+}
+
+#[test]
+fn uncommitted_work_is_not_committed_by_a_move_within_its_file_or_with_an_edit() {
+    let work = "seq -f 'the fee of order %g is due' 4";
+    for (users, tasks, holder) in [
+        (
+            format!("{work} >> a"),
+            format!("git checkout -q a; {work} | cat - a > new; mv new a"),
+            "a",
+        ),
+        (format!("{work} > fees"), "sed s/fee/charge/ fees > charges; rm fees".into(), "charges"),
+    ] {
+        let machine = Machine::new(&format!("{REPO}; {users}"));
+        assert_eq!(kept_off_a_branch(&machine.task("t", &tasks), files()), [holder]);
+    }
+}
+
+#[test]
+fn a_resolver_that_cleans_can_still_resolve() {
+    let machine = Machine::new(REPO);
+    let checkout = machine.task("t", "sed -i 1s/.*/task/ a");
+    machine.sh("sed -i 1s/.*/user/ a; git commit -qam two");
+    checkout.plan("t", &files()).unwrap().hand_back("resolver").unwrap();
+    machine.inside(&checkout, "git checkout -q a; sed -i 1s/.*/both/ a");
+    land(&checkout, files().after_cleaning(true)).unwrap();
+    assert_eq!(machine.sh("head -1 a"), "both\n");
+}

@@ -199,6 +199,11 @@ fn advise(arguments: &Land, is_conflict: bool) {
     if arguments.resolve && is_conflict {
         output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
     }
+    if arguments.branch.is_none() && !arguments.undo && is_conflict {
+        output::note(
+            "If the task wrote over uncommitted work that you no longer want, name that file to land it.",
+        );
+    }
     if arguments.branch.is_some() && !arguments.undo && is_conflict {
         output::note(
             "If they are changes that you have not committed, commit or stash them first.",
