@@ -192,7 +192,7 @@ pub(crate) fn as_parked(call: &ToolCall, shown: &ToolCall) -> ToolCall {
 pub(crate) fn folder_of(call: &ToolCall) -> String {
     match &call.action {
         Action::Run { folder: Some(folder), .. } => format!(
-            "in the folder {}, so give that as its working folder, or else first go there with a `cd` of its own",
+            "in the folder {}: give that as its working folder, and only if your tool takes none, first go there with a `cd` of its own",
             json!(folder)
         ),
         _ => "in the project's own folder".into(),

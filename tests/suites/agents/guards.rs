@@ -544,6 +544,7 @@ pub(super) fn an_approval_holds_only_for_the_folder_that_was_shown(agent: Agent)
     let driver = scene.start(&mut scene.moorline(&["wait", &task]));
     until_recorded(&scene, &task, |record| record["type"] == "approval_request");
     driver.kill();
+    assert!(scene.run(&["show", &task]).stdout.contains("(in sub) rm data"));
     let replies = [vec![agent.shell("rm data")], in_subfolder(agent, "rm data")].concat();
     replies.into_iter().chain([Reply::text("done")]).for_each(|reply| scene.fake.push(reply));
     scene.json(&["approve", &task], 0);
@@ -573,4 +574,24 @@ fn a_prompt_that_a_hook_of_claude_codes_blocks_fails_the_task_and_is_sent_nowher
         assert!(agent.run(&scene, "go", &[], 1).text("error").contains("holds-a-secret"));
         assert_eq!(scene.fake.model_requests().len(), 0, "{agent:?}");
     }
+}
+
+#[test]
+fn a_person_is_shown_claudes_folder_with_no_guard_too() {
+    let scene = scene(in_subfolder(Agent::Claude, "rm data"));
+    scene.fake.push(Reply::text("done"));
+    scene.write("sub/data", "");
+    let task = record(Agent::Claude, &scene, &["--approve", "prompt"]);
+    attend(&scene, &task, |call| drop(scene.json(&["approve", &task, call], 0)));
+    let last = records(&scene, &task, "approval_request").pop().unwrap();
+    last["call"]["action"].has(json!({"command": "rm data", "folder": "sub"}));
+}
+
+pub(super) fn a_rule_binds_a_call_that_reaches_outside_the_folder(agent: Agent) {
+    let scene = scene([]);
+    ["data", "../other/data"].iter().for_each(|name| scene.write(name, "kept"));
+    scene.fake.push(agent.shell(&format!("rm data {}", scene.path("other/data").display())));
+    scene.fake.push(Reply::text("done"));
+    agent.run(&scene, "go", &["--deny", "Bash(rm *)"], 0);
+    assert_eq!([scene.read("data"), scene.read("../other/data")], ["kept", "kept"]);
 }

@@ -264,14 +264,10 @@ on_each! {
 on_each! {
     [claude Claude, codex Codex, gemini Gemini, acp Acp, opencode Opencode, claude_acp ClaudeAcp]:
     guards::a_model_is_held_to_an_approved_call,
-    guards::a_path_rule_follows_a_commands_folder_in_a_later_task_too,
-    keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
-}
-
-// Each command of claude-agent-acp's starts at the top.
-on_each! {
-    [claude Claude, codex Codex, gemini Gemini, acp Acp, opencode Opencode]:
     guards::an_approval_holds_only_for_the_folder_that_was_shown,
+    guards::a_path_rule_follows_a_commands_folder_in_a_later_task_too,
+    guards::a_rule_binds_a_call_that_reaches_outside_the_folder,
+    keeping::a_server_keeps_the_agent_and_a_fork_ends_where_its_task_did,
 }
 
 on_each! {

@@ -26,6 +26,9 @@ pub(super) struct Asking {
     opencode_denies: Option<PathBuf>,
     /// The agent is known to ask before every call.
     pub(super) is_certain: bool,
+    /// The command of a hook for claude-agent-acp, which alone is told where a `cd` has left its shell.
+    hook: Option<String>,
+    pub(super) shell_folder: Option<String>,
 }
 
 impl Asking {
@@ -42,6 +45,11 @@ impl Asking {
             guards_mcp: launch.is_guarded(&Action::mcp("server", "tool")),
             ..Self::default()
         }
+    }
+
+    pub(super) fn install_hook(&mut self, launch: &mut Launch<'_>) -> Result<(), BackendError> {
+        self.hook = self.is_needed.then(|| launch.hook()).transpose()?;
+        Ok(())
     }
 
     /// opencode takes these only from its environment, which comes before it says who it is.
@@ -62,7 +70,9 @@ impl Asking {
             // It is to stop at a denial, so that its model hears the reason before it goes on.
             config["experimental"] = json!({"continue_loop_on_deny": false});
             // It never passes on a sub-agent's request for permission, which would then wait for ever.
-            launch.env("OPENCODE_PERMISSION", r#"{"*": "ask", "task": "deny"}"#);
+            // The last two come before a call's own request, and do not say what the call does.
+            let permissions = r#"{"*": "ask", "task": "deny", "external_directory": "allow", "doom_loop": "allow"}"#;
+            launch.env("OPENCODE_PERMISSION", permissions);
             self.opencode_denies = opencode_files(launch).find(|file| {
                 let config =
                     moorline_config::read_json::<Value>(file).ok().flatten().unwrap_or_default();
@@ -92,9 +102,12 @@ impl Asking {
 
     /// For the `_meta` of a request that opens a session. It outranks what claude-agent-acp's settings allow.
     pub(super) fn session_meta(&self) -> Option<Value> {
-        self.is_certain.then(
-            || json!({"claudeCode": {"options": {"settings": {"permissions": {"ask": ["*"]}}}}}),
-        )
+        let mut settings = json!({"permissions": {"ask": ["*"]}});
+        if let Some(command) = &self.hook {
+            let hook = json!({"type": "command", "command": command});
+            settings["hooks"] = json!({"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}]});
+        }
+        self.is_certain.then(|| json!({"claudeCode": {"options": {"settings": settings}}}))
     }
 
     /// The mode to change to, given the reply that opened a session.

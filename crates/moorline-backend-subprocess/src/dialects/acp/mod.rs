@@ -11,7 +11,8 @@ use std::{collections::HashMap, path::PathBuf};
 
 use agent_client_protocol_schema::{ProtocolVersion, v1 as acp};
 use moorline_backend::{
-    Approval, BackendError, Feature, Features, ToolOutput, Trouble, TurnResult, Usage, UserMessage,
+    Action, Approval, BackendError, Feature, Features, ToolOutput, Trouble, TurnResult, Usage,
+    UserMessage,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -23,8 +24,11 @@ use self::{
     requests::Requests,
 };
 use super::{Fields, claude, denial, gemini, not_a_command};
-use crate::dialect::{
-    Dialect, Launch, Outbox, Program, Protocol, Report, Resume, Reuse, ToolServer, failure,
+use crate::{
+    dialect::{
+        Dialect, Launch, Outbox, Program, Protocol, Report, Resume, Reuse, ToolServer, failure,
+    },
+    hook,
 };
 
 const AUTH_REQUIRED: i64 = -32000;
@@ -81,10 +85,7 @@ impl Dialect for Acp {
             gemini::set_up(launch, json!({}), "")?;
         }
         client.asking.set_up_opencode(launch);
-        if client.asking.is_needed {
-            // claude-agent-acp never says where a `cd` has left its shell, so each command must start at the top.
-            launch.env("CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR", "1");
-        }
+        client.asking.install_hook(launch)?;
         Ok(Box::new(client))
     }
 }
@@ -153,6 +154,10 @@ impl Protocol for Client {
     }
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
+        if let Some(ticket) = line.get(hook::TICKET) {
+            self.asking.shell_folder = line["input"]["cwd"].owned();
+            return out.answer_hook(ticket, json!({}));
+        }
         if line["method"] == "session/update" {
             self.lending.hear(&line["params"]["update"]);
         }
@@ -507,7 +512,10 @@ impl Client {
             self.early_requests.insert(call, ticket);
             return;
         }
-        let (announced, effect) = calls::call_of(&call, known);
+        let (mut announced, effect) = calls::call_of(&call, known);
+        if let Action::Run { folder: folder @ None, .. } = &mut announced.action {
+            folder.clone_from(&self.asking.shell_folder);
+        }
         out.report(Report::Call(announced, effect));
         out.report(Report::Permission { call: call.into(), ticket });
     }

@@ -147,6 +147,8 @@ impl Dialect for Claude {
         }
         let mut protocol = StreamJson::default();
         protocol.reads_ask = spec.guard.is_some();
+        protocol.follows_shell =
+            spec.guard.is_some() || spec.approval == moorline_backend::ApprovalMode::Prompt;
         protocol.follows_up = spec.guard.as_ref().is_some_and(|guard| guard.follows_up());
         if let Some(resume) = launch.resume() {
             launch.args([format!("--resume={}", resume.transcript)]);

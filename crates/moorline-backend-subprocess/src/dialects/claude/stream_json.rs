@@ -30,6 +30,8 @@ const HOOK_TIMEOUT_S: u32 = 24 * 3600;
 #[derive(Default)]
 pub(in crate::dialects) struct StreamJson {
     pub(super) reads_ask: bool,
+    /// A guard or a person will want to know where a command runs.
+    pub(super) follows_shell: bool,
     pub(super) follows_up: bool,
     shell_folder: Option<String>,
     /// The sub-agents that are at work in the background. Each that ends gives the main agent another go.
@@ -55,7 +57,7 @@ pub(in crate::dialects) struct StreamJson {
 
 impl Protocol for StreamJson {
     fn open(&mut self, out: &mut Outbox) {
-        if self.reads_ask {
+        if self.follows_shell {
             let callback = json!([{"hookCallbackIds": ["moorline"], "timeout": HOOK_TIMEOUT_S}]);
             let mut hooks = json!({"PreToolUse": callback});
             if self.follows_up {

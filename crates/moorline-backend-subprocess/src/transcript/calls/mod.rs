@@ -131,11 +131,12 @@ impl Turn {
     /// What is judged must be what will run, and the agent may have changed a call, or learnt more of it, since it was
     /// announced.
     pub(super) fn correct(&mut self, call: ToolCall, folder: &Path) {
-        if let Some(open) = self.find(&call.id).map(|place| &mut self.calls[place])
-            && !open.has_asked
-            && !open.started
-        {
+        let Some(open) = self.find(&call.id).map(|place| &mut self.calls[place]) else { return };
+        // A permission that was given without knowing what the call does is no answer to a request that says so.
+        let is_known_now = open.call.action == Action::Other && call.action != Action::Other;
+        if is_known_now || (!open.has_asked && !open.started) {
             (open.call.arguments, open.call.action) = (call.arguments, call.action.within(folder));
+            open.has_asked = false;
         }
     }
 

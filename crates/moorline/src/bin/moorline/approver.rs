@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use moorline_backend::{Approval, EventKind, ToolCall};
+use moorline_backend::{Action, Approval, EventKind, ToolCall};
 use moorline_engine::{Engine, EngineError, Record};
 use moorline_store::TaskId;
 use rustix::termios::{QueueSelector, tcflush};
@@ -83,6 +83,9 @@ fn show(Request { call, reason, .. }: &Request) {
         styled(STRONG, safe(&call.name)),
         safe(&arguments)
     ));
+    if let Action::Run { folder: Some(folder), .. } = &call.action {
+        output::note(format_args!("in the folder {}", safe(folder)));
+    }
     reason.iter().for_each(|reason| output::note(format_args!("because {}", safe(reason))));
 }
 

@@ -45,6 +45,9 @@ pub(crate) fn describe_call(call: &ToolCall) -> String {
     });
     let keys = ["command", "cmd", "query", "pattern", "path", "file_path", "prompt", "key"];
     let of_action = match &call.action {
+        Action::Run { command, folder: Some(folder), .. } => {
+            Some(format!("(in {folder}) {command}"))
+        }
         Action::Run { command, .. } => Some(command.clone()),
         Action::Edit { paths, .. } | Action::Read { paths, .. } if !paths.is_empty() => {
             Some(paths.join(", "))
