@@ -122,12 +122,12 @@ impl AgentBackend for HttpBackend {
             Feature::HostTools,
             Feature::AddedTools,
             Feature::Questions,
+            Feature::Metering,
             Feature::Guard,
             Feature::Model,
             Feature::Effort,
             Feature::AppendSystemPrompt,
             Feature::ReplaceSystemPrompt,
-            // There are no tools but the host's, which the host has narrowed already.
             Feature::Capability,
             Feature::OutputSchema,
             Feature::Images,

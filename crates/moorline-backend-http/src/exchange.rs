@@ -60,6 +60,8 @@ pub(crate) struct Exchange {
     pub(crate) redactor: Redactor,
     /// Whether the latest attempt streamed any text to the reader.
     pub(crate) showed_text: bool,
+    /// Whether the reader is told before each request.
+    pub(crate) is_metered: bool,
     /// What the provider calls the latest attempt.
     request_id: Option<String>,
 }
@@ -71,7 +73,7 @@ impl Exchange {
             Credentials::None | Credentials::Codex(_) => None,
         };
         let redactor = Redactor::new(&backend.endpoint, key);
-        Self { backend, session, redactor, showed_text: false, request_id: None }
+        Self { backend, session, redactor, is_metered: false, showed_text: false, request_id: None }
     }
 
     pub(crate) async fn ask(
@@ -82,6 +84,9 @@ impl Exchange {
         let mut attempt = 0;
         loop {
             attempt += 1;
+            if self.is_metered {
+                control.emit(EventKind::Requesting).await;
+            }
             let span = tracing::info_span!(
                 "request",
                 provider = self.backend.endpoint.provider().as_str(),

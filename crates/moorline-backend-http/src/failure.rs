@@ -182,9 +182,13 @@ impl Failure {
     }
 
     pub(crate) fn into_result(self) -> TurnResult {
+        let reset =
+            self.retry_after.and_then(|wait| std::time::SystemTime::now().checked_add(wait));
         match self.kind {
-            Kind::Transient => TurnResult::troubled(Trouble::Provider, self.message),
-            Kind::Trouble(trouble) => TurnResult::troubled(trouble, self.message),
+            Kind::Transient => {
+                TurnResult::troubled(Trouble::Provider, self.message).with_reset(reset)
+            }
+            Kind::Trouble(trouble) => TurnResult::troubled(trouble, self.message).with_reset(reset),
             Kind::Overflow => TurnResult::error(format!(
                 "the request does not fit the model's context and cannot be shortened further: {}",
                 self.message

@@ -109,6 +109,11 @@ impl AgentBackend for MockBackend {
         self.features
     }
 
+    /// Its scripts stand for them.
+    fn has_own_tools(&self) -> bool {
+        true
+    }
+
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
         let (schema, gate) = (OutputSchema::of(&spec)?, Gate::of(&spec)?);

@@ -25,6 +25,6 @@ impl OutputSchema {
             None => "since it is not JSON".to_owned(),
         };
         result.text = format!("the answer does not match the output schema {fault}");
-        result.is_error = true;
+        (result.is_error, result.misfit) = (true, true);
     }
 }

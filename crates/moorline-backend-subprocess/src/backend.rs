@@ -213,7 +213,7 @@ impl AgentBackend for SubprocessBackend {
 
     fn features(&self) -> Features {
         // The driver provides these for any agent.
-        [Feature::Resume, Feature::OutputSchema, Feature::Environment]
+        [Feature::Resume, Feature::OutputSchema, Feature::Environment, Feature::Metering]
             .into_iter()
             .fold(self.dialect.features(), Features::with)
             .without(Feature::HostTools)

@@ -275,6 +275,8 @@ pub enum Report {
     InBatch(CallId, u64),
     /// The agent has stopped and is prompted again within the turn, so what it said last is not the answer.
     Reprompted,
+    /// A usage limit has been reached, and ends at this time.
+    LimitedUntil(SystemTime),
 }
 
 impl Report {

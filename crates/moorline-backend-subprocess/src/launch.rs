@@ -255,6 +255,10 @@ impl<'a> Launch<'a> {
     /// Has the dialect set it up. Blocks.
     pub(crate) fn prepare(mut self) -> Result<Prepared, BackendError> {
         let protocol = self.backend.dialect.launch(&mut self)?;
+        if self.spec.metered && self.gateway.is_none() {
+            let why = "a cost budget needs an API key: with the agent's own sign-in its requests cannot be counted";
+            return Err(BackendError::unavailable(moorline_backend::Trouble::Auth, why));
+        }
         let sandbox = self.sandbox()?;
         let command =
             self.spec.process_log.iter().fold(self.backend.bare_command()?, Command::log_lifetime);

@@ -35,7 +35,7 @@ impl OutputSchema {
             },
         };
         result.text = format!("{problem}; it said: {}", clip(&result.text, MAX_QUOTE_BYTES));
-        result.is_error = true;
+        (result.is_error, result.misfit) = (true, true);
     }
 }
 

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,11 @@ pub trait TurnBoundary: Send + Sync {
 
     /// Called once the agent has stopped, whatever the outcome.
     async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError>;
+
+    /// As [`ToolProvider::works_in`](crate::ToolProvider::works_in).
+    fn watches(&self) -> Option<&Path> {
+        None
+    }
 
     /// Whether it wants [`on_call`](Self::on_call). A wrapper passes on both or neither.
     fn follows_calls(&self) -> bool {

@@ -1,3 +1,5 @@
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -249,6 +251,12 @@ pub struct TurnResult {
     /// Set when the failure lies in the surroundings. Left out of the history, such a turn is still open and can be resumed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<Trouble>,
+    /// When the limit that is the trouble ends, in Unix milliseconds, if the provider has said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resets_at_ms: Option<u64>,
+    /// Whether it failed only because its answer did not pass the spec's output schema.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub misfit: bool,
     /// The answer as a value that passed the spec's output schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub structured: Option<Value>,
@@ -281,6 +289,21 @@ impl TurnResult {
     /// A turn that its surroundings stopped.
     pub fn troubled(trouble: Trouble, text: impl Into<String>) -> Self {
         Self { trouble: Some(trouble), ..Self::error(text) }
+    }
+
+    /// A turn whose answer did not pass the output schema, for this reason.
+    pub fn misfit(why: impl Into<String>) -> Self {
+        Self { misfit: true, ..Self::error(why) }
+    }
+
+    /// Sets when the limit that has stopped the turn ends.
+    #[must_use]
+    pub fn with_reset(self, at: Option<SystemTime>) -> Self {
+        let since_1970 = at.and_then(|at| at.duration_since(UNIX_EPOCH).ok());
+        Self {
+            resets_at_ms: since_1970.and_then(|since| since.as_millis().try_into().ok()),
+            ..self
+        }
     }
 
     /// Sets what the turn spent.

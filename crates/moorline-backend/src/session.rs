@@ -3,7 +3,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{BackendError, CallId, Event, Features, History, SessionId, SessionSpec, UserMessage};
+use crate::{
+    BackendError, CallId, Event, Feature, Features, History, SessionId, SessionSpec, UserMessage,
+};
 
 /// Starts sessions of one kind of agent.
 #[async_trait]
@@ -13,6 +15,11 @@ pub trait AgentBackend: Send + Sync {
 
     /// What a spec may ask of this backend.
     fn features(&self) -> Features;
+
+    /// Whether its agent acts through tools of its own, which a host can only guard. Otherwise the host provides them.
+    fn has_own_tools(&self) -> bool {
+        !self.features().has(Feature::HostTools)
+    }
 
     /// Whether its events carry the [activity](Event::activity) of every call of its own that may change files, and its
     /// processes keep the [`SessionSpec::process_log`]. Otherwise all that changes during a turn counts as its work.

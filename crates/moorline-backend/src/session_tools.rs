@@ -174,7 +174,13 @@ impl SessionTools {
     }
 
     fn join(&self, [base, added]: &[Option<Definitions>; 2]) -> Definitions {
-        let base = base.clone().unwrap_or_default();
+        let mut base = base.clone().unwrap_or_default();
+        if let Some(provider) = self.base.as_ref().filter(|_| self.capability != Capability::All) {
+            let is_allowed = |tool: &&ToolDefinition| {
+                provider.capability_for(tool).is_subset_of(self.capability)
+            };
+            base = base.iter().filter(is_allowed).cloned().collect();
+        }
         if added.is_none() && !self.has_ask_user {
             return base;
         }

@@ -33,7 +33,7 @@ pub struct SessionSpec {
     pub effort: Option<String>,
     /// Changes the agent's own system prompt.
     pub system_prompt: Option<SystemPrompt>,
-    /// What the agent's own tools may do. Host [`tools`](Self::tools) are expected to be filtered by it already.
+    /// What the agent may do. Host [`tools`](Self::tools) that [need](ToolProvider::capability_for) more are not offered.
     pub capability: Capability,
     /// Who decides on calls with effects.
     pub approval: ApprovalMode,
@@ -56,6 +56,9 @@ pub struct SessionSpec {
     /// Lets the agent ask the user. A question is an approval request for an [`Action::Ask`](crate::Action::Ask), and
     /// waits for [`Approval::Answer`](crate::Approval::Answer).
     pub questions: bool,
+    /// For a reader that keeps a budget in money. Every request is then announced by
+    /// [`Requesting`](crate::EventKind::Requesting), and a session that cannot count its requests is refused.
+    pub metered: bool,
 }
 
 /// How many turns a session takes.
@@ -130,10 +133,12 @@ pub enum Feature {
     AddedTools,
     /// [`SessionSpec::questions`].
     Questions,
+    /// [`SessionSpec::metered`].
+    Metering,
 }
 
 impl Feature {
-    pub(crate) const ALL: [Self; 16] = [
+    pub(crate) const ALL: [Self; 17] = [
         Self::Streaming,
         Self::Resume,
         Self::Steering,
@@ -150,6 +155,7 @@ impl Feature {
         Self::Guard,
         Self::AddedTools,
         Self::Questions,
+        Self::Metering,
     ];
 }
 
@@ -172,6 +178,7 @@ impl fmt::Display for Feature {
             Self::Guard => "rules, hooks and other guards on its calls",
             Self::AddedTools => "tools added by the host",
             Self::Questions => "questions for the user",
+            Self::Metering => "a cost budget",
         })
     }
 }
@@ -231,6 +238,7 @@ impl SessionSpec {
             guard: None,
             added_tools: None,
             questions: false,
+            metered: false,
         }
     }
 
@@ -359,6 +367,7 @@ impl SessionSpec {
             Feature::Guard => self.guard.is_some(),
             Feature::AddedTools => self.added_tools.is_some(),
             Feature::Questions => self.questions,
+            Feature::Metering => self.metered,
             Feature::Images => self.prompt.as_ref().is_some_and(|prompt| !prompt.images.is_empty()),
         }
     }

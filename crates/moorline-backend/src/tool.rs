@@ -1,10 +1,10 @@
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Action, CallId, Capability, Image, Ruling, SessionId, Verdict};
+use crate::{Action, CallId, Capability, Guard, Image, Ruling, SessionId, Verdict};
 
 /// A tool as the model is told of it.
 #[derive(Clone, Debug, PartialEq)]
@@ -189,6 +189,22 @@ pub enum Admission {
 pub trait ToolProvider: Send + Sync {
     /// The tools on offer now. Asked before each request; return the same allocation while nothing has changed.
     fn tools(&self) -> Arc<[ToolDefinition]>;
+
+    /// What a session needs to be offered this tool. By default any session is.
+    fn capability_for(&self, _tool: &ToolDefinition) -> Capability {
+        Capability::ReadOnly
+    }
+
+    /// The folder that these tools are bound to, in canonical form. An engine gives them to no task of another folder.
+    fn works_in(&self) -> Option<&Path> {
+        None
+    }
+
+    /// For a set that does what an agent CLI's own tools do. Such an agent keeps its own, and this guard holds them to the
+    /// limits of these. With `None`, the agent is given these tools beside its own.
+    fn guard_for_agent(&self) -> Option<Arc<dyn Guard>> {
+        None
+    }
 
     /// Told before the model is asked for a reply. It will have seen the results of all calls so far, while the calls of
     /// that reply are written without sight of one another's.

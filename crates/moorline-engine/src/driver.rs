@@ -216,7 +216,9 @@ impl<'a> Driver<'a> {
             (site.workspace.clone(), self.waiter.engine.provisioner.provision(site));
         let rig =
             if guarded { self.signals.guard(provisioning).await?? } else { provisioning.await? };
+        let rig = rig.fitted_to_backend();
         self.rig = Some(rig.clone());
+        rig.require_folder(rig.folder.as_ref().unwrap_or(&workspace)).await?;
         self.journal.secrets = rig.secrets.clone();
         if workspace != *self.journal.ledger.moved_to.as_ref().unwrap_or(&self.task.workspace) {
             self.journal.append(Record::Moved { workspace })?;

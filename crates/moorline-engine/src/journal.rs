@@ -25,6 +25,8 @@ pub(crate) struct Journal {
     pub(crate) conversation: Option<Conversation>,
     pub(crate) secrets: Secrets,
     unflushed: usize,
+    /// A request for approval and what has followed it. An observer may answer at once, so the store must have it first.
+    unobserved: Vec<Entry>,
 }
 
 impl Journal {
@@ -45,6 +47,7 @@ impl Journal {
             conversation: None,
             secrets,
             unflushed: 0,
+            unobserved: Vec::new(),
         }
     }
 
@@ -68,7 +71,13 @@ impl Journal {
         let entry = Entry::new(body.at_ms, body.record, stored);
         self.ledger.apply(&entry);
         if let Some(observer) = &self.waiter.observer {
-            observer(self.task, &entry);
+            let is_request =
+                matches!(entry.record, Record::Agent(EventKind::ApprovalRequest { .. }));
+            if is_request || !self.unobserved.is_empty() {
+                self.unobserved.push(entry.clone());
+            } else {
+                observer(self.task, &entry);
+            }
         }
         if let Some(conversation) = &mut self.conversation {
             conversation.apply(entry.record);
@@ -100,12 +109,22 @@ impl Journal {
 
     pub(crate) async fn flush(&mut self) -> Result<(), EngineError> {
         self.unflushed = 0;
-        Ok(self.attachment.flush().await?)
+        self.attachment.flush().await?;
+        self.show_unobserved();
+        Ok(())
     }
 
     pub(crate) async fn commit(&mut self) -> Result<(), EngineError> {
         self.unflushed = 0;
-        Ok(self.attachment.commit().await?)
+        self.attachment.commit().await?;
+        self.show_unobserved();
+        Ok(())
+    }
+
+    fn show_unobserved(&mut self) {
+        if let Some(observer) = &self.waiter.observer {
+            self.unobserved.drain(..).for_each(|entry| observer(self.task, &entry));
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod driver;
 mod engine;
 mod error;
 mod family;
+mod fitting;
 mod host;
 mod inspect;
 mod journal;

@@ -74,8 +74,8 @@ impl WaitOptions {
         Self { until: signal.boxed(), ..self }
     }
 
-    /// Shows `observer` each record that this wait writes, for the task or a relative, before it is durable.
-    /// The driver waits for it, so it should be quick.
+    /// Shows `observer` each record that this wait writes, for the task or a relative, before it is durable. A request
+    /// for approval is shown once it can be answered. The driver waits for it, so it should be quick.
     #[must_use]
     pub fn observe(self, observer: impl Fn(TaskId, &Entry) + Send + Sync + 'static) -> Self {
         Self { observer: Some(Arc::new(observer)), ..self }

@@ -1,5 +1,7 @@
 //! Which headers cross the gateway.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
 use hyper::header::{
     ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_ENCODING, EXPECT, HOST, HeaderMap,
     HeaderName, HeaderValue, UPGRADE,
@@ -56,4 +58,19 @@ pub(crate) fn is_compressed(headers: &HeaderMap) -> bool {
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
     values.flat_map(|value| value.split(',')).map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// When the provider says that a refused request may be made again.
+pub(crate) fn end_of_limit(headers: &HeaderMap) -> Option<SystemTime> {
+    let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
+    let seconds = |name| Duration::try_from_secs_f64(text(name)?.parse().ok()?).ok();
+    let wait = seconds("retry-after-ms").map(|ms| ms / 1000).or_else(|| seconds("retry-after"));
+    if let Some(wait) = wait {
+        return SystemTime::now().checked_add(wait);
+    }
+    let date = text("retry-after").and_then(|date| httpdate::parse_http_date(date).ok());
+    // A subscription's headers tell of its window on every reply, whether or not it is used up.
+    let is_used_up = text("anthropic-ratelimit-unified-status") == Some("rejected");
+    let window = seconds("anthropic-ratelimit-unified-reset").filter(|_| is_used_up);
+    date.or_else(|| UNIX_EPOCH.checked_add(window?))
 }

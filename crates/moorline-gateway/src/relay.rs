@@ -110,6 +110,14 @@ impl Relay {
         };
         let response = destination.send(head, body.into()).await?;
         tracing::debug!(api = %route.api, status = %response.status(), "relayed a request");
+        if meter.is_some()
+            && response.status().as_u16() >= 400
+            && let Some(end) = headers::end_of_limit(response.headers())
+        {
+            // Before the reply, so that it is known when the agent gives up.
+            let told = self.traffic.send(Traffic::LimitedUntil(end)).await;
+            told.map_err(|_| Refusal::NotAdmitted)?;
+        }
         reply::for_agent(response, meter, destination.upstream.key())
     }
 

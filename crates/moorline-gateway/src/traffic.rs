@@ -1,5 +1,7 @@
 //! What a gateway tells its owner.
 
+use std::time::SystemTime;
+
 use moorline_backend::Usage;
 use tokio::sync::oneshot;
 
@@ -11,6 +13,8 @@ pub enum Traffic {
     Request(Pass),
     /// A request has ended, and its reply reported usage or fell short.
     Spent(Spent),
+    /// The provider has refused a request, and its headers say when to ask again.
+    LimitedUntil(SystemTime),
 }
 
 /// Holds one request. Dropping it refuses the request, and nothing goes upstream.

@@ -57,12 +57,16 @@ pub(super) fn conclude(reply: &ModelReply, schema: Option<&Validator>) -> TurnRe
         (Stop::Finished, None) => return TurnResult::answer(text),
         (Stop::Finished, Some(schema)) => match validate(&text, schema) {
             Ok((json, value)) => return TurnResult::answer(json).with_structured(value),
-            Err(fault) => fault,
+            Err(fault) => return TurnResult::misfit(quoting(fault, &text)),
         },
     };
-    match text.trim() {
-        "" => TurnResult::error(fault),
-        text => TurnResult::error(format!("{fault}; it said: {}", clip(text, MAX_QUOTE_BYTES))),
+    TurnResult::error(quoting(fault, &text))
+}
+
+fn quoting(fault: String, reply: &str) -> String {
+    match reply.trim() {
+        "" => fault,
+        reply => format!("{fault}; it said: {}", clip(reply, MAX_QUOTE_BYTES)),
     }
 }
 

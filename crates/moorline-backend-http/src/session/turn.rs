@@ -47,15 +47,22 @@ impl Agent {
         control: Arc<Control>,
     ) -> Result<Self, BackendError> {
         let wire = Wire::of(backend.endpoint.provider());
+        let model = spec.model.as_deref().unwrap_or(backend.endpoint.model()).to_owned();
+        if spec.metered && backend.cost(&model, Usage::default()).is_none() {
+            let why = format!("a cost budget needs a price, and none is known for `{model}`");
+            return Err(BackendError::Invalid(why));
+        }
+        let mut exchange = Exchange::new(backend.clone(), spec.session_id.clone());
+        exchange.is_metered = spec.metered;
         Ok(Self {
             schema: spec.output_schema.as_ref().map(answer::compile).transpose()?,
             wire,
-            model: spec.model.as_deref().unwrap_or(backend.endpoint.model()).to_owned(),
+            model,
             system: prompt::system_prompt(&spec),
             tuning: Tuning::new(&backend, &spec, wire),
             tools: Arc::new(SessionTools::of(&spec)?),
             transcript: Transcript::default(),
-            exchange: Exchange::new(backend.clone(), spec.session_id.clone()),
+            exchange,
             prepared: None,
             discarded: Usage::default(),
             notices: Vec::new(),

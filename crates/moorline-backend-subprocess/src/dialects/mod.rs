@@ -112,3 +112,11 @@ fn leading_number(text: &str) -> Option<i32> {
 fn denies(launch: &Launch<'_>, effect: Effect) -> bool {
     matches!(launch.verdict(effect), Verdict::Deny(_))
 }
+
+/// Tells of a usage limit that ends at so many seconds since 1970.
+fn report_limit(seconds: &Value, out: &mut Outbox) {
+    let since_1970 = seconds.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    if let Some(end) = since_1970.and_then(|since| UNIX_EPOCH.checked_add(since)) {
+        out.report(Report::LimitedUntil(end));
+    }
+}

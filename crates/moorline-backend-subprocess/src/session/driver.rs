@@ -457,6 +457,7 @@ impl Driver {
                 self.passes.extend(may_go_on.then_some(pass));
             }
             Traffic::Spent(spent) => self.transcript.note_spent(spent),
+            Traffic::LimitedUntil(end) => self.transcript.note_limit(end),
             _ => {}
         }
     }

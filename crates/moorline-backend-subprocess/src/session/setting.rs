@@ -35,6 +35,7 @@ pub(super) struct Setting {
     env: BTreeMap<String, String>,
     added_tools: Option<Arc<[ToolDefinition]>>,
     questions: bool,
+    metered: bool,
     guard: Option<[bool; 5]>,
 }
 
@@ -62,6 +63,7 @@ impl Setting {
             env: spec.env.clone(),
             added_tools: spec.added_tools.as_ref().map(|tools| tools.tools()),
             questions: spec.questions,
+            metered: spec.metered,
             guard: spec.guard.as_deref().map(what_dialects_ask),
         }
     }

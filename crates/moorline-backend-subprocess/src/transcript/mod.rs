@@ -77,6 +77,8 @@ pub(crate) struct Turn {
     spending: Spending,
     /// Of the latest reply that the gateway saw.
     shortfall: Option<Shortfall>,
+    /// When the limit that the latest request has met ends.
+    limited_until: Option<SystemTime>,
     /// How many replies in a row could not be read.
     unreadable: u32,
     replies: u32,
@@ -342,6 +344,7 @@ impl Transcript {
                 turn.retries += 1;
                 events.push_back(EventKind::retry(turn.retries, delay_ms, reason).into());
             }
+            Report::LimitedUntil(end) => turn.limited_until = turn.limited_until.max(Some(end)),
             Report::Reprompted => turn.set_reply_aside(events),
             Report::Compacted => {
                 events.push_back(EventKind::compaction(String::new(), None).into());
@@ -389,10 +392,17 @@ impl Transcript {
                 return false;
             }
             turn.spending.expect_count();
-            turn.shortfall = None;
+            (turn.shortfall, turn.limited_until) = (None, None);
             self.events.extend(self.is_ready.then(|| EventKind::Requesting.into()));
         }
         true
+    }
+
+    /// The provider has refused a request, and said when to ask again.
+    pub(crate) fn note_limit(&mut self, end: SystemTime) {
+        if let Some(turn) = &mut self.turn {
+            turn.limited_until = turn.limited_until.max(Some(end));
+        }
     }
 
     /// The gateway has counted a request.
@@ -455,6 +465,9 @@ impl Transcript {
             Some(_) => TurnResult::error("the provider stopped the model's reply before its end"),
             None => result,
         };
+        if result.trouble.is_some() {
+            result = result.with_reset(turn.limited_until);
+        }
         if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
             result.provider_state = Some(resume::picture_refused());
         }

@@ -278,6 +278,7 @@ fn asking_for(feature: Feature, spec: SessionSpec) -> Option<SessionSpec> {
         Feature::HostTools => spec.with_tools(Arc::new(NoTools)),
         Feature::AddedTools => spec.with_added_tools(Arc::new(NoTools)),
         Feature::Questions => spec.with_questions(true),
+        Feature::Metering => SessionSpec { metered: true, ..spec },
         Feature::Model => spec.with_model("some-model"),
         Feature::Effort => spec.with_effort("high"),
         Feature::AppendSystemPrompt => spec.with_system_prompt(SystemPrompt::Append("more".into())),

@@ -11,8 +11,8 @@ use super::{COMMANDS, EDITS};
 use crate::{
     dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
     dialects::{
-        Fields, context_for_model, denial, leading_number, not_a_command, report_time, text_of,
-        texts_at,
+        Fields, context_for_model, denial, leading_number, not_a_command, report_limit,
+        report_time, text_of, texts_at,
     },
 };
 
@@ -101,6 +101,9 @@ impl Protocol for StreamJson {
             "user" => self.user(line, out),
             "control_request" => self.control_request(line, out),
             "result" => self.result(line, out),
+            "rate_limit_event" if line["rate_limit_info"]["status"] == "rejected" => {
+                report_limit(&line["rate_limit_info"]["resetsAt"], out)
+            }
             _ => {}
         }
     }
@@ -341,6 +344,7 @@ impl StreamJson {
             result.notices.push(notice);
         }
         result.structured = line.get("structured_output").filter(|value| !value.is_null()).cloned();
+        result.misfit = line["subtype"] == "error_max_structured_output_retries";
         // Only the figures by model include its sub-agents.
         match line["model_usage_since_last_result"].as_object() {
             Some(models) => models.values().for_each(|model| result.usage += usage_of_model(model)),

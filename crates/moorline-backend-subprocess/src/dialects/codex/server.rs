@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
-    dialects::{Fields, context_for_model, report_time, time_of},
+    dialects::{Fields, context_for_model, report_limit, report_time, time_of},
     hook,
 };
 
@@ -333,6 +333,13 @@ impl AppServer {
                 completed_item(item, is_ours, out);
             }
             _ if !is_ours => {}
+            "account/rateLimits/updated" => {
+                for window in ["primary", "secondary"].map(|name| &params["rateLimits"][name]) {
+                    if window["usedPercent"].as_f64() >= Some(100.0) {
+                        report_limit(&window["resetsAt"], out);
+                    }
+                }
+            }
             "turn/started" => self.turn = params["turn"]["id"].clone(),
             "item/agentMessage/delta" => out.report(Report::Delta(params["delta"].text().into())),
             "thread/tokenUsage/updated" => {
