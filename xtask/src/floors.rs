@@ -20,7 +20,7 @@ const FLOORS: [&[&str]; 7] = [
         "search",
     ],
     &["backend-subprocess", "hooks", "engine"],
-    &["workspace", "protocol"],
+    &["workspace", "protocol", "flow"],
     &["server"],
     &[""],
     &["temporal"],

@@ -53,7 +53,7 @@ impl Conversation {
     ) -> Result<(Self, Option<String>), EngineError> {
         let mut conversation = Self::new(backend);
         let (mut uncached, mut cached, mut notice) = (Vec::new(), None, None);
-        let mut walk = engine.walk(task, |task| task.continues);
+        let mut walk = engine.walk(task, Task::previous_in_conversation);
         while let Some((id, earlier)) = walk.next().await? {
             if earlier.is_none() {
                 notice = Some(format!(

@@ -6,20 +6,25 @@ use moorline_backend::UserMessage;
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
-    Ending, EngineError, Pause, PauseCode, Record, Rig, Settlement, Site, Task,
+    Bound, Ending, EngineError, Pause, PauseCode, Record, Rig, Settlement, Site, Task, TaskOptions,
     conversation::Conversation,
     engine::check_message,
     error::{encode, if_found},
     host::Host,
     journal::Journal,
     signals::{Halt, Signals},
+    spending::Budget,
     wait::{Goal, Waiter},
 };
 
 pub(crate) struct Driver<'a> {
     pub(crate) waiter: &'a Waiter,
     pub(crate) task: &'a Task,
-    goal: &'a Goal,
+    /// The task's options, with the agent that it has now.
+    pub(crate) options: TaskOptions,
+    /// Its cost budget and those above it, once they have been looked up.
+    pub(crate) budgets: Option<Vec<Budget>>,
+    pub(crate) goal: &'a Goal,
     pub(crate) journal: Journal,
     pub(crate) signals: Signals,
     rig: Option<Rig>,
@@ -54,8 +59,13 @@ impl<'a> Driver<'a> {
                     resumes = ledger.open_turn.is_some(),
                     "attached"
                 );
+                let options = match ledger.agents.current() {
+                    Some(agent) => task.options.moved_to(agent),
+                    None => task.options.clone(),
+                };
                 let journal = Journal::new(waiter, task, attachment, ledger);
-                Self { waiter, task, goal, journal, signals, rig: None }.run().await
+                let (budgets, rig) = (None, None);
+                Self { waiter, task, options, budgets, goal, journal, signals, rig }.run().await
             }
             nothing_to_drive => {
                 attachment.detach().await;
@@ -66,12 +76,7 @@ impl<'a> Driver<'a> {
 
     async fn run(mut self) -> Result<(), Halt> {
         let completion = self.complete().await;
-        if let Some(rig) = self.rig.take() {
-            rig.backend.let_go(&self.task.id.to_string().into(), completion.is_ok()).await;
-            if let Some(teardown) = rig.teardown {
-                teardown.teardown().await;
-            }
-        }
+        self.take_down_rig(completion.is_ok()).await;
         let mut halt = match completion {
             Ok(completion) => self.settle(completion).await,
             Err(halt) => Err(halt),
@@ -88,6 +93,16 @@ impl<'a> Driver<'a> {
         }
         self.journal.attachment.detach().await;
         halt
+    }
+
+    /// Stops the agent and the tools. The next turn gets a new rig.
+    pub(crate) async fn take_down_rig(&mut self, is_over: bool) {
+        if let Some(rig) = self.rig.take() {
+            rig.backend.let_go(&self.task.id.to_string().into(), is_over).await;
+            if let Some(teardown) = rig.teardown {
+                teardown.teardown().await;
+            }
+        }
     }
 
     async fn record_halt(&mut self, halt: &mut Halt) -> Result<(), EngineError> {
@@ -110,7 +125,11 @@ impl<'a> Driver<'a> {
         let completion = match self.task.pending_terminal.clone() {
             Some(by_another_tool) => Settlement { ended_ms, ..by_another_tool },
             None => {
-                let ending = self.run_turns().await;
+                let ending = match &self.task.flow {
+                    // Boxed, so that an agent's task does not carry a flow's state.
+                    Some(call) => Box::pin(self.run_flow(call)).await,
+                    None => self.run_turns().await,
+                };
                 self.sum_up(ending).await?
             }
         };
@@ -132,12 +151,17 @@ impl<'a> Driver<'a> {
         };
         let ending = match ending {
             Err(Halt::Cancel) => Settlement::cancelled(),
+            Err(Halt::Trip(Bound::Attempts)) => self.out_of_attempts(),
             Err(Halt::Trip(bound)) => Settlement::tripped(bound),
             other => other?,
         };
         self.journal.abandon_partial_reply()?;
         let engine = &self.waiter.engine;
         let mut settlement = self.journal.ledger.sum_up(ending, engine.now_ms());
+        settlement.agent.clone_from(&self.options.agent);
+        if self.options.check.is_some() {
+            settlement.check.get_or_insert_default();
+        }
         if settlement.state == Ending::Cancelled {
             engine.record_any_damage(self.task.id, &mut settlement).await;
         }
@@ -157,7 +181,12 @@ impl<'a> Driver<'a> {
                 if self.goal_is_met() {
                     return Err(Halt::Detach);
                 }
-                self.run_turn(work).await?;
+                self.be_ready_for_turn().await?;
+                match self.run_turn(work).await {
+                    Err(Halt::Pause(pause)) => self.get_past(pause).await?,
+                    Err(Halt::Move) => {}
+                    ended => ended?,
+                }
             } else if self.close_inbox().await? {
                 return Ok(self
                     .journal
@@ -200,6 +229,13 @@ impl<'a> Driver<'a> {
         moved.unwrap_or(&self.task.workspace).clone()
     }
 
+    pub(crate) fn note_workspace(&mut self, workspace: PathBuf) -> Result<(), EngineError> {
+        if workspace == *self.journal.ledger.moved_to.as_ref().unwrap_or(&self.task.workspace) {
+            return Ok(());
+        }
+        self.journal.append(Record::Moved { workspace })
+    }
+
     /// The rig, built on first use. `guarded` is off when the task is already stopping and only tidies up.
     pub(crate) async fn rig(&mut self, guarded: bool) -> Result<Rig, Halt> {
         if let Some(rig) = &self.rig {
@@ -220,9 +256,7 @@ impl<'a> Driver<'a> {
         self.rig = Some(rig.clone());
         rig.require_folder(rig.folder.as_ref().unwrap_or(&workspace)).await?;
         self.journal.secrets = rig.secrets.clone();
-        if workspace != *self.journal.ledger.moved_to.as_ref().unwrap_or(&self.task.workspace) {
-            self.journal.append(Record::Moved { workspace })?;
-        }
+        self.note_workspace(workspace)?;
         match &rig.folder {
             Some(folder) if self.journal.ledger.folder.as_ref() != Some(folder) => {
                 self.journal.append(Record::Isolated { folder: folder.clone() })?;
@@ -233,6 +267,10 @@ impl<'a> Driver<'a> {
                 return Err(Pause::new(PauseCode::Workspace, why).into());
             }
             _ => {}
+        }
+        if self.options.check.is_some() && rig.checker.is_none() {
+            let why = "the task has a check, which this engine cannot run";
+            return Err(Pause::new(PauseCode::Program, why).into());
         }
         if let (None, Some(configuration)) = (&self.journal.ledger.pinned, &rig.pin) {
             self.journal.append(Record::Pinned { configuration: configuration.clone() })?;
@@ -250,7 +288,7 @@ impl<'a> Driver<'a> {
         let host = Host {
             waiter: self.waiter.clone(),
             task: self.task.id,
-            options: self.task.options.clone(),
+            options: self.options.clone(),
             workspace: self.workspace(),
             earlier_children: self.signals.mailbox.children.iter().copied().collect(),
             pauses: self.signals.child_pause_sender.clone(),
@@ -262,7 +300,7 @@ impl<'a> Driver<'a> {
         };
         Ok(Site {
             engine: self.waiter.engine.clone(),
-            task: self.task.clone(),
+            task: Task { options: self.options.clone(), ..self.task.clone() },
             workspace: self.workspace(),
             host: Arc::new(host),
             pinned,
@@ -314,7 +352,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Children first, the terminal record last.
-    async fn settle(&mut self, completion: Settlement) -> Result<(), Halt> {
+    async fn settle(&mut self, mut completion: Settlement) -> Result<(), Halt> {
         let engine = &self.waiter.engine;
         self.journal.attachment.close_inbox(None).await?;
         self.signals.mailbox.refresh(&*engine.store).await?;
@@ -322,12 +360,16 @@ impl<'a> Driver<'a> {
         if !children.is_empty() {
             self.journal.commit().await?;
         }
-        let cancel = completion.state != Ending::Succeeded || self.signals.mailbox.cancelled;
+        // A flow waits for each child that it wants, so it has given up on any that is left.
+        let cancel = completion.state != Ending::Succeeded
+            || self.signals.mailbox.cancelled
+            || self.task.flow.is_some();
         tokio::select! {
             biased;
             () = self.signals.lost.clone() => return Err(Halt::Lost),
             settled = self.waiter.settle_children(&children, cancel) => settled?,
         }
+        engine.add_up_totals(&mut completion, &children).await?;
         self.journal.attachment.settle(&encode(&completion)?).await?;
         tracing::info!(state = %completion.state, "settled");
         Ok(())

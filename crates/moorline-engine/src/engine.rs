@@ -86,9 +86,12 @@ impl Engine {
         request: TaskRequest,
     ) -> Result<(Task, Created), EngineError> {
         check_message(&request.prompt)?;
+        if request.options.cost_budget.is_some_and(|usd| !usd.is_finite() || usd < 0.0) {
+            return Err(EngineError::Unstorable("its cost budget is not an amount".into()));
+        }
         let now = self.now_ms();
         let mut task = Task {
-            format: Some(request.options.format()),
+            format: None,
             id: request
                 .id
                 .map_or_else(|| TaskId::random(WorkspaceKey::of(&request.workspace)), Ok)?,
@@ -104,6 +107,9 @@ impl Engine {
                 .map(|deadline| now.saturating_add(deadline)),
             options: request.options,
             continues: request.continues,
+            thread: request.thread,
+            flow: request.flow,
+            step: request.step,
             context: request.context,
             private_folder: None,
             annotations: request.annotations,
@@ -118,10 +124,7 @@ impl Engine {
             self.claim(previous, task.id).await?;
         }
         task.private_folder = self.private_folder_for(&task).await?;
-        if task.private_folder.is_some() {
-            // The first release would run it in the user's own folder.
-            task.format = Some(2);
-        }
+        task.format = Some(task.oldest_format());
         let created = self.create(&mut task, request.blobs).await?;
         tracing::debug!(task = %task.id, ?created, "spawned");
         let Some(parent) = task.parent else { return Ok((task, created)) };

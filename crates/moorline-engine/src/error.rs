@@ -127,6 +127,11 @@ pub enum EngineError {
         /// What the parent has.
         parent: Capability,
     },
+    /// The task is a flow, and only an agent can do this.
+    #[error(
+        "refused: task {0} is a flow and has no agent of its own; `moorline show {0}` lists its agents' tasks"
+    )]
+    IsFlow(TaskId),
     /// A child would be too far below its root.
     #[error("refused: the child would be past the depth limit of {0}")]
     TooDeep(usize),

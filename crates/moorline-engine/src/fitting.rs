@@ -27,12 +27,16 @@ impl Rig {
 
     /// Refuses a task whose work would be done in another folder than its own.
     pub(crate) async fn require_folder(&self, folder: &Path) -> Result<(), Pause> {
+        let takes_tools = self.backend.features().has(Feature::HostTools);
         let of_tools = [&self.tools, &self.added_tools].into_iter().flatten();
         let bound = of_tools
             .filter_map(|tools| tools.works_in())
             .chain(self.boundary.as_ref().and_then(|boundary| boundary.watches()));
         for bound in Vec::from_iter(bound) {
-            if !bound.starts_with(folder) && !bound.starts_with(canonical(folder).await) {
+            // An agent CLI is started in the task's folder, and its paths would be judged from the other.
+            let fits =
+                |folder: &Path| bound == folder || (takes_tools && bound.starts_with(folder));
+            if !fits(folder) && !fits(&canonical(folder).await) {
                 let (folder, bound) = (folder.display(), bound.display());
                 return Err(Pause::new(
                     PauseCode::Workspace,

@@ -52,6 +52,10 @@ impl Host {
             from: None,
             output_schema: None,
             deadline_ms: None,
+            // It shares the budget, and its work is checked with its parent's.
+            cost_budget: None,
+            check: None,
+            attempts: None,
             ..self.options.clone()
         };
         let request = TaskRequest::new(&self.workspace, prompt)
@@ -75,7 +79,7 @@ impl Host {
                     child.error.unwrap_or_default()
                 ))
             }),
-            Ok(Outcome::Paused(pause)) => self.pause_parent(pause).await,
+            Ok(Outcome::Paused(pause)) => self.pause_parent(pause.passed_up_from(id)).await,
             Err(error) if error.is_not_found() => Err(removed(id)),
             Err(error) => self.pause_parent(error.into()).await,
             // The same signal is stopping the parent's driver.

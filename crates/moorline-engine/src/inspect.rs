@@ -11,8 +11,8 @@ use moorline_store::{Changes, Interest, Position, TaskId};
 use serde_json::Value;
 
 use crate::{
-    Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task, damage,
-    host::child_of_call, ledger::Ledger, mailbox::Mailbox,
+    Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task, TaskOptions,
+    damage, host::child_of_call, ledger::Ledger, mailbox::Mailbox,
 };
 
 /// A task as it stands now.
@@ -31,6 +31,12 @@ pub struct TaskView {
     pub workspace: PathBuf,
     /// That copy, once it has begun in one.
     pub folder: Option<PathBuf>,
+    /// Its options, with the agent that it was last [moved to](Engine::move_to_agent). A fallback does not show here.
+    pub options: TaskOptions,
+    /// The named agent that it has now.
+    pub agent: Option<String>,
+    /// When it goes on, in Unix milliseconds, if it waits for a limit to end.
+    pub wakes_at_ms: Option<u64>,
     /// The model, where known.
     pub model: Option<String>,
     /// How many turns have begun.
@@ -162,6 +168,12 @@ impl Engine {
             state,
             pause: ledger.pause.clone().filter(|_| state == State::Paused),
             workspace: ledger.moved_to.clone().unwrap_or(task.workspace.clone()),
+            options: match &mailbox.chosen_agent {
+                Some((agent, _)) => task.options.moved_to(agent),
+                None => task.options.clone(),
+            },
+            agent: ledger.agents.current().unwrap_or(&task.options).agent.clone(),
+            wakes_at_ms: ledger.agents.wakes_at_ms.filter(|_| settlement.is_none()),
             folder: ledger.folder.clone(),
             model: ledger.model.clone().or(task.options.model.clone()),
             turns: ledger.turns,

@@ -24,6 +24,8 @@ pub(crate) struct Journal {
     /// `None` until there is a turn to run, and a backend that says how much of it to keep.
     pub(crate) conversation: Option<Conversation>,
     pub(crate) secrets: Secrets,
+    /// The number of the record that was appended last.
+    pub(crate) last_seq: u64,
     unflushed: usize,
     /// A request for approval and what has followed it. An observer may answer at once, so the store must have it first.
     unobserved: Vec<Entry>,
@@ -47,6 +49,7 @@ impl Journal {
             conversation: None,
             secrets,
             unflushed: 0,
+            last_seq: 0,
             unobserved: Vec::new(),
         }
     }
@@ -70,6 +73,7 @@ impl Journal {
         self.unflushed += stored.json().len();
         let entry = Entry::new(body.at_ms, body.record, stored);
         self.ledger.apply(&entry);
+        self.last_seq = entry.seq();
         if let Some(observer) = &self.waiter.observer {
             let is_request =
                 matches!(entry.record, Record::Agent(EventKind::ApprovalRequest { .. }));
@@ -135,6 +139,7 @@ fn may_leak(record: &Record) -> bool {
         Record::Pinned { .. }
             | Record::Moved { .. }
             | Record::Isolated { .. }
+            | Record::AgentChosen { .. }
             | Record::Snapshot { .. }
             | Record::TurnStarted { .. }
             | Record::Agent(EventKind::UserMessage { .. } | EventKind::Spent { .. })

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    EngineError, MessageId, damage,
+    EngineError, MessageId, TaskOptions, damage,
     error::encode,
     record::{self, Read},
 };
@@ -50,6 +50,10 @@ pub(crate) enum Mail {
     /// Children register by mail, so that closing the inbox also stops new ones.
     Child {
         task: TaskId,
+    },
+    /// Another agent is to do the rest.
+    Agent {
+        options: Box<TaskOptions>,
     },
 }
 
@@ -120,6 +124,8 @@ pub(crate) struct Mailbox {
     pub(crate) cancelled: bool,
     approvals: HashMap<CallDigest, Approval>,
     pub(crate) children: Vec<TaskId>,
+    /// The latest agent that the task was told to move to, and how many such orders there have been.
+    pub(crate) chosen_agent: Option<(Box<TaskOptions>, u64)>,
 }
 
 impl Mailbox {
@@ -133,6 +139,7 @@ impl Mailbox {
             cancelled: false,
             approvals: HashMap::new(),
             children: Vec::new(),
+            chosen_agent: None,
         }
     }
 
@@ -191,6 +198,10 @@ impl Mailbox {
                 }
             }
             Mail::Child { task } => self.children.push(task),
+            Mail::Agent { options } => {
+                let earlier = self.chosen_agent.as_ref().map_or(0, |(_, count)| *count);
+                self.chosen_agent = Some((options, earlier + 1));
+            }
         }
     }
 }

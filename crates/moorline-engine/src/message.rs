@@ -122,9 +122,7 @@ impl Engine {
         if message.id.as_ref().is_some_and(|id| !id.is_valid()) {
             return Err(EngineError::BadMessageId);
         }
-        if self.task(task).await?.pending_terminal.is_some() {
-            return Err(StoreError::Closed(task).into());
-        }
+        self.require_agent(task).await?;
         let may_be_a_copy = message.id.is_some();
         let letter = Letter {
             id: message.id.map_or_else(MessageId::random, Ok)?,
@@ -141,6 +139,15 @@ impl Engine {
         }
         tracing::debug!(%task, message = %id, "accepted a message");
         Ok(id)
+    }
+
+    /// Refuses a task that has no agent to tell anything to.
+    pub(crate) async fn require_agent(&self, id: TaskId) -> Result<(), EngineError> {
+        match self.task(id).await? {
+            task if task.pending_terminal.is_some() => Err(StoreError::Closed(id).into()),
+            task if task.flow.is_some() => Err(EngineError::IsFlow(id)),
+            _ => Ok(()),
+        }
     }
 
     /// Copies that race may all be posted, and readers then take the first. To find that first copy without reading the

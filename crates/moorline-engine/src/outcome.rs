@@ -1,7 +1,7 @@
 use std::fmt;
 
 use moorline_backend::{BoundaryError, Trouble, TurnResult, Usage};
-use moorline_store::StoreError;
+use moorline_store::{StoreError, TaskId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -43,12 +43,27 @@ pub struct Settlement {
     /// The bound that tripped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped_by: Option<Bound>,
+    /// Whether it failed only because its answer did not pass the output schema.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub misfit: bool,
+    /// How its [check](crate::TaskOptions::check) went, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<CheckResult>,
+    /// The named agent that it ended on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
     /// Its own tokens, without its children's.
     #[serde(default)]
     pub usage: Usage,
     /// Their price in US dollars, where known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cost_usd: Option<f64>,
+    /// In a terminal record: its tokens and those of all its descendants. The first release did not record them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_usage: Option<Usage>,
+    /// Their price in US dollars, where known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_cost_usd: Option<f64>,
     /// The `HOST:PORT` targets that it was not allowed to reach.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied_egress: Vec<String>,
@@ -67,6 +82,17 @@ pub struct Settlement {
     pub ended_ms: u64,
 }
 
+/// How a task's check went.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct CheckResult {
+    /// Whether the last answer passed.
+    pub passed: bool,
+    /// How many answers have been checked, since the last that passed before this one.
+    pub attempts: u32,
+}
+
 impl Settlement {
     fn new(state: Ending) -> Self {
         Self {
@@ -75,6 +101,11 @@ impl Settlement {
             structured: None,
             error: None,
             stopped_by: None,
+            misfit: false,
+            check: None,
+            agent: None,
+            total_usage: None,
+            total_cost_usd: None,
             usage: Usage::default(),
             cost_usd: None,
             denied_egress: Vec::new(),
@@ -98,13 +129,15 @@ impl Settlement {
             Bound::Deadline => "the deadline passed",
             Bound::ToolBudget => "the tool budget is spent",
             Bound::TokenBudget => "the token budget is spent",
+            Bound::CostBudget => "the cost budget is spent",
+            Bound::Attempts => "the check did not pass",
         };
         Self { stopped_by: Some(bound), ..Self::failed(error) }
     }
 
     pub(crate) fn of_turn(turn: &TurnResult) -> Self {
         if turn.is_error {
-            return Self::failed(&turn.text);
+            return Self { misfit: turn.misfit, ..Self::failed(&turn.text) };
         }
         Self {
             result: Some(turn.text.clone()),
@@ -167,6 +200,10 @@ pub enum Bound {
     ToolBudget,
     /// [`TaskOptions::token_budget`](crate::TaskOptions::token_budget).
     TokenBudget,
+    /// The [`cost_budget`](crate::TaskOptions::cost_budget) of the task or of one above it.
+    CostBudget,
+    /// [`TaskOptions::attempts`](crate::TaskOptions::attempts).
+    Attempts,
 }
 
 /// Trouble in a task's surroundings. It leaves no terminal record.
@@ -179,12 +216,28 @@ pub struct Pause {
     pub code: PauseCode,
     /// What happened.
     pub error: String,
+    /// When the limit that it has met ends, in Unix milliseconds, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resets_at_ms: Option<u64>,
+    /// The task that met the trouble, if that is another which this one waits for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<TaskId>,
 }
 
 impl Pause {
     /// Describes a pause.
     pub fn new(code: PauseCode, error: impl ToString) -> Self {
-        Self { code, error: error.to_string() }
+        Self { code, error: error.to_string(), resets_at_ms: None, origin: None }
+    }
+
+    /// Whether another agent might not meet this trouble.
+    pub fn is_about_the_agent(&self) -> bool {
+        matches!(self.code, PauseCode::Auth | PauseCode::Quota | PauseCode::Provider)
+    }
+
+    /// This pause of `task`, for one that waits for it.
+    pub(crate) fn passed_up_from(self, task: TaskId) -> Self {
+        Self { origin: self.origin.or(Some(task)), ..self }
     }
 }
 
@@ -206,6 +259,8 @@ pub enum PauseCode {
     Workspace,
     /// A stored record is damaged.
     Corrupt,
+    /// It needs code that this process lacks, such as a flow or a policy, or its flow's code does not fit its record.
+    Program,
 }
 
 impl From<Trouble> for PauseCode {

@@ -7,7 +7,7 @@ use moorline_store::TaskId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{EngineError, Pause, Settlement, error::decode};
+use crate::{EngineError, Pause, Settlement, StepEnd, StepStart, TaskOptions, error::decode};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq)]
@@ -183,6 +183,47 @@ pub enum Record {
         #[serde(flatten)]
         report: TurnReport,
     },
+    /// The task's check ran on a turn's answer.
+    #[non_exhaustive]
+    Checked {
+        /// Counts from 1.
+        turn: u32,
+        /// Counts from 1, and starts again after a pass.
+        attempt: u32,
+        /// Whether it passed.
+        passed: bool,
+        /// What it printed, if it did not.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        output: String,
+    },
+    /// Another agent does the task's work from here on.
+    #[non_exhaustive]
+    AgentChosen {
+        /// The task's options with that agent. Their `agent` names it.
+        #[cfg_attr(feature = "schema", schemars(with = "serde_json::Map<String, Value>"))]
+        options: Box<TaskOptions>,
+        /// The name of the one before.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        instead_of: Option<String>,
+        /// What stopped that one, unless someone asked for the move.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        because: Option<Pause>,
+        /// If someone did, how many such orders the inbox held.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        order: Option<u64>,
+    },
+    /// The task waits for a limit to end.
+    #[non_exhaustive]
+    Waiting {
+        /// When it wakes, in Unix milliseconds.
+        until_ms: u64,
+        /// The limit.
+        because: Pause,
+    },
+    /// A step of a flow began.
+    StepStarted(StepStart),
+    /// A step of a flow has its result.
+    StepEnded(StepEnd),
     /// Something that the user should know.
     #[non_exhaustive]
     Notice {

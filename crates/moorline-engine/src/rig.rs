@@ -14,7 +14,7 @@ use moorline_backend::{
 use moorline_store::TaskId;
 use serde_json::Value;
 
-use crate::{Engine, Pause, Task};
+use crate::{Checker, Engine, FlowBody, Pause, Task};
 
 /// Builds the [`Rig`] for a task, once an attach has a turn to run. Settling and cancelling need none.
 #[async_trait]
@@ -38,6 +38,28 @@ pub trait Provisioner: Send + Sync {
     fn isolates(&self) -> bool {
         false
     }
+
+    /// Words to add to the message of a pause that another agent might not meet, such as how to move the task to one.
+    /// `task` has the options of its present agent.
+    fn advice_on(&self, _pause: &Pause, _task: &Task) -> Option<String> {
+        None
+    }
+
+    /// The code of the flow with this name, for a wait that [brings none](crate::WaitOptions::flow).
+    fn flow(&self, _name: &str) -> Option<Arc<dyn FlowBody>> {
+        None
+    }
+
+    /// Asked at each attach to a flow, which is to work in `folder`. If files follow their tasks between machines, it
+    /// brings them there, and gives what saves them after each step.
+    async fn files_of_flow(
+        &self,
+        _engine: &Engine,
+        _flow: &Task,
+        _folder: &Path,
+    ) -> Result<Option<Arc<dyn Snapshots>>, Pause> {
+        Ok(None)
+    }
 }
 
 /// A task that needs a rig.
@@ -45,7 +67,7 @@ pub trait Provisioner: Send + Sync {
 pub struct Site {
     /// The engine that is asking.
     pub engine: Engine,
-    /// The request.
+    /// The request, with the options of the agent that it has now.
     pub task: Task,
     /// The folder to work in, which is no longer the request's if the task has moved.
     pub workspace: PathBuf,
@@ -80,6 +102,8 @@ pub struct Rig {
     pub boundary: Option<Arc<dyn TurnBoundary>>,
     /// Saves the files with each call that has effects, or with each turn if the agent runs its own tools.
     pub snapshots: Option<Arc<dyn Snapshots>>,
+    /// Runs the task's [check](crate::TaskOptions::check). Without it, such a task pauses.
+    pub checker: Option<Arc<dyn Checker>>,
     /// Run before the attach ends.
     pub teardown: Option<Arc<dyn Teardown>>,
     /// The model for a task that names none.
@@ -107,6 +131,7 @@ impl Rig {
             guard: None,
             boundary: None,
             snapshots: None,
+            checker: None,
             teardown: None,
             model: None,
             instructions: None,

@@ -25,6 +25,8 @@ pub(crate) enum Halt {
     Newer(EngineError),
     Cancel,
     Trip(Bound),
+    /// The turn is to go on with another agent.
+    Move,
 }
 
 impl From<EngineError> for Halt {

@@ -42,6 +42,15 @@ pub struct Task {
     /// The task whose conversation it goes on with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub continues: Option<TaskId>,
+    /// Set where it takes only its files from that task, and its conversation from elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) thread: Option<Thread>,
+    /// Set if a [flow](crate::FlowBody) does its work, and no agent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<FlowCall>,
+    /// The step of its parent, a flow, that asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
     /// The name of the context that it joined.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub context: Option<String>,
@@ -65,6 +74,24 @@ pub struct Task {
     pub(crate) pending_terminal: Option<Settlement>,
 }
 
+/// Where a task's conversation comes from.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Thread {
+    /// `None` for a new one.
+    after: Option<TaskId>,
+}
+
+/// Which flow a task runs, and on what.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FlowCall {
+    /// The name that a driver finds its code by.
+    pub name: String,
+    /// What the code is given.
+    #[serde(default)]
+    pub input: Value,
+}
+
 impl Task {
     pub(crate) fn decode(id: TaskId, json: &[u8]) -> Result<Self, EngineError> {
         #[derive(Deserialize)]
@@ -81,6 +108,27 @@ impl Task {
 
     pub(crate) fn first_message(&self) -> UserMessage {
         self.images.iter().cloned().fold(UserMessage::new(&self.prompt), UserMessage::with_image)
+    }
+
+    /// The task that its agent heard from last. That is the one which it [continues](Self::continues), unless it has
+    /// only [taken over the folder](TaskRequest::in_conversation_of).
+    pub fn previous_in_conversation(&self) -> Option<TaskId> {
+        self.thread.map_or(self.continues, |thread| thread.after)
+    }
+
+    /// Whether it does part of another agent's work. A flow's agents do their own.
+    pub fn is_subagent(&self) -> bool {
+        self.parent.is_some() && self.step.is_none()
+    }
+
+    /// The oldest format that can hold it. The first release would pass over the rest, and run it in the user's own folder.
+    pub(crate) fn oldest_format(&self) -> u64 {
+        let is_plain = self.private_folder.is_none() && self.thread.is_none();
+        if is_plain && self.flow.is_none() && self.step.is_none() {
+            self.options.format()
+        } else {
+            2
+        }
     }
 
     /// What the agent may do.
@@ -121,6 +169,26 @@ pub struct TaskOptions {
     pub tool_budget: Option<u64>,
     /// Once this many tokens are spent, no further call or request is made. An answer that was paid for is kept.
     pub token_budget: Option<u64>,
+    /// Once the task and its descendants have spent this many US dollars, none of them makes another request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_budget: Option<f64>,
+    /// A command that each answer must pass. The agent gets a failure's output as another turn. It needs a
+    /// [`Rig::checker`](crate::Rig::checker).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check: Option<String>,
+    /// How many answers in a row may fail the check before the task does; 3 if `None`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    /// The name of the agent that these options describe, if it has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    /// The agents that take over, in order, where the task would pause for a key, a quota or a provider. Each has a
+    /// [name](Self::agent), and is used as by [`Engine::move_to_agent`](crate::Engine::move_to_agent).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<TaskOptions>,
+    /// How long the task may wait for limits whose end is known, without a reply from a model in between.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_for_reset_ms: Option<u64>,
     /// Whether the agent may ask the user, and then waits for [`Engine::answer`](crate::Engine::answer).
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub questions: bool,
@@ -142,7 +210,30 @@ pub struct TaskOptions {
 impl TaskOptions {
     /// The oldest format that can hold a task with these options.
     pub(crate) fn format(&self) -> u64 {
-        if self.required.is_empty() && !self.questions { 1 } else { 2 }
+        let is_unattended = self.check.is_some()
+            || self.cost_budget.is_some()
+            || self.wait_for_reset_ms.is_some()
+            || !self.fallbacks.is_empty();
+        if self.required.is_empty() && !self.questions && !is_unattended { 1 } else { 2 }
+    }
+
+    /// These options with another agent doing the work. It gets no wider a capability.
+    pub(crate) fn moved_to(&self, agent: &Self) -> Self {
+        let (ours, theirs) =
+            (self.capability.unwrap_or_default(), agent.capability.unwrap_or_default());
+        let shared =
+            [ours, theirs].into_iter().find(|it| it.is_subset_of(ours) && it.is_subset_of(theirs));
+        Self {
+            agent: agent.agent.clone(),
+            model: agent.model.clone(),
+            effort: agent.effort.clone(),
+            system_prompt: agent.system_prompt.clone(),
+            approve: agent.approve,
+            capability: Some(shared.unwrap_or(Capability::ReadOnly)),
+            required: agent.required.clone(),
+            provisioner: agent.provisioner.clone(),
+            ..self.clone()
+        }
     }
 }
 
@@ -154,6 +245,9 @@ pub struct TaskRequest {
     pub(crate) options: TaskOptions,
     pub(crate) parent: Option<TaskId>,
     pub(crate) continues: Option<TaskId>,
+    pub(crate) thread: Option<Thread>,
+    pub(crate) flow: Option<FlowCall>,
+    pub(crate) step: Option<String>,
     pub(crate) context: Option<String>,
     pub(crate) id: Option<TaskId>,
     pub(crate) annotations: Value,
@@ -169,11 +263,21 @@ impl TaskRequest {
             options: TaskOptions::default(),
             parent: None,
             continues: None,
+            thread: None,
+            flow: None,
+            step: None,
             context: None,
             id: None,
             annotations: Value::Null,
             blobs: Vec::new(),
         }
+    }
+
+    /// Asks for the [flow](crate::FlowBody) of this name to be run in `workspace`.
+    pub fn flow(workspace: impl Into<PathBuf>, name: impl Into<String>, input: Value) -> Self {
+        let name = name.into();
+        let prompt = format!("flow {name}");
+        Self { flow: Some(FlowCall { name, input }), ..Self::new(workspace, prompt.as_str()) }
     }
 
     /// Sets how it runs.
@@ -199,6 +303,19 @@ impl TaskRequest {
     #[must_use]
     pub fn continuing(self, previous: TaskId) -> Self {
         Self { continues: Some(previous), ..self }
+    }
+
+    /// With [`continuing`](Self::continuing): takes only the files from that task, and goes on with the conversation of
+    /// one that came before it, or with `None` begins a new one.
+    #[must_use]
+    pub fn in_conversation_of(self, earlier: Option<TaskId>) -> Self {
+        Self { thread: Some(Thread { after: earlier }), ..self }
+    }
+
+    /// Makes it the [child](Self::child_of) that a flow asks for in this step.
+    #[must_use]
+    pub fn for_step(self, flow: TaskId, step: impl Into<String>) -> Self {
+        Self { step: Some(step.into()), ..self.child_of(flow) }
     }
 
     /// Continues the newest task of a named conversation of this workspace, and becomes its newest.

@@ -39,7 +39,7 @@ impl Driver<'_> {
             let rig = self.rig(self.signals.check().is_ok()).await?;
             return self.end_turn(&rig, number).await;
         }
-        if let Err(halt) = self.signals.check().and_then(|()| self.check_tokens()) {
+        if let Err(halt) = self.may_go_on().await {
             // A turn that a crash left open still needs its closing checkpoint, if the workspace is to be had.
             if matches!(work, Work::Resume) {
                 match self.rig(false).await {
@@ -59,6 +59,14 @@ impl Driver<'_> {
                 Err(halt)
             }
         }
+    }
+
+    async fn may_go_on(&mut self) -> Result<(), Halt> {
+        self.signals.check()?;
+        self.check_tokens()?;
+        let is_spent = self.is_over_budget().await?;
+        let is_answered = self.open_turn().is_some_and(|turn| turn.answered);
+        if is_spent && !is_answered { Err(Halt::Trip(Bound::CostBudget)) } else { Ok(()) }
     }
 
     async fn prepare_for(&mut self, rig: &Rig, work: &Work) -> Result<(), Halt> {
@@ -142,18 +150,17 @@ impl Driver<'_> {
             _ => "",
         };
         let mut start = TurnStart::new(number, prompt);
-        start.model = self.task.options.model.clone().or(rig.model.clone());
+        start.model = self.options.model.clone().or(rig.model.clone());
         start.message_count =
             self.journal.conversation.as_ref().map_or(0, |said| said.message_count);
         start.resumed = matches!(work, Work::Resume);
         start.tells_of_calls = tells_of_calls(rig);
-        start.always_approve =
-            Some(self.task.options.approve == moorline_backend::ApprovalMode::Always);
+        start.always_approve = Some(self.options.approve == moorline_backend::ApprovalMode::Always);
         Ok(self.signals.guard(boundary.before_turn(&start)).await?.map_err(Pause::from)?)
     }
 
     fn spec(&self, rig: &Rig) -> SessionSpec {
-        let options = &self.task.options;
+        let options = &self.options;
         let folder = rig.folder.clone().unwrap_or_else(|| self.workspace());
         let mut spec = SessionSpec::new(self.task.id.to_string(), folder);
         spec.history = self.history();
@@ -161,7 +168,7 @@ impl Driver<'_> {
         spec.effort = options.effort.clone();
         spec.system_prompt =
             with_instructions(options.system_prompt.clone(), rig.instructions.as_deref());
-        spec.capability = self.task.capability();
+        spec.capability = options.capability.unwrap_or_default();
         spec.approval = options.approve;
         spec.output_schema = options.output_schema.clone();
         spec.env = rig.env.clone();
@@ -176,6 +183,7 @@ impl Driver<'_> {
         }
         spec.added_tools = rig.added_tools.clone();
         spec.questions = options.questions;
+        spec.metered = self.budgets.as_ref().is_some_and(|budgets| !budgets.is_empty());
         let runs_tools = rig.tools.is_some() || (rig.added_tools.is_some() && !acts_unpolled(rig));
         spec.sequential_tools = runs_tools && options.tool_budget.is_some();
         spec
@@ -218,9 +226,13 @@ impl Driver<'_> {
                 // Nothing is ready, so readers get to see what there is.
                 () = async {}, if self.journal.has_unflushed() => self.journal.flush().await?,
             }
-            if self
+            let is_between_calls = self
                 .open_turn()
-                .is_some_and(|turn| turn.result.is_none() && turn.open_calls.is_empty())
+                .is_some_and(|turn| turn.result.is_none() && turn.open_calls.is_empty());
+            if is_between_calls && self.is_told_to_move() {
+                return Err(Halt::Move);
+            }
+            if is_between_calls
                 && let Some(reason) = rig.boundary.as_ref().and_then(|it| it.wants_to_stop())
             {
                 control.abort();
@@ -322,7 +334,10 @@ impl Driver<'_> {
                 self.journal.append(Record::Agent(event))?;
                 self.check_tokens()
             }
-            EventKind::Requesting => self.check_tokens(),
+            EventKind::Requesting => match self.is_over_budget().await? {
+                true => Err(Halt::Trip(Bound::CostBudget)),
+                false => self.check_tokens(),
+            },
             EventKind::Spent { .. } => {
                 self.journal.append(Record::Agent(event))?;
                 Ok(self.journal.flush().await?)
@@ -359,7 +374,10 @@ impl Driver<'_> {
                 self.check_tokens()
             }
             EventKind::Result(result) => {
-                let pause = result.trouble.map(|trouble| Pause::new(trouble.into(), &result.text));
+                let pause = result.trouble.map(|trouble| Pause {
+                    resets_at_ms: result.resets_at_ms,
+                    ..Pause::new(trouble.into(), &result.text)
+                });
                 if acts_unpolled(rig) {
                     self.snapshot(rig).await?;
                 }
@@ -400,7 +418,7 @@ impl Driver<'_> {
     fn check_budgets(&self, call: &CallId) -> Result<(), Halt> {
         let started = &self.journal.ledger.started_calls;
         if !started.contains(call)
-            && self.task.options.tool_budget.is_some_and(|budget| started.len() as u64 >= budget)
+            && self.options.tool_budget.is_some_and(|budget| started.len() as u64 >= budget)
         {
             return Err(Halt::Trip(Bound::ToolBudget));
         }
@@ -409,7 +427,6 @@ impl Driver<'_> {
 
     fn check_tokens(&self) -> Result<(), Halt> {
         let spent = self
-            .task
             .options
             .token_budget
             .is_some_and(|budget| self.journal.ledger.spend().usage.total() >= budget);
@@ -418,7 +435,7 @@ impl Driver<'_> {
     }
 
     /// Appends without flushing, so that the name is committed with the record that follows.
-    async fn snapshot(&mut self, rig: &Rig) -> Result<(), Halt> {
+    pub(crate) async fn snapshot(&mut self, rig: &Rig) -> Result<(), Halt> {
         if let Some(snapshots) = &rig.snapshots
             && let Some(name) = snapshots.capture().await?
         {
@@ -448,9 +465,24 @@ impl Driver<'_> {
         let failed =
             turn.and_then(|turn| turn.result.as_ref()).is_none_or(|result| result.is_error);
         let has_waiters = turn.is_some_and(|turn| !turn.messages.is_empty());
-        let report = self
+        let mut report = self
             .report(rig, number, if failed { TurnOutcome::Failed } else { TurnOutcome::Completed })
             .await?;
+        if !failed && report.go_on.is_none() {
+            match self.check_answer(rig, number).await {
+                Ok(objection) => report.go_on = objection,
+                Err(halt) => {
+                    if let Some((category, _)) = why_stopped(&halt) {
+                        self.journal.append(Record::TurnStopped {
+                            turn: number,
+                            category,
+                            report,
+                        })?;
+                    }
+                    return Err(halt);
+                }
+            }
+        }
         self.journal.append(Record::TurnEnded { turn: number, report })?;
         // Otherwise nobody is told anything before the next commit.
         if has_waiters {
@@ -461,16 +493,12 @@ impl Driver<'_> {
 
     /// The halt stands whether or not this works.
     async fn stop_turn(&mut self, rig: &Rig, number: u32, halt: &Halt) {
-        let (category, context) = match halt {
-            Halt::Lost => return,
-            Halt::Detach | Halt::Newer(_) => ("detached".to_owned(), None),
-            Halt::Pause(pause) => ("paused".to_owned(), Some(pause.error.clone())),
-            Halt::Cancel => ("user".to_owned(), None),
-            Halt::Trip(bound) => (bound.to_string(), None),
-        };
+        let Some((category, context)) = why_stopped(halt) else { return };
         let mut rig = rig.clone();
         // A turn that will be resumed goes on from the files of its last committed call.
-        if matches!(halt, Halt::Detach | Halt::Newer(_) | Halt::Pause(_)) && !acts_unpolled(&rig) {
+        if matches!(halt, Halt::Detach | Halt::Move | Halt::Newer(_) | Halt::Pause(_))
+            && !acts_unpolled(&rig)
+        {
             rig.snapshots = None;
         }
         let outcome = TurnOutcome::Cancelled { category: category.clone(), context };
@@ -481,6 +509,17 @@ impl Driver<'_> {
             tracing::warn!(?why, "cannot record that the turn stopped");
         }
     }
+}
+
+/// A [category](TurnOutcome::Cancelled) and more detail; `None` if the driver may no longer write.
+fn why_stopped(halt: &Halt) -> Option<(String, Option<String>)> {
+    Some(match halt {
+        Halt::Lost => return None,
+        Halt::Detach | Halt::Move | Halt::Newer(_) => ("detached".to_owned(), None),
+        Halt::Pause(pause) => ("paused".to_owned(), Some(pause.error.clone())),
+        Halt::Cancel => ("user".to_owned(), None),
+        Halt::Trip(bound) => (bound.to_string(), None),
+    })
 }
 
 /// Whether the agent runs its own tools, and so does not wait for the journal.

@@ -10,14 +10,15 @@ use moorline_store::{Attachment, Interest, Position, StoreError, TaskId};
 use tracing::Instrument;
 
 use crate::{
-    Engine, EngineError, Entry, Follower, MessageId, Outcome, Pause, PauseCode, Preparation,
-    Settlement, Task, damage,
+    Engine, EngineError, Entry, FlowBody, Follower, MessageId, Outcome, Pause, PauseCode,
+    Preparation, Settlement, Task, damage,
     driver::Driver,
     error::if_found,
     ledger::Ledger,
     mailbox,
     runner::Place,
     signals::{Halt, Signal, after},
+    spending::Tallies,
 };
 
 /// Every wait is bounded, so that a cycle of waits ends.
@@ -31,6 +32,7 @@ pub struct WaitOptions {
     pub(crate) workspace: Option<PathBuf>,
     timeout: Duration,
     until: BoxFuture<'static, ()>,
+    flow: Option<Arc<dyn FlowBody>>,
     pub(crate) observer: Option<Observer>,
     pub(crate) place: Option<Arc<Place>>,
     pub(crate) preparation: Option<Arc<dyn Preparation>>,
@@ -44,6 +46,7 @@ impl WaitOptions {
             workspace: None,
             timeout: DEFAULT_TIMEOUT,
             until: after(None),
+            flow: None,
             observer: None,
             place: None,
             preparation: None,
@@ -60,6 +63,12 @@ impl WaitOptions {
     #[must_use]
     pub fn workspace(self, folder: impl Into<PathBuf>) -> Self {
         Self { workspace: Some(folder.into()), ..self }
+    }
+
+    /// Brings the code of the flow that the task runs.
+    #[must_use]
+    pub fn flow(self, body: Arc<dyn FlowBody>) -> Self {
+        Self { flow: Some(body), ..self }
     }
 
     /// Sets how long to wait.
@@ -104,8 +113,10 @@ impl Engine {
     pub async fn wait(&self, id: TaskId, options: WaitOptions) -> Result<Outcome, EngineError> {
         let stop = select(after(Some(options.timeout)), options.until).map(drop).boxed().shared();
         let (observer, place, preparation) = (options.observer, options.place, options.preparation);
-        let waiter = Waiter { engine: self.clone(), stop, observer, place, preparation };
-        waiter.wait(id, Goal { message: options.message, workspace: options.workspace }).await
+        let tallies = Tallies::default();
+        let waiter = Waiter { engine: self.clone(), stop, observer, place, preparation, tallies };
+        let WaitOptions { message, workspace, flow, .. } = options;
+        waiter.wait(id, Goal { message, workspace, flow }).await
     }
 }
 
@@ -118,9 +129,11 @@ pub(crate) struct Waiter {
     /// A runner's place, which is given back for as long as the task only waits.
     pub(crate) place: Option<Arc<Place>>,
     pub(crate) preparation: Option<Arc<dyn Preparation>>,
+    pub(crate) tallies: Tallies,
 }
 
 pub(crate) struct Goal {
+    pub(crate) flow: Option<Arc<dyn FlowBody>>,
     pub(crate) message: Option<MessageId>,
     pub(crate) workspace: Option<PathBuf>,
 }
@@ -133,7 +146,7 @@ impl Waiter {
         workspace: Option<PathBuf>,
     ) -> BoxFuture<'_, Result<Outcome, EngineError>> {
         Box::pin(async move {
-            let outcome = self.wait(id, Goal { message: None, workspace }).await;
+            let outcome = self.wait(id, Goal { message: None, workspace, flow: None }).await;
             self.take_place().await;
             outcome
         })
@@ -163,7 +176,8 @@ impl Waiter {
         match if_found(self.wait_in(id, workspace).await)? {
             None | Some(Outcome::Settled(_)) => Ok(()),
             Some(Outcome::Paused(pause)) => {
-                Err(Pause::new(pause.code, format!("task {id} is paused: {pause}")).into())
+                let error = format!("task {id} is paused: {pause}");
+                Err(Pause { error, ..pause.passed_up_from(id) }.into())
             }
             Some(Outcome::Unfinished(_)) => Err(Halt::Detach),
         }

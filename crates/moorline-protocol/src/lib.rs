@@ -16,7 +16,9 @@ pub use machine::{
     Canaries, CanaryResult, CanaryState, Checkup, Completions, DamagedTask, Demo, Finding, ManPage,
     ManPages, SignedIn, TrustGrant,
 };
-pub use moorline_engine::{Bound, Ending, MessageId, Pause, PauseCode, Record, Settlement, State};
+pub use moorline_engine::{
+    Bound, CheckResult, Ending, MessageId, Pause, PauseCode, Record, Settlement, State,
+};
 pub use moorline_store::TaskId;
 pub use outcomes::{
     Failure, Paused, PendingApproval, Settled, StopCause, TimedOut, Unfinished, Waited,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use moorline_backend::{ToolCall, Usage};
-use moorline_engine::{MessageId, MessageView, Pause, Settlement, State, Task, TaskView};
+use moorline_engine::{MessageId, MessageView, Pause, Settlement, Spend, State, Task, TaskView};
 use moorline_store::TaskId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -170,6 +170,18 @@ pub enum Standing {
         state: State,
         /// Its own tokens so far.
         usage: Usage,
+        /// Those and its descendants'.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        total_usage: Option<Usage>,
+        /// Their price in US dollars, where known.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        total_cost_usd: Option<f64>,
+        /// The named agent that it has now.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        agent: Option<String>,
+        /// When it goes on, in Unix milliseconds, if it waits for a limit to end.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        wakes_at_ms: Option<u64>,
         /// Why it is paused, if it is.
         #[serde(flatten)]
         pause: Option<Pause>,
@@ -177,6 +189,19 @@ pub enum Standing {
 }
 
 impl TaskDetails {
+    /// Adds what the task and its descendants have spent.
+    #[must_use]
+    pub fn with_total(mut self, total: Spend) -> Self {
+        let (usage, cost_usd) = match &mut self.standing {
+            Standing::Settled(end) => (&mut end.total_usage, &mut end.total_cost_usd),
+            Standing::Unsettled { total_usage, total_cost_usd, .. } => {
+                (total_usage, total_cost_usd)
+            }
+        };
+        (*usage, *cost_usd) = (Some(total.usage), total.cost_usd);
+        self
+    }
+
     /// Describes a task, with these lines of its journal.
     pub fn new(view: TaskView, transcript: Vec<Value>) -> Self {
         let (standing, cost_usd) = match view.settlement {
@@ -186,8 +211,16 @@ impl TaskDetails {
                 (Standing::Settled(Box::new(settlement)), cost_usd)
             }
             None => {
-                let (state, usage, pause) = (view.state, view.usage, view.pause);
-                (Standing::Unsettled { state, usage, pause }, view.cost_usd)
+                let standing = Standing::Unsettled {
+                    state: view.state,
+                    usage: view.usage,
+                    total_usage: None,
+                    total_cost_usd: None,
+                    agent: view.agent,
+                    wakes_at_ms: view.wakes_at_ms,
+                    pause: view.pause,
+                };
+                (standing, view.cost_usd)
             }
         };
         Self {

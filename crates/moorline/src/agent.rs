@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::http::SelectError;
 use moorline_backend::UserMessage;
-use moorline_backend_http::SelectError;
 use moorline_engine::{Task, TaskOptions, TaskRequest};
 use moorline_process::HostRule;
 use moorline_workspace::SandboxMode;
 use serde_json::Value;
 
 use crate::{
-    BackendKind, Error, Moorline, Settings, passed, project, stack::existing_folder,
+    BackendKind, Error, Moorline, Settings, checking, passed, project, stack::existing_folder,
     stored::TaskSettings,
 };
 
@@ -67,6 +67,11 @@ impl Moorline {
         self.resolve(folder, flags, None)
     }
 
+    /// The agent of this name, from the [builder](crate::Builder::agent) or the user's `config.toml`.
+    pub fn named_agent(&self, folder: &Path, name: &str) -> Result<Agent, Error> {
+        self.agent(folder, Settings { agent: Some(name.into()), ..Settings::default() })
+    }
+
     /// As [`agent`](Self::agent), for a task that continues `previous`, whose settings come right after `flags`.
     pub fn agent_after(
         &self,
@@ -74,6 +79,9 @@ impl Moorline {
         folder: &Path,
         flags: Settings,
     ) -> Result<Agent, Error> {
+        if previous.flow.is_some() {
+            return Err(moorline_engine::EngineError::IsFlow(previous.id).into());
+        }
         self.resolve(folder, flags, Some(previous))
     }
 
@@ -84,11 +92,56 @@ impl Moorline {
         previous: Option<&Task>,
     ) -> Result<Agent, Error> {
         let workspace = existing_folder(folder)?;
-        let (mut configured, mut notices) =
-            (self.user_settings.clone().hiding_in(&workspace), Vec::new());
+        // A file that a configuration hides need not be in every checkout, but a flag's missing path is a slip.
+        for path in &flags.hide {
+            path.canonicalize()
+                .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
+        }
+        let (mut flags, user) = self.with_named_agent(flags, previous.is_none(), &workspace)?;
+        let (mut configured, notices) = self.with_project_files(user, &workspace)?;
+        if let Some(previous) = previous {
+            // Only a flag forks a conversation. In another workspace its folder would be of no use, so that does too.
+            (configured.isolate, configured.from) = (false, None);
+            flags.isolate |= previous.private_folder.is_some() && previous.workspace != workspace;
+        }
+        let was_isolated = previous.is_some_and(|previous| previous.private_folder.is_some());
+        if (flags.isolate || configured.isolate) && !was_isolated {
+            // A program's choice counts as a flag does, though a project may tighten it.
+            let programs = self.places.additions.sandbox.and(configured.sandbox);
+            flags.sandbox.get_or_insert(programs.unwrap_or(SandboxMode::Strict));
+        }
+        let mut task = match previous {
+            Some(previous) => inherit(flags, TaskSettings::of(&previous.options)?, &configured)?,
+            None => TaskSettings {
+                base_url_yields: flags.base_url.is_none(),
+                settings: flags,
+                ..TaskSettings::default()
+            },
+        };
+        task.settings = task.settings.or(configured)?;
+        task.notices = notices;
+        self.pin_revision(&mut task.settings, &workspace)?;
+        checking::pin_check(&mut task, &workspace)?;
+        let missing_provider = self.make_ready(&mut task, &workspace)?;
+        self.pin_fallbacks(&mut task, &workspace)?;
+        Ok(Agent {
+            workspace,
+            options: task.to_options()?,
+            notices: task.notices,
+            missing_provider,
+        })
+    }
+
+    /// The user's settings under those of the project's files, and what there is to say about these.
+    pub(crate) fn with_project_files(
+        &self,
+        user: Settings,
+        workspace: &Path,
+    ) -> Result<(Settings, Vec<String>), Error> {
+        let (mut configured, mut notices) = (user.hiding_in(workspace), Vec::new());
         let home = self.environment().get("HOME").map(PathBuf::from);
         // From the top of the repository down. Each may only narrow what is above it.
-        for folder in moorline_workspace::project_folders(&workspace, home.as_deref()) {
+        for folder in moorline_workspace::project_folders(workspace, home.as_deref()) {
             let file = folder.join(PROJECT_FILE);
             let Some(project) = moorline_config::read_toml::<Settings>(&file)? else { continue };
             let mut project = project.anchored(&folder, home.as_deref()).hiding_in(&folder);
@@ -100,42 +153,28 @@ impl Moorline {
             }
             configured = project.or(configured)?;
         }
+        Ok((configured, notices))
+    }
 
-        // A file that a configuration hides need not be in every checkout, but a flag's missing path is a slip.
-        for path in &flags.hide {
-            path.canonicalize()
-                .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
-        }
-        let mut flags = flags;
-        if let Some(previous) = previous {
-            // Only a flag forks a conversation. In another workspace its folder would be of no use, so that does too.
-            (configured.isolate, configured.from) = (false, None);
-            flags.isolate |= previous.private_folder.is_some() && previous.workspace != workspace;
-        }
-        let was_isolated = previous.is_some_and(|previous| previous.private_folder.is_some());
-        if (flags.isolate || configured.isolate) && !was_isolated {
-            flags.sandbox.get_or_insert(SandboxMode::Strict);
-        }
-        let mut task = match previous {
-            Some(previous) => inherit(flags, TaskSettings::of(&previous.options)?, &configured)?,
-            None => TaskSettings {
-                base_url_yields: flags.base_url.is_none(),
-                settings: flags,
-                ..TaskSettings::default()
-            },
-        };
-        task.settings = task.settings.or(configured)?;
-        task.notices.clone_from(&notices);
-        check_and_load(&mut task)?;
-        self.pin_revision(&mut task.settings, &workspace)?;
-        check_hidden(&mut task.settings, &workspace)?;
+    /// Refuses what cannot work, and settles what the environment and the program choose. Gives the error if this
+    /// process has no provider or key for the agent.
+    pub(crate) fn make_ready(
+        &self,
+        task: &mut TaskSettings,
+        workspace: &Path,
+    ) -> Result<Option<SelectError>, Error> {
+        let additions = &self.places.additions;
+        task.needs.policy |= additions.policy.is_some();
+        task.needs.tools |= !additions.tools.is_empty();
+        task.needs.backend |= self.backends.own(&task.settings).is_some();
+        check_and_load(task)?;
+        check_hidden(&mut task.settings, workspace)?;
         passed::patterns(&task.settings.pass_env, self.environment())?;
-        let missing_provider = self.pin_endpoint(&mut task)?;
-        let options = task.to_options()?;
+        let missing_provider = self.pin_endpoint(task)?;
         if missing_provider.is_none() {
-            self.backends.check(&workspace, &options, &task)?;
+            self.backends.check(workspace, &task.to_options()?, task)?;
         }
-        Ok(Agent { workspace, options, notices, missing_provider })
+        Ok(missing_provider)
     }
 
     /// A branch may move before the task's folder is made.
@@ -153,22 +192,8 @@ impl Moorline {
         let mut missing = None;
         if task.settings.backend_kind() != BackendKind::Http {
             task.settings.base_url = self.backends.agent_base_url(task);
-        } else {
-            match self.backends.endpoint(task) {
-                Ok(endpoint) => {
-                    task.settings.provider = Some(endpoint.provider());
-                    task.settings.base_url = endpoint.chosen_base_url().map(str::to_owned);
-                    task.settings.model = Some(endpoint.model().to_owned());
-                }
-                Err(
-                    error @ (SelectError::NoProvider
-                    | SelectError::NoBaseUrl
-                    | SelectError::NoKey { .. }),
-                ) => {
-                    missing = Some(error);
-                }
-                Err(error) => return Err(error.into()),
-            }
+        } else if !task.needs.backend {
+            missing = self.backends.pin_http(task)?;
         }
         if task.settings.base_url.as_deref().is_some_and(holds_secret) {
             let advice = "the base URL holds a password or key, and would be stored with the task; set MOORLINE_API_KEY instead";
@@ -184,18 +209,26 @@ fn inherit(
     previous: TaskSettings,
     configured: &Settings,
 ) -> Result<TaskSettings, Error> {
-    let mut before = previous.settings;
+    let (mut before, mut needs) = (previous.settings, previous.needs);
     // A model, its limits, an address and a command mean nothing to another backend or provider.
     let changes_backend = flags.backend.is_some() && flags.backend != before.backend;
     if changes_backend || (flags.provider.is_some() && flags.provider != before.provider) {
         (before.provider, before.base_url, before.model) = (None, None, None);
         (before.context_window, before.max_output_tokens) = (None, None);
     }
+    let changes_agent = flags.agent.is_some() && flags.agent != before.agent;
+    if changes_agent {
+        before.forget_agent();
+    }
+    if changes_agent || changes_backend {
+        (before.agent, needs.backend) = (None, false);
+    }
     (before.isolate, before.from) = (false, None);
     // A price is a fact and not a choice, so today's wins.
     before.prices.retain(|model, _| !configured.prices.contains_key(model));
     Ok(TaskSettings {
-        base_url_yields: flags.base_url.is_none() && previous.base_url_yields,
+        needs,
+        base_url_yields: flags.base_url.is_none() && (previous.base_url_yields || changes_agent),
         output_schema: previous.output_schema.filter(|_| flags.output_schema.is_none()),
         settings: flags.or(before)?,
         ..TaskSettings::default()
@@ -213,7 +246,7 @@ fn holds_secret(url: &str) -> bool {
 }
 
 /// Refuses settings that can never work, and resolves the files and folders that they name.
-fn check_and_load(task: &mut TaskSettings) -> Result<(), Error> {
+pub(crate) fn check_and_load(task: &mut TaskSettings) -> Result<(), Error> {
     let settings = &mut task.settings;
     if let (None, Some(file)) = (&task.output_schema, &settings.output_schema) {
         task.output_schema = Some(read_schema(file)?);
@@ -231,7 +264,7 @@ fn check_and_load(task: &mut TaskSettings) -> Result<(), Error> {
 }
 
 /// Makes the hidden paths absolute, and refuses those that cannot be hidden.
-fn check_hidden(settings: &mut Settings, workspace: &Path) -> Result<(), Error> {
+pub(crate) fn check_hidden(settings: &mut Settings, workspace: &Path) -> Result<(), Error> {
     for path in std::mem::take(&mut settings.hide) {
         let refuse = |why: &str| Error::Invalid(format!("cannot hide {}: {why}", path.display()));
         if settings.sandbox_mode() == SandboxMode::Off {

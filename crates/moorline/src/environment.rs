@@ -9,6 +9,8 @@ use crate::Error;
 /// With no shared store it is the project's own, and its tools may need it.
 const STORE_PASSWORD: &str = "PGPASSWORD";
 
+const AGENT_KEY_PREFIX: &str = "MOORLINE_API_KEY_";
+
 /// The variables that Moorline is configured by and that its tools inherit. Nothing else is read from the process.
 #[derive(Clone, Default)]
 pub struct Environment {
@@ -50,17 +52,56 @@ impl Environment {
         SECRET_VARIABLES.iter().copied().chain(store_password)
     }
 
+    /// Wipes the keys from what other processes can read of this one's environment, so that no agent finds them there.
+    /// Call it first thing in `main`, before any thread starts. This copy keeps them.
+    ///
+    /// # Errors
+    /// If they cannot be hidden.
+    pub fn conceal_secrets(&self) -> Result<(), moorline_process::Error> {
+        let names = self.secret_names().map(str::to_owned);
+        moorline_process::conceal_variables(names.chain(self.agent_key_names().map(str::to_owned)))
+    }
+
+    /// The variables that hold the keys of named agents, such as `MOORLINE_API_KEY_CHEAP` for the agent `cheap`.
+    fn agent_key_names(&self) -> impl Iterator<Item = &str> {
+        self.variables
+            .keys()
+            .filter_map(|name| name.to_str())
+            .filter(|name| name.starts_with(AGENT_KEY_PREFIX))
+    }
+
+    /// As [`get`](Self::get), but a named agent's own key stands in for `MOORLINE_API_KEY`.
+    #[cfg(any(feature = "http", feature = "subprocess"))]
+    pub(crate) fn get_for(&self, agent: Option<&str>, name: &str) -> Option<String> {
+        let agent = agent.filter(|_| name == "MOORLINE_API_KEY");
+        let as_variable =
+            |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' };
+        let own = agent.map(|agent| {
+            AGENT_KEY_PREFIX.chars().chain(agent.chars().map(as_variable)).collect::<String>()
+        });
+        own.and_then(|own| self.get(&own)).or_else(|| self.get(name))
+    }
+
+    pub(crate) fn agent_keys(&self) -> impl Iterator<Item = String> {
+        self.agent_key_names().filter_map(|name| Some(self.get(name)?.trim().to_owned()))
+    }
+
     pub(crate) fn shares_store(&self) -> bool {
         self.get("MOORLINE_STORE").is_some()
     }
 
     pub(crate) fn secrets(&self) -> Secrets {
-        Secrets::new(self.secret_names().filter_map(|name| Some(self.get(name)?.trim().to_owned())))
+        let values = self.secret_names().filter_map(|name| Some(self.get(name)?.trim().to_owned()));
+        Secrets::new(values.chain(self.agent_keys()))
     }
 
-    /// Every variable but the store's password. A workspace takes out the other secrets itself, and their copies.
+    /// Every variable but the store's password and the agents' keys. A workspace takes out the other secrets itself, and their copies.
     pub(crate) fn for_workspace(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
-        self.iter().filter(|(name, _)| !(self.shares_store() && *name == STORE_PASSWORD))
+        let is_agent_key =
+            |name: &OsString| name.as_encoded_bytes().starts_with(AGENT_KEY_PREFIX.as_bytes());
+        self.iter().filter(move |(name, _)| {
+            !(is_agent_key(name) || (self.shares_store() && *name == STORE_PASSWORD))
+        })
     }
 
     /// Every variable, secrets too.

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use moorline_backend_http::SelectError;
+use crate::http::SelectError;
 use moorline_checkpoint::CheckpointError;
 use moorline_config::{ConfigError, NoHome};
 use moorline_engine::{EngineError, Pause};
@@ -91,6 +91,9 @@ pub enum Error {
     /// A task's files could not be saved to the shared store.
     #[error(transparent)]
     Unsaved(#[from] Pause),
+    /// A flow gave no result.
+    #[error(transparent)]
+    Flow(#[from] moorline_flow::RunError),
     /// The engine or its store refused or failed.
     #[error(transparent)]
     Engine(#[from] EngineError),

@@ -35,6 +35,9 @@ impl Moorline {
 
     /// With the history that other machines made, and the means to store more of it.
     async fn timeline(&self, view: &TaskView, folder: &Path) -> Result<(Timeline, Luggage), Error> {
+        if view.task.flow.is_some() {
+            return Err(moorline_engine::EngineError::IsFlow(view.task.id).into());
+        }
         let luggage = Luggage::of(self.engine(), self.checkpoints(), view, folder).await?;
         luggage.fetch().await?;
         Ok((self.checkpoints().timeline(&view.task.id.to_string(), folder), luggage))

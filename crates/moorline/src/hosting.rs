@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use moorline_backend_subprocess::AgentPool;
 use moorline_server::{Server, ServerBuilder};
 use moorline_workspace::WorkspaceHandle;
 
@@ -12,13 +11,18 @@ use crate::{Agent, Error, Moorline, stored::TaskSettings, workspaces};
 /// latest conversations.
 #[derive(Debug)]
 #[must_use]
-pub struct Hosting(Arc<WorkspaceHandle>, AgentPool);
+pub struct Hosting {
+    workspace: Arc<WorkspaceHandle>,
+    #[cfg(feature = "subprocess")]
+    agents: moorline_backend_subprocess::AgentPool,
+}
 
 impl Hosting {
     /// Call this once the server has drained. It returns when the workspace's processes are gone.
     pub async fn close(self) {
-        self.1.close().await;
-        workspaces::release(self.0).await;
+        #[cfg(feature = "subprocess")]
+        self.agents.close().await;
+        workspaces::release(self.workspace).await;
     }
 }
 
@@ -30,10 +34,13 @@ impl Moorline {
         }
         let files_stay = !agent.options().isolate;
         let task = TaskSettings { files_stay, ..TaskSettings::of(agent.options())? };
-        let pool = self.backends.pool.lock().clone().across_sessions();
-        self.keep_agents_in(pool.clone());
-        let hosting =
-            Hosting(self.workspaces.acquire(agent.workspace(), None, &task.settings)?, pool);
+        let hosting = Hosting {
+            workspace: self.workspaces.acquire(agent.workspace(), None, &task.settings)?,
+            #[cfg(feature = "subprocess")]
+            agents: self.backends.pool.lock().clone().across_sessions(),
+        };
+        #[cfg(feature = "subprocess")]
+        self.keep_agents_in(hosting.agents.clone());
         let server = Server::builder(self.engine().clone(), agent.workspace(), task.to_options()?);
         Ok((server.registry(self.workspaces.registry.clone()), hosting))
     }

@@ -47,7 +47,7 @@ impl Tenant {
 
 /// Whether a task's changes in its private folder are its own to land.
 pub(crate) fn owns_its_changes(task: &Task) -> bool {
-    task.private_folder.is_some() && (task.options.isolate || task.parent.is_none())
+    task.private_folder.is_some() && (task.options.isolate || !task.is_subagent())
 }
 
 /// The earlier task whose private files this one starts from.

@@ -12,13 +12,15 @@ use moorline_workspace::SandboxMode;
 
 use crate::{
     Error, Moorline, blocking::blocking, cleaning::has_cleaned, isolation::owns_its_changes,
-    stack::existing_folder, stored::TaskSettings,
+    shell::Place, stack::existing_folder, stored::TaskSettings,
 };
 
 /// How often the agent is asked to mend what keeps its changes from landing.
 const MAX_RESOLVERS: usize = 3;
 /// How often a landing starts again because the destination has changed under it.
 const MAX_MERGES: usize = 8;
+/// Ends the name of a flow's step for the task that resolves its changes.
+const RESOLVING: &str = " (resolving)";
 const MAX_SUBJECT: usize = 72;
 const MAX_PATHS_TOLD: usize = 50;
 
@@ -33,6 +35,8 @@ pub struct LandRequest {
     check: Option<String>,
     resolve: bool,
     dry_run: bool,
+    /// The task whose agent made the changes, if another has worked in their folder since.
+    pub(crate) author: Option<TaskId>,
 }
 
 impl LandRequest {
@@ -162,6 +166,16 @@ impl Moorline {
         request: &LandRequest,
         drive: impl AsyncFn(TaskId) -> Result<Outcome, E>,
     ) -> Result<LandReport, E> {
+        self.land_with(task, request, |resolver| drive(resolver)).await
+    }
+
+    /// With a plain closure, since the compiler cannot tell that the future of an async one is `Send`.
+    pub(crate) async fn land_with<E: From<Error>, F: Future<Output = Result<Outcome, E>>>(
+        &self,
+        task: TaskId,
+        request: &LandRequest,
+        drive: impl Fn(TaskId) -> F,
+    ) -> Result<LandReport, E> {
         let (asked, checkout) = self.settled_checkout(task, request).await?;
         let parent_stay = self.wirer.enter_parents(self.engine(), &asked).await?;
         let mut options = LandOptions::new().paths(&request.paths).dry_run(request.dry_run);
@@ -187,12 +201,13 @@ impl Moorline {
                 options.clone().after_cleaning(has_cleaned(self.engine(), &current).await?);
             let same = checkout.clone();
             let plan = Arc::new(blocking(move || same.plan(&task.to_string(), &options)).await?);
-            let obstacle = self.obstacle(&plan, &current, request).await?;
+            let author = request.author.filter(|_| current.id == task).unwrap_or(current.id);
+            let obstacle = self.obstacle(&plan, author, request).await?;
             let plan = Arc::into_inner(plan).ok_or(Error::Running(task))?;
             match obstacle {
                 Some(obstacle) if resolves && resolvers < MAX_RESOLVERS => {
                     resolvers += 1;
-                    self.hand_back(plan, &current, &obstacle).await?;
+                    self.hand_back(plan, &current, author, &obstacle).await?;
                 }
                 Some(obstacle) => return Err(obstacle.into_error().into()),
                 None => match blocking(move || plan.commit()).await {
@@ -211,7 +226,7 @@ impl Moorline {
         blocking(move || checkout.undo(&task.to_string(), dry_run)).await
     }
 
-    async fn settled_checkout(
+    pub(crate) async fn settled_checkout(
         &self,
         id: TaskId,
         request: &LandRequest,
@@ -229,7 +244,11 @@ impl Moorline {
         found.map(|(checkout, _)| (task, checkout)).ok_or(Error::NotIsolated(id))
     }
 
-    async fn resolver_of(&self, checkout: &Checkout, task: TaskId) -> Result<Task, Error> {
+    pub(crate) async fn resolver_of(
+        &self,
+        checkout: &Checkout,
+        task: TaskId,
+    ) -> Result<Task, Error> {
         let checkout = checkout.clone();
         let name = blocking(move || checkout.resolver_of(&task.to_string())).await?;
         Ok(self.engine().task(name.parse().unwrap_or(task)).await?)
@@ -238,7 +257,7 @@ impl Moorline {
     async fn obstacle(
         &self,
         plan: &Arc<Plan>,
-        task: &Task,
+        id: TaskId,
         request: &LandRequest,
     ) -> Result<Option<Obstacle>, Error> {
         let conflicts = plan.conflicts();
@@ -248,23 +267,25 @@ impl Moorline {
         let Some(command) = request.check.clone().filter(|_| !plan.is_empty()) else {
             return Ok(None);
         };
-        let (plan, checkouts, id) = (Arc::clone(plan), self.checkouts().clone(), task.id);
+        let (plan, checkouts) = (Arc::clone(plan), self.checkouts().clone());
         let (trial, ports) =
             blocking(move || Ok::<_, Error>((plan.trial()?, checkouts.ports(&id.to_string())?)))
                 .await?;
-        let mut settings = TaskSettings::of(&task.options)?.settings;
-        if settings.sandbox_mode() != SandboxMode::Off {
-            settings.sandbox = Some(settings.sandbox_mode().max(SandboxMode::Required));
-        }
+        let place = Place::private(trial.stay(), &ports);
         let checking = async {
+            let settings = TaskSettings::of(&self.engine().task(id).await?.options)?
+                .settings
+                .insisting_on_sandbox();
             for command in settings.setup.iter().chain([&command]) {
-                let place = (trial.stay().folder(), Some((trial.stay().checkout(), &ports)));
-                if let Some(output) = self
+                let output = self
                     .wirer
-                    .run_command(place, &settings, &format!("{id} check"), command)
-                    .await?
-                {
-                    return Ok(Some(Obstacle::Check { command: command.clone(), output }));
+                    .run_command(&place, &settings, &format!("{id} check"), command)
+                    .await?;
+                if output.is_error {
+                    return Ok(Some(Obstacle::Check {
+                        command: command.clone(),
+                        output: output.text,
+                    }));
                 }
             }
             Ok(None)
@@ -275,13 +296,30 @@ impl Moorline {
     }
 
     /// The task is recorded first, so that the checkout never names one that does not exist.
-    async fn hand_back(&self, plan: Plan, task: &Task, obstacle: &Obstacle) -> Result<(), Error> {
-        let mut settings = TaskSettings::of(&task.options)?;
+    async fn hand_back(
+        &self,
+        plan: Plan,
+        task: &Task,
+        author: TaskId,
+        obstacle: &Obstacle,
+    ) -> Result<(), Error> {
+        let author = self.engine().inspect(author).await?;
+        let mut settings = TaskSettings::of(&author.options)?;
         (settings.settings.isolate, settings.settings.from) = (false, None);
         (settings.output_schema, settings.notices) = (None, Vec::new());
         let id = resolver_for(task.id);
-        let request =
+        let mut request =
             TaskRequest::new(&task.workspace, obstacle.prompt()).options(settings.to_options()?);
+        if author.task.id != task.id {
+            request = request.in_conversation_of(Some(author.task.id));
+        }
+        // It shares the budget of a flow that is still running, and stops with it.
+        if let Some((flow, step)) = author.task.parent.zip(author.task.step)
+            && self.engine().settlement(flow).await.is_ok_and(|settled| settled.is_none())
+        {
+            request =
+                request.for_step(flow, format!("{}{RESOLVING}", step.trim_end_matches(RESOLVING)));
+        }
         self.engine().spawn(request.continuing(task.id).with_id(id)).await?;
         let handed = blocking(move || plan.hand_back(&id.to_string())).await;
         if let Err(Error::Checkout(CheckoutError::Refused(_))) = handed {
@@ -314,7 +352,7 @@ impl Moorline {
     }
 }
 
-fn require_success(task: TaskId, outcome: Outcome) -> Result<(), Error> {
+pub(crate) fn require_success(task: TaskId, outcome: Outcome) -> Result<(), Error> {
     let again = "`moorline land --resolve` goes on with it";
     let why = match outcome {
         Outcome::Settled(settlement) if settlement.state == Ending::Succeeded => return Ok(()),

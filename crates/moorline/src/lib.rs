@@ -3,18 +3,27 @@
 mod agent;
 mod backends;
 mod blocking;
+mod builder;
+mod checking;
 mod child_landing;
 mod cleaning;
 mod company;
 mod continuation;
 mod environment;
 mod error;
+mod flows;
 mod garbage;
 mod history;
+#[cfg(feature = "server")]
 mod hosting;
+#[cfg(not(feature = "http"))]
+#[path = "without_http.rs"]
+pub mod http;
 mod isolation;
 mod landing;
+#[cfg(feature = "log")]
 mod log;
+mod named;
 mod passed;
 mod pin;
 mod piped;
@@ -22,30 +31,44 @@ mod project;
 mod provision;
 mod settings;
 mod setup;
+mod shell;
 mod stack;
 mod stored;
+mod tool;
 mod travel;
 mod workspaces;
 
 pub use agent::Agent;
+pub use builder::{Builder, Profile};
 pub use environment::Environment;
 pub use error::Error;
+pub use flows::FlowRequest;
 pub use garbage::{Garbage, GarbageOptions};
 pub use history::RewindTarget;
+#[cfg(feature = "server")]
 pub use hosting::Hosting;
 pub use landing::{LandReport, LandRequest};
 // The crates whose types this one's API names, so that one dependency is enough.
 pub use moorline_backend as backend;
+#[cfg(feature = "http")]
 pub use moorline_backend_http as http;
+#[cfg(feature = "mock")]
+pub use moorline_backend_mock as mock;
+#[cfg(feature = "subprocess")]
 pub use moorline_backend_subprocess as subprocess;
 pub use moorline_checkout as checkout;
 pub use moorline_checkpoint as checkpoint;
 pub use moorline_config as config;
 pub use moorline_engine as engine;
+pub use moorline_flow as flow;
+pub use moorline_policy as policy;
+pub use moorline_process as process;
 pub use moorline_protocol as protocol;
+#[cfg(feature = "server")]
 pub use moorline_server as server;
 pub use moorline_store as store;
 pub use moorline_workspace as workspace;
 pub use piped::argument_or_piped;
 pub use settings::{BackendKind, Settings};
 pub use stack::Moorline;
+pub use tool::{Caller, Tool};

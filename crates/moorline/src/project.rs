@@ -1,6 +1,6 @@
 //! A cloned repository is not the user: its configuration may narrow what the agent can do, and never widen it.
 
-use std::path::Path;
+use std::{num::NonZeroU32, path::Path};
 
 use moorline_backend::ApprovalMode;
 
@@ -27,6 +27,16 @@ pub(crate) fn restrict(
         ("agent-command", project.agent_command.take().is_some()),
         ("headers", !std::mem::take(&mut project.headers.0).is_empty()),
         ("setup", project.setup.take().is_some()),
+        ("check", project.check.take().is_some()),
+        ("attempts", raises(&mut project.attempts, user.attempts.or(NonZeroU32::new(3)))),
+        ("agent", project.agent.take().is_some()),
+        ("agents", !std::mem::take(&mut project.agents).is_empty()),
+        ("fallback", !std::mem::take(&mut project.fallback).is_empty()),
+        (
+            "wait-for-reset",
+            raises(&mut project.wait_for_reset, Some(user.wait_for_reset.unwrap_or_default())),
+        ),
+        ("cost-budget", raises(&mut project.cost_budget, user.cost_budget)),
         // The user's key and prompt would go to another vendor.
         ("provider", project.provider.take_if(|named| Some(*named) != user.provider).is_some()),
         // An agent CLI would run the repository's own hooks and servers, outside our guards.
@@ -81,6 +91,15 @@ fn a_project_may_narrow_and_never_widen() {
         ("", "agent-command = 'x'", false),
         ("provider = 'chat'", "provider = 'anthropic'", false),
         ("", "setup = 'x'", false),
+        ("", "check = 'x'", false),
+        ("", "attempts = 4", false),
+        ("", "attempts = 2", true),
+        ("", "agent = 'x'", false),
+        ("", "agents = { x = {} }", false),
+        ("", "fallback = 'x'", false),
+        ("", "wait-for-reset = '1h'", false),
+        ("cost-budget = 5", "cost-budget = 5.5", false),
+        ("", "cost-budget = 5.5", true),
         ("", "headers = { x = 'y' }", false),
         ("", "backend = 'claude'", false),
         ("backend = 'claude'", "backend = 'claude'", true),

@@ -1,11 +1,15 @@
 //! Gives each task its backend and its session in a workspace.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::{Arc, Weak},
+};
 
 use moorline_backend::{Capability, Feature, HostError, SessionId, async_trait};
-use moorline_backend_http::SelectError;
 use moorline_checkout::Checkout;
-use moorline_engine::{Engine, Pause, PauseCode, Provisioner, Rig, Site, Teardown};
+use moorline_engine::{
+    Engine, FlowBody, Pause, PauseCode, Provisioner, Rig, Site, Snapshots, Task, Teardown,
+};
 use moorline_store::TaskId;
 use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
@@ -14,13 +18,16 @@ use crate::{
     BackendKind, Error, Settings,
     backends::{Backends, is_claude_over_acp},
     blocking::blocking,
+    checking::TaskCheck,
     company::Presence,
     continuation::Continuation,
     isolation::Tenant,
     passed,
     pin::Pin,
+    shell::Place,
     stack::Places,
     stored::TaskSettings,
+    tool,
     travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
@@ -29,8 +36,11 @@ use crate::{
 pub(crate) const PORT_VARIABLE: &str = "MOORLINE_PORT";
 const NOT_CONFINED: &str =
     "the agent is not confined by Moorline; `--sandbox required` or `--sandbox strict` confines it";
+const OWN_BACKEND_NOT_CONFINED: &str =
+    "the agent is a backend of the program's own, so Moorline cannot put its sandbox around it";
 
 pub(crate) struct Wirer {
+    pub(crate) this: Weak<Self>,
     pub(crate) places: Arc<Places>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
@@ -43,6 +53,11 @@ impl Provisioner for Wirer {
             Error::NewerSetting(_) => provider_pause(error),
             error => Pause::new(PauseCode::Corrupt, error),
         })?;
+        self.require_program(&task, site.stopping)?;
+        // A request that was made by hand names none.
+        if !site.task.options.provisioner.contains_key("sandbox") {
+            task.settings.sandbox = self.places.additions.sandbox.or(task.settings.sandbox);
+        }
         let mut rig = Rig::new(self.backends.build(&task).map_err(provider_pause)?);
         rig.secrets = self.places.environment.secrets();
         rig.notices.clone_from(&task.notices);
@@ -51,6 +66,8 @@ impl Provisioner for Wirer {
         let tenant = self.bring_files(&mut rig, &site, &task, travels).await?;
         let (engine, request, bundles) =
             (site.engine.clone(), site.task.clone(), site.snapshots.clone());
+        let place = Place::of(tenant.as_ref(), &site.workspace);
+        self.add_tools_and_check(&mut rig, &request, &task, place);
         // Codex reads through commands. Its own sandbox would close their network, so ours must in its place.
         task.settings.no_network |= task.settings.backend_kind() == BackendKind::Codex
             && task.settings.confines_agent()
@@ -58,7 +75,8 @@ impl Provisioner for Wirer {
         let mut settings = task.settings.clone();
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
         let session = self.add_workspace(&mut rig, site, tenant, &settings).await?;
-        if task.settings.backend_kind() != BackendKind::Http
+        rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
+        if rig.backend.has_own_tools()
             && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
         {
             if let Some(occupancy) = rig.teardown.take() {
@@ -87,9 +105,63 @@ impl Provisioner for Wirer {
     fn isolates(&self) -> bool {
         true
     }
+
+    fn advice_on(&self, pause: &Pause, task: &Task) -> Option<String> {
+        self.places.how_to_move(pause, task)
+    }
+
+    fn flow(&self, name: &str) -> Option<Arc<dyn FlowBody>> {
+        Some(self.places.additions.flows.get(name)?.on(self.this.upgrade()?))
+    }
+
+    async fn files_of_flow(
+        &self,
+        engine: &Engine,
+        flow: &Task,
+        folder: &Path,
+    ) -> Result<Option<Arc<dyn Snapshots>>, Pause> {
+        self.bring_files_of_flow(engine, flow, folder).await.map_err(travel::pause)
+    }
 }
 
 impl Wirer {
+    /// Without its program's policy a task would run unguarded, and without its tools it could not do as it was told.
+    fn require_program(&self, task: &TaskSettings, is_stopping: bool) -> Result<(), Pause> {
+        let additions = &self.places.additions;
+        let lacks = [
+            ("policy", task.needs.policy && additions.policy.is_none() && !is_stopping),
+            ("tools", task.needs.tools && additions.tools.is_empty() && !is_stopping),
+            ("agent", task.needs.backend && self.backends.own(&task.settings).is_none()),
+        ];
+        match lacks.into_iter().find(|(_, is_lacking)| *is_lacking) {
+            Some((what, _)) => Err(Pause::new(
+                PauseCode::Program,
+                format_args!(
+                    "the task needs the {what} of the program that spawned it; run that program to go on"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn add_tools_and_check(
+        &self,
+        rig: &mut Rig,
+        request: &Task,
+        task: &TaskSettings,
+        place: Place,
+    ) {
+        let tools = &self.places.additions.tools;
+        if !tools.is_empty() {
+            rig.added_tools = Some(Arc::new(tool::toolbox(tools, request, &place.folder)));
+        }
+        if let Some(wirer) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
+            let (settings, scripts) = (task.settings.clone(), task.check_scripts.clone());
+            rig.checker =
+                Some(Arc::new(TaskCheck { wirer, task: request.id, place, settings, scripts }));
+        }
+    }
+
     /// Sees that the folder which the task works in holds its files, and has been set up.
     async fn bring_files(
         &self,
@@ -113,13 +185,19 @@ impl Wirer {
             };
         rig.notices.extend(arrival.notices);
         if !site.stopping {
-            self.set_up_if_due(site, tenant.as_ref(), &task.settings, arrival.changed_files)
-                .await?;
+            self.set_up_if_due(
+                site.task.id,
+                workspace,
+                tenant.as_ref(),
+                &task.settings,
+                arrival.changed_files,
+            )
+            .await?;
         }
         if let Some(Tenant { stay, ports, .. }) = &tenant {
             rig.folder = Some(stay.folder().into());
             // Our own shell gets it from its session.
-            if task.settings.backend_kind() != BackendKind::Http {
+            if rig.backend.has_own_tools() && rig.backend.features().has(Feature::Environment) {
                 rig.env.insert(PORT_VARIABLE.into(), ports.first().to_string());
             }
         }
@@ -153,11 +231,11 @@ impl Wirer {
         if let Some(stale) = handle.session(&id) {
             stale.end().await;
         }
-        let uses_our_tools = rig.backend.features().has(Feature::HostTools);
+        let uses_our_tools = !rig.backend.has_own_tools();
         let mut options = SessionOptions::new(id)
             .capability(site.task.capability())
             .no_shell(settings.no_shell)
-            .subagent(site.task.parent.is_some())
+            .subagent(site.task.is_subagent())
             .host(site.host)
             .adopts_children(true)
             // The engine keeps the depth limit, since a task's ancestors may be in other processes.
@@ -170,7 +248,7 @@ impl Wirer {
         if let Some(tenant) = &tenant {
             options = options.env(PORT_VARIABLE, tenant.ports.first().to_string());
         }
-        if let Some(previous) = site.task.continues {
+        if let Some(previous) = site.task.previous_in_conversation() {
             options = options.continues(previous.to_string());
         }
         if uses_our_tools && !site.stopping {
@@ -193,7 +271,7 @@ impl Wirer {
         // The occupancy is made on that thread too, so that the session is ended if this future is dropped.
         let (data_dir, task) = (self.places.data_dir.clone(), site.task.id);
         // A child is its parent's work.
-        let is_listed = site.task.parent.is_none();
+        let is_listed = !site.task.is_subagent();
         let begin = move || {
             let session = handle.create_session(options)?;
             let _presence = is_listed.then(|| Presence::new(&data_dir, task, session.folder()));
@@ -251,12 +329,19 @@ impl Wirer {
         let passed = passed::variables(&settings.pass_env, &self.places.environment);
         rig.env.extend(passed.map_err(provider_pause)?);
         rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
-        if settings.confines_agent() {
+        if task.needs.backend {
+            // One that also takes the host's tools, as the mock does, runs within this process.
+            let is_loose = !rig.backend.features().has(Feature::HostTools)
+                && settings.sandbox_mode() != SandboxMode::Off;
+            rig.notices.extend(is_loose.then(|| OWN_BACKEND_NOT_CONFINED.into()));
+        } else if settings.confines_agent() {
             let sandbox = blocking(move || Ok::<_, Error>(session.agent_sandbox()?)).await;
             if let Some(sandbox) = sandbox.map_err(|error| unusable(&error))? {
                 rig.env.extend(sandbox.variables);
-                rig.backend =
-                    self.backends.build_confined(task, sandbox.policy).map_err(provider_pause)?;
+                rig.backend = self
+                    .backends
+                    .build_agent(task, Some(sandbox.policy))
+                    .map_err(provider_pause)?;
             }
         } else if settings.sandbox_mode() != SandboxMode::Off {
             rig.notices.push(NOT_CONFINED.into());
@@ -271,16 +356,23 @@ fn unusable(error: &dyn ToString) -> Pause {
     Pause::new(PauseCode::Workspace, error.to_string())
 }
 
-fn provider_pause(error: Error) -> Pause {
-    match error {
-        Error::Provider(SelectError::NoKey { .. } | SelectError::BadKey) => {
-            Pause::new(PauseCode::Auth, error)
+pub(crate) fn provider_pause(error: Error) -> Pause {
+    #[cfg(feature = "http")]
+    match &error {
+        Error::Provider(
+            crate::http::SelectError::NoKey { .. } | crate::http::SelectError::BadKey,
+        ) => {
+            return Pause::new(PauseCode::Auth, error);
         }
-        Error::Provider(SelectError::NoProvider) => {
-            Pause::new(PauseCode::Provider, format_args!("{error}; `moorline demo` needs neither"))
+        Error::Provider(crate::http::SelectError::NoProvider) => {
+            return Pause::new(
+                PauseCode::Provider,
+                format_args!("{error}; `moorline demo` needs neither"),
+            );
         }
-        error => Pause::new(PauseCode::Provider, error),
+        _ => {}
     }
+    Pause::new(PauseCode::Provider, error)
 }
 
 /// A task's session and its share of the handle.

@@ -8,15 +8,14 @@ use std::{
     fmt,
     num::NonZeroU32,
     path::{Path, PathBuf},
+    str::FromStr,
     time::Duration,
 };
 
-use clap::{
-    Args, ValueEnum,
-    builder::{PossibleValuesParser, TypedValueParser},
-};
+use crate::http::{Prices, Provider};
+#[cfg(feature = "clap")]
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use moorline_backend::{ApprovalMode, Capability, PriceList};
-use moorline_backend_http::{Prices, Provider};
 use moorline_policy::{Rule, Rules};
 use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -28,7 +27,8 @@ use crate::Error;
 const MAX_DURATION: Duration = Duration::from_hours(100 * 8766);
 
 /// Which kind of agent does the work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum BackendKind {
@@ -45,139 +45,185 @@ pub enum BackendKind {
     Acp,
 }
 
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    /// Reads the name that `--backend` takes.
+    fn from_str(name: &str) -> Result<Self, Error> {
+        serde_json::from_value(name.into()).map_err(|_| {
+            Error::Invalid(format!(
+                "`{name}` is no backend; use http, claude, codex, gemini or acp"
+            ))
+        })
+    }
+}
+
 // Not a plain doc comment, which clap would show as the help of any verb that has these flags.
 #[doc = concat!("What describes an agent. Start from `default()` and set fields; what is left unset comes from configuration files.")]
-#[derive(Clone, Debug, Default, PartialEq, Args, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::Args))]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
-#[command(next_help_heading = "Agent")]
+#[cfg_attr(feature = "clap", command(next_help_heading = "Agent"))]
 #[non_exhaustive]
 pub struct Settings {
+    /// Use the settings of the table `[agents.NAME]` in your config.toml
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME"))]
+    pub agent: Option<String>,
+    /// Those tables. Only the user's `config.toml` and a [`Builder`](crate::Builder) have them, and no task stores them
+    #[cfg_attr(feature = "clap", arg(skip))]
+    pub(crate) agents: BTreeMap<String, Settings>,
     /// Which kind of agent does the work (default: http)
-    #[arg(long, value_enum)]
+    #[cfg_attr(feature = "clap", arg(long, value_enum))]
     pub backend: Option<BackendKind>,
     /// The command that starts a subprocess agent
-    #[arg(long, value_name = "CMD")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "CMD"))]
     #[serde(alias = "agent_command")]
     pub agent_command: Option<String>,
     /// The http backend's provider (default: chat if there is a base URL, else the vendor whose key is set)
-    #[arg(long, value_parser = named::<Provider>(&["chat", "openai", "anthropic", "codex"]))]
+    #[cfg_attr(feature = "clap", arg(long, value_parser = named::<Provider>(&["chat", "openai", "anthropic", "codex"])))]
     pub provider: Option<Provider>,
     /// Where the provider is
-    #[arg(long, value_name = "URL")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "URL"))]
     #[serde(alias = "base_url")]
     pub base_url: Option<String>,
     /// The model
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub model: Option<String>,
     /// How hard the model thinks, such as low, medium or high
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub effort: Option<String>,
     /// How many tokens the model's context holds, so that the conversation is compacted before it overflows
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N"))]
     #[serde(alias = "context_window")]
     pub context_window: Option<NonZeroU32>,
     /// The most tokens in one reply, its thinking included
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N"))]
     #[serde(alias = "max_output_tokens")]
     pub max_output_tokens: Option<NonZeroU32>,
     /// More headers for the http backend's requests. Only the user's `config.toml` sets them, and no task stores them
-    #[arg(skip)]
+    #[cfg_attr(feature = "clap", arg(skip))]
     pub(crate) headers: Headers,
     /// Replace the agent's system prompt
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", allow_hyphen_values = true))]
     #[serde(alias = "system_prompt")]
     pub system_prompt: Option<String>,
     /// Add to the agent's system prompt
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TEXT", allow_hyphen_values = true))]
     #[serde(alias = "append_system_prompt")]
     pub append_system_prompt: Option<String>,
     /// A JSON Schema that the answer must pass
-    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
     #[serde(alias = "output_schema")]
     pub output_schema: Option<PathBuf>,
     /// How often a failed request is repeated before the task pauses (default: 4, 8 for a rate limit, or an agent's own)
-    #[arg(long, value_name = "N")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N"))]
     #[serde(alias = "max_retries")]
     pub max_retries: Option<u32>,
     /// Let the agent ask you questions; the task then waits for `moorline answer`
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub questions: bool,
     /// Work in a private copy of the workspace, whose changes `moorline land` merges back
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub isolate: bool,
     /// Start that copy at this commit, and not as the workspace is now
-    #[arg(long, value_name = "REV")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "REV"))]
     pub from: Option<String>,
     /// A command that builds ignored outputs in a private copy, or after the files arrive on another machine
-    #[arg(long, value_name = "CMD")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "CMD"))]
     pub setup: Option<String>,
     /// Prices by model name, in place of the vendors' own
-    #[arg(skip)]
+    #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(deserialize_with = "prices")]
     pub prices: BTreeMap<String, Prices>,
 
+    /// Run this command on each answer, sandboxed, and give a failure back to the agent
+    #[cfg_attr(feature = "clap", arg(long, value_name = "CMD", help_heading = "Unattended"))]
+    pub check: Option<String>,
+    /// Fail the task once this many answers in a row have failed the check (default: 3)
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", help_heading = "Unattended"))]
+    pub attempts: Option<NonZeroU32>,
+    /// Go on with this named agent where a quota, a key or a provider would pause the task; may be repeated
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", help_heading = "Unattended"))]
+    #[serde(deserialize_with = "one_or_many")]
+    pub fallback: Vec<String>,
+    /// Wait up to this long for a limit whose end is known, such as 5h
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DURATION", value_parser = Settings::parse_duration, help_heading = "Unattended"))]
+    #[serde(
+        alias = "wait_for_reset",
+        serialize_with = "write_duration",
+        deserialize_with = "read_duration"
+    )]
+    pub wait_for_reset: Option<Duration>,
+
     /// Fail the task this long after its spawn, such as 30m
-    #[arg(long, value_name = "DURATION", value_parser = Settings::parse_duration, help_heading = "Bounds")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DURATION", value_parser = Settings::parse_duration, help_heading = "Bounds"))]
     #[serde(serialize_with = "write_duration", deserialize_with = "read_duration")]
     pub deadline: Option<Duration>,
     /// Fail the task rather than start more calls than this
-    #[arg(long, value_name = "N", help_heading = "Bounds")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", help_heading = "Bounds"))]
     #[serde(alias = "tool_budget")]
     pub tool_budget: Option<u64>,
     /// Fail the task rather than go on once this many tokens are spent
-    #[arg(long, value_name = "N", help_heading = "Bounds")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", help_heading = "Bounds"))]
     #[serde(alias = "token_budget")]
     pub token_budget: Option<u64>,
+    /// Fail the task rather than go on once it and its descendants have spent this many US dollars
+    #[cfg_attr(feature = "clap", arg(long, value_name = "USD", value_parser = parse_dollars, help_heading = "Bounds"))]
+    #[serde(alias = "cost_budget", deserialize_with = "dollars")]
+    pub cost_budget: Option<f64>,
     /// How many generations of children a task may have (default: 3)
-    #[arg(skip)]
+    #[cfg_attr(feature = "clap", arg(skip))]
     #[serde(alias = "max_depth")]
     pub max_depth: Option<usize>,
 
     /// Whether calls with effects run, wait for approval or are denied (default: always)
-    #[arg(long, value_parser = named::<ApprovalMode>(&["always", "prompt", "never"]), help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_parser = named::<ApprovalMode>(&["always", "prompt", "never"]), help_heading = "Permissions"))]
     pub approve: Option<ApprovalMode>,
     /// Spare such calls the prompt of `--approve prompt`, such as 'Bash(cargo test *)'; may be repeated
-    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "RULE", help_heading = "Permissions"))]
     #[serde(deserialize_with = "rules")]
     pub allow: Vec<Rule>,
     /// Have such calls wait for approval, such as 'Edit(/migrations/**)'; may be repeated
-    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "RULE", help_heading = "Permissions"))]
     #[serde(deserialize_with = "rules")]
     pub ask: Vec<Rule>,
     /// Refuse such calls, such as 'Bash(git push *)' or 'Read(./.env)'; may be repeated
-    #[arg(long, value_name = "RULE", help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "RULE", help_heading = "Permissions"))]
     #[serde(deserialize_with = "rules")]
     pub deny: Vec<Rule>,
     /// What the agent may do (default: the parent's, else all)
-    #[arg(long, help_heading = "Permissions")]
-    #[arg(value_parser = named::<Capability>(&["read-only", "read-write", "execute", "all"]))]
+    #[cfg_attr(feature = "clap", arg(long, help_heading = "Permissions"))]
+    #[cfg_attr(feature = "clap", arg(value_parser = named::<Capability>(&["read-only", "read-write", "execute", "all"])))]
     pub capability: Option<Capability>,
     /// Offer no shell
-    #[arg(long, help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, help_heading = "Permissions"))]
     #[serde(alias = "no_shell")]
     pub no_shell: bool,
     /// Whether commands run in the operating system's sandbox: never, where there is one, or else no task. `strict` also
     /// hides your credentials and write-protects git's hooks and configuration. The last two confine an agent CLI (default: auto)
-    #[arg(long, value_parser = named::<SandboxMode>(&["off", "auto", "required", "strict"]), help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_parser = named::<SandboxMode>(&["off", "auto", "required", "strict"]), help_heading = "Permissions"))]
     pub sandbox: Option<SandboxMode>,
     /// Let commands also write in this folder; may be repeated
-    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, help_heading = "Permissions"))]
     #[serde(alias = "allow_write", deserialize_with = "one_or_many")]
     pub allow_write: Vec<PathBuf>,
     /// Keep this file or folder from the agent and its commands; may be repeated
-    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath, help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath, help_heading = "Permissions"))]
     #[serde(deserialize_with = "one_or_many")]
     pub hide: Vec<PathBuf>,
     /// Also hand an agent CLI the variables with this name, such as 'DATABASE_*'; may be repeated
-    #[arg(long, value_name = "NAME", help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "NAME", help_heading = "Permissions"))]
     #[serde(alias = "pass_env", deserialize_with = "one_or_many")]
     pub pass_env: Vec<String>,
     /// Close the network to commands
-    #[arg(long, help_heading = "Permissions")]
+    #[cfg_attr(feature = "clap", arg(long, help_heading = "Permissions"))]
     #[serde(alias = "no_network")]
     pub no_network: bool,
     /// Let commands reach this host and close the rest of the network; may be repeated
-    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Permissions")]
+    #[cfg_attr(
+        feature = "clap",
+        arg(long, value_name = "HOST[:PORT]", help_heading = "Permissions")
+    )]
     #[serde(alias = "allow_host", deserialize_with = "one_or_many")]
     pub allow_host: Vec<String>,
 }
@@ -209,6 +255,16 @@ impl Settings {
         if self.backend.zip(weaker.backend).is_some_and(|(ours, theirs)| ours != theirs) {
             weaker.agent_command = None;
         }
+        // Their order matters, so they are not joined.
+        if !self.fallback.is_empty() {
+            weaker.fallback.clear();
+        }
+        // JSON has no such number, and would pass it on as no budget at all.
+        for usd in [self.cost_budget, weaker.cost_budget].into_iter().flatten() {
+            amount(usd).map_err(|why| Error::Invalid(format!("cost-budget: {why}")))?;
+        }
+        let mut agents = std::mem::take(&mut weaker.agents);
+        agents.append(&mut self.agents);
         // A closed network is closed as the stronger side says.
         if self.closes_network() {
             (weaker.no_network, weaker.allow_host) = (false, Vec::new());
@@ -227,7 +283,7 @@ impl Settings {
                 (weaker, stronger) => *weaker = stronger,
             }
         }
-        Ok(Self { output_schema, ..Self::from_members(merged)? })
+        Ok(Self { output_schema, agents, ..Self::from_members(merged)? })
     }
 
     /// Every setting as JSON, under its field's name.
@@ -298,6 +354,9 @@ impl Settings {
         for path in &mut self.hide {
             *path = in_home(path).unwrap_or_else(|| path.clone());
         }
+        for agent in self.agents.values_mut() {
+            *agent = std::mem::take(agent).anchored(folder, home);
+        }
         self
     }
 
@@ -309,6 +368,7 @@ impl Settings {
 }
 
 /// Parses a flag as the configuration file's key of the same name is parsed.
+#[cfg(feature = "clap")]
 fn named<T>(names: &'static [&'static str]) -> impl TypedValueParser<Value = T>
 where
     T: de::DeserializeOwned + Clone + Send + Sync + 'static,
@@ -334,6 +394,32 @@ fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) -> Result<S
 fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
     let text = Option::<String>::deserialize(from)?;
     text.map(|text| Settings::parse_duration(&text).map_err(de::Error::custom)).transpose()
+}
+
+fn amount(usd: f64) -> Result<f64, String> {
+    match usd.is_finite() && usd >= 0.0 {
+        true => Ok(usd),
+        false => Err(format!("`{usd}` is not an amount of US dollars such as 2.50")),
+    }
+}
+
+fn parse_dollars(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_start_matches('$').parse();
+    amount(number.map_err(|_| format!("`{text}` is not an amount of US dollars such as 2.50"))?)
+}
+
+fn dollars<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected an amount of US dollars such as 2.50")]
+    enum Written {
+        Number(f64),
+        Text(String),
+    }
+    let read = Option::deserialize(from)?.map(|written| match written {
+        Written::Number(usd) => amount(usd),
+        Written::Text(text) => parse_dollars(&text),
+    });
+    read.transpose().map_err(de::Error::custom)
 }
 
 /// By way of text, since a choice between one and many would lose what is wrong with a rule.

@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use moorline_backend_http::CodexAuth;
 use moorline_engine::{Engine, TaskRequest};
 use moorline_store::{FileStore, Store, TaskId, WorkspaceKey};
 use moorline_workspace::TrustStore;
@@ -15,7 +14,7 @@ use moorline_workspace::TrustStore;
 use crate::{
     Environment, Error, Settings,
     backends::Backends,
-    blocking::blocking,
+    builder::Additions,
     provision::Wirer,
     travel::{self, Keeper, Luggage},
     workspaces::Workspaces,
@@ -27,28 +26,23 @@ const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct Moorline {
     engine: Engine,
-    places: Arc<Places>,
-    pub(crate) user_settings: Settings,
+    pub(crate) places: Arc<Places>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
     pub(crate) wirer: Arc<Wirer>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    Run,
-    Manage,
-    OneJob,
-}
-
-/// Where things are.
+/// Where things are, and what the user and the program have set for all tasks.
 pub(crate) struct Places {
     pub(crate) environment: Environment,
     pub(crate) data_dir: PathBuf,
     /// `None` with no home folder, which is no obstacle if the data folder is named.
     pub(crate) config_dir: Option<PathBuf>,
     /// The folders below this one are the tasks' alone.
-    own_folders: OnceLock<PathBuf>,
+    pub(crate) own_folders: OnceLock<PathBuf>,
+    /// The builder's, over those of the user's `config.toml`.
+    pub(crate) user_settings: Settings,
+    pub(crate) additions: Additions,
 }
 
 impl Places {
@@ -64,63 +58,38 @@ impl Places {
     pub(crate) fn trust(&self) -> TrustStore {
         TrustStore::new(self.data_dir.join("trust"))
     }
-
-    pub(crate) fn codex_token_file(&self) -> PathBuf {
-        self.data_dir.join("codex-auth.json")
-    }
 }
 
 impl Moorline {
-    /// Reads the user's configuration and opens the store. With the file store, nothing is written yet.
+    /// Opens what the command does: [`builder`](Self::builder) with [its defaults](crate::Builder::like_the_command).
     pub async fn open(environment: Environment) -> Result<Self, Error> {
-        Self::assemble(environment, Purpose::Run).await
+        Self::builder(environment).like_the_command().open().await
     }
 
     /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
     /// which a mistake in that file must not prevent.
     pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
-        Self::assemble(environment, Purpose::Manage).await
+        Self::builder(environment).like_the_command().without_user_settings().open().await
     }
 
-    /// As [`open_without_settings`](Self::open_without_settings), for a program that does one short job, such as a
-    /// rewind. The file store then reads on the async thread, which is quicker and holds up any other work there.
+    /// As [`open_without_settings`](Self::open_without_settings), [for one short job](crate::Builder::for_one_job).
     pub async fn open_for_one_job(environment: Environment) -> Result<Self, Error> {
-        Self::assemble(environment, Purpose::OneJob).await
+        Self::builder(environment)
+            .like_the_command()
+            .without_user_settings()
+            .for_one_job()
+            .open()
+            .await
     }
 
-    async fn assemble(environment: Environment, purpose: Purpose) -> Result<Self, Error> {
-        let data_dir = moorline_config::data_dir(|name| environment.get_os(name))?;
-        let data_dir = std::path::absolute(&data_dir)
-            .map_err(|cause| Error::Folder { path: data_dir, cause })?;
-        let config_dir = moorline_config::config_dir(|name| environment.get_os(name))
-            .map_err(io::Error::other)
-            .and_then(std::path::absolute)
-            .inspect_err(|error| tracing::debug!(%error, "there is no configuration folder"))
-            .ok();
-        let user_settings = match config_dir.as_ref().filter(|_| purpose == Purpose::Run) {
-            Some(folder) => {
-                let file = folder.join("config.toml");
-                let read = blocking(|| moorline_config::read_toml::<Settings>(file)).await?;
-                read.unwrap_or_default()
-                    .anchored(folder, environment.get_os("HOME").as_deref().map(Path::new))
-            }
-            None => Settings::default(),
-        };
-        let places =
-            Arc::new(Places { environment, data_dir, config_dir, own_folders: OnceLock::new() });
-        let store = open_store(&places, purpose).await?;
-        let backends = Arc::new(Backends::new(Arc::clone(&places), &user_settings));
-        let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
-        let wirer = Arc::new(Wirer {
-            places: Arc::clone(&places),
-            backends: Arc::clone(&backends),
-            workspaces: Arc::clone(&workspaces),
-        });
-        let mut engine = Engine::new(store, wirer.clone());
-        if let Some(depth) = user_settings.max_depth {
-            engine = engine.with_max_depth(depth);
-        }
-        Ok(Self { engine, places, user_settings, backends, workspaces, wirer })
+    /// The whole, from its provisioner and an engine on that.
+    pub(crate) fn of(wirer: Arc<Wirer>, engine: Engine) -> Self {
+        let (places, backends) = (Arc::clone(&wirer.places), Arc::clone(&wirer.backends));
+        Self { engine, places, backends, workspaces: Arc::clone(&wirer.workspaces), wirer }
+    }
+
+    pub(crate) fn user_settings(&self) -> &Settings {
+        &self.places.user_settings
     }
 
     /// The engine.
@@ -146,6 +115,15 @@ impl Moorline {
     /// Records a task. An isolated one starts from its workspace as that is now. With a shared store its files are saved
     /// too, so that any machine can begin it.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
+        self.spawn_from(request, None).await
+    }
+
+    /// `project` is where the workspace's files are on this machine, if not in the workspace itself.
+    pub(crate) async fn spawn_from(
+        &self,
+        request: TaskRequest,
+        project: Option<&Path>,
+    ) -> Result<TaskId, Error> {
         let task = self.engine.spawn_task(request).await?;
         // A task that waits for an earlier one gets its folder when its turn comes.
         if task.private_folder.is_some()
@@ -153,7 +131,9 @@ impl Moorline {
         {
             return Ok(task.id);
         }
-        if let Err(error) = self.wirer.checkout(&self.engine, &task, &task.workspace).await {
+        if let Err(error) =
+            self.wirer.checkout(&self.engine, &task, project.unwrap_or(&task.workspace)).await
+        {
             if self.engine.inspect(task.id).await?.turns == 0 {
                 self.remove_by_force(task.id).await?;
             }
@@ -161,9 +141,9 @@ impl Moorline {
         }
         if self.shares_store() {
             let view = self.engine.inspect(task.id).await?;
-            let tenant = self.wirer.enter(&self.engine, &task, &view.workspace).await?;
-            let folder =
-                tenant.as_ref().map_or(&*view.workspace, |(tenant, _)| tenant.stay.folder());
+            let project = project.unwrap_or(&view.workspace);
+            let tenant = self.wirer.enter(&self.engine, &task, project).await?;
+            let folder = tenant.as_ref().map_or(project, |(tenant, _)| tenant.stay.folder());
             let luggage = Luggage::of(&self.engine, self.checkpoints(), &view, folder).await?;
             self.engine.save_files(task.id, &luggage).await?;
         }
@@ -220,13 +200,6 @@ impl Moorline {
     pub fn trust(&self) -> TrustStore {
         self.places.trust()
     }
-
-    /// The sign-in that `--provider codex` uses.
-    pub fn codex_auth(&self) -> Result<CodexAuth, Error> {
-        Ok(CodexAuth::from_env(self.places.codex_token_file(), |name| {
-            self.environment().get(name)
-        })?)
-    }
 }
 
 fn lease(environment: &Environment) -> Result<Duration, Error> {
@@ -236,14 +209,13 @@ fn lease(environment: &Environment) -> Result<Duration, Error> {
     lease.map_err(|error| Error::Invalid(format!("MOORLINE_LEASE: {error}")))
 }
 
-async fn open_store(places: &Places, purpose: Purpose) -> Result<Arc<dyn Store>, Error> {
+pub(crate) async fn open_store(
+    places: &Places,
+    is_for_one_job: bool,
+) -> Result<Arc<dyn Store>, Error> {
     let Some(url) = places.environment.get("MOORLINE_STORE") else {
         let store = FileStore::new(&places.data_dir);
-        return Ok(Arc::new(if purpose == Purpose::OneJob {
-            store.with_inline_reads()
-        } else {
-            store
-        }));
+        return Ok(Arc::new(if is_for_one_job { store.with_inline_reads() } else { store }));
     };
     if !matches!(url.trim().split_once("://"), Some(("postgres" | "postgresql", _))) {
         return Err(Error::Invalid(

@@ -4,8 +4,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use crate::http::{Prices, Provider};
 use moorline_backend::SystemPrompt;
-use moorline_backend_http::{Prices, Provider};
 use moorline_engine::TaskOptions;
 use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,9 @@ use serde_json::{Map, Value};
 use crate::{BackendKind, Error, Settings, settings::is_set};
 
 /// Settings that are stored in another shape, or not at all.
-const NOT_STORED_BY_NAME: [&str; 7] = [
+const NOT_STORED_BY_NAME: [&str; 9] = [
+    "agents",
+    "wait_for_reset",
     "system_prompt",
     "append_system_prompt",
     "output_schema",
@@ -33,6 +35,9 @@ const CONFINEMENT: &str = "confinement";
 
 /// Required by a task on an agent CLI, whose journal has a record for each request. The first release would not count them.
 const SPENT_RECORDS: &str = "spent_records";
+
+/// Required by a task that has [`Needs`].
+const PROGRAM: &str = "program";
 
 /// What every release can read. Any other setting is stored only when it is set, and the task then requires it.
 const KNOWN_TO_FORMAT_1: [&str; 17] = [
@@ -67,6 +72,27 @@ pub(crate) struct TaskSettings {
     pub(crate) files_stay: bool,
     /// What there was to say about the configuration at the spawn.
     pub(crate) notices: Vec<String>,
+    pub(crate) needs: Needs,
+    /// What [`Settings::fallback`] named at the spawn.
+    pub(crate) fallbacks: Vec<TaskOptions>,
+    /// The digest of each script that [`Settings::check`] runs, as it was at the spawn.
+    pub(crate) check_scripts: BTreeMap<String, String>,
+}
+
+/// What a task got from the [`Builder`](crate::Builder) of the program that spawned it. No other may drive it without.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Needs {
+    /// Whether its named agent is a backend of the program's own.
+    pub(crate) backend: bool,
+    pub(crate) policy: bool,
+    pub(crate) tools: bool,
+}
+
+impl Needs {
+    fn is_nothing(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// What is stored beside the settings.
@@ -85,6 +111,10 @@ struct Extras {
     appended: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     notices: Vec<String>,
+    #[serde(rename = "program", skip_serializing_if = "Needs::is_nothing")]
+    needs: Needs,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    check_scripts: BTreeMap<String, String>,
 }
 
 impl TaskSettings {
@@ -92,7 +122,7 @@ impl TaskSettings {
         let known = Settings::default().to_members()?;
         let is_known = |name: &str| {
             known.contains_key(name)
-                || [SIGNED_THINKING, CONFINEMENT, SPENT_RECORDS].contains(&name)
+                || [SIGNED_THINKING, CONFINEMENT, SPENT_RECORDS, PROGRAM].contains(&name)
         };
         if let Some(name) = options.required.iter().find(|name| !is_known(name)) {
             return Err(Error::NewerSetting(name.replace('_', "-")));
@@ -107,6 +137,7 @@ impl TaskSettings {
         (settings.system_prompt, settings.append_system_prompt) =
             split_system_prompt(options.system_prompt.clone(), extras.appended);
         settings.deadline = options.deadline_ms.map(Duration::from_millis);
+        settings.wait_for_reset = options.wait_for_reset_ms.map(Duration::from_millis);
         let model = settings.model.clone().unwrap_or_default();
         settings.prices = extras.price_list;
         settings.prices.extend(extras.prices.map(|prices| (model, prices)));
@@ -116,6 +147,9 @@ impl TaskSettings {
             base_url_yields: extras.base_url_yields,
             files_stay: extras.files_stay,
             notices: extras.notices,
+            needs: extras.needs,
+            fallbacks: options.fallbacks.clone(),
+            check_scripts: extras.check_scripts,
         })
     }
 
@@ -135,6 +169,9 @@ impl TaskSettings {
         if settings.confines_agent() || settings.sandbox_mode() == SandboxMode::Strict {
             required.push(CONFINEMENT.into());
         }
+        if !self.needs.is_nothing() {
+            required.push(PROGRAM.into());
+        }
 
         let (replaced, appended) = (&settings.system_prompt, &settings.append_system_prompt);
         members.extend(members_of(&Extras {
@@ -144,6 +181,8 @@ impl TaskSettings {
             price_list: if is_agent { settings.prices.clone() } else { BTreeMap::new() },
             appended: appended.clone().filter(|_| replaced.is_some()),
             notices: self.notices.clone(),
+            needs: self.needs.clone(),
+            check_scripts: self.check_scripts.clone(),
         })?);
         let mut options: TaskOptions =
             serde_json::from_value(Value::Object(members)).map_err(Error::Settings)?;
@@ -153,8 +192,10 @@ impl TaskSettings {
             (None, more) => more.clone().map(SystemPrompt::Append),
         };
         options.output_schema = self.output_schema.clone();
-        options.deadline_ms =
-            settings.deadline.map(|deadline| deadline.as_millis().try_into().unwrap_or(u64::MAX));
+        let in_ms = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        options.deadline_ms = settings.deadline.map(in_ms);
+        options.wait_for_reset_ms = settings.wait_for_reset.map(in_ms);
+        options.fallbacks.clone_from(&self.fallbacks);
         options.required = required;
         Ok(options)
     }
@@ -201,6 +242,12 @@ mod tests {
     use super::*;
 
     const EVERY_SETTING: &str = r#"
+        agent = "a"
+        check = "make test"
+        attempts = 2
+        fallback = ["b", "c"]
+        wait-for-reset = "5h"
+        cost-budget = 2.5
         backend = "claude"
         agent-command = "claude --verbose"
         provider = "anthropic"
@@ -243,7 +290,7 @@ mod tests {
         unset.sort();
         assert_eq!(
             unset,
-            ["headers", "max_depth", "output_schema"],
+            ["agents", "headers", "max_depth", "output_schema"],
             "add the new setting to this test"
         );
 

@@ -233,7 +233,10 @@ pub(crate) async fn arrive(
     if luggage.is_empty() && folder != view.task.workspace {
         return Err(Error::NoFiles { task, workspace: view.task.workspace });
     }
-    arrival.note(luggage.unpack(keeper, false).await?);
+    // A flow's folder is not one step's to revert, and already holds the flow's files.
+    let shares_flows_folder = view.task.step.is_some() && view.task.private_folder.is_none();
+    let keeper = if shares_flows_folder { Keeper::Person } else { keeper };
+    arrival.note(luggage.unpack(keeper, shares_flows_folder).await?);
     while let Some(child) = view.running_child {
         view = match engine.inspect(child).await {
             // Its parent will be told that it was removed.

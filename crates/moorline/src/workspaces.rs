@@ -32,7 +32,9 @@ type Slot = Arc<Mutex<Weak<WorkspaceHandle>>>;
 pub(crate) struct Workspaces {
     places: Arc<Places>,
     /// Holds the metrics from the start, so that a server shows all that was counted.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub(crate) registry: prometheus::Registry,
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub(crate) is_served: AtomicBool,
     metrics: WorkspaceMetrics,
     /// One store for all handles, so that a folder's stat cache and watches outlive them.
@@ -124,6 +126,8 @@ impl Workspaces {
             .trust(self.places.trust())
             .environment(environment.for_workspace())
             .metrics(self.metrics.clone())
+            .inherits_toolchains(false)
+            .names_flags(self.places.additions.is_like_the_command)
             .sandbox(key.sandbox)
             .no_network(key.no_network);
         if let Some(checkout) = checkout {
@@ -137,6 +141,7 @@ impl Workspaces {
                 .and_then(|it| in_copy(checkout, it.as_ref()));
             options = options.environment(target.map(|folder| ("CARGO_TARGET_DIR", folder)));
         }
+        options = environment.agent_keys().fold(options, WorkspaceOptions::secret);
         if let Some(folder) = config_dir {
             options = options.config_dir(folder);
         }

@@ -5,23 +5,10 @@ use std::{
     path::PathBuf,
 };
 
-use moorline_backend::{CallId, EventKind, ToolCall, TurnReport, TurnResult, Usage};
+use moorline_backend::{CallId, EventKind, ToolCall, TurnReport, TurnResult};
 use serde_json::Value;
 
-use crate::{Entry, MessageId, Pause, Record, Settlement};
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Spend {
-    pub(crate) usage: Usage,
-    pub(crate) cost_usd: Option<f64>,
-}
-
-impl Spend {
-    fn add(&mut self, usage: Usage, cost_usd: Option<f64>) {
-        self.usage += usage;
-        self.cost_usd = self.cost_usd.into_iter().chain(cost_usd).reduce(|sum, cost| sum + cost);
-    }
-}
+use crate::{CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, failover::Agents};
 
 #[derive(Debug, Default)]
 pub(crate) struct OpenTurn {
@@ -39,6 +26,13 @@ pub(crate) struct OpenTurn {
     pub(crate) reasons: HashMap<CallId, String>,
     uncommitted_calls: Vec<CallId>,
     spend: Spend,
+}
+
+#[derive(Debug)]
+pub(crate) struct LastCheck {
+    pub(crate) turn: u32,
+    pub(crate) result: CheckResult,
+    pub(crate) output: String,
 }
 
 #[derive(Debug, Default)]
@@ -65,6 +59,11 @@ pub(crate) struct Ledger {
     /// Set while the last record is a pause.
     pub(crate) pause: Option<Pause>,
     pub(crate) completion: Option<Settlement>,
+    pub(crate) agents: Agents,
+    /// The latest run of the check, unless it passed and another turn has begun.
+    pub(crate) check: Option<LastCheck>,
+    /// Whether a request had no price, so that the cost is too low.
+    pub(crate) has_unpriced: bool,
     ended_turns: Spend,
 }
 
@@ -82,7 +81,8 @@ impl Ledger {
         let Spend { usage, cost_usd } = self.spend();
         let (denied_egress, notices) = (self.denied_egress.clone(), self.notices.clone());
         let folder = self.folder.clone();
-        Settlement { usage, cost_usd, denied_egress, notices, folder, ended_ms, ..ending }
+        let check = self.check.as_ref().map(|last| last.result);
+        Settlement { usage, cost_usd, denied_egress, notices, folder, check, ended_ms, ..ending }
     }
 
     pub(crate) fn has_answered(&self, message: &MessageId) -> bool {
@@ -101,6 +101,7 @@ impl Ledger {
 
     pub(crate) fn apply(&mut self, entry: &Entry) {
         let pause = self.pause.take();
+        self.agents.apply(entry);
         match &entry.record {
             Record::Unknown { .. } => self.pause = pause,
             Record::Pinned { configuration } => self.pinned = Some(configuration.clone()),
@@ -108,6 +109,7 @@ impl Ledger {
             Record::Isolated { folder } => self.folder = Some(folder.clone()),
             Record::TurnStarted { turn, message, blocked, .. } => {
                 self.turns = *turn;
+                self.check.take_if(|last| last.result.passed);
                 self.open_turn = Some(OpenTurn {
                     result: blocked.as_ref().map(TurnResult::error),
                     messages: self.go_on.take().map(|(_, messages)| messages).unwrap_or_default(),
@@ -128,6 +130,14 @@ impl Ledger {
                 self.end_turn(report, entry.at_ms);
             }
             Record::TurnStopped { report, .. } => self.note_report(report),
+            Record::Checked { turn, attempt, passed, output } => {
+                let result = CheckResult { passed: *passed, attempts: *attempt };
+                self.check = Some(LastCheck { turn: *turn, result, output: output.clone() });
+            }
+            Record::AgentChosen { .. }
+            | Record::Waiting { .. }
+            | Record::StepStarted(_)
+            | Record::StepEnded(_) => {}
             Record::Notice { text } => add_new(&mut self.notices, [text]),
             Record::Paused(pause) => self.pause = Some(pause.clone()),
             Record::Completed(settlement) => self.completion = Some(settlement.clone()),
@@ -141,6 +151,9 @@ impl Ledger {
             EventKind::UserMessage { message, .. } => self.take_message(message.id.as_deref()),
             EventKind::ToolStarted { call_id, .. } => {
                 self.started_calls.insert(call_id.clone());
+            }
+            EventKind::Spent { cost_usd: None, usage, .. } => {
+                self.has_unpriced |= usage.total() > 0
             }
             EventKind::Result(result) => add_new(&mut self.notices, &result.notices),
             _ => {}
@@ -171,6 +184,7 @@ impl Ledger {
             cost_usd: spend.cost_usd,
             denied_egress: report.denied_egress.clone(),
             notices: [&result.notices[..], &report.notices].concat(),
+            check: self.check.as_ref().map(|last| last.result),
             ended_ms,
             ..Settlement::of_turn(&result)
         };

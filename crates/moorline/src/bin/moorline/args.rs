@@ -204,6 +204,9 @@ pub(crate) struct Wait {
     /// Go on in this folder; with a shared store, an empty one is filled with the task's files
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     pub(crate) folder: Option<PathBuf>,
+    /// Move the task to the agent of the table `[agents.NAME]` in your config.toml
+    #[arg(long, value_name = "NAME")]
+    pub(crate) agent: Option<String>,
     #[command(flatten)]
     pub(crate) patience: Patience,
 }

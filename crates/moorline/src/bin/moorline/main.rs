@@ -43,7 +43,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli, environment: Environment) -> Result<Exit, Failure> {
     // Tools get a clean environment, but could otherwise read ours under /proc.
-    moorline_process::conceal_variables(environment.secret_names()).map_err(Failure::refused)?;
+    environment.conceal_secrets().map_err(Failure::refused)?;
     if let Some(log) = environment.log(output::log)? {
         tracing::dispatcher::set_global_default(log).map_err(Failure::refused)?;
     }

@@ -9,7 +9,7 @@ use moorline_store::TaskId;
 use crate::{
     output::{self, ACCENT, FAINT, WARN, excerpt, safe, styled},
     spinner::Spinner,
-    transcript::{Calls, describe_call},
+    transcript::{Calls, describe_call, describe_check, describe_wait},
 };
 
 pub(crate) struct Progress {
@@ -101,6 +101,14 @@ impl Progress {
                 let retry =
                     styled(WARN, format_args!("retrying in {:.1}s:", *delay_ms as f64 / 1000.0));
                 self.note(format!("{indent}{retry} {}", excerpt(reason, 200)));
+                self.spin("waiting");
+            }
+            Record::Checked { attempt, passed, output, .. } => {
+                self.note(format!("{indent}{}", describe_check(*attempt, *passed, output)));
+                self.spin("thinking");
+            }
+            Record::Waiting { until_ms, because, .. } => {
+                self.note(format!("{indent}{}", describe_wait(*until_ms, because)));
                 self.spin("waiting");
             }
             Record::Agent(EventKind::Compaction { .. }) => {

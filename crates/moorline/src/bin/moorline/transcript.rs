@@ -1,10 +1,13 @@
 //! Journal records as text for a person.
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anstyle::Style;
 use moorline_backend::{Action, Approval, CallId, EventKind, ToolCall, ToolOutput, Usage};
-use moorline_engine::{Ending, Record, State};
+use moorline_engine::{Ending, Pause, Record, State};
 use moorline_store::TaskId;
 use serde_json::Value;
 
@@ -75,6 +78,34 @@ pub(crate) fn describe_usage(usage: Usage, cost_usd: Option<f64>) -> String {
     let cached = if cached > 0 { format!(", {cached} cached") } else { String::new() };
     let cost = cost_usd.map(|cost| format!(", ${cost:.4}")).unwrap_or_default();
     format!("{} tokens in, {} out{cached}{cost}", usage.input_tokens, usage.output_tokens)
+}
+
+/// With the end of a failure's output, where a test's verdict is.
+pub(crate) fn describe_check(attempt: u32, passed: bool, output: &str) -> String {
+    if passed {
+        return styled(GOOD, "the check passed");
+    }
+    let mut lines = Vec::from_iter(
+        output
+            .lines()
+            .rev()
+            .take(OUTPUT_LINES)
+            .map(|line| styled(FAINT, format_args!("  {}", excerpt(line, 2 * WIDTH)))),
+    );
+    lines.push(styled(WARN, format_args!("the check failed (attempt {attempt}):")));
+    lines.reverse();
+    lines.join("\n")
+}
+
+pub(crate) fn describe_wait(until_ms: u64, because: &Pause) -> String {
+    labelled(WARN, &format!("waiting until {}", describe_time(until_ms)), &because.error)
+}
+
+pub(crate) fn describe_time(unix_ms: u64) -> String {
+    /// The end of the year 9999, past which no date can be written.
+    const LAST_MS: u64 = 253_402_300_799_000;
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_MS)))
+        .to_string()
 }
 
 pub(crate) fn state_style(state: State) -> Style {
@@ -150,6 +181,22 @@ impl Transcript {
             Record::Isolated { folder, .. } => {
                 labelled(FAINT, "works in", &folder.to_string_lossy())
             }
+            Record::Checked { attempt, passed, output, .. } => {
+                describe_check(*attempt, *passed, output)
+            }
+            Record::Waiting { until_ms, because, .. } => describe_wait(*until_ms, because),
+            Record::AgentChosen { options, .. } => {
+                labelled(FAINT, "agent", options.agent.as_deref().unwrap_or("the first"))
+            }
+            Record::StepStarted(start) => {
+                let task = start.task.map(|task| format!(" (task {task})")).unwrap_or_default();
+                let does = styled(FAINT, format_args!("{}{task}", excerpt(&start.does, WIDTH)));
+                format!("{} {} {does}", styled(ACCENT, "→"), safe(&start.step))
+            }
+            Record::StepEnded(end) => match &end.error {
+                Some(error) => labelled(BAD, &format!("{} failed", safe(&end.step)), error),
+                None => labelled(GOOD, "done", &end.step),
+            },
             Record::Notice { text, .. } => labelled(WARN, "notice", text),
             Record::Paused(pause) => {
                 labelled(WARN, &format!("paused ({})", pause.code), &pause.error)

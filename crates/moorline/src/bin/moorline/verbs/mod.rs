@@ -65,15 +65,12 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         _ => None,
     };
     let open = async || {
-        let opening = async {
-            if runs_agents {
-                Moorline::open(environment.clone()).await
-            } else if is_one_job {
-                Moorline::open_for_one_job(environment.clone()).await
-            } else {
-                Moorline::open_without_settings(environment.clone()).await
-            }
-        };
+        let mut builder = Moorline::builder(environment.clone()).like_the_command();
+        if !runs_agents {
+            // A mistake in that file must not keep anyone from looking at a task, or from stopping or undoing it.
+            builder = builder.without_user_settings();
+        }
+        let opening = if is_one_job { builder.for_one_job().open() } else { builder.open() };
         // A full database is waited for, but not for much longer than the user would wait for the task.
         let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
         Ok::<_, Failure>(Context { moorline: open_within(limit, opening).await?, json })

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use moorline::Moorline;
 use moorline_backend::EventKind;
-use moorline_engine::{Ending, MessageView, Record, State, TaskView};
+use moorline_engine::{Ending, MessageView, Record, Spend, State, TaskView};
 use moorline_protocol::{Inbox, TaskDetails, TaskList, TaskRow};
 use moorline_store::{ListQuery, TaskId};
 use serde_json::Value;
@@ -15,7 +15,9 @@ use crate::{
     exit::Exit,
     next,
     output::{self, FAINT, STRONG, WARN, excerpt, safe, styled},
-    transcript::{Transcript, describe_call, describe_questions, describe_usage, state_style},
+    transcript::{
+        Transcript, describe_call, describe_questions, describe_time, describe_usage, state_style,
+    },
 };
 
 pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> Outcome {
@@ -160,6 +162,11 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
     if view.folder.is_none() {
         view.folder = context.private_folder(task).await;
     }
+    let total = match engine.total_spend(task).await {
+        // One child that cannot be read must not hide its parent.
+        Err(error) if error.is_about_one_task() => None,
+        total => Some(total?),
+    };
     let mut follower = engine.follower(task);
     if context.json {
         let mut transcript = Vec::<Value>::new();
@@ -171,10 +178,12 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
                 transcript.extend(serde_json::from_str::<Value>(entry.json()));
             }
         }
-        output::json(&TaskDetails::new(view, transcript));
+        output::json(
+            &total.into_iter().fold(TaskDetails::new(view, transcript), TaskDetails::with_total),
+        );
         return Ok(Exit::Done);
     }
-    print_head(&view);
+    print_head(&view, total);
     let mut transcript = Transcript::new(task);
     while let Some(entry) = follower.try_next().await? {
         output::text(transcript.render(&entry.record));
@@ -194,7 +203,7 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-fn print_head(view: &TaskView) {
+fn print_head(view: &TaskView, total: Option<Spend>) {
     let stopping = view.cancel_requested && view.state != State::Settled(Ending::Cancelled);
     let state = styled(state_style(view.state), view.state)
         + if stopping { " (cancel requested)" } else { "" };
@@ -203,12 +212,21 @@ fn print_head(view: &TaskView) {
         ("state", Some(state)),
         ("workspace", Some(safe(&view.workspace.to_string_lossy()).into_owned())),
         ("folder", view.folder.as_deref().map(output::path)),
+        ("step", view.task.step.as_ref().map(|step| safe(step).into_owned())),
+        ("agent", view.agent.as_ref().map(|agent| safe(agent).into_owned())),
+        ("wakes", view.wakes_at_ms.map(describe_time)),
         ("model", view.model.as_ref().map(|model| safe(model).into_owned())),
         ("parent", view.task.parent.map(String::from)),
         ("continues", view.task.continues.map(String::from)),
         ("prompt", (view.turns == 0).then(|| safe(&view.task.prompt).into_owned())),
         ("calls", Some(view.tool_calls.to_string())),
         ("usage", Some(describe_usage(view.usage, view.cost_usd))),
+        (
+            "in all",
+            total
+                .filter(|_| !view.children.is_empty())
+                .map(|it| describe_usage(it.usage, it.cost_usd)),
+        ),
     ];
     let children = view.children.iter().map(|child| ("child", Some(child.to_string())));
     for (name, value) in fields.into_iter().chain(children) {

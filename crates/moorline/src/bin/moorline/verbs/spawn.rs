@@ -70,7 +70,9 @@ async fn agent(context: &Context, arguments: &Spawn) -> Result<(Agent, bool), Fa
         let is_private = agent.options().isolate;
         return Ok((agent, is_private));
     };
-    let view = moorline.engine().inspect(previous).await?;
+    let mut view = moorline.engine().inspect(previous).await?;
+    // It goes on with the agent that it was moved to.
+    view.task.options = view.options;
     if view.settlement.is_none() {
         return Err(Failure::refused(format_args!(
             "refused: task {previous} has not settled; use `moorline send {previous} TEXT`, or `moorline wait {previous}` first"

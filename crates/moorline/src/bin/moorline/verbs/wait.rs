@@ -52,6 +52,9 @@ pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
     {
         context.moorline.fetch_files(arguments.target.task, folder).await?;
     }
+    if let Some(agent) = &arguments.agent {
+        context.moorline.move_to_agent(arguments.target.task, agent).await?;
+    }
     let message = arguments.message.as_deref().map(MessageId::from);
     drive(
         context,

@@ -1,0 +1,187 @@
+//! What a task and its descendants have spent, and the budgets that they share.
+//!
+//! A total is a fold over their journals, like everything else, so it is the same in every process.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Weak},
+};
+
+use moorline_backend::Usage;
+use moorline_store::TaskId;
+use tokio::sync::Mutex;
+
+use crate::{
+    Engine, EngineError, Follower, Settlement, driver::Driver, error::if_found, ledger::Ledger,
+    mailbox::Mailbox, signals::Halt,
+};
+
+/// Less than any request costs. Prices that add up to a budget exactly must not fall short of it by a rounding error.
+const ROUNDING_USD: f64 = 1e-9;
+const UNPRICED: &str = "a model with no known price was used, so the cost budget cannot be kept; give its price under `prices`";
+
+/// Tokens and their price.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Spend {
+    /// The tokens.
+    pub usage: Usage,
+    /// In US dollars, as far as it is known.
+    pub cost_usd: Option<f64>,
+}
+
+impl Spend {
+    pub(crate) fn add(&mut self, usage: Usage, cost_usd: Option<f64>) {
+        self.usage += usage;
+        self.cost_usd = self.cost_usd.into_iter().chain(cost_usd).reduce(|sum, cost| sum + cost);
+    }
+}
+
+/// The spending of a task and its descendants. Each look reads only what is new.
+pub(crate) struct Tally {
+    unsettled: Vec<Member>,
+    seen: HashSet<TaskId>,
+    settled: Spend,
+    has_unpriced: bool,
+}
+
+struct Member {
+    id: TaskId,
+    journal: Follower,
+    ledger: Ledger,
+    mailbox: Mailbox,
+}
+
+impl Member {
+    fn new(engine: &Engine, id: TaskId) -> Self {
+        let (journal, ledger) = (engine.follower(id), Ledger::default());
+        Self { id, journal, ledger, mailbox: Mailbox::new(id) }
+    }
+
+    /// Gives its own spending, and whether that is final.
+    async fn catch_up(&mut self, engine: &Engine) -> Result<(Spend, bool), EngineError> {
+        let settlement = engine.settlement(self.id).await?;
+        self.mailbox.refresh(&*engine.store).await?;
+        if let Some(Settlement { usage, cost_usd, .. }) = settlement {
+            return Ok((Spend { usage, cost_usd }, true));
+        }
+        self.journal.drain(|entry| self.ledger.apply(&entry)).await?;
+        Ok((self.ledger.spend(), false))
+    }
+}
+
+impl Tally {
+    fn new(engine: &Engine, root: TaskId) -> Self {
+        let (unsettled, seen) = (vec![Member::new(engine, root)], HashSet::from([root]));
+        Self { unsettled, seen, settled: Spend::default(), has_unpriced: false }
+    }
+
+    /// Cancel-safe.
+    async fn total(&mut self, engine: &Engine) -> Result<Spend, EngineError> {
+        let (mut running, mut next) = (Spend::default(), 0);
+        while let Some(member) = self.unsettled.get_mut(next) {
+            // Of a task that has been removed, what was seen still counts.
+            let (own, is_final) = if_found(member.catch_up(engine).await)?
+                .unwrap_or_else(|| (member.ledger.spend(), true));
+            self.has_unpriced |=
+                member.ledger.has_unpriced || (own.cost_usd.is_none() && own.usage.total() > 0);
+            let children = std::mem::take(&mut member.mailbox.children);
+            let new = children.into_iter().filter(|&child| self.seen.insert(child));
+            self.unsettled.extend(new.map(|child| Member::new(engine, child)));
+            if is_final {
+                self.settled.add(own.usage, own.cost_usd);
+                self.unsettled.swap_remove(next);
+            } else {
+                running.add(own.usage, own.cost_usd);
+                next += 1;
+            }
+        }
+        running.add(self.settled.usage, self.settled.cost_usd);
+        Ok(running)
+    }
+}
+
+/// The tallies of one wait, so that a flow's many agents do not each read all the others' journals.
+#[derive(Clone, Default)]
+pub(crate) struct Tallies(Arc<parking_lot::Mutex<HashMap<TaskId, Weak<Mutex<Tally>>>>>);
+
+impl Tallies {
+    fn of(&self, engine: &Engine, root: TaskId) -> Arc<Mutex<Tally>> {
+        let mut all = self.0.lock();
+        all.retain(|_, tally| tally.strong_count() > 0);
+        all.get(&root).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let tally = Arc::new(Mutex::new(Tally::new(engine, root)));
+            all.insert(root, Arc::downgrade(&tally));
+            tally
+        })
+    }
+}
+
+pub(crate) struct Budget {
+    usd: f64,
+    tally: Arc<Mutex<Tally>>,
+}
+
+impl Engine {
+    /// What a task and all its descendants have spent so far.
+    pub async fn total_spend(&self, id: TaskId) -> Result<Spend, EngineError> {
+        match self.settlement(id).await? {
+            Some(Settlement { total_usage: Some(usage), total_cost_usd: cost_usd, .. }) => {
+                Ok(Spend { usage, cost_usd })
+            }
+            _ => Tally::new(self, id).total(self).await,
+        }
+    }
+
+    /// For a task whose `children` have all settled.
+    pub(crate) async fn add_up_totals(
+        &self,
+        settlement: &mut Settlement,
+        children: &[TaskId],
+    ) -> Result<(), EngineError> {
+        let mut total = Spend { usage: settlement.usage, cost_usd: settlement.cost_usd };
+        for &child in children {
+            if let Some(spend) = if_found(self.total_spend(child).await)? {
+                total.add(spend.usage, spend.cost_usd);
+            }
+        }
+        (settlement.total_usage, settlement.total_cost_usd) = (Some(total.usage), total.cost_usd);
+        Ok(())
+    }
+}
+
+impl Driver<'_> {
+    /// Whether the task's cost budget, or one above it, allows no further request.
+    pub(crate) async fn is_over_budget(&mut self) -> Result<bool, Halt> {
+        if self.budgets.is_none() {
+            self.budgets = Some(self.find_budgets().await?);
+        }
+        let Some(budgets) = self.budgets.as_ref().filter(|budgets| !budgets.is_empty()) else {
+            return Ok(false);
+        };
+        self.journal.flush().await?;
+        for budget in budgets {
+            let mut tally = budget.tally.lock().await;
+            let spent = tally.total(&self.waiter.engine).await?.cost_usd.unwrap_or_default();
+            if tally.has_unpriced {
+                self.journal.note(&[UNPRICED.into()])?;
+            }
+            if tally.has_unpriced || spent + ROUNDING_USD >= budget.usd {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn find_budgets(&self) -> Result<Vec<Budget>, EngineError> {
+        let engine = &self.waiter.engine;
+        let budget = |owner, usd| Budget { usd, tally: self.waiter.tallies.of(engine, owner) };
+        let mut budgets =
+            Vec::from_iter(self.options.cost_budget.map(|usd| budget(self.task.id, usd)));
+        let mut ancestors = engine.walk(self.task, |task| task.parent);
+        while let Some((id, Some(ancestor))) = ancestors.next().await? {
+            budgets.extend(ancestor.options.cost_budget.map(|usd| budget(id, usd)));
+        }
+        Ok(budgets)
+    }
+}

@@ -1,0 +1,98 @@
+//! What a flow needs of the program around it. The `moorline` crate is such a host.
+
+use std::{path::PathBuf, time::Duration};
+
+use moorline_backend::{Capability, async_trait};
+use moorline_engine::{FlowSite, Pause, TaskOptions, TaskRequest};
+use moorline_store::TaskId;
+use serde_json::Value;
+
+use crate::{Landed, Landing, Obstacle, Output};
+
+/// Knows the agents by name, the sandbox and the private folders, so that a flow need not.
+///
+/// Any method may be dropped, and asked again for the same thing after a crash. An error pauses the flow.
+#[async_trait]
+pub trait Host: Send + Sync {
+    /// Records the task that [`Ask::request`] gives for the named agent. The flow then drives it.
+    async fn spawn(&self, site: &FlowSite, ask: &Ask) -> Result<(), Pause>;
+
+    /// A shell in the private folder of the task `beside`, or else in the flow's own.
+    async fn shell(&self, site: &FlowSite, beside: Option<TaskId>)
+    -> Result<Box<dyn Shell>, Pause>;
+
+    /// Merges changes into the flow's folder, once however often it is asked.
+    async fn land(
+        &self,
+        site: &FlowSite,
+        changes: Changes,
+        landing: &Landing,
+    ) -> Result<Result<Landed, Obstacle>, Pause>;
+
+    /// The task that last worked on the changes of `task`: itself, or one that a landing gave them to.
+    async fn last_resolver(&self, _site: &FlowSite, task: TaskId) -> Result<TaskId, Pause> {
+        Ok(task)
+    }
+}
+
+/// Runs a flow's command. Dropping it stops that and all that it started.
+#[async_trait]
+pub trait Shell: Send {
+    /// Runs a line to its end, or kills it after `timeout`.
+    async fn run(&mut self, line: &str, timeout: Duration) -> Output;
+
+    /// Stops what the line has left running, and keeps what it has changed.
+    async fn close(self: Box<Self>) -> Result<(), Pause>;
+}
+
+/// What is to land.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Changes {
+    /// The settled task that last worked in their private folder. It may be a reviewer's.
+    pub task: TaskId,
+    /// The task whose agent and conversation get what has to be resolved.
+    pub author: TaskId,
+    /// Whether an earlier try at this landing was cut off.
+    pub may_have_landed: bool,
+}
+
+/// A flow's question to an agent.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Ask {
+    /// The agent's name.
+    pub agent: String,
+    /// Whether it works in a private folder.
+    pub is_private: bool,
+    /// Whether that folder is to be made for it.
+    pub isolate: bool,
+    /// Narrows what it may do.
+    pub capability: Option<Capability>,
+    /// A command that its answer must pass, and how many attempts it has.
+    pub check: Option<(String, u32)>,
+    pub(crate) output_schema: Option<Value>,
+    pub(crate) prompt: String,
+    pub(crate) id: TaskId,
+    pub(crate) flow: TaskId,
+    pub(crate) step: String,
+    pub(crate) workspace: PathBuf,
+    pub(crate) files_from: Option<TaskId>,
+    pub(crate) conversation: Option<TaskId>,
+}
+
+impl Ask {
+    /// The task to spawn, given the agent's options with the fields above applied.
+    pub fn request(&self, mut options: TaskOptions) -> TaskRequest {
+        options.output_schema = self.output_schema.clone().or(options.output_schema);
+        let request = TaskRequest::new(&self.workspace, self.prompt.as_str())
+            .options(options)
+            .with_id(self.id)
+            .for_step(self.flow, &self.step);
+        match self.files_from {
+            Some(previous) if self.conversation == Some(previous) => request.continuing(previous),
+            Some(previous) => request.continuing(previous).in_conversation_of(self.conversation),
+            None => request,
+        }
+    }
+}

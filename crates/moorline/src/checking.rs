@@ -1,0 +1,125 @@
+//! A task's check. Its command is stored at the spawn, so nothing that the agent writes can change which one runs.
+
+use std::{collections::BTreeMap, fs, io::Read, path::Path, sync::Arc};
+
+use moorline_backend::{ToolOutput, async_trait};
+use moorline_engine::{CheckRun, Checker, Pause, PauseCode};
+use moorline_store::TaskId;
+use moorline_workspace::SandboxMode;
+use sha2::{Digest, Sha256};
+
+use crate::{
+    Error, Settings, blocking::blocking, provision::Wirer, shell::Place, stored::TaskSettings,
+};
+
+const MAX_SCRIPTS: usize = 16;
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
+const INTERPRETERS: [&str; 8] = ["sh", "bash", "zsh", "python", "python3", "node", "ruby", "perl"];
+
+/// Refuses a check that cannot be meant, and notes the scripts of the workspace that it runs.
+pub(crate) fn pin_check(task: &mut TaskSettings, workspace: &Path) -> Result<(), Error> {
+    let Some(command) = &task.settings.check else { return Ok(()) };
+    if command.trim().is_empty() || command.contains('\0') {
+        return Err(Error::Invalid("--check is empty or holds a NUL character".into()));
+    }
+    // At another commit they may differ already.
+    if task.settings.from.is_none() {
+        let found = scripts_of(command)
+            .into_iter()
+            .filter_map(|name| Some((digest(&workspace.join(&name))?, name)));
+        task.check_scripts = found.map(|(digest, name)| (name, digest)).take(MAX_SCRIPTS).collect();
+    }
+    Ok(())
+}
+
+fn words(command: &str) -> Vec<String> {
+    let spaced = command.replace([';', '&', '|', '(', ')', '\n'], " ; ");
+    shlex::split(&spaced).unwrap_or_default()
+}
+
+/// The words of a command line that may name a file which it runs.
+fn scripts_of(command: &str) -> Vec<String> {
+    let words = [vec![";".into()], words(command)].concat();
+    let is_run = |before: &str, word: &str| {
+        (before == ";" && word.contains('/')) || INTERPRETERS.contains(&before)
+    };
+    let run = words
+        .windows(2)
+        .filter(|pair| is_run(&pair[0], &pair[1]) && Path::new(&pair[1]).is_relative());
+    run.map(|pair| pair[1].clone()).collect()
+}
+
+/// Blocks.
+fn digest(file: &Path) -> Option<String> {
+    // Opening a named pipe would wait for ever.
+    let file = file.is_file().then(|| fs::File::open(file))?.ok()?;
+    let mut bytes = Vec::new();
+    file.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// Whether the shell could not find or run a program that the command itself names. A script that fails on one has started.
+fn could_not_start(command: &str, output: &ToolOutput) -> bool {
+    let reasons =
+        ["command not found", "not found", "No such file or directory", "Permission denied"];
+    let is_blamed = |word: &String| {
+        reasons.iter().any(|reason| output.text.contains(&format!(": {word}: {reason}")))
+    };
+    output.denied
+        || (matches!(output.exit_code, Some(126 | 127)) && words(command).iter().any(is_blamed))
+}
+
+pub(crate) struct TaskCheck {
+    pub(crate) wirer: Arc<Wirer>,
+    pub(crate) task: TaskId,
+    pub(crate) place: Place,
+    pub(crate) settings: Settings,
+    pub(crate) scripts: BTreeMap<String, String>,
+}
+
+impl TaskCheck {
+    /// The agent may have been asked to change them, so this is reported and not refused.
+    async fn changed_scripts(&self) -> Result<Vec<String>, Error> {
+        let (mut scripts, folder) = (self.scripts.clone(), self.place.folder.clone());
+        blocking(move || {
+            scripts.retain(|name, pinned| digest(&folder.join(name)).as_ref() != Some(pinned));
+            Ok::<_, Error>(scripts.into_keys().collect())
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Checker for TaskCheck {
+    async fn run(&self, command: &str) -> Result<CheckRun, Pause> {
+        let cannot = |why: &dyn std::fmt::Display| {
+            Pause::new(PauseCode::Workspace, format_args!("the check cannot start: {why}"))
+        };
+        let changed = self.changed_scripts().await.map_err(|error| cannot(&error))?;
+        let (settings, purpose) =
+            (self.settings.clone().insisting_on_sandbox(), format!("{} check", self.task));
+        let output = self.wirer.run_command(&self.place, &settings, &purpose, command).await;
+        let output = output.map_err(|error| cannot(&error))?;
+        // A script that the agent has deleted is for the agent to put back.
+        if changed.is_empty() && could_not_start(command, &output) {
+            return Err(cannot(&output.text));
+        }
+        let mut run = CheckRun::new(output.is_error.then_some(output.text));
+        if run.failure.is_none() && !changed.is_empty() {
+            run.notices.push(format!(
+                "the check passed, but its own script has changed since the spawn: {}",
+                changed.join(", ")
+            ));
+        }
+        if settings.sandbox_mode() == SandboxMode::Off {
+            run.notices.push("the check ran with no sandbox, as the task did".into());
+        }
+        Ok(run)
+    }
+}
+
+#[test]
+fn a_checks_scripts_are_what_it_runs_and_not_what_it_reads() {
+    let scripts = scripts_of("./ci/lint a.txt&&sh test.sh b.txt | grep -q x c/d; /bin/true");
+    assert_eq!(scripts, ["./ci/lint", "test.sh"]);
+}

@@ -1,0 +1,261 @@
+//! Named agents: choosing one at the spawn, and moving a task from one to another.
+
+use std::path::Path;
+
+use moorline_backend::ApprovalMode;
+use moorline_engine::{EngineError, Pause, PauseCode, Task};
+use moorline_store::{StoreError, TaskId};
+
+use crate::{Error, Moorline, Settings, stack::Places, stored::TaskSettings};
+
+/// Each is stored with the task.
+const MAX_FALLBACKS: usize = 16;
+
+impl Settings {
+    /// Unsets who does the work, and leaves what they may do.
+    pub(crate) fn forget_agent(&mut self) {
+        (self.agent, self.backend, self.agent_command) = (None, None, None);
+        (self.provider, self.base_url, self.model, self.effort) = (None, None, None, None);
+        (self.context_window, self.max_output_tokens) = (None, None);
+    }
+
+    /// Whether the model and the address that `weaker` has mean nothing to this agent.
+    pub(crate) fn names_another_provider_than(&self, weaker: &Self) -> bool {
+        self.backend.is_some_and(|ours| ours != weaker.backend_kind())
+            || (self.provider.is_some() && self.provider != weaker.provider)
+            || (self.base_url.is_some() && self.base_url != weaker.base_url)
+    }
+
+    /// What is left of these settings under an agent's table.
+    fn under(mut self, table: &Self) -> Self {
+        if table.names_another_provider_than(&self) {
+            let program = (self.backend, self.agent_command.clone());
+            self.forget_agent();
+            // Merging drops the command of another backend.
+            (self.backend, self.agent_command) =
+                (program.0.or(Some(Default::default())), program.1);
+        }
+        self
+    }
+}
+
+impl Moorline {
+    /// Has the agent of this name do the rest of an unsettled task, and of its sub-agents. The conversation and the files
+    /// go with it. The task keeps its bounds, check and guards; the agent's own settings can only add to its guards.
+    ///
+    /// This only gives the order. The task moves at the next wait, or between two calls if it is being driven.
+    ///
+    /// # Errors
+    /// If there is no such agent, it cannot do what the task asks, or the task has settled or is a flow.
+    pub async fn move_to_agent(&self, task: TaskId, name: &str) -> Result<(), Error> {
+        let (mut waiting, mut orders) = (vec![task], Vec::new());
+        while let Some(id) = waiting.pop() {
+            let view = match self.engine().inspect(id).await {
+                Err(error) if id != task && error.is_not_found() => continue,
+                view => view?,
+            };
+            if id == task && view.task.flow.is_some() {
+                return Err(EngineError::IsFlow(id).into());
+            }
+            let is_over = view.settlement.is_some() || view.task.flow.is_some();
+            if (id != task && is_over) || orders.iter().any(|(earlier, _)| *earlier == id) {
+                continue;
+            }
+            let (moved, missing) =
+                self.moved(&TaskSettings::of(&view.options)?, name, &view.workspace)?;
+            missing.map_or(Ok(()), |missing| Err(Error::Provider(missing)))?;
+            orders.push((id, moved.to_options()?));
+            waiting.extend(view.children);
+        }
+        // The children first, so that a parent which is being driven does not rejoin one on the old agent.
+        for (id, agent) in orders.into_iter().rev() {
+            match self.engine().move_to_agent(id, agent).await {
+                Err(EngineError::Store(StoreError::Closed(_))) if id != task => {}
+                ordered => ordered?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the flags and the user's settings, with the table of the agent that either names in its place: it ranks
+    /// with whichever has named it.
+    pub(crate) fn with_named_agent(
+        &self,
+        flags: Settings,
+        may_use_default: bool,
+        workspace: &Path,
+    ) -> Result<(Settings, Settings), Error> {
+        let mut user = Settings { agents: Default::default(), ..self.user_settings().clone() };
+        let default = user.agent.take().filter(|_| may_use_default);
+        if let Some(name) = &flags.agent {
+            let table = self.table_of(name, workspace)?;
+            let user = user.under(&table);
+            return Ok((flags.or(table)?, user));
+        }
+        let Some(name) = default else { return Ok((flags, user)) };
+        let mut table = self.table_of(&name, workspace)?;
+        if flags.backend.is_some() && flags.backend != table.backend.or(user.backend) {
+            table.forget_agent();
+        }
+        let user = user.under(&table);
+        Ok((flags, table.or(user)?))
+    }
+
+    pub(crate) fn table_of(&self, name: &str, workspace: &Path) -> Result<Settings, Error> {
+        let agents = &self.user_settings().agents;
+        let Some(table) = agents.get(name) else {
+            let known = match Vec::from_iter(agents.keys().map(String::as_str)).join(", ") {
+                none if none.is_empty() => {
+                    "an agent is a table `[agents.NAME]` in the user's config.toml".into()
+                }
+                names => format!("there are: {names}"),
+            };
+            return Err(Error::Invalid(format!("there is no agent `{name}`; {known}")));
+        };
+        if table.agent.is_some() || !table.agents.is_empty() || table.max_depth.is_some() {
+            return Err(Error::Invalid(format!(
+                "the agent `{name}` cannot set `agent`, `agents` or `max-depth`"
+            )));
+        }
+        Ok(Settings { agent: Some(name.into()), ..table.clone().hiding_in(workspace) })
+    }
+
+    /// Settles each fallback now, so that a mistake shows at the spawn, and the task needs no configuration later.
+    pub(crate) fn pin_fallbacks(
+        &self,
+        task: &mut TaskSettings,
+        workspace: &Path,
+    ) -> Result<(), Error> {
+        if task.settings.fallback.len() > MAX_FALLBACKS {
+            return Err(Error::Invalid(format!(
+                "a task can have at most {MAX_FALLBACKS} fallbacks"
+            )));
+        }
+        for name in task.settings.fallback.clone() {
+            let is_had = |agent: &Option<String>| agent.as_ref() == Some(&name);
+            if is_had(&task.settings.agent) || task.fallbacks.iter().any(|it| is_had(&it.agent)) {
+                continue;
+            }
+            let about = |error: &dyn std::fmt::Display| format!("the fallback `{name}`: {error}");
+            let (moved, missing) = self
+                .moved(task, &name, workspace)
+                .map_err(|error| Error::Invalid(about(&error)))?;
+            task.notices.extend(missing.map(|missing| about(&missing)));
+            task.fallbacks.push(moved.to_options()?);
+        }
+        Ok(())
+    }
+
+    /// A task's settings with another agent, and the error if this process has no provider or key for that.
+    fn moved(
+        &self,
+        task: &TaskSettings,
+        name: &str,
+        workspace: &Path,
+    ) -> Result<(TaskSettings, Option<crate::http::SelectError>), Error> {
+        let (mut table, mut moved) = (self.table_of(name, workspace)?, task.clone());
+        let user = self.user_settings();
+        table.backend.get_or_insert(user.backend_kind());
+        let earlier_table = task.settings.agent.as_ref().and_then(|name| user.agents.get(name));
+        // A table that names no provider means the one that the task was given, unless that was another table's.
+        if table.names_another_provider_than(&task.settings)
+            || earlier_table.is_some_and(|earlier| earlier.names_another_provider_than(user))
+        {
+            let (ours, configured) = (&mut moved.settings, user.clone().under(&table));
+            ours.forget_agent();
+            (ours.backend, ours.agent_command) = (configured.backend, configured.agent_command);
+            (ours.provider, ours.base_url, ours.model) =
+                (configured.provider, configured.base_url, configured.model);
+            moved.base_url_yields = true;
+        }
+        moved.base_url_yields &= table.base_url.is_none();
+        moved.notices.extend(keep_limits(&mut table, &task.settings));
+        // The task holds only its first model's.
+        moved.settings.prices.extend(user.prices.clone());
+        moved.settings = table.or(moved.settings)?;
+        (moved.needs.backend, moved.fallbacks) = (false, Vec::new());
+        let missing = self.make_ready(&mut moved, workspace)?;
+        Ok((moved, missing))
+    }
+}
+
+/// Takes from an agent's table what would loosen a task's guards or change its bounds, and says so.
+fn keep_limits(table: &mut Settings, task: &Settings) -> Option<String> {
+    let strictness = |mode| {
+        [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never]
+            .iter()
+            .position(|&it| it == mode)
+    };
+    let capability = task.capability.unwrap_or_default();
+    let opens_host = |host: &mut String| task.closes_network() && !task.allow_host.contains(host);
+    let dropped = [
+        ("sandbox", table.sandbox.take_if(|mode| *mode < task.sandbox_mode()).is_some()),
+        (
+            "approve",
+            table
+                .approve
+                .take_if(|mode| strictness(*mode) < strictness(task.approve.unwrap_or_default()))
+                .is_some(),
+        ),
+        (
+            "capability",
+            table
+                .capability
+                .take_if(|asked| capability.is_subset_of(*asked) && *asked != capability)
+                .is_some(),
+        ),
+        ("allow-host", table.allow_host.extract_if(.., opens_host).count() > 0),
+        ("isolate", std::mem::take(&mut table.isolate) && !task.isolate),
+        ("questions", std::mem::take(&mut table.questions) && !task.questions),
+        ("output-schema", table.output_schema.take().is_some()),
+        ("from", differs(&mut table.from, &task.from)),
+        ("check", differs(&mut table.check, &task.check)),
+        ("attempts", differs(&mut table.attempts, &task.attempts)),
+        ("deadline", differs(&mut table.deadline, &task.deadline)),
+        ("tool-budget", differs(&mut table.tool_budget, &task.tool_budget)),
+        ("token-budget", differs(&mut table.token_budget, &task.token_budget)),
+        ("cost-budget", differs(&mut table.cost_budget, &task.cost_budget)),
+        ("wait-for-reset", differs(&mut table.wait_for_reset, &task.wait_for_reset)),
+    ];
+    table.fallback.clear();
+    let keys = Vec::from_iter(
+        dropped.into_iter().filter_map(|(key, is_dropped)| is_dropped.then_some(key)),
+    );
+    let name = table.agent.as_deref().unwrap_or_default();
+    (!keys.is_empty()).then(|| {
+        format!(
+            "the task keeps its own `{}`, and not that of the agent `{name}`",
+            keys.join("`, `")
+        )
+    })
+}
+
+fn differs<T: PartialEq>(agents: &mut Option<T>, tasks: &Option<T>) -> bool {
+    agents.take().is_some_and(|value| Some(value) != *tasks)
+}
+
+impl Places {
+    /// The one command that moves a paused task on.
+    pub(crate) fn how_to_move(&self, pause: &Pause, task: &Task) -> Option<String> {
+        let has_failed = |name: &&String| {
+            [&task.options]
+                .into_iter()
+                .chain(&task.options.fallbacks)
+                .any(|it| it.agent.as_ref() == Some(name))
+        };
+        let other = self.user_settings.agents.keys().find(|name| !has_failed(name));
+        let (id, quoted) = (task.id, other.and_then(|name| shlex::try_quote(name).ok()));
+        Some(match (quoted, self.additions.is_like_the_command) {
+            (None, _) if pause.code != PauseCode::Quota => return None,
+            (Some(name), true) => {
+                format!("To go on with another agent, run `moorline wait {id} --agent {name}`.")
+            }
+            (None, true) => format!(
+                "To go on with another agent, describe it as `[agents.NAME]` in config.toml and run `moorline wait {id} --agent NAME`."
+            ),
+            (_, false) => format!(
+                "To go on with another agent, run `moorline wait {id} --agent NAME` or call `Moorline::move_to_agent`, and then run this program again."
+            ),
+        })
+    }
+}
