@@ -1,13 +1,12 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg_attr(not(feature = "client"), path = "no_client.rs")]
+mod client;
 mod config;
-mod connection;
+mod event;
 mod file;
-mod http;
-mod hub;
-mod listing;
-mod tools;
 
+pub use client::McpHub;
 pub use config::ServerConfig;
+pub use event::HubEvent;
 pub use file::ServerFile;
-pub use hub::{HubEvent, McpHub};

@@ -1,6 +1,6 @@
-//! Keeps provider keys out of what tools are given, and out of what they return.
+//! The variables that tools are given: those that find toolchains, and no provider keys.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, env, path::Path};
 
 use moorline_backend::Secrets;
 
@@ -24,6 +24,32 @@ pub const SECRET_VARIABLES: &[&str] = &[
     "OPENAI_CUSTOM_HEADERS",
     "OPENROUTER_API_KEY",
 ];
+
+pub(crate) const FIXED_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// The documentation of `WorkspaceOptions::new` lists these.
+const TOOLCHAIN_VARIABLES: [&str; 8] = [
+    "PATH",
+    "CARGO_HOME",
+    "RUSTUP_HOME",
+    "RUSTUP_TOOLCHAIN",
+    "GOROOT",
+    "JAVA_HOME",
+    "DOTNET_ROOT",
+    "PYENV_ROOT",
+];
+
+pub(crate) fn toolchains_of_process() -> Variables {
+    let value = |name| env::var(name).ok().filter(|value| !value.is_empty());
+    let set = TOOLCHAIN_VARIABLES.iter().filter_map(|&name| Some((name.into(), value(name)?)));
+    let mut variables: Variables = set.collect();
+    // rustup would look in the shell's home, which is not the user's.
+    let usual = value("HOME").map(|home| format!("{home}/.rustup"));
+    if let Some(usual) = usual.filter(|folder| Path::new(folder).is_dir()) {
+        variables.entry("RUSTUP_HOME".into()).or_insert(usual);
+    }
+    variables
+}
 
 pub(crate) fn secret_values(environment: &Variables) -> impl Iterator<Item = String> {
     SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned())

@@ -91,7 +91,9 @@ impl HookLauncher {
                 return Ok(command.envs(jail.environment()));
             }
             jail.untrusted(command).map_err(|error| {
-                format!("{error}, and a project's hooks need one until `moorline trust`")
+                let trusted =
+                    if setup.options.names_flags { "`moorline trust`" } else { "it is trusted" };
+                format!("{error}, and a project's hooks need one until {trusted}")
             })
         });
         prepared.await.map_err(|error| error.to_string())?

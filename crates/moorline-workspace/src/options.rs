@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, ffi::OsString, fmt, path::PathBuf, str::FromStr
 use moorline_process::HostRule;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoints, TrustStore, WorkspaceMetrics};
+use crate::{Checkpoints, TrustStore, WorkspaceMetrics, environment::toolchains_of_process};
 
 /// Whether the shell runs in the operating system's sandbox, ordered from the loosest to the strictest.
 #[derive(
@@ -39,7 +39,7 @@ pub(crate) struct PrivateCopy {
     pub(crate) original: PathBuf,
 }
 
-/// How to open a workspace. Nothing of the user's is read or written unless it is named here.
+/// How to open a workspace. Apart from [toolchains](Self::new), nothing of the user's is read or written unless it is named here.
 #[derive(Clone)]
 #[must_use]
 pub struct WorkspaceOptions {
@@ -49,6 +49,9 @@ pub struct WorkspaceOptions {
     pub(crate) user_home: Option<PathBuf>,
     pub(crate) trust: Option<TrustStore>,
     pub(crate) environment: BTreeMap<String, String>,
+    pub(crate) toolchains: BTreeMap<String, String>,
+    pub(crate) inherits_toolchains: bool,
+    pub(crate) names_flags: bool,
     pub(crate) secrets: Vec<String>,
     pub(crate) confined: bool,
     pub(crate) sandbox: SandboxMode,
@@ -66,7 +69,12 @@ pub struct WorkspaceOptions {
 }
 
 impl WorkspaceOptions {
-    /// A confined, untrusted workspace at `root`, with a temporary home and only `PATH` set.
+    /// A confined, untrusted workspace at `root`, with a temporary home.
+    ///
+    /// So that the shell finds the user's toolchains, these variables are taken from this process, and no others: `PATH`,
+    /// `CARGO_HOME`, `RUSTUP_HOME` (by default `~/.rustup`), `RUSTUP_TOOLCHAIN`, `GOROOT`, `JAVA_HOME`, `DOTNET_ROOT` and
+    /// `PYENV_ROOT`. The sandbox may write the package cache in that `CARGO_HOME`. See
+    /// [`inherits_toolchains`](Self::inherits_toolchains).
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
             root: root.into(),
@@ -74,7 +82,10 @@ impl WorkspaceOptions {
             config_dir: None,
             user_home: None,
             trust: None,
-            environment: [("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into())].into(),
+            environment: BTreeMap::new(),
+            toolchains: toolchains_of_process(),
+            inherits_toolchains: true,
+            names_flags: false,
             secrets: Vec::new(),
             confined: true,
             sandbox: SandboxMode::Auto,
@@ -128,6 +139,20 @@ impl WorkspaceOptions {
         self.environment.extend(variables.into_iter().filter_map(|(name, value)| {
             name.into().into_string().ok().zip(value.into().into_string().ok())
         }));
+        self
+    }
+
+    /// Whether the variables that [`new`](Self::new) lists come from this process, as they do by default. Otherwise there
+    /// is only the given [environment](Self::environment), whose `PATH` is the system's folders unless it has one.
+    pub fn inherits_toolchains(mut self, inherits: bool) -> Self {
+        self.inherits_toolchains = inherits;
+        self
+    }
+
+    /// Says that the program has the `moorline` command's flags and verbs, such as `--allow-write` and `moorline trust`,
+    /// so that advice and notices may name them. Off by default.
+    pub fn names_flags(mut self, names_flags: bool) -> Self {
+        self.names_flags = names_flags;
         self
     }
 

@@ -1,6 +1,9 @@
 //! A handle's options, settled once when it is opened.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use moorline_backend::Secrets;
 use tempfile::TempDir;
@@ -8,7 +11,8 @@ use tempfile::TempDir;
 use crate::{
     SandboxMode, WorkspaceError, WorkspaceMetrics, WorkspaceOptions,
     confine::{Confinement, real_folder, real_path},
-    environment::{Variables, scrub, secret_values},
+    edits::NoteFolder,
+    environment::{FIXED_PATH, Variables, scrub, secret_values},
     jail::{self, Enforcement},
     options::PrivateCopy,
     scratch::temp_folder,
@@ -25,12 +29,21 @@ pub(crate) struct Setup {
     pub(crate) credentials: Vec<PathBuf>,
     pub(crate) enforcement: Enforcement,
     pub(crate) home: PathBuf,
+    /// For a temporary home, which the next process would not find.
+    pub(crate) note_folder: Option<Arc<NoteFolder>>,
+    /// What the user should hear of these settings.
+    pub(crate) notices: Vec<String>,
     _temporary_home: Option<TempDir>,
 }
 
 impl Setup {
     pub(crate) fn new(mut options: WorkspaceOptions) -> Result<Self, WorkspaceError> {
         options.root = real_folder(&options.root)?;
+        let inherited = options.toolchains.iter().filter(|_| options.inherits_toolchains);
+        for (name, value) in inherited {
+            options.environment.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+        options.environment.entry("PATH".into()).or_insert_with(|| FIXED_PATH.into());
         let folders = [&mut options.home, &mut options.config_dir, &mut options.user_home];
         for folder in folders.into_iter().flatten() {
             *folder = real_path(folder);
@@ -46,7 +59,16 @@ impl Setup {
             }
         };
 
+        let mut notices = Vec::new();
+        let temp = temporary_home.as_ref().and_then(|home| home.path().parent());
+        let note_folder = temp.map(NoteFolder::under).transpose().unwrap_or_else(|error| {
+            notices
+                .push(format!("an edit that a crash cuts short will not be taken back: {error}"));
+            None
+        });
+
         let own = [
+            note_folder.as_ref().map(NoteFolder::path),
             temporary_home.as_ref().map(TempDir::path),
             options.trust.as_ref().map(|grants| &*grants.folder),
         ];
@@ -75,6 +97,8 @@ impl Setup {
             private,
             credentials,
             home,
+            note_folder: note_folder.map(Arc::new),
+            notices,
             _temporary_home: temporary_home,
         };
         let variables = std::mem::take(&mut setup.options.environment);

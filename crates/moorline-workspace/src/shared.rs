@@ -51,9 +51,10 @@ impl Shared {
         let Sources { config, variables, servers, navigation, notices } = Sources::load(&setup);
         setup.add_variables(variables);
         let (options, bus) = (&setup.options, Arc::new(Bus::default()));
-        notices.into_iter().for_each(|notice| bus.notice(notice));
+        setup.notices.iter().cloned().chain(notices).for_each(|notice| bus.notice(notice));
         for folder in options.writable.iter().filter(|folder| !folder.exists()) {
-            bus.notice(format!("--allow-write {}: it does not exist", folder.display()));
+            let what = if options.names_flags { "--allow-write" } else { "the writable folder" };
+            bus.notice(format!("{what} {}: it does not exist", folder.display()));
         }
         let (trust, errors) = (config.trust, config.errors.len());
         tracing::debug!(root = ?options.root, ?trust, errors, "opened a workspace");

@@ -14,6 +14,7 @@ mod keeping;
 mod library;
 mod more_acp;
 mod questions;
+mod rig;
 mod table;
 
 use std::{ffi::OsString, process::Command, sync::LazyLock};

@@ -301,9 +301,12 @@ impl<'a> Loader<'a> {
         } else {
             format!(" in {}", self.setup.original_of(folder).display())
         };
-        format!(
-            "this project's {what}: its configuration {why}; look it over, then run `moorline trust`{place}"
-        )
+        let remedy = if self.setup.options.names_flags {
+            "; look it over, then run `moorline trust`"
+        } else {
+            ""
+        };
+        format!("this project's {what}: its configuration {why}{remedy}{place}")
     }
 
     /// Takes its rules, whose paths start at `project`, and returns its `env`.

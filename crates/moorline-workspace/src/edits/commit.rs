@@ -13,14 +13,14 @@ use std::{
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 
 use super::{
-    Change, Content,
+    Change, Content, Note,
     intent::{Identity, Intent, Planned},
 };
 use crate::error::Optional;
 
 pub(super) fn commit<'a>(
     root: &Path,
-    intent: &Path,
+    note: &Note,
     changes: impl Iterator<Item = &'a Change>,
 ) -> Result<(), String> {
     if !root.is_dir() {
@@ -37,8 +37,8 @@ pub(super) fn commit<'a>(
         existed: change.found.is_some(),
     });
     let plan: Vec<_> = plan.collect();
-    let mut intent = Intent::begin(intent, &plan).map_err(|error| {
-        format!("cannot write {}: {error}; nothing was changed", intent.display())
+    let mut intent = Intent::begin(note, &plan).map_err(|error| {
+        format!("cannot write {}: {error}; nothing was changed", note.path().display())
     })?;
     let mut transaction = Transaction::default();
     let Err((change, error)) = transaction.run(&changes, &plan, &mut intent) else { return Ok(()) };

@@ -1,20 +1,21 @@
 //! Makes a `files` call all or none across `kill -9`.
 //!
-//! While it writes, a note in the home names its scratch files. The last rename is the point of no
+//! While it writes, a [`Note`] names its scratch files. The last rename is the point of no
 //! return: whoever finds the note takes back the others unless that one happened.
 
 use std::{
     ffi::OsString,
-    fs::{self, DirBuilder, File},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    fs::{self, File},
+    io::{self, Seek, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use moorline_backend::SessionId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{WorkspaceError, config::sha256_hex, error::Optional};
+use super::Note;
+use crate::{WorkspaceError, error::Optional};
 
 /// A file's inode, size and mtime, none of which a rename changes.
 pub(super) type Identity = (u64, u64, i64, i64);
@@ -27,23 +28,20 @@ pub(super) struct Planned {
     pub(super) existed: bool,
 }
 
-pub(crate) fn path(home: &Path, session: &SessionId) -> PathBuf {
-    home.join("edits").join(format!("{}.v1", sha256_hex(session.as_str().as_bytes())))
-}
-
 /// Never synced. Dropping it empties the note, which says that nothing is left to recover. The file stays for the
 /// session's next call, since making one costs the file system as much as the edit does.
 pub(super) struct Intent(File);
 
 impl Intent {
-    pub(super) fn begin(path: &Path, plan: &[Planned]) -> io::Result<Self> {
-        let file = File::create(path).or_else(|_| {
-            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-            File::create(path)
-        });
-        let mut intent = Self(file?);
-        // Tells a call that is still running from one that a crash cut short.
-        intent.0.lock().or_log("lock a note", path);
+    pub(super) fn begin(note: &Note, plan: &[Planned]) -> io::Result<Self> {
+        let mut file = note.create()?;
+        // Another process may have been killed since this one's turn began.
+        if file.metadata()?.len() > 0 {
+            take_back(note, &file).map_err(io::Error::other)?;
+            file.set_len(0)?;
+            file.rewind()?;
+        }
+        let mut intent = Self(file);
         intent.add(&plan).map(|()| intent)
     }
 
@@ -63,14 +61,6 @@ impl Drop for Intent {
         if let Err(error) = self.0.set_len(0) {
             tracing::warn!(%error, "cannot empty the note of a finished edit");
         }
-    }
-}
-
-/// For a turn or a session that is over. A note that says something belongs to a call that is still finishing.
-pub(crate) fn remove_empty_note(home: &Path, session: &SessionId) {
-    let path = path(home, session);
-    if fs::metadata(&path).is_ok_and(|note| note.len() == 0) {
-        fs::remove_file(&path).or_log("remove a note", &path);
     }
 }
 
@@ -114,21 +104,31 @@ impl Planned {
 /// of a session that is not open, as a rewind does. The session must not be running in any process,
 /// though a call that it has left running is waited for.
 pub fn recover_edits(home: &Path, session: &SessionId) -> Result<(), WorkspaceError> {
-    let path = path(home, session);
-    let Some(file) = File::open(&path).or_log("open a note", &path) else { return Ok(()) };
-    file.lock().or_log("lock a note", &path);
-    let Some(note) = io::read_to_string(&file).or_log("read a note", &path) else { return Ok(()) };
+    recover(&Note::in_home(home, session))
+}
+
+/// Blocks.
+pub(crate) fn recover(note: &Note) -> Result<(), WorkspaceError> {
+    let Some(held) = note.open().or_log("open a note", note.path()) else { return Ok(()) };
+    take_back(note, &held.file)?;
+    held.remove().map_err(WorkspaceError::io(note.path()))
+}
+
+fn take_back(note: &Note, file: &File) -> Result<(), WorkspaceError> {
+    let text = io::read_to_string(file).or_log("read a note", note.path()).unwrap_or_default();
     // A line that is missing or torn was never acted on.
-    let (plan, written) = note.split_once('\n').unwrap_or_default();
+    let (plan, written) = text.split_once('\n').unwrap_or_default();
     let plan: Vec<Planned> = whole_line(plan);
     let written: Vec<Option<Identity>> = whole_line(written);
     if !plan.is_empty() {
-        tracing::info!(%session, files = plan.len(), "recovering an edit that a crash cut short");
+        tracing::info!(session = %note.session, files = plan.len(), "recovering an edit that a crash cut short");
     }
     // A link may have been swapped in for one of the folders.
     let in_place = |step: &&Planned| {
         let folder = Path::new(&step.target).parent();
-        folder.is_some_and(|folder| folder.canonicalize().is_ok_and(|real| real == folder))
+        folder
+            .filter(|folder| note.may_name(folder))
+            .is_some_and(|folder| folder.canonicalize().is_ok_and(|real| real == folder))
     };
     if plan.last().is_some_and(|last| !last.is_done()) {
         for (step, written) in plan.iter().zip(written).rev().filter(|(step, _)| in_place(step)) {
@@ -140,7 +140,7 @@ pub fn recover_edits(home: &Path, session: &SessionId) -> Result<(), WorkspaceEr
             fs::remove_file(step.beside(name)).or_log("remove a scratch file", name);
         }
     }
-    fs::remove_file(&path).map_err(WorkspaceError::io(&path))
+    Ok(())
 }
 
 fn whole_line<T: DeserializeOwned>(line: &str) -> Vec<T> {
@@ -163,7 +163,7 @@ fn recovery_waits_for_a_call_that_is_still_running() {
         backup: "backup".into(),
         existed: false,
     }];
-    let intent = Intent::begin(&path(&folder, &session), &plan).unwrap();
+    let intent = Intent::begin(&Note::in_home(&folder, &session), &plan).unwrap();
     fs::write(&staged, "new").unwrap();
     let waiter = format!("-> FLOCK  ADVISORY  WRITE {} ", std::process::id());
     let inode = format!(":{} ", intent.0.metadata().unwrap().ino());

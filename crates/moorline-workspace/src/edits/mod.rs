@@ -2,7 +2,8 @@
 
 mod commit;
 mod encoding;
-mod intent;
+pub(crate) mod intent;
+mod note;
 mod text;
 
 use std::{
@@ -16,7 +17,7 @@ use std::{
 
 use cap_std::fs::Metadata;
 pub use intent::recover_edits;
-pub(crate) use intent::{path as note_path, remove_empty_note};
+pub(crate) use note::{Note, NoteFolder};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -101,7 +102,7 @@ pub(crate) struct Editor {
     pub(crate) carryover: Arc<Carryover>,
     pub(crate) lock: EditLock,
     /// Where it notes a change that is under way.
-    pub(crate) note: PathBuf,
+    pub(crate) note: Note,
     /// A program knows where its paths start, and a model may be mistaken.
     pub(crate) for_model: bool,
     pub(crate) ending: CancellationToken,

@@ -17,7 +17,7 @@ fn line_with<'a>(output: &'a str, failed: bool, signs: &[&str]) -> Option<&'a st
 
 const DENIED: [&str; 2] = ["permission denied", "eacces"];
 
-pub(super) fn on_network(output: &str, failed: bool) -> Option<String> {
+pub(super) fn on_network(output: &str, failed: bool, names_flags: bool) -> Option<String> {
     let signs = [
         "could not resolve",
         "name resolution",
@@ -33,14 +33,22 @@ pub(super) fn on_network(output: &str, failed: bool) -> Option<String> {
             .any(|word| line.contains(word))
     };
     line_with(output, failed, &signs).or(line_with(output, failed, &DENIED).filter(about_socket))?;
-    Some("the sandbox limits the network, which may be what stopped a command; the user can allow a host with `--allow-host HOST[:PORT]`".into())
+    let remedy = if names_flags {
+        "; the user can allow a host with `--allow-host HOST[:PORT]`"
+    } else {
+        ""
+    };
+    Some(format!("the sandbox limits the network, which may be what stopped a command{remedy}"))
 }
 
-pub(super) fn on_git(output: &str) -> Option<String> {
+pub(super) fn on_git(output: &str, names_flags: bool) -> Option<String> {
     let signs = ["read-only file system", "device or resource busy"];
     line_with(output, true, &signs)
         .filter(|line| line.contains("config") || line.contains("hooks"))?;
-    Some("`--sandbox strict` keeps git's hooks and configuration read-only; `git -c NAME=VALUE` sets a value for one command".into())
+    let sandbox = if names_flags { "`--sandbox strict`" } else { "the sandbox" };
+    Some(format!(
+        "{sandbox} keeps git's hooks and configuration read-only; `git -c NAME=VALUE` sets a value for one command"
+    ))
 }
 
 /// The line in which a command says that it was denied a file.
@@ -49,7 +57,7 @@ pub(super) fn denial(output: &str, failed: bool) -> Option<&str> {
 }
 
 /// Blocks.
-pub(super) fn on_files(line: &str, place: &Confinement) -> Option<String> {
+pub(super) fn on_files(line: &str, place: &Confinement, names_flags: bool) -> Option<String> {
     let words = line.split(|c: char| c.is_whitespace() || "'\"`‘’:,()".contains(c));
     let path = words
         .filter(|word| word.contains('/'))
@@ -59,14 +67,19 @@ pub(super) fn on_files(line: &str, place: &Confinement) -> Option<String> {
     let hidden_above = |path: &Path| place.hidden.iter().any(|hidden| path.starts_with(hidden));
     let hidden_beside =
         |path: &Path| place.hidden.iter().any(|h| path.parent().is_some_and(|p| h.starts_with(p)));
+    let remedy = match names_flags {
+        true => {
+            "; the user can allow another folder with `--allow-write DIR`, or use `--sandbox off`"
+        }
+        false => "",
+    };
     match path.as_deref() {
         Some(path) if hidden_above(path) => Some(format!(
             "the sandbox hides Moorline's own data, and what the user keeps private{shown}"
         )),
         Some(path) if path.starts_with(&place.root) && !hidden_beside(path) => None,
         _ => Some(format!(
-            "the sandbox may have stopped a command{shown}: it allows writes in the workspace and in $TMPDIR; \
-             the user can allow another folder with `--allow-write DIR`, or use `--sandbox off`"
+            "the sandbox may have stopped a command{shown}: it allows writes in the workspace and in $TMPDIR{remedy}"
         )),
     }
 }

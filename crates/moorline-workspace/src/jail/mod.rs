@@ -274,15 +274,16 @@ impl Jail {
     /// If the sandbox seems to have stopped a command, says how to allow it, to the user as well.
     pub(crate) async fn advice(&self, output: &str, failed: bool) -> Option<String> {
         let Enforcement::Sandboxed(_) = self.setup.enforcement else { return None };
-        let network =
-            closes_network(&self.setup.options).then(|| advice::on_network(output, failed));
-        let on_git = || self.is_strict().then(|| advice::on_git(output)).flatten();
+        let names_flags = self.setup.options.names_flags;
+        let network = closes_network(&self.setup.options)
+            .then(|| advice::on_network(output, failed, names_flags));
+        let on_git = || self.is_strict().then(|| advice::on_git(output, names_flags)).flatten();
         let advice = match network.flatten().or_else(on_git) {
             Some(advice) => advice,
             None => {
                 let (line, place) =
                     (advice::denial(output, failed)?.to_owned(), self.place.clone());
-                let advice = blocking(move || advice::on_files(&line, &place)).await;
+                let advice = blocking(move || advice::on_files(&line, &place, names_flags)).await;
                 advice.or_log("explain a denial", &self.place.folder)??
             }
         };

@@ -2,12 +2,13 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    path::Path,
     sync::Arc,
 };
 
 use moorline_backend::{
-    Action, Admission, CallId, Guard, Ruling, ToolCall, ToolDefinition, ToolEffect, ToolOutput,
-    ToolProvider, Verdict, async_trait,
+    Action, Admission, CallId, Capability, Guard, Ruling, ToolCall, ToolDefinition, ToolEffect,
+    ToolOutput, ToolProvider, Verdict, async_trait,
 };
 use moorline_hooks::HookEvent;
 use parking_lot::Mutex;
@@ -16,6 +17,7 @@ use tracing::{Instrument, Span, debug, info_span};
 
 use super::{
     Session,
+    agent_guard::AgentGuard,
     guard::{Passed, SessionGuard},
 };
 use crate::{
@@ -83,6 +85,25 @@ impl Calls {
 impl ToolProvider for Session {
     fn tools(&self) -> Arc<[ToolDefinition]> {
         self.0.toolset.lock().definitions()
+    }
+
+    fn capability_for(&self, tool: &ToolDefinition) -> Capability {
+        self.0.toolset.lock().capability_for(tool)
+    }
+
+    fn works_in(&self) -> Option<&Path> {
+        match &*self.0.settings.tools {
+            Selection::Own(tools) => tools.works_in(),
+            _ => Some(self.folder()),
+        }
+    }
+
+    fn guard_for_agent(&self) -> Option<Arc<dyn Guard>> {
+        if matches!(*self.0.settings.tools, Selection::Own(_)) {
+            return None;
+        }
+        self.0.turns.lock().guards_agent = true;
+        Some(Arc::new(AgentGuard::new(self.clone())))
     }
 
     fn before_reply(&self) {

@@ -151,7 +151,7 @@ pub(super) struct SessionGuard {
 }
 
 impl SessionGuard {
-    async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolError> {
+    pub(super) async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolError> {
         let (session, (tool, arguments)) = (&self.session, as_own_call(call));
         let Passed { verdict, arguments: changed, mut context } =
             session.apply_guards(call, &tool, &arguments).await?;
@@ -176,6 +176,34 @@ impl SessionGuard {
         Ok(ruling)
     }
 
+    /// Turns a refusal into a denial, and records it.
+    pub(super) async fn conclude(
+        &self,
+        call: &ToolCall,
+        judged: Result<Ruling, ToolError>,
+    ) -> Ruling {
+        let ruling = judged
+            .unwrap_or_else(|error| Verdict::Deny(self.session.fail(call, error).text).into());
+        self.session.0.recorder.flush().await;
+        ruling
+    }
+
+    /// Runs the hooks that follow a call, and returns all that hooks have said for the model.
+    pub(super) async fn notes_after(&self, call: &ToolCall, output: &ToolOutput) -> Vec<String> {
+        let (session, (tool, arguments)) = (&self.session, as_own_call(call));
+        let has_effects = !matches!(call.action, Action::Read { .. } | Action::Search { .. });
+        let mut output = output.clone();
+        session.0.shared.setup.secrets.redact(&mut output.text);
+        let mut notes = std::mem::take(&mut session.0.calls.lock().waiting_notes);
+        notes.extend(
+            session
+                .hooks_after(&ToolCall::new(call.id.clone(), tool, arguments), &output, has_effects)
+                .await,
+        );
+        session.0.checkpointer.catch_up().await;
+        notes
+    }
+
     /// Such a call has been through the guards already.
     fn is_of_own_tool(&self, call: &ToolCall) -> bool {
         self.session.0.toolset().offers(&call.name)
@@ -188,11 +216,7 @@ impl Guard for SessionGuard {
         if self.is_of_own_tool(call) {
             return Ruling::default();
         }
-        let ruling = self.judge(call).await;
-        let ruling = ruling
-            .unwrap_or_else(|error| Verdict::Deny(self.session.fail(call, error).text).into());
-        self.session.0.recorder.flush().await;
-        ruling
+        self.conclude(call, self.judge(call).await).await
     }
 
     fn is_aimed_at(&self, kind: &Action) -> bool {
@@ -207,17 +231,6 @@ impl Guard for SessionGuard {
         if self.is_of_own_tool(call) {
             return Vec::new();
         }
-        let (session, (tool, arguments)) = (&self.session, as_own_call(call));
-        let has_effects = !matches!(call.action, Action::Read { .. } | Action::Search { .. });
-        let mut output = output.clone();
-        session.0.shared.setup.secrets.redact(&mut output.text);
-        let mut notes = std::mem::take(&mut session.0.calls.lock().waiting_notes);
-        notes.extend(
-            session
-                .hooks_after(&ToolCall::new(call.id.clone(), tool, arguments), &output, has_effects)
-                .await,
-        );
-        session.0.checkpointer.catch_up().await;
-        notes
+        self.notes_after(call, output).await
     }
 }

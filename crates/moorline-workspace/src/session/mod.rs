@@ -1,3 +1,4 @@
+mod agent_guard;
 mod assembly;
 mod calls;
 mod guard;
@@ -23,7 +24,6 @@ use serde_json::Value;
 use crate::{
     Activity, WorkspaceError, WorkspaceEventKind,
     blocking::blocking,
-    edits::remove_empty_note,
     error::Optional,
     facts,
     shared::Shared,
@@ -161,7 +161,8 @@ impl Session {
         self.timeline().hunk_tracker()
     }
 
-    /// This session as a backend's tools.
+    /// This session as a backend's tools. An engine offers a task only those that its capability allows, and refuses a
+    /// task of another folder. An agent CLI keeps its own tools, which are then held to this session's limits.
     pub fn tool_provider(&self) -> Arc<dyn ToolProvider> {
         Arc::new(self.clone())
     }
@@ -219,7 +220,7 @@ impl Session {
         let session = self.clone();
         let tidy = blocking(move || {
             session.0.jail.close();
-            remove_empty_note(&session.0.shared.setup.home, session.id());
+            session.0.kit.editor.note.remove_if_empty();
         });
         tidy.await.or_log("tidy up", self.folder());
         state.recorder.record(WorkspaceEventKind::SessionEnded);

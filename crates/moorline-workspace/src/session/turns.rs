@@ -1,4 +1,4 @@
-use std::{mem, sync::Arc};
+use std::{mem, path::Path, sync::Arc};
 
 use moorline_backend::{
     BoundaryError, CallActivity, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome, TurnReport,
@@ -8,14 +8,16 @@ use moorline_hooks::{Decision, HookEvent, HookInput};
 
 use super::{Session, State};
 use crate::{
-    WorkspaceError, WorkspaceEventKind, blocking::blocking, checkpointer::Sight,
-    edits::remove_empty_note, tools::Selection,
+    WorkspaceError, WorkspaceEventKind, blocking::blocking, checkpointer::Sight, edits::intent,
+    tools::Selection,
 };
 
 #[derive(Default)]
 pub(super) struct Turns {
     pub(super) open: bool,
     pub(super) always_approve: bool,
+    /// Whether an agent's own tools have taken the place of the session's.
+    pub(super) guards_agent: bool,
     /// Whether the session-start hooks have run.
     started: bool,
     /// Whether the terminal has gone on from an earlier session's.
@@ -59,7 +61,8 @@ impl Turns {
 impl TurnBoundary for Session {
     async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError> {
         let State { shared, settings, recorder, turns, .. } = &*self.0;
-        let uses_servers = matches!(*settings.tools, Selection::All | Selection::Named(_));
+        let is_for_agent = turns.lock().guards_agent || matches!(*settings.tools, Selection::None);
+        let uses_servers = !is_for_agent && !matches!(*settings.tools, Selection::Own(_));
         if uses_servers && !shared.mcp.servers().is_empty() {
             // A server that fails to start in a missing folder is not tried again.
             self.at_boundary(Self::check_usable).await?;
@@ -68,10 +71,10 @@ impl TurnBoundary for Session {
 
         let mut opening = TurnOpening::default();
         let (number, resumed) = (turn.number, turn.resumed);
-        let sight = match (&*settings.tools, turn.tells_of_calls) {
+        let sight = match (is_for_agent, turn.tells_of_calls) {
             (_, true) => Sight::Told,
-            (Selection::None, false) => Sight::Blind,
-            _ => Sight::OwnTools,
+            (true, false) => Sight::Blind,
+            (false, false) => Sight::OwnTools,
         };
         opening.context =
             self.at_boundary(move |session| session.begin_on_disk(number, resumed, sight)).await?;
@@ -149,6 +152,10 @@ impl TurnBoundary for Session {
         let mut report = recorder.take_report();
         (report.checkpoint, report.go_on) = (checkpoint, go_on);
         Ok(report)
+    }
+
+    fn watches(&self) -> Option<&Path> {
+        Some(self.folder())
     }
 
     fn follows_calls(&self) -> bool {
@@ -233,7 +240,7 @@ impl Session {
     fn end_on_disk(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
         let State { checkpointer, recorder, kit, turns, .. } = &*self.0;
         self.recover_edits()?;
-        remove_empty_note(&self.0.shared.setup.home, self.id());
+        kit.editor.note.remove_if_empty();
         let running = kit.terminal.running();
         if !running.is_empty() {
             recorder.notice(format!(
@@ -258,7 +265,7 @@ impl Session {
         if self.0.turns.lock().open {
             return Ok(());
         }
-        crate::recover_edits(&self.0.shared.setup.home, self.id())
+        intent::recover(&self.0.kit.editor.note)
             .map_err(|error| BoundaryError::Workspace(error.to_string()))
     }
 

@@ -141,7 +141,7 @@ impl Selection {
         unknown.map_or(Ok(()), |name| Err(WorkspaceError::UnknownTool(name.clone())))
     }
 
-    fn includes(&self, tool: &str) -> bool {
+    pub(crate) fn includes(&self, tool: &str) -> bool {
         let names = |name: &String| {
             name.strip_suffix('*').map_or(name == tool, |start| tool.starts_with(start))
         };
@@ -205,6 +205,19 @@ impl Toolset {
     /// Whether the tool is one of ours, and not a server's or the caller's.
     pub(crate) fn is_builtin(&self, name: &str) -> bool {
         !matches!(*self.selection, Selection::Own(_)) && builtin(name).is_some()
+    }
+
+    /// What a task needs to be offered one of these tools, when it may have less than the session.
+    pub(crate) fn capability_for(&self, tool: &ToolDefinition) -> Capability {
+        match (&*self.selection, builtin(&tool.name)) {
+            (Selection::Own(tools), _) if tool.effect == ToolEffect::ReadOnly => {
+                tools.capability_for(tool)
+            }
+            (Selection::Own(_), _) | (_, None) => foreign_capability(tool),
+            // A child can be given all that the session has.
+            (_, Some(ours)) if ours.name == host::SPAWN.name => self.capability,
+            (_, Some(ours)) => ours.capability,
+        }
     }
 
     pub(crate) fn has_effects(&self, name: &str) -> bool {

@@ -123,7 +123,7 @@ async fn instructions_and_skills_are_listed_and_read_on_demand() {
 }
 
 #[derive(Default)]
-struct Host(Mutex<BTreeMap<String, String>>);
+pub(super) struct Host(Mutex<BTreeMap<String, String>>);
 
 #[async_trait]
 impl ToolHost for Host {

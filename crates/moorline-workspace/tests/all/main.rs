@@ -7,6 +7,7 @@ mod extensions;
 mod files;
 mod hooks;
 mod project;
+mod rig;
 mod sandbox;
 mod search;
 mod sessions;
@@ -51,6 +52,8 @@ impl Scratch {
     fn options(&self) -> WorkspaceOptions {
         let tmp = self.0.path().to_str().unwrap();
         WorkspaceOptions::new(self.at("root"))
+            .inherits_toolchains(false)
+            .names_flags(true)
             .environment([("PATH", env!("PATH")), ("TMPDIR", tmp)])
     }
 

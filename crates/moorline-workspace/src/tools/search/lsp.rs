@@ -96,9 +96,9 @@ async fn server(finder: &Arc<Finder>, path: &Path) -> Result<Arc<LanguageServer>
         };
         if let Some(notice) = &finder.navigation.withheld {
             finder.recorder.notice(notice.clone());
-            return format!(
-                "{error}; the project's own do not start until the user runs `moorline trust`"
-            );
+            let names_flags = finder.paths.setup.options.names_flags;
+            let trusts = if names_flags { "runs `moorline trust`" } else { "trusts it" };
+            return format!("{error}; the project's own do not start until the user {trusts}");
         }
         format!(
             "{error}; use the other search tools, or the user can add one to .moorline/lsp.json"

@@ -11,41 +11,15 @@ use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, debug, info_span, warn};
 
-use crate::{
-    ServerConfig,
+use super::{
     connection::{Connection, explain, without_query},
     listing::{Listing, list_tools},
     tools,
 };
+use crate::{HubEvent, ServerConfig};
 
 const MAX_INSTRUCTIONS: usize = 4096;
 const MAX_RESTARTS: u32 = 3;
-
-/// Something that happened to a hub's servers.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum HubEvent {
-    /// [`McpHub::tools`] now gives a different list.
-    ToolsChanged,
-    /// A server did not start, or has stopped. Its tools are withdrawn.
-    #[non_exhaustive]
-    ServerLost {
-        /// Its name.
-        server: String,
-        /// What happened, with the end of its stderr.
-        cause: String,
-    },
-    /// A server listed a tool in a form that cannot be read. Its other tools are offered.
-    #[non_exhaustive]
-    ToolLeftOut {
-        /// The server's name.
-        server: String,
-        /// The tool's name.
-        tool: String,
-        /// What is wrong with it.
-        cause: String,
-    },
-}
 
 /// Many servers as one tool set. Dropping the hub stops them.
 pub struct McpHub {

@@ -16,7 +16,8 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, warn};
 
-use crate::{ServerConfig, config::Transport, http};
+use super::http;
+use crate::{ServerConfig, config::Transport};
 
 const GRACE: Duration = Duration::from_millis(300);
 

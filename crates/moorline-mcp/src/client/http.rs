@@ -12,7 +12,8 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, warn};
 
-use crate::{ServerConfig, connection::explain};
+use super::connection::explain;
+use crate::ServerConfig;
 
 const MAX_EVENT: usize = 16 << 20;
 const MAX_POSTS: usize = 64;

@@ -7,10 +7,8 @@ use rmcp::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    ServerConfig,
-    connection::{explain, without_query},
-};
+use super::connection::{explain, without_query};
+use crate::ServerConfig;
 
 const MAX_TOOLS: usize = 512;
 const MAX_PAGES: usize = 1000;
