@@ -9,7 +9,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use moorline::Moorline;
-use moorline_engine::{EngineError, Outcome, WaitOptions};
+use moorline_engine::{EngineError, Outcome, Pause, WaitOptions};
 use moorline_store::{StoreError, TaskId};
 use temporalio_common::RetryPolicy;
 use temporalio_macros::{activities, workflow, workflow_methods};
@@ -23,7 +23,7 @@ use temporalio_sdk::{
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(25 * 3600);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
-pub(crate) const HEARTBEAT: Duration = Duration::from_millis(250);
+const HEARTBEAT: Duration = Duration::from_millis(250);
 
 #[workflow]
 #[derive(Default)]
@@ -60,11 +60,15 @@ impl MoorlineTask {
     }
 }
 
+type PauseObserver = Box<dyn Fn(TaskId, &Pause) + Send + Sync>;
+
+/// Its name, as the workflow's, is in the histories of running workflows.
 pub struct Attacher {
     pub(crate) moorline: Moorline,
     /// Each task gets a folder here.
     pub(crate) root: PathBuf,
     pub(crate) keeps_folders: bool,
+    pub(crate) on_pause: Option<PauseObserver>,
 }
 
 #[activities]
@@ -120,7 +124,10 @@ impl Attacher {
                 Ok(settlement.state.to_string())
             }
             Outcome::Paused(pause) => {
-                eprintln!("task {task} is paused ({}): {pause}", pause.code);
+                tracing::warn!(%task, code = %pause.code, %pause, "the task is paused, and will be tried again");
+                if let Some(observer) = &self.on_pause {
+                    observer(task, &pause);
+                }
                 Err(anyhow!("paused ({}); `moorline show {task}` says why", pause.code).into())
             }
             _ => Err(anyhow!("the worker let go of the task").into()),

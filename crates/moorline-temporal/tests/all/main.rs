@@ -1,4 +1,8 @@
-//! What needs no server. The `cluster` end-to-end suite runs the workers.
+//! The library, and what the command does with no server. The `cluster` end-to-end suite runs the command's workers.
+#![allow(clippy::unwrap_used)]
+
+mod hosting;
+mod own_worker;
 
 use std::process::Command;
 

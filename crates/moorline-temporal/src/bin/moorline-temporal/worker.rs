@@ -1,7 +1,8 @@
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use moorline::Moorline;
+use moorline_temporal::TaskHost;
 use temporalio_client::Client;
 use temporalio_sdk::{
     Runtime, Worker, WorkerOptions,
@@ -9,10 +10,10 @@ use temporalio_sdk::{
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::workflow::{Attacher, HEARTBEAT, MoorlineTask};
-
 /// Workflow tasks are a few microseconds of deciding, so their number hardly matters.
 const OTHER_SLOTS: usize = 64;
+/// A cancellation reaches a task with the answer to a heartbeat.
+const LONGEST_HEARTBEAT_GAP: Duration = Duration::from_secs(1);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -34,26 +35,26 @@ pub(crate) async fn run(
     queue: &str,
     arguments: Arguments,
 ) -> Result<ExitCode> {
-    let root =
-        std::fs::create_dir_all(&arguments.root).and_then(|()| arguments.root.canonicalize());
-    let root =
-        root.with_context(|| format!("cannot use the folder {}", arguments.root.display()))?;
-    moorline.own_folders_below(&root)?;
     let slots = TunerHolder::builder()
         .activity_task_slot_supplier(FixedSizeSlotSupplier::new(arguments.concurrency.get()))
         .workflow_task_slot_supplier(FixedSizeSlotSupplier::new(OTHER_SLOTS))
         .local_activity_task_slot_supplier(FixedSizeSlotSupplier::new(OTHER_SLOTS))
         .nexus_task_slot_supplier(FixedSizeSlotSupplier::new(OTHER_SLOTS));
-    let options = WorkerOptions::new(queue)
-        .register_workflow::<MoorlineTask>()?
-        .register_activities(Attacher { moorline, root, keeps_folders: arguments.keep_folders })
+    let mut options = WorkerOptions::new(queue)
         .tuner(slots.build())
         // A history is a dozen events. With no cache, no workflow waits for a dead worker's sticky queue.
         .max_cached_workflows(0)
-        .max_heartbeat_throttle_interval(HEARTBEAT * 4)
-        .graceful_shutdown_period(SHUTDOWN_GRACE);
+        .max_heartbeat_throttle_interval(LONGEST_HEARTBEAT_GAP)
+        .graceful_shutdown_period(SHUTDOWN_GRACE)
+        .build();
+    TaskHost::new(moorline, arguments.root)
+        .keep_folders(arguments.keep_folders)
+        .on_pause(|task, pause| eprintln!("task {task} is paused ({}): {pause}", pause.code))
+        .register(&mut options)
+        // Its text already has its cause's, which the chain would repeat.
+        .map_err(|error| anyhow!("{error}"))?;
     let runtime = Runtime::from_current_tokio(Default::default())?;
-    let mut worker = Worker::new(&runtime, client, options.build())?;
+    let mut worker = Worker::new(&runtime, client, options)?;
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -1,9 +1,8 @@
 //! The Temporal worker, and the commands that give it work.
 #![allow(clippy::print_stderr)]
 
-mod client;
+mod submit;
 mod worker;
-mod workflow;
 
 use std::process::ExitCode;
 
@@ -34,7 +33,7 @@ enum Verb {
     /// Drive tasks until SIGTERM
     Worker(worker::Arguments),
     /// Make a task, or take one that exists, and hand it to the workers
-    Submit(Box<client::Submit>),
+    Submit(Box<submit::Submit>),
     /// Cancel a task's workflow, and so the task
     Cancel {
         /// The task's handle
@@ -69,10 +68,7 @@ fn start(cli: Cli) -> Result<ExitCode> {
     }
     tokio::runtime::Runtime::new()?.block_on(async {
         let moorline = Moorline::open(environment).await?;
-        ensure!(
-            moorline.shares_store(),
-            "set MOORLINE_STORE to the postgres:// URL that the workers share"
-        );
+        ensure!(moorline.shares_store(), moorline_temporal::Error::StoreNotShared);
         let connection = Connection::connect(connection)
             .await
             .context("cannot reach Temporal; is TEMPORAL_ADDRESS right?")?;
@@ -80,9 +76,12 @@ fn start(cli: Cli) -> Result<ExitCode> {
         match cli.verb {
             Verb::Worker(arguments) => worker::run(moorline, client, &cli.queue, arguments).await,
             Verb::Submit(arguments) => {
-                client::submit(&moorline, &client, &cli.queue, *arguments).await
+                submit::run(&moorline, &client, &cli.queue, *arguments).await
             }
-            Verb::Cancel { task } => client::cancel(&client, task).await,
+            Verb::Cancel { task } => {
+                moorline_temporal::cancel(&client, task).await?;
+                Ok(ExitCode::SUCCESS)
+            }
         }
     })
 }

@@ -1,0 +1,10 @@
+#![doc = include_str!("../README.md")]
+
+mod client;
+mod error;
+mod host;
+mod workflow;
+
+pub use client::{Submission, cancel, submit};
+pub use error::Error;
+pub use host::TaskHost;
