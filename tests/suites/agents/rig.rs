@@ -188,6 +188,25 @@ async fn claude_works_within_the_sessions_and_the_tasks_limits() {
     }
 }
 
+#[tokio::test]
+async fn a_read_only_session_binds_the_agents_that_wait_in_a_hook() {
+    for agent in [Agent::Codex, Agent::Gemini] {
+        let scene = scene([]);
+        for reply in [agent.write(&scene), agent.shell("touch by-shell"), Reply::text("done")] {
+            scene.fake.push(reply);
+        }
+        let workspace = WorkspaceOptions::new(scene.workspace());
+        let reader = session().capability(Capability::ReadOnly);
+        let engine = engine_on(set_up(agent, &scene).0, workspace, reader, scene.path("data"));
+        let mut options = TaskOptions::default();
+        options.model = Some(agent.model().into());
+
+        let results = run(&engine, &scene, options).await;
+        assert_eq!(names_in(&scene.workspace()), [""; 0], "{agent:?}: {results:?}");
+        assert_eq!(results.iter().filter(|result| result["denied"] == true).count(), 2);
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn an_observer_can_approve_at_once() {
     let scene = Scene::new(steps([call(shell("echo ran >> log")), Reply::text("done")]));

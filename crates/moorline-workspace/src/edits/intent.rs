@@ -37,7 +37,7 @@ impl Intent {
         let mut file = note.create()?;
         // Another process may have been killed since this one's turn began.
         if file.metadata()?.len() > 0 {
-            take_back(note, &file).map_err(io::Error::other)?;
+            take_back(note, &io::read_to_string(&file)?).map_err(io::Error::other)?;
             file.set_len(0)?;
             file.rewind()?;
         }
@@ -110,12 +110,13 @@ pub fn recover_edits(home: &Path, session: &SessionId) -> Result<(), WorkspaceEr
 /// Blocks.
 pub(crate) fn recover(note: &Note) -> Result<(), WorkspaceError> {
     let Some(held) = note.open().or_log("open a note", note.path()) else { return Ok(()) };
-    take_back(note, &held.file)?;
+    let text = io::read_to_string(&held.file).or_log("read a note", note.path());
+    let Some(text) = text else { return Ok(()) };
+    take_back(note, &text)?;
     held.remove().map_err(WorkspaceError::io(note.path()))
 }
 
-fn take_back(note: &Note, file: &File) -> Result<(), WorkspaceError> {
-    let text = io::read_to_string(file).or_log("read a note", note.path()).unwrap_or_default();
+fn take_back(note: &Note, text: &str) -> Result<(), WorkspaceError> {
     // A line that is missing or torn was never acted on.
     let (plan, written) = text.split_once('\n').unwrap_or_default();
     let plan: Vec<Planned> = whole_line(plan);
