@@ -1,20 +1,24 @@
-//! The queue of scripts and the record of sessions.
+//! The rules, the queue of scripts and the record of sessions.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use moorline_backend::{
-    AgentBackend, AgentSession, Approval, BackendError, CallId, Features, SessionSpec, UserMessage,
-    async_trait,
+    AgentBackend, AgentSession, Approval, BackendError, CallId, Features, SessionSpec, ToolCall,
+    UserMessage, async_trait,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Script, guarding::Gate, schema::OutputSchema, session::MockSession};
+use crate::{
+    Script, When, calls, guarding::Gate, resume, schema::OutputSchema, session::MockSession,
+    when::prompt_of,
+};
 
-/// Plays one [`Script`] a session. Share it in an `Arc`.
+/// Plays one [`Script`] a session: that of the first matching rule, else the next of the queue. Share it in an `Arc`.
 #[derive(Debug)]
 pub struct MockBackend {
     features: Features,
+    rules: Vec<(When, Script)>,
     state: Mutex<State>,
     /// Sessions hold only receivers, so they notice when the backend is dropped.
     started: watch::Sender<usize>,
@@ -55,7 +59,21 @@ impl MockBackend {
     /// A backend whose sessions play these scripts, in start order.
     pub fn with_scripts(scripts: impl IntoIterator<Item = Script>) -> Self {
         let state = State { scripts: scripts.into_iter().collect(), records: Vec::new() };
-        Self { features: Features::all(), state: Mutex::new(state), started: watch::Sender::new(0) }
+        Self {
+            features: Features::all(),
+            rules: Vec::new(),
+            state: Mutex::new(state),
+            started: watch::Sender::new(0),
+        }
+    }
+
+    /// Adds a rule. The first that matches a session answers it, however often, ahead of the queue.
+    ///
+    /// When the session resumes a turn, the script goes on from where the history ends, as a real agent does.
+    #[must_use]
+    pub fn rule(mut self, when: impl Into<When>, script: Script) -> Self {
+        self.rules.push((when.into(), script));
+        self
     }
 
     /// Declares only these features, and so refuses the specs that a real backend would.
@@ -69,7 +87,7 @@ impl MockBackend {
         self.state.lock().scripts.push_back(script);
     }
 
-    /// How many scripts no session has taken.
+    /// How many scripts of the queue no session has taken.
     pub fn remaining(&self) -> usize {
         self.state.lock().scripts.len()
     }
@@ -79,23 +97,43 @@ impl MockBackend {
         self.state.lock().records.iter().map(|record| record.lock().clone()).collect()
     }
 
+    /// Returns the script with the calls of a resumed turn that are still to be judged.
     fn take_script(
         &self,
         spec: &SessionSpec,
-    ) -> Result<(Script, Arc<Mutex<SessionRecord>>), BackendError> {
+        gate: &Gate,
+    ) -> Result<(Script, Vec<ToolCall>), BackendError> {
+        let dropped = spec.history.dropped_calls();
+        if let Some((_, script)) = self.rules.iter().find(|(when, _)| when.matches(spec)) {
+            let mut script = script.clone();
+            calls::place(&mut script, resume::split(spec).0, dropped);
+            let unjudged = resume::skip_done(&mut script, spec);
+            return Ok((script, unjudged));
+        }
         let mut state = self.state.lock();
-        let script = state.scripts.pop_front().ok_or_else(|| {
+        let mut script = state.scripts.pop_front().ok_or_else(|| {
             let (id, used) = (&spec.session_id, state.records.len());
-            BackendError::Invalid(format!("the mock has no script for session `{id}`; {used} used"))
+            let mut why = format!("the mock has no script for session `{id}`; {used} used");
+            // Tests of a plain queue compare the whole text.
+            if !self.rules.is_empty() {
+                let prompt = prompt_of(spec).unwrap_or_default();
+                why += &format!(", and no rule matches the prompt \"{prompt:.2000}\"");
+            }
+            BackendError::Invalid(why)
         })?;
+        calls::place(&mut script, spec.history.events(), dropped);
+        Ok((script, gate.parked_in(spec)))
+    }
+
+    fn record(&self, spec: &SessionSpec) -> Arc<Mutex<SessionRecord>> {
         let record = Arc::new(Mutex::new(SessionRecord {
             spec: spec.clone(),
             messages: Vec::new(),
             approvals: Vec::new(),
             connections: Vec::new(),
         }));
-        state.records.push(Arc::clone(&record));
-        Ok((script, record))
+        self.state.lock().records.push(Arc::clone(&record));
+        record
     }
 }
 
@@ -117,13 +155,14 @@ impl AgentBackend for MockBackend {
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
         let (schema, gate) = (OutputSchema::of(&spec)?, Gate::of(&spec)?);
-        let (script, record) = self.take_script(&spec)?;
+        let (script, unjudged) = self.take_script(&spec, &gate)?;
+        let record = self.record(&spec);
         let connections = script.effects.apply(&spec).await?;
         record.lock().connections = connections;
         self.started.send_modify(|count| *count += 1);
         Ok(Box::new(MockSession::new(
             spec,
-            script,
+            (script, unjudged),
             (schema, gate),
             self.features,
             record,

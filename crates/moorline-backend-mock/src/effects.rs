@@ -51,6 +51,11 @@ impl Effects {
         Ok(replies)
     }
 
+    /// Leaves only the connections, which change nothing.
+    pub(crate) fn forget_files(&mut self) {
+        *self = Self { targets: std::mem::take(&mut self.targets), ..Self::default() };
+    }
+
     /// They come before any event, so a change that would need approval is left out too.
     async fn may_change_files(&self, gate: &Gate) -> bool {
         let paths = self.writes.iter().map(|(path, _)| path).chain(&self.removals);

@@ -101,7 +101,7 @@ fn message(role: &str, block: Value) -> Value {
     json!({"type": role, "message": {"role": role, "content": [block]}})
 }
 
-fn call_ended(id: &str, output: ToolOutput) -> Event {
+pub(crate) fn call_ended(id: &str, output: ToolOutput) -> Event {
     let block = json!({
         "type": "tool_result", "tool_use_id": id, "content": output.text, "is_error": output.is_error,
     });

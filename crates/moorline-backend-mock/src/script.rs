@@ -2,10 +2,10 @@
 
 use std::{collections::VecDeque, path::PathBuf};
 
-use moorline_backend::{Event, ExitStatus, SessionId, ToolCall};
+use moorline_backend::{CallId, Event, EventKind, ExitStatus, SessionId, ToolCall};
 use serde_json::Value;
 
-use crate::{effects::Effects, event};
+use crate::{calls::Call, effects::Effects, event};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Step {
@@ -17,6 +17,30 @@ pub(crate) enum Step {
     Run(Box<ToolCall>),
 }
 
+impl Step {
+    pub(crate) fn emit(event: impl Into<Event>) -> Self {
+        Self::Emit(Box::new(event.into()))
+    }
+
+    pub(crate) fn kind(&self) -> Option<&EventKind> {
+        match self {
+            Self::Emit(event) => Some(&event.kind),
+            Self::Echo | Self::Stall | Self::Run(_) => None,
+        }
+    }
+}
+
+/// The call that an event takes a step further.
+pub(crate) fn call_in(event: &EventKind) -> Option<&CallId> {
+    match event {
+        EventKind::ApprovalRequest { call, .. } => Some(&call.id),
+        EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
+            Some(call_id)
+        }
+        _ => None,
+    }
+}
+
 /// What one session does: its effects at start, then its events.
 ///
 /// Effects run in a fixed order, whatever the order of the calls: [`write`](Self::write), `commit`,
@@ -26,6 +50,7 @@ pub(crate) enum Step {
 pub struct Script {
     pub(crate) opening: VecDeque<Step>,
     pub(crate) batches: VecDeque<VecDeque<Step>>,
+    pub(crate) calls: Vec<Call>,
     pub(crate) exit: Option<ExitStatus>,
     pub(crate) session_id: Option<SessionId>,
     pub(crate) rendezvous: usize,
@@ -60,6 +85,20 @@ impl Script {
     /// Exactly these events, in order or not.
     pub fn events(events: impl IntoIterator<Item = impl Into<Event>>) -> Self {
         Self { opening: steps(events), ..Self::default() }
+    }
+
+    /// Calls an [added tool](moorline_backend::SessionSpec::added_tools) or `ask_user` before the first answer, in a
+    /// reply of its own. The call is judged and run for real; one to a tool that is not offered fails.
+    pub fn calling(mut self, tool: impl Into<String>, arguments: Value) -> Self {
+        self.calls.push(Call::Tool(tool.into(), arguments));
+        self
+    }
+
+    /// Calls `shell` with this command before the first answer, in a reply of its own. The call is held to the guard
+    /// and the capability, but nothing runs and its output is empty.
+    pub fn running(mut self, command: impl Into<String>) -> Self {
+        self.calls.push(Call::Command(command.into()));
+        self
     }
 
     /// Adds a batch that the next message to a streaming session releases.
@@ -128,7 +167,7 @@ impl Script {
 }
 
 fn steps(events: impl IntoIterator<Item = impl Into<Event>>) -> VecDeque<Step> {
-    events.into_iter().map(|event| Step::Emit(Box::new(event.into()))).collect()
+    events.into_iter().map(Step::emit).collect()
 }
 
 fn answering(answer: String) -> [Event; 3] {

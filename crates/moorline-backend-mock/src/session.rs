@@ -14,7 +14,7 @@ use crate::{
     Script, SessionRecord,
     guarding::{Gate, Progress},
     schema::OutputSchema,
-    script::Step,
+    script::{Step, call_in},
     spending::Spending,
 };
 
@@ -77,7 +77,7 @@ enum Next {
 impl MockSession {
     pub(crate) fn new(
         spec: SessionSpec,
-        script: Script,
+        (script, unjudged): (Script, Vec<ToolCall>),
         (schema, gate): (Option<OutputSchema>, Gate),
         features: Features,
         record: Arc<Mutex<SessionRecord>>,
@@ -85,7 +85,7 @@ impl MockSession {
     ) -> Self {
         let (inbox, changed) = (Mutex::default(), Notify::new());
         Self {
-            unjudged: gate.parked_in(&spec),
+            unjudged,
             spending: Spending::before(&spec),
             gate,
             schema,
@@ -283,17 +283,6 @@ impl MockSession {
             _ => self.in_turn = true,
         }
         Next::Event(Box::new(event))
-    }
-}
-
-/// The call that an event takes a step further.
-fn call_in(event: &EventKind) -> Option<&CallId> {
-    match event {
-        EventKind::ApprovalRequest { call, .. } => Some(&call.id),
-        EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
-            Some(call_id)
-        }
-        _ => None,
     }
 }
 

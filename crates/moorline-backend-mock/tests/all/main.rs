@@ -2,6 +2,7 @@
 
 mod effects;
 mod guarding;
+mod rules;
 mod sessions;
 
 use std::sync::Arc;
