@@ -3,10 +3,14 @@
 mod connection;
 mod conversation;
 mod error;
+mod expect;
 mod fault;
+mod fit;
 mod gate;
 mod log;
+mod mask;
 mod provider;
+mod queue;
 #[cfg(feature = "record")]
 mod record;
 mod reply;
@@ -20,6 +24,7 @@ mod wire;
 
 pub use conversation::{Call, Conversation, Image, Message, Role, ToolResult};
 pub use error::ApiError;
+pub use expect::Expect;
 pub use fault::Fault;
 pub use gate::{Gate, Wait};
 pub use provider::{Builder, FakeProvider};

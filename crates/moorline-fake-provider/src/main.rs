@@ -42,6 +42,7 @@ struct Arguments {
 fn configure(arguments: Arguments) -> Result<Builder, Box<dyn Error>> {
     let mut builder = FakeProvider::builder()
         .port(arguments.port.unwrap_or(0))
+        .on_mismatch(report)
         .keep_requests(arguments.keep_requests)
         .timeout(Duration::from_secs(arguments.gate_timeout.into()));
     if let Some(path) = arguments.script {
@@ -56,8 +57,12 @@ fn configure(arguments: Arguments) -> Result<Builder, Box<dyn Error>> {
     Ok(if arguments.lenient { builder.lenient() } else { builder })
 }
 
-fn fail(code: u8, message: impl std::fmt::Display) -> ExitCode {
+fn report(message: &str) {
     let _ = writeln!(std::io::stderr(), "error: {message}");
+}
+
+fn fail(code: u8, message: impl std::fmt::Display) -> ExitCode {
+    report(&message.to_string());
     code.into()
 }
 

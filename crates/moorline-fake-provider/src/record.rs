@@ -8,8 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
+use crate::expect::WILDCARD;
 use crate::provider::final_error;
-use crate::{Reply, Request};
+use crate::{Expect, Reply, Request};
 
 const MAX_REPLY_BYTES: usize = 64 << 20;
 /// The only response headers that are kept; others may name the account.
@@ -82,7 +83,7 @@ impl Recorder {
         }
 
         let status = response.status().as_u16();
-        let saved_body = scrub(request, &String::from_utf8_lossy(&body));
+        let saved_body = scrub(request, &String::from_utf8_lossy(&body), "[redacted]");
         let (mut reply, mut headers) = (Reply::raw(status, body), Map::new());
         for name in KEPT {
             if let Some(value) = response.headers().get(name).and_then(|v| v.to_str().ok()) {
@@ -91,9 +92,13 @@ impl Recorder {
             }
         }
         let note = format!("{}, step {}", request.path(), request.conversation().step());
+        // A replay has another key, or none.
+        let expect = Expect::of(request.conversation(), |text| scrub(request, text, WILDCARD));
         let mut replies = self.replies.lock();
         replies
-            .push(json!({"note": note, "status": status, "headers": headers, "body": saved_body}));
+            .push(json!({
+            "note": note, "expect": expect, "status": status, "headers": headers, "body": saved_body,
+        }));
         self.save(&replies)?;
         Ok(reply)
     }
@@ -110,8 +115,8 @@ impl Recorder {
     }
 }
 
-/// Removes from `text` every credential that the request carried.
-fn scrub(request: &Request, text: &str) -> String {
+/// Puts `blank` in the place of every credential in `text` that the request carried.
+fn scrub(request: &Request, text: &str, blank: &str) -> String {
     let headers = request.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
     let query = request.query().split('&').filter_map(|pair| pair.split_once('='));
     headers
@@ -119,5 +124,5 @@ fn scrub(request: &Request, text: &str) -> String {
         .filter(|(name, _)| SECRET_NAMES.iter().any(|word| name.contains(word)))
         .filter_map(|(_, value)| value.rsplit(' ').next())
         .filter(|secret| secret.len() >= MIN_SECRET_LENGTH)
-        .fold(text.into(), |text, secret| text.replace(secret, "[redacted]"))
+        .fold(text.into(), |text, secret| text.replace(secret, blank))
 }

@@ -9,7 +9,7 @@ use serde::de::{self, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use crate::{ApiError, Fault};
+use crate::{ApiError, Expect, Fault};
 
 /// One answer to one model request. It renders on whichever wire the request came in on.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -20,6 +20,8 @@ pub struct Reply {
     chunks: Vec<String>,
     pub(crate) reasoning: Option<String>,
     pub(crate) tool_calls: Vec<ToolCall>,
+    #[serde(deserialize_with = "even_if_null")]
+    pub(crate) structured: Option<Value>,
     pub(crate) usage: Option<Usage>,
     pub(crate) out_of_tokens: bool,
     pub(crate) refused: bool,
@@ -37,6 +39,7 @@ pub struct Reply {
     stall: bool,
     #[serde(rename = "fault", deserialize_with = "one_or_many")]
     pub(crate) faults: Vec<Fault>,
+    pub(crate) expect: Option<Expect>,
     /// For the reader of a script; a recording says here which request this answered.
     note: Option<String>,
 }
@@ -55,6 +58,22 @@ impl Reply {
     /// One tool call. See [`ToolCall::new`].
     pub fn tool_call(name: impl Into<String>, arguments: Value) -> Self {
         Self::tool_calls([ToolCall::new(name, arguments)])
+    }
+
+    /// One command, for whichever agent asks. See [`ToolCall::run`].
+    pub fn run(command: impl Into<String>) -> Self {
+        Self::tool_calls([ToolCall::run(command)])
+    }
+
+    /// One call to a tool of the host, for whichever agent asks. See [`ToolCall::host_tool`].
+    pub fn host_tool(name: impl Into<String>, arguments: Value) -> Self {
+        Self::tool_calls([ToolCall::host_tool(name, arguments)])
+    }
+
+    /// A structured answer: a call of `StructuredOutput` if the request offers that, else the JSON
+    /// as text.
+    pub fn structured(value: Value) -> Self {
+        Self { structured: Some(value), ..Self::default() }
     }
 
     /// Parallel tool calls.
@@ -143,6 +162,13 @@ impl Reply {
         self
     }
 
+    /// Keeps an ordered reply for a request that meets `expect`. A request that no unused reply
+    /// expects gets HTTP 400 with the difference, and fails the test. Only ordered replies heed this.
+    pub fn expecting(mut self, expect: Expect) -> Self {
+        self.expect = Some(expect);
+        self
+    }
+
     /// Holds the whole reply, head included, until the named [gate](crate::Gate) is open.
     pub fn gated(mut self, gate: impl Into<String>) -> Self {
         (self.gate, self.gate_at) = (Some(gate.into()), None);
@@ -168,12 +194,15 @@ impl Reply {
         let neutral = !self.pieces().is_empty()
             || self.reasoning.is_some()
             || !self.tool_calls.is_empty()
+            || self.structured.is_some()
             || self.error.is_some();
         let raw = [self.events.is_some(), self.json.is_some(), self.body.is_some()];
         let statuses = [self.status, self.error.as_ref().and_then(ApiError::given_status)];
         let delay = self.error.as_ref().and_then(|error| error.retry_after);
         if self.text.is_some() && !self.chunks.is_empty() {
             Err("a reply has `text` or `chunks`, not both")
+        } else if self.structured.is_some() && !self.pieces().is_empty() {
+            Err("`structured` stands for the text, so it goes without `text` and `chunks`")
         } else if raw.iter().filter(|given| **given).count() + usize::from(neutral) > 1 {
             Err("`events`, `json` and `body` each stand for the whole reply")
         } else if neutral && self.status.is_some() {
@@ -213,6 +242,10 @@ impl<'de> Deserialize<'de> for Checked {
     }
 }
 
+fn even_if_null<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(value).map(Some)
+}
+
 fn text_as_bytes<'de, D: Deserializer<'de>>(text: D) -> Result<Option<Vec<u8>>, D::Error> {
     Ok(Some(String::deserialize(text)?.into_bytes()))
 }
@@ -245,15 +278,58 @@ fn one_or_many<'de, D: Deserializer<'de>>(faults: D) -> Result<Vec<Fault>, D::Er
 
 /// A call that the fake model makes.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "CallInFile")]
 #[must_use]
 pub struct ToolCall {
+    pub(crate) target: Target,
     pub(crate) name: String,
-    #[serde(default = "no_arguments")]
-    arguments: Value,
+    pub(crate) arguments: Value,
     pub(crate) input: Option<String>,
     pub(crate) id: Option<String>,
     pub(crate) namespace: Option<String>,
+}
+
+/// How a call's tool is found.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Target {
+    Named,
+    /// Whichever tool runs this command.
+    Shell(String),
+    /// The host's tool of the call's name, however the agent lists it.
+    Host,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a tool call")]
+struct CallInFile {
+    name: Option<String>,
+    run: Option<String>,
+    host_tool: Option<String>,
+    #[serde(deserialize_with = "even_if_null")]
+    arguments: Option<Value>,
+    input: Option<String>,
+    id: Option<String>,
+    namespace: Option<String>,
+}
+
+impl TryFrom<CallInFile> for ToolCall {
+    type Error = &'static str;
+
+    fn try_from(file: CallInFile) -> Result<Self, Self::Error> {
+        let CallInFile { name, run, host_tool, arguments, input, id, namespace } = file;
+        let (is_plain, has_arguments) =
+            (input.is_none() && namespace.is_none(), arguments.is_some());
+        let arguments = arguments.unwrap_or_else(no_arguments);
+        let call = match (name, run, host_tool) {
+            (Some(name), None, None) => Self::new(name, arguments),
+            (None, Some(command), None) if is_plain && !has_arguments => Self::run(command),
+            (None, Some(_), None) => return Err("`run` takes no other key but `id`"),
+            (None, None, Some(name)) if is_plain => Self::host_tool(name, arguments),
+            (None, None, Some(_)) => return Err("`host_tool` takes only `arguments` and `id`"),
+            _ => return Err("a tool call has one of `name`, `run` and `host_tool`"),
+        };
+        Ok(Self { input, id, namespace, ..call })
+    }
 }
 
 fn no_arguments() -> Value {
@@ -264,7 +340,26 @@ impl ToolCall {
     /// A function call. A JSON string is sent as it stands, which is the way to script arguments
     /// that are not valid JSON.
     pub fn new(name: impl Into<String>, arguments: Value) -> Self {
-        Self { name: name.into(), arguments, input: None, id: None, namespace: None }
+        Self {
+            target: Target::Named,
+            name: name.into(),
+            arguments,
+            input: None,
+            id: None,
+            namespace: None,
+        }
+    }
+
+    /// Runs a command with the tool that the request offers for that: Moorline's, Claude Code's,
+    /// Codex's, Gemini CLI's or opencode's. If it offers none, the test fails.
+    pub fn run(command: impl Into<String>) -> Self {
+        Self { target: Target::Shell(command.into()), ..Self::new("", no_arguments()) }
+    }
+
+    /// Calls a tool of the host, under the prefix or namespace that the request's agent gives it.
+    /// If the request does not offer it, the test fails.
+    pub fn host_tool(name: impl Into<String>, arguments: Value) -> Self {
+        Self { target: Target::Host, ..Self::new(name, arguments) }
     }
 
     /// A call to a free-form tool, such as Codex's `apply_patch`. Wires without such tools send a

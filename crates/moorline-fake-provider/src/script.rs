@@ -1,6 +1,5 @@
 //! Which reply answers which request.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -8,6 +7,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::queue::Queue;
 use crate::reply::Checked;
 use crate::{Reply, Request, Wire};
 
@@ -15,11 +15,12 @@ pub(crate) const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// The first matching rule answers, else the next ordered reply, else the default, else HTTP 500.
+/// An ordered reply may be [kept for a certain request](Reply::expecting).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Script {
     rules: Vec<(When, Arc<Reply>)>,
-    pub(crate) replies: VecDeque<Arc<Reply>>,
+    pub(crate) replies: Queue,
     default: Option<Arc<Reply>>,
 }
 
@@ -37,7 +38,7 @@ impl Script {
 
     /// Adds an ordered reply, which is used once.
     pub fn reply(mut self, reply: Reply) -> Self {
-        self.replies.push_back(Arc::new(reply));
+        self.replies.push(reply);
         self
     }
 
@@ -82,18 +83,20 @@ impl Script {
             let cause = format!("format {} is newer than this version reads", file.format);
             return Err(invalid(path, 1, cause));
         }
-        Ok(Self {
+        let script = Self {
             rules: file.rules.into_iter().map(|rule| (rule.when, rule.reply.0.into())).collect(),
-            replies: file.replies.into_iter().map(|reply| reply.0.into()).collect(),
+            replies: Queue::default(),
             default: file.default.map(|reply| reply.0.into()),
-        })
+        };
+        Ok(file.replies.into_iter().map(|reply| reply.0).fold(script, Self::reply))
     }
 
-    pub(crate) fn answer(&mut self, request: &Request) -> Option<Arc<Reply>> {
-        let rule = self.rules.iter().find(|(when, _)| when.matches(request));
-        rule.map(|(_, reply)| Arc::clone(reply))
-            .or_else(|| self.replies.pop_front())
-            .or_else(|| self.default.clone())
+    /// The error shows how the request differs from what the ordered replies expect.
+    pub(crate) fn answer(&mut self, request: &Request) -> Result<Option<Arc<Reply>>, String> {
+        if let Some((_, reply)) = self.rules.iter().find(|(when, _)| when.matches(request)) {
+            return Ok(Some(Arc::clone(reply)));
+        }
+        Ok(self.replies.take(request.conversation())?.or_else(|| self.default.clone()))
     }
 }
 
@@ -110,7 +113,7 @@ struct ScriptFile {
     format: u32,
     rules: Vec<Rule>,
     replies: Vec<Checked>,
-    default: Option<Checked>,
+    default: Option<Unordered>,
 }
 
 #[derive(Deserialize)]
@@ -118,7 +121,23 @@ struct ScriptFile {
 struct Rule {
     #[serde(default)]
     when: When,
-    reply: Checked,
+    reply: Unordered,
+}
+
+/// A rule's reply or the default, where an expectation would be ignored.
+#[derive(Deserialize)]
+#[serde(try_from = "Checked")]
+struct Unordered(Reply);
+
+impl TryFrom<Checked> for Unordered {
+    type Error = &'static str;
+
+    fn try_from(Checked(reply): Checked) -> Result<Self, Self::Error> {
+        match reply.expect {
+            None => Ok(Self(reply)),
+            Some(_) => Err("`expect` is only for the ordered `replies`; a rule has `when`"),
+        }
+    }
 }
 
 /// The conditions of a rule. All that are set must hold. They read only the request, so a rule

@@ -25,6 +25,7 @@ impl Builder {
     pub(super) fn new() -> Self {
         let options = Options {
             lenient: false,
+            on_mismatch: None,
             api_key: None,
             required_headers: Vec::new(),
             unverified_organization: false,
@@ -68,6 +69,13 @@ impl Builder {
     pub fn record(self, upstream: &str, file: impl Into<std::path::PathBuf>) -> io::Result<Self> {
         let recorder = Arc::new(crate::record::Recorder::new(upstream, file.into())?);
         Ok(self.async_handler(move |request| Arc::clone(&recorder).forward(request)))
+    }
+
+    /// Tells `report` at once of each request that does not fit the script. The test still fails
+    /// when the server is dropped.
+    pub fn on_mismatch(mut self, report: fn(&str)) -> Self {
+        self.options.on_mismatch = Some(report);
+        self
     }
 
     /// Accepts the requests that real providers refuse.

@@ -24,7 +24,7 @@ type Expectation = Box<dyn Fn(&Shared) -> Option<String> + Send + Sync>;
 /// A running server.
 ///
 /// Dropping it closes every client, opens every gate and joins every handler. Then it panics if a
-/// handler panicked, a gate timed out or an expectation is unmet, unless the thread is already
+/// handler panicked, a gate timed out, a request did not fit the script or an expectation is unmet, unless the thread is already
 /// panicking.
 #[must_use = "the server stops when this is dropped"]
 pub struct FakeProvider {
@@ -66,7 +66,7 @@ impl FakeProvider {
 
     /// Adds an ordered reply to the script.
     pub fn push(&self, reply: Reply) {
-        self.shared.script.lock().replies.push_back(Arc::new(reply));
+        self.shared.script.lock().replies.push(reply);
     }
 
     /// Replaces the script.

@@ -14,6 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::fit::fit;
 use crate::gate::{BoxFuture, Timer};
 use crate::log::Log;
 use crate::response::Response;
@@ -35,6 +36,7 @@ pub(super) enum Handler {
 #[derive(Debug)]
 pub(crate) struct Options {
     pub(crate) lenient: bool,
+    pub(crate) on_mismatch: Option<fn(&str)>,
     pub(crate) api_key: Option<String>,
     pub(crate) required_headers: Vec<String>,
     pub(crate) unverified_organization: bool,
@@ -151,15 +153,28 @@ impl Shared {
         Turn { wire, request, reply, seals: &self.seals, tag }.render()
     }
 
-    /// The script has the first word, and a handler takes what it leaves.
     pub(crate) async fn choose_reply(self: &Arc<Self>, request: &Request) -> Arc<Reply> {
-        if let Some(reply) = self.script.lock().answer(request) {
-            return reply;
+        let found = self.find_reply(request).await;
+        let fitted = found.and_then(|reply| Ok(fit(&reply, request)?.map_or(reply, Arc::new)));
+        fitted.unwrap_or_else(|why| {
+            self.options.on_mismatch.iter().for_each(|report| report(&why));
+            self.fail(Box::new(why.clone()));
+            // Some agents retry a 500 whatever its headers say.
+            let refusal = Reply::error(ApiError::status(400).message(why));
+            Arc::new(refusal.with_header("x-should-retry", "false"))
+        })
+    }
+
+    /// The script has the first word, and a handler takes what it leaves.
+    async fn find_reply(self: &Arc<Self>, request: &Request) -> Result<Arc<Reply>, String> {
+        if let Some(reply) = self.script.lock().answer(request)? {
+            return Ok(reply);
         }
         let Some(handler) = &self.handler else {
             let (text, step) = (request.conversation().user_text(), request.conversation().step());
             let why = format!("the script ran out: no reply for step {step} of \"{text:.200}\"");
-            return Arc::new(final_error(why));
+            let is_replay = self.script.lock().replies.is_replay;
+            return if is_replay { Err(why) } else { Ok(Arc::new(final_error(why))) };
         };
         // A handler is a task of its own, so that it outlives a client that leaves.
         let (shared, request, running) =
@@ -188,7 +203,7 @@ impl Shared {
                 })
             }
         };
-        Arc::new(task.await.unwrap_or_else(|_| Reply::stall()))
+        Ok(Arc::new(task.await.unwrap_or_else(|_| Reply::stall())))
     }
 
     fn settle(&self, outcome: Result<Reply, Panic>) -> Reply {

@@ -42,3 +42,15 @@ fn a_bad_script_exits_2() {
     assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0));
     assert!(String::from_utf8_lossy(&output.stderr).contains("unknown field `reply`"));
 }
+
+#[test]
+fn a_mismatch_is_printed() {
+    let (mut command, _file) = command(r#"{"replies": [{"expect": {"user": "ho"}}]}"#);
+    let mut server =
+        Running(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
+    let url = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let address = url.strip_prefix("http://").unwrap().parse().unwrap();
+    assert_eq!(Answer::read(begin_chat(address)).status, 400);
+    let mut lines = BufReader::new(server.0.stderr.take().unwrap()).lines();
+    assert_eq!(lines.nth(2).unwrap().unwrap(), r#"  expected: "ho""#);
+}

@@ -4,7 +4,9 @@
 mod binary;
 mod client;
 mod faults;
+mod fitting;
 mod lifecycle;
+mod replay;
 mod scripts;
 mod sign_in;
 mod strictness;
