@@ -67,7 +67,7 @@ impl Tool {
     ) -> Self
     where
         A: DeserializeOwned + JsonSchema,
-        R: Serialize,
+        R: Serialize + 'static,
         F: Future<Output = Result<R, BoxError>> + Send + 'static,
     {
         Self::with_caller(name, description, move |_, arguments| run(arguments))
@@ -81,7 +81,7 @@ impl Tool {
     ) -> Self
     where
         A: DeserializeOwned + JsonSchema,
-        R: Serialize,
+        R: Serialize + 'static,
         F: Future<Output = Result<R, BoxError>> + Send + 'static,
     {
         let mut settings = SchemaSettings::draft2020_12();

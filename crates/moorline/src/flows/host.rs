@@ -212,15 +212,11 @@ impl moorline_flow::Shell for FlowShell {
         let Self { shell, moorline, tenant } = *self;
         shell.close().await;
         let Some((task, tenant)) = tenant else { return Ok(()) };
-        let storing = async {
-            let view = moorline.engine().inspect(task).await?;
-            let luggage =
-                Luggage::of(moorline.engine(), moorline.checkpoints(), &view, tenant.stay.folder())
-                    .await?;
-            luggage.pack_after_settling().await
-        };
         if moorline.shares_store() {
-            storing.await.map_err(pause)?;
+            let (engine, folder) = (moorline.engine(), tenant.stay.folder());
+            let view = engine.inspect(task).await?;
+            let luggage = Luggage::of(engine, moorline.checkpoints(), &view, folder).await;
+            luggage.map_err(pause)?.pack_after_settling().await.map_err(pause)?;
         }
         tenant.leave().await;
         Ok(())

@@ -59,9 +59,8 @@ fn start(cli: Cli) -> Result<ExitCode> {
     let is_temporals = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"TEMPORAL_");
     let environment: Environment =
         std::env::vars_os().filter(|(name, _)| !is_temporals(name)).collect();
-    let secrets =
-        environment.secret_names().chain(["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"]);
-    moorline_process::conceal_variables(secrets)?;
+    environment.conceal_secrets()?;
+    moorline_process::conceal_variables(["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"])?;
 
     if let Some(log) = environment.log(|line| eprintln!("{line}"))? {
         tracing::dispatcher::set_global_default(log)?;
