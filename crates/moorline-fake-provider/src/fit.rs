@@ -60,7 +60,9 @@ fn host(call: &ToolCall, request: &Request) -> Option<ToolCall> {
     let named = |name: &str| ToolCall::new(name, call.arguments.clone());
     // Moorline lists its `ask_user` under another name, since Gemini CLI has a tool of that one.
     let listed = if call.name == "ask_user" { "do_ask_user" } else { &call.name };
-    if is_in_host_namespace(request.json(), listed) {
+    // With `tool_search`, Codex lists a server's tools only once the model has searched, but takes calls to them.
+    let may_be_unlisted = offers(request, "tool_search") && offers(request, "exec_command");
+    if may_be_unlisted || is_in_host_namespace(request.json(), listed) {
         return Some(named(listed).in_namespace(HOST_NAMESPACE));
     }
     let prefixed = HOST_PREFIXES.iter().map(|prefix| format!("{prefix}{listed}"));

@@ -6,8 +6,12 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 /// Each pattern with what stands for it, in the order in which they apply.
-const MASKS: [(&str, &str); 9] = [
-    (r"(?s)\s*<system-reminder>.*?</system-reminder>", ""),
+const MASKS: [(&str, &str); 11] = [
+    (r"(?s)\s*<system-reminder>.*?</system-reminder>|</?untrusted_context>", ""),
+    // Moorline adds this to a prompt for an agent that cannot take the schema by other means.
+    (r"\s*End with a message that is only a JSON value matching this JSON Schema: .*", ""),
+    // Moorline puts a space of no width before a prompt that an agent would take for a command.
+    (r"(?m)[ \t\r]+$|\u{200b}", ""),
     // Codex's count of tokens grows with the paths in the output.
     (r"(?m)^(?:Chunk ID|Wall time|Original token count|Process Group PGID): .*\n?", ""),
     (r"\b[0-9a-f]{16}/[0-9a-f]{32}\b", "<task>"),

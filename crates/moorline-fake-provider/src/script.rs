@@ -111,6 +111,9 @@ impl<R: IntoIterator<Item = Reply>> From<R> for Script {
 #[serde(default, deny_unknown_fields, expecting = "an object with `rules`, `replies` or `default`")]
 struct ScriptFile {
     format: u32,
+    /// For the reader of a script; an export says here what it could not replay.
+    #[serde(rename = "notes")]
+    _notes: Vec<String>,
     rules: Vec<Rule>,
     replies: Vec<Checked>,
     default: Option<Unordered>,

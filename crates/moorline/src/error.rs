@@ -57,6 +57,9 @@ pub enum Error {
     /// A private folder could not be made, or its changes did not land.
     #[error(transparent)]
     Checkout(#[from] moorline_checkout::CheckoutError),
+    /// With this task's journal, the run is more than a script may hold.
+    #[error("the run is larger than the 256 MiB that a script may hold, at task {0}")]
+    TooLargeForScript(TaskId),
     /// The task has no folder of its own.
     #[error("task {0} was not isolated, so its changes are in the folder that it ran in already")]
     NotIsolated(TaskId),

@@ -9,6 +9,7 @@ mod company;
 mod continuation;
 mod environment;
 mod error;
+mod export;
 mod garbage;
 mod history;
 mod hosting;

@@ -6,6 +6,7 @@ mod codex;
 mod command;
 mod confinement;
 mod endings;
+mod export;
 mod gateway;
 mod guards;
 mod host_tools;
@@ -283,4 +284,16 @@ on_each! {
 on_each! {
     [claude Claude, codex Codex, http Http]:
     library::a_refused_picture_is_not_sent_again,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http, opencode Opencode, claude_acp ClaudeAcp]:
+    export::a_run_replays_elsewhere,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, http Http]:
+    export::a_changed_tool_result_fails_the_replay,
+    export::a_host_tool_is_replayed,
+    export::a_conversation_is_replayed_whole,
 }

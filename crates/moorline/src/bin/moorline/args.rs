@@ -96,6 +96,8 @@ pub(crate) enum Verb {
     Rewind(verbs::Rewind),
     /// Merge an isolated task's changes into the workspace, or commit them on a branch
     Land(verbs::Land),
+    /// Print a stored run as a script that replays it offline
+    Export(verbs::Export),
     /// Delete a task that nobody drives, a damaged one too
     Remove {
         #[command(flatten)]

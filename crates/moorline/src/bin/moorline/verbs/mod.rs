@@ -5,6 +5,7 @@ mod canary;
 mod demo;
 mod diff;
 mod doctor;
+mod export;
 mod gc;
 mod land;
 mod mail;
@@ -22,7 +23,7 @@ use moorline::{Environment, Moorline};
 use moorline_store::{StoreError, TaskId};
 
 pub(crate) use self::{
-    canary::Canaries, diff::Diff, gc::Gc, land::Land, rewind::Rewind, serve::Serve,
+    canary::Canaries, diff::Diff, export::Export, gc::Gc, land::Land, rewind::Rewind, serve::Serve,
 };
 use crate::{
     args::{Cli, Verb},
@@ -110,6 +111,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
         Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
         Verb::Land(arguments) => land::run(&open().await?, arguments).await,
+        Verb::Export(arguments) => export::run(&open().await?, arguments).await,
         Verb::Remove { target, force } => remove::run(&open().await?, target.task, force).await,
         Verb::Gc(arguments) => gc::run(&open().await?, arguments).await,
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
