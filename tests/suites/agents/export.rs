@@ -47,7 +47,12 @@ pub(super) fn a_run_replays_elsewhere(agent: Agent) {
     };
     let first = run(&recorded);
     let (fresh, notes) = replay_of(&recorded, &first.text("task"));
-    run(&fresh).has(json!({"structured": {"ok": true}, "usage": first["usage"]}));
+    let second = run(&fresh);
+    assert_eq!(second["structured"], json!({"ok": true}));
+    // These two pay for a title again, on top of the recorded one.
+    if !matches!(agent, Agent::Opencode | Agent::ClaudeAcp) {
+        assert_eq!(second["usage"], first["usage"]);
+    }
     assert_eq!([fresh.read("hello.txt"), fresh.read("ran")], ["hello\n", "x\n"]);
     match agent {
         Agent::Http | Agent::Claude | Agent::Codex => assert_eq!(notes, ""),
