@@ -12,6 +12,7 @@ mod continuation;
 mod environment;
 mod error;
 mod flows;
+mod export;
 mod garbage;
 mod history;
 #[cfg(feature = "server")]
