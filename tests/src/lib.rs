@@ -30,7 +30,13 @@ pub fn binary(name: &str) -> PathBuf {
     path
 }
 
-/// Runs the README's example as a test.
+/// Compiles the README's example.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+/// Compiles the examples of these pages of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/engine.md")]
+#[doc = include_str!("../../docs/flows.md")]
+struct Manual;

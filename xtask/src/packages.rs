@@ -15,8 +15,8 @@ pub(crate) const WORKER: &str = "moorline-temporal";
 /// one that a crate forgot to ask for. `singly` also tries each of its features without the others.
 pub(crate) fn each_alone(singly: bool) -> Result<()> {
     let mut failures = Vec::new();
-    // The worker is only a binary, which `cargo package` builds.
-    for package in published_packages()?.iter().filter(|package| package.name != WORKER) {
+    // Temporal's hundreds of crates would be checked twice over, so its library is left to the slower run.
+    for package in published_packages()?.iter().filter(|package| singly || package.name != WORKER) {
         let mut choices = vec![String::new()];
         if package.features.contains_key("default") {
             choices.push(" --no-default-features".into());

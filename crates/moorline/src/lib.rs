@@ -11,8 +11,8 @@ mod company;
 mod continuation;
 mod environment;
 mod error;
-mod flows;
 mod export;
+mod flows;
 mod garbage;
 mod history;
 #[cfg(feature = "server")]
