@@ -227,3 +227,10 @@ pub(crate) fn second_waiter() {
         row(work, "ms", a, "basis", b);
     }
 }
+
+/// The flow's crate has the program, since this one links no engine.
+pub(crate) fn flow_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut steps = std::process::Command::new(moorline_e2e::binary("examples/steps"));
+    assert!(steps.arg(folder.path()).status().unwrap().success());
+}

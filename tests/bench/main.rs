@@ -16,6 +16,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("turn", agents::one_turn),
     ("steps", agents::steps),
     ("waiter", agents::second_waiter),
+    ("flow", agents::flow_steps),
     ("later", later_turn::run),
     ("growth", growth::run),
     ("context", long::context),

@@ -14,8 +14,9 @@ pub(crate) fn run(names: &[String]) -> Result<()> {
         "{HOW_TO_CLUSTER} Or name the benchmarks to run."
     );
     // Apart from the worker, whose dependencies would add their features to the command that users get.
-    let packages = ["moorline", "moorline-e2e", "moorline-fake-provider", "moorline-search"];
-    cargo("build --release --bins --example grep")
+    let packages =
+        ["moorline", "moorline-e2e", "moorline-fake-provider", "moorline-flow", "moorline-search"];
+    cargo("build --release --bins --example grep --example steps")
         .args(packages.map(|name| format!("-p{name}")))
         .run()?;
     if wants_cluster {

@@ -1,7 +1,7 @@
 //! What only some agents do, and what needs no agent to run.
 
 use moorline_e2e::scene::{Json, KEY};
-use moorline_fake_provider::{ApiError, Reply, Script, When};
+use moorline_fake_provider::{ApiError, Reply, Script};
 use serde_json::json;
 
 use super::{
@@ -130,32 +130,6 @@ fn doctor_and_a_pause_say_what_to_install() {
     scene.write("file", "");
     scene.set_env("MOORLINE_DATA_DIR", scene.path("work/file"));
     assert_eq!(scene.json(&["doctor"], 1)["store"]["usable"], false);
-}
-
-#[test]
-fn the_example_engine_runs_on_each_kind_of_backend() {
-    for backend in ["mock", "http", "claude", "codex", "gemini"] {
-        let mut scene = scene([]);
-        let verdict = json!({"passed": true, "feedback": ""});
-        let write = match backend {
-            "claude" => Agent::Claude.write(&scene),
-            "codex" => Agent::Codex.shell("echo hello > hello.txt"),
-            "gemini" => Agent::Gemini.write(&scene),
-            _ => Reply::tool_call("write", json!({"name": "hello.txt", "content": "hello\n"})),
-        };
-        let by_tool = Reply::tool_call("StructuredOutput", verdict.clone());
-        let script = Script::new()
-            .rule(When::new().tool_offered("StructuredOutput"), by_tool)
-            .rule(When::new().user_contains("Judge"), Reply::text(verdict.to_string()))
-            .rule(When::new().step(1), write);
-        scene.fake.set_script(script.default_reply(Reply::text("Done.")));
-        scene.set_env("MOORLINE_BASE_URL", scene.fake.url());
-        scene.set_env("MODEL", "test-model");
-        let mut example = scene.command(moorline_e2e::binary("moorline-example-engine"));
-        let run = scene.finish(example.args([backend, "write hello.txt"])).exited(0);
-        assert!(run.stdout.starts_with("passed in round"), "{backend}: {run:?}");
-        assert_eq!(scene.read("hello.txt"), "hello\n", "{backend}");
-    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod codex;
 mod command;
 mod confinement;
 mod endings;
+mod engines;
 mod export;
 mod gateway;
 mod guards;
@@ -17,6 +18,7 @@ mod more_acp;
 mod questions;
 mod rig;
 mod table;
+mod unattended;
 
 use std::{ffi::OsString, process::Command, sync::LazyLock};
 
@@ -297,4 +299,15 @@ on_each! {
     export::a_changed_tool_result_fails_the_replay,
     export::a_host_tool_is_replayed,
     export::a_conversation_is_replayed_whole,
+}
+
+on_each! {
+    [claude Claude, codex Codex, http Http]:
+    engines::four_tickets_end_the_same,
+    engines::four_tickets_survive_kills,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini]:
+    unattended::a_quota_hands_over_and_the_check_and_the_budget_bind,
 }

@@ -13,6 +13,7 @@ mod protocol;
 mod providers;
 mod recovery;
 mod settings;
+mod unattended;
 mod wedges;
 
 use moorline_e2e::scene::Scene;

@@ -1,6 +1,7 @@
 //! The library, and what the command does with no server. The `cluster` end-to-end suite runs the command's workers.
 #![allow(clippy::unwrap_used)]
 
+mod flow;
 mod hosting;
 mod own_worker;
 

@@ -1,4 +1,11 @@
 //! The library, as a program that links it uses it. The command is tested end to end in the workspace's `tests` package.
+#![allow(clippy::unwrap_used)]
+
+mod builder;
+mod flow_agents;
+mod flow_steps;
+mod progress;
+mod world;
 
 use moorline::{Environment, Moorline, Settings};
 use moorline_engine::{Outcome, WaitOptions};

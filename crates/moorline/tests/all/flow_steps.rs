@@ -1,0 +1,226 @@
+//! A flow's own steps, and their replay.
+
+use std::time::Duration;
+
+use moorline::{
+    Error,
+    engine::{Bound, Ending, Outcome, PauseCode, Record, WaitOptions},
+    flow::{Command, Flow, Result, RunError, StepError},
+};
+use moorline_backend::EventKind;
+use moorline_backend_mock::MockBackend;
+
+use crate::world::{World, pause_of};
+
+fn world() -> World {
+    World::new(MockBackend::new())
+}
+
+#[tokio::test]
+async fn results_and_errors_are_replayed_and_only_a_repeatable_step_runs_twice() {
+    let world = world();
+    let code = async |flow: Flow, dies: bool| {
+        let done = flow.step("done", world.effect("done")).await;
+        let failed =
+            flow.step::<()>("failed", async { Err(world.effect("failed").await?.into()) }).await;
+        let again = flow.repeatable_step("again", async {
+            world.effect("again").await?;
+            if dies { std::future::pending().await } else { Ok(2) }
+        });
+        let once = flow.step::<()>("once", async {
+            world.effect("once").await?;
+            world.die().await
+        });
+        let (again, once) = tokio::join!(again, once);
+        Ok((
+            done?,
+            failed.unwrap_err().to_string(),
+            again?,
+            matches!(once, Err(StepError::CutOff { .. })),
+        ))
+    };
+    world.run_until_killed(async |flow| code(flow, true).await.map(drop)).await;
+    for _ in 0..2 {
+        let result = world.run(async |flow| code(flow, false).await).await.unwrap();
+        assert_eq!(result, ("done".into(), "failed".into(), 2, true));
+        assert_eq!(world.effects(), ["done", "failed", "again", "once", "again"]);
+    }
+}
+
+#[tokio::test]
+async fn code_that_does_not_fit_the_record_pauses_and_the_right_code_goes_on() {
+    let world = world();
+    let right = async |flow: &Flow| -> Result<()> {
+        flow.step("first", world.effect("first")).await?;
+        assert!(flow.run("second", "true").await?.succeeded());
+        Ok(())
+    };
+    world
+        .run_until_killed(async |flow| {
+            right(&flow).await?;
+            world.die().await
+        })
+        .await;
+
+    let renamed =
+        async |flow: Flow| Ok(flow.step("renamed", world.effect("renamed")).await.is_ok());
+    let twice = async |flow: Flow| {
+        right(&flow).await?;
+        Ok(flow.step("first", world.effect("twice")).await.is_ok())
+    };
+    let changed = async |flow: Flow| Ok(flow.run("second", "false").await.is_ok());
+    let retyped = async |flow: Flow| Ok(flow.step("first", async { Ok(1) }).await.is_ok());
+    let removed = async |flow: Flow| Ok(flow.run("second", "true").await.is_ok());
+    let pauses = [
+        (world.run(renamed).await, "new step `renamed` where the record has `first`"),
+        (world.run(twice).await, "`first` is used twice"),
+        (world.run(changed).await, "recorded: run true\n  now:      run false"),
+        (world.run(retyped).await, "`first` is of another type"),
+        (world.run(removed).await, "without the recorded step `first`"),
+    ];
+    for (result, words) in pauses {
+        let pause = pause_of(result);
+        assert!(
+            pause.code == PauseCode::Program && pause.error.contains(words),
+            "{words}: {pause:?}"
+        );
+    }
+    world.run(async |flow| right(&flow).await).await.unwrap();
+    assert_eq!(world.effects(), ["first"]);
+}
+
+#[tokio::test]
+async fn a_step_within_a_step_is_refused() {
+    let world = world();
+    let nested = async |flow: Flow| {
+        Ok(flow
+            .step("outer", async { Ok(flow.step("inner", world.effect("inner")).await?) })
+            .await?)
+    };
+    assert!(pause_of(world.run(nested).await).error.contains("`inner` is inside the step `outer`"));
+    assert!(world.effects().is_empty());
+}
+
+#[tokio::test]
+async fn a_branch_that_try_join_dropped_is_no_change_of_code() {
+    let world = world();
+    let code = async |flow: Flow| -> Result<()> {
+        let (begun, has_begun) = tokio::sync::oneshot::channel();
+        let fails =
+            flow.step::<()>("fails", async { Err(format!("{:?}", has_begun.await).into()) });
+        let dropped = flow.step::<()>("dropped", async {
+            begun.send(()).unwrap();
+            std::future::pending().await
+        });
+        assert!(futures_util::future::try_join(fails, dropped).await.is_err());
+        Ok(())
+    };
+    world
+        .run_until_killed(async |flow| {
+            code(flow).await?;
+            world.die().await
+        })
+        .await;
+    let resumed = world.run(async |flow| {
+        code(flow.clone()).await?;
+        Ok(flow.step("after", world.effect("after")).await?)
+    });
+    assert_eq!(resumed.await.unwrap(), "after");
+}
+
+#[tokio::test]
+async fn each_keeps_to_its_limit_and_to_the_order_of_its_items() {
+    let (world, places, third_has_run) =
+        (world(), tokio::sync::Semaphore::new(2), tokio::sync::Notify::new());
+    let results = world.run(async |flow| {
+        let all = flow.each(1..=4, 2, async |flow, item| {
+            let _place = places.try_acquire().expect("more than two at once");
+            let work = flow.step("work", async {
+                match item {
+                    1 => third_has_run.notified().await,
+                    2 => return Err("no".into()),
+                    _ => third_has_run.notify_one(),
+                }
+                Ok(item)
+            });
+            Ok(work.await?)
+        });
+        Ok(Vec::from_iter(all.await.into_iter().map(Result::ok)))
+    });
+    assert_eq!(results.await.unwrap(), [Some(1), None, Some(3), Some(4)]);
+}
+
+#[tokio::test]
+async fn a_command_is_sandboxed_and_its_argument_stays_text() {
+    let world = world();
+    let outside = world.project().with_file_name("outside");
+    let outputs = world.run(async |flow| {
+        let echo = flow.run("echo", Command::new("printf %s").arg("$(touch made); 'x'")).await?;
+        let escape =
+            flow.run("escape", Command::new("touch").arg(outside.to_str().unwrap())).await?;
+        let slow =
+            flow.run("slow", Command::new("sleep 600").timeout(Duration::from_millis(1))).await?;
+        let quiet = flow.run("quiet", "true").await?;
+        Ok((echo.text, escape.exit_code, slow.succeeded(), quiet.text))
+    });
+    assert_eq!(
+        outputs.await.unwrap(),
+        ("$(touch made); 'x'".into(), Some(1), false, String::new())
+    );
+    assert!(!outside.exists() && !world.project().join("made").exists());
+}
+
+#[tokio::test]
+async fn a_question_waits_through_a_restart_and_is_answered_while_nothing_runs() {
+    let world = world();
+    let moorline = world.open().await;
+    let code = async |flow: Flow| Ok(flow.ask_person("colour", "Which colour?").await?);
+    let (asked, is_asked) = tokio::sync::oneshot::channel();
+    let mut asked = Some(asked);
+    let request = moorline.flow(world.project(), "test").until(async { is_asked.await.unwrap() });
+    let request = request.on_progress(move |update| {
+        if let Record::Agent(EventKind::ApprovalRequest { .. }) = update.entry.record {
+            asked.take().unwrap().send(()).unwrap();
+        }
+    });
+    let Err(Error::Flow(RunError::Stopped(task))) = request.run(code).await else { panic!() };
+
+    let question = moorline.engine().inspect(task).await.unwrap().pending_questions.remove(0);
+    assert!(
+        moorline.engine().send(task, "hello", moorline::engine::Delivery::Queued).await.is_err()
+    );
+    moorline.engine().answer(task, &question.id, "red").await.unwrap();
+    assert_eq!(world.run(code).await.unwrap(), "red");
+}
+
+#[tokio::test]
+async fn a_flow_has_a_deadline_a_fixed_input_and_needs_its_code() {
+    let world = world();
+    let moorline = world.open().await;
+    let request = || moorline.flow(world.project(), "test");
+    let sleeps = async |flow: Flow| {
+        flow.sleep("long", Duration::from_secs(600)).await;
+        Ok(())
+    };
+    let late = request().key("late").deadline(Duration::from_millis(1)).run(sleeps).await;
+    assert!(
+        matches!(late, Err(Error::Flow(RunError::Ended { settlement, .. })) if settlement.stopped_by == Some(Bound::Deadline))
+    );
+
+    let task = request().input(20).spawn().await.unwrap();
+    assert!(request().input(21).spawn().await.unwrap_err().to_string().contains("another input"));
+    let without_code = moorline.engine().wait(task, WaitOptions::new()).await.unwrap();
+    assert!(matches!(without_code, Outcome::Paused(pause) if pause.code == PauseCode::Program));
+
+    let with_code = world
+        .builder()
+        .flow("test", async |flow| Ok(flow.input::<u32>()? + 1))
+        .open()
+        .await
+        .unwrap();
+    let Outcome::Settled(end) = with_code.engine().wait(task, WaitOptions::new()).await.unwrap()
+    else {
+        panic!()
+    };
+    assert_eq!((end.state, end.structured), (Ending::Succeeded, Some(21.into())));
+}
