@@ -47,7 +47,9 @@ fn offers(request: &Request, name: &str) -> bool {
 }
 
 fn shell(command: &str, request: &Request) -> Option<ToolCall> {
-    let name = SHELLS.into_iter().find(|name| offers(request, name))?;
+    // To its newest models Codex offers only `exec`, a script that calls its tools, but it takes a call of its own too.
+    let behind_exec = offers(request, "exec").then_some("exec_command");
+    let name = SHELLS.into_iter().find(|name| offers(request, name)).or(behind_exec)?;
     let arguments = match name {
         "exec_command" => json!({"cmd": command, "yield_time_ms": 30_000}),
         "bash" => json!({"command": command, "description": "run"}),

@@ -36,6 +36,7 @@ async fn a_bearer_token_goes_in_authorization() {
 
 #[tokio::test]
 async fn bodies_and_end_to_end_headers_pass_both_ways() {
+    let before = std::time::SystemTime::now();
     let reply = Reply::raw(429, *b"\xff not JSON sk-the").with_header("retry-after", "7");
     let fake = fake(reply.with_header("keep-alive", "timeout=5"));
     let mut gateway = gateway_to(&fake.url());
@@ -50,6 +51,13 @@ async fn bodies_and_end_to_end_headers_pass_both_ways() {
     assert_eq!(response.headers()["retry-after"], "7");
     assert!(!response.headers().contains_key("keep-alive"));
     assert_eq!(&response.bytes().await.unwrap()[..], b"\xff not JSON sk-the");
+    let Some(moorline_gateway::Traffic::LimitedUntil(end)) = gateway.try_next() else {
+        panic!("no limit was told of")
+    };
+    assert!(
+        (before..=std::time::SystemTime::now())
+            .contains(&(end - std::time::Duration::from_secs(7)))
+    );
     assert!(gateway.try_next().is_none());
 
     let seen = fake.requests().remove(0);

@@ -83,6 +83,7 @@ impl Servers {
             .register_workflow::<Greeting>()
             .unwrap()
             .max_heartbeat_throttle_interval(Duration::from_secs(1))
+            .graceful_shutdown_period(Duration::from_millis(1))
             .build();
         host.register(&mut options).unwrap();
         let runtime = Runtime::from_current_tokio(Default::default()).unwrap();

@@ -18,17 +18,19 @@ fn world() -> World {
 
 #[tokio::test]
 async fn results_and_errors_are_replayed_and_only_a_repeatable_step_runs_twice() {
-    let world = world();
+    let (world, has_begun) = (world(), tokio::sync::Notify::new());
     let code = async |flow: Flow, dies: bool| {
         let done = flow.step("done", world.effect("done")).await;
         let failed =
             flow.step::<()>("failed", async { Err(world.effect("failed").await?.into()) }).await;
         let again = flow.repeatable_step("again", async {
             world.effect("again").await?;
+            has_begun.notify_one();
             if dies { std::future::pending().await } else { Ok(2) }
         });
         let once = flow.step::<()>("once", async {
             world.effect("once").await?;
+            has_begun.notified().await;
             world.die().await
         });
         let (again, once) = tokio::join!(again, once);
@@ -43,7 +45,9 @@ async fn results_and_errors_are_replayed_and_only_a_repeatable_step_runs_twice()
     for _ in 0..2 {
         let result = world.run(async |flow| code(flow, false).await).await.unwrap();
         assert_eq!(result, ("done".into(), "failed".into(), 2, true));
-        assert_eq!(world.effects(), ["done", "failed", "again", "once", "again"]);
+        let mut effects = world.effects();
+        effects.sort();
+        assert_eq!(effects, ["again", "again", "done", "failed", "once"]);
     }
 }
 
