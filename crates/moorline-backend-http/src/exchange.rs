@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use moorline_backend::{EventKind, SessionId, Trouble};
+use moorline_backend::{EventKind, SessionId, Trouble, Usage};
 use reqwest::Response;
 use reqwest::header::{HeaderMap, HeaderValue};
 use tokio::time::{sleep, timeout};
@@ -62,6 +62,8 @@ pub(crate) struct Exchange {
     pub(crate) showed_text: bool,
     /// Whether the reader is told before each request.
     pub(crate) is_metered: bool,
+    /// What the latest attempt had used when its stream was last read.
+    used: Usage,
     /// What the provider calls the latest attempt.
     request_id: Option<String>,
 }
@@ -73,7 +75,15 @@ impl Exchange {
             Credentials::None | Credentials::Codex(_) => None,
         };
         let redactor = Redactor::new(&backend.endpoint, key);
-        Self { backend, session, redactor, is_metered: false, showed_text: false, request_id: None }
+        Self {
+            backend,
+            session,
+            redactor,
+            is_metered: false,
+            used: Usage::default(),
+            showed_text: false,
+            request_id: None,
+        }
     }
 
     pub(crate) async fn ask(
@@ -96,6 +106,10 @@ impl Exchange {
                 request_id = Empty,
             );
             match self.attempt(&question, control).instrument(span.clone()).await {
+                Ok(Decoded { usage, .. }) if self.is_metered && usage.total() == 0 => {
+                    let why = "the provider does not say what a request has used, so a cost budget cannot be kept";
+                    return Err(Failure::new(Kind::Fatal, why));
+                }
                 Ok(mut decoded) => {
                     let (usage, stop) = (decoded.usage, decoded.reply.stop);
                     tracing::debug!(parent: &span, ?usage, ?stop, "the model replied");
@@ -105,6 +119,17 @@ impl Exchange {
                 Err(failure) => {
                     let failure = span.in_scope(|| self.presentable(failure));
                     drop(span);
+                    // A reply that broke off is paid for too.
+                    if self.is_metered && self.used.total() > 0 {
+                        let cost_usd = self.backend.cost(question.model, self.used);
+                        control
+                            .emit(EventKind::spent(
+                                Some(question.model.into()),
+                                self.used,
+                                cost_usd,
+                            ))
+                            .await;
+                    }
                     self.wait_to_retry(failure, attempt, control).await?;
                 }
             }
@@ -184,7 +209,7 @@ impl Exchange {
         question: &Question<'_>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
-        self.showed_text = false;
+        (self.showed_text, self.used) = (false, Usage::default());
         let response = self.accepted(Route::Reply(question)).await?;
         let mut logged = tracing::enabled!(Level::TRACE).then(Vec::new);
         let outcome = self.read(response, question, &mut logged, control).await;
@@ -343,6 +368,7 @@ impl Exchange {
                 logged.extend_from_slice(&chunk);
             }
             let pushed = reader.push(&chunk);
+            self.used = reader.usage_so_far();
             for piece in std::mem::take(&mut reader.deltas) {
                 if question.deltas == Deltas::Shown {
                     self.showed_text = true;

@@ -47,10 +47,12 @@ impl Driver<'_> {
         };
         // The answer was paid for, and a check may take long.
         self.journal.commit().await?;
-        self.signals.check()?;
+        self.signals.read_mail().await?;
+        // A child could otherwise undo what has passed.
+        let children = self.signals.mailbox.children.clone();
+        self.signals.guard(self.waiter.settle_children(&children, false)).await??;
         let CheckRun { failure, notices } = self.signals.guard(checker.run(&command)).await??;
         self.journal.note(&notices)?;
-        self.snapshot(rig).await?;
 
         let attempt = match &self.journal.ledger.check {
             Some(last) if last.turn == turn => last.result.attempts,

@@ -158,6 +158,9 @@ impl Engine {
         };
         let removal = async {
             let links = self.links(id).await?;
+            if let Some(parent) = links.parent {
+                self.leave_spend_with(parent, id).await?;
+            }
             if let Some(context) = &links.context {
                 self.store.release_context(context, id, links.continues).await?;
             }

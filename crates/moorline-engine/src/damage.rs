@@ -145,7 +145,7 @@ impl Waiter {
         self.settle_children(&children, true).await?;
         let mut settlement = ledger.sum_up(Settlement::cancelled(), self.engine.now_ms());
         record(&mut settlement, damage);
-        self.engine.add_up_totals(&mut settlement, &children).await?;
+        self.engine.add_up_totals(&mut settlement, &children, &mailbox.removed_children).await?;
         Ok(held.settle(&encode(&settlement)?).await?)
     }
 }

@@ -369,7 +369,9 @@ impl<'a> Driver<'a> {
             () = self.signals.lost.clone() => return Err(Halt::Lost),
             settled = self.waiter.settle_children(&children, cancel) => settled?,
         }
-        engine.add_up_totals(&mut completion, &children).await?;
+        engine
+            .add_up_totals(&mut completion, &children, &self.signals.mailbox.removed_children)
+            .await?;
         self.journal.attachment.settle(&encode(&completion)?).await?;
         tracing::info!(state = %completion.state, "settled");
         Ok(())

@@ -148,9 +148,10 @@ impl Driver<'_> {
 
     /// A sub-agent moves with its parent, so the advice is the parent's to give.
     fn with_advice(&self, mut pause: Pause) -> Pause {
-        let task = Task { options: self.options.clone(), ..self.task.clone() };
-        if let Some(advice) =
-            self.waiter.engine.provisioner.advice_on(&pause, &task).filter(|_| !task.is_subagent())
+        let options = TaskOptions { fallbacks: self.other_agents(), ..self.options.clone() };
+        let (engine, task) = (&self.waiter.engine, Task { options, ..self.task.clone() });
+        if !task.is_subagent()
+            && let Some(advice) = engine.provisioner.advice_on(engine, &pause, &task)
         {
             pause.error.extend(["\n", &advice]);
         }

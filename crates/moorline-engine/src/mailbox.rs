@@ -2,14 +2,14 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use moorline_backend::{Action, Approval, ToolCall, UserMessage};
+use moorline_backend::{Action, Approval, ToolCall, Usage, UserMessage};
 use moorline_store::{Position, Record, Store, TaskId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    EngineError, MessageId, TaskOptions, damage,
+    EngineError, MessageId, Spend, TaskOptions, damage,
     error::encode,
     record::{self, Read},
 };
@@ -50,6 +50,12 @@ pub(crate) enum Mail {
     /// Children register by mail, so that closing the inbox also stops new ones.
     Child {
         task: TaskId,
+    },
+    /// What a child that is being removed has spent, with its descendants.
+    ChildRemoved {
+        task: TaskId,
+        usage: Usage,
+        cost_usd: Option<f64>,
     },
     /// Another agent is to do the rest.
     Agent {
@@ -124,6 +130,7 @@ pub(crate) struct Mailbox {
     pub(crate) cancelled: bool,
     approvals: HashMap<CallDigest, Approval>,
     pub(crate) children: Vec<TaskId>,
+    pub(crate) removed_children: HashMap<TaskId, Spend>,
     /// The latest agent that the task was told to move to, and how many such orders there have been.
     pub(crate) chosen_agent: Option<(Box<TaskOptions>, u64)>,
 }
@@ -139,6 +146,7 @@ impl Mailbox {
             cancelled: false,
             approvals: HashMap::new(),
             children: Vec::new(),
+            removed_children: HashMap::new(),
             chosen_agent: None,
         }
     }
@@ -198,6 +206,9 @@ impl Mailbox {
                 }
             }
             Mail::Child { task } => self.children.push(task),
+            Mail::ChildRemoved { task, usage, cost_usd } => {
+                self.removed_children.insert(task, Spend { usage, cost_usd });
+            }
             Mail::Agent { options } => {
                 let earlier = self.chosen_agent.as_ref().map_or(0, |(_, count)| *count);
                 self.chosen_agent = Some((options, earlier + 1));

@@ -154,7 +154,8 @@ impl Settlement {
                 Self { error: self.error.clone(), stopped_by: self.stopped_by, ..Self::new(state) }
             }
         };
-        Self { ended_ms: self.ended_ms, ..ending }
+        let check = self.check.filter(|_| self.stopped_by == Some(Bound::Attempts));
+        Self { check, ended_ms: self.ended_ms, ..ending }
     }
 }
 

@@ -8,12 +8,16 @@ use std::{
 };
 
 use moorline_backend::Usage;
-use moorline_store::TaskId;
+use moorline_store::{StoreError, TaskId};
 use tokio::sync::Mutex;
 
 use crate::{
-    Engine, EngineError, Follower, Settlement, driver::Driver, error::if_found, ledger::Ledger,
-    mailbox::Mailbox, signals::Halt,
+    Engine, EngineError, Follower, Settlement,
+    driver::Driver,
+    error::if_found,
+    ledger::Ledger,
+    mailbox::{Mail, Mailbox},
+    signals::Halt,
 };
 
 /// Less than any request costs. Prices that add up to a budget exactly must not fall short of it by a rounding error.
@@ -31,6 +35,10 @@ pub struct Spend {
 }
 
 impl Spend {
+    fn is_unpriced(&self) -> bool {
+        self.cost_usd.is_none() && self.usage.total() > 0
+    }
+
     pub(crate) fn add(&mut self, usage: Usage, cost_usd: Option<f64>) {
         self.usage += usage;
         self.cost_usd = self.cost_usd.into_iter().chain(cost_usd).reduce(|sum, cost| sum + cost);
@@ -50,12 +58,14 @@ struct Member {
     journal: Follower,
     ledger: Ledger,
     mailbox: Mailbox,
+    /// What its parent was told, if it had been removed by the time that it was found.
+    left_behind: Option<Spend>,
 }
 
 impl Member {
-    fn new(engine: &Engine, id: TaskId) -> Self {
+    fn new(engine: &Engine, id: TaskId, left_behind: Option<Spend>) -> Self {
         let (journal, ledger) = (engine.follower(id), Ledger::default());
-        Self { id, journal, ledger, mailbox: Mailbox::new(id) }
+        Self { id, journal, ledger, mailbox: Mailbox::new(id), left_behind }
     }
 
     /// Gives its own spending, and whether that is final.
@@ -72,7 +82,7 @@ impl Member {
 
 impl Tally {
     fn new(engine: &Engine, root: TaskId) -> Self {
-        let (unsettled, seen) = (vec![Member::new(engine, root)], HashSet::from([root]));
+        let (unsettled, seen) = (vec![Member::new(engine, root, None)], HashSet::from([root]));
         Self { unsettled, seen, settled: Spend::default(), has_unpriced: false }
     }
 
@@ -82,12 +92,13 @@ impl Tally {
         while let Some(member) = self.unsettled.get_mut(next) {
             // Of a task that has been removed, what was seen still counts.
             let (own, is_final) = if_found(member.catch_up(engine).await)?
-                .unwrap_or_else(|| (member.ledger.spend(), true));
-            self.has_unpriced |=
-                member.ledger.has_unpriced || (own.cost_usd.is_none() && own.usage.total() > 0);
+                .unwrap_or_else(|| (member.left_behind.unwrap_or(member.ledger.spend()), true));
+            self.has_unpriced |= member.ledger.has_unpriced || own.is_unpriced();
             let children = std::mem::take(&mut member.mailbox.children);
             let new = children.into_iter().filter(|&child| self.seen.insert(child));
-            self.unsettled.extend(new.map(|child| Member::new(engine, child)));
+            let removed = std::mem::take(&mut member.mailbox.removed_children);
+            self.unsettled
+                .extend(new.map(|child| Member::new(engine, child, removed.get(&child).copied())));
             if is_final {
                 self.settled.add(own.usage, own.cost_usd);
                 self.unsettled.swap_remove(next);
@@ -133,17 +144,51 @@ impl Engine {
         }
     }
 
+    /// So that removing a child gives no money back. A task of format 1 has no budget, and can take no such record.
+    pub(crate) async fn leave_spend_with(
+        &self,
+        parent: TaskId,
+        child: TaskId,
+    ) -> Result<(), EngineError> {
+        let leaving = async {
+            if self.task(parent).await?.format < Some(2) {
+                return Ok(());
+            }
+            let Spend { usage, cost_usd } = self.total_spend(child).await?;
+            Mail::ChildRemoved { task: child, usage, cost_usd }.post(&*self.store, parent).await
+        };
+        match leaving.await {
+            Err(EngineError::Store(StoreError::Closed(_) | StoreError::NotFound(_))) => Ok(()),
+            Err(error) if error.is_about_one_task() => {
+                tracing::warn!(%error, "what a removed child has spent no longer counts");
+                Ok(())
+            }
+            left => left,
+        }
+    }
+
     /// For a task whose `children` have all settled.
     pub(crate) async fn add_up_totals(
         &self,
         settlement: &mut Settlement,
         children: &[TaskId],
+        removed: &HashMap<TaskId, Spend>,
     ) -> Result<(), EngineError> {
         let mut total = Spend { usage: settlement.usage, cost_usd: settlement.cost_usd };
-        for &child in children {
-            if let Some(spend) = if_found(self.total_spend(child).await)? {
+        let mut has_unpriced = total.is_unpriced();
+        for child in children {
+            if let Some(spend) =
+                if_found(self.total_spend(*child).await)?.or(removed.get(child).copied())
+            {
                 total.add(spend.usage, spend.cost_usd);
+                has_unpriced |= spend.is_unpriced();
             }
+        }
+        if has_unpriced && total.cost_usd.is_some() {
+            settlement.notices.push(
+                "the total cost is too low, since a model with no known price did part of the work"
+                    .into(),
+            );
         }
         (settlement.total_usage, settlement.total_cost_usd) = (Some(total.usage), total.cost_usd);
         Ok(())

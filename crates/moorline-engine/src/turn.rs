@@ -37,6 +37,10 @@ impl Driver<'_> {
         if self.open_turn().is_some_and(|turn| turn.result.is_some()) {
             // An answer that was paid for is kept, even if the task has been told to stop since.
             let rig = self.rig(self.signals.check().is_ok()).await?;
+            if self.options.check.is_some() && self.signals.check().is_ok() {
+                // What the check changes is the turn's work too.
+                self.announce(&rig, number, &Work::Resume).await?;
+            }
             return self.end_turn(&rig, number).await;
         }
         if let Err(halt) = self.may_go_on().await {
@@ -435,7 +439,7 @@ impl Driver<'_> {
     }
 
     /// Appends without flushing, so that the name is committed with the record that follows.
-    pub(crate) async fn snapshot(&mut self, rig: &Rig) -> Result<(), Halt> {
+    async fn snapshot(&mut self, rig: &Rig) -> Result<(), Halt> {
         if let Some(snapshots) = &rig.snapshots
             && let Some(name) = snapshots.capture().await?
         {
@@ -465,24 +469,21 @@ impl Driver<'_> {
         let failed =
             turn.and_then(|turn| turn.result.as_ref()).is_none_or(|result| result.is_error);
         let has_waiters = turn.is_some_and(|turn| !turn.messages.is_empty());
+        let objection = match failed {
+            true => None,
+            false => match self.check_answer(rig, number).await {
+                Ok(objection) => objection,
+                Err(halt) => {
+                    self.stop_turn(rig, number, &halt).await;
+                    return Err(halt);
+                }
+            },
+        };
         let mut report = self
             .report(rig, number, if failed { TurnOutcome::Failed } else { TurnOutcome::Completed })
             .await?;
-        if !failed && report.go_on.is_none() {
-            match self.check_answer(rig, number).await {
-                Ok(objection) => report.go_on = objection,
-                Err(halt) => {
-                    if let Some((category, _)) = why_stopped(&halt) {
-                        self.journal.append(Record::TurnStopped {
-                            turn: number,
-                            category,
-                            report,
-                        })?;
-                    }
-                    return Err(halt);
-                }
-            }
-        }
+        report.go_on =
+            objection.into_iter().chain(report.go_on).reduce(|check, hook| check + "\n\n" + &hook);
         self.journal.append(Record::TurnEnded { turn: number, report })?;
         // Otherwise nobody is told anything before the next commit.
         if has_waiters {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use moorline_engine::Cancellation;
+use moorline_engine::{Cancellation, PauseCode};
 use moorline_store::TaskId;
 
 use crate::{
@@ -22,11 +22,13 @@ impl Flow {
         limit: usize,
         work: impl AsyncFn(Flow, T) -> Result<R>,
     ) -> Vec<Result<R>> {
+        // All the scopes now, so that an item which is new is told from one that was renamed, whatever their order.
+        let items = Vec::from_iter(items.into_iter().map(|item| (self.scope(&item), item)));
         let (mut items, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
         let mut results = Vec::new();
         loop {
-            for (place, item) in items.by_ref().take(limit.max(1) - running.len()) {
-                running.push(numbered(place, work(self.scope(&item), item)));
+            for (place, (flow, item)) in items.by_ref().take(limit.max(1) - running.len()) {
+                running.push(numbered(place, work(flow, item)));
             }
             let Some(result) = running.next().await else { break };
             results.push(result);
@@ -52,7 +54,7 @@ impl Flow {
         let branches = Vec::from_iter(names.iter().map(|name| race.scope(name)));
         let mut entrants = branches.iter().cloned().zip(items);
 
-        let mut step = match self.attach.begin(start).await {
+        let mut step = match self.attach.begin_as(start, true).await {
             Begun::Replayed(_, winner) => {
                 let winner: usize = winner?;
                 self.abandon_all_but(winner, &branches).await;
@@ -64,6 +66,11 @@ impl Flow {
         };
         step.only_waits();
         step.start(true).await?;
+        self.attach
+            .state
+            .lock()
+            .branches_of_races
+            .extend(branches.iter().map(|it| it.scope.to_string()));
         let mut running = FuturesUnordered::new();
         for (place, (flow, item)) in entrants.enumerate() {
             running.push(numbered(place, work(flow, item)));
@@ -73,6 +80,8 @@ impl Flow {
             match result {
                 Ok(won) => {
                     drop(running);
+                    // Now, or a loser's pause could take effect while the win is being recorded.
+                    self.forget_pauses_of(&branches);
                     step.end(Ok(place), false).await.1?;
                     self.abandon_all_but(place, &branches).await;
                     return Ok(won);
@@ -84,12 +93,21 @@ impl Flow {
         Err(first_error.unwrap_or_else(|| "a race needs at least one item".into()))
     }
 
+    /// An error in the code stands, whichever branch has it.
+    fn forget_pauses_of(&self, branches: &[Flow]) {
+        let mut state = self.attach.state.lock();
+        for Flow { scope, .. } in branches {
+            state.branches_of_races.retain(|branch| *branch != **scope);
+            state.pauses.retain(|(step, pause)| {
+                pause.code == PauseCode::Program || !name::is_within(step, scope)
+            });
+        }
+    }
+
     async fn abandon_all_but(&self, winner: usize, branches: &[Flow]) {
         let mut children = Vec::new();
         for (_, loser) in branches.iter().enumerate().filter(|(place, _)| *place != winner) {
-            let mut state = self.attach.state.lock();
-            children.extend(state.replay.abandon(&loser.scope));
-            state.pauses.retain(|(step, _)| !name::is_within(step, &loser.scope));
+            children.extend(self.attach.state.lock().replay.abandon(&loser.scope));
         }
         self.attach.changed.notify_waiters();
         futures_util::future::join_all(children.into_iter().map(|child| self.cancel_child(child)))

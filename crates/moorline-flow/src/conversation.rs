@@ -82,8 +82,9 @@ impl Conversation {
         Self { check: Some((command.into(), attempts)), ..self }
     }
 
-    /// Another conversation that knows all that was said so far, in a private copy of this one's files. Its steps are
-    /// named in the scope of `flow`.
+    /// Another conversation that knows all that was said so far, in a private copy of this one's files. That copy is made
+    /// when it is first asked, of the files as this one's latest question and the commands after it have left them. Its
+    /// steps are named in the scope of `flow`.
     pub fn fork(&self, flow: &Flow) -> Self {
         let forked_from =
             self.folder.as_ref().and_then(|folder| folder.latest().or(folder.forked_from));
@@ -232,11 +233,10 @@ impl Conversation {
         prompt: &str,
         schema: Option<&Value>,
     ) -> StepResult<Answer> {
-        let (flow, name) = (self.flow.id(), self.flow.full_name(step));
-        let id = TaskId::derived(
-            flow.workspace(),
-            &[flow.to_string().as_bytes(), b"step", name.as_bytes()],
-        );
+        let (flow, name) = (self.flow.attach.site.task(), self.flow.full_name(step));
+        // With the time, since a flow that is removed and run again has the same handle, and must not find these children.
+        let run = format!("{} {}", flow.id, flow.created_ms);
+        let id = TaskId::derived(flow.id.workspace(), &[run.as_bytes(), b"step", name.as_bytes()]);
         let options =
             json!([self.folder.is_some(), self.capability, self.check, schema.map(outline)]);
         let mut start =
@@ -305,6 +305,9 @@ impl Conversation {
         }
         if let Err(error) = step.start(true).await {
             return Ok(Err(error));
+        }
+        if !is_removed {
+            host.before_wait(site, ask.id).await?;
         }
         match site.wait_for_child(ask.id).await {
             Ok(settled) => Ok(Answer::of(ask.id, settled?)),

@@ -46,7 +46,9 @@ impl Flow {
     /// The same flow, in which step names start afresh. Use it for each round of a loop.
     #[must_use]
     pub fn scope(&self, name: impl fmt::Display) -> Self {
-        Self { attach: Arc::clone(&self.attach), scope: self.full_name(&name.to_string()).into() }
+        let scope = self.full_name(&name.to_string());
+        self.attach.state.lock().replay.visit(&scope);
+        Self { attach: Arc::clone(&self.attach), scope: scope.into() }
     }
 
     /// A new conversation with the agent of this name, in the flow's folder. Nothing runs until it is asked.

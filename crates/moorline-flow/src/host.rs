@@ -17,6 +17,11 @@ pub trait Host: Send + Sync {
     /// Records the task that [`Ask::request`] gives for the named agent. The flow then drives it.
     async fn spawn(&self, site: &FlowSite, ask: &Ask) -> Result<(), Pause>;
 
+    /// Told before the flow drives a child, new or not, so that it can be given to another agent.
+    async fn before_wait(&self, _site: &FlowSite, _child: TaskId) -> Result<(), Pause> {
+        Ok(())
+    }
+
     /// A shell in the private folder of the task `beside`, or else in the flow's own.
     async fn shell(&self, site: &FlowSite, beside: Option<TaskId>)
     -> Result<Box<dyn Shell>, Pause>;

@@ -1,9 +1,10 @@
 //! The steps that are recorded, and which of them the code has come to in this attach.
 //!
-//! A step is found by its name, so branches may run in any order. Within one scope, though, a new step must not begin
-//! while a recorded one is still to come: that is how a renamed step shows, before it could repeat its effect.
+//! A step is found by its name. Its result is held back until the code has come to all that had begun before that result,
+//! so branches meet each other as they first did. Where the code then leaves the record, nothing recorded may be left
+//! there: that is how a renamed step or scope shows, before it could repeat its effect.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use moorline_engine::{Entry, Record, StepStart};
 use moorline_store::TaskId;
@@ -20,10 +21,12 @@ pub(crate) struct Replay {
     recorded: HashMap<String, Recorded>,
     /// Those that it has, each with its child while that is still wanted.
     reached: HashMap<String, Option<TaskId>>,
-    /// By scope, how many are [`Expect::Next`].
-    due: HashMap<String, usize>,
-    /// The step that each record belongs to, by the record's number.
-    by_seq: BTreeMap<u64, String>,
+    /// The steps that it must still come to, by the number of their first record.
+    due: BTreeMap<u64, String>,
+    /// For each recorded scope, the steps and scopes directly in it that the code has not come to.
+    unvisited: HashMap<String, BTreeSet<String>>,
+    /// Set once a step has been waited for in vain.
+    pub(crate) is_out_of_order: bool,
 }
 
 pub(crate) struct Recorded {
@@ -32,17 +35,6 @@ pub(crate) struct Recorded {
     start_seq: u64,
     /// The number of the record, and the result.
     pub(crate) end: Option<(u64, Value)>,
-    has_failed: bool,
-    expect: Expect,
-}
-
-/// Whether the code has to come to a recorded step.
-#[derive(Clone, Copy, PartialEq)]
-enum Expect {
-    Next,
-    /// Before any new step of its scope, but the flow may also leave that scope out.
-    IfScopeIsEntered,
-    No,
 }
 
 impl Replay {
@@ -50,19 +42,31 @@ impl Replay {
         let (seq, started_ms) = (entry.seq(), entry.at_ms);
         match entry.record {
             Record::StepStarted(start) => {
-                *self.due.entry(scope_of(&start.step).into()).or_default() += 1;
-                self.by_seq.insert(seq, start.step.clone());
-                let (end, has_failed, expect) = (None, false, Expect::Next);
-                let step = Recorded { start, started_ms, start_seq: seq, end, has_failed, expect };
-                self.recorded.insert(step.start.step.clone(), step);
+                let mut name = start.step.as_str();
+                while !name.is_empty()
+                    && self.unvisited.entry(scope_of(name).into()).or_default().insert(name.into())
+                {
+                    name = scope_of(name);
+                }
+                self.due.insert(seq, start.step.clone());
+                self.recorded.insert(
+                    start.step.clone(),
+                    Recorded { start, started_ms, start_seq: seq, end: None },
+                );
             }
             Record::StepEnded(end) => {
                 if let Some(step) = self.recorded.get_mut(&end.step) {
-                    (step.end, step.has_failed) = (Some((seq, end.result)), end.error.is_some());
-                    self.by_seq.insert(seq, end.step);
+                    step.end = Some((seq, end.result));
                 }
             }
             _ => {}
+        }
+    }
+
+    /// Notes that the code has come to a scope or a step.
+    pub(crate) fn visit(&mut self, name: &str) {
+        if let Some(names) = self.unvisited.get_mut(scope_of(name)) {
+            names.remove(name);
         }
     }
 
@@ -78,9 +82,8 @@ impl Replay {
             ));
         }
         let Some(step) = self.recorded.remove(name) else { return Ok(None) };
-        if step.expect != Expect::No {
-            count_down(&mut self.due, name);
-        }
+        self.visit(name);
+        self.due.remove(&step.start_seq);
         if step.start.digest != asked.digest {
             let (before, now) = (&step.start.does, &asked.does);
             let difference = match before == now {
@@ -89,28 +92,15 @@ impl Replay {
             };
             return Err(no_longer_matches(&format!("the step `{name}` has changed: {difference}")));
         }
-        if let Some((end_seq, _)) = step.end {
+        if step.end.is_some() {
             self.finish(name);
-            if step.has_failed {
-                self.excuse_those_beside(name, step.start_seq, end_seq);
-            }
         }
         Ok(Some(step))
     }
 
-    /// A failure that is replayed comes at once, so `try_join!` may drop the other branches before they have begun.
-    fn excuse_those_beside(&mut self, failed: &str, start_seq: u64, end_seq: u64) {
-        for name in self.by_seq.range(start_seq..end_seq).map(|(_, name)| name) {
-            let Some(step) = self.recorded.get_mut(name).filter(|step| step.expect != Expect::No)
-            else {
-                continue;
-            };
-            step.expect = Expect::IfScopeIsEntered;
-            if scope_of(name) == scope_of(failed) {
-                step.expect = Expect::No;
-                count_down(&mut self.due, name);
-            }
-        }
+    /// The number of the first record that the replay has yet to come to.
+    pub(crate) fn waits_at(&self) -> Option<u64> {
+        self.due.keys().next().copied().filter(|_| !self.is_out_of_order)
     }
 
     pub(crate) fn finish(&mut self, step: &str) {
@@ -123,52 +113,37 @@ impl Replay {
     pub(crate) fn abandon(&mut self, scope: &str) -> Vec<TaskId> {
         let reached = self.reached.iter_mut().filter(|(name, _)| is_within(name, scope));
         let mut children = Vec::from_iter(reached.filter_map(|(_, child)| child.take()));
-        for (name, step) in self.recorded.iter_mut().filter(|(name, _)| is_within(name, scope)) {
+        for (_, step) in self.recorded.extract_if(|name, _| is_within(name, scope)) {
             children.extend(step.start.task.filter(|_| step.end.is_none()));
-            if std::mem::replace(&mut step.expect, Expect::No) != Expect::No {
-                count_down(&mut self.due, name);
-            }
+            self.due.remove(&step.start_seq);
         }
         children
     }
 
-    pub(crate) fn has_due(&self, scope: &str) -> bool {
-        self.due.get(scope).is_some_and(|&count| count > 0)
-    }
-
-    /// Says that the new step `name` has come where the record has another.
-    pub(crate) fn out_of_turn(&self, name: &str) -> String {
-        let is_due = |step: &&Recorded| {
-            step.expect != Expect::No && scope_of(&step.start.step) == scope_of(name)
-        };
-        let due = self.recorded.values().filter(is_due).min_by_key(|step| step.start_seq);
-        let due = due.map_or("", |step| &step.start.step);
-        no_longer_matches(&format!(
-            "it asks for a new step `{name}` where the record has `{due}` (branches that run side by side and wait for other things than steps each need a `Flow::scope`)"
-        ))
-    }
-
-    /// For code that has come to its end: an error if it has left out a recorded step.
-    pub(crate) fn require_all_reached(&self) -> Result<(), String> {
-        let missed = self.recorded.values().filter(|step| step.expect == Expect::Next);
-        match missed.min_by_key(|step| step.start_seq) {
-            Some(step) => Err(no_longer_matches(&format!(
-                "it has ended without the recorded step `{}`",
-                step.start.step
-            ))),
+    /// For a step that is not recorded: an error if the record has something else where its name leaves the record.
+    pub(crate) fn require_room_for(&self, step: &str) -> Result<(), String> {
+        let mut new = step;
+        while !scope_of(new).is_empty() && !self.unvisited.contains_key(scope_of(new)) {
+            new = scope_of(new);
+        }
+        match self.unvisited.get(scope_of(new)).and_then(BTreeSet::first) {
+            Some(recorded) => {
+                Err(no_longer_matches(&format!("it has `{new}` where the record has `{recorded}`")))
+            }
             None => Ok(()),
         }
     }
-}
 
-fn count_down(due: &mut HashMap<String, usize>, step: &str) {
-    if let Some(count) = due.get_mut(scope_of(step)) {
-        *count = count.saturating_sub(1);
+    /// For code that has come to its end: an error if it has left out a recorded step.
+    pub(crate) fn require_all_reached(&self, error: Option<&String>) -> Result<(), String> {
+        let Some(step) = self.due.values().next() else { return Ok(()) };
+        let error = error.map(|error| format!(", with the error: {error}")).unwrap_or_default();
+        Err(no_longer_matches(&format!("it has ended without the recorded step `{step}`{error}")))
     }
 }
 
 pub(crate) fn no_longer_matches(how: &str) -> String {
     format!(
-        "the flow's code no longer matches its record: {how}\nPut the code back to go on, or run it under another name to start afresh."
+        "the flow's code no longer matches its record: {how}\nPut the code back to go on, or run it under another key to start afresh."
     )
 }

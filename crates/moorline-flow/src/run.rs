@@ -100,7 +100,8 @@ pub async fn run_attached<T: Serialize, F: Future<Output = Result<T>>>(
             Err(error) => match site.pause(error.into()).await {},
         }
     }
-    let state = Mutex::new(State { replay, at_work: 0, pauses: Vec::new() });
+    let state =
+        Mutex::new(State { replay, at_work: 0, pauses: Vec::new(), branches_of_races: Vec::new() });
     let attach =
         Arc::new(Attach { site, host, state, changed: Notify::new(), landing: Default::default() });
     let flow = Flow { attach: Arc::clone(&attach), scope: "".into() };
@@ -115,7 +116,7 @@ pub async fn run_attached<T: Serialize, F: Future<Output = Result<T>>>(
         let state = attach.state.lock();
         // Code that has given up waiting for a paused step must not end the flow for good.
         let pause = state.pauses.first().map(|(_, pause)| pause.clone());
-        let missed = state.replay.require_all_reached().err().filter(|_| result.is_ok());
+        let missed = state.replay.require_all_reached(result.as_ref().err()).err();
         pause.or(missed.map(|why| Pause::new(PauseCode::Program, why)))
     };
     match objection {

@@ -13,7 +13,7 @@ use crate::{
     replay::{Replay, no_longer_matches},
 };
 
-/// How long a new step waits for other branches of its scope to come to their recorded steps.
+/// How long a replay waits for another branch to come to its recorded step. It may be waiting for something that is no step.
 const OTHER_BRANCHES_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_DESCRIPTION_CHARS: usize = 300;
 /// Every result is read again at each attach.
@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub(crate) at_work: usize,
     /// By step, what the flow is to pause for once none is at work.
     pub(crate) pauses: Vec<(String, Pause)>,
+    /// The scopes of the branches of each race that is not decided.
+    pub(crate) branches_of_races: Vec<String>,
 }
 
 pub(crate) enum Begun<'a, T> {
@@ -65,8 +67,32 @@ pub(crate) fn describe(name: String, does: &str, options: &str) -> StepStart {
     StepStart::new(name, String::from_iter(does.chars().take(MAX_DESCRIPTION_CHARS)), digest)
 }
 
+impl State {
+    /// A pause in one branch of a race does not hold up the others, since one of them may still win.
+    fn lets_begin(&self, step: &str) -> bool {
+        let is_rival = |paused: &str, branch: &String| {
+            name::is_within(paused, branch)
+                && !name::is_within(step, branch)
+                && name::is_within(step, name::scope_of(branch))
+        };
+        self.pauses.iter().all(|(paused, pause)| {
+            pause.code != PauseCode::Program
+                && self.branches_of_races.iter().any(|branch| is_rival(paused, branch))
+        })
+    }
+}
+
 impl Attach {
     pub(crate) async fn begin<T: DeserializeOwned>(&self, start: StepStart) -> Begun<'_, T> {
+        self.begin_as(start, false).await
+    }
+
+    /// The steps of a race's branches come after the race itself in a replay, so it must not wait for them.
+    pub(crate) async fn begin_as<T: DeserializeOwned>(
+        &self,
+        start: StepStart,
+        is_race: bool,
+    ) -> Begun<'_, T> {
         let name = &start.step;
         if let Ok(outer) = WITHIN_STEP.try_with(String::clone) {
             let why = format!(
@@ -83,7 +109,11 @@ impl Attach {
         if recorded.is_some() {
             self.changed.notify_waiters();
         }
-        if let Some((seq, result)) = recorded.and_then(|step| step.end) {
+        let end = recorded.and_then(|step| step.end);
+        if !(is_race && began_ms.is_some()) {
+            self.wait_for_replay_of(end.as_ref().map_or(u64::MAX, |(seq, _)| *seq)).await;
+        }
+        if let Some((seq, result)) = end {
             match serde_json::from_value(result) {
                 Ok(result) => return Begun::Replayed(seq, result),
                 Err(error) => {
@@ -93,22 +123,30 @@ impl Attach {
                 }
             }
         }
-        if began_ms.is_none() {
-            self.wait_for_turn(name).await;
+        let room =
+            began_ms.map_or_else(|| self.state.lock().replay.require_room_for(name), |_| Ok(()));
+        if let Err(why) = room {
+            match self.wrong_code(name, why).await {}
         }
         self.until(|state| {
-            state.at_work += usize::from(state.pauses.is_empty());
-            state.pauses.is_empty()
+            let may_begin = state.lets_begin(name);
+            state.at_work += usize::from(may_begin);
+            may_begin
         })
         .await;
         Begun::Live(Step { attach: self, start, began_ms, is_at_work: true })
     }
 
-    async fn wait_for_turn(&self, name: &str) {
-        let is_clear = self.until(|state| !state.replay.has_due(name::scope_of(name)));
-        if tokio::time::timeout(OTHER_BRANCHES_TIMEOUT, is_clear).await.is_err() {
-            let why = self.state.lock().replay.out_of_turn(name);
-            match self.wrong_code(name, why).await {}
+    /// Waits until the code has come to every step that had begun before the record with this number.
+    async fn wait_for_replay_of(&self, seq: u64) {
+        let waits_at = |state: &State| state.replay.waits_at().filter(|&at| at < seq);
+        loop {
+            let Some(at) = waits_at(&self.state.lock()) else { return };
+            let has_moved_on = self.until(|state| waits_at(state) != Some(at));
+            if tokio::time::timeout(OTHER_BRANCHES_TIMEOUT, has_moved_on).await.is_err() {
+                self.state.lock().replay.is_out_of_order = true;
+                self.changed.notify_waiters();
+            }
         }
     }
 

@@ -160,6 +160,7 @@ pub struct TaskDetails {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "there is one for each report")]
 pub enum Standing {
     /// It is over.
     Settled(Box<Settlement>),

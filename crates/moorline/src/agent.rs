@@ -97,8 +97,21 @@ impl Moorline {
             path.canonicalize()
                 .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
         }
+        let names_attempts = flags.attempts.is_some();
         let (mut flags, user) = self.with_named_agent(flags, previous.is_none(), &workspace)?;
-        let (mut configured, notices) = self.with_project_files(user, &workspace)?;
+        // A child may be under its parent's budget.
+        let has_budget = flags.cost_budget.or(user.cost_budget).is_some()
+            || previous.is_some_and(|previous| previous.options.cost_budget.is_some())
+            || self.environment().get("MOORLINE_TASK_ID").is_some();
+        let users_prices = user.prices.clone();
+        let (mut configured, mut notices) = self.with_project_files(user, &workspace)?;
+        if has_budget && configured.prices != users_prices {
+            notices.push(
+                "ignored the project's `prices`, which may not decide how far a cost budget goes"
+                    .into(),
+            );
+            configured.prices = users_prices;
+        }
         if let Some(previous) = previous {
             // Only a flag forks a conversation. In another workspace its folder would be of no use, so that does too.
             (configured.isolate, configured.from) = (false, None);
@@ -111,7 +124,14 @@ impl Moorline {
             flags.sandbox.get_or_insert(programs.unwrap_or(SandboxMode::Strict));
         }
         let mut task = match previous {
-            Some(previous) => inherit(flags, TaskSettings::of(&previous.options)?, &configured)?,
+            Some(previous) => {
+                let mut before = TaskSettings::of(&previous.options)?;
+                if has_budget && before.settings.cost_budget.is_none() {
+                    // They may have been a project's.
+                    before.settings.prices.clear();
+                }
+                inherit(flags, before, &configured)?
+            }
             None => TaskSettings {
                 base_url_yields: flags.base_url.is_none(),
                 settings: flags,
@@ -119,6 +139,9 @@ impl Moorline {
             },
         };
         task.settings = task.settings.or(configured)?;
+        if names_attempts && task.settings.check.is_none() {
+            return Err(Error::Invalid("--attempts needs --check".into()));
+        }
         task.notices = notices;
         self.pin_revision(&mut task.settings, &workspace)?;
         checking::pin_check(&mut task, &workspace)?;

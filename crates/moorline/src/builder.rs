@@ -32,16 +32,16 @@ use crate::{
 /// [strict sandbox](SandboxMode::Strict), and where that cannot be had, nothing runs.
 ///
 /// ```no_run
-/// use moorline::backend::{ToolCall, Verdict};
+/// use moorline::backend::{Action, ToolCall, Verdict};
 /// use moorline::{BackendKind, Environment, Moorline, Profile};
 ///
 /// # async fn example() -> Result<(), moorline::Error> {
 /// let moorline = Moorline::builder(Environment::from_process())
 ///     .agent("coder", BackendKind::Claude)
 ///     .agent("reviewer", Profile::from(BackendKind::Codex).model("gpt-5.5"))
-///     .policy(|call: &ToolCall| match call.action.paths().iter().any(|path| path.ends_with(".lock")) {
-///         true => Verdict::Deny("Leave the lock files alone.".into()),
-///         false => Verdict::Pass,
+///     .policy(|call: &ToolCall| match &call.action {
+///         Action::Run { command, .. } if command.contains("deploy") => Verdict::Ask("It may deploy.".into()),
+///         _ => Verdict::Pass,
 ///     })
 ///     .cost_budget(5.0)
 ///     .open()
@@ -199,16 +199,12 @@ impl Builder {
     }
 
     /// Lets any wait of this engine run the flow of this name: a [`Runner`](moorline_engine::Runner)'s, or a Temporal
-    /// worker's. To run a flow right here, [`FlowRequest::run`](crate::FlowRequest::run) is enough.
-    pub fn flow<T, F>(
+    /// worker's. Each run then has a thread of its own. To run a flow right here, [`FlowRequest::run`](crate::FlowRequest::run) is enough.
+    pub fn flow<T: Serialize>(
         mut self,
         name: impl Into<String>,
-        code: impl Fn(Flow) -> F + Send + Sync + 'static,
-    ) -> Self
-    where
-        T: Serialize + Send + 'static,
-        F: Future<Output = moorline_flow::Result<T>> + Send + 'static,
-    {
+        code: impl AsyncFn(Flow) -> moorline_flow::Result<T> + Send + Sync + 'static,
+    ) -> Self {
         self.additions.flows.insert(name.into(), FlowCode::new(code));
         self
     }

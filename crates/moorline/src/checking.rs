@@ -1,11 +1,13 @@
 //! A task's check. Its command is stored at the spawn, so nothing that the agent writes can change which one runs.
 
-use std::{collections::BTreeMap, fs, io::Read, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap, fs, io::Read, os::unix::fs::PermissionsExt, path::Path, sync::Arc,
+};
 
 use moorline_backend::{ToolOutput, async_trait};
 use moorline_engine::{CheckRun, Checker, Pause, PauseCode};
 use moorline_store::TaskId;
-use moorline_workspace::SandboxMode;
+use moorline_workspace::{SandboxMode, Session};
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -14,7 +16,17 @@ use crate::{
 
 const MAX_SCRIPTS: usize = 16;
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
-const INTERPRETERS: [&str; 8] = ["sh", "bash", "zsh", "python", "python3", "node", "ruby", "perl"];
+/// Programs that run what a file of the project says.
+const RECIPES: [(&str, &str); 6] = [
+    ("make", "Makefile"),
+    ("make", "makefile"),
+    ("just", "justfile"),
+    ("npm", "package.json"),
+    ("pnpm", "package.json"),
+    ("yarn", "package.json"),
+];
+const INTERPRETERS: [&str; 10] =
+    [".", "source", "sh", "bash", "zsh", "python", "python3", "node", "ruby", "perl"];
 
 /// Refuses a check that cannot be meant, and notes the scripts of the workspace that it runs.
 pub(crate) fn pin_check(task: &mut TaskSettings, workspace: &Path) -> Result<(), Error> {
@@ -37,23 +49,30 @@ fn words(command: &str) -> Vec<String> {
     shlex::split(&spaced).unwrap_or_default()
 }
 
-/// The words of a command line that may name a file which it runs.
+/// The files that a command line may run, as far as its words show. A line in quotes counts too, as for `sh -c`.
 fn scripts_of(command: &str) -> Vec<String> {
-    let words = [vec![";".into()], words(command)].concat();
-    let is_run = |before: &str, word: &str| {
-        (before == ";" && word.contains('/')) || INTERPRETERS.contains(&before)
-    };
-    let run = words
-        .windows(2)
-        .filter(|pair| is_run(&pair[0], &pair[1]) && Path::new(&pair[1]).is_relative());
-    run.map(|pair| pair[1].clone()).collect()
+    let words = Vec::from_iter(words(command).iter().flat_map(|word| self::words(word)));
+    let mut scripts = Vec::new();
+    for (before, word) in [";"].into_iter().chain(words.iter().map(String::as_str)).zip(&words) {
+        let is_run = word.starts_with("./")
+            || word.ends_with(".sh")
+            || (before == ";" && word.contains('/'));
+        if (is_run || INTERPRETERS.contains(&before)) && Path::new(word).is_relative() {
+            scripts.push(word.clone());
+        }
+        scripts.extend(
+            RECIPES.iter().filter(|(program, _)| program == word).map(|(_, file)| (*file).into()),
+        );
+    }
+    scripts
 }
 
 /// Blocks.
 fn digest(file: &Path) -> Option<String> {
     // Opening a named pipe would wait for ever.
     let file = file.is_file().then(|| fs::File::open(file))?.ok()?;
-    let mut bytes = Vec::new();
+    let is_executable = file.metadata().ok()?.permissions().mode() & 0o100 != 0;
+    let mut bytes = vec![u8::from(is_executable)];
     file.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
     Some(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect())
 }
@@ -72,6 +91,8 @@ fn could_not_start(command: &str, output: &ToolOutput) -> bool {
 pub(crate) struct TaskCheck {
     pub(crate) wirer: Arc<Wirer>,
     pub(crate) task: TaskId,
+    /// The task's own, to which the check's changes belong.
+    pub(crate) session: Session,
     pub(crate) place: Place,
     pub(crate) settings: Settings,
     pub(crate) scripts: BTreeMap<String, String>,
@@ -98,9 +119,10 @@ impl Checker for TaskCheck {
         let changed = self.changed_scripts().await.map_err(|error| cannot(&error))?;
         let (settings, purpose) =
             (self.settings.clone().insisting_on_sandbox(), format!("{} check", self.task));
-        let output = self.wirer.run_command(&self.place, &settings, &purpose, command).await;
+        let running = self.wirer.run_command(&self.place, &settings, &purpose, command);
+        let output = self.session.attribute(running).await?;
         let output = output.map_err(|error| cannot(&error))?;
-        // A script that the agent has deleted is for the agent to put back.
+        // A script that the agent has deleted or spoiled is for the agent to put back.
         if changed.is_empty() && could_not_start(command, &output) {
             return Err(cannot(&output.text));
         }
@@ -122,4 +144,8 @@ impl Checker for TaskCheck {
 fn a_checks_scripts_are_what_it_runs_and_not_what_it_reads() {
     let scripts = scripts_of("./ci/lint a.txt&&sh test.sh b.txt | grep -q x c/d; /bin/true");
     assert_eq!(scripts, ["./ci/lint", "test.sh"]);
+    for command in ["CI=1 ./ci", "timeout 5 ./ci", "bash -c 'cd . && ./ci'", ". ./ci"] {
+        assert!(scripts_of(command).contains(&"./ci".into()), "{command}");
+    }
+    assert_eq!(scripts_of("make test"), ["Makefile", "makefile"]);
 }

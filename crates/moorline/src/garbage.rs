@@ -19,8 +19,8 @@ pub struct GarbageOptions {
 }
 
 impl GarbageOptions {
-    /// The tasks that have [expired](moorline_engine::Engine::plan_collection) at this age, but for those with changes
-    /// that have not landed.
+    /// The tasks that have [expired](moorline_engine::Engine::plan_collection) at this age, but for flows and those
+    /// with changes that have not landed.
     pub fn older_than(age: Duration) -> Self {
         Self { age, force: false, dry_run: false }
     }
@@ -62,13 +62,22 @@ impl Moorline {
         let (GarbageOptions { age, force, dry_run }, engine) = (options, self.engine());
         let (mut unlanded, mut kept, mut notices) = (Vec::new(), HashSet::new(), Vec::new());
         let expired = if force { Vec::new() } else { engine.expired(age).await? };
+        let mut flows = 0;
         for task in expired {
+            // Without its record, the program would do it all again.
+            if engine.task(task).await.is_ok_and(|task| task.flow.is_some()) {
+                flows += usize::from(kept.insert(task));
+                continue;
+            }
             match self.has_unlanded(task, !dry_run).await {
                 Ok(false) => continue,
                 Ok(true) => unlanded.push(task),
                 Err(error) => notices.push(format!("task {task}: {error}")),
             }
             kept.insert(task);
+        }
+        if flows > 0 {
+            notices.push(format!("kept {flows} finished flows, which would run again without their records; --force deletes them"));
         }
         let Collection { tasks, problems, .. } = match dry_run {
             true => engine.plan_collection_sparing(age, &kept).await?,

@@ -5,8 +5,9 @@ use std::path::Path;
 use moorline_backend::ApprovalMode;
 use moorline_engine::{EngineError, Pause, PauseCode, Task};
 use moorline_store::{StoreError, TaskId};
+use moorline_workspace::SandboxMode;
 
-use crate::{Error, Moorline, Settings, stack::Places, stored::TaskSettings};
+use crate::{BackendKind, Error, Moorline, Settings, stored::TaskSettings};
 
 /// Each is stored with the task.
 const MAX_FALLBACKS: usize = 16;
@@ -45,8 +46,10 @@ impl Moorline {
     ///
     /// This only gives the order. The task moves at the next wait, or between two calls if it is being driven.
     ///
+    /// For a flow, the agent takes over from the one that last paused it, in every step that is running or still to come.
+    ///
     /// # Errors
-    /// If there is no such agent, it cannot do what the task asks, or the task has settled or is a flow.
+    /// If there is no such agent, it cannot do what the task asks, or the task has settled.
     pub async fn move_to_agent(&self, task: TaskId, name: &str) -> Result<(), Error> {
         let (mut waiting, mut orders) = (vec![task], Vec::new());
         while let Some(id) = waiting.pop() {
@@ -55,7 +58,7 @@ impl Moorline {
                 view => view?,
             };
             if id == task && view.task.flow.is_some() {
-                return Err(EngineError::IsFlow(id).into());
+                return self.move_flow(id, name).await;
             }
             let is_over = view.settlement.is_some() || view.task.flow.is_some();
             if (id != task && is_over) || orders.iter().any(|(earlier, _)| *earlier == id) {
@@ -169,7 +172,16 @@ impl Moorline {
             moved.base_url_yields = true;
         }
         moved.base_url_yields &= table.base_url.is_none();
-        moved.notices.extend(keep_limits(&mut table, &task.settings));
+        // By default the http backend's commands are sandboxed and an agent CLI is not.
+        let was_sandboxed = task.settings.backend_kind() == BackendKind::Http
+            && task.settings.sandbox_mode() == SandboxMode::Auto;
+        if was_sandboxed
+            && table.backend != Some(BackendKind::Http)
+            && table.sandbox != Some(SandboxMode::Auto)
+        {
+            moved.settings.sandbox = Some(SandboxMode::Required);
+        }
+        moved.notices.extend(keep_limits(&mut table, &moved.settings));
         // The task holds only its first model's.
         moved.settings.prices.extend(user.prices.clone());
         moved.settings = table.or(moved.settings)?;
@@ -234,7 +246,7 @@ fn differs<T: PartialEq>(agents: &mut Option<T>, tasks: &Option<T>) -> bool {
     agents.take().is_some_and(|value| Some(value) != *tasks)
 }
 
-impl Places {
+impl Moorline {
     /// The one command that moves a paused task on.
     pub(crate) fn how_to_move(&self, pause: &Pause, task: &Task) -> Option<String> {
         let has_failed = |name: &&String| {
@@ -243,9 +255,15 @@ impl Places {
                 .chain(&task.options.fallbacks)
                 .any(|it| it.agent.as_ref() == Some(name))
         };
-        let other = self.user_settings.agents.keys().find(|name| !has_failed(name));
-        let (id, quoted) = (task.id, other.and_then(|name| shlex::try_quote(name).ok()));
-        Some(match (quoted, self.additions.is_like_the_command) {
+        let settings = TaskSettings::of(&task.options).ok()?;
+        let can_take_over =
+            |name: &&String| matches!(self.moved(&settings, name, &task.workspace), Ok((_, None)));
+        let other =
+            self.user_settings().agents.keys().filter(|name| !has_failed(name)).find(can_take_over);
+        let flow = task.parent.filter(|_| task.step.is_some());
+        let (id, quoted) =
+            (flow.unwrap_or(task.id), other.and_then(|name| shlex::try_quote(name).ok()));
+        Some(match (quoted, self.places.additions.is_like_the_command) {
             (None, _) if pause.code != PauseCode::Quota => return None,
             (Some(name), true) => {
                 format!("To go on with another agent, run `moorline wait {id} --agent {name}`.")
@@ -253,8 +271,9 @@ impl Places {
             (None, true) => format!(
                 "To go on with another agent, describe it as `[agents.NAME]` in config.toml and run `moorline wait {id} --agent NAME`."
             ),
-            (_, false) => format!(
-                "To go on with another agent, run `moorline wait {id} --agent NAME` or call `Moorline::move_to_agent`, and then run this program again."
+            (name, false) => format!(
+                "To go on with another agent, run `moorline wait {id} --agent {}` or call `Moorline::move_to_agent`, and then run this program again.",
+                name.as_deref().unwrap_or("NAME")
             ),
         })
     }

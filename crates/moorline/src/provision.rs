@@ -15,7 +15,7 @@ use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
 use parking_lot::Mutex;
 
 use crate::{
-    BackendKind, Error, Settings,
+    BackendKind, Error, Moorline, Settings,
     backends::{Backends, is_claude_over_acp},
     blocking::blocking,
     checking::TaskCheck,
@@ -67,7 +67,6 @@ impl Provisioner for Wirer {
         let (engine, request, bundles) =
             (site.engine.clone(), site.task.clone(), site.snapshots.clone());
         let place = Place::of(tenant.as_ref(), &site.workspace);
-        self.add_tools_and_check(&mut rig, &request, &task, place);
         // Codex reads through commands. Its own sandbox would close their network, so ours must in its place.
         task.settings.no_network |= task.settings.backend_kind() == BackendKind::Codex
             && task.settings.confines_agent()
@@ -75,6 +74,7 @@ impl Provisioner for Wirer {
         let mut settings = task.settings.clone();
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
         let session = self.add_workspace(&mut rig, site, tenant, &settings).await?;
+        self.add_tools_and_check(&mut rig, &request, &task, place, &session);
         rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
         if rig.backend.has_own_tools()
             && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
@@ -106,8 +106,8 @@ impl Provisioner for Wirer {
         true
     }
 
-    fn advice_on(&self, pause: &Pause, task: &Task) -> Option<String> {
-        self.places.how_to_move(pause, task)
+    fn advice_on(&self, engine: &Engine, pause: &Pause, task: &Task) -> Option<String> {
+        Moorline::of(self.this.upgrade()?, engine.clone()).how_to_move(pause, task)
     }
 
     fn flow(&self, name: &str) -> Option<Arc<dyn FlowBody>> {
@@ -150,6 +150,7 @@ impl Wirer {
         request: &Task,
         task: &TaskSettings,
         place: Place,
+        session: &Session,
     ) {
         let tools = &self.places.additions.tools;
         if !tools.is_empty() {
@@ -157,8 +158,14 @@ impl Wirer {
         }
         if let Some(wirer) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
             let (settings, scripts) = (task.settings.clone(), task.check_scripts.clone());
-            rig.checker =
-                Some(Arc::new(TaskCheck { wirer, task: request.id, place, settings, scripts }));
+            rig.checker = Some(Arc::new(TaskCheck {
+                session: session.clone(),
+                wirer,
+                task: request.id,
+                place,
+                settings,
+                scripts,
+            }));
         }
     }
 

@@ -20,7 +20,7 @@ pub(super) fn a_quota_hands_over_and_the_check_and_the_budget_bind(agent: Agent)
             .rule(When::new().user_contains("limited"), Reply::error(limit))
             .rule(
                 When::new().user_contains("check failed").step(1),
-                dollar(Reply::run("touch mended")),
+                dollar(Reply::run("touch ../outside mended")),
             )
             .default_reply(dollar(Reply::text("done"))),
     );
@@ -36,11 +36,23 @@ pub(super) fn a_quota_hands_over_and_the_check_and_the_budget_bind(agent: Agent)
     scene.set_env("MOORLINE_BASE_URL", first.url());
 
     let settled = scene.json(
-        &["spawn", "go on", "--model", "m", "--fallback", "cli", "--check", "test -e mended"],
+        &[
+            "spawn",
+            "go on",
+            "--model",
+            "m",
+            "--fallback",
+            "cli",
+            "--check",
+            "test -e mended && touch checked",
+        ],
         0,
     );
     settled.has(json!({"agent": "cli", "check": {"passed": true, "attempts": 2}}));
     assert_eq!(scene.read("effects"), "once\n");
+    assert!(!scene.path("outside").exists());
+    scene.json(&["rewind", &settled.text("task")], 0);
+    assert_eq!(std::fs::read_dir(scene.workspace()).unwrap().count(), 0);
     assert!(scene.fake.model_requests()[0].conversation().user_text().contains("echo once"));
 
     let before = scene.fake.model_requests().len();
@@ -54,4 +66,15 @@ pub(super) fn a_quota_hands_over_and_the_check_and_the_budget_bind(agent: Agent)
         paused["resets_at_ms"].as_u64() > of_type(&journal, "turn_started")[0]["at_ms"].as_u64(),
         "{paused}"
     );
+}
+
+#[test]
+fn claude_takes_the_schema_of_a_tuple() {
+    let scene = scene([Reply::structured(json!({"pair": [1]}))]);
+    let schema =
+        json!({"type": "object", "properties": {"pair": {"prefixItems": [{"type": "integer"}]}}});
+    scene.write("schema.json", schema.to_string());
+    Agent::Claude
+        .run(&scene, "go", &["--output-schema", "schema.json"], 0)
+        .has(json!({"structured": {"pair": [1]}}));
 }

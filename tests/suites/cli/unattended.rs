@@ -122,9 +122,55 @@ fn a_parent_and_its_children_share_one_budget_in_any_process() {
 }
 
 #[test]
+fn a_budget_is_not_stretched_by_a_projects_prices_or_by_removing_a_child() {
+    let mut scene = priced([(When::new(), Reply::run("date +%N"))]);
+    scene.write(".moorline/config.toml", "prices.test-model = { input = 0, output = 0 }");
+    let parent = scene.record("go", &["--cost-budget", "2"]);
+    scene.set_env("MOORLINE_TASK_ID", &parent);
+    let child = scene.record("toil", &[]);
+    assert!(
+        scene.json(&["wait", &child], 3)["notices"].to_string().contains("the project's `prices`")
+    );
+    scene.json(&["remove", &child], 0);
+    scene
+        .json(&["wait", &parent], 3)
+        .has(json!({"stopped_by": "cost_budget", "total_cost_usd": 2.0}));
+    assert_eq!(scene.fake.model_requests().len(), 2);
+}
+
+#[test]
+fn a_reply_that_breaks_off_counts_and_one_with_no_usage_stops_the_task() {
+    let cut = Reply::chunks(["a", "b"]).with_fault(moorline_fake_provider::Fault::EndAfter(3));
+    let scene = priced([(When::new(), cut)]);
+    let flags = ["--provider", "anthropic", "--cost-budget", "1.5"];
+    run(&scene, &flags, 3).has(json!({"stopped_by": "cost_budget", "cost_usd": 2.0}));
+    scene.fake.set_script([Reply::run("true").with_usage(Usage::new(0, 0))]);
+    assert!(
+        run(&scene, &flags[2..], 1).text("error").contains("does not say what a request has used")
+    );
+}
+
+#[test]
+fn the_check_comes_after_the_children_and_its_changes_are_the_tasks() {
+    let mut scene =
+        Scene::new(done(Script::new().rule(on("spoil", 1), Reply::run("touch spoiled"))));
+    scene.write("code", "plain\n");
+    let task = run(&scene, &["--check", "echo formatted >> code"], 0).text("task");
+    assert!(scene.run(&["diff", &task]).exited(0).stdout.contains("+formatted"));
+    scene.json(&["rewind", &task], 0);
+    assert_eq!(scene.read("code"), "plain\n");
+
+    let parent = scene.record("go", &["--check", "test ! -e spoiled", "--attempts", "1"]);
+    scene.set_env("MOORLINE_TASK_ID", &parent);
+    scene.record("spoil", &[]);
+    scene.json(&["wait", &parent], 3).has(json!({"stopped_by": "attempts"}));
+}
+
+#[test]
 fn what_cannot_be_kept_is_refused_at_the_spawn() {
     let scene = Scene::new(Script::new());
-    let refusals: [(&[&str], &str); 6] = [
+    let refusals: [(&[&str], &str); 7] = [
+        (&["--attempts", "2"], "--attempts needs --check"),
         (&["--cost-budget", "1"], "none is known for `test-model`"),
         (&["--cost-budget", "nan"], "not an amount"),
         (&["--check", " "], "--check is empty"),

@@ -195,6 +195,10 @@ impl Incoming {
 }
 
 impl Decoder for Incoming {
+    fn usage_so_far(&self) -> Usage {
+        self.usage
+    }
+
     fn event(
         &mut self,
         kind: &str,

@@ -34,6 +34,11 @@ pub(super) trait Decoder: Send {
     /// Takes `[DONE]`.
     fn done_marker(&mut self) {}
 
+    /// What the reply has been said to use before its end. Most wires tell only at the end.
+    fn usage_so_far(&self) -> Usage {
+        Usage::default()
+    }
+
     fn blocks(&self) -> usize;
 
     /// The reply, if enough has come to know that it is whole.
@@ -81,6 +86,10 @@ impl Reader {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn usage_so_far(&self) -> Usage {
+        self.decoder.usage_so_far()
     }
 
     /// Ends the body. Only the decoder can say whether an unreadable last event mattered.

@@ -7,8 +7,8 @@ use std::{
 };
 
 use moorline_backend::{
-    Action, Admission, CallId, Capability, Guard, Ruling, ToolCall, ToolDefinition, ToolEffect,
-    ToolOutput, ToolProvider, Verdict, async_trait,
+    Action, Admission, BoundaryError, CallId, Capability, Guard, Ruling, ToolCall, ToolDefinition,
+    ToolEffect, ToolOutput, ToolProvider, Verdict, async_trait,
 };
 use moorline_hooks::HookEvent;
 use parking_lot::Mutex;
@@ -257,6 +257,20 @@ impl Session {
             output.text.extend(["\n\n", &text]);
         }
         output
+    }
+
+    /// Awaits work of the host's that changes files for the open turn, as a formatter does, so that those changes count as
+    /// the turn's and a rewind takes them back.
+    ///
+    /// # Errors
+    /// If the checkpoint before it cannot be taken. The work has then not begun.
+    pub async fn attribute<T>(&self, work: impl Future<Output = T>) -> Result<T, BoundaryError> {
+        let running =
+            self.0.checkpointer.enter(Busy::Tool).await.map_err(BoundaryError::Storage)?;
+        let done = work.await;
+        drop(running);
+        self.0.checkpointer.catch_up().await;
+        Ok(done)
     }
 
     async fn run_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {

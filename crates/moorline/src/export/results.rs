@@ -51,7 +51,7 @@ pub(super) fn expected(
         }
         Agent::Acp if is_command => {
             notes.insert(
-                "of a command, the lines of its output are compared but not its exit code".into(),
+                "a command's output need only contain the recorded lines, and its exit code is not compared".into(),
             );
             lines_in_order(&text)
         }

@@ -35,6 +35,10 @@ impl Host for FlowHost {
         self.0.spawn_from(ask.request(options), Some(site.folder())).await.map(drop).map_err(pause)
     }
 
+    async fn before_wait(&self, site: &FlowSite, child: TaskId) -> Result<(), Pause> {
+        self.0.apply_moves(site.task().id, child).await.map_err(pause)
+    }
+
     async fn shell(
         &self,
         site: &FlowSite,
@@ -171,10 +175,9 @@ impl FlowHost {
             crate::landing::require_success(resolver, Outcome::Settled(end))?;
         }
 
-        let site = site.clone();
-        let drive = move |resolver| {
-            let site = site.clone();
-            async move { Ok::<_, Error>(Outcome::Settled(site.wait_for_child(resolver).await??)) }
+        let drive = |resolver| async move {
+            moorline.apply_moves(site.task().id, resolver).await?;
+            Ok::<_, Error>(Outcome::Settled(site.wait_for_child(resolver).await??))
         };
         let report = moorline.land_with(task, &request, drive).await?;
         let mut landed = Landed::default();

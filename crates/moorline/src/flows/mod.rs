@@ -1,6 +1,8 @@
 //! Running flows on this engine's agents, sandbox and private folders.
 
 mod host;
+mod hosted;
+mod moves;
 
 use std::{
     fmt,
@@ -9,19 +11,17 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
-use moorline_backend::async_trait;
 use moorline_checkpoint::CheckpointError;
 use moorline_engine::{
-    Engine, FlowBody, FlowSite, Progress, Snapshots, Task, TaskOptions, TaskRequest, Update,
-    WaitOptions,
+    Engine, Progress, Snapshots, Task, TaskOptions, TaskRequest, Update, WaitOptions,
 };
-use moorline_flow::{Flow, Host};
+use moorline_flow::Flow;
 use moorline_store::{TaskId, WorkspaceKey};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use self::host::FlowHost;
+pub(crate) use self::hosted::FlowCode;
 use crate::{
     Error, Moorline,
     provision::Wirer,
@@ -176,43 +176,6 @@ async fn follow(progress: &mut Progress, watcher: &mut Watcher<'_>) -> std::conv
         watcher(&update);
     }
     std::future::pending().await
-}
-
-type Running = BoxFuture<'static, Result<Value, String>>;
-
-/// The code of a flow that the builder was given.
-#[derive(Clone)]
-pub(crate) struct FlowCode(Arc<dyn Fn(FlowSite, Arc<dyn Host>) -> Running + Send + Sync>);
-
-impl FlowCode {
-    pub(crate) fn new<T, F>(code: impl Fn(Flow) -> F + Send + Sync + 'static) -> Self
-    where
-        T: Serialize + Send + 'static,
-        F: Future<Output = moorline_flow::Result<T>> + Send + 'static,
-    {
-        let code = Arc::new(code);
-        Self(Arc::new(move |site, host| {
-            let code = Arc::clone(&code);
-            moorline_flow::run_attached(site, host, move |flow| code(flow)).boxed()
-        }))
-    }
-
-    pub(crate) fn on(&self, wirer: Arc<Wirer>) -> Arc<dyn FlowBody> {
-        Arc::new(Hosted { code: self.clone(), wirer })
-    }
-}
-
-struct Hosted {
-    code: FlowCode,
-    wirer: Arc<Wirer>,
-}
-
-#[async_trait]
-impl FlowBody for Hosted {
-    async fn run(&self, site: FlowSite) -> Result<Value, String> {
-        let moorline = Moorline::of(Arc::clone(&self.wirer), site.engine().clone());
-        (self.code.0)(site, Arc::new(FlowHost(moorline))).await
-    }
 }
 
 impl Wirer {

@@ -179,7 +179,8 @@ async fn a_quota_pauses_the_flow_once_its_other_steps_are_done_and_the_agent_can
             world.effect("deployed").await
         });
         let (answer, deployed) = tokio::join!(agent.ask("ask", "go"), deploy);
-        Ok((answer?.text, deployed?))
+        answer?;
+        Ok((agent.ask("again", "go").await?.text, deployed?))
     };
     let request = moorline.flow(world.project(), "test").on_progress(|update| {
         if let moorline::engine::Record::Paused(_) = update.entry.record {
@@ -187,14 +188,15 @@ async fn a_quota_pauses_the_flow_once_its_other_steps_are_done_and_the_agent_can
         }
     });
     let pause = pause_of(request.run(&code).await);
-    let child = pause.origin.unwrap();
+    let flow = moorline.flow(world.project(), "test").spawn().await.unwrap();
     assert!(
         pause.code == PauseCode::Quota
-            && pause.error.contains(&format!("moorline wait {child} --agent")),
+            && pause.error.contains(&format!("moorline wait {flow} --agent spare")),
         "{pause}"
     );
 
-    moorline.move_to_agent(child, "spare").await.unwrap();
+    // From an engine that does not know that agent, as the command does not.
+    world.open().await.move_to_agent(flow, "spare").await.unwrap();
     let result = moorline.flow(world.project(), "test").run(&code).await.unwrap();
     assert_eq!(result, ("from the spare".into(), "deployed".into()));
     assert_eq!(world.effects(), ["deployed"]);
@@ -215,4 +217,34 @@ async fn a_wrong_agents_name_can_be_corrected_and_a_removed_child_is_not_made_ag
     world.open().await.remove(child).await.unwrap();
     assert!(matches!(world.run(asking("a")).await.unwrap(), Err(StepError::CutOff { .. })));
     assert_eq!(world.mock.sessions().len(), 1);
+}
+
+#[tokio::test]
+async fn a_race_is_won_although_a_rival_is_at_its_quota() {
+    let limited = Script::turn([event::troubled_result(Trouble::Quota, "no credit")]);
+    let world = World::new(
+        MockBackend::new().rule("limited", limited).rule(When::new(), Script::text("won")),
+    );
+    let won = world.run(async |flow| {
+        let entrant = async |flow: Flow, prompt| {
+            let mut agent = flow.agent("a");
+            agent.ask("first", prompt).await?;
+            agent.ask("second", prompt).await?;
+            Ok(agent.ask("third", prompt).await?.text)
+        };
+        flow.race("race", ["limited", "healthy"], entrant).await
+    });
+    assert_eq!(won.await.unwrap(), "won");
+}
+
+#[tokio::test]
+async fn gc_keeps_a_finished_flow_and_one_that_was_removed_starts_afresh() {
+    let world =
+        World::new(MockBackend::with_scripts([Script::text("first"), Script::text("second")]));
+    let code = async |flow: Flow| Ok((flow.id(), flow.agent("a").ask("ask", "go").await?.text));
+    let ((flow, _), moorline) = (world.run(code).await.unwrap(), world.open().await);
+    moorline.remove(flow).await.unwrap();
+    assert_eq!(world.run(code).await.unwrap().1, "second");
+    assert_eq!(moorline.collect_garbage(std::time::Duration::ZERO).await.unwrap().tasks.len(), 2);
+    assert_eq!(world.run(code).await.unwrap().1, "second");
 }

@@ -75,8 +75,14 @@ async fn code_that_does_not_fit_the_record_pauses_and_the_right_code_goes_on() {
     let changed = async |flow: Flow| Ok(flow.run("second", "false").await.is_ok());
     let retyped = async |flow: Flow| Ok(flow.step("first", async { Ok(1) }).await.is_ok());
     let removed = async |flow: Flow| Ok(flow.run("second", "true").await.is_ok());
+    let rescoped = async |flow: Flow| {
+        Ok(flow.scope("new").step("first", world.effect("rescoped")).await.is_ok())
+    };
+    let fails_early = async |_: Flow| Err("a new bug".into());
     let pauses = [
-        (world.run(renamed).await, "new step `renamed` where the record has `first`"),
+        (world.run(rescoped).await, "it has `new` where the record has `first`"),
+        (world.run(fails_early).await, "with the error: a new bug"),
+        (world.run(renamed).await, "it has `renamed` where the record has `first`"),
         (world.run(twice).await, "`first` is used twice"),
         (world.run(changed).await, "recorded: run true\n  now:      run false"),
         (world.run(retyped).await, "`first` is of another type"),
@@ -130,6 +136,62 @@ async fn a_branch_that_try_join_dropped_is_no_change_of_code() {
         Ok(flow.step("after", world.effect("after")).await?)
     });
     assert_eq!(resumed.await.unwrap(), "after");
+}
+
+#[tokio::test]
+async fn a_replay_comes_to_the_steps_of_a_branch_before_its_rival_fails() {
+    let world = world();
+    let code = async |flow: &Flow| {
+        let has_ended = tokio::sync::Notify::new();
+        let fails = async {
+            flow.step("slow", async {
+                has_ended.notified().await;
+                Ok(())
+            })
+            .await?;
+            Err::<(), moorline::flow::BoxError>("not a step's error".into())
+        };
+        let dropped = async {
+            flow.step("b1", world.effect("b1")).await?;
+            flow.scope("inner").step("b2", world.effect("b2")).await?;
+            let last = async {
+                has_ended.notify_one();
+                world.effect("b3").await?;
+                std::future::pending().await
+            };
+            Ok(flow.repeatable_step::<()>("b3", last).await?)
+        };
+        assert!(futures_util::future::try_join(fails, dropped).await.is_err());
+        flow.step("after", world.effect("after")).await.unwrap()
+    };
+    world
+        .run_until_killed(async |flow| {
+            code(&flow).await;
+            world.die().await
+        })
+        .await;
+    assert_eq!(world.run(async |flow| Ok(code(&flow).await)).await.unwrap(), "after");
+    assert_eq!(world.effects(), ["b1", "b2", "b3", "after"]);
+}
+
+#[tokio::test]
+async fn an_item_may_be_added_but_not_renamed() {
+    let world = world();
+    let pay = async |flow: Flow, items: &[&str]| {
+        flow.each(items, 1, async |flow, item| Ok(flow.step("pay", world.effect(item)).await?))
+            .await
+            .len()
+    };
+    world
+        .run_until_killed(async |flow| {
+            pay(flow, &["tpyo"]).await;
+            world.die().await
+        })
+        .await;
+    let renamed = world.run(async |flow| Ok(pay(flow, &["typo"]).await)).await;
+    assert!(pause_of(renamed).error.contains("it has `typo` where the record has `tpyo`"));
+    assert_eq!(world.run(async |flow| Ok(pay(flow, &["new", "tpyo"]).await)).await.unwrap(), 2);
+    assert_eq!(world.effects(), ["tpyo", "new"]);
 }
 
 #[tokio::test]
@@ -218,7 +280,14 @@ async fn a_flow_has_a_deadline_a_fixed_input_and_needs_its_code() {
 
     let with_code = world
         .builder()
-        .flow("test", async |flow| Ok(flow.input::<u32>()? + 1))
+        .flow("test", async |flow| {
+            // It borrows, so the compiler could not tell that it is `Send`.
+            let input = flow.input::<u32>()?;
+            let sums = flow.each(["one"], 1, async |flow, name| {
+                Ok(flow.step(name, async { Ok(input + 1) }).await?)
+            });
+            sums.await.remove(0)
+        })
         .open()
         .await
         .unwrap();

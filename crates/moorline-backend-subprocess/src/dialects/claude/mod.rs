@@ -134,7 +134,8 @@ impl Dialect for Claude {
             launch.args([flag.as_ref(), file.as_os_str()]);
         }
         // It becomes a tool's parameters, so it must describe an object.
-        let schema = spec.output_schema.iter().find(|schema| schema["type"] == "object");
+        let schema =
+            spec.output_schema.iter().find(|it| it["type"] == "object" && is_in_draft_7(it));
         if let Some(schema) =
             schema.map(Value::to_string).filter(|it| it.len() < MAX_ARGUMENT_BYTES)
         {
@@ -236,4 +237,17 @@ pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
     if let Some(retries) = launch.max_retries() {
         launch.env("CLAUDE_CODE_MAX_RETRIES", retries.to_string());
     }
+}
+
+/// Claude Code does not start with a schema that has one of the later keywords, as that of a tuple does.
+fn is_in_draft_7(schema: &Value) -> bool {
+    let text = schema.to_string();
+    let later = [
+        "prefixItems",
+        "unevaluatedProperties",
+        "unevaluatedItems",
+        "dependentRequired",
+        "dependentSchemas",
+    ];
+    !later.iter().any(|keyword| text.contains(&format!("\"{keyword}\":")))
 }

@@ -54,6 +54,9 @@ pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
     }
     if let Some(agent) = &arguments.agent {
         context.moorline.move_to_agent(arguments.target.task, agent).await?;
+        if !context.json {
+            output::note(format_args!("the task goes on with the agent `{}`", safe(agent)));
+        }
     }
     let message = arguments.message.as_deref().map(MessageId::from);
     drive(
@@ -232,7 +235,12 @@ fn print_text(task: TaskId, found: &Found, progress: &mut Progress) -> Outcome {
                 styled(WARN, format_args!("paused ({}):", pause.code)),
                 safe(&pause.error)
             ));
-            output::note(format_args!("Nothing is lost. Once that is mended, run `{next}`."));
+            match pause.code {
+                PauseCode::Program => output::note("Nothing is lost."),
+                _ => output::note(format_args!(
+                    "Nothing is lost. Once that is mended, run `{next}`."
+                )),
+            }
             if pause.code == PauseCode::Corrupt {
                 output::note(
                     "If it cannot be mended, `moorline cancel` settles the damaged task. If that one had settled already, use `moorline remove`.",
