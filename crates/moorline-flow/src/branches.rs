@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future, stream::FuturesUnordered};
 use moorline_engine::{Cancellation, PauseCode};
 use moorline_store::TaskId;
 
 use crate::{
-    Flow, Result, name,
+    Flow, Result,
+    races::BRANCHES,
     step::{Begun, describe},
 };
 
@@ -24,6 +25,9 @@ impl Flow {
     ) -> Vec<Result<R>> {
         // All the scopes now, so that an item which is new is told from one that was renamed, whatever their order.
         let items = Vec::from_iter(items.into_iter().map(|item| (self.scope(&item), item)));
+        for (flow, _) in &items {
+            self.attach.state.lock().replay.note_item(&flow.scope);
+        }
         let (mut items, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
         let mut results = Vec::new();
         loop {
@@ -38,7 +42,7 @@ impl Flow {
     }
 
     /// Does `work` for all the items at once, and gives the result of the first to succeed. The others are dropped,
-    /// and their agents are cancelled. The winner is recorded, so a replay runs only that one.
+    /// and their agents are cancelled. The winner is recorded, so a replay has the same one.
     ///
     /// # Errors
     /// The first item's, if all fail.
@@ -52,66 +56,75 @@ impl Flow {
         let names = Vec::from_iter(items.iter().map(ToString::to_string));
         let start = describe(self.full_name(name), &format!("race {}", names.join(", ")), "");
         let branches = Vec::from_iter(names.iter().map(|name| race.scope(name)));
-        let mut entrants = branches.iter().cloned().zip(items);
+        let run = |recorded_winner: Option<usize>| {
+            let (outer, running) =
+                (BRANCHES.try_with(Vec::clone).unwrap_or_default(), FuturesUnordered::new());
+            for (place, (flow, item)) in branches.iter().zip(items).enumerate() {
+                let has_lost = recorded_winner.is_some_and(|winner| winner != place);
+                self.attach.state.lock().races.enter(&flow.scope, has_lost);
+                let within = [&outer[..], &[flow.scope.to_string()]].concat();
+                running.push(numbered(place, BRANCHES.scope(within, work(flow.clone(), item))));
+            }
+            running
+        };
 
         let mut step = match self.attach.begin_as(start, true).await {
-            Begun::Replayed(_, winner) => {
+            Begun::Replayed(seq, winner) => {
                 let winner: usize = winner?;
-                self.abandon_all_but(winner, &branches).await;
-                let (flow, item) =
-                    entrants.nth(winner).ok_or("the winner of a race is not among its items")?;
-                return work(flow, item).await;
+                // The losers run as far as they got, since the winner and later steps may have seen what they did.
+                let mut running = run(Some(winner));
+                let won = loop {
+                    match running.next().await {
+                        Some((place, won)) if place == winner => break won,
+                        Some(_) => {}
+                        None => return Err("the winner of a race is not among its items".into()),
+                    }
+                };
+                drop(running);
+                self.end_race(winner, &branches);
+                self.attach.turn_of(seq).await;
+                return won;
             }
             Begun::Live(step) => step,
         };
         step.only_waits();
-        step.start(true).await?;
-        self.attach
-            .state
-            .lock()
-            .branches_of_races
-            .extend(branches.iter().map(|it| it.scope.to_string()));
-        let mut running = FuturesUnordered::new();
-        for (place, (flow, item)) in entrants.enumerate() {
-            running.push(numbered(place, work(flow, item)));
-        }
-        let mut first_error = None;
-        while let Some((place, result)) = running.next().await {
-            match result {
-                Ok(won) => {
-                    drop(running);
-                    // Now, or a loser's pause could take effect while the win is being recorded.
-                    self.forget_pauses_of(&branches);
-                    step.end(Ok(place), false).await.1?;
-                    self.abandon_all_but(place, &branches).await;
-                    return Ok(won);
+        let finish = async {
+            let (mut running, mut first_error) = (run(None), None);
+            while let Some((place, result)) = running.next().await {
+                match result {
+                    Ok(won) => {
+                        drop(running);
+                        return Ok((place, won, self.end_race(place, &branches)));
+                    }
+                    Err(error) if place == 0 => first_error = Some(error),
+                    Err(error) => tracing::debug!(%error, "a branch of a race has failed"),
                 }
-                Err(error) if place == 0 => first_error = Some(error),
-                Err(error) => tracing::debug!(%error, "a branch of a race has failed"),
+            }
+            self.end_race(usize::MAX, &branches);
+            Err(first_error.unwrap_or_else(|| "a race needs at least one item".into()))
+        };
+        // Side by side, since in a replay too the branches begin at once.
+        let (started, finished) = future::join(step.start(true), finish).await;
+        let ((), (place, won, losers)) = (started?, finished?);
+        future::join_all(losers.into_iter().map(|child| self.cancel_child(child))).await;
+        step.end(Ok(place), false).await.1?;
+        Ok(won)
+    }
+
+    /// Gives the children that were still at work for the losers.
+    fn end_race(&self, winner: usize, branches: &[Flow]) -> Vec<TaskId> {
+        let (mut state, mut children) = (self.attach.state.lock(), Vec::new());
+        for (place, branch) in branches.iter().enumerate() {
+            let is_its = state.races.leave(&branch.scope);
+            // An error in the code stands, whichever branch has it.
+            state.pauses.retain(|(step, pause)| pause.code == PauseCode::Program || !is_its(step));
+            if place != winner {
+                children.extend(state.replay.abandon(is_its));
             }
         }
-        Err(first_error.unwrap_or_else(|| "a race needs at least one item".into()))
-    }
-
-    /// An error in the code stands, whichever branch has it.
-    fn forget_pauses_of(&self, branches: &[Flow]) {
-        let mut state = self.attach.state.lock();
-        for Flow { scope, .. } in branches {
-            state.branches_of_races.retain(|branch| *branch != **scope);
-            state.pauses.retain(|(step, pause)| {
-                pause.code == PauseCode::Program || !name::is_within(step, scope)
-            });
-        }
-    }
-
-    async fn abandon_all_but(&self, winner: usize, branches: &[Flow]) {
-        let mut children = Vec::new();
-        for (_, loser) in branches.iter().enumerate().filter(|(place, _)| *place != winner) {
-            children.extend(self.attach.state.lock().replay.abandon(&loser.scope));
-        }
-        self.attach.changed.notify_waiters();
-        futures_util::future::join_all(children.into_iter().map(|child| self.cancel_child(child)))
-            .await;
+        drop(state);
+        self.attach.reconsider();
+        children
     }
 
     /// If this does not work, the end of the flow cancels it.

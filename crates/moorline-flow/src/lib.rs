@@ -9,6 +9,8 @@ mod flow;
 mod host;
 mod landing;
 mod name;
+mod order;
+mod races;
 mod replay;
 mod run;
 mod step;

@@ -20,6 +20,10 @@ pub(crate) fn scope_of(step: &str) -> &str {
     step.rsplit_once('/').map_or("", |(scope, _)| scope)
 }
 
+pub(crate) fn own_name(step: &str) -> &str {
+    step.rsplit_once('/').map_or(step, |(_, name)| name)
+}
+
 pub(crate) fn is_within(step: &str, scope: &str) -> bool {
     step.strip_prefix(scope).is_some_and(|rest| rest.starts_with('/'))
 }

@@ -1,7 +1,6 @@
 //! The steps that are recorded, and which of them the code has come to in this attach.
 //!
-//! A step is found by its name. Its result is held back until the code has come to all that had begun before that result,
-//! so branches meet each other as they first did. Where the code then leaves the record, nothing recorded may be left
+//! A step is found by its name. Where the code leaves the record, nothing recorded may be left
 //! there: that is how a renamed step or scope shows, before it could repeat its effect.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -10,7 +9,7 @@ use moorline_engine::{Entry, Record, StepStart};
 use moorline_store::TaskId;
 use serde_json::Value;
 
-use crate::name::{is_within, scope_of};
+use crate::name::{is_within, own_name, scope_of};
 
 /// What is remembered of each step stays in memory while the flow runs.
 const MAX_STEPS: usize = 1_000_000;
@@ -25,6 +24,8 @@ pub(crate) struct Replay {
     due: BTreeMap<u64, String>,
     /// For each recorded scope, the steps and scopes directly in it that the code has not come to.
     unvisited: HashMap<String, BTreeSet<String>>,
+    /// The recorded scopes that are items of an `each`.
+    items: Vec<String>,
     /// Set once a step has been waited for in vain.
     pub(crate) is_out_of_order: bool,
 }
@@ -109,11 +110,11 @@ impl Replay {
         }
     }
 
-    /// Gives up the steps within `scope`, and returns the children that were still at work for them.
-    pub(crate) fn abandon(&mut self, scope: &str) -> Vec<TaskId> {
-        let reached = self.reached.iter_mut().filter(|(name, _)| is_within(name, scope));
+    /// Gives up the steps that have lost a race, and returns the children that were still at work for them.
+    pub(crate) fn abandon(&mut self, has_lost: impl Fn(&str) -> bool) -> Vec<TaskId> {
+        let reached = self.reached.iter_mut().filter(|(name, _)| has_lost(name));
         let mut children = Vec::from_iter(reached.filter_map(|(_, child)| child.take()));
-        for (_, step) in self.recorded.extract_if(|name, _| is_within(name, scope)) {
+        for (_, step) in self.recorded.extract_if(|name, _| has_lost(name)) {
             children.extend(step.start.task.filter(|_| step.end.is_none()));
             self.due.remove(&step.start_seq);
         }
@@ -121,16 +122,34 @@ impl Replay {
     }
 
     /// For a step that is not recorded: an error if the record has something else where its name leaves the record.
-    pub(crate) fn require_room_for(&self, step: &str) -> Result<(), String> {
-        let mut new = step;
+    pub(crate) fn require_room_for(&self, step: &StepStart) -> Result<(), String> {
+        let mut new = step.step.as_str();
         while !scope_of(new).is_empty() && !self.unvisited.contains_key(scope_of(new)) {
             new = scope_of(new);
         }
-        match self.unvisited.get(scope_of(new)).and_then(BTreeSet::first) {
+        let renamed = self.unvisited.get(scope_of(new)).and_then(BTreeSet::first);
+        match renamed.or_else(|| self.moved_to(step)) {
             Some(recorded) => {
                 Err(no_longer_matches(&format!("it has `{new}` where the record has `{recorded}`")))
             }
             None => Ok(()),
+        }
+    }
+
+    /// A recorded step that the code has passed over, and that differs from this one only in its scope.
+    fn moved_to(&self, new: &StepStart) -> Option<&String> {
+        self.due.values().find(|old| {
+            own_name(old) == own_name(&new.step)
+                && self.recorded.get(*old).is_some_and(|it| it.start.digest == new.digest)
+                // An item that waits for its turn has the same steps as any other.
+                && !self.items.iter().any(|item| is_within(old, item) && !is_within(&new.step, item))
+        })
+    }
+
+    /// Notes that a scope is that of an item of [`Flow::each`](crate::Flow::each).
+    pub(crate) fn note_item(&mut self, scope: &str) {
+        if self.unvisited.contains_key(scope) {
+            self.items.push(scope.into());
         }
     }
 

@@ -100,17 +100,22 @@ pub async fn run_attached<T: Serialize, F: Future<Output = Result<T>>>(
             Err(error) => match site.pause(error.into()).await {},
         }
     }
-    let state =
-        Mutex::new(State { replay, at_work: 0, pauses: Vec::new(), branches_of_races: Vec::new() });
-    let attach =
-        Arc::new(Attach { site, host, state, changed: Notify::new(), landing: Default::default() });
+    let attach = Arc::new(Attach {
+        site,
+        host,
+        state: Mutex::new(State { replay, ..State::default() }),
+        changed: Notify::new(),
+        conductor: Default::default(),
+        landing: Default::default(),
+    });
     let flow = Flow { attach: Arc::clone(&attach), scope: "".into() };
-    let result = tokio::select! {
-        biased;
-        result = code(flow) => result.map_err(|error| with_sources(&error)).and_then(|result| {
-            recordable(&result).map_err(|why| format!("the flow's result cannot be recorded: {why}"))
+    let mut code = std::pin::pin!(code(flow));
+    let result = match attach.conduct(code.as_mut()).await {
+        Ok(result) => result.map_err(|error| with_sources(&error)).and_then(|result| {
+            recordable(&result)
+                .map_err(|why| format!("the flow's result cannot be recorded: {why}"))
         }),
-        never = attach.pause_when_due() => match never {},
+        Err(pause) => match attach.site.pause(pause).await {},
     };
     let objection = {
         let state = attach.state.lock();

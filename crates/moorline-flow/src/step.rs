@@ -1,7 +1,8 @@
 //! The life of any step: it is replayed from its record, or else begun, done and recorded.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::HashSet, convert::Infallible, sync::Arc};
 
+use futures_util::task::AtomicWaker;
 use moorline_engine::{FlowSite, Pause, PauseCode, StepEnd, StepStart};
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
@@ -10,11 +11,11 @@ use tokio::sync::Notify;
 
 use crate::{
     Host, StepError, name,
+    order::Queue,
+    races::Races,
     replay::{Replay, no_longer_matches},
 };
 
-/// How long a replay waits for another branch to come to its recorded step. It may be waiting for something that is no step.
-const OTHER_BRANCHES_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_DESCRIPTION_CHARS: usize = 300;
 /// Every result is read again at each attach.
 const MAX_RESULT_BYTES: usize = 16 << 20;
@@ -31,19 +32,25 @@ pub(crate) struct Attach {
     pub(crate) site: FlowSite,
     pub(crate) host: Arc<dyn Host>,
     pub(crate) state: Mutex<State>,
+    /// Wakes the steps that a pause keeps from beginning.
     pub(crate) changed: Notify,
+    /// Wakes [`Attach::conduct`], for a step that runs in another Tokio task.
+    pub(crate) conductor: AtomicWaker,
     /// Landings go one at a time, so that none has to merge and check again because of another.
     pub(crate) landing: tokio::sync::Mutex<()>,
 }
 
+#[derive(Default)]
 pub(crate) struct State {
     pub(crate) replay: Replay,
+    pub(crate) queue: Queue,
+    pub(crate) races: Races,
+    /// The steps that the code waits for and that have no result yet.
+    pub(crate) open: HashSet<String>,
     /// How many steps a pause would cut off.
     pub(crate) at_work: usize,
     /// By step, what the flow is to pause for once none is at work.
     pub(crate) pauses: Vec<(String, Pause)>,
-    /// The scopes of the branches of each race that is not decided.
-    pub(crate) branches_of_races: Vec<String>,
 }
 
 pub(crate) enum Begun<'a, T> {
@@ -67,27 +74,12 @@ pub(crate) fn describe(name: String, does: &str, options: &str) -> StepStart {
     StepStart::new(name, String::from_iter(does.chars().take(MAX_DESCRIPTION_CHARS)), digest)
 }
 
-impl State {
-    /// A pause in one branch of a race does not hold up the others, since one of them may still win.
-    fn lets_begin(&self, step: &str) -> bool {
-        let is_rival = |paused: &str, branch: &String| {
-            name::is_within(paused, branch)
-                && !name::is_within(step, branch)
-                && name::is_within(step, name::scope_of(branch))
-        };
-        self.pauses.iter().all(|(paused, pause)| {
-            pause.code != PauseCode::Program
-                && self.branches_of_races.iter().any(|branch| is_rival(paused, branch))
-        })
-    }
-}
-
 impl Attach {
     pub(crate) async fn begin<T: DeserializeOwned>(&self, start: StepStart) -> Begun<'_, T> {
         self.begin_as(start, false).await
     }
 
-    /// The steps of a race's branches come after the race itself in a replay, so it must not wait for them.
+    /// A recorded race is given at once, since its branches have to be replayed before its result is due.
     pub(crate) async fn begin_as<T: DeserializeOwned>(
         &self,
         start: StepStart,
@@ -100,20 +92,20 @@ impl Attach {
             );
             match self.site.pause(Pause::new(PauseCode::Program, why)).await {}
         }
-        let reached = self.state.lock().replay.reach(&start);
+        let (reached, has_lost) = {
+            let mut state = self.state.lock();
+            (state.replay.reach(&start), state.races.meet(name))
+        };
         let recorded = match reached {
             Ok(recorded) => recorded,
             Err(why) => match self.wrong_code(name, why).await {},
         };
+        self.conductor.wake();
         let began_ms = recorded.as_ref().map(|step| step.started_ms);
-        if recorded.is_some() {
-            self.changed.notify_waiters();
-        }
-        let end = recorded.and_then(|step| step.end);
-        if !(is_race && began_ms.is_some()) {
-            self.wait_for_replay_of(end.as_ref().map_or(u64::MAX, |(seq, _)| *seq)).await;
-        }
-        if let Some((seq, result)) = end {
+        if let Some((seq, result)) = recorded.and_then(|step| step.end) {
+            if !is_race {
+                self.turn_of(seq).await;
+            }
             match serde_json::from_value(result) {
                 Ok(result) => return Begun::Replayed(seq, result),
                 Err(error) => {
@@ -123,41 +115,23 @@ impl Attach {
                 }
             }
         }
-        let room =
-            began_ms.map_or_else(|| self.state.lock().replay.require_room_for(name), |_| Ok(()));
-        if let Err(why) = room {
-            match self.wrong_code(name, why).await {}
+        let is_due = is_race && began_ms.is_some();
+        if has_lost && !is_due {
+            return std::future::pending().await;
         }
-        self.until(|state| {
-            let may_begin = state.lets_begin(name);
-            state.at_work += usize::from(may_begin);
-            may_begin
-        })
-        .await;
-        Begun::Live(Step { attach: self, start, began_ms, is_at_work: true })
+        self.state.lock().open.insert(name.clone());
+        let mut step = Step { attach: self, start, began_ms, is_at_work: false };
+        if !is_due {
+            self.end_of_replay().await;
+            step.wait_to_begin().await;
+        }
+        Begun::Live(step)
     }
 
-    /// Waits until the code has come to every step that had begun before the record with this number.
-    async fn wait_for_replay_of(&self, seq: u64) {
-        let waits_at = |state: &State| state.replay.waits_at().filter(|&at| at < seq);
-        loop {
-            let Some(at) = waits_at(&self.state.lock()) else { return };
-            let has_moved_on = self.until(|state| waits_at(state) != Some(at));
-            if tokio::time::timeout(OTHER_BRANCHES_TIMEOUT, has_moved_on).await.is_err() {
-                self.state.lock().replay.is_out_of_order = true;
-                self.changed.notify_waiters();
-            }
-        }
-    }
-
-    pub(crate) async fn until(&self, mut holds: impl FnMut(&mut State) -> bool) {
-        loop {
-            let changed = self.changed.notified();
-            if holds(&mut self.state.lock()) {
-                return;
-            }
-            changed.await;
-        }
+    /// For after a change that may decide whether the flow pauses.
+    pub(crate) fn reconsider(&self) {
+        self.changed.notify_waiters();
+        self.conductor.wake();
     }
 
     /// It pauses and does not fail, so that mended code can go on. The code is not told, and so cannot pass over it.
@@ -167,23 +141,36 @@ impl Attach {
 
     async fn halt(&self, step: &str, pause: Pause) -> Infallible {
         self.state.lock().pauses.push((step.to_owned(), pause));
-        self.changed.notify_waiters();
+        self.reconsider();
         std::future::pending().await
-    }
-
-    /// Pauses the flow once a step has asked for that. Steps that are at work finish first, and no new one begins.
-    pub(crate) async fn pause_when_due(&self) -> Infallible {
-        loop {
-            self.until(|state| state.at_work == 0 && !state.pauses.is_empty()).await;
-            let first = self.state.lock().pauses.first().cloned();
-            if let Some((_, pause)) = first {
-                return self.site.pause(pause).await;
-            }
-        }
     }
 }
 
 impl Step<'_> {
+    /// No step begins once the flow is to pause.
+    async fn wait_to_begin(&mut self) {
+        let attach = self.attach;
+        if self.began_ms.is_none() {
+            let room = attach.state.lock().replay.require_room_for(&self.start);
+            if let Err(why) = room {
+                match attach.wrong_code(self.name(), why).await {}
+            }
+        }
+        // This step may show that a rival of a paused one is still in the race.
+        attach.reconsider();
+        while !self.is_at_work {
+            let changed = attach.changed.notified();
+            {
+                let mut state = attach.state.lock();
+                self.is_at_work = state.binding_pause().is_none();
+                state.at_work += usize::from(self.is_at_work);
+            }
+            if !self.is_at_work {
+                changed.await;
+            }
+        }
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.start.step
     }
@@ -192,7 +179,7 @@ impl Step<'_> {
     pub(crate) fn only_waits(&mut self) {
         if std::mem::take(&mut self.is_at_work) {
             self.attach.state.lock().at_work -= 1;
-            self.attach.changed.notify_waiters();
+            self.attach.conductor.wake();
         }
     }
 
@@ -241,6 +228,7 @@ impl Step<'_> {
         );
         let seq = self.attach.site.end_step(end, may_change_files).await;
         self.attach.state.lock().replay.finish(self.name());
+        self.attach.turn_of(seq).await;
         (seq, result)
     }
 
@@ -250,14 +238,16 @@ impl Step<'_> {
         // Asked for first, so that no new step begins in between.
         self.attach.state.lock().pauses.push((self.name().into(), pause));
         self.only_waits();
-        self.attach.changed.notify_waiters();
+        self.attach.reconsider();
         std::future::pending().await
     }
 }
 
 impl Drop for Step<'_> {
     fn drop(&mut self) {
+        self.attach.state.lock().open.remove(self.name());
         self.only_waits();
+        self.attach.conductor.wake();
     }
 }
 

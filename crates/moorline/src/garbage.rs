@@ -77,7 +77,9 @@ impl Moorline {
             kept.insert(task);
         }
         if flows > 0 {
-            notices.push(format!("kept {flows} finished flows, which would run again without their records; --force deletes them"));
+            notices.push(format!(
+                "the record of each finished flow ({flows}) keeps it from running again"
+            ));
         }
         let Collection { tasks, problems, .. } = match dry_run {
             true => engine.plan_collection_sparing(age, &kept).await?,

@@ -229,12 +229,26 @@ async fn a_race_is_won_although_a_rival_is_at_its_quota() {
         let entrant = async |flow: Flow, prompt| {
             let mut agent = flow.agent("a");
             agent.ask("first", prompt).await?;
+            flow.sleep("rest", std::time::Duration::from_millis(1)).await;
             agent.ask("second", prompt).await?;
             Ok(agent.ask("third", prompt).await?.text)
         };
-        flow.race("race", ["limited", "healthy"], entrant).await
+        let race = async |flow: Flow, _| flow.race("race", ["limited", "healthy"], entrant).await;
+        flow.each(["x", "y"], 2, race).await.into_iter().collect::<Result<Vec<_>, _>>()
     });
-    assert_eq!(won.await.unwrap(), "won");
+    assert_eq!(won.await.unwrap(), ["won", "won"]);
+}
+
+#[tokio::test]
+async fn a_race_pauses_once_no_branch_can_win() {
+    let limited = Script::turn([event::troubled_result(Trouble::Quota, "no credit")]);
+    let world = World::new(MockBackend::new().rule(When::new(), limited));
+    let entrant = async |flow: Flow, name| match name {
+        "fails" => Err("no".into()),
+        _ => Ok(flow.agent("a").ask("ask", name).await?.text),
+    };
+    let raced = world.run(async |flow| flow.race("race", ["a", "fails", "b"], entrant).await);
+    assert_eq!(pause_of(raced.await).code, PauseCode::Quota);
 }
 
 #[tokio::test]

@@ -1,7 +1,8 @@
 //! A flow's own steps, and their replay.
 
-use std::time::Duration;
+use std::{sync::OnceLock, time::Duration};
 
+use futures_util::FutureExt;
 use moorline::{
     Error,
     engine::{Bound, Ending, Outcome, PauseCode, Record, WaitOptions},
@@ -9,6 +10,7 @@ use moorline::{
 };
 use moorline_backend::EventKind;
 use moorline_backend_mock::MockBackend;
+use parking_lot::Mutex;
 
 use crate::world::{World, pause_of};
 
@@ -296,4 +298,72 @@ async fn a_flow_has_a_deadline_a_fixed_input_and_needs_its_code() {
         panic!()
     };
     assert_eq!((end.state, end.structured), (Ending::Succeeded, Some(21.into())));
+}
+
+#[tokio::test]
+async fn branches_that_share_a_queue_and_a_lock_meet_in_a_replay_as_they_first_did() {
+    let world = world();
+    let code = async |flow: Flow, first: &OnceLock<Vec<u32>>| {
+        let (jobs, done) = (Mutex::new(0..40), tokio::sync::Mutex::new(Vec::new()));
+        let work = async |flow: Flow, _| {
+            while let Some(job) = { jobs.lock().next() } {
+                flow.step(&format!("job {job}"), world.effect("job")).await?;
+                let mut done = done.lock().await;
+                flow.step(&format!("note {job}"), world.effect("note")).await?;
+                done.push(job);
+            }
+            Ok(())
+        };
+        flow.each(0..5, 5, work).await.into_iter().collect::<Result<()>>()?;
+        let done = done.into_inner();
+        if first.set(done.clone()).is_ok() {
+            world.die::<()>().await;
+        }
+        Ok(done)
+    };
+    let first = OnceLock::new();
+    world.run_until_killed(async |flow| code(flow, &first).await.map(drop)).await;
+    assert_eq!(world.run(async |flow| code(flow, &first).await).await.ok().as_ref(), first.get());
+    assert_eq!(world.effects().len(), 80);
+}
+
+#[tokio::test]
+async fn a_race_that_dropped_a_step_of_the_outer_scope_is_replayed() {
+    let (world, has_begun) = (world(), tokio::sync::Notify::new());
+    let code = async |outer: Flow, dies: bool| {
+        let entrant = async |flow: Flow, name| {
+            if name == "limit" {
+                return Ok(flow.step("wait", has_begun.notified().map(Ok)).await?);
+            }
+            outer.step("quick", world.effect("quick")).await?;
+            let endless = async {
+                world.effect("endless").await?;
+                has_begun.notify_one();
+                std::future::pending().await
+            };
+            Ok(outer.repeatable_step("endless", endless).await?)
+        };
+        outer.race("race", ["work", "limit"], entrant).await?;
+        outer.step("after", world.effect("after")).await?;
+        if dies { world.die().await } else { Ok(()) }
+    };
+    world.run_until_killed(async |flow| code(flow, true).await).await;
+    world.run(async |flow| code(flow, false).await).await.unwrap();
+    assert_eq!(world.effects(), ["quick", "endless", "after"]);
+}
+
+#[tokio::test]
+async fn a_step_that_has_moved_out_of_its_scope_does_not_run_again() {
+    let world = world();
+    let paid = async |flow: Flow| {
+        flow.scope("a").step("pay", world.effect("pay")).await?;
+        world.die().await
+    };
+    world.run_until_killed(paid).await;
+    let moved = async |flow: Flow| {
+        let _still_there = flow.scope("a");
+        Ok(flow.step("pay", world.effect("pay")).await?)
+    };
+    assert!(pause_of(world.run(moved).await).error.contains("`pay` where the record has `a/pay`"));
+    assert_eq!(world.effects(), ["pay"]);
 }
