@@ -16,6 +16,13 @@ pub trait TurnBoundary: Send + Sync {
     /// Called once the agent has stopped, whatever the outcome.
     async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError>;
 
+    /// Called when the agent has answered and the engine is about to check the files. Whatever
+    /// [`after_turn`](Self::after_turn) would do to them belongs here instead. `false` spares the check, and promises a
+    /// [`go_on`](TurnReport::go_on).
+    async fn accepts_answer(&self) -> bool {
+        true
+    }
+
     /// As [`ToolProvider::works_in`](crate::ToolProvider::works_in).
     fn watches(&self) -> Option<&Path> {
         None

@@ -51,6 +51,12 @@ impl Driver<'_> {
         // A child could otherwise undo what has passed.
         let children = self.signals.mailbox.children.clone();
         self.signals.guard(self.waiter.settle_children(&children, false)).await??;
+        // So could a stop hook.
+        if let Some(boundary) = &rig.boundary
+            && !self.signals.guard(boundary.accepts_answer()).await?
+        {
+            return Ok(None);
+        }
         let CheckRun { failure, notices } = self.signals.guard(checker.run(&command)).await??;
         self.journal.note(&notices)?;
 

@@ -124,7 +124,7 @@ impl Engine {
             self.claim(previous, task.id).await?;
         }
         task.private_folder = self.private_folder_for(&task).await?;
-        task.format = Some(task.oldest_format());
+        task.format = task.format.max(Some(task.oldest_format()));
         let created = self.create(&mut task, request.blobs).await?;
         tracing::debug!(task = %task.id, ?created, "spawned");
         let Some(parent) = task.parent else { return Ok((task, created)) };

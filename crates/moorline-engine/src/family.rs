@@ -92,6 +92,10 @@ impl Engine {
             return Err(EngineError::WiderCapability { asked, parent: parent.capability() });
         }
         child.deadline_at_ms = child.deadline_at_ms.into_iter().chain(parent.deadline_at_ms).min();
+        // The first release would drive it with no regard for the budget.
+        if parent.options.cost_budget.is_some() || !self.budgets_above(&parent).await?.is_empty() {
+            child.format = Some(2);
+        }
         Ok(())
     }
 

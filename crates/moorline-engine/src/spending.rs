@@ -7,12 +7,12 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use moorline_backend::Usage;
+use moorline_backend::{EventKind, Usage};
 use moorline_store::{StoreError, TaskId};
 use tokio::sync::Mutex;
 
 use crate::{
-    Engine, EngineError, Follower, Settlement,
+    Bound, Engine, EngineError, Follower, Settlement, Task,
     driver::Driver,
     error::if_found,
     ledger::Ledger,
@@ -23,6 +23,9 @@ use crate::{
 /// Less than any request costs. Prices that add up to a budget exactly must not fall short of it by a rounding error.
 const ROUNDING_USD: f64 = 1e-9;
 const UNPRICED: &str = "a model with no known price was used, so the cost budget cannot be kept; give its price under `prices`";
+const UNMETERED: &str =
+    "the provider does not say what a request has used, so the cost budget cannot be kept";
+const UNCOUNTED: &str = "a reply broke off before its usage was told, so the cost may be too low";
 
 /// Tokens and their price.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -128,6 +131,25 @@ impl Tallies {
     }
 }
 
+/// Whether a session's provider tells what its replies use.
+#[derive(Default)]
+pub(crate) struct Metering {
+    has_counted: bool,
+    replies_with_calls: u32,
+    // These three are of the latest request.
+    is_counted: bool,
+    has_output: bool,
+    has_call: bool,
+}
+
+impl Metering {
+    /// Every request has input. Output alone may be the placeholder that opens a reply.
+    fn count(&mut self, usage: Usage) {
+        self.is_counted |= usage.total() > usage.output_tokens;
+        self.has_counted |= self.is_counted;
+    }
+}
+
 pub(crate) struct Budget {
     usd: f64,
     tally: Arc<Mutex<Tally>>,
@@ -142,6 +164,18 @@ impl Engine {
             }
             _ => Tally::new(self, id).total(self).await,
         }
+    }
+
+    /// Each ancestor that has a cost budget, with that.
+    pub(crate) async fn budgets_above(
+        &self,
+        task: &Task,
+    ) -> Result<Vec<(TaskId, f64)>, EngineError> {
+        let (mut ancestors, mut budgets) = (self.walk(task, |task| task.parent), Vec::new());
+        while let Some((id, Some(ancestor))) = ancestors.next().await? {
+            budgets.extend(ancestor.options.cost_budget.map(|usd| (id, usd)));
+        }
+        Ok(budgets)
     }
 
     /// So that removing a child gives no money back. A task of format 1 has no budget, and can take no such record.
@@ -221,12 +255,46 @@ impl Driver<'_> {
     async fn find_budgets(&self) -> Result<Vec<Budget>, EngineError> {
         let engine = &self.waiter.engine;
         let budget = |owner, usd| Budget { usd, tally: self.waiter.tallies.of(engine, owner) };
-        let mut budgets =
-            Vec::from_iter(self.options.cost_budget.map(|usd| budget(self.task.id, usd)));
-        let mut ancestors = engine.walk(self.task, |task| task.parent);
-        while let Some((id, Some(ancestor))) = ancestors.next().await? {
-            budgets.extend(ancestor.options.cost_budget.map(|usd| budget(id, usd)));
+        let own = self.options.cost_budget.map(|usd| (self.task.id, usd));
+        let all = own.into_iter().chain(engine.budgets_above(self.task).await?);
+        Ok(all.map(|(owner, usd)| budget(owner, usd)).collect())
+    }
+
+    /// Under a budget, says when a reply has gone uncounted, and stops the task if all of them do.
+    pub(crate) fn mind_metering(
+        &mut self,
+        metering: &mut Metering,
+        event: &EventKind,
+    ) -> Result<(), Halt> {
+        if !self.has_budget() {
+            return Ok(());
         }
-        Ok(budgets)
+        match event {
+            EventKind::Spent { usage, .. } => metering.count(*usage),
+            EventKind::ReplyComplete(reply) => metering.count(reply.usage),
+            EventKind::ToolUse { .. } => (metering.has_output, metering.has_call) = (true, true),
+            EventKind::TextDelta { .. } | EventKind::Text { .. } | EventKind::Reasoning { .. } => {
+                metering.has_output = true
+            }
+            EventKind::Retry { .. } if metering.has_output && !metering.is_counted => {
+                self.journal.note(&[UNCOUNTED.into()])?
+            }
+            EventKind::Requesting => {
+                metering.replies_with_calls += u32::from(metering.has_call);
+                (metering.has_output, metering.has_call, metering.is_counted) =
+                    (false, false, false);
+                // One such reply may be from before the session, or have its count still to come.
+                if !metering.has_counted && metering.replies_with_calls > 1 {
+                    self.journal.note(&[UNMETERED.into()])?;
+                    return Err(Halt::Trip(Bound::CostBudget));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_budget(&self) -> bool {
+        self.budgets.as_ref().is_some_and(|budgets| !budgets.is_empty())
     }
 }

@@ -25,6 +25,7 @@ struct Session {
     /// The end of the streamed text, held back while it may be the start of a secret.
     held_text: String,
     is_parked: bool,
+    metering: crate::spending::Metering,
 }
 
 impl Driver<'_> {
@@ -187,7 +188,7 @@ impl Driver<'_> {
         }
         spec.added_tools = rig.added_tools.clone();
         spec.questions = options.questions;
-        spec.metered = self.budgets.as_ref().is_some_and(|budgets| !budgets.is_empty());
+        spec.metered = self.has_budget();
         let runs_tools = rig.tools.is_some() || (rig.added_tools.is_some() && !acts_unpolled(rig));
         spec.sequential_tools = runs_tools && options.tool_budget.is_some();
         spec
@@ -331,6 +332,7 @@ impl Driver<'_> {
         event: EventKind,
         session: &mut Session,
     ) -> Result<(), Halt> {
+        self.mind_metering(&mut session.metering, &event)?;
         match &event {
             // The turn's own message is already in `turn_started`.
             EventKind::Other | EventKind::UserMessage { steer: false, .. } => Ok(()),

@@ -249,8 +249,10 @@ fn inherit(
     (before.isolate, before.from) = (false, None);
     // A price is a fact and not a choice, so today's wins.
     before.prices.retain(|model, _| !configured.prices.contains_key(model));
+    let keeps_check = flags.check.is_none() || flags.check == before.check;
     Ok(TaskSettings {
         needs,
+        check_scripts: if keeps_check { previous.check_scripts } else { Default::default() },
         base_url_yields: flags.base_url.is_none() && (previous.base_url_yields || changes_agent),
         output_schema: previous.output_schema.filter(|_| flags.output_schema.is_none()),
         settings: flags.or(before)?,

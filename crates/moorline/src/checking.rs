@@ -35,8 +35,8 @@ pub(crate) fn pin_check(task: &mut TaskSettings, workspace: &Path) -> Result<(),
         return Err(Error::Invalid("--check is empty or holds a NUL character".into()));
     }
     // At another commit they may differ already.
-    if task.settings.from.is_none() {
-        let found = scripts_of(command)
+    if task.settings.from.is_none() && task.check_scripts.is_empty() {
+        let found = scripts_of(command, workspace)
             .into_iter()
             .filter_map(|name| Some((digest(&workspace.join(&name))?, name)));
         task.check_scripts = found.map(|(digest, name)| (name, digest)).take(MAX_SCRIPTS).collect();
@@ -50,21 +50,31 @@ fn words(command: &str) -> Vec<String> {
 }
 
 /// The files that a command line may run, as far as its words show. A line in quotes counts too, as for `sh -c`.
-fn scripts_of(command: &str) -> Vec<String> {
+fn scripts_of(command: &str, workspace: &Path) -> Vec<String> {
     let words = Vec::from_iter(words(command).iter().flat_map(|word| self::words(word)));
-    let mut scripts = Vec::new();
-    for (before, word) in [";"].into_iter().chain(words.iter().map(String::as_str)).zip(&words) {
+    let (mut scripts, mut folders, mut before) = (Vec::new(), Vec::new(), ";");
+    for word in &words {
+        let own = ["$PWD/", "${PWD}/", &format!("{}/", workspace.display())];
+        let name = own.iter().find_map(|prefix| word.strip_prefix(prefix)).unwrap_or(word);
         let is_run = word.starts_with("./")
-            || word.ends_with(".sh")
+            || [".sh", ".mk"].iter().any(|ending| word.ends_with(ending))
             || (before == ";" && word.contains('/'));
-        if (is_run || INTERPRETERS.contains(&before)) && Path::new(word).is_relative() {
-            scripts.push(word.clone());
+        if INTERPRETERS.contains(&before) && word.starts_with('-') {
+            continue;
+        } else if ["cd", "-C"].contains(&before) {
+            folders.push(name);
+        } else if is_run || INTERPRETERS.contains(&before) {
+            scripts.push(name);
         }
-        scripts.extend(
-            RECIPES.iter().filter(|(program, _)| program == word).map(|(_, file)| (*file).into()),
-        );
+        scripts
+            .extend(RECIPES.iter().filter(|(program, _)| program == word).map(|(_, file)| *file));
+        before = word;
     }
-    scripts
+    let elsewhere = folders
+        .iter()
+        .flat_map(|folder| scripts.iter().map(move |name| format!("{folder}/{name}")));
+    let all = scripts.iter().map(ToString::to_string).chain(elsewhere);
+    all.filter(|name| Path::new(name).is_relative()).collect()
 }
 
 /// Blocks.
@@ -119,7 +129,9 @@ impl Checker for TaskCheck {
         let changed = self.changed_scripts().await.map_err(|error| cannot(&error))?;
         let (settings, purpose) =
             (self.settings.clone().insisting_on_sandbox(), format!("{} check", self.task));
-        let running = self.wirer.run_command(&self.place, &settings, &purpose, command);
+        let mut place = self.place.clone();
+        place.works_for = Some(self.session.clone());
+        let running = self.wirer.run_command(&place, &settings, &purpose, command);
         let output = self.session.attribute(running).await?;
         let output = output.map_err(|error| cannot(&error))?;
         // A script that the agent has deleted or spoiled is for the agent to put back.
@@ -142,6 +154,17 @@ impl Checker for TaskCheck {
 
 #[test]
 fn a_checks_scripts_are_what_it_runs_and_not_what_it_reads() {
+    let scripts_of = |command| scripts_of(command, Path::new("/w"));
+    for (command, script) in [
+        ("cd web && npm test", "web/package.json"),
+        ("make -C lib check", "lib/Makefile"),
+        ("make -f ci.mk", "ci.mk"),
+        ("python3 -u ci.py", "ci.py"),
+        ("$PWD/ci", "ci"),
+        ("sh /w/ci", "ci"),
+    ] {
+        assert!(scripts_of(command).contains(&script.into()), "{command}");
+    }
     let scripts = scripts_of("./ci/lint a.txt&&sh test.sh b.txt | grep -q x c/d; /bin/true");
     assert_eq!(scripts, ["./ci/lint", "test.sh"]);
     for command in ["CI=1 ./ci", "timeout 5 ./ci", "bash -c 'cd . && ./ci'", ". ./ci"] {

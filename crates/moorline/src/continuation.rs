@@ -119,6 +119,10 @@ impl TurnBoundary for Continuation {
         self.inner.after_turn(turn).await
     }
 
+    async fn accepts_answer(&self) -> bool {
+        self.inner.accepts_answer().await
+    }
+
     fn follows_calls(&self) -> bool {
         self.inner.follows_calls()
     }

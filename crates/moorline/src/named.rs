@@ -256,10 +256,24 @@ impl Moorline {
                 .any(|it| it.agent.as_ref() == Some(name))
         };
         let settings = TaskSettings::of(&task.options).ok()?;
+        let model_of = |TaskSettings { settings: it, .. }: &TaskSettings| {
+            (
+                it.backend,
+                it.provider,
+                it.base_url.clone(),
+                it.model.clone(),
+                it.agent_command.clone(),
+            )
+        };
+        let differs = |name: &&String| {
+            let moved = self.moved(&settings, name, &task.workspace);
+            matches!(moved, Ok((moved, None)) if model_of(&moved) != model_of(&settings))
+        };
         let can_take_over =
             |name: &&String| matches!(self.moved(&settings, name, &task.workspace), Ok((_, None)));
-        let other =
-            self.user_settings().agents.keys().filter(|name| !has_failed(name)).find(can_take_over);
+        let mut others = self.user_settings().agents.keys().filter(|name| !has_failed(name));
+        // The same model is likely at the same limit, unless that agent has a key of its own.
+        let other = others.clone().find(differs).or_else(|| others.find(can_take_over));
         let flow = task.parent.filter(|_| task.step.is_some());
         let (id, quoted) =
             (flow.unwrap_or(task.id), other.and_then(|name| shlex::try_quote(name).ok()));

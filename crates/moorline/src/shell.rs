@@ -30,6 +30,8 @@ pub(crate) struct Place {
     pub(crate) folder: PathBuf,
     /// For a private folder: its checkout, and its first port.
     private: Option<(Checkout, u16)>,
+    /// The session whose work the command's changes are.
+    pub(crate) works_for: Option<Session>,
 }
 
 impl Place {
@@ -37,6 +39,7 @@ impl Place {
         Self {
             folder: stay.folder().into(),
             private: Some((stay.checkout().clone(), ports.first())),
+            works_for: None,
         }
     }
 
@@ -44,7 +47,7 @@ impl Place {
     pub(crate) fn of(tenant: Option<&Tenant>, workspace: &Path) -> Self {
         match tenant {
             Some(tenant) => Self::private(&tenant.stay, &tenant.ports),
-            None => Self { folder: workspace.into(), private: None },
+            None => Self { folder: workspace.into(), private: None, works_for: None },
         }
     }
 }
@@ -83,6 +86,7 @@ impl Wirer {
         if let Some((_, port)) = &place.private {
             options = options.env(PORT_VARIABLE, port.to_string());
         }
+        options = place.works_for.iter().fold(options, SessionOptions::works_for);
         blocking(move || {
             handle.create_session(options).map(|session| Shell { session, handle: Some(handle) })
         })

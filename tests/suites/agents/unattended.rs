@@ -17,6 +17,10 @@ pub(super) fn a_quota_hands_over_and_the_check_and_the_budget_bind(agent: Agent)
     scene.fake.set_script(
         Script::new()
             .rule(When::new().user_contains("toil"), dollar(Reply::run("date +%N")))
+            .rule(
+                When::new().user_contains("for free"),
+                Reply::run("date +%N").with_usage(Usage::new(0, 0)),
+            )
             .rule(When::new().user_contains("limited"), Reply::error(limit))
             .rule(
                 When::new().user_contains("check failed").step(1),
@@ -59,6 +63,9 @@ pub(super) fn a_quota_hands_over_and_the_check_and_the_budget_bind(agent: Agent)
     let stopped = scene.json(&["spawn", "toil", "--agent", "cli", "--cost-budget", "1.5"], 3);
     stopped.has(json!({"stopped_by": "cost_budget", "total_cost_usd": 2.0}));
     assert_eq!(scene.fake.model_requests().len() - before, 2);
+
+    let blind = scene.json(&["spawn", "for free", "--agent", "cli", "--cost-budget", "1.5"], 3);
+    assert!(blind["notices"].to_string().contains("does not say what a request"), "{blind}");
 
     let paused = scene.json(&["spawn", "limited", "--agent", "cli"], 1);
     let journal = scene.journal(&paused.text("task"));

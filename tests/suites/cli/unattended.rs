@@ -70,6 +70,32 @@ fn a_check_that_is_cut_off_or_cannot_start_uses_up_no_attempt() {
 }
 
 #[test]
+fn what_a_check_changed_before_a_kill_is_the_tasks() {
+    let scene = Scene::new(done(Script::new()));
+    scene.write("code", "plain\n");
+    scene.finish(scene.command("mkfifo").arg("begun")).exited(0);
+    let check = "grep -q formatted code || { echo formatted >> code; echo > begun; sleep 600; }";
+    let task = scene.record("go", &["--check", check]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &task]));
+    assert_eq!(scene.read("begun"), "\n");
+    driver.kill();
+    scene.json(&["wait", &task], 0);
+    scene.json(&["rewind", &task], 0);
+    assert_eq!(scene.read("code"), "plain\n");
+}
+
+#[test]
+fn the_check_sees_what_a_stop_hook_leaves_and_waits_until_that_is_content() {
+    let scene = Scene::new(done(Script::new()));
+    let hook = "echo ran >> spoiled; test $(wc -l < spoiled) -gt 1 || exit 2";
+    let hooks = json!({"hooks": {"Stop": [{"hooks": [{"type": "command", "command": hook}]}]}});
+    scene.write(".claude/settings.json", hooks.to_string());
+    run(&scene, &["--check", "test ! -e spoiled", "--attempts", "1"], 3)
+        .has(json!({"check": {"passed": false, "attempts": 1}}));
+    assert_eq!((&*scene.read("spoiled"), scene.fake.model_requests().len()), ("ran\nran\n", 2));
+}
+
+#[test]
 fn an_agent_can_neither_set_the_check_nor_rewrite_its_script_unnoticed() {
     let tamper =
         "echo true > ci.sh; mkdir .moorline; echo 'check = \"true\"' > .moorline/config.toml";
@@ -127,11 +153,15 @@ fn a_budget_is_not_stretched_by_a_projects_prices_or_by_removing_a_child() {
     scene.write(".moorline/config.toml", "prices.test-model = { input = 0, output = 0 }");
     let parent = scene.record("go", &["--cost-budget", "2"]);
     scene.set_env("MOORLINE_TASK_ID", &parent);
+    let middle = scene.record("pass it on", &[]);
+    scene.set_env("MOORLINE_TASK_ID", &middle);
     let child = scene.record("toil", &[]);
     assert!(
         scene.json(&["wait", &child], 3)["notices"].to_string().contains("the project's `prices`")
     );
     scene.json(&["remove", &child], 0);
+    scene.json(&["wait", &middle], 3);
+    scene.json(&["remove", &middle], 0);
     scene
         .json(&["wait", &parent], 3)
         .has(json!({"stopped_by": "cost_budget", "total_cost_usd": 2.0}));
@@ -144,6 +174,9 @@ fn a_reply_that_breaks_off_counts_and_one_with_no_usage_stops_the_task() {
     let scene = priced([(When::new(), cut)]);
     let flags = ["--provider", "anthropic", "--cost-budget", "1.5"];
     run(&scene, &flags, 3).has(json!({"stopped_by": "cost_budget", "cost_usd": 2.0}));
+    let cut = Reply::chunks(["a", "b"]).with_fault(moorline_fake_provider::Fault::EndAfter(3));
+    scene.fake.set_script([cut, Reply::text("whole")]);
+    assert!(run(&scene, &flags[2..], 0)["notices"].to_string().contains("may be too low"));
     scene.fake.set_script([Reply::run("true").with_usage(Usage::new(0, 0))]);
     assert!(
         run(&scene, &flags[2..], 1).text("error").contains("does not say what a request has used")

@@ -56,7 +56,7 @@ impl State {
             place.clone(),
             settings.env.clone(),
         ));
-        let process_log = settings.timeline.process_log();
+        let process_log = settings.process_log.clone();
         let terminal =
             Arc::new(Terminal::new(jail.clone(), ending.child_token(), process_log.clone()));
         let paths = Arc::new(Paths {

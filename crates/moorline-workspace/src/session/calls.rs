@@ -259,14 +259,15 @@ impl Session {
         output
     }
 
-    /// Awaits work of the host's that changes files for the open turn, as a formatter does, so that those changes count as
-    /// the turn's and a rewind takes them back.
+    /// Awaits commands of the host's that change files for the open turn, as a formatter does, so that those changes count
+    /// as the turn's and a rewind takes them back. Run them in a session that [works for](crate::SessionOptions::works_for)
+    /// this one.
     ///
     /// # Errors
     /// If the checkpoint before it cannot be taken. The work has then not begun.
     pub async fn attribute<T>(&self, work: impl Future<Output = T>) -> Result<T, BoundaryError> {
         let running =
-            self.0.checkpointer.enter(Busy::Tool).await.map_err(BoundaryError::Storage)?;
+            self.0.checkpointer.enter(Busy::Command).await.map_err(BoundaryError::Storage)?;
         let done = work.await;
         drop(running);
         self.0.checkpointer.catch_up().await;

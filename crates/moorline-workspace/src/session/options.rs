@@ -39,6 +39,7 @@ pub struct SessionOptions {
     subagent: bool,
     for_model: Option<bool>,
     continues: Option<SessionId>,
+    process_log: Option<PathBuf>,
 }
 
 impl SessionOptions {
@@ -64,6 +65,7 @@ impl SessionOptions {
             subagent: false,
             for_model: None,
             continues: None,
+            process_log: None,
         }
     }
 
@@ -206,6 +208,13 @@ impl SessionOptions {
         self
     }
 
+    /// Says that its commands run within [`Session::attribute`](crate::Session::attribute) of `principal`, which can then
+    /// tell after a crash how long they went on.
+    pub fn works_for(mut self, principal: &crate::Session) -> Self {
+        self.process_log = Some(principal.timeline().process_log());
+        self
+    }
+
     pub(crate) fn id(&self) -> &SessionId {
         &self.id
     }
@@ -260,6 +269,7 @@ impl SessionOptions {
             None => shared.checkpoints.timeline(self.id.as_str(), &place.root),
         };
         Ok(Settings {
+            process_log: self.process_log.unwrap_or_else(|| timeline.process_log()),
             timeline,
             id: self.id,
             parent: parent.map(|parent| parent.id.clone()),
@@ -327,6 +337,7 @@ pub(crate) struct Settings {
     pub(crate) rules: Arc<Rules>,
     pub(crate) lost_rules: Vec<String>,
     pub(crate) timeline: Timeline,
+    pub(crate) process_log: PathBuf,
     pub(crate) host: Option<Arc<dyn ToolHost>>,
     pub(crate) adopts_children: bool,
     pub(crate) for_model: bool,

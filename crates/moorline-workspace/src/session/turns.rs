@@ -28,6 +28,8 @@ pub(super) struct Turns {
     feedback: Option<String>,
     /// How many turns in a row stop hooks have asked for.
     demanded: u32,
+    /// What [`Session::run_stop_hooks`] gave, if it has run ahead of the turn's end.
+    review: Option<Option<String>>,
     /// Why a hook wants the turn to end.
     stop: Option<String>,
     /// What the model has not been given of rewinds, in this turn.
@@ -82,7 +84,7 @@ impl TurnBoundary for Session {
         self.0.checkpointer.keep_looking();
         let (first, toggled) = {
             let mut turns = turns.lock();
-            (turns.open, turns.stop) = (true, None);
+            (turns.open, turns.stop, turns.review) = (true, None, None);
             opening.context.extend(turns.feedback.take());
             let toggled =
                 turn.always_approve.filter(|&on| mem::replace(&mut turns.always_approve, on) != on);
@@ -131,10 +133,14 @@ impl TurnBoundary for Session {
             _ => ("failed", None, None),
         };
         let completed = turn.outcome == TurnOutcome::Completed;
-        let demanded = mem::take(&mut turns.lock().demanded);
-        let go_on = match completed && !ending.is_cancelled() {
-            true => self.run_stop_hooks(demanded).await,
-            false => None,
+        let review = turns.lock().review.take();
+        let go_on = match review {
+            Some(review) if completed => review,
+            None if completed && !ending.is_cancelled() => self.run_stop_hooks().await,
+            _ => {
+                turns.lock().demanded = 0;
+                None
+            }
         };
         self.0.kit.terminal.stopped_shell_is_gone().await;
         self.0.jail.review_agent().await;
@@ -152,6 +158,14 @@ impl TurnBoundary for Session {
         let mut report = recorder.take_report();
         (report.checkpoint, report.go_on) = (checkpoint, go_on);
         Ok(report)
+    }
+
+    async fn accepts_answer(&self) -> bool {
+        if self.0.ending.is_cancelled() {
+            return true;
+        }
+        let review = self.run_stop_hooks().await;
+        self.0.turns.lock().review.insert(review).is_none()
     }
 
     fn watches(&self) -> Option<&Path> {
@@ -173,9 +187,10 @@ impl TurnBoundary for Session {
 }
 
 impl Session {
-    /// Returns the prompt for another turn, if a hook wants one. They have `demanded` so many already.
-    async fn run_stop_hooks(&self, demanded: u32) -> Option<String> {
+    /// Returns the prompt for another turn, if a hook wants one.
+    async fn run_stop_hooks(&self) -> Option<String> {
         let State { recorder, turns, .. } = &*self.0;
+        let demanded = mem::take(&mut turns.lock().demanded);
         let _hooks = self.watch_hooks(HookEvent::Stop, self.0.checkpointer.has_acted()).await;
         let input = if demanded == 0 { HookInput::stop } else { HookInput::stop_again };
         let outcome = self.0.hooks.run(HookEvent::Stop, input).await;
