@@ -117,7 +117,7 @@ impl Driver<'_> {
         }
         // A child has had the same fallbacks.
         if pause.origin.is_some() {
-            return Err(self.with_advice(pause).into());
+            return Err(self.with_advice(pause).await.into());
         }
         self.journal.secrets.redact(&mut pause.error);
         if self.is_told_to_move() {
@@ -135,7 +135,7 @@ impl Driver<'_> {
         let ends = limits
             .filter_map(|(agent, limit)| Some((self.time_to_wake(limit)?, agent, limit.clone())));
         let Some((until_ms, agent, because)) = ends.min_by_key(|(until_ms, ..)| *until_ms) else {
-            return Err(self.with_advice(pause).into());
+            return Err(self.with_advice(pause).await.into());
         };
         match agent {
             Some(agent) => self.change_agent(agent, Some(pause), None).await?,
@@ -147,11 +147,11 @@ impl Driver<'_> {
     }
 
     /// A sub-agent moves with its parent, so the advice is the parent's to give.
-    fn with_advice(&self, mut pause: Pause) -> Pause {
+    async fn with_advice(&mut self, mut pause: Pause) -> Pause {
         let options = TaskOptions { fallbacks: self.other_agents(), ..self.options.clone() };
         let (engine, task) = (&self.waiter.engine, Task { options, ..self.task.clone() });
         if !task.is_subagent()
-            && let Some(advice) = engine.provisioner.advice_on(engine, &pause, &task)
+            && let Some(advice) = engine.provisioner.advice_on(engine, &pause, &task).await
         {
             pause.error.extend(["\n", &advice]);
         }

@@ -41,7 +41,7 @@ pub trait Provisioner: Send + Sync {
 
     /// Words to add to the message of a pause that another agent might not meet, such as how to move the task to one.
     /// `task` has the options of its present agent, and all its others as fallbacks.
-    fn advice_on(&self, _engine: &Engine, _pause: &Pause, _task: &Task) -> Option<String> {
+    async fn advice_on(&self, _engine: &Engine, _pause: &Pause, _task: &Task) -> Option<String> {
         None
     }
 

@@ -248,12 +248,18 @@ fn differs<T: PartialEq>(agents: &mut Option<T>, tasks: &Option<T>) -> bool {
 
 impl Moorline {
     /// The one command that moves a paused task on.
-    pub(crate) fn how_to_move(&self, pause: &Pause, task: &Task) -> Option<String> {
+    pub(crate) async fn how_to_move(&self, pause: &Pause, task: &Task) -> Option<String> {
+        let flow = task.parent.filter(|_| task.step.is_some());
+        let replaced = match flow {
+            Some(flow) => self.moves_of(flow).await.ok()?,
+            None => Default::default(),
+        };
         let has_failed = |name: &&String| {
-            [&task.options]
-                .into_iter()
-                .chain(&task.options.fallbacks)
-                .any(|it| it.agent.as_ref() == Some(name))
+            replaced.contains_key(*name)
+                || [&task.options]
+                    .into_iter()
+                    .chain(&task.options.fallbacks)
+                    .any(|it| it.agent.as_ref() == Some(name))
         };
         let settings = TaskSettings::of(&task.options).ok()?;
         let model_of = |TaskSettings { settings: it, .. }: &TaskSettings| {
@@ -274,7 +280,6 @@ impl Moorline {
         let mut others = self.user_settings().agents.keys().filter(|name| !has_failed(name));
         // The same model is likely at the same limit, unless that agent has a key of its own.
         let other = others.clone().find(differs).or_else(|| others.find(can_take_over));
-        let flow = task.parent.filter(|_| task.step.is_some());
         let (id, quoted) =
             (flow.unwrap_or(task.id), other.and_then(|name| shlex::try_quote(name).ok()));
         Some(match (quoted, self.places.additions.is_like_the_command) {

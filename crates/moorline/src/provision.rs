@@ -106,8 +106,8 @@ impl Provisioner for Wirer {
         true
     }
 
-    fn advice_on(&self, engine: &Engine, pause: &Pause, task: &Task) -> Option<String> {
-        Moorline::of(self.this.upgrade()?, engine.clone()).how_to_move(pause, task)
+    async fn advice_on(&self, engine: &Engine, pause: &Pause, task: &Task) -> Option<String> {
+        Moorline::of(self.this.upgrade()?, engine.clone()).how_to_move(pause, task).await
     }
 
     fn flow(&self, name: &str) -> Option<Arc<dyn FlowBody>> {

@@ -50,7 +50,7 @@ impl Moorline {
         }
     }
 
-    async fn moves_of(&self, flow: TaskId) -> Result<BTreeMap<String, String>, Error> {
+    pub(crate) async fn moves_of(&self, flow: TaskId) -> Result<BTreeMap<String, String>, Error> {
         let stored = self.engine().store().blob(flow, BLOB).await?;
         stored.map_or(Ok(BTreeMap::new()), |json| {
             serde_json::from_slice(&json).map_err(Error::Settings)
