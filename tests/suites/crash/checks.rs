@@ -43,15 +43,23 @@ pub(super) fn check(play: &Play, durable: &[(PathBuf, Vec<u8>)]) -> Result<(), S
     let shown = scene.json(&["show", task], 0);
     let children =
         shown["children"].as_array().unwrap().iter().map(|child| child.as_str().unwrap());
-    let mut interrupted = Vec::new();
+    let (mut interrupted, mut tokens_of_all, root) = (Vec::new(), 0, task);
     for task in children.chain([task]) {
         let journal = scene.journal(task);
         let completions = of_type(&journal, "completed");
         require(completions.len() == 1, || format!("{} completions", completions.len()))?;
-        let terminal: Value = serde_json::from_slice(
+        let mut terminal: Value = serde_json::from_slice(
             &fs::read(scene.task_folder(task).join("terminal.json")).unwrap(),
         )
         .unwrap();
+        // The completion is recorded before the children have settled, so only the terminal record has the totals.
+        let fields = terminal.as_object_mut().unwrap();
+        fields.remove("total_cost_usd");
+        let total = fields.remove("total_usage").unwrap()["input_tokens"].as_u64().unwrap();
+        let own = terminal["usage"]["input_tokens"].as_u64().unwrap();
+        tokens_of_all += own;
+        let due = if task == root { tokens_of_all } else { own };
+        require(total == due, || format!("a total of {total} tokens, where {due} were used"))?;
         completions[0].has(terminal).has(json!({"state": "succeeded", "result": "all done"}));
         let cut_off = journal.iter().filter(|record| record["interrupted"] == true);
         interrupted.extend(cut_off.filter_map(|result| effect_of(&journal, result)));
