@@ -198,7 +198,7 @@ impl Agent {
         self.exchange.redactor.secrets.redact(&mut output.text);
         let tally = &self.transcript.totals.turn;
         let failures = 1 + self.transcript.open_reply().map_or(0, |reply| tally.failures_of(reply));
-        if output.is_error && failures >= FAILURES_TO_WARN {
+        if output.is_error && !output.interrupted && failures >= FAILURES_TO_WARN {
             output.text.push_str(&format!(
                 "\n\nWarning: you have now made this same call {failures} times, and it has failed \
                  each time. Do something else, or tell the user what is in the way. At \

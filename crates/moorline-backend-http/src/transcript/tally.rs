@@ -51,8 +51,9 @@ impl Tally {
         {
             self.failures.clear();
         }
+        // A call that a crash has cut off is no failure of the model's.
         *self.failures.entry(step).or_default() +=
-            u32::from(outputs.iter().any(|output| output.is_error));
+            u32::from(outputs.iter().any(|output| output.is_error && !output.interrupted));
     }
 
     /// How often the calls of this reply have been made before, and failed, with no progress since.
@@ -72,4 +73,13 @@ fn fingerprint(reply: &ModelReply) -> String {
         }
     }
     format!("{:x}", hasher.finish())
+}
+
+#[test]
+fn calls_that_crashes_cut_off_do_not_count_as_the_model_failing() {
+    let (mut tally, reply) = (Tally::default(), ModelReply::default());
+    tally.note_step(&reply, &[ToolOutput::interrupted()]);
+    assert_eq!(tally.failures_of(&reply), 0);
+    tally.note_step(&reply, &[ToolOutput::error("no such file")]);
+    assert_eq!(tally.failures_of(&reply), 1);
 }
