@@ -32,13 +32,14 @@ pub async fn run<T: Serialize + DeserializeOwned>(
     options: WaitOptions,
     code: impl AsyncFn(Flow) -> Result<T>,
 ) -> Result<T, RunError> {
-    let (relay, mut attaches) = mpsc::channel(1);
+    let (relay, mut attaches) = mpsc::channel::<(FlowSite, oneshot::Sender<Ended>)>(1);
     let run_code = async {
         while let Some((site, mut reply)) = attaches.recv().await {
             let running = run_attached(site, Arc::clone(&host), |flow| code(flow));
             let ended = tokio::select! {
                 biased;
-                () = Relay::attach_has_ended(&mut reply) => continue,
+                // The attach has ended.
+                () = reply.closed() => continue,
                 ended = running => ended,
             };
             if reply.send(ended).is_err() {
@@ -65,12 +66,6 @@ pub async fn run<T: Serialize + DeserializeOwned>(
 
 /// Hands each attach over to [`run`], whose code the engine cannot hold.
 struct Relay(mpsc::Sender<(FlowSite, oneshot::Sender<Ended>)>);
-
-impl Relay {
-    async fn attach_has_ended(reply: &mut oneshot::Sender<Ended>) {
-        reply.closed().await;
-    }
-}
 
 #[async_trait]
 impl FlowBody for Relay {

@@ -136,11 +136,7 @@ impl Attach {
 
     /// It pauses and does not fail, so that mended code can go on. The code is not told, and so cannot pass over it.
     pub(crate) async fn wrong_code(&self, step: &str, why: String) -> Infallible {
-        self.halt(step, Pause::new(PauseCode::Program, why)).await
-    }
-
-    async fn halt(&self, step: &str, pause: Pause) -> Infallible {
-        self.state.lock().pauses.push((step.to_owned(), pause));
+        self.state.lock().pauses.push((step.to_owned(), Pause::new(PauseCode::Program, why)));
         self.reconsider();
         std::future::pending().await
     }

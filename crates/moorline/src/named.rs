@@ -271,15 +271,14 @@ impl Moorline {
                 it.agent_command.clone(),
             )
         };
-        let differs = |name: &&String| {
-            let moved = self.moved(&settings, name, &task.workspace);
-            matches!(moved, Ok((moved, None)) if model_of(&moved) != model_of(&settings))
-        };
-        let can_take_over =
-            |name: &&String| matches!(self.moved(&settings, name, &task.workspace), Ok((_, None)));
-        let mut others = self.user_settings().agents.keys().filter(|name| !has_failed(name));
-        // The same model is likely at the same limit, unless that agent has a key of its own.
-        let other = others.clone().find(differs).or_else(|| others.find(can_take_over));
+        let others = self.user_settings().agents.keys().filter(|name| !has_failed(name));
+        let ready = others.filter_map(|name| match self.moved(&settings, name, &task.workspace) {
+            Ok((moved, None)) => Some((name, model_of(&moved))),
+            _ => None,
+        });
+        // The same model comes last: it is likely at the same limit, unless that agent has a key of its own.
+        let other =
+            ready.min_by_key(|(_, model)| *model == model_of(&settings)).map(|(name, _)| name);
         let (id, quoted) =
             (flow.unwrap_or(task.id), other.and_then(|name| shlex::try_quote(name).ok()));
         Some(match (quoted, self.places.additions.is_like_the_command) {
