@@ -81,8 +81,8 @@ impl Activities {
         self.finish(id).map(|_| CallActivity::new(id.clone(), CallStage::Stopped))
     }
 
-    pub(crate) fn has_jobs(&self) -> bool {
-        !self.jobs.is_empty()
+    pub(crate) fn jobs(&self) -> &[CallId] {
+        &self.jobs
     }
 
     pub(crate) fn start_job(&mut self, id: CallId) -> Option<CallActivity> {

@@ -21,6 +21,9 @@ const PICTURE_REFUSED: &str = "picture_refused";
 /// In the `provider_state` of a turn whose agent may be kept: the name that its pool knows it by.
 pub(crate) const KEPT: &str = "kept_as";
 
+/// In the `provider_state` of such a turn, if it left background jobs running.
+pub(crate) const LEFT_JOBS: &str = "left_jobs";
+
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
 

@@ -31,6 +31,15 @@ impl Engine {
         self.answer_request(id, call, approval, true).await
     }
 
+    /// Has the latest 128 answers that were given [for always](Self::approve_always) in the task `from` stand in the task
+    /// `to` as well.
+    pub async fn carry_answers(&self, from: TaskId, to: TaskId) -> Result<(), EngineError> {
+        for (call, approval) in Mailbox::new(from).read(&*self.store).await?.standing {
+            Mail::Approval { call, approval, always: true }.post(&*self.store, to).await?;
+        }
+        Ok(())
+    }
+
     /// Durably answers a question, whether or not the task is being driven. The first answer counts. To give none,
     /// deny the call with [`approve`](Self::approve).
     pub async fn answer(

@@ -151,10 +151,12 @@ impl Engine {
         let Some(context) = task.context.clone() else {
             return Ok(self.store.create_with_blobs(new(task)?, blobs).await?);
         };
+        let before_context = task.continues;
         // Each lost race means that another task got in, so the context as a whole always advances.
         loop {
-            task.continues = self.store.context_head(task.id.workspace(), &context).await?;
-            let joining = new(task)?.in_context(&context, task.continues);
+            let head = self.store.context_head(task.id.workspace(), &context).await?;
+            task.continues = head.or(before_context);
+            let joining = new(task)?.in_context(&context, head);
             match self.store.create_with_blobs(joining, blobs.clone()).await {
                 Err(StoreError::ContextMoved) => {}
                 created => return Ok(created?),

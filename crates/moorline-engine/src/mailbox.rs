@@ -14,6 +14,9 @@ use crate::{
     record::{self, Read},
 };
 
+/// How many standing answers another task can take over.
+const MAX_STANDING: usize = 128;
+
 pub(crate) fn size_of_message(message: &UserMessage) -> usize {
     message.text.len() + message.images.iter().map(|image| image.base64.len()).sum::<usize>()
 }
@@ -108,12 +111,15 @@ fn digest(call: &ToolCall) -> CallDigest {
 
 /// Equal for calls that run one command, touch the same files, or use one tool whose doings are not known.
 fn digest_of_kind(call: &ToolCall) -> CallDigest {
-    let is_vague = matches!(&call.action, Action::Edit { paths, .. } if paths.is_empty());
     digest_of(match &call.action {
         Action::Other | Action::Spawn => json!(call.name),
-        _ if is_vague => json!([call.name, call.arguments]),
+        _ if is_vague(call) => json!([call.name, call.arguments]),
         action => json!(action),
     })
+}
+
+fn is_vague(call: &ToolCall) -> bool {
+    matches!(&call.action, Action::Edit { paths, .. } if paths.is_empty())
 }
 
 fn digest_of(mut value: Value) -> CallDigest {
@@ -129,6 +135,8 @@ pub(crate) struct Mailbox {
     seen: Option<HashSet<MessageId>>,
     pub(crate) cancelled: bool,
     approvals: HashMap<CallDigest, Approval>,
+    /// The answers that stand for later calls too, the oldest first.
+    pub(crate) standing: VecDeque<(ToolCall, Approval)>,
     pub(crate) children: Vec<TaskId>,
     pub(crate) removed_children: HashMap<TaskId, Spend>,
     /// The latest agent that the task was told to move to, and how many such orders there have been.
@@ -145,6 +153,7 @@ impl Mailbox {
             seen: None,
             cancelled: false,
             approvals: HashMap::new(),
+            standing: VecDeque::new(),
             children: Vec::new(),
             removed_children: HashMap::new(),
             chosen_agent: None,
@@ -202,7 +211,8 @@ impl Mailbox {
             Mail::Approval { call, approval, always } => {
                 let first = self.approvals.entry(digest(&call)).or_insert(approval.clone());
                 if always && *first == approval {
-                    self.approvals.entry(digest_of_kind(&call)).or_insert(approval);
+                    self.approvals.entry(digest_of_kind(&call)).or_insert(approval.clone());
+                    self.keep_standing(call, approval);
                 }
             }
             Mail::Child { task } => self.children.push(task),
@@ -214,6 +224,17 @@ impl Mailbox {
                 self.chosen_agent = Some((options, earlier + 1));
             }
         }
+    }
+
+    fn keep_standing(&mut self, mut call: ToolCall, approval: Approval) {
+        // They may be large, and seldom say what kind of call it is.
+        if !is_vague(&call) {
+            call.arguments = Value::Null;
+        }
+        if self.standing.len() == MAX_STANDING {
+            self.standing.pop_front();
+        }
+        self.standing.push_back((call, approval));
     }
 }
 

@@ -318,7 +318,8 @@ impl TaskRequest {
         Self { step: Some(step.into()), ..self.child_of(flow) }
     }
 
-    /// Continues the newest task of a named conversation of this workspace, and becomes its newest.
+    /// Continues the newest task of a named conversation of this workspace, and becomes its newest. The first of them may
+    /// [continue](Self::continuing) a task from outside.
     #[must_use]
     pub fn in_context(self, context: impl Into<String>) -> Self {
         Self { context: Some(context.into()), ..self }

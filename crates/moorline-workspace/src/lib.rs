@@ -44,3 +44,4 @@ pub use moorline_process::HostRule;
 pub use moorline_search as search;
 pub use options::{SandboxMode, WorkspaceOptions};
 pub use session::{Session, SessionOptions};
+pub use terminal::LastingShell;

@@ -85,6 +85,20 @@ impl Moorline {
         self.resolve(folder, flags, Some(previous))
     }
 
+    /// `agent` with another doing the work, as after a [move](Self::move_to_agent).
+    pub(crate) fn replace_agent(&self, agent: Agent, table: &Settings) -> Result<Agent, Error> {
+        let Agent { workspace, options, .. } = agent;
+        let (mut task, missing_provider) =
+            self.moved_to(&TaskSettings::of(&options)?, table.clone(), &workspace)?;
+        self.pin_fallbacks(&mut task, &workspace)?;
+        Ok(Agent {
+            workspace,
+            options: task.to_options()?,
+            notices: task.notices,
+            missing_provider,
+        })
+    }
+
     fn resolve(
         &self,
         folder: &Path,

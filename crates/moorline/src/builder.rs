@@ -279,8 +279,13 @@ impl Builder {
         };
         let backends = Arc::new(Backends::new(Arc::clone(&places), own_backends));
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
-        let wirer =
-            Arc::new_cyclic(|this| Wirer { this: this.clone(), places, backends, workspaces });
+        let wirer = Arc::new_cyclic(|this| Wirer {
+            this: this.clone(),
+            places,
+            backends,
+            workspaces,
+            conversations: Default::default(),
+        });
         let engine =
             max_depth.into_iter().fold(Engine::new(store, wirer.clone()), Engine::with_max_depth);
         Ok(Moorline::of(wirer, engine))

@@ -29,19 +29,19 @@ pub(crate) struct Tenant {
 
 impl Tenant {
     /// Records what the task has left in the folder. If that fails, the next landing looks again.
-    pub(crate) async fn leave(self) {
-        let Some(task) = self.task else { return };
-        if let Err(error) = blocking(move || self.stay.save(&task.to_string())).await {
+    pub(crate) async fn save(&self) {
+        let (stay, Some(task)) = (Arc::clone(&self.stay), self.task) else { return };
+        if let Err(error) = blocking(move || stay.save(&task.to_string())).await {
             tracing::warn!(%error, "the task's folder has not been saved");
         }
     }
 
-    /// As [`leave`](Self::leave) after a rewind, when the folder may hold the work of later tasks too.
+    /// As [`save`](Self::save) after a rewind, when the folder may hold the work of later tasks too.
     pub(crate) async fn leave_to_latest(mut self) {
         let stay = Arc::clone(&self.stay);
         let tasks = blocking(move || stay.checkout().tasks()).await.unwrap_or_default();
         self.task = tasks.last().and_then(|latest| latest.parse().ok());
-        self.leave().await;
+        self.save().await;
     }
 }
 

@@ -9,6 +9,8 @@ mod child_landing;
 mod cleaning;
 mod company;
 mod continuation;
+mod conversation;
+mod edits;
 mod environment;
 mod error;
 mod export;
@@ -41,6 +43,8 @@ mod workspaces;
 
 pub use agent::Agent;
 pub use builder::{Builder, Profile};
+pub use conversation::{Conversation, ConversationSummary};
+pub use edits::{FileEdit, edits_of};
 pub use environment::Environment;
 pub use error::Error;
 pub use flows::FlowRequest;

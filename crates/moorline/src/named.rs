@@ -51,21 +51,33 @@ impl Moorline {
     /// # Errors
     /// If there is no such agent, it cannot do what the task asks, or the task has settled.
     pub async fn move_to_agent(&self, task: TaskId, name: &str) -> Result<(), Error> {
+        match self.engine().task(task).await?.flow {
+            Some(_) => self.move_flow(task, name).await,
+            None => self.move_tree(task, |workspace| self.table_of(name, workspace)).await,
+        }
+    }
+
+    /// Moves a task and its sub-agents to the agent whose settings `table_in` gives for a workspace.
+    pub(crate) async fn move_tree(
+        &self,
+        task: TaskId,
+        table_in: impl Fn(&Path) -> Result<Settings, Error>,
+    ) -> Result<(), Error> {
         let (mut waiting, mut orders) = (vec![task], Vec::new());
         while let Some(id) = waiting.pop() {
             let view = match self.engine().inspect(id).await {
                 Err(error) if id != task && error.is_not_found() => continue,
                 view => view?,
             };
-            if id == task && view.task.flow.is_some() {
-                return self.move_flow(id, name).await;
-            }
             let is_over = view.settlement.is_some() || view.task.flow.is_some();
             if (id != task && is_over) || orders.iter().any(|(earlier, _)| *earlier == id) {
                 continue;
             }
-            let (moved, missing) =
-                self.moved(&TaskSettings::of(&view.options)?, name, &view.workspace)?;
+            let (moved, missing) = self.moved_to(
+                &TaskSettings::of(&view.options)?,
+                table_in(&view.workspace)?,
+                &view.workspace,
+            )?;
             missing.map_or(Ok(()), |missing| Err(Error::Provider(missing)))?;
             orders.push((id, moved.to_options()?));
             waiting.extend(view.children);
@@ -123,6 +135,16 @@ impl Moorline {
         Ok(Settings { agent: Some(name.into()), ..table.clone().hiding_in(workspace) })
     }
 
+    /// As [`table_of`](Self::table_of), and a backend's name stands for that backend where no table has it.
+    pub(crate) fn table_or_backend(&self, name: &str, workspace: &Path) -> Result<Settings, Error> {
+        match name.parse() {
+            Ok(backend) if !self.user_settings().agents.contains_key(name) => {
+                Ok(Settings { backend: Some(backend), ..Settings::default() })
+            }
+            _ => self.table_of(name, workspace),
+        }
+    }
+
     /// Settles each fallback now, so that a mistake shows at the spawn, and the task needs no configuration later.
     pub(crate) fn pin_fallbacks(
         &self,
@@ -156,8 +178,16 @@ impl Moorline {
         name: &str,
         workspace: &Path,
     ) -> Result<(TaskSettings, Option<crate::http::SelectError>), Error> {
-        let (mut table, mut moved) = (self.table_of(name, workspace)?, task.clone());
-        let user = self.user_settings();
+        self.moved_to(task, self.table_of(name, workspace)?, workspace)
+    }
+
+    pub(crate) fn moved_to(
+        &self,
+        task: &TaskSettings,
+        mut table: Settings,
+        workspace: &Path,
+    ) -> Result<(TaskSettings, Option<crate::http::SelectError>), Error> {
+        let (user, mut moved) = (self.user_settings(), task.clone());
         table.backend.get_or_insert(user.backend_kind());
         let earlier_table = task.settings.agent.as_ref().and_then(|name| user.agents.get(name));
         // A table that names no provider means the one that the task was given, unless that was another table's.

@@ -21,6 +21,7 @@ use crate::{
     checking::TaskCheck,
     company::Presence,
     continuation::Continuation,
+    conversation::{Kept, Open},
     isolation::Tenant,
     passed,
     pin::Pin,
@@ -36,6 +37,8 @@ use crate::{
 pub(crate) const PORT_VARIABLE: &str = "MOORLINE_PORT";
 const NOT_CONFINED: &str =
     "the agent is not confined by Moorline; `--sandbox required` or `--sandbox strict` confines it";
+const SHELL_LASTS: &str =
+    "In this conversation the shell and its background tasks last from one prompt to the next.";
 const OWN_BACKEND_NOT_CONFINED: &str =
     "the agent is a backend of the program's own, so Moorline cannot put its sandbox around it";
 
@@ -44,6 +47,7 @@ pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
+    pub(crate) conversations: Open,
 }
 
 #[async_trait]
@@ -54,6 +58,9 @@ impl Provisioner for Wirer {
             error => Pause::new(PauseCode::Corrupt, error),
         })?;
         self.require_program(&task, site.stopping)?;
+        task.kept = self.conversations.of(&site.task);
+        // Its ports are given up, for this task to get the same, while its folder stays.
+        let _stay = task.kept.as_ref().and_then(|kept| Some(kept.tenant.lock().take()?.stay));
         // A request that was made by hand names none.
         if !site.task.options.provisioner.contains_key("sandbox") {
             task.settings.sandbox = self.places.additions.sandbox.or(task.settings.sandbox);
@@ -73,7 +80,9 @@ impl Provisioner for Wirer {
             && site.task.capability() == Capability::ReadOnly;
         let mut settings = task.settings.clone();
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
-        let session = self.add_workspace(&mut rig, site, tenant, &settings).await?;
+        let session =
+            self.add_workspace(&mut rig, site, tenant, &settings, task.kept.clone()).await?;
+        rig.added_tools = self.conversations.tools_for(&engine, &request).await;
         self.add_tools_and_check(&mut rig, &request, &task, place, &session);
         rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
         if rig.backend.has_own_tools()
@@ -154,7 +163,9 @@ impl Wirer {
     ) {
         let tools = &self.places.additions.tools;
         if !tools.is_empty() {
-            rig.added_tools = Some(Arc::new(tool::toolbox(tools, request, &place.folder)));
+            let toolbox = tool::toolbox(tools, request, &place.folder);
+            rig.added_tools =
+                Some(Arc::new(rig.added_tools.iter().fold(toolbox, tool::with_all_of)));
         }
         if let Some(wirer) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
             let (settings, scripts) = (task.settings.clone(), task.check_scripts.clone());
@@ -222,17 +233,38 @@ impl Wirer {
         blocking(move || workspaces.acquire(&folder, checkout.as_ref(), &settings)).await
     }
 
+    /// A conversation holds its workspace from task to task, but only as long as the guards in its files stay the same.
+    async fn open_for(
+        &self,
+        kept: &Kept,
+        folder: &Path,
+        checkout: Option<&Checkout>,
+        settings: &Settings,
+    ) -> Result<Arc<WorkspaceHandle>, Error> {
+        let (workspaces, folder, checkout, settings) =
+            (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
+        let handle =
+            blocking(move || workspaces.acquire_current(&folder, checkout.as_ref(), &settings))
+                .await?;
+        kept.hold(Some(Arc::clone(&handle))).await;
+        Ok(handle)
+    }
+
     async fn add_workspace(
         &self,
         rig: &mut Rig,
         site: Site,
         tenant: Option<Tenant>,
         settings: &Settings,
+        kept: Option<Arc<Kept>>,
     ) -> Result<Session, Pause> {
         let checkout = tenant.as_ref().map(|tenant| tenant.stay.checkout());
         let folder = checkout.map_or(&*site.workspace, Checkout::folder);
-        let handle =
-            self.open(folder, checkout, settings).await.map_err(|error| unusable(&error))?;
+        let handle = match &kept {
+            Some(kept) => self.open_for(kept, folder, checkout, settings).await,
+            None => self.open(folder, checkout, settings).await,
+        };
+        let handle = handle.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
         // An attach that was dropped may not have finished ending its session.
         if let Some(stale) = handle.session(&id) {
@@ -254,6 +286,9 @@ impl Wirer {
         };
         if let Some(tenant) = &tenant {
             options = options.env(PORT_VARIABLE, tenant.ports.first().to_string());
+        }
+        if let Some(kept) = &kept {
+            options = options.shell(kept.shell.clone());
         }
         if let Some(previous) = site.task.previous_in_conversation() {
             options = options.continues(previous.to_string());
@@ -279,6 +314,7 @@ impl Wirer {
         let (data_dir, task) = (self.places.data_dir.clone(), site.task.id);
         // A child is its parent's work.
         let is_listed = !site.task.is_subagent();
+        let shell_lasts = kept.is_some() && !settings.no_shell;
         let begin = move || {
             let session = handle.create_session(options)?;
             let _presence = is_listed.then(|| Presence::new(&data_dir, task, session.folder()));
@@ -286,6 +322,7 @@ impl Wirer {
                 session: session.clone(),
                 handle,
                 tenant,
+                kept,
                 _presence,
             })));
             Ok::<_, Error>((session, occupancy))
@@ -318,7 +355,9 @@ impl Wirer {
             rig.tools = Some(session.tool_provider());
             let reader = session.clone();
             let text = blocking(move || Ok::<_, Error>(reader.instructions())).await;
-            rig.instructions = Some(text.map_err(|error| unusable(&error))?);
+            let text = text.map_err(|error| unusable(&error))?;
+            rig.instructions =
+                Some(if shell_lasts { format!("{text}\n\n{SHELL_LASTS}") } else { text });
         } else {
             rig.guard = session.guard();
         }
@@ -389,6 +428,7 @@ struct Held {
     session: Session,
     handle: Arc<WorkspaceHandle>,
     tenant: Option<Tenant>,
+    kept: Option<Arc<Kept>>,
     _presence: Option<Presence>,
 }
 
@@ -396,11 +436,14 @@ struct Held {
 impl Teardown for Occupancy {
     async fn teardown(&self) {
         let held = self.0.lock().take();
-        if let Some(Held { session, handle, tenant, _presence }) = held {
+        if let Some(Held { session, handle, tenant, kept, _presence }) = held {
             session.end().await;
             workspaces::release(handle).await;
             if let Some(tenant) = tenant {
-                tenant.leave().await;
+                tenant.save().await;
+                if let Some(kept) = kept {
+                    *kept.tenant.lock() = Some(tenant);
+                }
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! A setting is stored under its field's name. The engine reads those that it knows, and keeps the rest unread.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::http::{Prices, Provider};
 use moorline_backend::SystemPrompt;
@@ -11,7 +11,7 @@ use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{BackendKind, Error, Settings, settings::is_set};
+use crate::{BackendKind, Error, Settings, conversation::Kept, settings::is_set};
 
 /// Settings that are stored in another shape, or not at all.
 const NOT_STORED_BY_NAME: [&str; 9] = [
@@ -77,6 +77,8 @@ pub(crate) struct TaskSettings {
     pub(crate) fallbacks: Vec<TaskOptions>,
     /// The digest of each script that [`Settings::check`] runs, as it was at the spawn.
     pub(crate) check_scripts: BTreeMap<String, String>,
+    /// Set while the task is driven for a conversation that is open in this process. It is not stored.
+    pub(crate) kept: Option<Arc<Kept>>,
 }
 
 /// What a task got from the [`Builder`](crate::Builder) of the program that spawned it. No other may drive it without.
@@ -142,6 +144,7 @@ impl TaskSettings {
         settings.prices = extras.price_list;
         settings.prices.extend(extras.prices.map(|prices| (model, prices)));
         Ok(Self {
+            kept: None,
             settings,
             output_schema: options.output_schema.clone(),
             base_url_yields: extras.base_url_yields,

@@ -9,7 +9,8 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use moorline_backend::{
-    CallId, SessionSpec, SessionTools, ToolDefinition, ToolEffect, ToolOutput, Toolbox,
+    CallId, SessionSpec, SessionTools, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
+    Toolbox,
 };
 use moorline_engine::Task;
 use moorline_flow::BoxError;
@@ -128,6 +129,16 @@ pub(crate) fn toolbox(tools: &[Tool], task: &Task, folder: &Path) -> Toolbox {
                     ToolOutput::error("The tool crashed. It may have taken effect.")
                 })
             })
+        })
+    })
+}
+
+pub(crate) fn with_all_of(toolbox: Toolbox, provider: &Arc<dyn ToolProvider>) -> Toolbox {
+    provider.tools().iter().cloned().fold(toolbox, |toolbox, definition| {
+        let provider = Arc::clone(provider);
+        toolbox.with(definition, move |call| {
+            let provider = Arc::clone(&provider);
+            async move { provider.call(&call).await }
         })
     })
 }

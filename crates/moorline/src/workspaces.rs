@@ -26,6 +26,30 @@ struct Key {
     allow_host: Vec<String>,
 }
 
+impl Key {
+    fn of(folder: &Path, checkout: Option<&Checkout>, settings: &Settings) -> Self {
+        let copy_of = |path: &PathBuf| in_copy(checkout?, path);
+        Self {
+            folder: folder.to_owned(),
+            sandbox: settings.sandbox_mode(),
+            // A path in the project means its copy. What is hidden is hidden in both.
+            allow_write: settings
+                .allow_write
+                .iter()
+                .map(|it| copy_of(it).unwrap_or(it.clone()))
+                .collect(),
+            hide: settings
+                .hide
+                .iter()
+                .cloned()
+                .chain(settings.hide.iter().filter_map(copy_of))
+                .collect(),
+            no_network: settings.no_network,
+            allow_host: settings.allow_host.clone(),
+        }
+    }
+}
+
 /// Locked while its handle is being opened, which holds up only the tasks that want the same one.
 type Slot = Arc<Mutex<Weak<WorkspaceHandle>>>;
 
@@ -80,31 +104,33 @@ impl Workspaces {
         checkout: Option<&Checkout>,
         settings: &Settings,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
-        let copy_of = |path: &PathBuf| in_copy(checkout?, path);
-        let key = Key {
-            folder: folder.to_owned(),
-            sandbox: settings.sandbox_mode(),
-            // A path in the project means its copy. What is hidden is hidden in both.
-            allow_write: settings
-                .allow_write
-                .iter()
-                .map(|it| copy_of(it).unwrap_or(it.clone()))
-                .collect(),
-            hide: settings
-                .hide
-                .iter()
-                .cloned()
-                .chain(settings.hide.iter().filter_map(copy_of))
-                .collect(),
-            no_network: settings.no_network,
-            allow_host: settings.allow_host.clone(),
-        };
+        let key = Key::of(folder, checkout, settings);
         let slot = self.slot(&key);
         let mut slot = slot.lock();
         if let Some(handle) = slot.upgrade() {
             return Ok(handle);
         }
         let handle = Arc::new(WorkspaceHandle::open(self.options(&key, checkout)?)?);
+        *slot = Arc::downgrade(&handle);
+        Ok(handle)
+    }
+
+    /// As [`acquire`](Self::acquire), but passes over an open handle whose hooks, rules or trust are out of date.
+    pub(crate) fn acquire_current(
+        &self,
+        folder: &Path,
+        checkout: Option<&Checkout>,
+        settings: &Settings,
+    ) -> Result<Arc<WorkspaceHandle>, Error> {
+        let key = Key::of(folder, checkout, settings);
+        let fresh = Arc::new(WorkspaceHandle::open(self.options(&key, checkout)?)?);
+        let guards = |handle: &WorkspaceHandle| {
+            let errors = Vec::from_iter(handle.load_errors().iter().map(ToString::to_string));
+            (serde_json::json!([handle.hooks(), handle.rules(), errors]), handle.trust())
+        };
+        let slot = self.slot(&key);
+        let mut slot = slot.lock();
+        let handle = slot.upgrade().filter(|open| guards(open) == guards(&fresh)).unwrap_or(fresh);
         *slot = Arc::downgrade(&handle);
         Ok(handle)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use moorline_backend::{BackendError, SessionSpec};
+use moorline_backend::{BackendError, CallId, SessionSpec};
 use moorline_gateway::Gateway;
 use tokio::time::timeout;
 use tracing::debug;
@@ -31,6 +31,8 @@ pub(super) struct Agent {
     pub(super) identity: (Option<String>, Option<String>),
     /// What the user should know of each of its turns.
     pub(super) notices: Vec<String>,
+    /// Its background jobs, while it is kept between turns.
+    pub(super) jobs: Vec<CallId>,
     pub(super) schema_is_native: bool,
     pub(super) was_prompted: bool,
     pub(super) is_exiting: bool,
@@ -71,6 +73,7 @@ impl Agent {
             setting,
             identity: (None, None),
             notices: prepared.notices,
+            jobs: Vec::new(),
             schema_is_native: prepared.schema_is_native,
             was_prompted: false,
             is_exiting: false,
@@ -82,21 +85,27 @@ impl Agent {
     /// Reads what an agent says between turns, and returns if it ends or sets to work by itself. Cancel-safe.
     pub(super) async fn stirs(&mut self) {
         use Report::{Broken, Call, Delta, Done, Permission, Text};
+        let had_jobs = !self.jobs.is_empty();
         loop {
             let mut outbox = Outbox::default();
             match self.pipes.listen().await {
                 Heard::Line(line) if line.is_object() => self.protocol.receive(&line, &mut outbox),
                 Heard::Line(_) => {}
+                Heard::Noticed(report) => outbox.report(report),
                 _ => return,
             }
-            let is_work = |report: &Report| {
-                matches!(
-                    report,
-                    Broken(_) | Call(..) | Delta(_) | Done(_) | Permission { .. } | Text(_)
-                )
-            };
-            if outbox.reports.iter().any(is_work) {
-                return;
+            for report in &outbox.reports {
+                match report {
+                    Report::BackgroundOver(job) => self.jobs.retain(|running| running != job),
+                    // Codex tells of a job's end with its call.
+                    Call(..) if had_jobs => {}
+                    // Claude Code begins a turn of its own when a job has ended.
+                    Report::Ready { .. } if had_jobs => return,
+                    Broken(_) | Call(..) | Delta(_) | Done(_) | Permission { .. } | Text(_) => {
+                        return;
+                    }
+                    _ => {}
+                }
             }
             self.pipes.queue(&mut outbox);
         }

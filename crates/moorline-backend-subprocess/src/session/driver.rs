@@ -26,6 +26,8 @@ use crate::{
 };
 
 const STDERR_QUOTE_BYTES: usize = 2_000;
+const JOBS_LOST: &str =
+    "the agent had to be started again, so the background jobs of earlier prompts no longer run";
 const TOOLS_IGNORED: &str = "the agent never started the MCP server that it was given, so it had no added tools and could ask no questions";
 
 pub(super) struct Driver {
@@ -113,12 +115,21 @@ impl Driver {
             None => None,
         };
         let agent = match kept {
-            Some(agent) => {
+            Some(mut agent) => {
                 let (transcript, model) = agent.identity.clone();
                 self.outbox.reports.extend([Report::now(), Report::Ready { transcript, model }]);
+                self.outbox.reports.extend(agent.jobs.drain(..).map(Report::InBackground));
                 agent
             }
             None => {
+                let had_jobs =
+                    self.resume.as_ref().is_some_and(|it| it.state[resume::LEFT_JOBS] == true);
+                if let Some(turn) = &mut self.transcript.turn
+                    && had_jobs
+                    && self.backend.pool.as_ref().is_some_and(|pool| pool.keeps_jobs)
+                {
+                    turn.notices.push(JOBS_LOST.into());
+                }
                 Agent::start(&self.backend, &self.spec, self.resume.as_ref(), &mut self.outbox)
                     .await?
             }
@@ -435,10 +446,12 @@ impl Driver {
     /// Keeps the agent for a later turn, or stops it.
     async fn part_with_agent(&mut self, has_finished: bool) {
         let Some(mut agent) = self.agent.take() else { return };
-        let is_idle = has_finished && !agent.is_mid_turn && !self.transcript.has_left_work;
+        let is_idle = has_finished && !agent.is_mid_turn && !self.transcript.has_left_calls;
+        agent.jobs = mem::take(&mut self.transcript.left_jobs);
         match (&self.backend.pool, self.transcript.kept_as.take()) {
             (Some(pool), Some(name))
                 if is_idle
+                    && (agent.jobs.is_empty() || pool.keeps_jobs)
                     && !self.transcript.last_turn_failed
                     && agent.protocol.reuse() != Reuse::Never =>
             {

@@ -19,7 +19,7 @@ use crate::{
 /// Keeps agents running between turns, so that a later turn does not pay for their start. Clones share the agents, and
 /// dropping the last kills them.
 ///
-/// An agent is not kept after a turn that failed, or that left anything running. It takes a turn only if the history ends
+/// An agent is not kept after a turn that failed, or by default one that left anything running. It takes a turn only if the history ends
 /// with its own last one and nothing else in the spec has changed; otherwise it is stopped and another is started.
 #[derive(Clone)]
 #[must_use]
@@ -28,6 +28,7 @@ pub struct AgentPool {
     capacity: usize,
     idle_timeout: Duration,
     spans_sessions: bool,
+    pub(crate) keeps_jobs: bool,
 }
 
 struct Kept {
@@ -57,6 +58,7 @@ impl AgentPool {
             capacity: 8,
             idle_timeout: Duration::from_mins(5),
             spans_sessions: false,
+            keeps_jobs: false,
         }
     }
 
@@ -74,6 +76,11 @@ impl AgentPool {
     /// conversation does. Call [`close`](Self::close) before the program exits.
     pub fn across_sessions(self) -> Self {
         Self { spans_sessions: true, ..self }
+    }
+
+    /// Also keeps an agent whose background jobs still run, so that they last into its next turn.
+    pub fn with_jobs(self) -> Self {
+        Self { keeps_jobs: true, ..self }
     }
 
     /// Stops the agents that wait, with time to save their transcripts.

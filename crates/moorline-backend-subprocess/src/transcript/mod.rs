@@ -52,8 +52,10 @@ pub(crate) struct Transcript {
     pub(crate) has_tool_server: bool,
     /// What a pool is to know the agent by after this turn, if there is one.
     pub(crate) kept_as: Option<String>,
-    /// Whether the last turn ended with a call or a job still at work.
-    pub(crate) has_left_work: bool,
+    /// Whether the last turn ended with a call still at work.
+    pub(crate) has_left_calls: bool,
+    /// The background jobs that it left running.
+    pub(crate) left_jobs: Vec<CallId>,
     pub(crate) is_ready: bool,
     pub(crate) turn: Option<Turn>,
     pub(crate) last_turn_failed: bool,
@@ -157,7 +159,8 @@ impl Transcript {
             pricing: Pricing { asked_for: spec.model.clone(), ..Pricing::default() },
             has_tool_server: false,
             kept_as: None,
-            has_left_work: false,
+            has_left_calls: false,
+            left_jobs: Vec::new(),
             is_ready: false,
             turn: None,
             last_turn_failed: false,
@@ -435,7 +438,8 @@ impl Transcript {
 
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
-        self.has_left_work = !turn.calls.is_empty() || turn.activities.has_jobs();
+        (self.has_left_calls, self.left_jobs) =
+            (!turn.calls.is_empty(), turn.activities.jobs().into());
         let claims_success = !result.is_error;
         if let Some(why) = turn.left_undone().filter(|_| claims_success) {
             (result.is_error, result.text, result.structured) = (true, why, None);
@@ -492,6 +496,9 @@ impl Transcript {
             && let Value::Object(state) = result.provider_state.get_or_insert(json!({}))
         {
             state.insert(resume::KEPT.into(), name.into());
+            if !self.left_jobs.is_empty() {
+                state.insert(resume::LEFT_JOBS.into(), true.into());
+            }
         }
         result.num_turns = turn.replies;
         result.notices.append(&mut turn.notices);

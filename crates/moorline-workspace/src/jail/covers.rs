@@ -68,7 +68,7 @@ impl Jail {
         for path in
             hidden.filter(|path| path.starts_with(&self.place.root) && GitStatus::tracks(path))
         {
-            self.recorder.notice(format!(
+            self.notice(format!(
                 "git tracks {}, which is hidden, so the agent's `git add -A` or `git commit -a` will fail or take it for deleted",
                 path.display()
             ));
@@ -92,7 +92,7 @@ impl Jail {
     /// Tells the user that `process`, which cannot be started again, can now reach `paths`.
     pub(crate) fn report_lost_covers(&self, paths: &[PathBuf], process: &str) {
         if !paths.is_empty() {
-            self.recorder.notice(format!(
+            self.notice(format!(
                 "these were made or replaced while {process} ran, so the sandbox no longer kept them from it: {}",
                 facts::list(paths.iter().map(|path| path.display().to_string())),
             ));

@@ -49,7 +49,8 @@ pub struct AgentSandbox {
 /// Each part is made when it is first needed.
 pub(crate) struct Jail {
     setup: Arc<Setup>,
-    recorder: Arc<Recorder>,
+    /// That of the session which it serves. The proxy shares it.
+    recorder: Arc<Mutex<Arc<Recorder>>>,
     skills: Arc<Skills>,
     place: Confinement,
     own_env: Variables,
@@ -74,7 +75,7 @@ impl Jail {
         let (proxy, index, covers, confines_agent) = Default::default();
         Self {
             setup,
-            recorder,
+            recorder: Arc::new(recorder.into()),
             skills,
             place,
             own_env,
@@ -84,6 +85,26 @@ impl Jail {
             covers,
             confines_agent,
         }
+    }
+
+    /// Whether it is what would be made of these.
+    pub(crate) fn is_for(
+        &self,
+        setup: &Arc<Setup>,
+        place: &Confinement,
+        own_env: &Variables,
+    ) -> bool {
+        Arc::ptr_eq(&self.setup, setup)
+            && (&self.place.root, &self.place.folder) == (&place.root, &place.folder)
+            && self.own_env == *own_env
+    }
+
+    pub(crate) fn report_to(&self, recorder: Arc<Recorder>) {
+        *self.recorder.lock() = recorder;
+    }
+
+    fn notice(&self, text: String) {
+        self.recorder.lock().notice(text);
     }
 
     /// Where its shell starts.
@@ -102,7 +123,7 @@ impl Jail {
         if slot.is_none() && !hosts.is_empty() {
             let recorder = Arc::clone(&self.recorder);
             let proxy = EgressProxy::start_observed(hosts.clone(), move |r| {
-                recorder.egress_denied(r.to_string())
+                recorder.lock().egress_denied(r.to_string())
             });
             *slot = Some(Arc::new(proxy?));
         }
@@ -139,7 +160,7 @@ impl Jail {
 
     /// Blocks.
     pub(crate) fn agent(&self) -> Result<Option<AgentSandbox>, WorkspaceError> {
-        self.setup.enforcement.admit_shell(|notice| self.recorder.notice(notice))?;
+        self.setup.enforcement.admit_shell(|notice| self.notice(notice))?;
         let Some(policy) = self.working_policy()? else { return Ok(None) };
         self.confines_agent.store(true, Ordering::Relaxed);
         let mut variables = writable::cache_variables(self.environment());
@@ -267,7 +288,7 @@ impl Jail {
             self.place.root.display(),
             facts::list(paths.iter().map(|path| path.display().to_string())),
         );
-        self.recorder.notice(text.clone());
+        self.notice(text.clone());
         Some(text)
     }
 
@@ -287,7 +308,7 @@ impl Jail {
                 advice.or_log("explain a denial", &self.place.folder)??
             }
         };
-        self.recorder.notice(advice.clone());
+        self.notice(advice.clone());
         Some(advice)
     }
 

@@ -49,16 +49,9 @@ impl State {
             (&shared.setup, &shared.config.skills, CancellationToken::new());
         let Settings { id, place, .. } = &settings;
         let recorder = Arc::new(Recorder::new(id.clone(), setup.clone(), shared.bus.clone()));
-        let jail = Arc::new(Jail::new(
-            setup.clone(),
-            recorder.clone(),
-            skills.clone(),
-            place.clone(),
-            settings.env.clone(),
-        ));
         let process_log = settings.process_log.clone();
-        let terminal =
-            Arc::new(Terminal::new(jail.clone(), ending.child_token(), process_log.clone()));
+        let terminal = terminal_for(shared, &settings, &recorder, &ending);
+        let jail = terminal.jail.clone();
         let paths = Arc::new(Paths {
             setup: setup.clone(),
             place: place.clone(),
@@ -155,6 +148,24 @@ impl State {
     pub(super) fn carry_terminal_over(&self) {
         self.carryover.record(Entry::Terminal(self.kit.terminal.to_carry_over()));
     }
+}
+
+fn terminal_for(
+    shared: &Shared,
+    settings: &Settings,
+    recorder: &Arc<Recorder>,
+    ending: &CancellationToken,
+) -> Arc<Terminal> {
+    let Settings { place, env, process_log, .. } = settings;
+    let make = |closing| {
+        let (setup, skills) = (shared.setup.clone(), shared.config.skills.clone());
+        let jail = Jail::new(setup, recorder.clone(), skills, place.clone(), env.clone());
+        Arc::new(Terminal::new(jail.into(), closing, process_log.clone()))
+    };
+    let Some(shell) = &settings.shell else { return make(ending.child_token()) };
+    let terminal = shell.terminal(|kept| kept.jail.is_for(&shared.setup, place, env), make);
+    terminal.hand_to(recorder.clone(), process_log.clone());
+    terminal
 }
 
 impl Drop for State {

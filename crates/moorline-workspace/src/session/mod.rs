@@ -196,7 +196,8 @@ impl Session {
     }
 
     /// Frees the id, stops the calls, the shell and the background tasks, waits until they are gone
-    /// and runs the session-end hooks. Other clones then refuse all work.
+    /// and runs the session-end hooks. Other clones then refuse all work. A
+    /// [lasting shell](SessionOptions::shell) is left running.
     ///
     /// Returns the notices that no turn boundary has given yet.
     pub async fn end(&self) -> Vec<String> {
@@ -212,14 +213,19 @@ impl Session {
             state.shared.sessions.upgrade().map(|all| all.lock().remove(self.id()));
         }
         state.shared.navigation.files.close_where(|owner| owner.session == self.id().as_str());
-        state.kit.terminal.closed().await;
+        match state.settings.shell {
+            Some(_) => state.kit.terminal.release_processes().await,
+            None => state.kit.terminal.closed().await,
+        }
         if state.turns.lock().close() {
             state.hooks.run(HookEvent::SessionEnd, HookInput::session_end).await;
         }
         state.hooks.finish().await;
         let session = self.clone();
         let tidy = blocking(move || {
-            session.0.jail.close();
+            if session.0.settings.shell.is_none() {
+                session.0.jail.close();
+            }
             session.0.kit.editor.note.remove_if_empty();
         });
         tidy.await.or_log("tidy up", self.folder());

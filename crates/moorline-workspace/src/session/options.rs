@@ -7,7 +7,7 @@ use moorline_policy::Rules;
 use serde_json::Value;
 
 use crate::{
-    WorkspaceError,
+    LastingShell, WorkspaceError,
     confine::{Confinement, real_folder},
     environment::Variables,
     shared::Shared,
@@ -40,6 +40,7 @@ pub struct SessionOptions {
     for_model: Option<bool>,
     continues: Option<SessionId>,
     process_log: Option<PathBuf>,
+    shell: Option<LastingShell>,
 }
 
 impl SessionOptions {
@@ -66,6 +67,7 @@ impl SessionOptions {
             for_model: None,
             continues: None,
             process_log: None,
+            shell: None,
         }
     }
 
@@ -215,6 +217,13 @@ impl SessionOptions {
         self
     }
 
+    /// Uses this shell, and leaves it and its jobs running when the session ends. Give it to one session at a time. A
+    /// session of another handle or folder, or with other variables, kills it and starts another. A fork does not inherit it.
+    pub fn shell(mut self, shell: LastingShell) -> Self {
+        self.shell = Some(shell);
+        self
+    }
+
     pub(crate) fn id(&self) -> &SessionId {
         &self.id
     }
@@ -284,6 +293,7 @@ impl SessionOptions {
             adopts_children: self.adopts_children,
             for_model: self.for_model.or(parent.map(|parent| parent.for_model)).unwrap_or(false),
             continues: self.continues,
+            shell: self.shell,
             place,
             tools,
             capability,
@@ -342,6 +352,7 @@ pub(crate) struct Settings {
     pub(crate) adopts_children: bool,
     pub(crate) for_model: bool,
     pub(crate) continues: Option<SessionId>,
+    pub(crate) shell: Option<LastingShell>,
 }
 
 impl Settings {

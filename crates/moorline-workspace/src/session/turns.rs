@@ -235,12 +235,15 @@ impl Session {
             drop(checkpointer.timeline.lock_folder());
         }
         self.recover_edits()?;
-        let is_first = !mem::replace(&mut turns.lock().took_over, true);
-        if is_first && kit.terminal.folder().is_none() {
+        turns.lock().took_over = true;
+        if kit.terminal.begins_service() && kit.terminal.folder().is_none() {
             let earlier = carryover.known().terminal.clone();
             kit.terminal.take_over(earlier, &settings.place.root);
         }
         checkpointer.begin_turn(turn, sight)?;
+        if !kit.terminal.running().is_empty() {
+            kit.terminal.claim_processes();
+        }
         turns.lock().rewind_notes = checkpointer.rewind_notes()?;
         // The context of a resumed turn goes nowhere. The news then goes with the next result.
         if resumed {
@@ -253,15 +256,17 @@ impl Session {
 
     /// Returns the name of the checkpoint, if the turn changed anything. Blocks.
     fn end_on_disk(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
-        let State { checkpointer, recorder, kit, turns, .. } = &*self.0;
+        let State { settings, checkpointer, recorder, kit, turns, .. } = &*self.0;
         self.recover_edits()?;
         kit.editor.note.remove_if_empty();
         let running = kit.terminal.running();
         if !running.is_empty() {
-            recorder.notice(format!(
-                "still running in the background, and stopped as soon as this task ends or pauses: {}",
-                running.join(", ")
-            ));
+            let until = match settings.shell {
+                Some(_) => "",
+                None => ", and stopped as soon as this task ends or pauses",
+            };
+            recorder
+                .notice(format!("still running in the background{until}: {}", running.join(", ")));
         }
         // Else an earlier session's state would be lost before any had taken it over.
         if turns.lock().took_over {

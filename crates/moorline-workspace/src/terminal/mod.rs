@@ -1,6 +1,7 @@
 //! A session's shell and background tasks.
 
 pub(crate) mod command_words;
+mod lasting;
 mod output;
 mod process;
 mod screen;
@@ -12,10 +13,14 @@ mod task;
 use std::{
     mem,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
+pub use lasting::LastingShell;
 use moorline_process::Command;
 pub(crate) use output::LongText;
 use output::Output;
@@ -25,20 +30,26 @@ use process::{Process, ProcessWatch};
 use shell::Shell;
 use state::ShellState;
 use task::Task;
+use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
-use crate::{blocking::blocking, carryover::TerminalState, jail::Jail};
+use crate::{blocking::blocking, carryover::TerminalState, jail::Jail, recorder::Recorder};
 
 const MAX_RUNNING_TASKS: usize = 32;
 const MAX_KEPT_TASKS: usize = 128;
 
 pub(crate) struct Terminal {
     pub(crate) jail: Arc<Jail>,
-    /// Cancelled when the session ends, which kills every process here.
+    /// Cancelled when its owner ends, which kills every process here.
     closing: CancellationToken,
     processes: TaskTracker,
-    process_log: PathBuf,
+    /// That of the session which it serves.
+    process_log: Mutex<PathBuf>,
+    /// Where its processes note their lives now. `None` between the sessions of a [`LastingShell`].
+    log_in_use: watch::Sender<Option<PathBuf>>,
+    /// Whether a turn has begun with it.
+    has_served: AtomicBool,
     /// Of the latest shell.
     shell_watch: Mutex<Option<ProcessWatch>>,
     /// Empty until the first command, and after one that was killed.
@@ -60,8 +71,45 @@ pub(crate) struct Finished {
 
 impl Terminal {
     pub(crate) fn new(jail: Arc<Jail>, closing: CancellationToken, process_log: PathBuf) -> Self {
-        let (processes, shell_watch, shell, state, tasks, lost) = Default::default();
-        Self { jail, closing, processes, process_log, shell_watch, shell, state, tasks, lost }
+        let (processes, log_in_use, has_served, shell_watch, shell, state, tasks, lost) =
+            Default::default();
+        let process_log = process_log.into();
+        Self {
+            jail,
+            closing,
+            processes,
+            process_log,
+            log_in_use,
+            has_served,
+            shell_watch,
+            shell,
+            state,
+            tasks,
+            lost,
+        }
+    }
+
+    /// Makes it the terminal of another session.
+    pub(crate) fn hand_to(&self, recorder: Arc<Recorder>, process_log: PathBuf) {
+        self.jail.report_to(recorder);
+        *self.process_log.lock() = process_log;
+    }
+
+    /// Has the processes that an earlier session started note their end in this one's log, which must exist by now.
+    pub(crate) fn claim_processes(&self) {
+        let log = Some(self.process_log.lock().clone());
+        self.log_in_use.send_if_modified(|in_use| mem::replace(in_use, log.clone()) != log);
+    }
+
+    /// Tells the session's log that these processes no longer work for it.
+    pub(crate) async fn release_processes(&self) {
+        self.stopped_shell_is_gone().await;
+        self.log_in_use.send_replace(None);
+    }
+
+    /// True only the first time.
+    pub(crate) fn begins_service(&self) -> bool {
+        !self.has_served.swap(true, Ordering::Relaxed)
     }
 
     /// Goes on from an earlier session's terminal. The model may be about to run a command that
@@ -134,17 +182,24 @@ impl Terminal {
         let command = blocking(move || jail.shell(script::interpreter())).await;
         let command =
             command.map_err(|error| error.to_string())?.map_err(|error| error.to_string())?;
-        Ok(command.log_lifetime(&self.process_log))
+        Ok(command.log_lifetime(&*self.process_log.lock()))
     }
 
     fn spawn(&self, command: &Command) -> Result<(Process, process::Pipes), String> {
-        Process::spawn(command, self.closing.child_token(), &self.processes)
+        self.claim_processes();
+        Process::spawn(
+            command,
+            self.closing.child_token(),
+            self.log_in_use.subscribe(),
+            &self.processes,
+        )
     }
 
     /// Runs a command in the persistent shell. Dropping the future kills that shell, and the next
     /// one takes up its folder and variables.
     pub(crate) async fn run(&self, command: &str, timeout: Duration) -> Result<Finished, String> {
         let mut slot = self.shell.lock().await;
+        self.claim_processes();
         let mut killed_jobs = Vec::new();
         // A new shell gets a new sandbox, which covers them again.
         let lost_covers = self.jail.lost_covers().await;
@@ -234,7 +289,7 @@ impl Terminal {
         self.tasks.lock().iter().filter(|task| task.is_running()).count()
     }
 
-    /// Waits until the processes that the session's end killed are gone.
+    /// Waits until the processes that its owner's end killed are gone.
     pub(crate) async fn closed(&self) {
         self.processes.close();
         self.processes.wait().await;

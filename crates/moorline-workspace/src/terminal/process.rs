@@ -1,4 +1,4 @@
-use std::{fmt, os::unix::process::ExitStatusExt};
+use std::{fmt, os::unix::process::ExitStatusExt, path::PathBuf};
 
 use moorline_process::Command;
 use tokio::{
@@ -40,6 +40,7 @@ impl Process {
     pub(super) fn spawn(
         command: &Command,
         stop: CancellationToken,
+        mut log: watch::Receiver<Option<PathBuf>>,
         tracker: &TaskTracker,
     ) -> Result<(Self, Pipes), String> {
         let mut child = command.spawn_undrained().map_err(|error| error.to_string())?;
@@ -51,7 +52,13 @@ impl Process {
             |error: &moorline_process::Error| tracing::warn!(%error, "lost sight of a shell");
         tracker.spawn(
             async move {
-                let status = stopped.run_until_cancelled(child.wait()).await;
+                let status = loop {
+                    tokio::select! {
+                        biased;
+                        Ok(()) = log.changed() => child.move_lifetime_log(log.borrow().as_deref()),
+                        status = stopped.run_until_cancelled(child.wait()) => break status,
+                    }
+                };
                 let natural =
                     status.and_then(|status| status.inspect_err(lost).ok()).and_then(|s| {
                         s.code().map(Ending::Exited).or(s.signal().map(Ending::Signalled))

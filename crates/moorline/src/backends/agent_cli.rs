@@ -74,7 +74,11 @@ impl Backends {
         let mut backend = backend
             .with_environment(environment.iter())
             .with_prices(task.settings.price_list())
-            .with_pool(self.pool.lock().clone())
+            .with_pool(
+                task.kept
+                    .as_ref()
+                    .map_or_else(|| self.pool.lock().clone(), |kept| kept.agents.clone()),
+            )
             .with_shell(!task.settings.no_shell)
             .with_agent_sandbox(task.settings.sandbox_mode() != SandboxMode::Off);
         if let Some(line) = &task.settings.agent_command {

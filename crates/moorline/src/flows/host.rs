@@ -221,7 +221,7 @@ impl moorline_flow::Shell for FlowShell {
             let luggage = Luggage::of(engine, moorline.checkpoints(), &view, folder).await;
             luggage.map_err(pause)?.pack_after_settling().await.map_err(pause)?;
         }
-        tenant.leave().await;
+        tenant.save().await;
         Ok(())
     }
 }
