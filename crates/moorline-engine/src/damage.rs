@@ -144,6 +144,9 @@ impl Waiter {
         children.retain(|&child| child != id);
         self.settle_children(&children, true).await?;
         let mut settlement = ledger.sum_up(Settlement::cancelled(), self.engine.now_ms());
+        if let Ok(task) = self.engine.task(id).await {
+            settlement.backend = self.engine.backend_name(&task, ledger.agents.current());
+        }
         record(&mut settlement, damage);
         self.engine.add_up_totals(&mut settlement, &children, &mailbox.removed_children).await?;
         Ok(held.settle(&encode(&settlement)?).await?)

@@ -159,6 +159,7 @@ impl<'a> Driver<'a> {
         let engine = &self.waiter.engine;
         let mut settlement = self.journal.ledger.sum_up(ending, engine.now_ms());
         settlement.agent.clone_from(&self.options.agent);
+        settlement.backend = engine.backend_name(self.task, Some(&self.options));
         if self.options.check.is_some() {
             settlement.check.get_or_insert_default();
         }

@@ -216,7 +216,7 @@ impl Engine {
             self.check_may_cancel(caller, id).await?;
         }
         if let Some(settlement) = self.settlement(id).await? {
-            return Ok(Cancellation::Settled(Box::new(settlement)));
+            return Ok(Cancellation::Settled(Box::new(self.reported(id, settlement).await?)));
         }
         self.cancel_tree(id).await.map(|()| Cancellation::Requested)
     }

@@ -35,6 +35,8 @@ pub struct TaskView {
     pub options: TaskOptions,
     /// The named agent that it has now.
     pub agent: Option<String>,
+    /// The backend that it has now, or ended on, such as `http` or `claude`. A flow has none.
+    pub backend: Option<String>,
     /// When it goes on, in Unix milliseconds, if it waits for a limit to end.
     pub wakes_at_ms: Option<u64>,
     /// The model, where known.
@@ -127,7 +129,7 @@ impl Engine {
     pub async fn inspect(&self, id: TaskId) -> Result<TaskView, EngineError> {
         let task = self.task(id).await?;
         let attached = self.store.is_attached(id).await?;
-        let settlement = self.settlement(id).await?;
+        let mut settlement = self.settlement(id).await?;
         let (mut ledger, mut replies) = (Ledger::default(), HashMap::new());
         let fold = |entry: Entry| {
             if let Some((messages, reply)) = ledger.apply_for_reply(&entry) {
@@ -136,6 +138,9 @@ impl Engine {
         };
         self.follower(id).drain(fold).await?;
         let mailbox = Mailbox::new(id).with_letters_except([]).read(&*self.store).await?;
+        if let Some(old) = settlement.as_mut().filter(|it| it.is_of_first_release()) {
+            self.add_what_is_new(old, &task, &ledger);
+        }
 
         let state =
             settlement.as_ref().map_or(unsettled_state(attached, ledger.pause.is_some()), |done| {
@@ -173,6 +178,10 @@ impl Engine {
                 None => task.options.clone(),
             },
             agent: ledger.agents.current().unwrap_or(&task.options).agent.clone(),
+            backend: match &settlement {
+                Some(Settlement { backend: Some(name), .. }) => Some(name.clone()),
+                _ => self.backend_name(&task, ledger.agents.current()),
+            },
             wakes_at_ms: ledger.agents.wakes_at_ms.filter(|_| settlement.is_none()),
             folder: ledger.folder.clone(),
             model: ledger.model.clone().or(task.options.model.clone()),
@@ -191,6 +200,37 @@ impl Engine {
             settlement,
             task,
         })
+    }
+
+    /// `agent` is the one that the task has moved to, if any.
+    pub(crate) fn backend_name(&self, task: &Task, agent: Option<&TaskOptions>) -> Option<String> {
+        let options = task.flow.is_none().then(|| agent.unwrap_or(&task.options))?;
+        self.provisioner.backend_name(options)
+    }
+
+    fn add_what_is_new(&self, old: &mut Settlement, task: &Task, ledger: &Ledger) {
+        old.backend = self.backend_name(task, ledger.agents.current());
+        old.denials.clone_from(&ledger.denials.of_task);
+    }
+
+    /// A terminal record as it is reported. What the first release did not store in one comes from the journal.
+    pub(crate) async fn reported(
+        &self,
+        id: TaskId,
+        mut terminal: Settlement,
+    ) -> Result<Settlement, EngineError> {
+        if terminal.is_of_first_release() {
+            match async { Ok::<_, EngineError>((self.task(id).await?, self.ledger(id).await?)) }
+                .await
+            {
+                Ok((task, ledger)) => self.add_what_is_new(&mut terminal, &task, &ledger),
+                Err(error) if error.is_about_one_task() => {
+                    tracing::debug!(%error, "giving the terminal record alone")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(terminal)
     }
 
     pub(crate) async fn ledger(&self, id: TaskId) -> Result<Ledger, EngineError> {

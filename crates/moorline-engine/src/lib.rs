@@ -6,6 +6,7 @@ mod checking;
 mod collect;
 mod conversation;
 mod damage;
+mod denials;
 mod driver;
 mod engine;
 mod error;
@@ -33,6 +34,7 @@ mod wait;
 
 pub use checking::{CheckRun, Checker};
 pub use collect::Collection;
+pub use denials::Denial;
 pub use engine::{Cancellation, Engine, MAX_MEMORY_BYTES, MAX_MESSAGE_BYTES};
 pub use error::{EngineError, Relation};
 pub use flow::{FlowBody, FlowSite, StepEnd, StepStart};

@@ -5,7 +5,7 @@ use moorline_store::{StoreError, TaskId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::EngineError;
+use crate::{Denial, EngineError};
 
 /// What a wait found.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,6 +52,12 @@ pub struct Settlement {
     /// The named agent that it ended on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
+    /// In a terminal record: the backend that it ended on, such as `http` or `claude`. A flow has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    /// The first 100 of its own calls that were denied.
+    #[serde(default)]
+    pub denials: Vec<Denial>,
     /// Its own tokens, without its children's.
     #[serde(default)]
     pub usage: Usage,
@@ -104,6 +110,8 @@ impl Settlement {
             misfit: false,
             check: None,
             agent: None,
+            backend: None,
+            denials: Vec::new(),
             total_usage: None,
             total_cost_usd: None,
             usage: Usage::default(),
@@ -114,6 +122,11 @@ impl Settlement {
             folder: None,
             ended_ms: 0,
         }
+    }
+
+    /// For a terminal record.
+    pub(crate) fn is_of_first_release(&self) -> bool {
+        self.total_usage.is_none()
     }
 
     pub(crate) fn failed(error: impl Into<String>) -> Self {

@@ -14,7 +14,7 @@ use moorline_backend::{
 use moorline_store::TaskId;
 use serde_json::Value;
 
-use crate::{Checker, Engine, FlowBody, Pause, Task};
+use crate::{Checker, Engine, FlowBody, Pause, Task, TaskOptions};
 
 /// Builds the [`Rig`] for a task, once an attach has a turn to run. Settling and cancelling need none.
 #[async_trait]
@@ -37,6 +37,11 @@ pub trait Provisioner: Send + Sync {
     /// Whether it can give a task a [private folder](Task::private_folder).
     fn isolates(&self) -> bool {
         false
+    }
+
+    /// The name of the backend that a task with these options gets, for reports. It must start nothing.
+    fn backend_name(&self, _options: &TaskOptions) -> Option<String> {
+        None
     }
 
     /// Words to add to the message of a pause that another agent might not meet, such as how to move the task to one.
@@ -175,6 +180,10 @@ impl Rig {
 impl Provisioner for Rig {
     async fn provision(&self, _site: Site) -> Result<Rig, Pause> {
         Ok(self.clone())
+    }
+
+    fn backend_name(&self, _options: &TaskOptions) -> Option<String> {
+        Some(self.backend.name().into())
     }
 }
 

@@ -300,7 +300,10 @@ impl<'a> Finish<'a> {
     async fn reached(&mut self) -> Result<Option<Settlement>, EngineError> {
         // Read before the journal, which is whole by the time this exists.
         let terminal = self.engine.settlement(self.task).await?;
-        let Some((id, follower, ledger)) = &mut self.message else { return Ok(terminal) };
+        let Some((id, follower, ledger)) = &mut self.message else {
+            let Some(terminal) = terminal else { return Ok(None) };
+            return Box::pin(self.engine.reported(self.task, terminal)).await.map(Some);
+        };
         while let Some(entry) = follower.try_next().await? {
             if let Some((answered, reply)) = ledger.apply_for_reply(&entry)
                 && answered.contains(id)

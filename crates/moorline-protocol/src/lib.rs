@@ -17,7 +17,7 @@ pub use machine::{
     ManPages, SignedIn, TrustGrant,
 };
 pub use moorline_engine::{
-    Bound, CheckResult, Ending, MessageId, Pause, PauseCode, Record, Settlement, State,
+    Bound, CheckResult, Denial, Ending, MessageId, Pause, PauseCode, Record, Settlement, State,
 };
 pub use moorline_store::TaskId;
 pub use outcomes::{
@@ -25,4 +25,6 @@ pub use outcomes::{
 };
 pub use receipts::{Answered, CancelRequested, Receipt, Removed, Sent, Spawned, Submitted};
 pub use schema::schema;
-pub use views::{Inbox, InboxMessage, MessageState, Standing, TaskDetails, TaskList, TaskRow};
+pub use views::{
+    Inbox, InboxMessage, MessageState, Standing, TaskDetails, TaskList, TaskRow, WaitingFor,
+};

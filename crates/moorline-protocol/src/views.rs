@@ -38,6 +38,34 @@ pub struct TaskRow {
     /// Its private folder, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<PathBuf>,
+    /// The backend that it has now, or ended on. A flow has none.
+    #[serde(default)]
+    pub backend: Option<String>,
+    /// The price of its own tokens in US dollars, where known.
+    #[serde(default)]
+    pub cost_usd: Option<f64>,
+    /// Once it has settled: that and its descendants', where known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_cost_usd: Option<f64>,
+    /// What it, or a task below it, cannot go on without.
+    #[serde(default)]
+    pub waiting_for: Option<WaitingFor>,
+    /// In a list of all workspaces: the folder that it was spawned in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<PathBuf>,
+}
+
+/// What a task waits for, whether or not anyone drives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WaitingFor {
+    /// Leave to run a call.
+    Approval,
+    /// The answer to a question.
+    Answer,
+    /// The end of a provider's limit.
+    Reset,
 }
 
 impl TaskRow {
@@ -50,6 +78,11 @@ impl TaskRow {
             parent: task.parent,
             created_ms: task.created_ms,
             folder: None,
+            backend: None,
+            cost_usd: None,
+            total_cost_usd: None,
+            waiting_for: None,
+            workspace: None,
         }
     }
 }
@@ -135,6 +168,9 @@ pub struct TaskDetails {
     pub continues: Option<TaskId>,
     /// Its children.
     pub children: Vec<TaskId>,
+    /// The backend that it has now, or ended on. A flow has none. It stands here and not in `standing`.
+    #[serde(default)]
+    pub backend: Option<String>,
     /// The model, where known.
     pub model: Option<String>,
     /// How many turns have begun.
@@ -154,6 +190,9 @@ pub struct TaskDetails {
     /// unless a later release wrote it.
     #[schemars(with = "Vec<crate::JournalRecord>")]
     pub transcript: Vec<Value>,
+    /// How many records are left out of that, for their size. Only the MCP tool leaves any out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub omitted_records: Option<usize>,
 }
 
 /// Where a task stands, and what it has spent.
@@ -207,7 +246,7 @@ impl TaskDetails {
     pub fn new(view: TaskView, transcript: Vec<Value>) -> Self {
         let (standing, cost_usd) = match view.settlement {
             Some(mut settlement) => {
-                settlement.folder = None;
+                (settlement.folder, settlement.backend) = (None, None);
                 let cost_usd = settlement.cost_usd.take().or(view.cost_usd);
                 (Standing::Settled(Box::new(settlement)), cost_usd)
             }
@@ -233,6 +272,7 @@ impl TaskDetails {
             parent: view.task.parent,
             continues: view.task.continues,
             children: view.children,
+            backend: view.backend,
             model: view.model,
             turns: view.turns,
             tool_calls: view.tool_calls,
@@ -241,6 +281,7 @@ impl TaskDetails {
             pending_questions: view.pending_questions,
             cancel_requested: view.cancel_requested,
             transcript,
+            omitted_records: None,
         }
     }
 }

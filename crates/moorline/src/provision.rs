@@ -8,7 +8,8 @@ use std::{
 use moorline_backend::{Capability, Feature, HostError, SessionId, async_trait};
 use moorline_checkout::Checkout;
 use moorline_engine::{
-    Engine, FlowBody, Pause, PauseCode, Provisioner, Rig, Site, Snapshots, Task, Teardown,
+    Engine, FlowBody, Pause, PauseCode, Provisioner, Rig, Site, Snapshots, Task, TaskOptions,
+    Teardown,
 };
 use moorline_store::TaskId;
 use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
@@ -26,7 +27,7 @@ use crate::{
     pin::Pin,
     shell::Place,
     stack::Places,
-    stored::TaskSettings,
+    stored::{self, TaskSettings},
     tool,
     travel::{self, Luggage},
     workspaces::{self, Workspaces},
@@ -104,6 +105,13 @@ impl Provisioner for Wirer {
 
     fn isolates(&self) -> bool {
         true
+    }
+
+    fn backend_name(&self, options: &TaskOptions) -> Option<String> {
+        match stored::backend_of(options) {
+            Some(name) => Some(name.into()),
+            None => Some(self.backends.of_agent(options.agent.as_ref()?)?.name().into()),
+        }
     }
 
     async fn advice_on(&self, engine: &Engine, pause: &Pause, task: &Task) -> Option<String> {

@@ -201,6 +201,14 @@ impl TaskSettings {
     }
 }
 
+/// The name that `--backend` takes, or `None` for a backend of a program's own. It reads no other setting, so it is
+/// quick, and serves for a task of a later release too.
+pub(crate) fn backend_of(options: &TaskOptions) -> Option<&str> {
+    let stored = |name| options.provisioner.get(name);
+    let is_own = stored(PROGRAM).is_some_and(|needs| needs["backend"] == true);
+    (!is_own).then(|| stored("backend").and_then(Value::as_str).unwrap_or("http"))
+}
+
 fn is_stored_by_name(name: &str) -> bool {
     !NOT_STORED_BY_NAME.contains(&name)
 }

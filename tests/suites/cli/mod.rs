@@ -7,6 +7,7 @@ pub(crate) mod formats;
 mod input;
 mod log;
 mod messages;
+mod objects;
 mod output;
 mod pauses;
 mod protocol;

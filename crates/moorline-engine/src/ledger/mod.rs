@@ -8,7 +8,10 @@ use std::{
 use moorline_backend::{CallId, EventKind, ToolCall, TurnReport, TurnResult};
 use serde_json::Value;
 
-use crate::{CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, failover::Agents};
+use crate::{
+    CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, denials::Denials,
+    failover::Agents,
+};
 
 #[derive(Debug, Default)]
 pub(crate) struct OpenTurn {
@@ -64,6 +67,7 @@ pub(crate) struct Ledger {
     pub(crate) check: Option<LastCheck>,
     /// Whether a request had no price, so that the cost is too low.
     pub(crate) has_unpriced: bool,
+    pub(crate) denials: Denials,
     ended_turns: Spend,
 }
 
@@ -82,7 +86,18 @@ impl Ledger {
         let (denied_egress, notices) = (self.denied_egress.clone(), self.notices.clone());
         let folder = self.folder.clone();
         let check = self.check.as_ref().map(|last| last.result);
-        Settlement { usage, cost_usd, denied_egress, notices, folder, check, ended_ms, ..ending }
+        let denials = self.denials.of_task.clone();
+        Settlement {
+            usage,
+            cost_usd,
+            denials,
+            denied_egress,
+            notices,
+            folder,
+            check,
+            ended_ms,
+            ..ending
+        }
     }
 
     pub(crate) fn has_answered(&self, message: &MessageId) -> bool {
@@ -102,6 +117,7 @@ impl Ledger {
     pub(crate) fn apply(&mut self, entry: &Entry) {
         let pause = self.pause.take();
         self.agents.apply(entry);
+        self.denials.apply(&entry.record);
         match &entry.record {
             Record::Unknown { .. } => self.pause = pause,
             Record::Pinned { configuration } => self.pinned = Some(configuration.clone()),
@@ -182,6 +198,7 @@ impl Ledger {
         let reply = Settlement {
             usage: spend.usage,
             cost_usd: spend.cost_usd,
+            denials: self.denials.of_turn.clone(),
             denied_egress: report.denied_egress.clone(),
             notices: [&result.notices[..], &report.notices].concat(),
             check: self.check.as_ref().map(|last| last.result),

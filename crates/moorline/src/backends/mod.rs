@@ -38,7 +38,11 @@ impl Backends {
 
     /// The program's own backend for the agent that these settings name.
     pub(crate) fn own(&self, settings: &Settings) -> Option<&Arc<dyn AgentBackend>> {
-        self.own.get(settings.agent.as_ref()?)
+        self.of_agent(settings.agent.as_ref()?)
+    }
+
+    pub(crate) fn of_agent(&self, name: &str) -> Option<&Arc<dyn AgentBackend>> {
+        self.own.get(name)
     }
 
     pub(crate) fn build(&self, task: &TaskSettings) -> Result<Arc<dyn AgentBackend>, Error> {

@@ -218,6 +218,9 @@ pub(crate) struct List {
     /// The workspace
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath, default_value = ".")]
     pub(crate) folder: PathBuf,
+    /// Every workspace
+    #[arg(long, conflicts_with = "folder")]
+    pub(crate) all: bool,
     /// How many tasks to show
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub(crate) limit: u32,

@@ -5,7 +5,6 @@ use std::{io::IsTerminal, path::PathBuf};
 use anstyle::{AnsiColor, Style};
 use clap::Args;
 use moorline_checkpoint::{DiffOptions, DiffReport, FileDiff};
-use moorline_protocol::FileChange;
 
 use super::{Context, Outcome};
 use crate::{
@@ -37,19 +36,13 @@ pub(super) async fn run(context: &Context, request: Diff) -> Outcome {
     let Diff { target: Target { task }, stat, unsure: shows_unsure, paths } = request;
     let paths = context.moorline.paths_in_task(task, None, ".".as_ref(), &paths).await?;
     let options = DiffOptions::new().paths(&paths).unsure(shows_unsure);
-    let DiffReport { files, unsure, gaps, notes, .. } =
-        context.showing("comparing", context.moorline.diff_with(task, options)).await?;
-    let exit = if gaps.is_empty() { Exit::Done } else { Exit::Failed };
+    let report = context.showing("comparing", context.moorline.diff_with(task, options)).await?;
+    let exit = if report.gaps.is_empty() { Exit::Done } else { Exit::Failed };
     if context.json {
-        let mut diff = moorline_protocol::Diff::new(
-            task,
-            files.iter().map(|file| describe(file, stat)).collect(),
-        );
-        diff.unsure = unsure.iter().map(|path| path.to_string_lossy().into()).collect();
-        (diff.incomplete, diff.notices) = (!gaps.is_empty(), [gaps, notes].concat());
-        output::json(&diff);
+        output::json(&moorline::report::diff(task, &report, stat));
         return Ok(exit);
     }
+    let DiffReport { files, unsure, gaps, notes, .. } = report;
     gaps.iter().chain(&notes).for_each(|note| output::notice(note));
     if !unsure.is_empty() && !shows_unsure {
         let names: Vec<_> =
@@ -77,15 +70,6 @@ pub(super) async fn run(context: &Context, request: Diff) -> Outcome {
         files.iter().all(|file| output::raw(&file.patch));
     }
     Ok(exit)
-}
-
-fn describe(file: &FileDiff, stat: bool) -> FileChange {
-    let mut change = FileChange::default();
-    change.path = file.path.to_string_lossy().into();
-    change.change = file.kind.to_string();
-    (change.added, change.removed, change.binary) = (file.added, file.removed, file.binary);
-    change.patch = (!stat).then(|| String::from_utf8_lossy(&file.patch).into());
-    change
 }
 
 fn coloured(file: &FileDiff) -> String {

@@ -3,9 +3,9 @@
 use std::{cell::Cell, path::PathBuf};
 
 use clap::Args;
-use moorline::{Error, LandRequest};
+use moorline::{Error, LandRequest, report};
 use moorline_checkout::CheckoutError;
-use moorline_protocol::{LandRefused, LandState, Landed, PathChange};
+use moorline_protocol::{LandState, Landed, PathChange};
 use moorline_store::TaskId;
 
 use super::{Context, Outcome, wait};
@@ -96,7 +96,7 @@ async fn undo(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
         }
     }
     let undone = context.showing("undoing", moorline.undo_landing(task, arguments.dry_run)).await?;
-    Ok(describe(arguments, LandState::Undone, undone))
+    Ok(report::landed(task, LandState::Undone, arguments.dry_run, undone))
 }
 
 async fn land(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
@@ -137,49 +137,24 @@ async fn land(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
         exit = stop => return Err(Stop::Signal(exit)),
         report = landing => report?,
     };
-    let mut landed = describe(arguments, LandState::Landed, report.landed);
+    let mut landed = report::landed(task, LandState::Landed, arguments.dry_run, report.landed);
     landed.resolved_by = report.resolved_by;
     Ok(landed)
 }
 
-fn describe(arguments: &Land, state: LandState, report: moorline_checkout::Landed) -> Landed {
-    let mut landed = Landed::new(arguments.target.task, state);
-    landed.paths = report
-        .paths
-        .iter()
-        .map(|it| PathChange::new(it.path.to_string_lossy(), it.kind.to_string()))
-        .collect();
-    (landed.branch, landed.commit) = (report.branch, report.commit);
-    landed.notices = [report.warnings, report.notices].concat();
-    landed.dry_run = arguments.dry_run;
-    landed
-}
-
 fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
-    let (task, label) = (arguments.target.task, styled(BAD, "error:"));
-    let conflict = |error: &str, paths: Vec<PathBuf>| {
-        output::note(format_args!("{label} {error}:"));
-        paths.iter().for_each(|path| output::note(format_args!("  {}", output::path(path))));
-        let paths = paths.iter().map(|path| path.to_string_lossy().into());
-        LandRefused::conflict(task, error, paths.collect())
+    let Some(refusal) = report::land_refused(arguments.target.task, &error) else {
+        return Err(error.into());
     };
+    let headline = format!("{} {}", styled(BAD, "error:"), refusal.error);
+    match &refusal.output {
+        Some(printed) => output::note(format_args!("{}\n{headline}", safe(printed.trim_end()))),
+        None => output::note(format_args!("{headline}:")),
+    }
+    for path in &refusal.conflicts {
+        output::note(format_args!("  {}", output::path(path.as_ref())));
+    }
     let holds_users_work = matches!(error, Error::Checkout(CheckoutError::Uncommitted(_)));
-    let refusal = match error {
-        Error::Checkout(CheckoutError::Conflicts(paths)) => conflict(
-            "nothing was touched, because these have been changed at the destination too",
-            paths,
-        ),
-        Error::Checkout(CheckoutError::Uncommitted(paths)) => conflict(
-            "nothing was touched, because these would bring your uncommitted work into the commit",
-            paths,
-        ),
-        Error::Check { output, .. } => {
-            let error = "nothing was touched, because the check failed on the merged files";
-            output::note(format_args!("{}\n{label} {error}", safe(output.trim_end())));
-            LandRefused::check(task, error, output)
-        }
-        error => return Err(error.into()),
-    };
     match holds_users_work {
         true => output::note(
             "Land without --branch, or commit that work and land on a branch that has it.",

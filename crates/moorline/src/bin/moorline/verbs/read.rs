@@ -2,12 +2,9 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use moorline::Moorline;
-use moorline_backend::EventKind;
-use moorline_engine::{Ending, MessageView, Record, Spend, State, TaskView};
-use moorline_protocol::{Inbox, TaskDetails, TaskList, TaskRow};
+use moorline_engine::{Ending, MessageView, Spend, State, TaskView};
+use moorline_protocol::{Inbox, TaskList};
 use moorline_store::{ListQuery, TaskId};
-use serde_json::Value;
 
 use super::{Context, Outcome};
 use crate::{
@@ -98,32 +95,15 @@ pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-async fn row(moorline: &Moorline, id: TaskId) -> Result<TaskRow, moorline::Error> {
-    let (task, state) = (moorline.engine().task(id).await?, moorline.engine().state(id).await?);
-    let mut row = TaskRow::new(&task, state, excerpt(&task.prompt, 200));
-    row.folder = moorline.private_folder(&task).await.unwrap_or_default();
-    Ok(row)
-}
-
 pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
-    let engine = context.moorline.engine();
     let query = ListQuery::newest(arguments.limit as usize).after(arguments.after);
-    let listing =
-        engine.store().list(context.moorline.workspace_key(&arguments.folder)?, query).await?;
-    let (mut rows, mut notices) = (Vec::new(), Vec::new());
-    for &id in &listing.tasks {
-        // One task that cannot be read must not hide the others.
-        match row(&context.moorline, id).await {
-            Ok(row) => rows.push(row),
-            Err(error) => notices.push(error.to_string()),
-        }
-    }
+    let workspace = (!arguments.all).then(|| context.moorline.workspace_key(&arguments.folder));
+    let list = context.moorline.list(workspace.transpose()?, query).await?;
     if context.json {
-        let mut list = TaskList::default();
-        (list.tasks, list.after, list.notices) = (rows, listing.next, notices);
         output::json(&list);
         return Ok(Exit::Done);
     }
+    let TaskList { tasks: rows, after, notices, .. } = list;
     // A handle, a state and an age take 67 columns.
     let (gap, width) = match output::terminal_width() {
         Some(columns @ ..100) => ("\n  ", columns.saturating_sub(2).max(20)),
@@ -140,9 +120,9 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
         ));
     }
     notices.iter().for_each(|notice| output::notice(notice));
-    match listing.next {
+    match after {
         Some(cursor) => output::note(styled(FAINT, format_args!("more: add `--after {cursor}`"))),
-        None if listing.tasks.is_empty() => output::note("no tasks in this workspace"),
+        None if rows.is_empty() && notices.is_empty() => output::note("no tasks in this workspace"),
         None => {}
     }
     Ok(Exit::Done)
@@ -157,6 +137,10 @@ fn age(since_ms: u64) -> String {
 }
 
 pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
+    if context.json {
+        output::json(&context.moorline.details(task).await?);
+        return Ok(Exit::Done);
+    }
     let engine = context.moorline.engine();
     let mut view = engine.inspect(task).await?;
     if view.folder.is_none() {
@@ -168,21 +152,6 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
         total => Some(total?),
     };
     let mut follower = engine.follower(task);
-    if context.json {
-        let mut transcript = Vec::<Value>::new();
-        while let Some(entry) = follower.try_next().await? {
-            if !matches!(
-                entry.record,
-                Record::Agent(EventKind::TextDelta { .. }) | Record::Pinned { .. }
-            ) {
-                transcript.extend(serde_json::from_str::<Value>(entry.json()));
-            }
-        }
-        output::json(
-            &total.into_iter().fold(TaskDetails::new(view, transcript), TaskDetails::with_total),
-        );
-        return Ok(Exit::Done);
-    }
     print_head(&view, total);
     let mut transcript = Transcript::new(task);
     while let Some(entry) = follower.try_next().await? {

@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use moorline::{Error, RewindTarget};
 use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions, RewindReport};
-use moorline_protocol::{PathChange, RewindRefused, Rewound, SkippedPath};
 use moorline_store::TaskId;
-use serde_json::json;
 
 use super::{Context, Outcome};
 use crate::{
@@ -71,7 +69,7 @@ pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
         report.notes.extend(other_copy(context, task).await?);
     }
     if context.json {
-        output::json(&describe(&request, &report));
+        output::json(&moorline::report::rewound(task, target, dry_run, &report));
     } else {
         show(&request, &report);
     }
@@ -102,12 +100,9 @@ fn refuse(request: &Rewind, conflicts: &[Conflict], json: bool) {
             .iter()
             .for_each(|name| output::note(format_args!("  {}", excerpt(name, 4096))));
     };
-    let (error, first) = match changed.is_empty() {
-        true => ("nothing was touched, because it is unsure whose these changes are", &unsure),
-        false => ("nothing was touched, because these have been changed since", &changed),
-    };
-    output::note(format_args!("{} {error}:", styled(BAD, "error:")));
-    list(first);
+    let refused = moorline::report::rewind_refused(request.target.task, conflicts);
+    output::note(format_args!("{} {}:", styled(BAD, "error:"), refused.error));
+    list(if changed.is_empty() { &unsure } else { &changed });
     if !changed.is_empty() && !unsure.is_empty() {
         output::note("And it is unsure whose these changes are:");
         list(&unsure);
@@ -121,27 +116,8 @@ fn refuse(request: &Rewind, conflicts: &[Conflict], json: bool) {
         }
     });
     if json {
-        let mut refused = RewindRefused::new(request.target.task, error, names(conflicts));
-        refused.unsure = names(&unsure);
         output::json(&refused);
     }
-}
-
-fn describe(request: &Rewind, report: &RewindReport) -> Rewound {
-    let mut rewound = Rewound::new(request.target.task, report.to_turn);
-    (rewound.undo, rewound.dry_run) = (request.undo, request.dry_run);
-    for change in &report.paths {
-        rewound.paths.push(PathChange::new(change.path.to_string_lossy(), change.kind.to_string()));
-    }
-    for skip in &report.skipped {
-        // Its stored name, since its `Display` is a phrase for a person.
-        let reason = json!(skip.reason).as_str().unwrap_or_default().to_owned();
-        rewound.skipped.push(SkippedPath::new(skip.path.to_string_lossy(), reason));
-    }
-    (rewound.git, rewound.notices) = (report.git.clone(), report.notes.clone());
-    (rewound.redo, rewound.incomplete) = (report.redo, report.incomplete);
-    rewound.forced = names(&report.forced);
-    rewound
 }
 
 fn show(request: &Rewind, report: &RewindReport) {

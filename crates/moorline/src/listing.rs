@@ -1,0 +1,141 @@
+//! The list of a workspace's tasks, or of all.
+
+use std::{
+    collections::{BinaryHeap, HashSet},
+    time::UNIX_EPOCH,
+};
+
+use moorline_engine::{EngineError, Provisioner, State, TaskView};
+use moorline_protocol::{TaskList, TaskRow, WaitingFor};
+use moorline_store::{ListQuery, Listing, TaskId, WorkspaceKey};
+
+use crate::{Error, Moorline};
+
+const MAX_PROMPT_CHARS: usize = 200;
+
+impl Moorline {
+    /// A page of the tasks of one [workspace](Self::workspace_key), or with `None` of all, newest first. A task that
+    /// cannot be read becomes a notice. No settled task's journal is read.
+    ///
+    /// Across workspaces the cursor counts the tasks before the page, so a spawn between two pages repeats a row.
+    pub async fn list(
+        &self,
+        workspace: Option<WorkspaceKey>,
+        query: ListQuery,
+    ) -> Result<TaskList, Error> {
+        let listing = match workspace {
+            Some(workspace) => self.engine().store().list(workspace, query).await?,
+            None => self.list_everywhere(query).await?,
+        };
+        let mut list = TaskList::default();
+        list.after = listing.next;
+        for id in listing.tasks {
+            match self.row(id, workspace.is_none()).await {
+                Ok(row) => list.tasks.push(row),
+                Err(error) => list.notices.push(error.to_string()),
+            }
+        }
+        Ok(list)
+    }
+
+    /// Merges the workspaces' own lists, and so reads only the requests at their heads.
+    async fn list_everywhere(&self, query: ListQuery) -> Result<Listing, Error> {
+        let start = query.cursor.map_or(0, |count| count.try_into().unwrap_or(usize::MAX));
+        let end = start.saturating_add(query.limit);
+        let (store, mut each) = (self.engine().store(), query.after(None));
+        each.limit = end.saturating_add(1);
+        // One that cannot be read comes at once, so that it holds up none behind it.
+        let created_ms =
+            async |id| self.engine().task(id).await.map_or(u64::MAX, |task| task.created_ms);
+        let (mut lists, mut heads) = (Vec::new(), BinaryHeap::new());
+        for workspace in store.workspaces().await? {
+            let mut list = store.list(workspace, each.clone()).await?.tasks.into_iter();
+            if let Some(id) = list.next() {
+                heads.push((created_ms(id).await, id, lists.len()));
+                lists.push(list);
+            }
+        }
+        let mut tasks = Vec::new();
+        while tasks.len() < end
+            && let Some((_, id, list)) = heads.pop()
+        {
+            tasks.push(id);
+            if let Some(id) = lists[list].next() {
+                heads.push((created_ms(id).await, id, list));
+            }
+        }
+        let next = (!heads.is_empty()).then_some(end as u64);
+        Ok(Listing::new(tasks.into_iter().skip(start).collect(), next))
+    }
+
+    async fn row(&self, id: TaskId, names_workspace: bool) -> Result<TaskRow, EngineError> {
+        let engine = self.engine();
+        let (task, settlement) = (engine.task(id).await?, engine.settlement(id).await?);
+        let state = match &settlement {
+            Some(end) => State::Settled(end.state),
+            None => engine.state(id).await?,
+        };
+        let mut row = TaskRow::new(&task, state, one_line(&task.prompt));
+        row.folder = self.private_folder(&task).await.unwrap_or_default();
+        row.workspace = names_workspace.then(|| task.workspace.clone());
+        row.backend = self.wirer.backend_name(&task.options).filter(|_| task.flow.is_none());
+        if let Some(end) = settlement {
+            row.backend = end.backend.or(row.backend);
+            (row.cost_usd, row.total_cost_usd) = (end.cost_usd, end.total_cost_usd);
+        } else if let Some(view) = self.view_if_readable(id).await? {
+            (row.backend, row.cost_usd) = (view.backend.clone(), view.cost_usd);
+            row.waiting_for = self.waiting_for(view).await?;
+        }
+        Ok(row)
+    }
+
+    async fn view_if_readable(&self, id: TaskId) -> Result<Option<TaskView>, EngineError> {
+        match self.engine().inspect(id).await {
+            Err(error) if error.is_not_found() || error.is_about_one_task() => {
+                tracing::debug!(%error, "a list does without a task's journal");
+                Ok(None)
+            }
+            view => view.map(Some),
+        }
+    }
+
+    /// What needs a person comes before a limit, wherever in the family it is.
+    async fn waiting_for(&self, root: TaskView) -> Result<Option<WaitingFor>, EngineError> {
+        let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let (mut seen, mut views, mut found) = (HashSet::from([root.task.id]), vec![root], None);
+        while let Some(view) = views.pop() {
+            if view.cancel_requested {
+                continue;
+            } else if !view.pending_approvals.is_empty() {
+                return Ok(Some(WaitingFor::Approval));
+            } else if !view.pending_questions.is_empty() {
+                return Ok(Some(WaitingFor::Answer));
+            }
+            let resets_at_ms = view.pause.and_then(|pause| pause.resets_at_ms);
+            if view.wakes_at_ms.or(resets_at_ms).is_some_and(|at_ms| at_ms > now_ms) {
+                found = Some(WaitingFor::Reset);
+            }
+            for child in view.children.into_iter().filter(|&child| seen.insert(child)) {
+                if matches!(self.engine().settlement(child).await, Ok(None)) {
+                    views.extend(self.view_if_readable(child).await?);
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// The start of a prompt, with nothing that could drive a terminal.
+fn one_line(prompt: &str) -> String {
+    let printable = |c: char| match c {
+        '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
+        c if c.is_control() => '\u{fffd}',
+        c => c,
+    };
+    let spaced = prompt.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars()));
+    let line = spaced.skip(1).map(printable);
+    match line.clone().nth(MAX_PROMPT_CHARS) {
+        Some(_) => line.take(MAX_PROMPT_CHARS - 1).chain(['…']).collect(),
+        None => line.collect(),
+    }
+}
