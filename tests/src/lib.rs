@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod peers;
 pub mod scene;
 pub mod served;
+pub mod terminal;
 pub mod tripwire;
 
 use std::path::PathBuf;

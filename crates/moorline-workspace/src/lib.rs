@@ -43,5 +43,6 @@ pub use moorline_mcp::ServerConfig;
 pub use moorline_process::HostRule;
 pub use moorline_search as search;
 pub use options::{SandboxMode, WorkspaceOptions};
+pub use pictures::{BadPicture, picture_of};
 pub use session::{Session, SessionOptions};
 pub use terminal::LastingShell;

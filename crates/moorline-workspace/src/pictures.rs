@@ -20,6 +20,19 @@ pub(crate) fn media_type(bytes: &[u8]) -> Option<&'static str> {
     }
 }
 
+/// A file's bytes as a picture for a prompt. `None` unless they are PNG, JPEG, GIF or WebP.
+///
+/// # Errors
+/// If the picture is damaged, or larger than providers take.
+pub fn picture_of(bytes: &[u8]) -> Result<Option<Image>, BadPicture> {
+    media_type(bytes).map(|_| load(bytes).map(|(image, _)| image).map_err(BadPicture)).transpose()
+}
+
+/// Why a picture cannot be given to a model.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadPicture(String);
+
 /// The picture with a few words on it, or why it cannot be shown.
 pub(crate) fn load(bytes: &[u8]) -> Result<(Image, String), String> {
     let media_type = media_type(bytes).ok_or("it is not PNG, JPEG, GIF or WebP")?;

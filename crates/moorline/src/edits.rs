@@ -16,6 +16,8 @@ pub struct FileEdit {
     pub new: Option<String>,
     /// Where the file is moved to.
     pub moved_to: Option<String>,
+    /// Whether every occurrence of the old text is replaced, and not just one.
+    pub is_everywhere: bool,
 }
 
 /// The changes that a call asks for, in the same terms on every backend. Empty if the call is no edit, or its agent
@@ -44,6 +46,10 @@ fn text(object: &Value, keys: &[&str]) -> Option<String> {
     keys.iter().find_map(|key| object[key].as_str()).map(Into::into)
 }
 
+fn is_everywhere(arguments: &Value) -> bool {
+    ["replace_all", "replaceAll", "allow_multiple"].iter().any(|key| arguments[key] == true)
+}
+
 /// The action's form of a path that may be absolute, or missing.
 fn as_in_action(given: &str, paths: &[String]) -> String {
     let given_path = std::path::Path::new(given);
@@ -64,7 +70,7 @@ fn of_operation(operation: &Value) -> FileEdit {
         Some("delete") => {}
         _ => edit.new = Some(text(operation, &["content"]).unwrap_or_default()),
     }
-    edit
+    FileEdit { is_everywhere: is_everywhere(operation), ..edit }
 }
 
 /// Of the tools of Claude Code, Gemini CLI and opencode, and of the diffs in ACP.
@@ -76,6 +82,7 @@ fn of_replacement(arguments: &Value) -> Option<FileEdit> {
         )?),
         old: text(arguments, &["old_string", "oldString", "oldText"]).filter(|old| !old.is_empty()),
         path: text(arguments, &["file_path", "filePath", "path"]).unwrap_or_default(),
+        is_everywhere: is_everywhere(arguments),
         moved_to: None,
     })
 }
@@ -132,7 +139,7 @@ fn every_agents_edit_gives_the_same_change() {
         json!({"filepath": "/w/src/a", "diff": "Index: a\n===\n--- a\n+++ a\n@@ -1 +1 @@\n-x\n+y\n"}),
     ];
     let (old, new) = (Some("x\n".to_owned()), Some("y\n".to_owned()));
-    let expected = [FileEdit { path: "src/a".into(), old, new, moved_to: None }];
+    let expected = [FileEdit { path: "src/a".into(), old, new, ..FileEdit::default() }];
     for arguments in shapes {
         let call = ToolCall::new("1", "edit", arguments).with_action(Action::edit(["src/a"]));
         assert_eq!(edits_of(&call), expected, "{}", call.arguments);

@@ -94,6 +94,9 @@ pub enum Error {
     /// A task's files could not be saved to the shared store.
     #[error(transparent)]
     Unsaved(#[from] Pause),
+    /// No task fits a [`Handle`](crate::Handle).
+    #[error("{0}")]
+    NoTask(String),
     /// The id is of no conversation in the folder.
     #[error("there is no conversation `{0}` in this folder")]
     NoConversation(String),

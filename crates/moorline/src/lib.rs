@@ -17,6 +17,7 @@ mod error;
 mod export;
 mod flows;
 mod garbage;
+mod handle;
 mod history;
 #[cfg(feature = "server")]
 mod hosting;
@@ -52,6 +53,7 @@ pub use environment::Environment;
 pub use error::Error;
 pub use flows::FlowRequest;
 pub use garbage::{Garbage, GarbageOptions};
+pub use handle::Handle;
 pub use history::RewindTarget;
 #[cfg(feature = "server")]
 pub use hosting::Hosting;
@@ -76,7 +78,7 @@ pub use moorline_protocol as protocol;
 pub use moorline_server as server;
 pub use moorline_store as store;
 pub use moorline_workspace as workspace;
-pub use piped::argument_or_piped;
+pub use piped::{argument_or_piped, attach};
 pub use settings::{BackendKind, Settings};
 pub use stack::Moorline;
 pub use tool::{Caller, Tool};

@@ -18,6 +18,7 @@ mod more_acp;
 mod questions;
 mod rig;
 mod table;
+mod terminal;
 mod unattended;
 
 use std::{ffi::OsString, process::Command, sync::LazyLock};
@@ -310,4 +311,15 @@ on_each! {
 on_each! {
     [claude Claude, codex Codex, gemini Gemini]:
     unattended::a_quota_hands_over_and_the_check_and_the_budget_bind,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http, opencode Opencode, claude_acp ClaudeAcp]:
+    terminal::calls_look_the_same,
+}
+
+on_each! {
+    [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http]:
+    terminal::a_chat_is_approved_stopped_rewound_and_taken_up,
+    terminal::a_background_job_lasts_from_prompt_to_prompt,
 }

@@ -2,8 +2,10 @@
 
 mod approvals;
 mod bounds;
+mod chat;
 mod family;
 pub(crate) mod formats;
+mod handles;
 mod input;
 mod log;
 mod messages;
@@ -14,6 +16,7 @@ mod protocol;
 mod providers;
 mod recovery;
 mod settings;
+pub(crate) mod terminal;
 mod unattended;
 mod wedges;
 

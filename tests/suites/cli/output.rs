@@ -23,9 +23,12 @@ fn stdout_is_the_answer_alone_and_stderr_is_the_progress() {
     let task = scene.json(&["list"], 0)["tasks"][0].text("task");
     assert_eq!(run.stdout, "forty-two\n");
     assert_eq!(
-        run.stderr,
-        format!("task {task}\nmodel test-model\n→ files\nnext: use `moorline watch {task}`\n")
+        super::terminal::steady(&run.stderr),
+        "task TASK\nmodel test-model\n→ files a\n  │ +1\n  ✓ +1 -0\n1 file changed\n  added    a +1 -0\n20 tokens in, 10 out, 1.0s\n\
+         `moorline diff SHORT-ID` shows the changes\n`moorline rewind SHORT-ID` takes them back\n\
+         `moorline chat --continue SHORT-ID` goes on with the conversation\nnext: use `moorline watch TASK`\n"
     );
+    assert!(run.stderr.ends_with(&format!("\nnext: use `moorline watch {task}`\n")));
     assert_eq!(of_type(&scene.journal(&task), "assistant_delta").last().unwrap()["text"], "-two");
 }
 

@@ -1,24 +1,38 @@
 //! Puts questions and approval requests to the person at the terminal, or tells how to answer them from elsewhere.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    io::{self, IsTerminal, Write},
+    path::Path,
+};
 
-use moorline_backend::{Action, Approval, EventKind, ToolCall};
-use moorline_engine::{Engine, EngineError, Record};
+use moorline::{FileEdit, edits_of};
+use moorline_backend::{Approval, EventKind, ToolCall};
+use moorline_engine::{Engine, EngineError, Entry, Record};
 use moorline_store::TaskId;
 use rustix::termios::{QueueSelector, tcflush};
 use tokio::sync::mpsc;
 
 use crate::{
-    output::{self, STRONG, WARN, safe, styled},
-    transcript::describe_questions,
+    next, output,
+    view::{call, width_for},
 };
 
+/// Past this size, a file that is to be overwritten is not compared with what replaces it.
+const MAX_COMPARED_BYTES: u64 = 1 << 20;
+
 pub(crate) struct Request {
-    pub(crate) task: TaskId,
+    task: TaskId,
     /// Of the request's record.
-    pub(crate) seq: u64,
-    pub(crate) call: ToolCall,
-    pub(crate) reason: Option<String>,
+    seq: u64,
+    call: ToolCall,
+    reason: Option<String>,
+}
+
+/// What a person has said to a request.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Reply {
+    approval: Approval,
+    always: bool,
 }
 
 pub(crate) fn denial(reason: Option<String>) -> Approval {
@@ -29,108 +43,147 @@ pub(crate) fn denial(reason: Option<String>) -> Approval {
     Approval::Deny { reason }
 }
 
+impl Request {
+    pub(crate) fn of(task: TaskId, entry: &Entry) -> Option<Self> {
+        let Record::Agent(EventKind::ApprovalRequest { call, reason, .. }) = &entry.record else {
+            return None;
+        };
+        Some(Self { task, seq: entry.seq(), call: call.clone(), reason: reason.clone() })
+    }
+
+    /// Prints it, unless it has been answered already.
+    pub(crate) async fn show_if_open(&self, engine: &Engine) -> bool {
+        self.show(engine)
+            .await
+            .inspect_err(|error| output::notice(&error.to_string()))
+            .unwrap_or(false)
+    }
+
+    async fn show(&self, engine: &Engine) -> Result<bool, EngineError> {
+        // The driver shows a request before it is stored, and only a stored one can be answered.
+        let mut follower = engine.follower(self.task);
+        while follower.next().await?.is_some_and(|entry| entry.seq() < self.seq) {}
+        let view = engine.inspect(self.task).await?;
+        if ![view.pending_approvals, view.pending_questions].concat().contains(&self.call) {
+            return Ok(false);
+        }
+        let mut edits = edits_of(&self.call);
+        // A log must not be given a file that the agent may never have read.
+        if io::stderr().is_terminal() {
+            for edit in &mut edits {
+                add_what_is_overwritten(edit, view.folder.as_ref().unwrap_or(&view.workspace))
+                    .await;
+            }
+        }
+        output::note(call::request(
+            &self.call,
+            &edits,
+            self.reason.as_deref(),
+            width_for(io::stderr()),
+        ));
+        Ok(true)
+    }
+
+    /// What to type.
+    pub(crate) fn prompt(&self) -> &'static str {
+        match self.call.action.is_question() {
+            true => "answer: ",
+            false => "allow? (a: always; other words refuse it and go to the agent) [y/N] ",
+        }
+    }
+
+    pub(crate) fn explain(&self) {
+        output::note(next::how_to_answer(self.task, &self.call));
+    }
+
+    /// `None` if the line says nothing. Only a bare word allows a call, since "yes, but…" means that it should not run yet.
+    pub(crate) fn read_reply(&self, line: &str) -> Option<Reply> {
+        let text = line.trim().to_owned();
+        let (approval, always) = match &*text.to_lowercase() {
+            "" if self.call.action.is_question() => return None,
+            _ if self.call.action.is_question() => (Approval::Answer { text }, false),
+            "y" | "yes" => (Approval::Allow, false),
+            "a" | "always" => (Approval::Allow, true),
+            "n" | "no" => (denial(None), false),
+            "never" => (denial(None), true),
+            _ => (denial(Some(text)), false),
+        };
+        Some(Reply { approval, always })
+    }
+
+    pub(crate) async fn answer(&self, engine: &Engine, Reply { approval, always }: Reply) {
+        let answered = match always {
+            true => engine.approve_always(self.task, &self.call.id, approval).await,
+            false => engine.approve(self.task, &self.call.id, approval).await,
+        };
+        if let Err(error) = answered {
+            output::notice(&error.to_string());
+        }
+    }
+
+    /// Returns once another process has answered, or the agent has stopped waiting.
+    pub(crate) async fn answered_elsewhere(&self, engine: &Engine) {
+        let mut follower = engine.follower(self.task);
+        while let Ok(entry) = follower.next().await {
+            let Some(entry) = entry else { return };
+            if let Record::Approval { call_id, .. }
+            | Record::Agent(EventKind::ToolResult { call_id, .. }) = &entry.record
+                && entry.seq() > self.seq
+                && *call_id == self.call.id
+            {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+/// A call that writes a whole file does not say what is lost by that.
+async fn add_what_is_overwritten(edit: &mut FileEdit, folder: &Path) {
+    let path = folder.join(&edit.path);
+    let is_small_file =
+        |found: std::fs::Metadata| found.is_file() && found.len() <= MAX_COMPARED_BYTES;
+    if edit.old.is_none()
+        && edit.new.is_some()
+        && tokio::fs::metadata(&path).await.is_ok_and(is_small_file)
+    {
+        edit.old =
+            tokio::fs::read(path).await.ok().map(|bytes| String::from_utf8_lossy(&bytes).into());
+    }
+}
+
 /// Runs until it is dropped.
 pub(crate) async fn serve(engine: &Engine, mut requests: mpsc::Receiver<Request>) {
     let mut keyboard = None;
     while let Some(request) = requests.recv().await {
-        let is_open = is_unanswered(engine, &request).await;
-        if is_open.inspect_err(|error| output::notice(&error.to_string())).unwrap_or(false) {
-            show(&request);
-            if io::stdin().is_terminal() && io::stderr().is_terminal() {
-                tokio::select! {
-                    answer = ask(&mut keyboard, &request.call) => answer_with(engine, &request, answer).await,
-                    () = answered_elsewhere(engine, &request) => output::note(""),
-                }
-            } else {
-                explain(&request);
-            }
+        if !request.show_if_open(engine).await {
+            continue;
+        }
+        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            request.explain();
+            continue;
+        }
+        tokio::select! {
+            reply = ask(&mut keyboard, &request) => match reply {
+                Some(reply) => request.answer(engine, reply).await,
+                None => request.explain(),
+            },
+            () = request.answered_elsewhere(engine) => output::note(""),
         }
     }
 }
 
-/// Returns once another process has answered, or the agent has stopped waiting.
-async fn answered_elsewhere(engine: &Engine, request: &Request) {
-    let mut follower = engine.follower(request.task);
-    while let Ok(Some(entry)) = follower.next().await {
-        if let Record::Approval { call_id, .. }
-        | Record::Agent(EventKind::ToolResult { call_id, .. }) = &entry.record
-            && entry.seq() > request.seq
-            && *call_id == request.call.id
-        {
-            return;
-        }
-    }
-    std::future::pending().await
-}
-
-/// The driver shows a request before it is stored, and only a stored one can be answered.
-async fn is_unanswered(engine: &Engine, request: &Request) -> Result<bool, EngineError> {
-    let mut follower = engine.follower(request.task);
-    while follower.next().await?.is_some_and(|entry| entry.seq() < request.seq) {}
-    let view = engine.inspect(request.task).await?;
-    Ok([view.pending_approvals, view.pending_questions].concat().contains(&request.call))
-}
-
-/// The whole of the arguments, since that is what is approved.
-fn show(Request { call, reason, .. }: &Request) {
-    if let Some(questions) = describe_questions(call) {
-        return output::note(questions);
-    }
-    let arguments = serde_json::to_string_pretty(&call.arguments).unwrap_or_default();
-    output::note(format_args!(
-        "{} {} {}",
-        styled(WARN, "needs approval:"),
-        styled(STRONG, safe(&call.name)),
-        safe(&arguments)
-    ));
-    if let Action::Run { folder: Some(folder), .. } = &call.action {
-        output::note(format_args!("in the folder {}", safe(folder)));
-    }
-    reason.iter().for_each(|reason| output::note(format_args!("because {}", safe(reason))));
-}
-
-fn explain(request: &Request) {
-    if request.call.action.is_question() {
-        return output::note(format_args!("answer with `moorline answer {} TEXT`", request.task));
-    }
-    let call = shlex::try_quote(request.call.id.as_str()).unwrap_or_default();
-    output::note(format_args!(
-        "answer with `moorline approve {} {}`, adding --deny to refuse",
-        request.task,
-        safe(&call)
-    ));
-}
-
-async fn ask(keyboard: &mut Option<mpsc::Receiver<String>>, call: &ToolCall) -> Option<Approval> {
+async fn ask(keyboard: &mut Option<mpsc::Receiver<String>>, request: &Request) -> Option<Reply> {
     // What was typed earlier was not an answer to this question.
     let _ = tcflush(io::stdin(), QueueSelector::IFlush);
     // Not before the flush, or its thread could take such a line and pass it on too late to be dropped.
     let keyboard = keyboard.get_or_insert_with(read_lines);
     while keyboard.try_recv().is_ok() {}
-    while call.action.is_question() {
-        let _ = write!(io::stderr(), "answer: ");
-        let text = keyboard.recv().await?.trim().to_owned();
-        if !text.is_empty() {
-            return Some(Approval::Answer { text });
+    loop {
+        let _ = write!(io::stderr(), "{}", request.prompt());
+        if let Some(reply) = request.read_reply(&keyboard.recv().await?) {
+            return Some(reply);
         }
-    }
-    let _ = write!(io::stderr(), "allow? [y/N] ");
-    let answer = keyboard.recv().await?;
-    Some(if matches!(&*answer.trim().to_lowercase(), "y" | "yes") {
-        Approval::Allow
-    } else {
-        denial(None)
-    })
-}
-
-async fn answer_with(engine: &Engine, request: &Request, answer: Option<Approval>) {
-    match answer {
-        Some(approval) => {
-            if let Err(error) = engine.approve(request.task, &request.call.id, approval).await {
-                output::notice(&error.to_string());
-            }
-        }
-        None => explain(request),
     }
 }
 

@@ -3,16 +3,16 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use moorline::Settings;
-use moorline_store::TaskId;
+use moorline::{Handle, Settings};
 
-use crate::{exit::Exit, output, verbs};
+use crate::{chat::Chat, exit::Exit, output, verbs};
 
 const EXAMPLES: &str = "\
 Examples:
   moorline demo                    see three agents, a kill -9 and a landing; needs no key
   moorline \"fix the typo in a.md\"  short for `moorline spawn`
-  moorline wait TASK               finish a task that was interrupted
+  moorline chat                    have a conversation; `chat -c` takes it up again
+  moorline wait last               finish a task that was interrupted
 
 Exit codes: 0 done; 1 failed, cancelled, paused or refused; 2 wrong invocation; 3 timed out, or a bound tripped.";
 
@@ -33,6 +33,8 @@ pub(crate) struct Cli {
 pub(crate) enum Verb {
     /// Make a task and drive it
     Spawn(Box<Spawn>),
+    /// Have a conversation with an agent
+    Chat(Box<Chat>),
     /// Drive a task if nobody does, else wait for whoever does
     Wait(Wait),
     /// Replay and follow a task's journal, without driving it
@@ -48,6 +50,8 @@ pub(crate) enum Verb {
         target: Target,
         /// The message; `-` reads it from standard input
         text: String,
+        #[command(flatten)]
+        attachments: Attachments,
         /// Deliver it at the running turn's next step
         #[arg(long)]
         steer: bool,
@@ -137,6 +141,9 @@ pub(crate) enum Verb {
     Completions {
         /// The shell
         shell: clap_complete::Shell,
+        /// Print this workspace's tasks instead, as that script asks for them
+        #[arg(long, hide = true)]
+        tasks: bool,
     },
     /// Print the man page, or write one for each verb
     Man {
@@ -154,8 +161,22 @@ pub(crate) enum LoginProvider {
 
 #[derive(Args)]
 pub(crate) struct Target {
-    /// The task's handle, KEY/ID
-    pub(crate) task: TaskId,
+    /// The task: KEY/ID, the first four or more digits of the ID, or `last`
+    pub(crate) task: Handle,
+}
+
+#[derive(Args)]
+pub(crate) struct Attachments {
+    /// Add this text file or picture; `-` is standard input; may be repeated
+    #[arg(long = "attach", value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    pub(crate) files: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Streaming {
+    /// Print the journal's records, one a line, and last the object that --json would print
+    #[arg(long, help_heading = "Output")]
+    pub(crate) stream_json: bool,
 }
 
 #[derive(Args, Default)]
@@ -175,12 +196,17 @@ impl Patience {
 pub(crate) struct Spawn {
     /// What to do; `-` reads it from standard input
     pub(crate) prompt: String,
+    #[command(flatten)]
+    pub(crate) attachments: Attachments,
     /// The workspace (default: the current folder)
     #[arg(short = 'C', value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     pub(crate) folder: Option<PathBuf>,
     /// Go on with a settled task's conversation, in its folder and with its settings; with --isolate, in a copy of that
     #[arg(long = "continue", value_name = "TASK")]
-    pub(crate) previous: Option<TaskId>,
+    pub(crate) previous: Option<Handle>,
+    /// Short for --continue last
+    #[arg(short = 'c', conflicts_with = "previous")]
+    pub(crate) continues_last: bool,
     /// Do not make it a child of MOORLINE_TASK_ID
     #[arg(long)]
     pub(crate) detached: bool,
@@ -192,6 +218,8 @@ pub(crate) struct Spawn {
     pub(crate) drive: bool,
     #[command(flatten)]
     pub(crate) patience: Patience,
+    #[command(flatten)]
+    pub(crate) streaming: Streaming,
     #[command(flatten)]
     pub(crate) settings: Settings,
 }
@@ -211,6 +239,8 @@ pub(crate) struct Wait {
     pub(crate) agent: Option<String>,
     #[command(flatten)]
     pub(crate) patience: Patience,
+    #[command(flatten)]
+    pub(crate) streaming: Streaming,
 }
 
 #[derive(Args)]
@@ -229,6 +259,16 @@ pub(crate) struct List {
     pub(crate) after: Option<u64>,
 }
 
+impl Verb {
+    pub(crate) fn streams_json(&self) -> bool {
+        match self {
+            Self::Spawn(arguments) => arguments.streaming.stream_json,
+            Self::Wait(arguments) => arguments.streaming.stream_json,
+            _ => false,
+        }
+    }
+}
+
 impl Cli {
     /// Prints help or a usage error itself.
     pub(crate) fn from_words(mut words: Vec<OsString>) -> Result<Self, Exit> {
@@ -237,12 +277,14 @@ impl Cli {
         if is_short_for_spawn(&words) {
             words.insert(1, "spawn".into());
         }
-        Self::try_parse_from(&words).map_err(|error| {
+        let parsed = Self::try_parse_from(&words)
+            .map(|cli| Self { json: cli.json || cli.verb.streams_json(), ..cli });
+        parsed.map_err(|error| {
             let _ = error.print();
             if !error.use_stderr() {
                 return Exit::Done;
             }
-            if words.iter().any(|word| word == "--json") {
+            if words.iter().any(|word| word == "--json" || word == "--stream-json") {
                 let rendered = error.to_string();
                 let cause =
                     rendered.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");

@@ -119,6 +119,7 @@ impl From<Error> for Failure {
                 "provider",
                 format_args!("{error}\nTo see Moorline work with no key, run `moorline demo`."),
             ),
+            Error::NoTask(_) => Self::new(Exit::Failed, "not_found", error),
             Error::Running(_) => Self::new(Exit::Failed, "running", error),
             Error::Checkout(CheckoutError::Checkpoint(error)) => Error::Checkpoint(error).into(),
             Error::Checkout(CheckoutError::Invalid(_)) => Self::usage(error),

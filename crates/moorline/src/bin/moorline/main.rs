@@ -2,16 +2,17 @@
 
 mod approver;
 mod args;
+mod chat;
 #[cfg(feature = "failpoints")]
 mod crash_switch;
 mod exit;
+mod input;
 mod interrupt;
 mod next;
 mod output;
-mod progress;
 mod spinner;
-mod transcript;
 mod verbs;
+mod view;
 mod watchdog;
 
 use std::process::ExitCode;

@@ -4,14 +4,19 @@ use std::{
     borrow::Cow,
     fmt::Display,
     io::{self, Write},
+    os::fd::AsFd,
     sync::OnceLock,
 };
 
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
+use unicode_width::UnicodeWidthChar;
+
+use crate::chat::above_prompt;
 
 pub(crate) const BAD: Style = AnsiColor::Red.on_default().bold();
 pub(crate) const GOOD: Style = AnsiColor::Green.on_default();
+pub(crate) const REMOVED: Style = AnsiColor::Red.on_default();
 pub(crate) const WARN: Style = AnsiColor::Yellow.on_default();
 pub(crate) const ACCENT: Style = AnsiColor::Cyan.on_default();
 pub(crate) const STRONG: Style = Style::new().bold();
@@ -47,8 +52,12 @@ pub(crate) fn json(value: &impl Serialize) -> bool {
 
 /// Styled text for a person, on stdout. False once nobody reads.
 pub(crate) fn text(text: impl Display) -> bool {
+    let text = text.to_string();
+    if above_prompt::print(&text) {
+        return true;
+    }
     let mut stdout = anstream::stdout().lock();
-    delivered(stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()))
+    delivered(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
 }
 
 pub(crate) fn line(line: impl Display) -> bool {
@@ -57,7 +66,10 @@ pub(crate) fn line(line: impl Display) -> bool {
 
 /// A styled line on stderr.
 pub(crate) fn note(line: impl Display) {
-    let _ = anstream::stderr().lock().write_all(format!("{line}\n").as_bytes());
+    let line = format!("{line}\n");
+    if !above_prompt::print(&line) {
+        let _ = anstream::stderr().lock().write_all(line.as_bytes());
+    }
 }
 
 pub(crate) fn log(line: &str) {
@@ -86,9 +98,9 @@ pub(crate) fn path(path: &std::path::Path) -> String {
     safe(&path.to_string_lossy()).replace('\n', "\\n")
 }
 
-/// `None` unless stdout is a terminal that knows its size.
-pub(crate) fn terminal_width() -> Option<usize> {
-    let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
+/// `None` unless the stream is a terminal that knows its size.
+pub(crate) fn width_of(stream: impl AsFd) -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(stream).ok()?;
     Some(size.ws_col.into()).filter(|&columns| columns > 0)
 }
 
@@ -96,12 +108,29 @@ pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The start of `text` on one line of at most `width` characters.
+/// The start of `text` on one line of at most `width` columns.
 pub(crate) fn excerpt(text: &str, width: usize) -> String {
     let words = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
-    let mut line: String = words.take(width + 1).collect();
-    if line.chars().count() > width {
-        line = line.chars().take(width - 1).chain(['…']).collect();
+    clip(&String::from_iter(words.take(4 * width + 1)), width)
+}
+
+/// A line, cut to at most `width` columns.
+pub(crate) fn clip(line: &str, width: usize) -> String {
+    let line = safe(line).replace('\t', "    ");
+    match end_of_columns(&line, width) {
+        None => line,
+        Some(_) => {
+            format!("{}…", &line[..end_of_columns(&line, width.saturating_sub(1)).unwrap_or(0)])
+        }
     }
-    safe(&line).into_owned()
+}
+
+/// Where the first character that does not fit in `width` columns begins.
+pub(crate) fn end_of_columns(line: &str, width: usize) -> Option<usize> {
+    let mut used = 0;
+    let overflows = |(_, c): &(usize, char)| {
+        used += c.width().unwrap_or(1).max(1);
+        used > width
+    };
+    line.char_indices().find(overflows).map(|(at, _)| at)
 }

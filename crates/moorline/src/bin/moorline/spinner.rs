@@ -12,9 +12,11 @@ use tracing::level_filters::LevelFilter;
 pub(crate) struct Spinner(ProgressBar);
 
 impl Spinner {
-    /// `None` unless stderr is a terminal, and no log is written there.
+    /// `None` unless stderr is a terminal with no log and no line that is being edited.
     pub(crate) fn start(doing: &'static str) -> Option<Self> {
-        (io::stderr().is_terminal() && LevelFilter::current() == LevelFilter::OFF).then(|| {
+        let is_free =
+            LevelFilter::current() == LevelFilter::OFF && !crate::chat::above_prompt::is_on();
+        (io::stderr().is_terminal() && is_free).then(|| {
             let style = ProgressStyle::with_template("{spinner} {msg} {elapsed:.dim}")
                 .unwrap_or(ProgressStyle::default_spinner());
             let bar = ProgressBar::new_spinner().with_style(style).with_message(doing);

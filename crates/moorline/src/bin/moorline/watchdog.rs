@@ -9,7 +9,7 @@ use crate::{
     interrupt,
 };
 
-const STOP_GRACE: Duration = Duration::from_secs(10);
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(10);
 
 /// Watches until it is dropped.
 pub(crate) struct Watchdog {

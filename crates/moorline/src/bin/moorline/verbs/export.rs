@@ -16,7 +16,7 @@ pub(crate) struct Export {
 }
 
 pub(super) async fn run(context: &Context, arguments: Export) -> Outcome {
-    let script = context.moorline.export_script(arguments.target.task).await?;
+    let script = context.moorline.export_script(context.find(&arguments.target).await?).await?;
     let notes = script["notes"].as_array().into_iter().flatten();
     notes.filter_map(|note| note.as_str()).for_each(output::notice);
     if context.json {

@@ -64,16 +64,17 @@ impl From<Error> for Stop {
 }
 
 pub(super) async fn run(context: &Context, arguments: Land) -> Outcome {
+    let task = context.find(&arguments.target).await?;
     let outcome = match arguments.undo {
-        true => undo(context, &arguments).await,
-        false => land(context, &arguments).await,
+        true => undo(context, task, &arguments).await,
+        false => land(context, task, &arguments).await,
     };
     match outcome {
         Ok(landed) if context.json => {
             output::json(&landed);
         }
         Ok(landed) => show(&landed),
-        Err(Stop::Refused(error)) => return refuse(context, &arguments, error),
+        Err(Stop::Refused(error)) => return refuse(context, task, &arguments, error),
         Err(Stop::Failed(failure)) => return Err(failure),
         Err(Stop::Signal(exit)) => {
             Failure::refused("interrupted; run the same command again to finish")
@@ -84,8 +85,8 @@ pub(super) async fn run(context: &Context, arguments: Land) -> Outcome {
     Ok(Exit::Done)
 }
 
-async fn undo(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
-    let (moorline, task) = (&context.moorline, arguments.target.task);
+async fn undo(context: &Context, task: TaskId, arguments: &Land) -> Result<Landed, Stop> {
+    let moorline = &context.moorline;
     if let Some(branch) = &arguments.branch {
         let last = moorline.undo_landing(task, true).await;
         if last.is_ok_and(|last| last.branch.as_ref() != Some(branch)) {
@@ -99,9 +100,8 @@ async fn undo(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
     Ok(report::landed(task, LandState::Undone, arguments.dry_run, undone))
 }
 
-async fn land(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
-    let (moorline, task, folder) =
-        (&context.moorline, arguments.target.task, arguments.folder.as_deref());
+async fn land(context: &Context, task: TaskId, arguments: &Land) -> Result<Landed, Stop> {
+    let (moorline, folder) = (&context.moorline, arguments.folder.as_deref());
     let paths = moorline.paths_in_task(task, folder, ".".as_ref(), &arguments.paths).await?;
     let mut request =
         LandRequest::new().paths(paths).resolve(arguments.resolve).dry_run(arguments.dry_run);
@@ -142,8 +142,8 @@ async fn land(context: &Context, arguments: &Land) -> Result<Landed, Stop> {
     Ok(landed)
 }
 
-fn refuse(context: &Context, arguments: &Land, error: Error) -> Outcome {
-    let Some(refusal) = report::land_refused(arguments.target.task, &error) else {
+fn refuse(context: &Context, task: TaskId, arguments: &Land, error: Error) -> Outcome {
+    let Some(refusal) = report::land_refused(task, &error) else {
         return Err(error.into());
     };
     let headline = format!("{} {}", styled(BAD, "error:"), refusal.error);

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::{Context, Outcome};
 use crate::{
     exit::{Exit, Failure},
+    input::{Input, UNREAD_NOTICE},
     next,
     output::{self, FAINT, styled},
 };
@@ -31,12 +32,15 @@ fn accepted(context: &Context, object: &impl Serialize, line: String, next: &str
 pub(super) async fn send(
     context: &Context,
     task: TaskId,
-    text: String,
+    input: Input,
     steer: bool,
     id: Option<String>,
 ) -> Outcome {
     let delivery = if steer { Delivery::Steer } else { Delivery::Queued };
-    let mut message = Message::new(text).delivery(delivery);
+    if !context.json && input.leaves_data() {
+        output::notice(UNREAD_NOTICE);
+    }
+    let mut message = Message::new(input.message).delivery(delivery);
     if let Some(id) = id {
         message = message.with_id(id.as_str());
     }

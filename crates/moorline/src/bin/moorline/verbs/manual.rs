@@ -1,4 +1,4 @@
-//! What the command says about itself: completions, man pages and the schema of its output.
+//! What the command says about itself: man pages and the schema of its output.
 
 use std::{fs, io, path::Path};
 
@@ -7,7 +7,7 @@ use clap_mangen::{
     Man,
     roff::{Roff, roman},
 };
-use moorline_protocol::{Completions, ManPage, ManPages};
+use moorline_protocol::{ManPage, ManPages};
 use serde::Serialize;
 
 use super::Outcome;
@@ -16,12 +16,6 @@ use crate::{
     exit::{Exit, Failure},
     output,
 };
-
-pub(super) fn completions(shell: clap_complete::Shell, json: bool) -> Outcome {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);
-    print(&script, Completions::new, json)
-}
 
 pub(super) fn schema(json: bool) -> Outcome {
     let schema = moorline_protocol::schema();
@@ -74,7 +68,7 @@ fn page(command: &Command) -> io::Result<Vec<u8>> {
     Ok(page)
 }
 
-fn print<T: Serialize>(text: &[u8], wrap: fn(String) -> T, json: bool) -> Outcome {
+pub(super) fn print<T: Serialize>(text: &[u8], wrap: fn(String) -> T, json: bool) -> Outcome {
     if json {
         output::json(&wrap(String::from_utf8_lossy(text).into()));
     } else {

@@ -2,6 +2,7 @@
 
 mod account;
 mod canary;
+mod completions;
 mod demo;
 mod diff;
 mod doctor;
@@ -26,8 +27,9 @@ pub(crate) use self::{
     canary::Canaries, diff::Diff, export::Export, gc::Gc, land::Land, rewind::Rewind, serve::Serve,
 };
 use crate::{
-    args::{Cli, Verb},
+    args::{Cli, Target, Verb},
     exit::{Exit, Failure},
+    input::{Input, words},
     spinner::Spinner,
 };
 
@@ -41,9 +43,15 @@ type Outcome = Result<Exit, Failure>;
 struct Context {
     moorline: Moorline,
     json: bool,
+    /// Whether the journal is printed before the object.
+    streams_json: bool,
 }
 
 impl Context {
+    async fn find(&self, target: &Target) -> Result<TaskId, Failure> {
+        Ok(self.moorline.find_task(&target.task, ".".as_ref()).await?)
+    }
+
     async fn showing<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> T {
         if self.json { work.await } else { Spinner::during(doing, work).await }
     }
@@ -56,8 +64,9 @@ impl Context {
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
-    let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_))
-        || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
+    let runs_agents =
+        matches!(verb, Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_))
+            || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
     let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let patience = match &verb {
         Verb::Spawn(arguments) => arguments.patience.timeout,
@@ -65,6 +74,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Watch { patience, .. } => patience.timeout,
         _ => None,
     };
+    let streams_json = verb.streams_json();
     let open = async || {
         let mut builder = Moorline::builder(environment.clone()).like_the_command();
         if !runs_agents {
@@ -74,42 +84,70 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         let opening = if is_one_job { builder.for_one_job().open() } else { builder.open() };
         // A full database is waited for, but not for much longer than the user would wait for the task.
         let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
-        Ok::<_, Failure>(Context { moorline: open_within(limit, opening).await?, json })
+        Ok::<_, Failure>(Context {
+            moorline: open_within(limit, opening).await?,
+            json,
+            streams_json,
+        })
+    };
+    let open_at = async |target: Target| {
+        let context = open().await?;
+        context.find(&target).await.map(|task| (context, task))
     };
     match verb {
         Verb::Spawn(arguments) => {
-            let prompt = words("prompt", &arguments.prompt)?;
+            let prompt = Input::read("prompt", &arguments.prompt, &arguments.attachments.files)?;
             spawn::run(&open().await?, prompt, *arguments).await
         }
-        Verb::Send { target, text, steer, id } => {
-            let text = words("message", &text)?;
-            mail::send(&open().await?, target.task, text, steer, id).await
+        Verb::Chat(_) if json => Err(Failure::usage(
+            "`chat` is for a person; a program uses `spawn --stream-json`, or `acp`",
+        )),
+        Verb::Chat(arguments) => crate::chat::run(open().await?.moorline, *arguments).await,
+        Verb::Send { target, text, attachments, steer, id } => {
+            let message = Input::read("message", &text, &attachments.files)?;
+            let (context, task) = open_at(target).await?;
+            mail::send(&context, task, message, steer, id).await
         }
         Verb::Wait(arguments) => wait::run(&open().await?, arguments).await,
         Verb::Watch { target, patience } => {
-            read::watch(&open().await?, target.task, patience.duration()).await
+            let (context, task) = open_at(target).await?;
+            read::watch(&context, task, patience.duration()).await
         }
-        Verb::Inbox(target) => read::inbox(&open().await?, target.task).await,
+        Verb::Inbox(target) => {
+            let (context, task) = open_at(target).await?;
+            read::inbox(&context, task).await
+        }
         Verb::List(arguments) => read::list(&open().await?, arguments).await,
-        Verb::Show(target) => read::show(&open().await?, target.task).await,
-        Verb::Cancel(target) => mail::cancel(&open().await?, target.task).await,
+        Verb::Show(target) => {
+            let (context, task) = open_at(target).await?;
+            read::show(&context, task).await
+        }
+        Verb::Cancel(target) => {
+            let (context, task) = open_at(target).await?;
+            mail::cancel(&context, task).await
+        }
         Verb::Approve { target, call, deny, reason, always } => {
             let approval = if deny {
                 crate::approver::denial(reason)
             } else {
                 moorline_backend::Approval::Allow
             };
-            mail::approve(&open().await?, target.task, call.map(Into::into), approval, always).await
+            let (context, task) = open_at(target).await?;
+            mail::approve(&context, task, call.map(Into::into), approval, always).await
         }
         Verb::Answer { target, text, call } => {
             let text = words("answer", &text)?;
-            mail::answer(&open().await?, target.task, call.map(Into::into), text).await
+            let (context, task) = open_at(target).await?;
+            mail::answer(&context, task, call.map(Into::into), text).await
         }
         Verb::Diff(arguments) => diff::run(&open().await?, arguments).await,
         Verb::Rewind(arguments) => rewind::run(&open().await?, arguments).await,
         Verb::Land(arguments) => land::run(&open().await?, arguments).await,
         Verb::Export(arguments) => export::run(&open().await?, arguments).await,
-        Verb::Remove { target, force } => remove::run(&open().await?, target.task, force).await,
+        Verb::Remove { target, force } => {
+            let (context, task) = open_at(target).await?;
+            remove::run(&context, task, force).await
+        }
         Verb::Gc(arguments) => gc::run(&open().await?, arguments).await,
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,
@@ -118,7 +156,8 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Doctor => doctor::run(&environment, json).await,
         Verb::Demo => demo::run(&environment, json).await,
         Verb::Schema => manual::schema(json),
-        Verb::Completions { shell } => manual::completions(shell, json),
+        Verb::Completions { shell, tasks: true } => completions::tasks(&open().await?, shell).await,
+        Verb::Completions { shell, .. } => completions::script(shell, json),
         Verb::Man { into } => manual::man(into.as_deref(), json),
     }
 }
@@ -137,15 +176,5 @@ async fn open_within(
     tokio::select! {
         opened = opening => opened,
         error = patience => Err(error.into()),
-    }
-}
-
-/// A prompt or message, from the argument or from stdin, checked before anything is opened.
-fn words(what: &str, argument: &str) -> Result<String, Failure> {
-    let text = moorline::argument_or_piped(argument, std::io::stdin())?;
-    if text.trim().is_empty() {
-        Err(Failure::usage(format_args!("{what} is empty")))
-    } else {
-        Ok(text)
     }
 }

@@ -1,6 +1,6 @@
 //! The verbs that only read.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use moorline_engine::{Ending, MessageView, Spend, State, TaskView};
 use moorline_protocol::{Inbox, TaskList};
@@ -11,16 +11,18 @@ use crate::{
     args::List,
     exit::Exit,
     next,
-    output::{self, FAINT, STRONG, WARN, excerpt, safe, styled},
-    transcript::{
-        Transcript, describe_call, describe_questions, describe_time, describe_usage, state_style,
+    output::{self, FAINT, STRONG, WARN, safe, styled},
+    view::{
+        self,
+        transcript::Transcript,
+        words::{describe_time, describe_usage, state_style},
     },
 };
 
 pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> Outcome {
     let engine = context.moorline.engine();
     engine.task(task).await?;
-    let (mut follower, mut transcript) = (engine.follower(task), Transcript::new(task));
+    let (mut follower, mut transcript) = (engine.follower(task), Transcript::live(task));
     let mut time_is_up = std::pin::pin!(tokio::time::sleep(timeout));
     loop {
         // What is already in the journal is replayed however short the timeout.
@@ -104,36 +106,16 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
         return Ok(Exit::Done);
     }
     let TaskList { tasks: rows, after, notices, .. } = list;
-    // A handle, a state and an age take 67 columns.
-    let (gap, width) = match output::terminal_width() {
-        Some(columns @ ..100) => ("\n  ", columns.saturating_sub(2).max(20)),
-        Some(columns) => ("  ", columns - 67),
-        None => ("  ", 50),
-    };
-    for row in &rows {
-        let state = styled(state_style(row.state), format_args!("{:<9}", row.state.to_string()));
-        let age = styled(FAINT, format_args!("{:>4}", age(row.created_ms)));
-        output::line(format_args!(
-            "{}  {state} {age}{gap}{}",
-            row.task,
-            excerpt(&row.prompt, width)
-        ));
-    }
+    view::list::print(&rows);
     notices.iter().for_each(|notice| output::notice(notice));
     match after {
         Some(cursor) => output::note(styled(FAINT, format_args!("more: add `--after {cursor}`"))),
-        None if rows.is_empty() && notices.is_empty() => output::note("no tasks in this workspace"),
+        None if rows.is_empty() && notices.is_empty() => {
+            output::note(if arguments.all { "no tasks" } else { "no tasks in this workspace" })
+        }
         None => {}
     }
     Ok(Exit::Done)
-}
-
-fn age(since_ms: u64) -> String {
-    let seconds =
-        UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(since_ms / 1000);
-    let units = [(365 * 86_400, "y"), (86_400, "d"), (3600, "h"), (60, "m")];
-    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, "s"));
-    format!("{}{unit}", seconds / size)
 }
 
 pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
@@ -151,24 +133,8 @@ pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
         Err(error) if error.is_about_one_task() => None,
         total => Some(total?),
     };
-    let mut follower = engine.follower(task);
     print_head(&view, total);
-    let mut transcript = Transcript::new(task);
-    while let Some(entry) = follower.try_next().await? {
-        output::text(transcript.render(&entry.record));
-    }
-    output::text(transcript.end_line());
-    for call in &view.pending_approvals {
-        let command = format!("moorline approve {task} {}", safe(call.id.as_str()));
-        output::line(format_args!(
-            "\n{} {}\nanswer with `{command}`",
-            styled(WARN, "waiting:"),
-            describe_call(call)
-        ));
-    }
-    for questions in view.pending_questions.iter().filter_map(describe_questions) {
-        output::line(format_args!("\n{questions}\nanswer with `moorline answer {task} TEXT`"));
-    }
+    Transcript::print_so_far(engine, &view).await?;
     Ok(Exit::Done)
 }
 
@@ -182,6 +148,7 @@ fn print_head(view: &TaskView, total: Option<Spend>) {
         ("workspace", Some(safe(&view.workspace.to_string_lossy()).into_owned())),
         ("folder", view.folder.as_deref().map(output::path)),
         ("step", view.task.step.as_ref().map(|step| safe(step).into_owned())),
+        ("backend", view.backend.as_ref().map(|backend| safe(backend).into_owned())),
         ("agent", view.agent.as_ref().map(|agent| safe(agent).into_owned())),
         ("wakes", view.wakes_at_ms.map(describe_time)),
         ("model", view.model.as_ref().map(|model| safe(model).into_owned())),

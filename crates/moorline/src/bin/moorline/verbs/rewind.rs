@@ -8,13 +8,7 @@ use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions, RewindReport
 use moorline_store::TaskId;
 
 use super::{Context, Outcome};
-use crate::{
-    args::Target,
-    exit::Exit,
-    output::{self, BAD, FAINT, WARN, excerpt, styled},
-};
-
-const MAX_SKIPS_SHOWN: usize = 10;
+use crate::{args::Target, exit::Exit, output, view::changes};
 
 #[derive(Args)]
 pub(crate) struct Rewind {
@@ -47,7 +41,8 @@ pub(crate) struct Rewind {
 }
 
 pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
-    let Rewind { target: Target { task }, dry_run, force, skip_unsure, .. } = request;
+    let task = context.find(&request.target).await?;
+    let Rewind { dry_run, force, skip_unsure, .. } = request;
     let target = match request {
         Rewind { undo: true, .. } => RewindTarget::Undo,
         Rewind { redo: true, .. } => RewindTarget::Redo,
@@ -59,7 +54,7 @@ pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
     let rewinding = moorline.rewind_paths(task, folder, target, &paths, options);
     let mut report = match context.showing("rewinding", rewinding).await {
         Err(Error::Checkpoint(CheckpointError::Conflicts(conflicts))) => {
-            refuse(&request, &conflicts, context.json);
+            refuse(task, &request, &conflicts, context.json);
             return Ok(Exit::Failed);
         }
         report => report?,
@@ -71,7 +66,7 @@ pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
     if context.json {
         output::json(&moorline::report::rewound(task, target, dry_run, &report));
     } else {
-        show(&request, &report);
+        show(task, &request, &report);
     }
     Ok(if report.incomplete { Exit::Failed } else { Exit::Done })
 }
@@ -88,59 +83,24 @@ async fn other_copy(context: &Context, task: TaskId) -> Result<Option<String>, E
     }))
 }
 
-fn names(conflicts: &[Conflict]) -> Vec<String> {
-    conflicts.iter().map(ToString::to_string).collect()
-}
-
-fn refuse(request: &Rewind, conflicts: &[Conflict], json: bool) {
-    let (unsure, changed): (Vec<_>, Vec<_>) =
-        conflicts.iter().cloned().partition(Conflict::is_unsure);
-    let list = |conflicts: &[Conflict]| {
-        names(conflicts)
-            .iter()
-            .for_each(|name| output::note(format_args!("  {}", excerpt(name, 4096))));
-    };
-    let refused = moorline::report::rewind_refused(request.target.task, conflicts);
-    output::note(format_args!("{} {}:", styled(BAD, "error:"), refused.error));
-    list(if changed.is_empty() { &unsure } else { &changed });
-    if !changed.is_empty() && !unsure.is_empty() {
-        output::note("And it is unsure whose these changes are:");
-        list(&unsure);
-    }
+fn refuse(task: TaskId, request: &Rewind, conflicts: &[Conflict], json: bool) {
+    changes::print_conflicts(task, conflicts);
     output::note(match request {
         Rewind { force: true, .. } => "They are in the way and cannot be saved; move them first.",
         Rewind { undo: true, .. } => "--force overwrites them, and --redo then brings them back.",
-        _ if unsure.is_empty() => "--force overwrites them.",
+        _ if !conflicts.iter().any(Conflict::is_unsure) => "--force overwrites them.",
         _ => {
             "--force overwrites them; --skip-unsure leaves the unsure ones alone, and `diff --unsure` shows them."
         }
     });
     if json {
-        output::json(&refused);
+        output::json(&moorline::report::rewind_refused(task, conflicts));
     }
 }
 
-fn show(request: &Rewind, report: &RewindReport) {
-    let RewindReport { to_turn, paths, git, forced, skipped, notes, .. } = report;
-    for change in paths {
-        output::line(format_args!("{:9} {}", change.kind, output::path(&change.path)));
-    }
-    for item in git {
-        output::line(format_args!("{:9} git {}", "moved", output::safe(item)));
-    }
-    for name in names(forced) {
-        output::line(format_args!("{} {}", styled(WARN, "forced   "), excerpt(&name, 4096)));
-    }
-    for skip in skipped.iter().take(MAX_SKIPS_SHOWN) {
-        let line = format!("skipped   {} ({})", output::path(&skip.path), skip.reason);
-        output::line(styled(FAINT, line));
-    }
-    if skipped.len() > MAX_SKIPS_SHOWN {
-        let more = skipped.len() - MAX_SKIPS_SHOWN;
-        output::line(styled(FAINT, format_args!("skipped   {more} more, which --json lists")));
-    }
-    notes.iter().for_each(|note| output::notice(note));
-    let task = request.target.task;
+fn show(task: TaskId, request: &Rewind, report: &RewindReport) {
+    let RewindReport { to_turn, paths, git, forced, .. } = report;
+    changes::print_rewound(report);
     output::line(match request {
         _ if report.incomplete => {
             "some of the task's changes cannot be taken back, and stay".into()

@@ -1,18 +1,26 @@
-use moorline::Agent;
+use moorline::{Agent, Handle};
 use moorline_protocol::Spawned;
+use moorline_store::TaskId;
 
 use super::{Context, Outcome, wait};
 use crate::{
     args::Spawn,
     exit::{Exit, Failure},
+    input::{Input, UNREAD_NOTICE},
     next,
     output::{self, FAINT, styled},
 };
 
-pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> Outcome {
+pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> Outcome {
     let caller = context.moorline.environment().caller()?;
     let drives = arguments.drive || (!arguments.resumable && caller.is_none());
-    let (agent, is_private) = agent(context, &arguments).await?;
+    let here = arguments.folder.as_deref().unwrap_or(".".as_ref());
+    let previous =
+        match arguments.previous.as_ref().or(arguments.continues_last.then_some(&Handle::LAST)) {
+            Some(handle) => Some(context.moorline.find_task(handle, here).await?),
+            None => None,
+        };
+    let (agent, is_private) = agent(context, &arguments, previous).await?;
     if drives {
         agent.require_provider()?;
     }
@@ -20,12 +28,14 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
         true => None,
         false => context.moorline.shared_folder_notice(agent.workspace()).await?,
     };
-    let agent = company.into_iter().try_fold(agent, Agent::with_notice)?;
-    let mut request = agent.request(prompt);
+    let leaves_data = prompt.leaves_data();
+    let mut notices = company.into_iter().chain(leaves_data.then(|| UNREAD_NOTICE.into()));
+    let agent = notices.try_fold(agent, Agent::with_notice)?;
+    let mut request = agent.request(prompt.message.clone());
     if let Some(parent) = caller.filter(|_| !arguments.detached) {
         request = request.child_of(parent);
     }
-    if let Some(previous) = arguments.previous {
+    if let Some(previous) = previous {
         request = request.continuing(previous);
     }
     let task = context.moorline.spawn(request).await?;
@@ -40,10 +50,9 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
         }
         let exit = wait::drive(context, wait::Goal::fresh(task, arguments.patience)).await;
         if !context.json {
-            if is_private && matches!(exit, Ok(Exit::Done)) {
-                output::note(format_args!(
-                    "its changes are in its own folder; `moorline land {task}` brings them here"
-                ));
+            // A slow program before the pipe had written nothing at the start.
+            if !leaves_data && prompt.leaves_data() {
+                output::notice(UNREAD_NOTICE);
             }
             output::note(styled(FAINT, format_args!("next: use `moorline watch {task}`")));
         }
@@ -63,9 +72,13 @@ pub(super) async fn run(context: &Context, prompt: String, arguments: Spawn) -> 
 }
 
 /// Also says whether its task will work in a private folder.
-async fn agent(context: &Context, arguments: &Spawn) -> Result<(Agent, bool), Failure> {
+async fn agent(
+    context: &Context,
+    arguments: &Spawn,
+    previous: Option<TaskId>,
+) -> Result<(Agent, bool), Failure> {
     let (moorline, flags) = (&context.moorline, arguments.settings.clone());
-    let Some(previous) = arguments.previous else {
+    let Some(previous) = previous else {
         let agent = moorline.agent(arguments.folder.as_deref().unwrap_or(".".as_ref()), flags)?;
         let is_private = agent.options().isolate;
         return Ok((agent, is_private));

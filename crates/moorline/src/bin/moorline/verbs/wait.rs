@@ -3,17 +3,13 @@
 use std::{
     path::PathBuf,
     sync::{Arc, OnceLock},
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
-use moorline_backend::EventKind;
-use moorline_engine::{
-    MessageId, Outcome as Found, PauseCode, Record, Settlement, State, WaitOptions,
-};
+use moorline_engine::{Ending, MessageId, Outcome as Found, Pause, PauseCode, State, WaitOptions};
 use moorline_protocol::{Paused, Settled, StopCause, Unfinished};
 use moorline_store::TaskId;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 
 use super::{Context, Outcome};
 use crate::{
@@ -21,14 +17,17 @@ use crate::{
     args::{Patience, Wait},
     exit::{Exit, Failure},
     interrupt, next,
-    output::{self, BAD, WARN, safe, styled},
-    progress::Progress,
+    output::{self, FAINT, WARN, safe, styled},
+    view::{
+        closing,
+        progress::{self, Progress},
+        words::describe_pause,
+    },
     watchdog::Watchdog,
 };
 
 /// For a task that waits on another and has no deadline, so that a cycle of such waits ends in good time.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-const MAX_QUEUED_APPROVALS: usize = 256;
 
 pub(super) struct Goal {
     task: TaskId,
@@ -44,26 +43,23 @@ impl Goal {
 }
 
 pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
+    let task = context.find(&arguments.target).await?;
     let folder =
         arguments.folder.map(|folder| context.moorline.destination(&folder)).transpose()?;
     // A task that is driven here gets its files as it attaches; one that is over never does.
     if let Some(folder) = &folder
-        && let Ok(Some(_)) = context.moorline.engine().settlement(arguments.target.task).await
+        && let Ok(Some(_)) = context.moorline.engine().settlement(task).await
     {
-        context.moorline.fetch_files(arguments.target.task, folder).await?;
+        context.moorline.fetch_files(task, folder).await?;
     }
     if let Some(agent) = &arguments.agent {
-        context.moorline.move_to_agent(arguments.target.task, agent).await?;
+        context.moorline.move_to_agent(task, agent).await?;
         if !context.json {
             output::note(format_args!("the task goes on with the agent `{}`", safe(agent)));
         }
     }
     let message = arguments.message.as_deref().map(MessageId::from);
-    drive(
-        context,
-        Goal { task: arguments.target.task, message, folder, patience: arguments.patience },
-    )
-    .await
+    drive(context, Goal { task, message, folder, patience: arguments.patience }).await
 }
 
 pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
@@ -84,10 +80,13 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
         // The store cannot be asked, and with this process gone its lock is free.
         print_unfinished(task, message.as_ref(), None, State::Resumable, signal, json)
     })?;
+    let (engine, began) = (context.moorline.engine(), Instant::now());
+    let was_over = !json && matches!(engine.settlement(task).await, Ok(Some(_)));
     let progress = (!json).then(|| Arc::new(Mutex::new(Progress::new(task))));
     let found = match &progress {
         Some(progress) => wait_showing(context, task, options, progress).await,
-        None => context.moorline.engine().wait(task, options).await.map_err(Failure::from),
+        None if context.streams_json => wait_streaming(context, task, options).await,
+        None => engine.wait(task, options).await.map_err(Failure::from),
     };
     // Under the watchdog, since it asks the store.
     let folder = match found {
@@ -95,9 +94,7 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
         _ => None,
     };
     drop(watchdog);
-    let mut progress = progress.as_ref().map(|progress| progress.lock());
-    progress.iter_mut().for_each(|progress| progress.make_room());
-    match (found?, &mut progress) {
+    match (found?, progress) {
         (Found::Unfinished(state), _) => Ok(print_unfinished(
             task,
             goal.message.as_ref(),
@@ -106,8 +103,43 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
             signalled.get().copied(),
             json,
         )),
-        (found, Some(progress)) => print_text(task, &found, progress),
         (found, None) => print_json(goal, folder, found),
+        (Found::Settled(settlement), Some(progress)) => {
+            progress.lock().settle(&settlement);
+            // A message's reply is not the end of the run.
+            if goal.message.is_none() {
+                let has_changes =
+                    closing::print(&context.moorline, task, (!was_over).then(|| began.elapsed()))
+                        .await;
+                advise(
+                    task,
+                    has_changes,
+                    settlement.folder.is_some() && settlement.state == Ending::Succeeded,
+                    settlement.backend.is_some(),
+                );
+            }
+            Ok(Exit::of(&settlement))
+        }
+        (Found::Paused(pause), Some(_)) => Ok(print_pause(task, &pause)),
+        (other, Some(_)) => Err(unknown(&other)),
+    }
+}
+
+/// What a person would do next.
+fn advise(task: TaskId, has_changes: bool, can_land: bool, can_continue: bool) {
+    let short = next::short(task);
+    let steps = [
+        (has_changes, format!("moorline diff {short}"), "shows the changes"),
+        (can_land, format!("moorline land {short}"), "brings them here from its own folder"),
+        (has_changes && !can_land, format!("moorline rewind {short}"), "takes them back"),
+        (
+            can_continue,
+            format!("moorline chat --continue {short}"),
+            "goes on with the conversation",
+        ),
+    ];
+    for (_, command, effect) in steps.iter().filter(|(applies, ..)| *applies) {
+        output::note(styled(FAINT, format_args!("`{command}` {effect}")));
     }
 }
 
@@ -120,10 +152,7 @@ pub(super) async fn drive_quietly(context: &Context, task: TaskId) -> Result<Fou
     if context.json {
         return Ok(context.moorline.engine().wait(task, options).await?);
     }
-    let progress = Arc::new(Mutex::new(Progress::new(task)));
-    let found = wait_showing(context, task, options, &progress).await;
-    progress.lock().make_room();
-    found
+    wait_showing(context, task, options, &Arc::new(Mutex::new(Progress::new(task)))).await
 }
 
 async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {
@@ -148,35 +177,39 @@ async fn wait_showing(
     progress: &Arc<Mutex<Progress>>,
 ) -> Result<Found, Failure> {
     let engine = context.moorline.engine();
-    if let Ok(None) = engine.settlement(task).await {
-        let mut earlier = engine.follower(task);
-        // The wait itself reports a journal that cannot be read.
-        while let Ok(Some(entry)) = earlier.try_next().await {
-            progress.lock().recall(&entry.record);
-        }
-    }
-    let (ask, requests) = mpsc::channel(MAX_QUEUED_APPROVALS);
-    let progress = Arc::clone(progress);
-    let options = options.observe(move |task, entry| {
-        progress.lock().show(task, &entry.record);
-        if let Record::Agent(EventKind::ApprovalRequest { call, reason, .. }) = &entry.record {
-            // One that does not fit can still be answered with `moorline approve`.
-            let _ = ask.try_send(approver::Request {
-                task,
-                seq: entry.seq(),
-                call: call.clone(),
-                reason: reason.clone(),
-            });
-        }
-    });
+    let (options, requests) = progress::observing(engine, task, options, progress).await;
     let approve = async {
         approver::serve(engine, requests).await;
         std::future::pending().await
     };
-    tokio::select! {
-        found = engine.wait(task, options) => Ok(found?),
+    let found = tokio::select! {
+        found = engine.wait(task, options) => found,
         never = approve => never,
-    }
+    };
+    progress.lock().make_room();
+    Ok(found?)
+}
+
+/// Prints the whole journal as it grows, whoever drives the task.
+async fn wait_streaming(
+    context: &Context,
+    task: TaskId,
+    options: WaitOptions,
+) -> Result<Found, Failure> {
+    let engine = context.moorline.engine();
+    let mut journal = engine.follower(task);
+    let print = |entry: moorline_engine::Entry| output::raw([entry.json(), "\n"].concat());
+    let follow = async {
+        // The wait itself reports a journal that cannot be read.
+        while journal.next().await.is_ok_and(|entry| entry.is_some_and(print)) {}
+        std::future::pending().await
+    };
+    let found = tokio::select! {
+        found = engine.wait(task, options) => found?,
+        never = follow => never,
+    };
+    while journal.try_next().await.is_ok_and(|entry| entry.is_some_and(print)) {}
+    Ok(found)
 }
 
 fn unknown(found: &Found) -> Failure {
@@ -222,53 +255,19 @@ fn print_unfinished(
     signal.unwrap_or(Exit::Bounded)
 }
 
-fn print_text(task: TaskId, found: &Found, progress: &mut Progress) -> Outcome {
-    let next = next::wait(task);
-    match found {
-        Found::Settled(settlement) => {
-            print_settlement(settlement, progress);
-            Ok(Exit::of(settlement))
-        }
-        Found::Paused(pause) => {
-            output::note(format_args!(
-                "{} {}",
-                styled(WARN, format_args!("paused ({}):", pause.code)),
-                safe(&pause.error)
-            ));
-            match pause.code {
-                PauseCode::Program => output::note("Nothing is lost."),
-                _ => output::note(format_args!(
-                    "Nothing is lost. Once that is mended, run `{next}`."
-                )),
-            }
-            if pause.code == PauseCode::Corrupt {
-                output::note(
-                    "If it cannot be mended, `moorline cancel` settles the damaged task. If that one had settled already, use `moorline remove`.",
-                );
-            }
-            Ok(Exit::Failed)
-        }
-        other => Err(unknown(other)),
+fn print_pause(task: TaskId, pause: &Pause) -> Exit {
+    output::note(describe_pause(pause));
+    match pause.code {
+        PauseCode::Program => output::note("Nothing is lost."),
+        _ => output::note(format_args!(
+            "Nothing is lost. Once that is mended, run `{}`.",
+            next::wait(task)
+        )),
     }
-}
-
-fn print_settlement(settlement: &Settlement, progress: &mut Progress) {
-    if let Some(answer) = &settlement.result {
-        progress.answer(answer);
+    if pause.code == PauseCode::Corrupt {
+        output::note(
+            "If it cannot be mended, `moorline cancel` settles the damaged task. If that one had settled already, use `moorline remove`.",
+        );
     }
-    settlement.notices.iter().for_each(|notice| progress.notice(notice));
-    if !settlement.denied_egress.is_empty() {
-        output::notice(&format!(
-            "refused connections to {}; see --allow-host",
-            settlement.denied_egress.join(", ")
-        ));
-    }
-    if Exit::of(settlement) != Exit::Done {
-        let error = settlement.error.as_deref().unwrap_or("no reason was recorded");
-        output::note(format_args!(
-            "{} {}",
-            styled(BAD, format_args!("{}:", settlement.state)),
-            safe(error)
-        ));
-    }
+    Exit::Failed
 }

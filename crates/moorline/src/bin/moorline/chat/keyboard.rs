@@ -1,0 +1,164 @@
+//! The line editor. It runs on a thread of its own, so that a person can type while the agent works.
+
+use std::{
+    cell::Cell,
+    io::{self, IsTerminal},
+    time::Instant,
+};
+
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use rustyline::{
+    Config, Context, Editor, Helper,
+    completion::Completer,
+    error::ReadlineError,
+    highlight::Highlighter,
+    hint::Hinter,
+    history::DefaultHistory,
+    validate::{ValidationContext, ValidationResult, Validator},
+};
+use tokio::sync::mpsc;
+
+use super::{above_prompt, commands};
+use crate::{exit::Failure, output};
+
+const PROMPT: &str = "> ";
+pub(super) const MAX_HISTORY: usize = 200;
+/// Lines that have been entered and not yet taken.
+const MAX_QUEUED: usize = 64;
+/// Turns off the terminal's marking of pasted text, and clears the line that was being edited.
+const LEAVE_EDITOR: &str = "\x1b[?2004l\r\x1b[K";
+
+pub(super) enum Typed {
+    /// With when Enter was pressed.
+    Line(String, Instant),
+    CtrlC,
+    /// The editor is ready, and nothing has been typed.
+    Nothing,
+}
+
+pub(super) struct Keyboard {
+    typed: mpsc::Receiver<Result<Typed, ReadlineError>>,
+    /// How the terminal was before the editor changed it. `None` if the lines come from a pipe or a file.
+    terminal: Option<Termios>,
+}
+
+/// What the editor asks as a line is typed.
+struct Assistant {
+    sender: mpsc::Sender<Result<Typed, ReadlineError>>,
+    /// Held until the editor has the terminal again, so that what it leads to is not printed into the next prompt.
+    held: Cell<Option<Typed>>,
+}
+
+impl Keyboard {
+    /// `history` is the oldest first.
+    pub(super) async fn start(history: Vec<String>) -> Result<Self, Failure> {
+        let failed = |error| Failure::refused(format_args!("cannot use the terminal: {error}"));
+        let config =
+            Config::builder().max_history_size(MAX_HISTORY).map_err(failed)?.auto_add_history(true);
+        let mut editor =
+            Editor::<Assistant, DefaultHistory>::with_config(config.build()).map_err(failed)?;
+        history
+            .into_iter()
+            .try_for_each(|line| editor.add_history_entry(line).map(drop))
+            .map_err(failed)?;
+        let (sender, typed) = mpsc::channel(MAX_QUEUED);
+        let mut keyboard = Self { typed, terminal: tcgetattr(io::stdin()).ok() };
+        // There is none for a pipe, or a terminal that cannot move its cursor.
+        let printer = editor.create_external_printer().ok();
+        let edits = printer.map(above_prompt::start).is_some();
+        let prompt =
+            if edits || (keyboard.is_live() && io::stdout().is_terminal()) { PROMPT } else { "" };
+        editor.set_helper(Some(Assistant {
+            sender: sender.clone(),
+            held: Cell::new(edits.then_some(Typed::Nothing)),
+        }));
+        // It ends with the process, since a read of stdin cannot be cancelled.
+        std::thread::spawn(move || {
+            loop {
+                let typed = match editor.readline(prompt) {
+                    Ok(line) => Ok(Typed::Line(line.replace("\\\n", "\n"), Instant::now())),
+                    Err(ReadlineError::Interrupted) => Ok(Typed::CtrlC),
+                    Err(ReadlineError::Eof) => return,
+                    Err(error) => Err(error),
+                };
+                match (typed, editor.helper()) {
+                    (Ok(typed), Some(assistant)) if edits => assistant.held.set(Some(typed)),
+                    (typed, _) => {
+                        let has_failed = typed.is_err();
+                        if sender.blocking_send(typed).is_err() || has_failed {
+                            return;
+                        }
+                    }
+                }
+            }
+        });
+        if edits {
+            keyboard.next().await?;
+        }
+        Ok(keyboard)
+    }
+
+    /// Whether a person types the lines, and so may have something to say during a turn.
+    pub(super) fn is_live(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    /// `None` at the end of the input. Cancel-safe.
+    pub(super) async fn next(&mut self) -> Result<Option<Typed>, Failure> {
+        let typed = self.typed.recv().await.transpose();
+        typed.map_err(|error| Failure::refused(format_args!("cannot read what is typed: {error}")))
+    }
+}
+
+impl Drop for Keyboard {
+    /// The editor may still be waiting for a line.
+    fn drop(&mut self) {
+        let was_editing = above_prompt::is_on();
+        above_prompt::stop();
+        if let Some(terminal) = self.terminal.as_ref().filter(|_| was_editing) {
+            let _ = tcsetattr(io::stdin(), OptionalActions::Now, terminal);
+            output::raw(LEAVE_EDITOR);
+        }
+    }
+}
+
+impl Hinter for Assistant {
+    type Hint = String;
+
+    /// The editor asks this first of all for each line.
+    fn hint(&self, _line: &str, _at: usize, _context: &Context<'_>) -> Option<String> {
+        // Waiting for room here could stop the printing, which is this thread's work too.
+        let is_lost =
+            self.held.take().is_some_and(|typed| self.sender.try_send(Ok(typed)).is_err());
+        is_lost.then(|| " (that line came too fast and was not taken; Up has it)".into())
+    }
+}
+
+impl Completer for Assistant {
+    type Candidate = String;
+
+    fn complete(
+        &self,
+        line: &str,
+        at: usize,
+        _context: &Context<'_>,
+    ) -> rustyline::Result<(usize, Vec<String>)> {
+        let names =
+            commands::names().filter(|name| line.starts_with('/') && name.starts_with(&line[..at]));
+        Ok((0, names.collect()))
+    }
+}
+
+impl Validator for Assistant {
+    fn validate(&self, context: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
+        Ok(if context.input().ends_with('\\') {
+            ValidationResult::Incomplete
+        } else {
+            ValidationResult::Valid(None)
+        })
+    }
+}
+
+impl Highlighter for Assistant {}
+
+impl Helper for Assistant {}

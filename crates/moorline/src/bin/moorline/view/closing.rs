@@ -1,0 +1,77 @@
+//! What a run closes with: the files changed, the tokens, the cost and the time.
+
+use std::{io, time::Duration};
+
+use moorline::Moorline;
+use moorline_checkpoint::{DiffOptions, DiffReport, FileDiff};
+use moorline_engine::Spend;
+use moorline_store::TaskId;
+
+use super::{width_for, words::describe_usage};
+use crate::{
+    output::{self, FAINT, GOOD, REMOVED, clip, count, styled},
+    spinner::Spinner,
+};
+
+const MAX_FILES_NAMED: usize = 8;
+/// A person waits for this, and `diff` has the same to say.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Prints it, and says whether the task may have changed files. `took` is how long this process drove or waited.
+pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Duration>) -> bool {
+    let gather = async {
+        let diff = moorline.diff_with(task, DiffOptions::new()).await;
+        (diff, moorline.engine().total_spend(task).await)
+    };
+    let Ok((diff, spend)) =
+        Spinner::during("comparing", tokio::time::timeout(PATIENCE, gather)).await
+    else {
+        output::note(styled(FAINT, "the changes take long to count"));
+        return true;
+    };
+    // A flow has no diff, and what damages either has been reported by now.
+    let diff =
+        diff.inspect_err(|error| tracing::debug!(%error, "the run closes with no diff")).ok();
+    diff.iter().for_each(|diff| output::note(describe_changes(diff)));
+    let spent = spend.ok().map(|Spend { usage, cost_usd, .. }| describe_usage(usage, cost_usd));
+    let figures = Vec::from_iter(spent.into_iter().chain(took.map(describe_duration)));
+    output::note(styled(FAINT, figures.join(", ")));
+    diff.is_some_and(|diff| !diff.files.is_empty() || !diff.unsure.is_empty())
+}
+
+fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> String {
+    let mut heading = match files.len() {
+        0 if gaps.is_empty() && unsure.is_empty() => return styled(FAINT, "no files changed"),
+        number => format!("{} changed", count(number, "file")),
+    };
+    if !unsure.is_empty() {
+        heading += &format!(", and {} that may be someone else's", unsure.len());
+    }
+    if !gaps.is_empty() {
+        heading += ", as far as was recorded";
+    }
+    let width = width_for(io::stderr()) - 26;
+    let describe = |FileDiff { path, kind, added, removed, binary, .. }: &FileDiff| {
+        let lines = match binary {
+            true => String::new(),
+            false => format!(
+                " {} {}",
+                styled(GOOD, format_args!("+{added}")),
+                styled(REMOVED, format_args!("-{removed}"))
+            ),
+        };
+        format!("  {kind:9}{}{lines}", clip(&output::path(path), width))
+    };
+    let more = files.len().saturating_sub(MAX_FILES_NAMED);
+    let more = (more > 0).then(|| styled(FAINT, format_args!("  … {more} more")));
+    let lines =
+        [heading].into_iter().chain(files.iter().take(MAX_FILES_NAMED).map(describe)).chain(more);
+    Vec::from_iter(lines).join("\n")
+}
+
+fn describe_duration(took: Duration) -> String {
+    match took.as_secs() {
+        ..60 => format!("{:.1}s", took.as_secs_f64()),
+        seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+    }
+}

@@ -1,0 +1,210 @@
+//! `moorline chat`. What it does on each agent CLI is in the `agents` suite.
+
+use std::process::Command;
+
+use moorline_e2e::{
+    scene::{Json, Scene, steps},
+    terminal::Terminal,
+};
+use moorline_fake_provider::{Reply, Script, When, Wire};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{
+    call, echo_scene, shell,
+    terminal::{priced, priced_scene, steady},
+    write,
+};
+
+fn chat(scene: &Scene, flags: &[&str]) -> Command {
+    let mut command = scene.moorline(&[
+        "chat",
+        "--base-url",
+        &scene.fake.base_url(Wire::Chat),
+        "--model",
+        "test-model",
+    ]);
+    command.args(flags);
+    command
+}
+
+fn start(scene: &Scene, flags: &[&str]) -> Terminal {
+    let mut terminal = Terminal::start(&mut chat(scene, flags));
+    terminal.see("Ctrl-D leaves");
+    terminal.wait_for_editor();
+    terminal
+}
+
+#[test]
+fn a_conversation_scrolls_plainly_and_is_steered() {
+    let replies = [
+        call(write("a", "1\n")).gated("typed"),
+        Reply::text("Wrote a, in blue."),
+        call(write("a", "2\n")),
+        Reply::text("Changed."),
+    ];
+    let scene = priced_scene(replies.map(priced));
+    let mut chat = start(&scene, &[]);
+    chat.enter("write a").see("model test-model");
+    chat.enter("make it blue").enter("/rewind").see("Ctrl-C stops it");
+    scene.fake.gate("typed").open();
+    chat.see("tokens in").enter("change it").see("tokens in");
+    chat.enter("/diff --stat")
+        .see("change it")
+        .see("changed")
+        .enter("/rewind")
+        .see("reverses this");
+    assert_eq!(scene.read("a"), "1\n");
+    chat.enter("/rewind --undo").see("undone").enter("/rewnd").see("no command").enter("/exit");
+    let expected = "\
+";
+    assert_eq!(steady(&chat.exited(0)), expected);
+    assert_eq!(scene.read("a"), "2\n");
+    assert!(scene.fake.model_requests()[1].conversation().user_text().contains("make it blue"));
+}
+
+#[test]
+fn lines_are_edited_pasted_and_found_in_the_history_after_a_restart() {
+    let scene = echo_scene();
+    let mut first = start(&scene, &[]);
+    first.enter("world\x01hello ").see("re: hello world").see("tokens in");
+    first
+        .enter("\x1b[200~/usr/bin\nis gone\x1b[201~")
+        .see("re: /usr/bin")
+        .see("is gone")
+        .see("tokens in");
+    first.press("half a line").see("half a line").signal(Signal::TERM).exited(143);
+    assert!(first.is_as_found());
+
+    let mut second = start(&scene, &["-c"]);
+    second.see("> /usr/bin is gone").enter("\x1b[A\x1b[A\x1b[A again").see("re: hello world again");
+    second.see("tokens in").press("\x04").exited(0);
+    assert!(second.is_as_found());
+}
+
+#[test]
+fn the_shell_and_its_jobs_outlast_a_prompt_that_is_stopped() {
+    let job = json!({"command": "cat ../tmp/ask > ../tmp/answer", "background": true});
+    let scene = Scene::new([
+        Reply::tool_calls([
+            shell("cd ../tmp; mkfifo ask answer started; export A=1; cd ../work"),
+            moorline_fake_provider::ToolCall::new("shell", job),
+        ]),
+        call(shell("echo > ../tmp/started; sleep 600")),
+        call(shell("echo \"A=$A\" > ../tmp/ask; cat ../tmp/answer")),
+        Reply::text("Done."),
+    ]);
+    let mut chat = start(&scene, &["--sandbox", "off", "begin"]);
+    chat.see("sleep 600");
+    scene.read("../tmp/started");
+    chat.press("\x03").see("✗ interrupted").see("cancelled").see("tokens in");
+    chat.enter("go on").see("│ A=1").see("Done.").see("tokens in").press("\x04").exited(0);
+}
+
+#[test]
+fn a_command_that_a_kill_cuts_off_in_a_later_prompt_is_rewound() {
+    let scene = Scene::new([
+        call(shell("mkfifo ../tmp/started")),
+        Reply::text("Ready."),
+        call(shell("echo new > a; echo > ../tmp/started; sleep 600")),
+    ]);
+    let mut chat = start(&scene, &["--sandbox", "off", "begin"]);
+    chat.see("tokens in").enter("write").see("sleep 600");
+    scene.read("../tmp/started");
+    drop(chat);
+    scene.json(&["wait", "last", "--timeout", "0s"], 3);
+    scene.json(&["rewind", "last"], 0).has(json!({"paths": [{"path": "a", "change": "deleted"}]}));
+}
+
+#[test]
+fn another_agent_takes_over_a_paused_prompt_and_the_guards_stay() {
+    let script = Script::new()
+        .rule(When::new().user_contains("hello").step(1), call(shell("touch a")))
+        .default_reply(Reply::text("Done."));
+    let scene = Scene::new(script);
+    let table = format!(
+        "[agents.spare]\nbase-url = '{}'\nmodel = 'other'\napprove = 'always'",
+        scene.fake.base_url(Wire::Chat)
+    );
+    scene.write("../config/config.toml", table);
+    let flags = [
+        "chat",
+        "--base-url",
+        "http://127.0.0.1:1",
+        "--model",
+        "m",
+        "--max-retries",
+        "0",
+        "--approve",
+        "never",
+    ];
+    let mut chat = Terminal::start(scene.moorline(&flags).arg("hello"));
+    chat.see("paused (provider)")
+        .see("/agent NAME")
+        .enter("/agent nobody")
+        .see("there is no agent `nobody`");
+    chat.enter("/agent spare")
+        .see("the agent is spare, http, other")
+        .see("✗ denied")
+        .see("Done.")
+        .see("tokens in");
+    chat.enter("hello again").see("✗ denied").see("Done.").see("tokens in").press("\x04").exited(0);
+    assert!(!scene.workspace().join("a").exists());
+}
+
+#[test]
+fn a_rule_that_is_added_between_prompts_binds() {
+    let scene = Scene::new(steps([call(shell("echo ran >> log")), Reply::text("Done.")]));
+    let mut chat = start(&scene, &["first"]);
+    chat.see("tokens in");
+    scene.write(".claude/settings.json", r#"{"permissions": {"deny": ["Bash(echo *)"]}}"#);
+    chat.enter("second").see("✗ denied").see("tokens in").press("\x04").exited(0);
+    assert_eq!(scene.read("log"), "ran\n");
+}
+
+#[test]
+fn piped_lines_are_prompts_under_one_cost_budget() {
+    let scene = priced_scene(Script::new().default_reply(priced(Reply::text("Yes."))));
+    let run = scene
+        .start(&mut chat(&scene, &["--cost-budget", "0.002"]))
+        .feed(b"one\r\n\ntwo\nthree\nfour\n")
+        .finish();
+    assert_eq!(run.stdout, "Yes.\nYes.\n");
+    run.complained(3, "the cost budget is spent");
+    assert_eq!(scene.json(&["list"], 0)["tasks"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn an_isolated_conversation_keeps_one_folder_and_lands() {
+    let scene = Scene::new([
+        call(write("a", "1")),
+        Reply::text("One."),
+        call(shell("cp a b")),
+        Reply::text("Two."),
+    ]);
+    let flags = ["--isolate", "--sandbox", "auto"];
+    scene
+        .start(&mut chat(&scene, &flags))
+        .feed(b"one\ntwo\n")
+        .finish()
+        .complained(0, "moorline land");
+    assert_eq!(scene.read("a"), "");
+    scene.json(&["land", "last"], 0);
+    assert_eq!([scene.read("a"), scene.read("b")], ["1", "1"]);
+}
+
+#[test]
+fn a_chat_goes_on_from_a_spawned_task() {
+    let scene = echo_scene();
+    scene.run(&["chat", "-c"]).complained(1, "no task in this workspace");
+    scene.finish(&mut scene.spawn("the first", &[])).exited(0);
+    for prompt in ["the second\n", "the third\n"] {
+        scene
+            .start(&mut scene.moorline(&["chat", "-c"]))
+            .feed(prompt.as_bytes())
+            .finish()
+            .exited(0);
+    }
+    let request = format!("{:?}", scene.fake.model_requests()[2].conversation());
+    assert!(request.contains("re: the first") && request.contains("re: the second"), "{request}");
+}
