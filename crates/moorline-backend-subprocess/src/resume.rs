@@ -27,6 +27,9 @@ pub(crate) const LEFT_JOBS: &str = "left_jobs";
 const GO_ON: &str = "Your work on the latest request was cut off. Carry on from where it stopped. \
     Do not repeat a call that has run; one that was interrupted may have taken effect, so check first.";
 
+const WAS_GIVEN_UP: &str = "Your work on the previous request was stopped. In case it was not saved, here is that request with \
+    your latest calls, and then the new message.";
+
 const MAKE_AGAIN: &str = "These calls were only waiting for the user's approval or answer. They have not run and were not \
     rejected, whatever their results say. Make each of them again now, exactly as before, to get the user's answer:";
 
@@ -105,6 +108,24 @@ pub(crate) fn go_on(spec: &SessionSpec, turn: &[EventKind]) -> UserMessage {
     }
     let mut message = request_of(turn);
     message.text = format!("{GO_ON} In case it was not saved, here it is:\n\n{}", record(turn));
+    message
+}
+
+/// A new message for an agent that has its transcript. If the turn before was cut off and never taken up, the agent may
+/// have died before saving it, and its model would then take those calls for not made.
+pub(crate) fn after_given_up_turn(spec: &SessionSpec, next: &UserMessage) -> UserMessage {
+    let mut message = next.clone();
+    if let Some(turn) = spec.history.open_turn().filter(|_| spec.prompt.as_ref() == Some(next)) {
+        let is_call = |(_, event): &(_, &EventKind)| matches!(event, EventKind::ToolUse { .. });
+        let latest = turn.iter().enumerate().rev().filter(is_call).take(MAX_RETOLD).last();
+        let calls = latest.map(|(place, _)| record(&turn[place..])).unwrap_or_default();
+        message.text = format!(
+            "{WAS_GIVEN_UP}\n\n<record>\nUser: {}\n{}</record>\n\n{}",
+            clip(&request_of(turn).text, MAX_RETOLD_BYTES),
+            clip(&calls, MAX_RETOLD_BYTES),
+            next.text
+        );
+    }
     message
 }
 
@@ -345,4 +366,24 @@ pub(crate) fn clip(text: &str, bytes: usize) -> Cow<'_, str> {
         return text.into();
     }
     format!("{}…", &text[..text.floor_char_boundary(bytes)]).into()
+}
+
+#[test]
+fn only_a_turn_that_was_given_up_is_retold_before_the_next_message() {
+    let call = ToolCall::new("c", "Bash", json!({"command": "deploy"}));
+    let mut events = vec![
+        EventKind::user_message("ship it".into(), false),
+        EventKind::ToolUse { call },
+        EventKind::tool_started("c".into(), false),
+    ];
+    let told = |events: &[EventKind]| {
+        let mut spec = SessionSpec::new("s", "/").with_history(events.iter().cloned().collect());
+        spec.prompt = Some("next".into());
+        after_given_up_turn(&spec, &"next".into()).text
+    };
+    let text = told(&events);
+    assert!(["ship it", "deploy", "interrupted"].iter().all(|it| text.contains(it)), "{text}");
+    assert!(text.ends_with("\n\nnext"));
+    events.push(EventKind::Result(moorline_backend::TurnResult::answer("done")));
+    assert_eq!(told(&events), "next");
 }

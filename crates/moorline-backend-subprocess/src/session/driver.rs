@@ -149,9 +149,11 @@ impl Driver {
         let (Some(agent), Some(turn)) = (&mut self.agent, &mut self.transcript.turn) else {
             return;
         };
-        let knows_the_past = mem::replace(&mut agent.was_prompted, true) || self.resume.is_some();
+        let was_prompted = mem::replace(&mut agent.was_prompted, true);
+        let knows_the_past = was_prompted || self.resume.is_some();
         let mut message = match &self.message {
-            Some(message) if knows_the_past => message.clone(),
+            Some(message) if was_prompted => message.clone(),
+            Some(message) if knows_the_past => resume::after_given_up_turn(&self.spec, message),
             None if knows_the_past => {
                 resume::go_on(&self.spec, resume::cut_off_turn(&self.spec).unwrap_or_default())
             }
