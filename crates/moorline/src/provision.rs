@@ -22,7 +22,7 @@ use crate::{
     checking::TaskCheck,
     company::Presence,
     continuation::Continuation,
-    conversation::{Kept, Open},
+    conversation::{Kept, Open, lent},
     isolation::Tenant,
     passed,
     pin::Pin,
@@ -84,6 +84,7 @@ impl Provisioner for Wirer {
         let session =
             self.add_workspace(&mut rig, site, tenant, &settings, task.kept.clone()).await?;
         rig.added_tools = self.conversations.tools_for(&engine, &request).await;
+        lent::leave_out_taken_names(&mut rig);
         self.add_tools_and_check(&mut rig, &request, &task, place, &session);
         rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
         if rig.backend.has_own_tools()

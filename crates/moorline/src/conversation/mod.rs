@@ -3,6 +3,7 @@
 mod changes;
 mod finding;
 mod kept;
+pub(crate) mod lent;
 
 use std::{
     fmt,
