@@ -106,7 +106,8 @@ impl Task {
         Ok(Self { id, ..decode_request(id, json)? })
     }
 
-    pub(crate) fn first_message(&self) -> UserMessage {
+    /// Its prompt, with any pictures.
+    pub fn first_message(&self) -> UserMessage {
         self.images.iter().cloned().fold(UserMessage::new(&self.prompt), UserMessage::with_image)
     }
 

@@ -62,6 +62,20 @@ impl Environment {
         moorline_process::conceal_variables(names.chain(self.agent_key_names().map(str::to_owned)))
     }
 
+    /// The variables that a program's own MCP servers or commands may be given: all that are UTF-8 but the secrets, their
+    /// copies, and the id with which they could act as a task.
+    pub fn without_secrets(&self) -> BTreeMap<String, String> {
+        let secrets = self.secrets();
+        let is_safe = |(name, value): &(&str, &str)| {
+            !SECRET_VARIABLES.contains(name)
+                && *name != "MOORLINE_TASK_ID"
+                && !secrets.occur_in(value)
+        };
+        let texts =
+            self.for_workspace().filter_map(|(name, value)| name.to_str().zip(value.to_str()));
+        texts.filter(is_safe).map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
     /// The variables that hold the keys of named agents, such as `MOORLINE_API_KEY_CHEAP` for the agent `cheap`.
     fn agent_key_names(&self) -> impl Iterator<Item = &str> {
         self.variables
