@@ -29,6 +29,23 @@ pub fn npm(name: &str, packages: &[&str]) -> PathBuf {
     folder.join("node_modules/.bin")
 }
 
+/// Installs npm packages that need a newer Node. Returns their `node_modules`, and the folder that holds that Node.
+pub fn npm_on_node_22(name: &str, packages: &[&str]) -> (PathBuf, PathBuf) {
+    let pin = "nodejs=22";
+    let node = install("node-22", &[pin], |folder| {
+        let mut create = Command::new("micromamba");
+        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
+        run(create.args([pin, "--prefix"]).arg(folder.join("env")));
+    });
+    let node = node.join("env/bin");
+    let folder = install(name, packages, |folder| {
+        let path = format!("{}:{}", node.display(), std::env::var("PATH").unwrap());
+        let install = ["install", "--no-audit", "--no-fund", "--prefix"];
+        run(Command::new("npm").env("PATH", path).args(install).arg(folder).args(packages));
+    });
+    (folder.join("node_modules"), node)
+}
+
 /// Installs Python packages, each as `NAME==VERSION`, in a virtual environment and returns its interpreter.
 pub fn pip(name: &str, packages: &[&str]) -> PathBuf {
     let folder = install(name, packages, |folder| {

@@ -6,7 +6,7 @@ use std::{
     io::Write,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{Child, ChildStdin, ChildStdout, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering},
 };
 
@@ -220,6 +220,11 @@ impl Running {
 
     /// `kill -9`.
     pub fn kill(self) {}
+
+    /// Its standard input, to write to as the test goes.
+    pub fn take_stdin(&mut self) -> ChildStdin {
+        self.child.stdin.take().unwrap()
+    }
 
     /// Gives it this standard input.
     pub fn feed(mut self, input: &[u8]) -> Self {

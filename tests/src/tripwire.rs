@@ -1,7 +1,7 @@
 //! A gate for shell commands: the command connects to the test, and blocks until it is released or dies.
 
 use std::{
-    io::{Read, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     time::Duration,
 };
@@ -51,6 +51,15 @@ impl Caught {
     /// Lets it go on.
     pub fn release(mut self) {
         self.0.write_all(b"\n").unwrap();
+    }
+
+    /// Sends it an empty line, and gives the line that it writes back.
+    pub fn exchange(&mut self) -> String {
+        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.0.write_all(b"\n").unwrap();
+        let mut line = String::new();
+        BufReader::new(&self.0).read_line(&mut line).unwrap();
+        line
     }
 
     /// Waits until it and all its descendants are gone.

@@ -1,6 +1,7 @@
 //! The end-to-end suites, one a module.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
+mod acp;
 mod agents;
 mod attribution;
 mod cli;

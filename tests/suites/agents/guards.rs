@@ -17,7 +17,7 @@ pub(super) fn requests(scene: &Scene) -> Vec<String> {
     all.filter(|request| !TITLE_PROMPTS.iter().any(|words| request.contains(words))).collect()
 }
 
-pub(super) fn latest_request(scene: &Scene) -> String {
+pub(crate) fn latest_request(scene: &Scene) -> String {
     requests(scene).pop().unwrap()
 }
 

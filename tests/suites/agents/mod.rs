@@ -9,7 +9,7 @@ mod endings;
 mod engines;
 mod export;
 mod gateway;
-mod guards;
+pub(crate) mod guards;
 mod host_tools;
 mod isolation;
 mod keeping;
@@ -34,25 +34,14 @@ static WITH_ACP_AGENTS: LazyLock<String> = LazyLock::new(|| with_agents("acp-age
 
 /// Installs agents that need a newer Node, and returns the start of a command for one of them.
 fn with_agents(name: &str, pins: &[&str]) -> String {
-    let pin = "nodejs=22";
-    let node = peers::install("node-22", &[pin], |folder| {
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
-        peers::run(create.args([pin, "--prefix"]).arg(folder.join("env")));
-    });
-    let node = format!("{}/env/bin", node.display());
-    let folder = peers::install(name, pins, |folder| {
-        let path = format!("{node}:{}", std::env::var("PATH").unwrap());
-        let install = ["install", "--no-audit", "--no-fund", "--prefix"];
-        peers::run(Command::new("npm").env("PATH", path).args(install).arg(folder).args(pins));
-    });
+    let (folder, node) = peers::npm_on_node_22(name, pins);
     // opencode would otherwise install its plugin package from the network.
     let offline = "npm_config_offline=true npm_config_registry=http://127.0.0.1:1";
-    format!("env {offline} 'PATH={}/node_modules/.bin:{node}:/usr/bin:/bin'", folder.display())
+    format!("env {offline} 'PATH={}/.bin:{}:/usr/bin:/bin'", folder.display(), node.display())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Agent {
+pub(crate) enum Agent {
     Claude,
     Codex,
     Gemini,
@@ -94,7 +83,7 @@ impl Agent {
         ][self as usize]
     }
 
-    fn shell(self, command: &str) -> Reply {
+    pub(crate) fn shell(self, command: &str) -> Reply {
         Reply::tool_calls([self.shell_call(command)])
     }
 
@@ -113,7 +102,7 @@ impl Agent {
     }
 
     /// Writes `hello.txt` with the agent's own tool for files.
-    fn write(self, scene: &Scene) -> Reply {
+    pub(crate) fn write(self, scene: &Scene) -> Reply {
         let file = json!({"file_path": scene.workspace().join("hello.txt"), "content": "hello\n"});
         let patch = "*** Begin Patch\n*** Add File: hello.txt\n+hello\n*** End Patch\n";
         match self {
@@ -141,7 +130,7 @@ impl Agent {
     }
 
     /// Calls a tool of the host, by the name that this agent gives its model.
-    fn call_added(self, name: &str, arguments: Value) -> Reply {
+    pub(crate) fn call_added(self, name: &str, arguments: Value) -> Reply {
         let prefix = match self {
             Self::Codex => {
                 return Reply::tool_calls([
@@ -157,7 +146,7 @@ impl Agent {
     }
 
     /// Asks the user, with the options `red` and `blue`.
-    fn ask(self, question: &str) -> Reply {
+    pub(crate) fn ask(self, question: &str) -> Reply {
         let options = ["red", "blue"].map(|label| json!({"label": label, "description": label}));
         let mut own = json!({"question": question, "header": "Colour", "options": options});
         match self {
@@ -178,7 +167,11 @@ impl Agent {
 
     /// `moorline spawn --json` on this agent, whose home folder has had no set-up.
     fn spawn(self, scene: &Scene, prompt: &str, flags: &[&str]) -> Command {
-        let mut command = scene.moorline(&["spawn", prompt, "--json", "--backend", self.name()]);
+        self.chosen_for(scene.moorline(&["spawn", prompt, "--json"]), scene, flags)
+    }
+
+    pub(crate) fn chosen_for(self, mut command: Command, scene: &Scene, flags: &[&str]) -> Command {
+        command.args(["--backend", self.name()]);
         command.args(["--base-url", &scene.fake.url(), "--model", self.model()]).args(flags);
         if self.is_acp() && !flags.contains(&"--agent-command") {
             command.args(["--agent-command", &self.command()]);
@@ -195,7 +188,7 @@ impl Agent {
 /// opencode and claude-agent-acp ask for a title at a moment of their own choosing.
 const TITLE_PROMPTS: [&str; 2] = ["title generator", "naming a coding session"];
 
-fn scene(replies: impl IntoIterator<Item = Reply>) -> Scene {
+pub(crate) fn scene(replies: impl IntoIterator<Item = Reply>) -> Scene {
     let with_title = |script: Script, words| {
         script.rule(
             When::new().system_contains(words),

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 const KEY: &str = "dummy-key-0123456789";
 
-fn server() -> PathBuf {
+pub(crate) fn server() -> PathBuf {
     peers::npm("mcp-everything", &["@modelcontextprotocol/server-everything@2026.8.31"])
         .join("mcp-server-everything")
 }

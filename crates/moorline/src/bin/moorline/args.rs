@@ -110,6 +110,8 @@ pub(crate) enum Verb {
     Gc(verbs::Gc),
     /// Serve this workspace's agent over A2A and MCP
     Serve(Box<verbs::Serve>),
+    /// Be an editor's agent, over the Agent Client Protocol on standard input and output
+    Acp(Box<verbs::Acp>),
     /// Check that an A2A runtime keeps a session together
     Canary(verbs::Canaries),
     /// Let a project's hooks, MCP servers, language servers and plugins run, as they are now

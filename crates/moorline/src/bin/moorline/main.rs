@@ -1,5 +1,6 @@
 //! The `moorline` command: arguments and rendering.
 
+mod acp;
 mod approver;
 mod args;
 #[cfg(feature = "failpoints")]

@@ -1,6 +1,7 @@
 //! One module for each verb or family of verbs.
 
 mod account;
+mod acp;
 mod canary;
 mod demo;
 mod diff;
@@ -23,7 +24,8 @@ use moorline::{Environment, Moorline};
 use moorline_store::{StoreError, TaskId};
 
 pub(crate) use self::{
-    canary::Canaries, diff::Diff, export::Export, gc::Gc, land::Land, rewind::Rewind, serve::Serve,
+    acp::Acp, canary::Canaries, diff::Diff, export::Export, gc::Gc, land::Land, rewind::Rewind,
+    serve::Serve,
 };
 use crate::{
     args::{Cli, Verb},
@@ -56,8 +58,9 @@ impl Context {
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
-    let runs_agents = matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_))
-        || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
+    let runs_agents =
+        matches!(verb, Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_))
+            || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
     let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let patience = match &verb {
         Verb::Spawn(arguments) => arguments.patience.timeout,
@@ -114,6 +117,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Trust { dir, revoke } => account::trust(&open().await?, &dir, revoke),
         Verb::Login { provider } => account::login(&open().await?, provider).await,
         Verb::Serve(arguments) => serve::run(&open().await?, *arguments).await,
+        Verb::Acp(arguments) => acp::run(&open().await?, *arguments).await,
         Verb::Canary(arguments) => canary::run(&environment, arguments, json).await,
         Verb::Doctor => doctor::run(&environment, json).await,
         Verb::Demo => demo::run(&environment, json).await,

@@ -1,0 +1,77 @@
+//! The Agent Client Protocol, version 1, on standard input and output.
+//!
+//! Requests are read with the official crate's types. What is sent is plain JSON, which keeps that crate's serialisers
+//! out of the executable; the tests check every message against the official schema.
+
+mod agent;
+mod asking;
+mod calls;
+mod commands;
+mod content;
+mod editor;
+mod errors;
+mod incoming;
+mod prompt;
+mod replay;
+mod servers;
+mod session;
+mod view;
+
+use std::{io, sync::Arc, time::Duration};
+
+use moorline::{Moorline, Settings};
+use tokio::{io::BufReader, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use self::{agent::Agent, editor::Editor, incoming::Incoming};
+
+const MAX_OPEN_REQUESTS: usize = 256;
+/// Past this the process ends as it is, which is no worse for a session than a kill.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+/// Returns once the editor has left or `stop` is cancelled, and every session's processes are gone.
+pub(crate) async fn serve(
+    moorline: &Moorline,
+    flags: Settings,
+    stop: &CancellationToken,
+) -> io::Result<()> {
+    let (editor, writer) = Editor::new();
+    let agent = Arc::new(Agent::new(moorline.clone(), flags, editor.clone(), stop.clone()));
+    let answering = async {
+        let mut requests = JoinSet::new();
+        let read = stop.run_until_cancelled(read(&agent, &editor, &mut requests)).await;
+        stop.cancel();
+        let closing = async {
+            while requests.join_next().await.is_some() {}
+            agent.close_sessions().await;
+        };
+        if tokio::time::timeout(STOP_GRACE, closing).await.is_err() {
+            tracing::warn!("the sessions did not stop in time");
+        }
+        editor.hang_up().await;
+        read.unwrap_or(Ok(()))
+    };
+    let (read, written) = tokio::join!(answering, writer.run(tokio::io::stdout(), stop));
+    read.and(written)
+}
+
+async fn read(agent: &Arc<Agent>, editor: &Editor, requests: &mut JoinSet<()>) -> io::Result<()> {
+    let mut input = BufReader::new(tokio::io::stdin());
+    while let Some(message) = incoming::next(&mut input).await? {
+        while requests.try_join_next().is_some() {}
+        match message {
+            Incoming::Request { id, .. } if requests.len() >= MAX_OPEN_REQUESTS => {
+                let why = format!("{MAX_OPEN_REQUESTS} requests are open already");
+                editor.respond(id, Err(errors::invalid_request(why))).await;
+            }
+            Incoming::Request { id, method, params } => match agent.begin(&method, params) {
+                Ok(work) => drop(requests.spawn(agent::respond(editor.clone(), id, work))),
+                Err(error) => editor.respond(id, Err(error)).await,
+            },
+            Incoming::Notification { method, params } => agent.hear(&method, &params),
+            Incoming::Response { id, answer } => editor.take_answer(&id, answer),
+            Incoming::Bad { id, error } => editor.respond(id, Err(error)).await,
+        }
+    }
+    Ok(())
+}
