@@ -2,6 +2,7 @@
 
 use moorline_backend::{Approval, CallId};
 use moorline_store::TaskId;
+use serde_json::Value;
 
 use crate::{
     Engine, EngineError,
@@ -17,7 +18,7 @@ impl Engine {
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, false).await
+        self.answer_request(id, call, approval, false, Value::Null).await
     }
 
     /// As [`approve`](Self::approve), and gives the same answer whenever this task asks to do the same again: to run
@@ -28,7 +29,7 @@ impl Engine {
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, true).await
+        self.answer_request(id, call, approval, true, Value::Null).await
     }
 
     /// Has the latest 128 answers that were given [for always](Self::approve_always) in the task `from` stand in the task
@@ -48,9 +49,22 @@ impl Engine {
         call: &CallId,
         text: impl Into<String>,
     ) -> Result<(), EngineError> {
-        let text = text.into();
-        check_message(&text.as_str().into())?;
-        self.answer_request(id, call, Approval::Answer { text }, false).await
+        self.approve_annotated(id, call, Approval::Answer { text: text.into() }, Value::Null).await
+    }
+
+    /// As [`approve`](Self::approve), or with [`Approval::Answer`] as [`answer`](Self::answer), and stores
+    /// [`Received::annotations`](crate::Received::annotations), which the agent never sees.
+    pub async fn approve_annotated(
+        &self,
+        id: TaskId,
+        call: &CallId,
+        approval: Approval,
+        annotations: Value,
+    ) -> Result<(), EngineError> {
+        if let Approval::Answer { text } = &approval {
+            check_message(&text.as_str().into())?;
+        }
+        self.answer_request(id, call, approval, false, annotations).await
     }
 
     async fn answer_request(
@@ -59,6 +73,7 @@ impl Engine {
         call: &CallId,
         approval: Approval,
         always: bool,
+        annotations: Value,
     ) -> Result<(), EngineError> {
         let is_answer = matches!(approval, Approval::Answer { .. });
         let not_waiting = || match is_answer {
@@ -72,7 +87,7 @@ impl Engine {
         if pending.action.is_question() && approval == Approval::Allow {
             return Err(EngineError::IsQuestion(id, call.clone()));
         }
-        Mail::Approval { call: pending.clone(), approval: approval.clone(), always }
+        Mail::Approval { call: pending.clone(), approval: approval.clone(), always, annotations }
             .post(&*self.store, id)
             .await?;
         let won = Mailbox::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);

@@ -1,6 +1,6 @@
 //! Parents, children and earlier tasks of a conversation. Other tools may write any links, so every walk expects loops.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 
 use moorline_store::{StoreError, TaskId};
 
@@ -127,6 +127,32 @@ impl Engine {
         let is_ancestor = self.ancestors(&self.task(caller).await?).await?.contains(&target);
         let relation = if is_ancestor { Relation::Ancestor } else { Relation::Peer };
         Err(EngineError::NotDescendant { caller, target, relation })
+    }
+
+    /// A task and all below it, each after its parent. It reads no journal. A descendant that is gone is left out, and
+    /// one that cannot be read counts as having no children.
+    pub async fn family(&self, root: TaskId) -> Result<Vec<TaskId>, EngineError> {
+        let (mut family, mut seen) = (Vec::new(), HashSet::from([root]));
+        let mut queue = VecDeque::from([root]);
+        while let Some(id) = queue.pop_front() {
+            let reading = async {
+                let (task, mailbox) =
+                    (self.task(id).await?, Mailbox::new(id).read(&*self.store).await?);
+                self.children(&task, &mailbox).await
+            };
+            match reading.await {
+                Ok(children) => {
+                    queue.extend(children.into_iter().filter(|&child| seen.insert(child)))
+                }
+                Err(error) if id != root && error.is_not_found() => continue,
+                Err(error) if id != root && error.is_about_one_task() => {
+                    tracing::debug!(%error, "cannot find a task's children");
+                }
+                Err(error) => return Err(error),
+            }
+            family.push(id);
+        }
+        Ok(family)
     }
 
     pub(crate) async fn children(

@@ -49,6 +49,8 @@ pub(crate) enum Mail {
         /// Whether it also answers later calls that do the same.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         always: bool,
+        #[serde(default, skip_serializing_if = "Value::is_null")]
+        annotations: Value,
     },
     /// Children register by mail, so that closing the inbox also stops new ones.
     Child {
@@ -105,7 +107,7 @@ pub(crate) async fn find_letter(
 /// Stands for a whole call, whose arguments may be large.
 type CallDigest = [u8; 32];
 
-fn digest(call: &ToolCall) -> CallDigest {
+pub(crate) fn digest(call: &ToolCall) -> CallDigest {
     digest_of(json!([call.id, call.name, call.arguments]))
 }
 
@@ -208,7 +210,7 @@ impl Mailbox {
                 }
             }
             Mail::Cancel => self.cancelled = true,
-            Mail::Approval { call, approval, always } => {
+            Mail::Approval { call, approval, always, .. } => {
                 let first = self.approvals.entry(digest(&call)).or_insert(approval.clone());
                 if always && *first == approval {
                     self.approvals.entry(digest_of_kind(&call)).or_insert(approval.clone());
@@ -266,7 +268,12 @@ mod tests {
         let call = |command| ToolCall::new("id", "shell", json!({"command": command}));
         let mut mailbox = mailbox();
         for approval in [Approval::Allow, Approval::Deny { reason: "late".into() }] {
-            mailbox.apply(Mail::Approval { call: call("ls"), approval, always: false });
+            mailbox.apply(Mail::Approval {
+                call: call("ls"),
+                approval,
+                always: false,
+                annotations: Value::Null,
+            });
         }
         assert_eq!(mailbox.answer_to(&call("ls")), Some(&Approval::Allow));
         assert_eq!(mailbox.answer_to(&call("rm")), None);

@@ -8,6 +8,8 @@ use moorline_store::TaskId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::WaitingFor;
+
 /// Whatever `spawn` and `wait` print when they drive a task, and the MCP tool `wait_task` returns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
@@ -133,15 +135,18 @@ impl Unfinished {
     }
 }
 
-/// What the MCP tool `wait_task` returns when its time is up.
+/// What the MCP tool `wait_task` returns when its time is up, which is early if a call waits for the client.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TimedOut {
     /// The wait.
     #[serde(flatten)]
     pub wait: Unfinished,
-    /// The first call that waits for approval or asks a question, in the task or below it.
+    /// The first call that waits for approval or asks a question, in the task, below it, or in one that it is queued behind.
     pub pending_approval: Option<PendingApproval>,
+    /// What that call waits for.
+    #[serde(default)]
+    pub waiting_for: Option<WaitingFor>,
 }
 
 /// A call that waits for approval.
@@ -159,6 +164,10 @@ impl TimedOut {
     pub fn new(task: TaskId, state: State, pending: Option<(TaskId, ToolCall)>) -> Self {
         Self {
             wait: Unfinished::new(task, None, StopCause::Timeout, state, None),
+            waiting_for: pending.as_ref().map(|(_, call)| match call.action.is_question() {
+                true => WaitingFor::Answer,
+                false => WaitingFor::Approval,
+            }),
             pending_approval: pending.map(|(task, call)| PendingApproval { task, call }),
         }
     }

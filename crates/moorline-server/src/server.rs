@@ -14,7 +14,7 @@ use prometheus::Registry;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    a2a, guard, mcp,
+    Review, a2a, guard, mcp,
     service::{Config, Service},
 };
 
@@ -82,6 +82,12 @@ impl ServerBuilder {
         self
     }
 
+    /// Offers the MCP tools that list, show, diff, rewind and land, which a server without this does not have.
+    pub fn review(mut self, review: Arc<dyn Review>) -> Self {
+        self.config.review = Some(review);
+        self
+    }
+
     /// Starts the server's work, beginning with the tasks that an earlier one left unsettled.
     ///
     /// # Panics
@@ -128,6 +134,7 @@ impl Server {
             is_replica: false,
             workspace,
             options,
+            review: None,
         };
         ServerBuilder { engine, config }
     }

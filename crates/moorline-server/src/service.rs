@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
-use moorline_backend::{ToolCall, UserMessage};
+use moorline_backend::UserMessage;
 use moorline_engine::{
     Engine, EngineError, Run, Runner, RunnerError, Task, TaskOptions, TaskRequest,
 };
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    Review,
     metrics::{Metrics, RunnerMetrics},
     uploads::{self, Fetcher, Upload},
 };
@@ -29,6 +30,7 @@ pub(crate) struct Config {
     pub(crate) is_replica: bool,
     pub(crate) workspace: PathBuf,
     pub(crate) options: TaskOptions,
+    pub(crate) review: Option<Arc<dyn Review>>,
 }
 
 /// Why the server did not do what a client asked.
@@ -80,6 +82,12 @@ pub(crate) struct Origin {
     pub(crate) files: Vec<String>,
     /// What the client must be told with the answer.
     pub(crate) notices: Vec<String>,
+    /// When a message that names a task came, in Unix milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) received_ms: Option<u64>,
+    /// The words of a reply to a request for approval, of which the engine keeps only the verdict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reply: Option<String>,
 }
 
 impl Origin {
@@ -180,30 +188,5 @@ impl Service {
         }
         let uploads = uploads::keep(&self.config.workspace, uploads).await?;
         Ok(if self.config.is_replica { uploads } else { Vec::new() })
-    }
-
-    /// The first call that waits for approval or for an answer, in a task or below it.
-    pub(crate) async fn pending_approval(
-        &self,
-        root: TaskId,
-    ) -> Result<Option<(TaskId, ToolCall)>, Refusal> {
-        let (mut tasks, mut next) = (vec![root], 0);
-        while let Some(&id) = tasks.get(next) {
-            next += 1;
-            let view = match self.engine.inspect(id).await {
-                // A child may have been removed.
-                Err(error) if error.is_not_found() && id != root => continue,
-                view => view?,
-            };
-            if let Some(call) =
-                view.pending_approvals.into_iter().chain(view.pending_questions).next()
-            {
-                return Ok(Some((id, call)));
-            }
-            let unseen: Vec<_> =
-                view.children.into_iter().filter(|child| !tasks.contains(child)).collect();
-            tasks.extend(unseen);
-        }
-        Ok(None)
     }
 }

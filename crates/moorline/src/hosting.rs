@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use moorline_server::{Server, ServerBuilder};
 use moorline_workspace::WorkspaceHandle;
 
-use crate::{Agent, Error, Moorline, stored::TaskSettings, workspaces};
+use crate::{Agent, Error, Moorline, review::ServedReview, stored::TaskSettings, workspaces};
 
 /// Keeps a served agent's workspace open between its tasks, with its MCP servers and indexes, and the agent CLIs of its
 /// latest conversations.
@@ -42,6 +42,8 @@ impl Moorline {
         #[cfg(feature = "subprocess")]
         self.keep_agents_in(hosting.agents.clone());
         let server = Server::builder(self.engine().clone(), agent.workspace(), task.to_options()?);
-        Ok((server.registry(self.workspaces.registry.clone()), hosting))
+        let (workspace, check) = (agent.workspace().into(), agent.options().check.clone());
+        let review = Arc::new(ServedReview { moorline: self.clone(), workspace, check });
+        Ok((server.registry(self.workspaces.registry.clone()).review(review), hosting))
     }
 }

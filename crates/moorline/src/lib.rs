@@ -36,6 +36,8 @@ mod piped;
 mod project;
 mod provision;
 pub mod report;
+#[cfg(feature = "server")]
+mod review;
 mod settings;
 mod setup;
 mod shell;

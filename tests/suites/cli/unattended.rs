@@ -305,6 +305,7 @@ fn a_wait_outlasts_a_kill_and_ends_at_a_move_or_a_cancel() {
     let (task, driver) = waiting();
     let wakes_at = scene.json(&["show", &task], 0)["wakes_at_ms"].as_u64().unwrap();
     driver.kill();
+    scene.json(&["list"], 0)["tasks"][0].has(json!({"waiting_for": "reset"}));
     scene.json(&["wait", &task, "--timeout", "300ms"], 3);
     scene.json(&["show", &task], 0).has(json!({"wakes_at_ms": wakes_at}));
     scene.json(&["cancel", &task], 0);

@@ -7,6 +7,8 @@ mod durability;
 mod limits;
 mod mcp;
 mod official;
+mod parked;
+mod steering;
 
 use moorline_e2e::scene::Scene;
 use moorline_fake_provider::{FakeProvider, Reply, Request, Role};

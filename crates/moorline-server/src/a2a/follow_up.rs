@@ -4,6 +4,8 @@
 //! replica, does the same thing again, which the engine takes only once. So a "yes" that is sent again never allows the
 //! next call, and nothing needs a lock.
 
+use std::time::UNIX_EPOCH;
+
 use moorline_backend::{Approval, CallId};
 use moorline_engine::{EngineError, Message, Task};
 use moorline_store::{StoreError, TaskId};
@@ -12,6 +14,9 @@ use serde_json::json;
 
 use super::incoming::Content;
 use crate::service::{Origin, Refusal, Service};
+
+/// The denial has all of a longer reply, and one record must hold both.
+const MAX_REPLY_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,7 +37,7 @@ pub(super) async fn deliver(
     service: &Service,
     task: &Task,
     fingerprint: TaskId,
-    origin: Origin,
+    mut origin: Origin,
     content: Content,
 ) -> Result<(), Refusal> {
     let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
@@ -66,15 +71,24 @@ pub(super) async fn deliver(
             purpose
         }
     };
+    origin.received_ms = Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
     match purpose {
         Purpose::Answer { task, call } => {
-            match engine.approve(task, &call, approval(&content.message.text)).await {
+            let reply = &content.message.text;
+            origin.reply = Some(reply[..reply.floor_char_boundary(MAX_REPLY_BYTES)].into());
+            match engine
+                .approve_annotated(task, &call, approval(reply), origin.to_annotations())
+                .await
+            {
                 Err(EngineError::NotPending(..)) if is_copy => Ok(()),
                 answered => Ok(answered?),
             }
         }
         Purpose::AnswerToQuestion { task, call } => {
-            match engine.answer(task, &call, content.message.text).await {
+            // The answer says where its files are saved.
+            service.receive(content.uploads, is_private).await?;
+            let answer = Approval::Answer { text: content.message.text };
+            match engine.approve_annotated(task, &call, answer, origin.to_annotations()).await {
                 Err(EngineError::NotAsked(..)) if is_copy => Ok(()),
                 answered => Ok(answered?),
             }

@@ -102,6 +102,7 @@ impl Content {
             message_id: message.message_id.clone(),
             files: self.uploads.iter().map(|upload| upload.path.clone()).collect(),
             notices: self.notices.clone(),
+            ..Origin::default()
         }
     }
 

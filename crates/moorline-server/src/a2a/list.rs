@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     error::RpcError,
+    since::since_ms,
     standing::Standing,
     wire::{Detail, Version},
 };
@@ -57,13 +58,13 @@ pub(super) async fn list(
         None => 0,
     };
     let detail = Detail {
-        history: query.history_length.is_some_and(|length| length > 0),
+        history: query.history_length.unwrap_or_default() as usize,
         artifacts: query.include_artifacts == Some(true),
     };
     let mut tasks = Vec::new();
     for &id in ids.iter().skip(start).take(page_size) {
         let Some((task, standing)) = open(service, id).await? else { continue };
-        tasks.push(version.task(&task, &standing, detail));
+        tasks.push(version.task(&service.engine, &task, &standing, detail).await);
     }
     let next = ids.get(start + page_size).map(TaskId::to_string).unwrap_or_default();
     Ok(
@@ -122,9 +123,11 @@ async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcEr
     }
     let mut matches = Vec::new();
     for id in ids.into_iter().take(MAX_FILTERED) {
-        let Some((_, standing)) = open(service, id).await? else { continue };
-        if state.as_ref().is_none_or(|state| state == standing.state())
-            && after_ms.is_none_or(|at| standing.as_of_ms() >= at)
+        let Some((task, standing)) = open(service, id).await? else { continue };
+        if state.as_ref().is_some_and(|state| state != standing.state()) {
+            continue;
+        }
+        if after_ms.is_none() || Some(since_ms(&service.engine, &task, &standing).await) >= after_ms
         {
             matches.push(id);
         }

@@ -13,7 +13,7 @@ use super::{
     incoming::{Content, Message},
     list,
     standing::Standing,
-    updates::{self, Updates},
+    updates::{self, Kind, Updates},
     wire::{Detail, Version, context_of},
 };
 use crate::service::{Refusal, Service, Submission};
@@ -92,7 +92,7 @@ fn parse<T: DeserializeOwned>(params: Value) -> Result<T, RpcError> {
 }
 
 fn detail(history_length: Option<u32>) -> Detail {
-    Detail { history: history_length != Some(0), artifacts: true }
+    Detail { history: history_length.map_or(usize::MAX, |length| length as usize), artifacts: true }
 }
 
 pub(super) async fn call(
@@ -118,9 +118,11 @@ pub(super) async fn call(
                 return Err(RpcError::finished());
             }
             let run = service.runner.drive(&task).map_err(Refusal::from)?;
-            let first = version.wrapped("task", version.task(&task, &standing, detail(None)));
+            let first = version.task(&service.engine, &task, &standing, detail(None)).await;
+            let (first, kind) =
+                (version.wrapped("task", first), Kind::Subscription(standing.summary()));
             Ok(Answer::Stream(
-                updates::stream(Arc::clone(service), version, run, first, false).await,
+                updates::stream(Arc::clone(service), version, run, first, kind).await,
             ))
         }
         Method::Push => Err(RpcError::no_push()),
@@ -140,7 +142,10 @@ async fn get(
     detail: Detail,
 ) -> Result<Value, RpcError> {
     match service.engine.task(id).await {
-        Ok(task) => Ok(version.task(&task, &Standing::of(service, &task).await?, detail)),
+        Ok(task) => {
+            let standing = Standing::of(service, &task).await?;
+            Ok(version.task(&service.engine, &task, &standing, detail).await)
+        }
         Err(error) if error.is_about_one_task() => {
             let settlement = service.engine.settlement(id).await?;
             let given_up = settlement.filter(|settlement| settlement.damage.is_some());
@@ -185,14 +190,13 @@ async fn send(
     let is_new = message.task().is_none();
     drop(message);
     let accepted = if is_new { Standing::Submitted } else { Standing::Working };
-    let render = |standing: &Standing| {
-        let detail = detail(configuration.history_length);
-        version.wrapped("task", version.task(run.task(), standing, detail))
-    };
+    let detail = detail(configuration.history_length);
     if streams {
         // Never final, so that the answer comes once, as an update.
-        let first = render(&accepted);
-        let updates = updates::stream(Arc::clone(service), version, run, first, is_new).await;
+        let first = version.task(&service.engine, run.task(), &accepted, detail).await;
+        let (first, kind) =
+            (version.wrapped("task", first), if is_new { Kind::NewTask } else { Kind::FollowUp });
+        let updates = updates::stream(Arc::clone(service), version, run, first, kind).await;
         return Ok(Answer::Stream(updates));
     }
     let standing = if configuration.blocking == Some(false)
@@ -205,7 +209,8 @@ async fn send(
     } else {
         updates::next_stop(service, run.clone()).await?
     };
-    Ok(Answer::One(render(&standing)))
+    let task = version.task(&service.engine, run.task(), &standing, detail).await;
+    Ok(Answer::One(version.wrapped("task", task)))
 }
 
 /// The same for a message that is sent again.

@@ -3,9 +3,11 @@
 mod card;
 mod error;
 mod follow_up;
+mod history;
 mod incoming;
 mod list;
 mod methods;
+mod since;
 mod standing;
 mod updates;
 mod wire;

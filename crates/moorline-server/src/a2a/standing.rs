@@ -1,7 +1,5 @@
 //! Where a task stands, in A2A's terms.
 
-use std::time::UNIX_EPOCH;
-
 use moorline_backend::{Action, ToolCall};
 use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
 use moorline_store::TaskId;
@@ -13,7 +11,8 @@ pub(super) enum Standing {
     /// Queued behind this earlier task of its context, which waits for approval.
     Behind(TaskId),
     Working,
-    Asking(ToolCall),
+    /// A call of this task, which may be a descendant.
+    Asking(TaskId, ToolCall),
     Paused(Pause),
     Settled(Box<Settlement>),
 }
@@ -27,8 +26,8 @@ impl Standing {
         if let Some(pause) = service.runner.get(task.id).and_then(|run| run.pause()) {
             return Ok(Self::Paused(pause));
         }
-        if let Some((_, call)) = service.pending_approval(task.id).await? {
-            return Ok(Self::Asking(call));
+        if let Some((asker, call)) = service.pending_approval(task.id).await? {
+            return Ok(Self::Asking(asker, call));
         }
         let has_begun = is_attached || service.engine.follower(task.id).try_next().await?.is_some();
         Ok(if has_begun { Self::Working } else { Self::Submitted })
@@ -38,7 +37,7 @@ impl Standing {
     pub(super) fn state(&self) -> &'static str {
         match self {
             Self::Submitted | Self::Behind(_) => "submitted",
-            Self::Asking(_) => "input-required",
+            Self::Asking(..) => "input-required",
             Self::Paused(Pause { code: PauseCode::Auth | PauseCode::Quota, .. }) => "auth-required",
             Self::Working | Self::Paused(_) => "working",
             Self::Settled(settlement) => match settlement.state {
@@ -56,10 +55,10 @@ impl Standing {
             Self::Behind(earlier) => Some(format!(
                 "Queued behind task {earlier}, which waits for approval or an answer. Answer it with its taskId."
             )),
-            Self::Asking(ToolCall { action: Action::Ask { questions, .. }, .. }) => {
+            Self::Asking(_, ToolCall { action: Action::Ask { questions, .. }, .. }) => {
                 Some(questions.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
             }
-            Self::Asking(call) => Some(format!(
+            Self::Asking(_, call) => Some(format!(
                 "May I call {} with {}? Reply \"yes\" with this taskId to allow it. Any other reply denies it.",
                 call.name, call.arguments
             )),
@@ -71,11 +70,12 @@ impl Standing {
         }
     }
 
-    /// An unsettled task is as of now.
-    pub(super) fn as_of_ms(&self) -> u64 {
+    /// Differs between two standings if a client should be told of the change.
+    pub(super) fn summary(&self) -> String {
         match self {
-            Self::Settled(settlement) => settlement.ended_ms,
-            _ => UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            Self::Asking(asker, call) => format!("{asker} {}", call.id),
+            Self::Paused(pause) => pause.code.to_string(),
+            _ => self.state().into(),
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use moorline_engine::{Settlement, Task};
+use moorline_engine::{Engine, Settlement, Task};
 use moorline_store::TaskId;
 use serde_json::{Value, json};
 
-use super::standing::Standing;
+use super::{history::history, since::since_ms, standing::Standing};
 use crate::service::Origin;
 
 pub(super) const ANSWER: &str = "answer";
@@ -22,13 +22,22 @@ pub(super) enum Version {
 /// How much of a task to show.
 #[derive(Clone, Copy)]
 pub(super) struct Detail {
-    pub(super) history: bool,
+    /// How many of its latest messages.
+    pub(super) history: usize,
     pub(super) artifacts: bool,
 }
 
 /// A task that joined no context is one by itself.
 pub(super) fn context_of(task: &Task) -> String {
     task.context.clone().unwrap_or_else(|| task.id.to_string())
+}
+
+fn metadata(end: &Settlement) -> Value {
+    json!({"moorline": {
+        "usage": end.usage, "cost_usd": end.cost_usd, "total_usage": end.total_usage, "total_cost_usd": end.total_cost_usd,
+        "stopped_by": end.stopped_by, "check": end.check, "backend": end.backend, "notices": end.notices,
+        "denials": end.denials, "denied_egress": end.denied_egress, "structured": end.structured,
+    }})
 }
 
 impl Version {
@@ -75,15 +84,15 @@ impl Version {
         self.tagged("message", message)
     }
 
-    fn bare_status(self, standing: &Standing) -> Value {
-        let at = UNIX_EPOCH + Duration::from_millis(standing.as_of_ms().min(LATEST_MS));
+    fn bare_status(self, standing: &Standing, since_ms: u64) -> Value {
+        let at = UNIX_EPOCH + Duration::from_millis(since_ms.min(LATEST_MS));
         json!({"state": self.state(standing), "timestamp": humantime::format_rfc3339_millis(at).to_string()})
     }
 
-    fn status(self, task: &Task, standing: &Standing) -> Value {
-        let mut status = self.bare_status(standing);
+    fn status(self, task: &Task, standing: &Standing, since_ms: u64) -> Value {
+        let mut status = self.bare_status(standing, since_ms);
         if let Some(text) = standing.explanation() {
-            let about = if let Standing::Asking(call) = standing {
+            let about = if let Standing::Asking(_, call) = standing {
                 call.id.as_str()
             } else {
                 standing.state()
@@ -97,6 +106,18 @@ impl Version {
         json!({"artifactId": name, "name": name, "parts": self.parts(text)})
     }
 
+    /// The answer, or the last of its chunks, with the value that an output schema has made of it.
+    pub(super) fn answer_artifact(self, text: &str, structured: Option<&Value>) -> Value {
+        let mut artifact = self.artifact(ANSWER, text);
+        if let (Some(value), Some(parts)) = (structured, artifact["parts"].as_array_mut()) {
+            // 0.3 takes only objects.
+            let is_allowed = self == Self::V1 || value.is_object();
+            let data = if is_allowed { value.clone() } else { json!({"value": value}) };
+            parts.push(self.tagged("data", json!({"data": data})));
+        }
+        artifact
+    }
+
     pub(super) fn notice_artifact(self, task: &Task) -> Option<Value> {
         let notices = Origin::of(task)?.notices;
         // Clients join the parts with nothing between them.
@@ -104,36 +125,28 @@ impl Version {
             .then(|| self.artifact("notice", &format!("\n\n{}", notices.join("\n"))))
     }
 
-    pub(super) fn task(self, task: &Task, standing: &Standing, detail: Detail) -> Value {
-        let mut object = json!({"id": task.id, "contextId": context_of(task), "status": self.status(task, standing)});
-        if detail.history {
-            let id = Origin::of(task).map(|origin| origin.message_id).filter(|id| !id.is_empty());
-            object["history"] = json!([self.message(
-                task,
-                "user",
-                &id.unwrap_or(task.id.to_string()),
-                &task.prompt
-            )]);
+    pub(super) async fn task(
+        self,
+        engine: &Engine,
+        task: &Task,
+        standing: &Standing,
+        detail: Detail,
+    ) -> Value {
+        let status = self.status(task, standing, since_ms(engine, task, standing).await);
+        let mut object = json!({"id": task.id, "contextId": context_of(task), "status": status});
+        let history = history(engine, task, detail.history).await;
+        if !history.is_empty() {
+            let messages =
+                history.iter().map(|past| self.message(task, "user", &past.id, &past.text));
+            object["history"] = messages.collect();
         }
-        if let Standing::Settled(settlement) = standing {
-            let Settlement {
-                result,
-                structured,
-                usage,
-                cost_usd,
-                stopped_by,
-                notices,
-                denied_egress,
-                ..
-            } = &**settlement;
-            let answer = result.iter().map(|answer| self.artifact(ANSWER, answer));
+        if let Standing::Settled(end) = standing {
+            let answer =
+                end.result.iter().map(|text| self.answer_artifact(text, end.structured.as_ref()));
             if detail.artifacts {
                 object["artifacts"] = answer.chain(self.notice_artifact(task)).collect();
             }
-            object["metadata"] = json!({"moorline": {
-                "usage": usage, "cost_usd": cost_usd, "stopped_by": stopped_by, "notices": notices,
-                "denied_egress": denied_egress, "structured": structured,
-            }});
+            object["metadata"] = metadata(end);
         }
         self.tagged("task", object)
     }
@@ -141,7 +154,8 @@ impl Version {
     /// A task that was cancelled with its request damaged, so that neither its prompt nor its context is known.
     pub(super) fn given_up_task(self, id: TaskId, settlement: Settlement) -> Value {
         let metadata = json!({"moorline": {"notices": settlement.notices}});
-        let status = self.bare_status(&Standing::Settled(Box::new(settlement)));
+        let ended_ms = settlement.ended_ms;
+        let status = self.bare_status(&Standing::Settled(Box::new(settlement)), ended_ms);
         self.tagged(
             "task",
             json!({"id": id, "contextId": id, "status": status, "metadata": metadata}),
@@ -152,15 +166,18 @@ impl Version {
         self,
         task: &Task,
         standing: &Standing,
+        since_ms: u64,
         is_final: bool,
         tool: Option<&str>,
     ) -> Value {
-        let mut update = json!({"taskId": task.id, "contextId": context_of(task), "status": self.status(task, standing)});
+        let mut update = json!({"taskId": task.id, "contextId": context_of(task), "status": self.status(task, standing, since_ms)});
         if self == Self::V0_3 {
             update["final"] = is_final.into();
         }
         if let Some(tool) = tool {
             update["metadata"] = json!({"moorline": {"tool": tool}});
+        } else if let Standing::Settled(end) = standing {
+            update["metadata"] = metadata(end);
         }
         self.wrapped("statusUpdate", self.tagged("status-update", update))
     }

@@ -98,3 +98,13 @@ async fn a_task_whose_request_is_damaged_can_be_cancelled() {
     }
     assert_eq!(tool(&server, "cancel_task", json!({"task": ids[1]})).await["state"], "cancelled");
 }
+
+#[tokio::test]
+async fn a_server_that_knows_no_files_offers_no_tools_for_them() {
+    let server = Fixture::new([]).server("a").start().unwrap();
+    let listed = result(&server, "/mcp", request("tools/list", json!({}))).await.to_string();
+    assert!(
+        listed.contains(r#""name":"approve_task""#) && !listed.contains("rewind_task"),
+        "{listed}"
+    );
+}

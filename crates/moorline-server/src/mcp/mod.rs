@@ -1,5 +1,8 @@
 //! Memory and tasks as MCP tools.
 
+mod steering;
+mod tools;
+
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use axum::{
@@ -26,13 +29,14 @@ use rmcp::{
     },
 };
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tracing::Instrument;
 
 use crate::{
     guard,
     service::{Origin, Refusal, Service, Submission},
+    waiting::POLL,
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(50);
@@ -41,59 +45,32 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 #[derive(Deserialize)]
 #[serde(tag = "name", content = "arguments", rename_all = "snake_case")]
 enum Call {
-    CommitMemory { key: String, value: String },
-    RecallMemory { key: String },
-    SpawnTask { prompt: String, context: Option<String> },
-    SendMessage { task: String, text: String, steer: Option<bool>, id: Option<MessageId> },
-    WaitTask { task: String, message: Option<MessageId>, timeout_s: Option<f64> },
-    CancelTask { task: String },
-}
-
-fn tools() -> Vec<Tool> {
-    let text = |description| json!({"type": "string", "description": description});
-    let task = || text("The task's handle, as spawn_task gave it.");
-    let tool = |name, description, required: &[&str], properties: Value| {
-        let schema =
-            [("type", json!("object")), ("properties", properties), ("required", json!(required))];
-        Tool::new(
-            name,
-            description,
-            Map::from_iter(schema.map(|(key, value)| (key.to_owned(), value))),
-        )
-    };
-    vec![
-        tool(
-            "commit_memory",
-            "Durably store a value in the workspace's memory, which every conversation shares.",
-            &["key", "value"],
-            json!({"key": text("Its name."), "value": text("What to store.")}),
-        ),
-        tool(
-            "recall_memory",
-            "Read a value from the workspace's memory. A missing key gives no content.",
-            &["key"],
-            json!({"key": text("Its name.")}),
-        ),
-        tool(
-            "spawn_task",
-            "Start a durable agent task in the workspace and return its handle at once.",
-            &["prompt"],
-            json!({"prompt": text("What to do."), "context": text("Names a conversation to go on with, or to begin.")}),
-        ),
-        tool(
-            "send_message",
-            "Queue a message as a later turn of an unsettled task.",
-            &["task", "text"],
-            json!({"task": task(), "text": text("The message."), "steer": {"type": "boolean", "description": "Deliver it to the running turn."}, "id": text("Your own id for it, which makes it safe to send again.")}),
-        ),
-        tool(
-            "wait_task",
-            "Wait for a task's result, or for the reply to one message. A timeout does not stop the task.",
-            &["task"],
-            json!({"task": task(), "message": text("An id from send_message."), "timeout_s": {"type": "number", "description": "50 by default."}}),
-        ),
-        tool("cancel_task", "Stop a task and its descendants.", &["task"], json!({"task": task()})),
-    ]
+    CommitMemory {
+        key: String,
+        value: String,
+    },
+    RecallMemory {
+        key: String,
+    },
+    SpawnTask {
+        prompt: String,
+        context: Option<String>,
+    },
+    SendMessage {
+        task: String,
+        text: String,
+        steer: Option<bool>,
+        id: Option<MessageId>,
+    },
+    WaitTask {
+        task: String,
+        message: Option<MessageId>,
+        timeout_s: Option<f64>,
+        keep_waiting: Option<bool>,
+    },
+    CancelTask {
+        task: String,
+    },
 }
 
 #[derive(Clone)]
@@ -110,7 +87,7 @@ impl ServerHandler for Handler {
         _page: Option<PaginatedRequestParams>,
         _context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools()))
+        Ok(ListToolsResult::with_all_items(self.tools()))
     }
 
     async fn call_tool(
@@ -118,7 +95,7 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        if tools().iter().all(|tool| tool.name != request.name) {
+        if self.tools().iter().all(|tool| tool.name != request.name) {
             return Err(ErrorData::invalid_params(
                 format!("there is no tool {:?}", request.name),
                 None,
@@ -127,14 +104,21 @@ impl ServerHandler for Handler {
         let span = tracing::debug_span!("mcp", tool = &*request.name);
         let mut call = json!({"name": request.name});
         call["arguments"] = request.arguments.unwrap_or_default().into();
-        let result = match Call::deserialize(call) {
-            Ok(call) => match context.ct.run_until_cancelled(self.run(call).instrument(span)).await
-            {
-                Some(result) => result.map_err(|refusal| refusal.to_string()),
-                None => Err("the call was cancelled".into()),
-            },
-            Err(error) => Err(format!("bad arguments: {error}")),
+        let running = async {
+            let bad_arguments = |error| format!("bad arguments: {error}");
+            if steering::NAMES.contains(&&*request.name) {
+                Ok(steering::run(
+                    &self.0,
+                    steering::Call::deserialize(call).map_err(bad_arguments)?,
+                )
+                .await)
+            } else {
+                let call = Call::deserialize(call).map_err(bad_arguments)?;
+                self.run(call).await.map_err(|refusal| refusal.to_string())
+            }
         };
+        let result = context.ct.run_until_cancelled(running.instrument(span)).await;
+        let result = result.unwrap_or_else(|| Err("the call was cancelled".into()));
         Ok(result
             .inspect_err(|error| tracing::debug!(error, "a tool call failed"))
             .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(error)]))
@@ -143,6 +127,11 @@ impl ServerHandler for Handler {
 }
 
 impl Handler {
+    fn tools(&self) -> Vec<Tool> {
+        let for_review = self.0.config.review.iter().flat_map(|_| tools::for_review());
+        tools::for_running().into_iter().chain(for_review).collect()
+    }
+
     async fn run(&self, call: Call) -> Result<CallToolResult, Refusal> {
         let service = &self.0;
         let (engine, workspace) = (&service.engine, service.config.key);
@@ -180,27 +169,32 @@ impl Handler {
                 }
                 json!(Sent::new(task.id, engine.send_message(task.id, message).await?, None))
             }
-            Call::WaitTask { task, message, timeout_s } => {
+            Call::WaitTask { task, message, timeout_s, keep_waiting } => {
                 let task = service.task(&task).await?;
                 let timeout = timeout_s
                     .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
                     .unwrap_or(DEFAULT_WAIT);
-                match tokio::time::timeout(
+                let held_up = async {
+                    // A client that only calls again must not spin.
+                    if matches!(service.holdup(&task).await, Ok(Some(_))) {
+                        tokio::time::sleep(POLL).await;
+                    }
+                    service.next_holdup(&task).await
+                };
+                let waiting = tokio::time::timeout(
                     timeout.min(LONGEST_WAIT),
                     self.wait(&task, message.as_ref()),
-                )
-                .await
-                {
-                    Ok(found) => found?,
-                    Err(_) => {
-                        let state = engine.state(task.id).await?;
-                        json!(TimedOut::new(
-                            task.id,
-                            state,
-                            service.pending_approval(task.id).await?
-                        ))
-                    }
-                }
+                );
+                let holdup = tokio::select! {
+                    biased;
+                    found = waiting => match found {
+                        Ok(found) => return found.map(CallToolResult::structured),
+                        Err(_) => service.holdup(&task).await?,
+                    },
+                    holdup = held_up, if keep_waiting != Some(true) => Some(holdup),
+                };
+                let pending = holdup.map(|holdup| (holdup.task, holdup.call));
+                json!(TimedOut::new(task.id, engine.state(task.id).await?, pending))
             }
             Call::CancelTask { task } => {
                 let id = service.task_id(&task)?;

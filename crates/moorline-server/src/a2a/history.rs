@@ -1,0 +1,46 @@
+//! All that clients have said to a task: its prompt, its later turns, and the replies to what it asked.
+
+use moorline_engine::{Engine, EngineError, Received, Task};
+
+use crate::service::Origin;
+
+pub(super) struct PastMessage {
+    pub(super) id: String,
+    pub(super) text: String,
+}
+
+/// The last `length` messages, oldest first. What cannot be read is left out.
+pub(super) async fn history(engine: &Engine, task: &Task, length: usize) -> Vec<PastMessage> {
+    if length == 0 {
+        return Vec::new();
+    }
+    let id = Origin::of(task).map(|origin| origin.message_id).filter(|id| !id.is_empty());
+    let mut history =
+        vec![PastMessage { id: id.unwrap_or(task.id.to_string()), text: task.prompt.clone() }];
+    match later_messages(engine, task).await {
+        Ok(later) => history.extend(later),
+        Err(error) => tracing::warn!(%error, "a task's history has only its prompt"),
+    }
+    history.split_off(history.len().saturating_sub(length))
+}
+
+/// A reply to a child's request is in the child's inbox, so the inboxes are merged by time.
+async fn later_messages(engine: &Engine, task: &Task) -> Result<Vec<PastMessage>, EngineError> {
+    let mut timed = Vec::new();
+    for member in engine.family(task.id).await? {
+        let mut at_ms = 0;
+        for Received { id, text, annotations, .. } in engine.received(member).await? {
+            let origin = Origin::in_annotations(&annotations).unwrap_or_default();
+            // Never backwards, so that one inbox keeps its order whatever the replicas' clocks say.
+            at_ms = origin.received_ms.unwrap_or_default().max(at_ms);
+            if id.is_some() && member != task.id {
+                continue;
+            }
+            let clients_id = Some(origin.message_id).filter(|id| !id.is_empty());
+            let message = clients_id.or(id.map(|id| id.to_string())).zip(text.or(origin.reply));
+            timed.extend(message.map(|(id, text)| (at_ms, PastMessage { id, text })));
+        }
+    }
+    timed.sort_by_key(|(at_ms, _)| *at_ms);
+    Ok(timed.into_iter().map(|(_, message)| message).collect())
+}
