@@ -15,3 +15,4 @@ mod rewind;
 mod sandbox;
 mod sdk;
 mod serve;
+mod traces;

@@ -36,7 +36,9 @@ impl Engine {
     /// `to` as well.
     pub async fn carry_answers(&self, from: TaskId, to: TaskId) -> Result<(), EngineError> {
         for (call, approval) in Mailbox::new(from).read(&*self.store).await?.standing {
-            Mail::Approval { call, approval, always: true }.post(&*self.store, to).await?;
+            Mail::Approval { call, approval, always: true, annotations: Value::Null }
+                .post(&*self.store, to)
+                .await?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use moorline_backend::UserMessage;
 use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, TaskId, WorkspaceKey};
 
 use crate::{
-    EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest,
+    EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest, TraceParent,
     error::{decode, encode},
     mailbox::{Mail, size_of_message},
     record::Body,
@@ -28,6 +28,7 @@ pub struct Engine {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) provisioner: Arc<dyn Provisioner>,
     pub(crate) max_depth: usize,
+    trace_parent: Option<TraceParent>,
     clock: Arc<dyn Fn() -> SystemTime + Send + Sync>,
 }
 
@@ -43,13 +44,25 @@ pub enum Cancellation {
 impl Engine {
     /// An engine over a store, with a depth limit of 3.
     pub fn new(store: Arc<dyn Store>, provisioner: Arc<dyn Provisioner>) -> Self {
-        Self { store, provisioner, max_depth: 3, clock: Arc::new(SystemTime::now) }
+        Self {
+            store,
+            provisioner,
+            max_depth: 3,
+            trace_parent: None,
+            clock: Arc::new(SystemTime::now),
+        }
     }
 
     /// Sets how many generations of children a task may have.
     #[must_use]
     pub fn with_max_depth(self, max_depth: usize) -> Self {
         Self { max_depth, ..self }
+    }
+
+    /// Sets the [`trace_parent`](TaskRequest::trace_parent) of the requests that name none.
+    #[must_use]
+    pub fn with_trace_parent(self, parent: TraceParent) -> Self {
+        Self { trace_parent: Some(parent), ..self }
     }
 
     /// Sets the clock that deadlines and timestamps use.
@@ -113,6 +126,10 @@ impl Engine {
             context: request.context,
             private_folder: None,
             annotations: request.annotations,
+            traceparent: request
+                .trace_parent
+                .or(self.trace_parent)
+                .map(|parent| parent.to_string()),
             created_ms: now,
             updated_ms: now,
             pending_terminal: None,

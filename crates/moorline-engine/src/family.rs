@@ -91,6 +91,7 @@ impl Engine {
         if !asked.is_subset_of(parent.capability()) {
             return Err(EngineError::WiderCapability { asked, parent: parent.capability() });
         }
+        child.traceparent.clone_from(&parent.traceparent);
         child.deadline_at_ms = child.deadline_at_ms.into_iter().chain(parent.deadline_at_ms).min();
         // The first release would drive it with no regard for the budget.
         if parent.options.cost_budget.is_some() || !self.budgets_above(&parent).await?.is_empty() {

@@ -30,6 +30,7 @@ mod runner;
 mod signals;
 mod spending;
 mod task;
+mod trace_parent;
 mod turn;
 mod wait;
 
@@ -49,4 +50,5 @@ pub use rig::{Provisioner, Rig, Site, Snapshots, Teardown};
 pub use runner::{Preparation, Run, Runner, RunnerBuilder, RunnerError, RunnerStats};
 pub use spending::Spend;
 pub use task::{FORMAT, FlowCall, Task, TaskOptions, TaskRequest};
+pub use trace_parent::TraceParent;
 pub use wait::WaitOptions;

@@ -44,6 +44,12 @@ pub trait Provisioner: Send + Sync {
         None
     }
 
+    /// Told when a wait begins to drive a task, or finds at its first look that it has settled. What it gives is dropped
+    /// when that attach is over. It is for following the journal in the background, and must not block.
+    fn observe_attach(&self, _engine: &Engine, _task: &Task) -> Option<Box<dyn Send>> {
+        None
+    }
+
     /// Words to add to the message of a pause that another agent might not meet, such as how to move the task to one.
     /// `task` has the options of its present agent, and all its others as fallbacks.
     async fn advice_on(&self, _engine: &Engine, _pause: &Pause, _task: &Task) -> Option<String> {

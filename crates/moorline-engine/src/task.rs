@@ -2,12 +2,12 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use moorline_backend::{ApprovalMode, Capability, Image, SystemPrompt, UserMessage};
+use moorline_backend::{ApprovalMode, CallId, Capability, Image, SystemPrompt, UserMessage};
 use moorline_store::TaskId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use crate::{EngineError, Settlement, error::decode};
+use crate::{EngineError, Settlement, TraceParent, error::decode, host::child_of_call};
 
 /// The newest stored form of tasks that this release reads and writes. It reads every earlier one.
 ///
@@ -61,6 +61,9 @@ pub struct Task {
     /// Whatever the spawner wants to find again. Children do not inherit it.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub annotations: Value,
+    /// As text, so that a bad one cannot make the task unreadable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) traceparent: Option<String>,
     /// When it is stopped, in Unix milliseconds.
     #[serde(default)]
     pub deadline_at_ms: Option<u64>,
@@ -115,6 +118,16 @@ impl Task {
     /// only [taken over the folder](TaskRequest::in_conversation_of).
     pub fn previous_in_conversation(&self) -> Option<TaskId> {
         self.thread.map_or(self.continues, |thread| thread.after)
+    }
+
+    /// The caller's span that it, or the first of its ancestors, was spawned under.
+    pub fn trace_parent(&self) -> Option<TraceParent> {
+        TraceParent::parse(self.traceparent.as_ref()?)
+    }
+
+    /// Whether this call of its parent has started it.
+    pub fn is_child_of_call(&self, call: &CallId) -> bool {
+        self.parent.is_some_and(|parent| child_of_call(parent, call) == self.id)
     }
 
     /// Whether it does part of another agent's work. A flow's agents do their own.
@@ -252,6 +265,7 @@ pub struct TaskRequest {
     pub(crate) context: Option<String>,
     pub(crate) id: Option<TaskId>,
     pub(crate) annotations: Value,
+    pub(crate) trace_parent: Option<TraceParent>,
     pub(crate) blobs: Vec<(String, Vec<u8>)>,
 }
 
@@ -270,6 +284,7 @@ impl TaskRequest {
             context: None,
             id: None,
             annotations: Value::Null,
+            trace_parent: None,
             blobs: Vec::new(),
         }
     }
@@ -337,6 +352,12 @@ impl TaskRequest {
     pub fn with_blob(mut self, name: impl Into<String>, bytes: Vec<u8>) -> Self {
         self.blobs.push((name.into(), bytes));
         self
+    }
+
+    /// Puts it in a caller's trace. A child is in its parent's, whatever this says.
+    #[must_use]
+    pub fn trace_parent(self, parent: TraceParent) -> Self {
+        Self { trace_parent: Some(parent), ..self }
     }
 
     /// Sets [`Task::annotations`].

@@ -220,8 +220,14 @@ impl Waiter {
         };
         let mut finish = Finish::new(&self.engine, id, goal.message.as_ref()).await?;
         let mut changes = store.subscribe(id, Interest::Progress);
+        let mut is_first_look = true;
         loop {
+            let is_first_look = std::mem::take(&mut is_first_look);
             if let Some(settlement) = finish.reached().await? {
+                if is_first_look && goal.message.is_none() {
+                    // Its driver may have been killed just after settling it.
+                    drop(self.engine.provisioner.observe_attach(&self.engine, &task));
+                }
                 return Ok(Outcome::Settled(settlement));
             }
             if self.stop.clone().now_or_never().is_some() {
@@ -250,6 +256,7 @@ impl Waiter {
         attachment: Box<dyn Attachment>,
         goal: &Goal,
     ) -> Result<(), Halt> {
+        let _observed = self.engine.provisioner.observe_attach(&self.engine, task);
         // Boxed, so that a task that only waits does not carry a driver's state.
         let driving = Box::pin(Driver::drive(self, task, attachment, goal));
         driving.instrument(tracing::info_span!("attach", task = %task.id)).await

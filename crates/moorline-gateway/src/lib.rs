@@ -5,7 +5,10 @@ mod gateway;
 mod headers;
 mod mask;
 mod meter;
-mod network;
+// For Moorline's own crates, which are released only together.
+#[doc(hidden)]
+#[allow(missing_debug_implementations, reason = "a proxy's URL may hold a password")]
+pub mod network;
 mod outline;
 mod refusal;
 mod relay;

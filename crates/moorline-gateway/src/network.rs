@@ -18,7 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_CONNECTIONS: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum NetworkError {
+pub enum NetworkError {
     #[error("{}", root_cause(.0))]
     Http(#[source] reqwest::Error),
     #[error("cannot set up TLS: {0}")]
@@ -43,7 +43,7 @@ fn root_cause(error: &reqwest::Error) -> String {
 }
 
 #[derive(Default)]
-pub(crate) struct Network {
+pub struct Network {
     http_proxy: Option<ProxyVariable>,
     https_proxy: Option<ProxyVariable>,
     no_proxy: String,
@@ -56,7 +56,7 @@ struct ProxyVariable {
 }
 
 impl Network {
-    pub(crate) fn from_env(env: impl Fn(&str) -> Option<String>) -> Self {
+    pub fn from_env(env: impl Fn(&str) -> Option<String>) -> Self {
         let get = |name: &str| env(name).filter(|value| !value.trim().is_empty());
         let either_case = |name: &str| get(name).or_else(|| get(&name.to_ascii_lowercase()));
         let proxy = |name| either_case(name).map(|url| ProxyVariable { name, url });
@@ -73,7 +73,7 @@ impl Network {
         }
     }
 
-    pub(crate) fn client(&self, url: &Url) -> Result<LazyClient, Error> {
+    pub fn client(&self, url: &Url) -> Result<LazyClient, Error> {
         let variable = self.proxy_for(url);
         let proxy = variable.map(|variable| {
             Proxy::all(variable.url.trim()).map_err(|error| Error::BadProxy {
@@ -139,7 +139,7 @@ impl Certificates {
 }
 
 /// A client that is built on first use, since loading certificates takes many milliseconds.
-pub(crate) struct LazyClient {
+pub struct LazyClient {
     proxy: Option<Proxy>,
     /// `None` if neither the upstream nor its proxy uses TLS.
     certificates: Option<Certificates>,
@@ -147,7 +147,7 @@ pub(crate) struct LazyClient {
 }
 
 impl LazyClient {
-    pub(crate) async fn get(&self) -> Result<&Client, NetworkError> {
+    pub async fn get(&self) -> Result<&Client, NetworkError> {
         self.client.get_or_try_init(|| self.build()).await
     }
 

@@ -23,7 +23,9 @@ pub use moorline_store::TaskId;
 pub use outcomes::{
     Failure, Paused, PendingApproval, Settled, StopCause, TimedOut, Unfinished, Waited,
 };
-pub use receipts::{Answered, CancelRequested, Receipt, Removed, Sent, Spawned, Submitted};
+pub use receipts::{
+    Answered, CancelRequested, Receipt, Removed, Sent, SpansSent, Spawned, Submitted,
+};
 pub use schema::schema;
 pub use views::{
     Inbox, InboxMessage, MessageState, Standing, TaskDetails, TaskList, TaskRow, WaitingFor,

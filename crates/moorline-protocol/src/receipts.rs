@@ -154,3 +154,24 @@ impl Submitted {
         Self { task, state: state.into() }
     }
 }
+
+/// What `export --otlp` prints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SpansSent {
+    /// The task.
+    pub task: TaskId,
+    /// The trace that they are in, as 32 hex digits.
+    pub trace_id: String,
+    /// How many the collector has taken.
+    pub spans: usize,
+    /// What else the user should know.
+    pub notices: Vec<String>,
+}
+
+impl SpansSent {
+    /// An export that has sent nothing. Set the other fields directly.
+    pub fn new(task: TaskId) -> Self {
+        Self { task, trace_id: String::new(), spans: 0, notices: Vec::new() }
+    }
+}

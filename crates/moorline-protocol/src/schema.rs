@@ -15,6 +15,7 @@ pub fn schema() -> Value {
         generator.subschema_for::<crate::Answered>(),
         generator.subschema_for::<crate::Removed>(),
         generator.subschema_for::<crate::Submitted>(),
+        generator.subschema_for::<crate::SpansSent>(),
         generator.subschema_for::<crate::TaskList>(),
         generator.subschema_for::<crate::Inbox>(),
         generator.subschema_for::<crate::TaskDetails>(),

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
 use moorline_backend::UserMessage;
 use moorline_engine::{
-    Engine, EngineError, Run, Runner, RunnerError, Task, TaskOptions, TaskRequest,
+    Engine, EngineError, Run, Runner, RunnerError, Task, TaskOptions, TaskRequest, TraceParent,
 };
 use moorline_store::{StoreError, TaskId, WorkspaceKey};
 use prometheus::Registry;
@@ -113,6 +113,11 @@ pub(crate) struct Submission {
     pub(crate) message: UserMessage,
     pub(crate) uploads: Vec<Upload>,
     pub(crate) origin: Origin,
+    pub(crate) trace_parent: Option<TraceParent>,
+}
+
+pub(crate) fn trace_parent(head: &axum::http::request::Parts) -> Option<TraceParent> {
+    TraceParent::parse(head.headers.get("traceparent")?.to_str().ok()?)
 }
 
 pub(crate) struct Service {
@@ -157,7 +162,7 @@ impl Service {
 
     /// Makes a task, or finds the one that an earlier copy of the submission made, and sees that it is driven.
     pub(crate) async fn submit(&self, submission: Submission) -> Result<Run, Refusal> {
-        let (Submission { id, context, message, uploads, origin }, config) =
+        let (Submission { id, context, message, uploads, origin, trace_parent }, config) =
             (submission, &self.config);
         let mut request = TaskRequest::new(&config.workspace, message)
             .options(config.options.clone())
@@ -166,6 +171,7 @@ impl Service {
         if let Some(context) = context {
             request = request.in_context(context);
         }
+        request = trace_parent.into_iter().fold(request, TaskRequest::trace_parent);
         // A full server writes no files.
         if !uploads.is_empty() && self.runner.get(id).is_none() {
             self.runner.require_room()?;

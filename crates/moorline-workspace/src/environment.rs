@@ -23,6 +23,8 @@ pub const SECRET_VARIABLES: &[&str] = &[
     "OPENAI_API_KEY",
     "OPENAI_CUSTOM_HEADERS",
     "OPENROUTER_API_KEY",
+    "OTEL_EXPORTER_OTLP_HEADERS",
+    "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
 ];
 
 pub(crate) const FIXED_PATH: &str = "/usr/local/bin:/usr/bin:/bin";

@@ -8,7 +8,7 @@ use std::{
 };
 
 use moorline_backend::{AgentBackend, Guard, both_guards};
-use moorline_engine::Engine;
+use moorline_engine::{Engine, TraceParent};
 use moorline_flow::Flow;
 use moorline_store::Store;
 use moorline_workspace::SandboxMode;
@@ -279,15 +279,20 @@ impl Builder {
         };
         let backends = Arc::new(Backends::new(Arc::clone(&places), own_backends));
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
+        let caller =
+            places.environment.get("TRACEPARENT").and_then(|text| TraceParent::parse(&text));
         let wirer = Arc::new_cyclic(|this| Wirer {
             this: this.clone(),
+            conversations: Default::default(),
+            #[cfg(feature = "traces")]
+            traces: crate::traces::Traces::of(&places.environment),
             places,
             backends,
             workspaces,
-            conversations: Default::default(),
         });
-        let engine =
-            max_depth.into_iter().fold(Engine::new(store, wirer.clone()), Engine::with_max_depth);
+        let mut engine = Engine::new(store, wirer.clone());
+        engine = max_depth.into_iter().fold(engine, Engine::with_max_depth);
+        engine = caller.into_iter().fold(engine, Engine::with_trace_parent);
         Ok(Moorline::of(wirer, engine))
     }
 }

@@ -20,7 +20,7 @@ const MAX_RESOLVERS: usize = 3;
 /// How often a landing starts again because the destination has changed under it.
 const MAX_MERGES: usize = 8;
 /// Ends the name of a flow's step for the task that resolves its changes.
-const RESOLVING: &str = " (resolving)";
+pub(crate) const RESOLVING: &str = " (resolving)";
 const MAX_SUBJECT: usize = 72;
 const MAX_PATHS_TOLD: usize = 50;
 

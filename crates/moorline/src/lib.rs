@@ -44,6 +44,8 @@ mod shell;
 mod stack;
 mod stored;
 mod tool;
+#[cfg(feature = "traces")]
+mod traces;
 mod travel;
 mod workspaces;
 
@@ -84,3 +86,5 @@ pub use piped::{argument_or_piped, attach};
 pub use settings::{BackendKind, Settings};
 pub use stack::Moorline;
 pub use tool::{Caller, Tool};
+#[cfg(feature = "traces")]
+pub use traces::TraceError;

@@ -48,6 +48,8 @@ pub(crate) struct Wirer {
     pub(crate) places: Arc<Places>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
+    #[cfg(feature = "traces")]
+    pub(crate) traces: crate::traces::Traces,
     pub(crate) conversations: Open,
 }
 
@@ -69,6 +71,8 @@ impl Provisioner for Wirer {
         let mut rig = Rig::new(self.backends.build(&task).map_err(provider_pause)?);
         rig.secrets = self.places.environment.secrets();
         rig.notices.clone_from(&task.notices);
+        #[cfg(feature = "traces")]
+        rig.notices.extend(self.traces.notice());
         let travels = self.places.shares_store() && !task.files_stay;
         // Before the workspace is opened, since the files include its configuration.
         let tenant = self.bring_files(&mut rig, &site, &task, travels).await?;
@@ -122,6 +126,11 @@ impl Provisioner for Wirer {
             Some(name) => Some(name.into()),
             None => Some(self.backends.of_agent(options.agent.as_ref()?)?.name().into()),
         }
+    }
+
+    #[cfg(feature = "traces")]
+    fn observe_attach(&self, engine: &Engine, task: &Task) -> Option<Box<dyn Send>> {
+        self.traces.follow(engine, task)
     }
 
     async fn advice_on(&self, engine: &Engine, pause: &Pause, task: &Task) -> Option<String> {

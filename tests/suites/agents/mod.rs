@@ -19,6 +19,7 @@ mod questions;
 mod rig;
 mod table;
 mod terminal;
+mod traces;
 mod unattended;
 
 use std::{ffi::OsString, process::Command, sync::LazyLock};
@@ -230,6 +231,7 @@ on_each! {
     guards::a_stop_hook_makes_the_agent_go_on,
     guards::always_answers_the_same_call_again,
     guards::the_tool_budget_binds_before_the_call,
+    traces::a_resumed_run_has_a_span_for_each_request_and_call,
 }
 
 on_each! {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use moorline_engine::{Cancellation, Ending, Run};
+use moorline_engine::{Cancellation, Ending, Run, TraceParent};
 use moorline_store::TaskId;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -100,10 +100,11 @@ pub(super) async fn call(
     version: Version,
     method: Method,
     params: Value,
+    caller: Option<TraceParent>,
 ) -> Result<Answer, RpcError> {
     match method {
-        Method::Send => send(service, version, parse(params)?, false).await,
-        Method::Stream => send(service, version, parse(params)?, true).await,
+        Method::Send => send(service, version, parse(params)?, false, caller).await,
+        Method::Stream => send(service, version, parse(params)?, true, caller).await,
         Method::Get => {
             let lookup: Lookup = parse(params)?;
             let (id, detail) = (service.task_id(&lookup.id)?, detail(lookup.history_length));
@@ -176,6 +177,7 @@ async fn send(
     version: Version,
     request: Send,
     streams: bool,
+    caller: Option<TraceParent>,
 ) -> Result<Answer, RpcError> {
     let (mut message, configuration) = (request.message, request.configuration.unwrap_or_default());
     if configuration.push_notification_config.is_some() {
@@ -184,7 +186,7 @@ async fn send(
     let content = message.content()?;
     let run = match message.task().map(str::to_owned) {
         Some(handle) => add_to_task(service, &handle, &mut message, content).await?,
-        None => begin(service, &mut message, content).await?,
+        None => begin(service, &mut message, content, caller).await?,
     };
     // The message is accepted and will run, so from here on the client must not be told that it failed.
     let is_new = message.task().is_none();
@@ -224,7 +226,12 @@ fn fingerprint(service: &Service, context: &str, message: &mut Message) -> TaskI
     )
 }
 
-async fn begin(service: &Service, message: &mut Message, content: Content) -> Result<Run, Refusal> {
+async fn begin(
+    service: &Service,
+    message: &mut Message,
+    content: Content,
+    trace_parent: Option<TraceParent>,
+) -> Result<Run, Refusal> {
     let context = message.context().map_or_else(|| uuid::Uuid::new_v4().to_string(), str::to_owned);
     let submission = Submission {
         id: fingerprint(service, &context, message),
@@ -232,6 +239,7 @@ async fn begin(service: &Service, message: &mut Message, content: Content) -> Re
         origin: content.origin(message),
         message: content.message,
         uploads: content.uploads,
+        trace_parent,
     };
     service.submit(submission).await
 }

@@ -32,7 +32,10 @@ use self::{
     methods::{Answer, Method},
     wire::Version,
 };
-use crate::{guard, service::Service};
+use crate::{
+    guard,
+    service::{Service, trace_parent},
+};
 
 pub(crate) async fn handle(State(service): State<Arc<Service>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
@@ -52,8 +55,8 @@ pub(crate) async fn handle(State(service): State<Arc<Service>>, request: Request
         Err(error) => return error_response(&id, fallback, &error),
     };
     let span = tracing::debug_span!("a2a", method = envelope["method"].as_str());
-    match methods::call(&service, version, method, envelope["params"].take()).instrument(span).await
-    {
+    let (params, caller) = (envelope["params"].take(), trace_parent(&head));
+    match methods::call(&service, version, method, params, caller).instrument(span).await {
         Ok(Answer::One(result)) => json_response(StatusCode::OK, &reply(&id, version, Ok(result))),
         Ok(Answer::Stream(updates)) => {
             let event = move |update| {

@@ -14,6 +14,7 @@ use axum::{
 use moorline_backend::UserMessage;
 use moorline_engine::{
     Cancellation, Delivery, EngineError, Message, MessageId, Outcome, Record, Settlement, Task,
+    TraceParent,
 };
 use moorline_protocol::{CancelRequested, Paused, Sent, Settled, Spawned, TimedOut};
 use moorline_store::TaskId;
@@ -35,7 +36,7 @@ use tracing::Instrument;
 
 use crate::{
     guard,
-    service::{Origin, Refusal, Service, Submission},
+    service::{self, Origin, Refusal, Service, Submission},
     waiting::POLL,
 };
 
@@ -114,7 +115,13 @@ impl ServerHandler for Handler {
                 .await)
             } else {
                 let call = Call::deserialize(call).map_err(bad_arguments)?;
-                self.run(call).await.map_err(|refusal| refusal.to_string())
+                let in_meta = context
+                    .meta
+                    .get("traceparent")
+                    .and_then(Value::as_str)
+                    .and_then(TraceParent::parse);
+                let caller = in_meta.or_else(|| service::trace_parent(context.extensions.get()?));
+                self.run(call, caller).await.map_err(|refusal| refusal.to_string())
             }
         };
         let result = context.ct.run_until_cancelled(running.instrument(span)).await;
@@ -132,7 +139,11 @@ impl Handler {
         tools::for_running().into_iter().chain(for_review).collect()
     }
 
-    async fn run(&self, call: Call) -> Result<CallToolResult, Refusal> {
+    async fn run(
+        &self,
+        call: Call,
+        trace_parent: Option<TraceParent>,
+    ) -> Result<CallToolResult, Refusal> {
         let service = &self.0;
         let (engine, workspace) = (&service.engine, service.config.key);
         let object = match call {
@@ -155,6 +166,7 @@ impl Handler {
                         message,
                         uploads: Vec::new(),
                         origin: Origin::default(),
+                        trace_parent,
                     })
                     .await?;
                 json!(Spawned::running(id))

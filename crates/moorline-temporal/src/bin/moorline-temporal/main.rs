@@ -73,7 +73,11 @@ fn start(cli: Cli) -> Result<ExitCode> {
             .context("cannot reach Temporal; is TEMPORAL_ADDRESS right?")?;
         let client = Client::new(connection, options)?;
         match cli.verb {
-            Verb::Worker(arguments) => worker::run(moorline, client, &cli.queue, arguments).await,
+            Verb::Worker(arguments) => {
+                let ended = worker::run(moorline.clone(), client, &cli.queue, arguments).await;
+                moorline.flush_traces().await;
+                ended
+            }
             Verb::Submit(arguments) => {
                 submit::run(&moorline, &client, &cli.queue, *arguments).await
             }

@@ -77,6 +77,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         _ => None,
     };
     let streams_json = verb.streams_json();
+    let opened = std::cell::OnceCell::new();
     let open = async || {
         let mut builder = Moorline::builder(environment.clone()).like_the_command();
         if !runs_agents {
@@ -86,17 +87,15 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         let opening = if is_one_job { builder.for_one_job().open() } else { builder.open() };
         // A full database is waited for, but not for much longer than the user would wait for the task.
         let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
-        Ok::<_, Failure>(Context {
-            moorline: open_within(limit, opening).await?,
-            json,
-            streams_json,
-        })
+        let moorline = open_within(limit, opening).await?;
+        opened.get_or_init(|| moorline.clone());
+        Ok::<_, Failure>(Context { moorline, json, streams_json })
     };
     let open_at = async |target: Target| {
         let context = open().await?;
         context.find(&target).await.map(|task| (context, task))
     };
-    match verb {
+    let outcome = match verb {
         Verb::Spawn(arguments) => {
             let prompt = Input::read("prompt", &arguments.prompt, &arguments.attachments.files)?;
             spawn::run(&open().await?, prompt, *arguments).await
@@ -162,7 +161,11 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         Verb::Completions { shell, tasks: true } => completions::tasks(&open().await?, shell).await,
         Verb::Completions { shell, .. } => completions::script(shell, json),
         Verb::Man { into } => manual::man(into.as_deref(), json),
+    };
+    if let Some(moorline) = opened.get() {
+        moorline.flush_traces().await;
     }
+    outcome
 }
 
 /// Gives `opening` this long, and says meanwhile what the wait is for.
