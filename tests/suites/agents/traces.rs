@@ -12,7 +12,7 @@ use crate::{
 
 pub(super) fn a_resumed_run_has_a_span_for_each_request_and_call(agent: Agent) {
     let costing = |reply: Reply| reply.with_usage(Usage::new(1000, 100));
-    let mut scene = scene([costing(agent.shell("touch a")), Reply::stall().gated("second")]);
+    let mut scene = scene([costing(agent.shell("touch a")), Reply::text("lost").gated("second")]);
     let collector = Collector::of(&mut scene);
     let task = &agent.run(&scene, "go", &["--resumable"], 0).text("task");
     let driver =
