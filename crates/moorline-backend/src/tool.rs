@@ -105,6 +105,9 @@ pub struct ToolOutput {
     /// What a command that failed exited with, where that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    /// Whether its command has not ended, but goes on in the background, where the agent says so.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_background: bool,
 }
 
 /// How a call ended, in the same terms on every backend.
@@ -144,6 +147,12 @@ impl ToolOutput {
     pub fn with_exit_code(self, code: Option<i32>) -> Self {
         let exit_code = code.filter(|&code| code != 0);
         Self { is_error: self.is_error || exit_code.is_some(), exit_code, ..self }
+    }
+
+    /// Sets [`in_background`](Self::in_background).
+    #[must_use]
+    pub fn with_background(self, in_background: bool) -> Self {
+        Self { in_background, ..self }
     }
 
     /// How the call ended.

@@ -112,7 +112,8 @@ fn hunks(diff: &str) -> Vec<FileEdit> {
     for line in lines.chain(["@@"]) {
         match line.split_at_checked(1).unwrap_or((" ", line)) {
             ("@", _) if old != new => {
-                let (old, new) = (Some(std::mem::take(&mut old)), Some(std::mem::take(&mut new)));
+                let old = Some(std::mem::take(&mut old)).filter(|old| !old.is_empty());
+                let new = Some(std::mem::take(&mut new));
                 hunks.push(FileEdit { old, new, ..FileEdit::default() });
             }
             ("-", text) => old.extend([text, "\n"]),

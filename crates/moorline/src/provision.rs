@@ -87,9 +87,10 @@ impl Provisioner for Wirer {
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
         let session =
             self.add_workspace(&mut rig, site, tenant, &settings, task.kept.clone()).await?;
-        rig.added_tools = self.conversations.tools_for(&engine, &request).await;
-        lent::leave_out_taken_names(&mut rig);
         self.add_tools_and_check(&mut rig, &request, &task, place, &session);
+        if let Some(tools) = self.conversations.tools_for(&engine, &request).await {
+            lent::add(&mut rig, tools);
+        }
         rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
         if rig.backend.has_own_tools()
             && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
@@ -181,9 +182,7 @@ impl Wirer {
     ) {
         let tools = &self.places.additions.tools;
         if !tools.is_empty() {
-            let toolbox = tool::toolbox(tools, request, &place.folder);
-            rig.added_tools =
-                Some(Arc::new(rig.added_tools.iter().fold(toolbox, tool::with_all_of)));
+            rig.added_tools = Some(Arc::new(tool::toolbox(tools, request, &place.folder)));
         }
         if let Some(wirer) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
             let (settings, scripts) = (task.settings.clone(), task.check_scripts.clone());

@@ -9,8 +9,7 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use moorline_backend::{
-    CallId, SessionSpec, SessionTools, ToolDefinition, ToolEffect, ToolOutput, ToolProvider,
-    Toolbox,
+    CallId, SessionSpec, SessionTools, ToolDefinition, ToolEffect, ToolOutput, Toolbox,
 };
 use moorline_engine::Task;
 use moorline_flow::BoxError;
@@ -129,16 +128,6 @@ pub(crate) fn toolbox(tools: &[Tool], task: &Task, folder: &Path) -> Toolbox {
                     ToolOutput::error("The tool crashed. It may have taken effect.")
                 })
             })
-        })
-    })
-}
-
-pub(crate) fn with_all_of(toolbox: Toolbox, provider: &Arc<dyn ToolProvider>) -> Toolbox {
-    provider.tools().iter().cloned().fold(toolbox, |toolbox, definition| {
-        let provider = Arc::clone(provider);
-        toolbox.with(definition, move |call| {
-            let provider = Arc::clone(&provider);
-            async move { provider.call(&call).await }
         })
     })
 }

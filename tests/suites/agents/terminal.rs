@@ -100,7 +100,7 @@ pub(super) fn calls_look_the_same(agent: Agent) {
     let expected = "\
 → TOOL hello.txt
   │ +hello
-  ✓ +1 -0
+  ✓ wrote 1 line
 → TOOL hello.txt
   │ -hello
   │ +goodbye
@@ -112,10 +112,17 @@ pub(super) fn calls_look_the_same(agent: Agent) {
   │ 1 failed
   ✗ exit 3
 → TOOL touch no
-  ✗ denied: 
+  ✗ denied: Denied by the rule `Bash(touch *)`.
 ";
+    // ACP has no place for an exit code. opencode gives that of a failure anyway.
+    let unknown = "· ended, with no failure reported";
+    let expected = match agent {
+        Agent::Acp => expected.replace("✓ exit 0", unknown).replace("✗ exit 3", unknown),
+        Agent::Opencode => expected.replace("✓ exit 0", unknown),
+        _ => expected.into(),
+    };
     assert_eq!(calls_on(&screen), expected, "{screen}");
-    assert!(steady(&screen).contains("1 file changed\n  added    hello.txt +1 -0\n"), "{screen}");
+    assert!(steady(&screen).contains("1 file changed\n  created  hello.txt +1 -0\n"), "{screen}");
     let shown = Terminal::start(&mut scene.moorline(&["show", "last"])).exited(0);
     assert_eq!(calls_on(&shown), expected, "{shown}");
     assert!(shown.contains(&format!("\nbackend   {}\n", agent.name())), "{shown}");

@@ -57,6 +57,47 @@ fn a_conversation_scrolls_plainly_and_is_steered() {
     assert_eq!(scene.read("a"), "1\n");
     chat.enter("/rewind --undo").see("undone").enter("/rewnd").see("no command").enter("/exit");
     let expected = "\
+http, test-model; /help lists the commands, Ctrl-D leaves
+> write a
+working… (type to steer; Ctrl-C stops)
+model test-model
+> make it blue
+> /rewind
+error: a turn is running; Ctrl-C stops it
+→ files a
+  │ +1
+  ✓ wrote 1 line
+delivered: make it blue
+Wrote a, in blue.
+1 file changed
+  created  a +1 -0
+200 tokens in, 20 out, $0.0030, 1.0s
+> change it
+working… (type to steer; Ctrl-C stops)
+→ files a
+  │ +2
+  ✓ wrote 1 line
+Changed.
+1 file changed
+  modified a +1 -1
+200 tokens in, 20 out, $0.0030, 1.0s
+> /diff --stat
+SHORT-ID write a
+ a |    1 +
+ 1 file changed, +1 -0
+SHORT-ID change it
+ a |    2 +-
+ 1 file changed, +1 -1
+> /rewind
+modified  a
+back as before “change it”; /rewind --undo reverses this
+> /rewind --undo
+modified  a
+the rewind is undone
+> /rewnd
+error: `/rewnd` is no command, and was not sent; /help lists them
+> /exit
+`moorline chat --continue SHORT-ID` takes this up again
 ";
     assert_eq!(steady(&chat.exited(0)), expected);
     assert_eq!(scene.read("a"), "2\n");
@@ -84,7 +125,8 @@ fn lines_are_edited_pasted_and_found_in_the_history_after_a_restart() {
 
 #[test]
 fn the_shell_and_its_jobs_outlast_a_prompt_that_is_stopped() {
-    let job = json!({"command": "cat ../tmp/ask > ../tmp/answer", "background": true});
+    let job =
+        json!({"command": "read -r it < ../tmp/ask; echo $it > ../tmp/answer", "background": true});
     let scene = Scene::new([
         Reply::tool_calls([
             shell("cd ../tmp; mkfifo ask answer started; export A=1; cd ../work"),

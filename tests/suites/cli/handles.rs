@@ -54,9 +54,7 @@ fn text_and_pictures_are_attached() {
     let end = scene.start(&mut scene.spawn("look", &flags)).feed(b"piped\n").finish().object(0);
     let text = "re: look\n\n<attachment name=\"saved by notepad.txt\">\nhé\n</attachment>\n\n<attachment name=\"standard input\">\npiped\n</attachment>";
     end.has(json!({"result": text, "notices": []}));
-    assert!(
-        format!("{:?}", scene.fake.model_requests()[0]).contains("data:image/png;base64,iVBOR")
-    );
+    assert!(crate::agents::guards::latest_request(&scene).contains("data:image/png;base64,iVBOR"));
 }
 
 #[test]

@@ -16,15 +16,15 @@ use super::{call, echo_scene, of_type, shell, tool_results, write};
 #[test]
 fn stdout_is_the_answer_alone_and_stderr_is_the_progress() {
     let scene = Scene::new(steps([
-        call(write("a", "1")).with_text("Let me see."),
-        Reply::chunks(["forty", "-two"]),
+        call(write("a", "1")).with_text("Let me see.").with_usage(Usage::new(10, 1)),
+        Reply::chunks(["forty", "-two"]).with_usage(Usage::new(10, 1)),
     ]));
     let run = scene.finish(&mut scene.spawn("go", &[])).exited(0);
     let task = scene.json(&["list"], 0)["tasks"][0].text("task");
     assert_eq!(run.stdout, "forty-two\n");
     assert_eq!(
         super::terminal::steady(&run.stderr),
-        "task TASK\nmodel test-model\n→ files a\n  │ +1\n  ✓ +1 -0\n1 file changed\n  added    a +1 -0\n20 tokens in, 10 out, 1.0s\n\
+        "task TASK\nmodel test-model\n→ files a\n  │ +1\n  ✓ wrote 1 line\n1 file changed\n  created  a +1 -0\n20 tokens in, 2 out, 1.0s\n\
          `moorline diff SHORT-ID` shows the changes\n`moorline rewind SHORT-ID` takes them back\n\
          `moorline chat --continue SHORT-ID` goes on with the conversation\nnext: use `moorline watch TASK`\n"
     );

@@ -47,7 +47,10 @@ const CALLS: &str = "\
 → read sum.rs
   ✓ done
 → files sum.rs
-  ✗ failed: 
+  │ operation 1 failed, so nothing was changed: sum.rs: `old` was not found; whi
+tespace must match. The nearest text, at line 2, is:
+  │     a - b
+  ✗ failed
 → files sum.rs
   │  fn sum() {
   │ -    a - b
@@ -69,7 +72,7 @@ const CALLS: &str = "\
   │ FAILED: 1 of 100
   ✗ exit 101
 → shell git push
-  ✗ denied: 
+  ✗ denied: Denied by the rule `Bash(git push *)`.
 ";
 
 #[test]
@@ -158,7 +161,7 @@ needs approval: files notes
   │  one
   │ -two
   │ +three
-  because 
+  because the rule `Edit(notes)` asks for it
 allow? (a: always; other words refuse it and go to the agent) [y/N] yes, if
 → files notes
   ✗ denied: The user denied this call: yes, if

@@ -57,6 +57,8 @@ impl Driver {
         transcript.pricing.list = backend.prices.clone();
         let may_keep = backend.pool.is_some() && spec.mode == SessionMode::SingleShot;
         transcript.kept_as = may_keep.then(|| format!("{:016x}", fastrand::u64(..)));
+        transcript.keeps_jobs =
+            may_keep && backend.pool.as_ref().is_some_and(|pool| pool.keeps_jobs);
         let answer_tool = backend.dialect.answer_tool().filter(|_| spec.output_schema.is_some());
         let is_answered = resume::cut_off_turn(&spec)
             .is_some_and(|turn| transcript.resume_turn(turn, answer_tool));
@@ -118,6 +120,7 @@ impl Driver {
             Some(mut agent) => {
                 let (transcript, model) = agent.identity.clone();
                 self.outbox.reports.extend([Report::now(), Report::Ready { transcript, model }]);
+                self.transcript.earlier_jobs.clone_from(&agent.jobs);
                 self.outbox.reports.extend(agent.jobs.drain(..).map(Report::InBackground));
                 agent
             }
@@ -126,7 +129,7 @@ impl Driver {
                     self.resume.as_ref().is_some_and(|it| it.state[resume::LEFT_JOBS] == true);
                 if let Some(turn) = &mut self.transcript.turn
                     && had_jobs
-                    && self.backend.pool.as_ref().is_some_and(|pool| pool.keeps_jobs)
+                    && self.transcript.keeps_jobs
                 {
                     turn.notices.push(JOBS_LOST.into());
                 }

@@ -56,6 +56,10 @@ pub(crate) struct Transcript {
     pub(crate) has_left_calls: bool,
     /// The background jobs that it left running.
     pub(crate) left_jobs: Vec<CallId>,
+    /// Whether those go on after the turn.
+    pub(crate) keeps_jobs: bool,
+    /// Those of an earlier turn, whose calls have had their results.
+    pub(crate) earlier_jobs: Vec<CallId>,
     pub(crate) is_ready: bool,
     pub(crate) turn: Option<Turn>,
     pub(crate) last_turn_failed: bool,
@@ -161,6 +165,8 @@ impl Transcript {
             kept_as: None,
             has_left_calls: false,
             left_jobs: Vec::new(),
+            keeps_jobs: false,
+            earlier_jobs: Vec::new(),
             is_ready: false,
             turn: None,
             last_turn_failed: false,
@@ -297,6 +303,7 @@ impl Transcript {
             Report::Permission { call, ticket } if turn.relayed.contains(&call) => {
                 return Ok(Some(Duty::Answer { ticket, approval: Approval::Allow }));
             }
+            Report::Call(call, _) if self.earlier_jobs.contains(&call.id) => {}
             Report::Call(mut call, effect) if turn.find(&call.id).is_none() => {
                 turn.relayed.retain(|id| *id != call.id);
                 // Some agents and endpoints count from zero in each process.
@@ -438,9 +445,16 @@ impl Transcript {
 
     fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
         let (mut turn, events) = (self.turn.take()?, &mut self.events);
-        (self.has_left_calls, self.left_jobs) =
-            (!turn.calls.is_empty(), turn.activities.jobs().into());
         let claims_success = !result.is_error;
+        self.left_jobs = turn.activities.jobs().into();
+        // Codex leaves the call of a background job open.
+        for job in self.left_jobs.iter().filter(|_| self.keeps_jobs && claims_success) {
+            let output = ToolOutput::ok("It goes on in the background.").with_background(true);
+            if let Some(place) = turn.find(job) {
+                turn.finish(place, output, events);
+            }
+        }
+        self.has_left_calls = !turn.calls.is_empty();
         if let Some(why) = turn.left_undone().filter(|_| claims_success) {
             (result.is_error, result.text, result.structured) = (true, why, None);
         }

@@ -1,47 +1,62 @@
-//! A conversation's tools beside the workspace's own.
+//! A conversation's tools beside those that its tasks have anyway.
 
 use std::sync::Arc;
 
 use moorline_backend::{
-    Action, Ruling, ToolCall, ToolDefinition, ToolOutput, ToolProvider, async_trait,
+    Action, Capability, Ruling, ToolCall, ToolDefinition, ToolOutput, ToolProvider, async_trait,
 };
 use moorline_engine::Rig;
 
 /// An editor and a project may well name the same MCP server, and a name that is there twice would fail every turn.
-pub(crate) fn leave_out_taken_names(rig: &mut Rig) {
-    let (Some(own), Some(lent)) = (&rig.tools, &rig.added_tools) else { return };
-    let own = own.tools();
-    let is_taken = |tool: &ToolDefinition| own.iter().any(|other| other.name == tool.name);
-    let (taken, rest): (Vec<_>, Vec<_>) = lent.tools().iter().cloned().partition(is_taken);
+pub(crate) fn add(rig: &mut Rig, lent: Arc<dyn ToolProvider>) {
+    let own: Vec<_> = rig.tools.iter().chain(&rig.added_tools).map(|it| it.tools()).collect();
+    let is_taken = |tool: &ToolDefinition| {
+        own.iter().flat_map(|all| all.iter()).any(|it| it.name == tool.name)
+    };
+    let (taken, free): (Vec<_>, Vec<_>) = lent.tools().iter().cloned().partition(is_taken);
     if let Some(first) = taken.first() {
         rig.notices.push(format!(
             "the workspace has its own tools for some names, such as `{}`, and those are used",
             first.name
         ));
-        rig.added_tools = Some(Arc::new(Rest { lent: Arc::clone(lent), tools: rest.into() }));
     }
+    let programs = rig.added_tools.take();
+    let tools = programs.iter().flat_map(|it| it.tools().to_vec()).chain(free).collect();
+    rig.added_tools = Some(Arc::new(Joined { programs, lent, tools }));
 }
 
-struct Rest {
+struct Joined {
+    programs: Option<Arc<dyn ToolProvider>>,
     lent: Arc<dyn ToolProvider>,
     tools: Arc<[ToolDefinition]>,
 }
 
+impl Joined {
+    fn provider_of(&self, name: &str) -> &dyn ToolProvider {
+        let programs = self.programs.as_deref();
+        programs.filter(|it| it.tools().iter().any(|tool| tool.name == name)).unwrap_or(&*self.lent)
+    }
+}
+
 #[async_trait]
-impl ToolProvider for Rest {
+impl ToolProvider for Joined {
     fn tools(&self) -> Arc<[ToolDefinition]> {
         Arc::clone(&self.tools)
     }
 
+    fn capability_for(&self, tool: &ToolDefinition) -> Capability {
+        self.provider_of(&tool.name).capability_for(tool)
+    }
+
     fn action(&self, call: &ToolCall) -> Action {
-        self.lent.action(call)
+        self.provider_of(&call.name).action(call)
     }
 
     async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolOutput> {
-        self.lent.judge(call).await
+        self.provider_of(&call.name).judge(call).await
     }
 
     async fn call(&self, call: &ToolCall) -> ToolOutput {
-        self.lent.call(call).await
+        self.provider_of(&call.name).call(call).await
     }
 }

@@ -303,7 +303,8 @@ impl StreamJson {
             }
         }
         // A command that takes too long is moved to the background.
-        if let Some(job) = line["tool_use_result"]["backgroundTaskId"].as_str() {
+        let job = line["tool_use_result"]["backgroundTaskId"].as_str();
+        if let Some(job) = job {
             out.report(Report::InBackground(job.into()));
         }
         for block in content.items().iter().filter(|block| block["type"] == "tool_result") {
@@ -314,7 +315,7 @@ impl StreamJson {
             let output = match block["is_error"].as_bool() {
                 Some(true) if is_rejected => ToolOutput::denied(text),
                 Some(true) => failed_call(text),
-                _ => ToolOutput::ok(text),
+                _ => ToolOutput::ok(text).with_background(job.is_some()),
             };
             self.open_calls = self.open_calls.saturating_sub(1);
             out.report(Report::Finished(id.text().into(), output));

@@ -66,9 +66,10 @@ impl Context {
 }
 
 pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
-    let runs_agents =
-        matches!(verb, Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_))
-            || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
+    let runs_agents = matches!(
+        verb,
+        Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_)
+    ) || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
     let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let patience = match &verb {
         Verb::Spawn(arguments) => arguments.patience.timeout,

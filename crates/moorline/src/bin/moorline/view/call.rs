@@ -72,6 +72,14 @@ pub(super) fn ending(
     let text = if is_command { without_status(&output.text) } else { output.text.clone() };
     let bad = |verdict: &str| styled(BAD, format_args!("  ✗ {verdict}"));
     let (mut lines, verdict) = match output.outcome() {
+        Outcome::Done if is_command && goes_on(call, output) => {
+            (Vec::new(), styled(GOOD, "  ✓ runs in the background"))
+        }
+        // ACP has no place for an exit code, and Gemini CLI calls every command there a success.
+        Outcome::Done if is_command && call.name == "execute" => (
+            end_of_output(&text, false, width),
+            styled(FAINT, "  · ended, with no failure reported"),
+        ),
         Outcome::Done => succeeded(call, &text, shows_diff, width),
         Outcome::Denied => {
             (Vec::new(), format!("{} {}", bad("denied:"), excerpt(&text, 3 * width)))
@@ -91,21 +99,30 @@ pub(super) fn ending(
     lines
 }
 
+fn goes_on(call: &ToolCall, output: &ToolOutput) -> bool {
+    let was_asked_to = |key: &&str| call.arguments[key] == true;
+    output.in_background
+        || ["background", "run_in_background", "is_background"].iter().any(was_asked_to)
+}
+
 fn succeeded(call: &ToolCall, text: &str, shows_diff: bool, width: usize) -> (Vec<String>, String) {
-    let is_background = ["background", "run_in_background", "is_background"]
-        .iter()
-        .any(|key| call.arguments[key] == true);
     let (lines, verdict) = match &call.action {
-        Action::Run { .. } if is_background => (Vec::new(), "started in the background".into()),
         Action::Run { .. } => (end_of_output(text, false, width), "exit 0".into()),
         Action::Edit { .. } => {
-            let Diff { lines, added, removed } = Diff::of(&edits_of(call), 1);
+            let edits = edits_of(call);
+            let Diff { lines, added, removed } = Diff::of(&edits, 1);
             let shown =
                 lines.iter().take(LINES_OF_A_DIFF).map(|(style, line)| quoted(*style, line, width));
             let more = lines.len().saturating_sub(LINES_OF_A_DIFF);
             let more = (more > 0).then(|| left_out(more, "more line"));
-            let verdict =
-                if added + removed > 0 { format!("+{added} -{removed}") } else { "done".into() };
+            let verdict = match added + removed {
+                0 => "done".into(),
+                // The call does not say what such a file held before.
+                _ if edits.iter().all(|edit| edit.old.is_none()) => {
+                    format!("wrote {}", count(added, "line"))
+                }
+                _ => format!("+{added} -{removed}"),
+            };
             (shown.chain(more).filter(|_| shows_diff).collect(), verdict)
         }
         Action::Read { .. } | Action::Search { .. } | Action::Fetch { .. } => {
@@ -129,6 +146,12 @@ fn without_status(text: &str) -> String {
                 .contains(&&*line)
     };
     let mut lines = Vec::from_iter(text.trim_end().lines());
+    // An ACP agent may write it for an editor, as Markdown.
+    if let [first, .., "```"] = lines[..]
+        && ["```", "```console"].contains(&first)
+    {
+        lines = lines[1..lines.len() - 1].into();
+    }
     while lines.pop_if(|line| is_status(line)).is_some() {}
     let first = usize::from(lines.first().is_some_and(|line| is_status(line)));
     lines[first..].join("\n")
@@ -136,8 +159,10 @@ fn without_status(text: &str) -> String {
 
 /// The last lines, where a test's verdict is.
 pub(super) fn end_of_output(text: &str, has_failed: bool, width: usize) -> Vec<String> {
-    let (style, most) =
-        if has_failed { (Style::new(), LINES_OF_A_FAILURE) } else { (FAINT, LINES_OF_A_SUCCESS) };
+    let (style, most, width) = match has_failed {
+        true => (Style::new(), LINES_OF_A_FAILURE, 3 * width),
+        false => (FAINT, LINES_OF_A_SUCCESS, width),
+    };
     let lines = text.trim_end().trim_start_matches('\n').lines();
     let earlier = lines.clone().count().saturating_sub(most);
     let shown = lines.skip(earlier).map(|line| {
