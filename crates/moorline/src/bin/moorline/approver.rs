@@ -67,14 +67,13 @@ impl Request {
         if ![view.pending_approvals, view.pending_questions].concat().contains(&self.call) {
             return Ok(false);
         }
-        let mut edits = edits_of(&self.call);
         // A log must not be given a file that the agent may never have read.
-        if io::stderr().is_terminal() {
-            for edit in &mut edits {
-                add_what_is_overwritten(edit, view.folder.as_ref().unwrap_or(&view.workspace))
-                    .await;
+        let edits = match io::stderr().is_terminal() {
+            true => {
+                edits_against(&self.call, view.folder.as_ref().unwrap_or(&view.workspace)).await
             }
-        }
+            false => edits_of(&self.call),
+        };
         output::note(call::request(
             &self.call,
             &edits,
@@ -138,18 +137,21 @@ impl Request {
     }
 }
 
-/// A call that writes a whole file does not say what is lost by that.
-async fn add_what_is_overwritten(edit: &mut FileEdit, folder: &Path) {
-    let path = folder.join(&edit.path);
+/// A call's edits, each with what it would overwrite in `folder`. Else such a file would look like a new one.
+pub(crate) async fn edits_against(call: &ToolCall, folder: &Path) -> Vec<FileEdit> {
     let is_small_file =
         |found: std::fs::Metadata| found.is_file() && found.len() <= MAX_COMPARED_BYTES;
-    if edit.old.is_none()
-        && edit.new.is_some()
-        && tokio::fs::metadata(&path).await.is_ok_and(is_small_file)
-    {
-        edit.old =
-            tokio::fs::read(path).await.ok().map(|bytes| String::from_utf8_lossy(&bytes).into());
+    let mut edits = edits_of(call);
+    for edit in edits.iter_mut().filter(|edit| edit.old.is_none() && edit.new.is_some()) {
+        let path = folder.join(&edit.path);
+        if tokio::fs::metadata(&path).await.is_ok_and(is_small_file) {
+            edit.old = tokio::fs::read(path)
+                .await
+                .ok()
+                .map(|bytes| String::from_utf8_lossy(&bytes).into());
+        }
     }
+    edits
 }
 
 /// Runs until it is dropped.

@@ -5,7 +5,6 @@ use std::{
     panic::AssertUnwindSafe,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, UNIX_EPOCH},
 };
 
 use agent_client_protocol_schema::v1::{
@@ -28,13 +27,12 @@ use super::{
     prompt, replay,
     session::Session,
 };
+use crate::view::words::describe_time;
 
 const MAX_SESSIONS: usize = 64;
 const PAGE: usize = 50;
 /// Of the protocol's parameters for a session, those that `initialize` does not offer.
 const NOT_OFFERED: [&str; 3] = ["additionalDirectories", "systemPrompt", "configOptions"];
-/// The end of the year 9999, past which no date can be written.
-const LAST_MS: u64 = 253_402_300_799_000;
 
 pub(super) type Work = BoxFuture<'static, Result<Done, Error>>;
 
@@ -231,13 +229,12 @@ impl Agent {
             found => found.map_err(errors::of)?,
         };
         let describe = |it: &ConversationSummary| {
-            let updated = UNIX_EPOCH + Duration::from_millis(it.updated_ms.min(LAST_MS));
             json!({
                 "sessionId": it.id,
                 // As the editor spells it, since it may compare the two.
                 "cwd": folder.unwrap_or(&it.workspace).to_string_lossy(),
                 "title": Some(&it.title).filter(|title| !title.is_empty()),
-                "updatedAt": humantime::format_rfc3339_millis(updated).to_string(),
+                "updatedAt": describe_time(it.updated_ms),
             })
         };
         let sessions = Vec::from_iter(found.iter().take(end).skip(start).map(describe));

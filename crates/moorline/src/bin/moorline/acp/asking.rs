@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use moorline::edits_of;
 use moorline_backend::{Action, Approval, Question};
 use moorline_engine::{Engine, EngineError};
 use serde_json::{Map, Value, json};
@@ -15,10 +14,11 @@ use super::{
     session::Session,
     view::{Severity, Stage, View},
 };
-use crate::approver::denial;
+use crate::{
+    approver::{denial, edits_against},
+    view::call::USUAL_REASON,
+};
 
-/// Of a file that an edit would overwrite, to be shown beside what replaces it.
-const MAX_OLD_BYTES: u64 = 1 << 20;
 const NO_ANSWER: &str = "The user chose not to answer.";
 
 /// The requests that one prompt has put to the editor.
@@ -144,24 +144,18 @@ impl Request {
     /// The whole of what is approved, since a title is cut short.
     async fn what_it_would_do(&self) -> Vec<Value> {
         let call = &self.call.call;
-        let mut edits = edits_of(call);
-        for edit in edits.iter_mut().filter(|edit| edit.old.is_none() && edit.new.is_some()) {
-            // Else a file that is overwritten would look like a new one.
-            let path = self.call.path(&edit.path);
-            let size = tokio::fs::metadata(&path).await.ok().filter(|it| it.is_file());
-            if size.is_some_and(|it| it.len() <= MAX_OLD_BYTES) {
-                edit.old = tokio::fs::read_to_string(path).await.ok();
-            }
-        }
+        let edits = edits_against(call, &self.call.folder).await;
         let mut shown = self.call.diffs(&edits);
+        if edits.iter().any(|edit| edit.is_everywhere) {
+            shown.push(words("Wherever that text occurs.".into()));
+        }
         if let Action::Run { command, folder, .. } = &call.action {
             shown.push(words(fenced("sh", command)));
             shown.extend(folder.iter().map(|it| words(format!("In `{}`.", self.call.path(it)))));
         } else if shown.is_empty() {
             shown.push(words(fenced("json", &format!("{:#}", call.arguments))));
         }
-        let reason =
-            self.reason.as_deref().unwrap_or("`--approve prompt` asks before every effect");
+        let reason = self.reason.as_deref().unwrap_or(USUAL_REASON);
         shown.push(words(format!("Why you are asked: {reason}")));
         shown
     }

@@ -17,17 +17,16 @@ mod servers;
 mod session;
 mod view;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use moorline::{Moorline, Settings};
 use tokio::{io::BufReader, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use self::{agent::Agent, editor::Editor, incoming::Incoming};
+use crate::watchdog::STOP_GRACE;
 
 const MAX_OPEN_REQUESTS: usize = 256;
-/// Past this the process ends as it is, which is no worse for a session than a kill.
-const STOP_GRACE: Duration = Duration::from_secs(10);
 
 /// Returns once the editor has left or `stop` is cancelled, and every session's processes are gone.
 pub(crate) async fn serve(

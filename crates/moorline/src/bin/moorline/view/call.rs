@@ -8,6 +8,9 @@ use serde_json::Value;
 use super::edit::Diff;
 use crate::output::{BAD, FAINT, GOOD, STRONG, WARN, clip, count, excerpt, safe, styled};
 
+/// Why a call waits if no guard has said.
+pub(crate) const USUAL_REASON: &str =
+    "this task runs with `--approve prompt`, and no rule allows the call";
 const LINES_OF_A_SUCCESS: usize = 5;
 const LINES_OF_A_FAILURE: usize = 12;
 const LINES_OF_A_DIFF: usize = 12;
@@ -231,8 +234,7 @@ pub(crate) fn request(
             whole(Style::new(), &serde_json::to_string_pretty(&call.arguments).unwrap_or_default()),
         ),
     };
-    let reason =
-        reason.unwrap_or("this task runs with `--approve prompt`, and no rule allows the call");
+    let reason = reason.unwrap_or(USUAL_REASON);
     let why = format!("  because {}", excerpt(reason, 8 * width));
     [vec![format!("{} {heading}", styled(WARN, "needs approval:"))], body, vec![why]]
         .concat()

@@ -60,7 +60,9 @@ pub(crate) async fn observing(
     let observe = move |task, entry: &Entry| {
         progress.lock().show(task, &entry.record);
         // One that does not fit can still be answered with `moorline approve`.
-        let _ = Request::of(task, entry).map(|request| ask.try_send(request));
+        if let Some(request) = Request::of(task, entry) {
+            let _ = ask.try_send(request);
+        }
     };
     (options.observe(observe), requests)
 }
