@@ -214,3 +214,28 @@ pub(super) fn a_background_job_lasts_from_prompt_to_prompt(agent: Agent) {
     let job = rustix::fs::open(scene.path("tmp/ask"), flags, rustix::fs::Mode::empty());
     assert_eq!(job.err(), Some(rustix::io::Errno::NXIO));
 }
+
+#[test]
+fn claude_keeps_its_other_jobs_when_one_ends_between_prompts() {
+    let (claude, scene) = (Agent::Claude, scene([]));
+    scene
+        .finish(scene.command("mkfifo").args(["../tmp/end", "../tmp/ask", "../tmp/answer"]))
+        .exited(0);
+    let replies = [
+        claude.in_background("cat ../tmp/end"),
+        claude.in_background("read -r it < ../tmp/ask; echo \"got $it\" > ../tmp/answer"),
+        Reply::text("Started."),
+        claude.shell("timeout 30 sh -c 'echo one > ../tmp/ask; cat ../tmp/answer'"),
+        Reply::text("Asked."),
+    ];
+    replies.into_iter().for_each(|reply| scene.fake.push(reply));
+    let mut command = claude.at_terminal(&scene, &["chat", "--sandbox", "off", "start both"]);
+    let mut chat = Terminal::start(
+        command.env("MOORLINE_LOG", "moorline_backend_subprocess::session::agent=debug"),
+    );
+    chat.see("Started.").see("tokens in");
+    scene.write("../tmp/end", "");
+    chat.see("is_idle=true");
+    assert_eq!(scene.fake.model_requests().len(), 3);
+    chat.enter("ask it").see("│ got one").see("Asked.").see("tokens in").press("\x04").exited(0);
+}

@@ -21,6 +21,8 @@ use crate::{
 
 /// How long the agent has to end its turn when asked in-band.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
+/// The same between turns, when nobody waits for it.
+const OWN_TURN_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Agent {
     pub(super) pipes: Pipes,
@@ -94,13 +96,14 @@ impl Agent {
                 Heard::Noticed(report) => outbox.report(report),
                 _ => return,
             }
+            let mut begins_turn = false;
             for report in &outbox.reports {
                 match report {
                     Report::BackgroundOver(job) => self.jobs.retain(|running| running != job),
                     // Codex tells of a job's end with its call.
                     Call(..) if had_jobs => {}
                     // Claude Code begins a turn of its own when a job has ended.
-                    Report::Ready { .. } if had_jobs => return,
+                    Report::Ready { .. } => begins_turn = true,
                     Broken(_) | Call(..) | Delta(_) | Done(_) | Permission { .. } | Text(_) => {
                         return;
                     }
@@ -108,7 +111,24 @@ impl Agent {
                 }
             }
             self.pipes.queue(&mut outbox);
+            if begins_turn && !(had_jobs && self.break_off_turn().await) {
+                return;
+            }
         }
+    }
+
+    /// Ends a turn that nobody asked for, and says whether the agent is idle again. If this is cancelled, the agent
+    /// stays marked as mid-turn.
+    async fn break_off_turn(&mut self) -> bool {
+        let mut outbox = Outbox::default();
+        self.is_mid_turn = true;
+        self.protocol.interrupt(&mut outbox);
+        self.pipes.queue(&mut outbox);
+        self.is_mid_turn = timeout(OWN_TURN_GRACE, self.turn_ends()).await != Ok(true);
+        // Its request was held, and is refused by dropping it.
+        while self.gateway.as_mut().and_then(Gateway::try_next).is_some() {}
+        debug!(is_idle = !self.is_mid_turn, "broke off a turn that a kept agent began by itself");
+        !self.is_mid_turn
     }
 
     /// Asks in-band, then signals, then kills the tree. One that `has_finished` first gets time to save its transcript.
@@ -129,17 +149,22 @@ impl Agent {
         self.pipes.stop(if has_finished { self.exit_timeout } else { Duration::ZERO }).await;
     }
 
-    async fn turn_ends(&mut self) {
+    /// False if the agent ends instead.
+    async fn turn_ends(&mut self) -> bool {
         loop {
-            let line = match self.pipes.listen().await {
-                Heard::Line(line) => line,
-                Heard::Noticed(_) | Heard::Client(..) => continue,
-                _ => return,
-            };
             let mut outbox = Outbox::default();
-            self.protocol.receive(&line, &mut outbox);
-            if outbox.reports.iter().any(|report| matches!(report, Report::Done(_))) {
-                return;
+            match self.pipes.listen().await {
+                Heard::Line(line) => self.protocol.receive(&line, &mut outbox),
+                Heard::Noticed(report) => outbox.report(report),
+                Heard::Client(..) => continue,
+                _ => return false,
+            }
+            for report in outbox.reports {
+                match report {
+                    Report::BackgroundOver(job) => self.jobs.retain(|running| *running != job),
+                    Report::Done(_) => return true,
+                    _ => {}
+                }
             }
         }
     }

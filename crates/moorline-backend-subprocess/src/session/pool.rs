@@ -149,6 +149,11 @@ impl AgentPool {
         stop_all(found).await;
         let Some(mut kept) = named else { return Ok(None) };
         let Some(agent) = kept.recall().await else { return Ok(None) };
+        if agent.is_mid_turn {
+            debug!("a kept agent has just set to work by itself");
+            agent.stop(false).await;
+            return Ok(None);
+        }
         let inputs = (backend.clone(), spec.clone());
         if agent.setting != blocking(move || Setting::of(&inputs.0, &inputs.1)).await? {
             debug!("a kept agent was started with other settings");
