@@ -82,6 +82,15 @@ impl Terminal {
         }
     }
 
+    /// Waits until the screen ends with this text, as it does with what is being typed.
+    #[track_caller]
+    pub fn wait_for_text(&mut self, text: &str) -> &mut Self {
+        while !self.screen().trim_end().ends_with(text.trim_end()) {
+            assert!(self.read_on(), "no {text:?} at the end of:\n{}", self.screen());
+        }
+        self
+    }
+
     /// Waits until a line editor has the terminal, which would echo what is typed before that.
     pub fn wait_for_editor(&mut self) -> &mut Self {
         while !self.emulator.screen().bracketed_paste() {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::http::SelectError;
-use moorline_backend::UserMessage;
+use moorline_backend::{Feature, UserMessage};
 use moorline_engine::{Task, TaskOptions, TaskRequest};
 use moorline_process::HostRule;
 use moorline_workspace::SandboxMode;
@@ -83,6 +83,24 @@ impl Moorline {
             return Err(moorline_engine::EngineError::IsFlow(previous.id).into());
         }
         self.resolve(folder, flags, Some(previous))
+    }
+
+    /// Refuses a prompt with a picture for an agent that is known to take none, before a task fails on it.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`], which names the backend.
+    pub fn require_fit(&self, agent: &Agent, prompt: &UserMessage) -> Result<(), Error> {
+        if prompt.images.is_empty() || agent.missing_provider.is_some() {
+            return Ok(());
+        }
+        let backend = self.backends.build(&TaskSettings::of(&agent.options)?)?;
+        match backend.features().has(Feature::Images) {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!(
+                "the {} backend does not take pictures",
+                backend.name()
+            ))),
+        }
     }
 
     /// `agent` with another doing the work, as after a [move](Self::move_to_agent).

@@ -7,7 +7,7 @@ use moorline_engine::{EngineError, Pause, PauseCode, Task};
 use moorline_store::{StoreError, TaskId};
 use moorline_workspace::SandboxMode;
 
-use crate::{BackendKind, Error, Moorline, Settings, stored::TaskSettings};
+use crate::{Agent, BackendKind, Error, Moorline, Settings, stored::TaskSettings};
 
 /// Each is stored with the task.
 const MAX_FALLBACKS: usize = 16;
@@ -135,14 +135,20 @@ impl Moorline {
         Ok(Settings { agent: Some(name.into()), ..table.clone().hiding_in(workspace) })
     }
 
-    /// As [`table_of`](Self::table_of), and a backend's name stands for that backend where no table has it.
-    pub(crate) fn table_or_backend(&self, name: &str, workspace: &Path) -> Result<Settings, Error> {
-        match name.parse() {
-            Ok(backend) if !self.user_settings().agents.contains_key(name) => {
-                Ok(Settings { backend: Some(backend), ..Settings::default() })
-            }
-            _ => self.table_of(name, workspace),
+    /// As [`table_of`](Self::table_of), and a backend's name stands for that backend where no table has it. It stays at
+    /// the endpoint of the `present` agent if a flag chose that, or if the key in use is for that endpoint alone.
+    pub(crate) fn table_or_backend(&self, name: &str, present: &Agent) -> Result<Settings, Error> {
+        let backend = name.parse().ok().filter(|_| !self.user_settings().agents.contains_key(name));
+        if backend.is_none() {
+            return self.table_of(name, present.workspace());
         }
+        let TaskSettings { settings, base_url_yields, .. } = TaskSettings::of(present.options())?;
+        let stays = !base_url_yields || self.environment().get("MOORLINE_API_KEY").is_some();
+        Ok(Settings {
+            backend,
+            base_url: settings.base_url.filter(|_| stays),
+            ..Settings::default()
+        })
     }
 
     /// Settles each fallback now, so that a mistake shows at the spawn, and the task needs no configuration later.

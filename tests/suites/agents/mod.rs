@@ -315,6 +315,7 @@ on_each! {
 
 on_each! {
     [claude Claude, codex Codex, gemini Gemini, acp Acp, http Http]:
+    terminal::a_failed_edit_is_in_plain_sight,
     terminal::a_chat_is_approved_stopped_rewound_and_taken_up,
     terminal::a_background_job_lasts_from_prompt_to_prompt,
 }

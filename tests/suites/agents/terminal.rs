@@ -128,6 +128,24 @@ pub(super) fn calls_look_the_same(agent: Agent) {
     assert!(shown.contains(&format!("\nbackend   {}\n", agent.name())), "{shown}");
 }
 
+pub(super) fn a_failed_edit_is_in_plain_sight(agent: Agent) {
+    let scene = scene([]);
+    scene.write("hello.txt", "other words\n");
+    for reply in [agent.read(&scene, "hello.txt"), agent.replace(&scene)] {
+        scene.fake.push(reply);
+    }
+    // Gemini CLI first asks a model to mend the edit.
+    (0..4).for_each(|_| scene.fake.push(Reply::text("All done.")));
+    let screen = Terminal::start(&mut agent.at_terminal(&scene, &["spawn", "go"])).exited(0);
+    let (_, edit) = screen.rsplit_once('→').unwrap();
+    assert!(
+        edit.contains("✗ failed") && !edit.contains('✓') && !edit.contains("+goodbye"),
+        "{screen}"
+    );
+    let reason = edit.split("All done").next().unwrap().split_once('\n').unwrap().1;
+    assert!(reason.len() > 40 && !reason.contains("<tool_use_error>"), "{screen}");
+}
+
 pub(super) fn a_chat_is_approved_stopped_rewound_and_taken_up(agent: Agent) {
     let scene = scene([]);
     let replies = [

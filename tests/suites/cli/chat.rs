@@ -57,7 +57,8 @@ fn a_conversation_scrolls_plainly_and_is_steered() {
     assert_eq!(scene.read("a"), "1\n");
     chat.enter("/rewind --undo").see("undone").enter("/rewnd").see("no command").enter("/exit");
     let expected = "\
-http, test-model; /help lists the commands, Ctrl-D leaves
+http, test-model, URL
+/help lists the commands, and Ctrl-D leaves
 > write a
 working… (type to steer; Ctrl-C stops)
 model test-model
@@ -249,4 +250,49 @@ fn a_chat_goes_on_from_a_spawned_task() {
     }
     let request = format!("{:?}", scene.fake.model_requests()[2].conversation());
     assert!(request.contains("re: the first") && request.contains("re: the second"), "{request}");
+}
+
+#[test]
+fn a_line_begun_before_a_request_does_not_answer_it() {
+    let scene = Scene::new([call(shell("touch a")).gated("typed"), Reply::text("Done.")]);
+    let mut chat = start(&scene, &["--approve", "prompt", "go"]);
+    chat.see("model test-model").press("y").wait_for_text("> y");
+    scene.fake.gate("typed").open();
+    chat.see("[y/N]").enter("").see("begun earlier").see("[y/N]").enter("n").see("✗ denied");
+    chat.see("tokens in").press("\x04").exited(0);
+    assert!(!scene.workspace().join("a").exists());
+}
+
+#[test]
+fn the_editor_survives_a_suspension_and_answers_go_to_a_file() {
+    let scene = echo_scene();
+    let mut shell = scene.command("bash");
+    shell
+        .args(["--norc", "--noediting"])
+        .env("M", moorline_e2e::binary("moorline"))
+        .env("URL", scene.fake.url());
+    let mut shell = Terminal::start(&mut shell);
+    shell
+        .enter("$M chat --base-url $URL --model m > answers")
+        .see("Ctrl-D leaves")
+        .wait_for_editor();
+    shell.enter("hello").see("> hello").see("tokens in").press("\x1a").see("Stopped");
+    shell.enter("fg").see("> answers").wait_for_text("\n>\n");
+    shell
+        .enter("\x1b[A again")
+        .see("> hello again")
+        .see("tokens in")
+        .press("\x04")
+        .see("takes this up");
+    assert_eq!(scene.read("answers"), "re: hello\nre: hello again\n");
+}
+
+#[test]
+fn a_backends_name_keeps_the_endpoint_and_refuses_what_it_cannot_take() {
+    let scene = echo_scene();
+    let run = scene.start(&mut chat(&scene, &[])).feed(b"/agent gemini\n").finish();
+    run.complained(0, &format!("the agent is gemini, {}", scene.fake.base_url(Wire::Chat)));
+    scene.write("shot", super::handles::PNG);
+    let flags = ["--backend", "gemini", "--attach", "shot"];
+    scene.finish(&mut scene.spawn("look", &flags)).complained(2, "does not take pictures");
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::echo_scene;
 
 /// One red pixel.
-const PNG: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\x02\0\0\0\x90wS\xde\0\0\0\x0cIDATx\x9cc\xf8\xcf\xc0\0\0\x03\x01\x01\0\xc9\xfe\x92\xef\0\0\0\0IEND\xaeB`\x82";
+pub(super) const PNG: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\x02\0\0\0\x90wS\xde\0\0\0\x0cIDATx\x9cc\xf8\xcf\xc0\0\0\x03\x01\x01\0\xc9\xfe\x92\xef\0\0\0\0IEND\xaeB`\x82";
 
 fn write_by_hand(scene: &Scene, task: &str) {
     let meta = json!({"id": task, "workspace": scene.workspace(), "prompt": "by hand"});
@@ -120,5 +120,6 @@ fn bash_completes_tasks_and_still_flags() {
     let short = &task[17..25];
     assert_eq!(offers(&["rewind", ""]), format!("last {short}\n"));
     assert_eq!(offers(&["spawn", "--continue", &short[..2]]), format!("{short}\n"));
+    assert_eq!(offers(&["chat", "--continue", "=", &task[..19]]), format!("{task}\n"));
     assert_eq!(offers(&["rewind", "--dry"]), "--dry-run\n");
 }

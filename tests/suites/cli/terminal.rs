@@ -15,6 +15,7 @@ pub(crate) fn steady(screen: &str) -> String {
     let patterns = [
         (r"[0-9a-f]{16}/[0-9a-f]{32}", "TASK"),
         (r"\b[0-9a-f]{8}\b", "SHORT-ID"),
+        (r"http://127\S+", "URL"),
         (r"\d+\.\ds\b", "1.0s"),
         (r" +\d+[sm]  ", "  1s  "),
         (r"/\S*moorline-e2e-\w+", "ROOT"),

@@ -183,6 +183,7 @@ impl Conversation {
         let is_private = latest.as_ref().is_some_and(|view| view.task.private_folder.is_some());
         let mut agent = self.agent_after(latest, chosen)?;
         agent.require_provider()?;
+        moorline.require_fit(&agent, &prompt)?;
         if !is_private && !agent.options().isolate {
             let company = moorline.shared_folder_notice(workspace).await?;
             agent = company.into_iter().try_fold(agent, Agent::with_notice)?;
@@ -210,9 +211,10 @@ impl Conversation {
     /// If there is no such agent, this process has no key for it, or it cannot do what the settings ask.
     pub async fn use_agent(&self, name: &str) -> Result<(), Error> {
         let choices = Choices { agent: Some(name.into()), ..self.0.choices.lock().clone() };
+        let present = self.agent().await?;
         self.agent_after(self.latest_view().await?, choices.clone())?.require_provider()?;
         if let Some(task) = self.unfinished().await? {
-            let table = self.0.moorline.table_or_backend(name, self.workspace())?;
+            let table = self.0.moorline.table_or_backend(name, &present)?;
             self.0.moorline.move_tree(task, |_| Ok(table.clone())).await?;
         }
         *self.0.choices.lock() = choices;
@@ -258,12 +260,9 @@ impl Conversation {
                 moorline.agent_after(&view.task, workspace, flags)?
             }
         };
-        match agent {
-            Some(name) => {
-                moorline.replace_agent(settled, &moorline.table_or_backend(&name, workspace)?)
-            }
-            None => Ok(settled),
-        }
+        let Some(name) = agent else { return Ok(settled) };
+        let table = moorline.table_or_backend(&name, &settled)?;
+        moorline.replace_agent(settled, &table)
     }
 }
 

@@ -27,7 +27,8 @@ pub(super) struct Hooks {
 struct Unannounced {
     id: String,
     turn: Value,
-    is_command: bool,
+    /// Whether it gets an item whenever it runs, as a command or a patch does.
+    needs_item: bool,
     response: String,
 }
 
@@ -73,10 +74,7 @@ impl Hooks {
         let id = event["tool_use_id"].text();
         if event["hook_event_name"] == EVENTS[1] {
             let text = text_of(&event["tool_response"]);
-            self.unannounced
-                .iter_mut()
-                .filter(|call| call.id == id)
-                .for_each(|call| call.response.clone_from(&text));
+            self.note_response(id, &text);
             return out.report(Report::Ran {
                 call: id.into(),
                 output: ToolOutput::ok(text),
@@ -92,11 +90,12 @@ impl Hooks {
             return out.answer_hook(ticket, json!({}));
         }
         if self.unannounced.len() < MAX_REMEMBERED_CALLS {
-            let (turn, is_command) = (event["turn_id"].clone(), effect == Effect::Execute);
+            let (turn, needs_item) =
+                (event["turn_id"].clone(), matches!(effect, Effect::Execute | Effect::Edit));
             self.unannounced.push(Unannounced {
                 id: id.into(),
                 turn,
-                is_command,
+                needs_item,
                 response: String::new(),
             });
         }
@@ -126,6 +125,13 @@ impl Hooks {
         out.answer_hook(&ticket["hook"], json!({"hookSpecificOutput": decision}));
     }
 
+    /// What the model is told of a call, which is all that there is to know of one with no item.
+    pub(super) fn note_response(&mut self, id: &str, text: &str) {
+        let calls =
+            self.unannounced.iter_mut().filter(|call| call.id == id && call.response.is_empty());
+        calls.for_each(|call| text.clone_into(&mut call.response));
+    }
+
     pub(super) fn has_item(&mut self, id: &Value) {
         self.unannounced.retain(|call| *id != call.id);
     }
@@ -133,8 +139,9 @@ impl Hooks {
     /// The calls of a turn's reply have all answered.
     pub(super) fn end_reply(&mut self, turn: &Value, out: &mut Outbox) {
         for call in self.unannounced.extract_if(.., |call| call.turn == *turn) {
-            // A command gets no item when its sandbox has stopped it, whatever it had done by then.
-            let output = if call.is_command {
+            // A command gets no item when its sandbox has stopped it, whatever it had done by then. Nor does a patch
+            // that does not fit its file.
+            let output = if call.needs_item {
                 ToolOutput::error(call.response)
             } else {
                 ToolOutput::ok(call.response)

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
-    dialects::{Fields, context_for_model, report_limit, report_time, time_of},
+    dialects::{Fields, context_for_model, report_limit, report_time, text_of, time_of},
     hook,
 };
 
@@ -276,6 +276,9 @@ impl AppServer {
                 let (id, at) = (item["call_id"].clone(), line["emittedAtMs"].clone());
                 self.made.push_front(Made { id, at, workdir: arguments["workdir"].owned() });
                 self.made.truncate(MAX_REMEMBERED_CALLS);
+            }
+            "rawResponseItem/completed" if item["type"].text().ends_with("_call_output") => {
+                self.hooks.note_response(item["call_id"].text(), &text_of(&item["output"]));
             }
             "item/started" if is_command => {
                 if self.running_commands.len() < MAX_REMEMBERED_CALLS {

@@ -17,6 +17,7 @@ use crate::{
     view::{call, width_for},
 };
 
+pub(crate) const ANSWERED_ELSEWHERE: &str = "(it no longer waits for you)";
 /// Past this size, a file that is to be overwritten is not compared with what replaces it.
 const MAX_COMPARED_BYTES: u64 = 1 << 20;
 
@@ -170,7 +171,7 @@ pub(crate) async fn serve(engine: &Engine, mut requests: mpsc::Receiver<Request>
                 Some(reply) => request.answer(engine, reply).await,
                 None => request.explain(),
             },
-            () = request.answered_elsewhere(engine) => output::note(""),
+            () = request.answered_elsewhere(engine) => output::note(ANSWERED_ELSEWHERE),
         }
     }
 }

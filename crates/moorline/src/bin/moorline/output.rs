@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     os::fd::AsFd,
     sync::OnceLock,
 };
@@ -53,7 +53,7 @@ pub(crate) fn json(value: &impl Serialize) -> bool {
 /// Styled text for a person, on stdout. False once nobody reads.
 pub(crate) fn text(text: impl Display) -> bool {
     let text = text.to_string();
-    if above_prompt::print(&text) {
+    if io::stdout().is_terminal() && above_prompt::print(&text) {
         return true;
     }
     let mut stdout = anstream::stdout().lock();
@@ -67,7 +67,7 @@ pub(crate) fn line(line: impl Display) -> bool {
 /// A styled line on stderr.
 pub(crate) fn note(line: impl Display) {
     let line = format!("{line}\n");
-    if !above_prompt::print(&line) {
+    if !(io::stderr().is_terminal() && above_prompt::print(&line)) {
         let _ = anstream::stderr().lock().write_all(line.as_bytes());
     }
 }

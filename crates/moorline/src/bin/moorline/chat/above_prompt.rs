@@ -18,7 +18,7 @@ struct Screen {
 }
 
 pub(super) fn start(printer: impl ExternalPrinter + Send + 'static) {
-    let has_colour = AutoStream::choice(&io::stdout()) != ColorChoice::Never;
+    let has_colour = AutoStream::choice(&io::stderr()) != ColorChoice::Never;
     *SCREEN.lock() =
         Some(Screen { printer: Box::new(printer), has_colour, unfinished: String::new() });
 }
@@ -39,7 +39,7 @@ pub(crate) fn print(text: &str) -> bool {
         true => unfinished.push_str(text),
         false => unfinished.extend(anstream::adapter::strip_str(text)),
     }
-    let lines = take_lines(unfinished, width_for(io::stdout()));
+    let lines = take_lines(unfinished, width_for(io::stdin()));
     if !lines.is_empty() {
         // With the terminal gone, a hang-up is on its way.
         let _ = printer.print(lines);

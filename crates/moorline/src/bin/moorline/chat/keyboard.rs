@@ -8,7 +8,7 @@ use std::{
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use rustyline::{
-    Config, Context, Editor, Helper,
+    Behavior, Config, Context, Editor, Helper,
     completion::Completer,
     error::ReadlineError,
     highlight::Highlighter,
@@ -16,20 +16,24 @@ use rustyline::{
     history::DefaultHistory,
     validate::{ValidationContext, ValidationResult, Validator},
 };
-use tokio::sync::mpsc;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::mpsc,
+};
 
 use super::{above_prompt, commands};
-use crate::{exit::Failure, output};
+use crate::exit::Failure;
 
 const PROMPT: &str = "> ";
 pub(super) const MAX_HISTORY: usize = 200;
 /// Lines that have been entered and not yet taken.
 const MAX_QUEUED: usize = 64;
+const MARK_PASTES: &str = "\x1b[?2004h";
 /// Turns off the terminal's marking of pasted text, and clears the line that was being edited.
 const LEAVE_EDITOR: &str = "\x1b[?2004l\r\x1b[K";
 
 pub(super) enum Typed {
-    /// With when Enter was pressed.
+    /// With when its first key was pressed.
     Line(String, Instant),
     CtrlC,
     /// The editor is ready, and nothing has been typed.
@@ -40,6 +44,9 @@ pub(super) struct Keyboard {
     typed: mpsc::Receiver<Result<Typed, ReadlineError>>,
     /// How the terminal was before the editor changed it. `None` if the lines come from a pipe or a file.
     terminal: Option<Termios>,
+    /// How the editor has set it, if there is one.
+    editing: Option<Termios>,
+    continued: Signal,
 }
 
 /// What the editor asks as a line is typed.
@@ -47,6 +54,8 @@ struct Assistant {
     sender: mpsc::Sender<Result<Typed, ReadlineError>>,
     /// Held until the editor has the terminal again, so that what it leads to is not printed into the next prompt.
     held: Cell<Option<Typed>>,
+    /// When the line was begun, unless it is empty.
+    begun: Cell<Option<Instant>>,
 }
 
 impl Keyboard {
@@ -55,6 +64,10 @@ impl Keyboard {
         let failed = |error| Failure::refused(format_args!("cannot use the terminal: {error}"));
         let config =
             Config::builder().max_history_size(MAX_HISTORY).map_err(failed)?.auto_add_history(true);
+        // With the answers going to a file, the line is still edited on the screen.
+        let is_redirected = io::stdin().is_terminal() && !io::stdout().is_terminal();
+        let config =
+            config.behavior(if is_redirected { Behavior::PreferTerm } else { Behavior::Stdio });
         let mut editor =
             Editor::<Assistant, DefaultHistory>::with_config(config.build()).map_err(failed)?;
         history
@@ -62,21 +75,31 @@ impl Keyboard {
             .try_for_each(|line| editor.add_history_entry(line).map(drop))
             .map_err(failed)?;
         let (sender, typed) = mpsc::channel(MAX_QUEUED);
-        let mut keyboard = Self { typed, terminal: tcgetattr(io::stdin()).ok() };
+        let continued = signal(SignalKind::from_raw(rustix::process::Signal::CONT.as_raw()))
+            .map_err(Failure::refused)?;
+        let mut keyboard =
+            Self { typed, terminal: tcgetattr(io::stdin()).ok(), editing: None, continued };
         // There is none for a pipe, or a terminal that cannot move its cursor.
         let printer = editor.create_external_printer().ok();
         let edits = printer.map(above_prompt::start).is_some();
-        let prompt =
-            if edits || (keyboard.is_live() && io::stdout().is_terminal()) { PROMPT } else { "" };
+        // Without an editor, a prompt would be in the way of whatever is printed next.
+        let prompt = if edits { PROMPT } else { "" };
         editor.set_helper(Some(Assistant {
             sender: sender.clone(),
+            begun: Cell::new(None),
             held: Cell::new(edits.then_some(Typed::Nothing)),
         }));
         // It ends with the process, since a read of stdin cannot be cancelled.
         std::thread::spawn(move || {
             loop {
                 let typed = match editor.readline(prompt) {
-                    Ok(line) => Ok(Typed::Line(line.replace("\\\n", "\n"), Instant::now())),
+                    Ok(line) => {
+                        let begun = editor.helper().and_then(|assistant| assistant.begun.take());
+                        Ok(Typed::Line(
+                            line.replace("\\\n", "\n"),
+                            begun.unwrap_or_else(Instant::now),
+                        ))
+                    }
                     Err(ReadlineError::Interrupted) => Ok(Typed::CtrlC),
                     Err(ReadlineError::Eof) => return,
                     Err(error) => Err(error),
@@ -94,6 +117,7 @@ impl Keyboard {
         });
         if edits {
             keyboard.next().await?;
+            keyboard.editing = tcgetattr(io::stdin()).ok();
         }
         Ok(keyboard)
     }
@@ -105,7 +129,17 @@ impl Keyboard {
 
     /// `None` at the end of the input. Cancel-safe.
     pub(super) async fn next(&mut self) -> Result<Option<Typed>, Failure> {
-        let typed = self.typed.recv().await.transpose();
+        let typed = loop {
+            tokio::select! {
+                typed = self.typed.recv() => break typed.transpose(),
+                // After Ctrl-Z the editor takes the terminal back too early, since its own thread stops last.
+                _ = self.continued.recv() => if let Some(editing) = &self.editing {
+                    let _ = tcsetattr(io::stdin(), OptionalActions::Now, editing);
+                    tell_terminal(MARK_PASTES);
+                    above_prompt::print("\n");
+                },
+            }
+        };
         typed.map_err(|error| Failure::refused(format_args!("cannot read what is typed: {error}")))
     }
 }
@@ -113,20 +147,25 @@ impl Keyboard {
 impl Drop for Keyboard {
     /// The editor may still be waiting for a line.
     fn drop(&mut self) {
-        let was_editing = above_prompt::is_on();
         above_prompt::stop();
-        if let Some(terminal) = self.terminal.as_ref().filter(|_| was_editing) {
+        if let Some(terminal) = self.terminal.as_ref().filter(|_| self.editing.is_some()) {
             let _ = tcsetattr(io::stdin(), OptionalActions::Now, terminal);
-            output::raw(LEAVE_EDITOR);
+            tell_terminal(LEAVE_EDITOR);
         }
     }
+}
+
+/// Through stdin, which is the one stream that is sure to be the terminal.
+fn tell_terminal(sequence: &str) {
+    let _ = rustix::io::write(io::stdin(), sequence.as_bytes());
 }
 
 impl Hinter for Assistant {
     type Hint = String;
 
-    /// The editor asks this first of all for each line.
-    fn hint(&self, _line: &str, _at: usize, _context: &Context<'_>) -> Option<String> {
+    /// The editor asks this first of all for each line, and after each change.
+    fn hint(&self, line: &str, _at: usize, _context: &Context<'_>) -> Option<String> {
+        self.begun.set((!line.is_empty()).then(|| self.begun.get().unwrap_or_else(Instant::now)));
         // Waiting for room here could stop the printing, which is this thread's work too.
         let is_lost =
             self.held.take().is_some_and(|typed| self.sender.try_send(Ok(typed)).is_err());

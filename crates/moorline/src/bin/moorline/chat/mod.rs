@@ -59,7 +59,7 @@ struct Session {
 }
 
 enum Heard {
-    /// With when they were entered.
+    /// With when they were begun.
     Words(String, Instant),
     Command(Command),
     Stop,
@@ -72,7 +72,7 @@ pub(crate) async fn run(moorline: Moorline, arguments: Chat) -> Result<Exit, Fai
     agent.require_provider()?;
     output::note(styled(
         FAINT,
-        format_args!("{}; /help lists the commands, Ctrl-D leaves", describe_agent(&agent)),
+        format_args!("{}\n/help lists the commands, and Ctrl-D leaves", describe_agent(&agent)),
     ));
     recall(&moorline, &conversation).await?;
     let mut session = Session {
@@ -112,8 +112,9 @@ async fn open(moorline: &Moorline, arguments: &Chat) -> Result<Conversation, Fai
 
 fn describe_agent(agent: &Agent) -> String {
     let options = agent.options();
-    let backend = options.provisioner.get("backend").and_then(|name| name.as_str());
-    let names = [options.agent.as_deref(), backend.or(Some("http")), options.model.as_deref()];
+    let setting = |name| options.provisioner.get(name)?.as_str();
+    let backend = setting("backend").or(Some("http"));
+    let names = [options.agent.as_deref(), backend, options.model.as_deref(), setting("base_url")];
     excerpt(&Vec::from_iter(names.into_iter().flatten()).join(", "), 200)
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::{Heard, Session};
 use crate::{
-    approver::Request,
+    approver::{ANSWERED_ELSEWHERE, Request},
     exit::{Exit, Failure},
     output::{self, FAINT, WARN, excerpt, styled},
     view::{
@@ -61,6 +61,7 @@ impl Session {
                     continue;
                 }
                 Some(()) = answered_elsewhere => {
+                    output::note(styled(FAINT, ANSWERED_ELSEWHERE));
                     asking = None;
                     continue;
                 }
@@ -68,9 +69,12 @@ impl Session {
             };
             let done = match heard {
                 Heard::Leave(exit) => break exit,
-                Heard::Stop => engine.cancel(task, None).await.map(drop).map_err(Failure::from),
+                Heard::Stop => {
+                    asking = None;
+                    engine.cancel(task, None).await.map(drop).map_err(Failure::from)
+                }
                 Heard::Command(command) => command.run(&self.moorline, &self.conversation).await,
-                // What was entered before the request came was no answer to it.
+                // What was begun before the request came was no answer to it.
                 Heard::Words(line, at) => match asking.take_if(|(_, since)| at > *since) {
                     Some((request, since)) => {
                         match request.read_reply(&line) {
@@ -79,7 +83,13 @@ impl Session {
                         }
                         Ok(())
                     }
-                    None => self.steer(task, line).await,
+                    None => {
+                        if let Some((request, _)) = &asking {
+                            output::note("That line was begun earlier, so it steers the agent.");
+                            output::note(styled(WARN, request.prompt().trim_end()));
+                        }
+                        self.steer(task, line).await
+                    }
                 },
             };
             if let Err(failure) = done {

@@ -63,5 +63,8 @@ pub(super) async fn tasks(context: &Context, shell: Shell) -> Outcome {
             _ => handle,
         });
     }
+    for row in rows.iter().filter(|_| shell == Shell::Bash) {
+        output::line(row.task);
+    }
     Ok(Exit::Done)
 }

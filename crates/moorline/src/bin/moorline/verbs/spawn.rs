@@ -24,6 +24,7 @@ pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> O
     if drives {
         agent.require_provider()?;
     }
+    context.moorline.require_fit(&agent, &prompt.message)?;
     let company = match is_private {
         true => None,
         false => context.moorline.shared_folder_notice(agent.workspace()).await?,

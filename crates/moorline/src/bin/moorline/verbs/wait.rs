@@ -1,6 +1,7 @@
 //! Driving a task or waiting for it, and telling how that ended.
 
 use std::{
+    io::{self, IsTerminal},
     path::PathBuf,
     sync::{Arc, OnceLock},
     time::{Duration, Instant, UNIX_EPOCH},
@@ -250,7 +251,13 @@ fn print_unfinished(
     } else {
         let why = styled(WARN, if signal.is_some() { "interrupted:" } else { "timed out:" });
         let next = next::wait(task);
-        output::note(format_args!("{why} the task is {state}; to go on, run `{next}`"));
+        // The terminal has echoed `^C`, perhaps after a prompt.
+        let gap = if signal == Some(interrupt::INTERRUPTED) && io::stderr().is_terminal() {
+            "\n"
+        } else {
+            ""
+        };
+        output::note(format_args!("{gap}{why} the task is {state}; to go on, run `{next}`"));
     }
     signal.unwrap_or(Exit::Bounded)
 }

@@ -14,6 +14,8 @@ pub(crate) const USUAL_REASON: &str =
 const LINES_OF_A_SUCCESS: usize = 5;
 const LINES_OF_A_FAILURE: usize = 12;
 const LINES_OF_A_DIFF: usize = 12;
+/// Agents leave out the middle of a longer output, so its lines cannot be counted.
+const MAX_UNCUT_BYTES: usize = 8000;
 /// Before each line that a model or a tool wrote, so that none can pass for ours, or for a command to a CI runner.
 const MARGIN: &str = "  │ ";
 const MARGIN_COLUMNS: usize = 4;
@@ -72,7 +74,9 @@ pub(super) fn ending(
     width: usize,
 ) -> Vec<String> {
     let is_command = matches!(call.action, Action::Run { .. });
-    let text = if is_command { without_status(&output.text) } else { output.text.clone() };
+    let text =
+        output.text.trim_start_matches("<tool_use_error>").trim_end_matches("</tool_use_error>");
+    let text = if is_command { without_status(text) } else { text.into() };
     let bad = |verdict: &str| styled(BAD, format_args!("  ✗ {verdict}"));
     let (mut lines, verdict) = match output.outcome() {
         Outcome::Done if is_command && goes_on(call, output) => {
@@ -166,14 +170,28 @@ pub(super) fn end_of_output(text: &str, has_failed: bool, width: usize) -> Vec<S
         true => (Style::new(), LINES_OF_A_FAILURE, 3 * width),
         false => (FAINT, LINES_OF_A_SUCCESS, width),
     };
+    // Claude Code gives only the start of a long output, after a line that says where all of it is.
+    if let Some(preview) = text.strip_prefix("<persisted-output>") {
+        return Vec::from_iter(
+            preview.trim().lines().take(1).map(|line| quoted(style, line, 3 * width)),
+        );
+    }
     let lines = text.trim_end().trim_start_matches('\n').lines();
     let earlier = lines.clone().count().saturating_sub(most);
     let shown = lines.skip(earlier).map(|line| {
         // A progress bar draws over itself, and a program's colours are not ours to show.
         let last_drawn = line.rsplit('\r').next().unwrap_or_default();
-        quoted(style, &anstream::adapter::strip_str(last_drawn).to_string(), width)
+        quoted(style, anstream::adapter::strip_str(last_drawn).to_string().trim_end(), width)
     });
-    (earlier > 0).then(|| left_out(earlier, "earlier line")).into_iter().chain(shown).collect()
+    let gap = match earlier {
+        0 => None,
+        _ if text.contains("characters truncated]") => {
+            Some(styled(FAINT, "  … the agent has cut this output, perhaps at its end too"))
+        }
+        _ if text.len() > MAX_UNCUT_BYTES => Some(styled(FAINT, "  … many earlier lines")),
+        _ => Some(left_out(earlier, "earlier line")),
+    };
+    gap.into_iter().chain(shown).collect()
 }
 
 fn quoted(style: Style, line: &str, width: usize) -> String {

@@ -1,6 +1,6 @@
 //! What a run closes with: the files changed, the tokens, the cost and the time.
 
-use std::{io, time::Duration};
+use std::{io, path::PathBuf, time::Duration};
 
 use moorline::Moorline;
 use moorline_checkpoint::{DiffOptions, DiffReport, FileDiff};
@@ -42,11 +42,8 @@ pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Durati
 fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> String {
     let mut heading = match files.len() {
         0 if gaps.is_empty() && unsure.is_empty() => return styled(FAINT, "no files changed"),
-        number => format!("{} changed", count(number, "file")),
+        number => format!("{} changed", count(number + unsure.len(), "file")),
     };
-    if !unsure.is_empty() {
-        heading += &format!(", and {} that may be someone else's", unsure.len());
-    }
     if !gaps.is_empty() {
         heading += ", as far as was recorded";
     }
@@ -62,10 +59,13 @@ fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> Stri
         };
         format!("  {kind:9}{}{lines}", clip(&output::path(path), width))
     };
-    let more = files.len().saturating_sub(MAX_FILES_NAMED);
+    let doubt = |path: &PathBuf| {
+        format!("  {:9}{} (it may be someone else's)", "unsure", clip(&output::path(path), width))
+    };
+    let named = files.iter().map(describe).chain(unsure.iter().map(doubt)).take(MAX_FILES_NAMED);
+    let more = (files.len() + unsure.len()).saturating_sub(MAX_FILES_NAMED);
     let more = (more > 0).then(|| styled(FAINT, format_args!("  … {more} more")));
-    let lines =
-        [heading].into_iter().chain(files.iter().take(MAX_FILES_NAMED).map(describe)).chain(more);
+    let lines = [heading].into_iter().chain(named).chain(more);
     Vec::from_iter(lines).join("\n")
 }
 

@@ -47,7 +47,9 @@ impl Transcript {
         let said = |text: &str| format!("{} {}\n", styled(STRONG, ">"), excerpt(text, 1000));
         let render = |transcript: &mut Self, record: &Record| match record {
             Record::TurnStarted { message, .. } => transcript.end_line() + &said(&message.text),
-            Record::Notice { .. } | Record::Paused(_) => String::new(),
+            Record::Notice { .. } | Record::Paused(_) | Record::Agent(EventKind::Result(_)) => {
+                String::new()
+            }
             Record::Completed(end) if end.error.is_none() => String::new(),
             record => transcript.render(record),
         };
