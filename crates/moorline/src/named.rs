@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use moorline_backend::ApprovalMode;
-use moorline_engine::{EngineError, Pause, PauseCode, Task};
+use moorline_engine::{EngineError, Pause, PauseCode, Task, TaskOptions, TaskView};
 use moorline_store::{StoreError, TaskId};
 use moorline_workspace::SandboxMode;
 
@@ -53,15 +53,32 @@ impl Moorline {
     pub async fn move_to_agent(&self, task: TaskId, name: &str) -> Result<(), Error> {
         match self.engine().task(task).await?.flow {
             Some(_) => self.move_flow(task, name).await,
-            None => self.move_tree(task, |workspace| self.table_of(name, workspace)).await,
+            None => {
+                self.move_tree(task, |view| {
+                    self.options_after_move(view, self.table_of(name, &view.workspace)?)
+                })
+                .await
+            }
         }
     }
 
-    /// Moves a task and its sub-agents to the agent whose settings `table_in` gives for a workspace.
+    /// The options of a task once it has the agent of this table.
+    pub(crate) fn options_after_move(
+        &self,
+        view: &TaskView,
+        table: Settings,
+    ) -> Result<TaskOptions, Error> {
+        match self.moved_to(&TaskSettings::of(&view.options)?, table, &view.workspace)? {
+            (moved, None) => moved.to_options(),
+            (_, Some(missing)) => Err(Error::Provider(missing)),
+        }
+    }
+
+    /// Moves a task and its sub-agents, each to the options that `options_for` gives it.
     pub(crate) async fn move_tree(
         &self,
         task: TaskId,
-        table_in: impl Fn(&Path) -> Result<Settings, Error>,
+        options_for: impl Fn(&TaskView) -> Result<TaskOptions, Error>,
     ) -> Result<(), Error> {
         let (mut waiting, mut orders) = (vec![task], Vec::new());
         while let Some(id) = waiting.pop() {
@@ -73,13 +90,7 @@ impl Moorline {
             if (id != task && is_over) || orders.iter().any(|(earlier, _)| *earlier == id) {
                 continue;
             }
-            let (moved, missing) = self.moved_to(
-                &TaskSettings::of(&view.options)?,
-                table_in(&view.workspace)?,
-                &view.workspace,
-            )?;
-            missing.map_or(Ok(()), |missing| Err(Error::Provider(missing)))?;
-            orders.push((id, moved.to_options()?));
+            orders.push((id, options_for(&view)?));
             waiting.extend(view.children);
         }
         // The children first, so that a parent which is being driven does not rejoin one on the old agent.

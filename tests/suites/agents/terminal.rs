@@ -257,3 +257,15 @@ fn claude_keeps_its_other_jobs_when_one_ends_between_prompts() {
     assert_eq!(scene.fake.model_requests().len(), 3);
     chat.enter("ask it").see("│ got one").see("Asked.").see("tokens in").press("\x04").exited(0);
 }
+
+#[test]
+fn claude_goes_on_after_a_job_that_did_not_outlive_it() {
+    let claude = Agent::Claude;
+    let scene = scene([
+        claude.in_background("sleep 600"),
+        Reply::text("Started."),
+        Reply::text("Went on."),
+    ]);
+    claude.run(&scene, "start it", &[], 0);
+    assert_eq!(scene.json(&["spawn", "-c", "go on"], 0)["result"], "Went on.");
+}

@@ -296,3 +296,18 @@ fn a_backends_name_keeps_the_endpoint_and_refuses_what_it_cannot_take() {
     let flags = ["--backend", "gemini", "--attach", "shot"];
     scene.finish(&mut scene.spawn("look", &flags)).complained(2, "does not take pictures");
 }
+
+#[test]
+fn a_prompt_that_is_taken_up_is_held_to_the_new_guards() {
+    let scene = Scene::new([
+        Reply::text("Never said.").gated("kill"),
+        call(shell("touch a")),
+        Reply::text("Done."),
+    ]);
+    let first = start(&scene, &["go"]);
+    scene.fake.gate("kill").reached(1).blocking();
+    drop(first);
+    let mut again = scene.moorline(&["chat", "-c", "--deny", "Bash(touch *)"]);
+    scene.start(&mut again).feed(b"").finish().complained(0, "✗ denied");
+    assert!(!scene.workspace().join("a").exists());
+}

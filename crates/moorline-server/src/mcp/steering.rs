@@ -1,6 +1,6 @@
 //! The tools that look at tasks and decide about their work. Each gives the object that the command's `--json` does.
 
-use moorline_backend::{Approval, CallId, Capability};
+use moorline_backend::{Approval, ApprovalMode, CallId, Capability};
 use moorline_engine::EngineError;
 use moorline_protocol::{Answered, Diff, Failure, Receipt};
 use moorline_store::{ListQuery, TaskId};
@@ -137,7 +137,10 @@ fn require_writable(service: &Service) -> Result<(), ReviewRefusal> {
     if service.runner.is_draining() {
         return Err(Refusal::Draining.into());
     }
-    if Capability::ReadWrite.is_subset_of(service.config.options.capability.unwrap_or_default()) {
+    let options = &service.config.options;
+    if Capability::ReadWrite.is_subset_of(options.capability.unwrap_or_default())
+        && options.approve != ApprovalMode::Never
+    {
         return Ok(());
     }
     let why = "the served agent may not write files, so neither may its clients; `dry_run` works";

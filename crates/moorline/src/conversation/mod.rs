@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 pub use self::finding::ConversationSummary;
 pub(crate) use self::kept::{Kept, Open};
-use crate::{Agent, Error, Moorline, Settings, stack::existing_folder};
+use crate::{Agent, Error, Moorline, Settings, stack::existing_folder, stored::TaskSettings};
 
 /// One durable conversation, as `moorline chat` and `moorline acp` have it. Cheap to clone.
 ///
@@ -163,6 +163,35 @@ impl Conversation {
         Ok(self.0.moorline.engine().settlement(latest).await?.is_none().then_some(latest))
     }
 
+    /// As [`unfinished`](Self::unfinished), for a caller that is about to drive that task. If the conversation was opened
+    /// with another agent or other guards than the task has, the task is [moved](Moorline::move_to_agent) to those.
+    ///
+    /// # Errors
+    /// If the settings cannot work, or the store fails.
+    pub async fn take_up(&self) -> Result<Option<TaskId>, Error> {
+        let (engine, Some(task)) = (self.0.moorline.engine(), self.unfinished().await?) else {
+            return Ok(None);
+        };
+        let flags = self.0.choices.lock().flags.clone();
+        if flags == Settings::default() {
+            return Ok(Some(task));
+        }
+        let options = engine.inspect(task).await?.options;
+        let (had, wanted) = (TaskSettings::of(&options)?.settings, self.agent().await?);
+        let now = TaskSettings::of(wanted.options())?.settings;
+        // These differ from prompt to prompt by themselves.
+        let now = Settings {
+            cost_budget: had.cost_budget,
+            isolate: had.isolate,
+            from: had.from.clone(),
+            ..now
+        };
+        if now != had {
+            self.0.moorline.move_tree(task, |_| Ok(wanted.options().clone())).await?;
+        }
+        Ok(Some(task))
+    }
+
     /// The agent that would take the next prompt.
     ///
     /// # Errors
@@ -215,7 +244,10 @@ impl Conversation {
         self.agent_after(self.latest_view().await?, choices.clone())?.require_provider()?;
         if let Some(task) = self.unfinished().await? {
             let table = self.0.moorline.table_or_backend(name, &present)?;
-            self.0.moorline.move_tree(task, |_| Ok(table.clone())).await?;
+            let moorline = &self.0.moorline;
+            moorline
+                .move_tree(task, |view| moorline.options_after_move(view, table.clone()))
+                .await?;
         }
         *self.0.choices.lock() = choices;
         Ok(())

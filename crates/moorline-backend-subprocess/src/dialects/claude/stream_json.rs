@@ -45,6 +45,8 @@ pub(in crate::dialects) struct StreamJson {
     output_tokens: u64,
     /// The texts of steering messages that have not been echoed.
     offered: VecDeque<String>,
+    /// Whether it has yet to take up our prompt.
+    awaits_echo: bool,
     /// Why we interrupted the turn ourselves.
     given_up: Option<TurnResult>,
     /// The id of the latest message in its transcript.
@@ -69,6 +71,7 @@ impl Protocol for StreamJson {
     }
 
     fn prompt(&mut self, message: &UserMessage, out: &mut Outbox) {
+        self.awaits_echo = true;
         // A steering message that came too late is already in the agent's queue.
         if self.offered.pop_front().is_none() {
             out.send(user_line(message));
@@ -297,6 +300,7 @@ impl StreamJson {
     fn user(&mut self, line: &Value, out: &mut Outbox) {
         let content = &line["message"]["content"];
         if line["isReplay"] == true {
+            self.awaits_echo = false;
             let echo = text_of(content);
             while self.offered.pop_front_if(|text| echo.contains(text.trim())).is_some() {
                 out.report(Report::Steered);
@@ -367,7 +371,9 @@ impl StreamJson {
         let (usage, cost_usd) = std::mem::take(&mut self.earlier_spend);
         result.usage += usage;
         result.cost_usd = result.cost_usd.into_iter().chain(cost_usd).reduce(|a, b| a + b);
-        if self.helpers.is_empty() || result.is_error {
+        // Before it takes our prompt, it may have a turn of its own about a job that has ended, or did not outlive it.
+        let is_own_turn = self.awaits_echo && line["origin"]["kind"] == "task-notification";
+        if !is_own_turn && (self.helpers.is_empty() || result.is_error) {
             out.report(Report::Done(result));
         } else {
             self.earlier_spend = (result.usage, result.cost_usd);

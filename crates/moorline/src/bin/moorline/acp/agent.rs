@@ -15,7 +15,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
-use moorline::{ConversationSummary, Moorline, Settings};
+use moorline::{BackendKind, ConversationSummary, Moorline, Settings};
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -163,13 +163,14 @@ impl Agent {
         if !self.editor.introduce(request.client_capabilities) {
             return Err(invalid_request("`initialize` may come only once"));
         }
+        let takes_pictures = self.flags.backend != Some(BackendKind::Gemini);
         // An editor that wanted another version is to decide whether it can go on with this one.
         Ok(json!({
             "protocolVersion": 1,
             "agentInfo": {"name": "moorline", "title": "Moorline", "version": env!("CARGO_PKG_VERSION")},
             "agentCapabilities": {
                 "loadSession": true,
-                "promptCapabilities": {"image": true, "audio": false, "embeddedContext": true},
+                "promptCapabilities": {"image": takes_pictures, "audio": false, "embeddedContext": true},
                 "mcpCapabilities": {"http": true, "sse": false},
                 "sessionCapabilities": {"list": {}, "resume": {}, "close": {}},
             },

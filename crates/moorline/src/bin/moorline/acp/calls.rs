@@ -58,8 +58,12 @@ impl Call {
             _ => ("failed", output.exit_code.map(|code| format!("Exit code {code}."))),
         };
         // A diff would make an edit that failed look like one that was made.
-        let mut shown =
-            if output.is_error { Vec::new() } else { self.diffs(&edits_of(&self.call)) };
+        let edits = if output.is_error { Vec::new() } else { edits_of(&self.call) };
+        let mut shown = self.diffs(&edits);
+        // With no old text an editor shows a new file, and the journal does not say whether it was one.
+        if edits.iter().any(|edit| edit.old.is_none() && edit.new.is_some()) {
+            shown.push(words("Written whole; `/diff` shows what it replaced, if anything.".into()));
+        }
         shown.extend(remark.map(words));
         if !output.text.trim().is_empty() {
             shown.push(words(fenced("", &end_of(&output.text, MAX_OUTPUT_BYTES))));

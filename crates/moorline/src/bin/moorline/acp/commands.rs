@@ -10,7 +10,10 @@ use super::{
     errors, prompt,
     session::{Memory, Session},
 };
-use crate::output::{self, count, excerpt};
+use crate::{
+    output::{self, count, excerpt},
+    view::words::describe_agent,
+};
 
 const REWIND_FLAGS: &str = "[--dry-run] [--force] [--skip-unsure] [--undo]";
 const MAX_DIFF_BYTES: usize = 1 << 20;
@@ -52,7 +55,8 @@ impl Command {
             ("/diff", _) => return Err(usage("/diff")),
             ("/agent", [name]) => {
                 session.conversation.use_agent(name).await.map_err(errors::of)?;
-                format!("The session goes on with `{name}`.")
+                let agent = session.conversation.agent().await.map_err(errors::of)?;
+                format!("The session goes on with `{name}`: {}.", describe_agent(&agent))
             }
             ("/agent", _) => return Err(usage("/agent NAME")),
             (_, flags) => rewind(session, memory, flags).await?,

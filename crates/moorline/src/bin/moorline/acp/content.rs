@@ -1,13 +1,11 @@
 //! Content blocks, from the editor and for it.
 
 use agent_client_protocol_schema::v1::{ContentBlock, EmbeddedResourceResource, Error};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use moorline_backend::{Image, UserMessage};
 use serde_json::{Value, json};
 
 use super::errors::invalid_params;
-
-/// What every provider takes.
-const PICTURE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
 /// A link stands where it was in the text. What is embedded is named there too, and follows the text.
 pub(super) fn message(blocks: Vec<ContentBlock>) -> Result<UserMessage, Error> {
@@ -59,11 +57,14 @@ fn place(uri: &str) -> String {
 }
 
 fn picture(media_type: &str, base64: String) -> Result<Image, Error> {
-    if !PICTURE_TYPES.contains(&media_type) {
-        let why = format!("an attachment is {media_type}, and must be PNG, JPEG, GIF or WebP");
-        return Err(invalid_params(why));
-    }
-    Ok(Image::new(media_type, base64))
+    let bytes = STANDARD.decode(base64.replace(char::is_whitespace, ""));
+    let bytes =
+        bytes.map_err(|error| invalid_params(format!("an attachment is not base64: {error}")))?;
+    moorline::workspace::picture_of(&bytes).map_err(invalid_params)?.ok_or_else(|| {
+        invalid_params(format!(
+            "an attachment that is {media_type} is no PNG, JPEG, GIF or WebP picture"
+        ))
+    })
 }
 
 pub(super) fn text(text: impl Into<String>) -> Value {

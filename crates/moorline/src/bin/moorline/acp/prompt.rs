@@ -152,6 +152,7 @@ async fn answer_question(
     if !message.images.is_empty() {
         return Err(errors::invalid_params("the answer to a question must be text alone"));
     }
+    session.conversation.take_up().await.map_err(errors::of)?;
     engine.answer(question.task, &question.call.id, &message.text).await.map_err(errors::of)?;
     Ok(memory.asking.take())
 }
@@ -168,7 +169,7 @@ pub(super) async fn close_unfinished(session: &Session, memory: &mut Memory) -> 
     };
     if engine.state(task).await.map_err(errors::of)? == State::Running {
         return Err(errors::invalid_request(format!(
-            "another process is running this session's last prompt; wait for it, or run `moorline cancel {task}`"
+            "another process is running this session's last prompt; wait for it, or run `moorline cancel {task}`. With a shared store, a process that was killed counts until its lease is out"
         )));
     }
     engine.cancel(task, None).await.map_err(errors::of)?;

@@ -8,7 +8,7 @@ use crate::{
     exit::Failure,
     next,
     output::{self, FAINT, STRONG, excerpt, styled},
-    view::changes,
+    view::{changes, words::describe_agent},
 };
 
 const HELP: &str = "\
@@ -86,7 +86,7 @@ impl Command {
                 }
                 output::note(format_args!(
                     "the agent is {}",
-                    super::describe_agent(&conversation.agent().await?)
+                    describe_agent(&conversation.agent().await?)
                 ));
             }
             Self::Help => output::note(HELP),

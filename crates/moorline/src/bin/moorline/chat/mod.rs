@@ -8,7 +8,7 @@ mod turn;
 use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Instant};
 
 use clap::Args;
-use moorline::{Agent, Conversation, Handle, Moorline, Settings};
+use moorline::{Conversation, Handle, Moorline, Settings};
 use moorline_store::ListQuery;
 use parking_lot::Mutex;
 
@@ -20,8 +20,8 @@ use crate::{
     exit::{Exit, Failure},
     interrupt::{INTERRUPTED, Signals},
     next,
-    output::{self, FAINT, count, excerpt, safe, styled},
-    view::{progress::Progress, transcript::Transcript},
+    output::{self, FAINT, count, safe, styled},
+    view::{progress::Progress, transcript::Transcript, words::describe_agent},
 };
 
 /// How many of a conversation's prompts are shown again when it is taken up.
@@ -108,14 +108,6 @@ async fn open(moorline: &Moorline, arguments: &Chat) -> Result<Conversation, Fai
         None => return Ok(moorline.converse(folder, settings.clone()).await?),
     };
     Ok(moorline.converse_after(previous, settings.clone()).await?)
-}
-
-fn describe_agent(agent: &Agent) -> String {
-    let options = agent.options();
-    let setting = |name| options.provisioner.get(name)?.as_str();
-    let backend = setting("backend").or(Some("http"));
-    let names = [options.agent.as_deref(), backend, options.model.as_deref(), setting("base_url")];
-    excerpt(&Vec::from_iter(names.into_iter().flatten()).join(", "), 200)
 }
 
 async fn recall(moorline: &Moorline, conversation: &Conversation) -> Result<(), Failure> {
@@ -221,7 +213,7 @@ impl Session {
 
     /// Drives the latest prompt, unless it has settled.
     async fn go_on(&mut self) -> Result<Option<Exit>, Failure> {
-        match self.conversation.unfinished().await? {
+        match self.conversation.take_up().await? {
             Some(task) => self.drive(task).await,
             None => Ok(None),
         }

@@ -3,11 +3,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use anstyle::Style;
+use moorline::Agent;
 use moorline_backend::Usage;
 use moorline_engine::{Ending, Pause, State};
 
 use super::call::end_of_output;
-use crate::output::{ACCENT, BAD, GOOD, WARN, safe, styled};
+use crate::output::{ACCENT, BAD, GOOD, WARN, excerpt, safe, styled};
 
 pub(crate) fn labelled(style: Style, label: &str, text: &str) -> String {
     format!("{} {}", styled(style, format_args!("{label}:")), safe(text.trim_end()))
@@ -50,4 +51,13 @@ pub(crate) fn state_style(state: State) -> Style {
         State::Running => ACCENT,
         _ => WARN,
     }
+}
+
+/// Its name, backend, model and endpoint, as far as it has them.
+pub(crate) fn describe_agent(agent: &Agent) -> String {
+    let options = agent.options();
+    let setting = |name| options.provisioner.get(name)?.as_str();
+    let backend = setting("backend").or(Some("http"));
+    let names = [options.agent.as_deref(), backend, options.model.as_deref(), setting("base_url")];
+    excerpt(&Vec::from_iter(names.into_iter().flatten()).join(", "), 200)
 }
