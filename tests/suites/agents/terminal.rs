@@ -268,4 +268,10 @@ fn claude_goes_on_after_a_job_that_did_not_outlive_it() {
     ]);
     claude.run(&scene, "start it", &[], 0);
     assert_eq!(scene.json(&["spawn", "-c", "go on"], 0)["result"], "Went on.");
+    scene.fake.push(Reply::text("And on."));
+    let last = scene.json(&["spawn", "-c", "and on"], 0);
+    assert!(
+        last["result"] == "And on." && !last["notices"].to_string().contains("rebuilt"),
+        "{last}"
+    );
 }

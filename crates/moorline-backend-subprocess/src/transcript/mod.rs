@@ -259,6 +259,8 @@ impl Transcript {
             Report::Ran { ticket, .. } if self.turn.is_none() => {
                 Ok(Some(Duty::FollowUp { ran: None, ticket }))
             }
+            // Of an earlier process. The agent has yet to name its transcript.
+            Report::BackgroundOver(_) if !self.is_ready => Ok(None),
             _ if self.turn.is_none() => Ok(None),
             report => {
                 if !self.is_ready {
