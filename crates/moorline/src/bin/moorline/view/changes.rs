@@ -27,6 +27,10 @@ pub(crate) fn print_notes(DiffReport { unsure, gaps, notes, .. }: &DiffReport, s
 pub(crate) fn coloured(file: &FileDiff) -> String {
     let (mut text, mut in_hunk) = (String::new(), false);
     for line in String::from_utf8_lossy(&file.patch).lines() {
+        // Two whole hashes, which only `git apply` needs.
+        if !in_hunk && line.starts_with("index ") {
+            continue;
+        }
         if line == "GIT binary patch" {
             return text + "Binary files differ\n";
         }
