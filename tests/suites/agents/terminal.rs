@@ -275,3 +275,31 @@ fn claude_goes_on_after_a_job_that_did_not_outlive_it() {
         "{last}"
     );
 }
+
+#[test]
+fn codexs_patches_end_as_they_did_however_they_are_sent() {
+    let through_shell = |patch: &str| {
+        Agent::Codex
+            .shell(&format!("apply_patch <<'EOF'\n*** Begin Patch\n{patch}\n*** End Patch\nEOF"))
+    };
+    let scene = scene([
+        through_shell("*** Add File: good\n+x"),
+        through_shell("*** Update File: missing\n@@\n-x\n+y"),
+        Reply::tool_calls([ToolCall::custom("apply_patch", "garbage")]),
+        Reply::text("Done."),
+    ]);
+    let task = Agent::Codex.run(&scene, "go", &[], 0)["task"].take();
+    let records = |kind| super::cases::records(&scene, task.as_str().unwrap(), kind);
+    let (calls, results) = (records("tool_use"), records("tool_result"));
+    let patches =
+        calls.iter().map(|record| &record["call"]).filter(|call| call["name"] == "apply_patch");
+    let results = Vec::from_iter(
+        patches.map(|call| results.iter().find(|it| it["call_id"] == call["id"]).unwrap()),
+    );
+    assert_eq!(
+        Vec::from_iter(results.iter().map(|it| it["is_error"] == true)),
+        [false, true, true]
+    );
+    assert!(results[2]["text"].as_str().unwrap().contains("invalid patch"), "{results:?}");
+    assert_eq!(scene.read("good"), "x\n");
+}

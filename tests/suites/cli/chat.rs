@@ -55,7 +55,7 @@ fn a_conversation_scrolls_plainly_and_is_steered() {
         .enter("/rewind")
         .see("reverses this");
     assert_eq!(scene.read("a"), "1\n");
-    chat.enter("/rewind --undo").see("undone").enter("/rewnd").see("no command").enter("/exit");
+    chat.enter("/rewind --undo").see("undone").enter("/rewnd").see("was not sent").enter("/exit");
     let expected = "\
 http, test-model, URL
 /help lists the commands, and Ctrl-D leaves
@@ -96,7 +96,7 @@ back as before “change it”; /rewind --undo reverses this
 modified  a
 the rewind is undone
 > /rewnd
-error: `/rewnd` is no command, and was not sent; /help lists them
+error: `/rewnd` was not sent; /help lists the commands and their flags
 > /exit
 `moorline chat --continue SHORT-ID` takes this up again
 ";
@@ -291,7 +291,10 @@ fn the_editor_survives_a_suspension_and_answers_go_to_a_file() {
 fn a_backends_name_keeps_the_endpoint_and_refuses_what_it_cannot_take() {
     let scene = echo_scene();
     let run = scene.start(&mut chat(&scene, &[])).feed(b"/agent gemini\n").finish();
-    run.complained(0, &format!("the agent is gemini, {}", scene.fake.base_url(Wire::Chat)));
+    run.complained(
+        0,
+        &format!("the agent is gemini, its default model, {}", scene.fake.base_url(Wire::Chat)),
+    );
     scene.write("shot", super::handles::PNG);
     let flags = ["--backend", "gemini", "--attach", "shot"];
     scene.finish(&mut scene.spawn("look", &flags)).complained(2, "does not take pictures");
@@ -310,4 +313,22 @@ fn a_prompt_that_is_taken_up_is_held_to_the_new_guards() {
     let mut again = scene.moorline(&["chat", "-c", "--deny", "Bash(touch *)"]);
     scene.start(&mut again).feed(b"").finish().complained(0, "✗ denied");
     assert!(!scene.workspace().join("a").exists());
+}
+
+#[test]
+fn the_flags_hold_when_the_chats_tasks_are_removed() {
+    let calls = Reply::tool_calls([shell("touch denied"), write("private", "1")]);
+    let scene = Scene::new(steps([calls, Reply::text("Done.")]));
+    let mut chat =
+        start(&scene, &["--deny", "Bash(touch *)", "--isolate", "--sandbox", "auto", "first"]);
+    chat.see("✗ denied").see("tokens in");
+    scene.json(&["remove", "last", "--force"], 0);
+    chat.enter("second")
+        .see("has been removed")
+        .see("✗ denied")
+        .see("tokens in")
+        .press("\x04")
+        .exited(0);
+    assert_eq!(scene.workspace().read_dir().unwrap().count(), 0);
+    scene.json(&["show", "last"], 0).has(json!({"model": "test-model"}));
 }

@@ -11,10 +11,10 @@ impl Conversation {
     ///
     /// # Errors
     /// If a task or its checkpoints cannot be read.
-    pub async fn diff(&self) -> Result<Vec<(TaskId, DiffReport)>, Error> {
+    pub async fn diff(&self, options: DiffOptions) -> Result<Vec<(TaskId, DiffReport)>, Error> {
         let mut reports = Vec::new();
         for task in self.tasks().await? {
-            let report = self.0.moorline.diff_with(task, DiffOptions::new()).await?;
+            let report = self.0.moorline.diff_with(task, options.clone()).await?;
             if !report.files.is_empty() || !report.unsure.is_empty() || !report.gaps.is_empty() {
                 reports.push((task, report));
             }

@@ -12,13 +12,16 @@ use std::{
 };
 
 use moorline_backend::{ToolProvider, UserMessage};
-use moorline_engine::TaskView;
+use moorline_engine::Task;
 use moorline_store::{TaskId, WorkspaceKey};
 use parking_lot::Mutex;
 
 pub use self::finding::ConversationSummary;
 pub(crate) use self::kept::{Kept, Open};
 use crate::{Agent, Error, Moorline, Settings, stack::existing_folder, stored::TaskSettings};
+
+const REMOVED: &str =
+    "this conversation's latest prompt has been removed, so it goes on without what was said there";
 
 /// One durable conversation, as `moorline chat` and `moorline acp` have it. Cheap to clone.
 ///
@@ -49,8 +52,24 @@ struct Inner {
     after: Option<TaskId>,
     kept: Arc<Kept>,
     choices: Mutex<Choices>,
+    /// The latest task that has been seen here, whose settings hold even if someone removes it.
+    last_seen: Mutex<Option<Task>>,
     /// The tasks that have been rewound from here, the latest last.
     rewound: Mutex<Vec<TaskId>>,
+}
+
+/// What the next prompt goes on from.
+#[derive(Default)]
+struct Past {
+    /// The newest task that is still there.
+    latest: Option<TaskId>,
+    /// Whether that has a private folder.
+    is_private: bool,
+    /// The task whose settings count, with the agent that it was moved to.
+    settings_of: Option<Task>,
+    /// Whether that one has been removed.
+    is_removed: bool,
+    spent_usd: f64,
 }
 
 /// What the user has chosen since the latest prompt. The rest comes from that prompt's task.
@@ -120,6 +139,7 @@ impl Moorline {
             workspace,
             after,
             choices: Choices { flags, agent: None }.into(),
+            last_seen: Mutex::default(),
             rewound: Mutex::default(),
         }));
         conversation.agent().await.map(|_| conversation)
@@ -141,7 +161,11 @@ impl Conversation {
     pub async fn latest(&self) -> Result<Option<TaskId>, Error> {
         let Inner { moorline, id, workspace, after, .. } = &*self.0;
         let head = moorline.engine().store().context_head(WorkspaceKey::of(workspace), id).await?;
-        Ok(head.or(*after))
+        let Some(after) = after.filter(|_| head.is_none()) else { return Ok(head) };
+        match moorline.engine().task(after).await {
+            Err(error) if error.is_not_found() => Ok(None),
+            _ => Ok(Some(after)),
+        }
     }
 
     /// The tasks of its prompts, the oldest first, as far back as none has been removed.
@@ -198,7 +222,7 @@ impl Conversation {
     /// If its settings cannot work.
     pub async fn agent(&self) -> Result<Agent, Error> {
         let choices = self.0.choices.lock().clone();
-        self.agent_after(self.latest_view().await?, choices)
+        self.agent_after(&self.past().await?, choices)
     }
 
     /// Records a prompt as a task, for the caller to [wait](moorline_engine::Engine::wait) for.
@@ -207,10 +231,12 @@ impl Conversation {
     /// If the prompt is empty or too large, this process has no provider or key for the agent, or the store fails.
     pub async fn say(&self, prompt: UserMessage) -> Result<TaskId, Error> {
         let Inner { moorline, id, workspace, choices, .. } = &*self.0;
-        let (latest, chosen) = (self.latest_view().await?, choices.lock().clone());
-        let previous = latest.as_ref().map(|view| view.task.id);
-        let is_private = latest.as_ref().is_some_and(|view| view.task.private_folder.is_some());
-        let mut agent = self.agent_after(latest, chosen)?;
+        let (past, chosen) = (self.past().await?, choices.lock().clone());
+        let Past { latest: previous, is_private, .. } = past;
+        let mut agent = self.agent_after(&past, chosen)?;
+        if past.is_removed {
+            agent = agent.with_notice(REMOVED.into())?;
+        }
         agent.require_provider()?;
         moorline.require_fit(&agent, &prompt)?;
         if !is_private && !agent.options().isolate {
@@ -221,6 +247,7 @@ impl Conversation {
         let task = moorline
             .spawn(previous.into_iter().fold(request, |it, task| it.continuing(task)))
             .await?;
+        *self.0.last_seen.lock() = Some(moorline.engine().task(task).await?);
         *choices.lock() = Choices::default();
         if let Some(previous) = previous {
             moorline.engine().carry_answers(previous, task).await?;
@@ -241,7 +268,7 @@ impl Conversation {
     pub async fn use_agent(&self, name: &str) -> Result<(), Error> {
         let choices = Choices { agent: Some(name.into()), ..self.0.choices.lock().clone() };
         let present = self.agent().await?;
-        self.agent_after(self.latest_view().await?, choices.clone())?.require_provider()?;
+        self.agent_after(&self.past().await?, choices.clone())?.require_provider()?;
         if let Some(task) = self.unfinished().await? {
             let table = self.0.moorline.table_or_backend(name, &present)?;
             let moorline = &self.0.moorline;
@@ -264,32 +291,47 @@ impl Conversation {
         self.0.kept.close().await;
     }
 
-    async fn latest_view(&self) -> Result<Option<TaskView>, Error> {
-        match self.latest().await? {
-            Some(task) => Ok(Some(self.0.moorline.engine().inspect(task).await?)),
-            None => Ok(None),
+    async fn past(&self) -> Result<Past, Error> {
+        let (engine, mut past) =
+            (self.0.moorline.engine(), Past { latest: self.latest().await?, ..Past::default() });
+        let last_seen = self.0.last_seen.lock().clone();
+        if let Some(task) = last_seen
+            && engine.task(task.id).await.is_err_and(|error| error.is_not_found())
+        {
+            (past.settings_of, past.is_removed) = (Some(task), true);
         }
+        let Some(latest) = past.latest else { return Ok(past) };
+        let view = engine.inspect(latest).await?;
+        past.is_private = view.task.private_folder.is_some();
+        if !past.is_removed {
+            let total = view.settlement.and_then(|end| end.total_cost_usd);
+            past.spent_usd = total.or(view.cost_usd).unwrap_or_default();
+            let mut task = view.task;
+            task.options = view.options;
+            past.settings_of = Some(task);
+            self.0.last_seen.lock().clone_from(&past.settings_of);
+        }
+        Ok(past)
     }
 
     fn agent_after(
         &self,
-        latest: Option<TaskView>,
+        past: &Past,
         Choices { mut flags, agent }: Choices,
     ) -> Result<Agent, Error> {
         let Inner { moorline, workspace, .. } = &*self.0;
-        let settled = match latest {
+        let settled = match &past.settings_of {
             None => moorline.agent(workspace, flags)?,
-            Some(mut view) => {
-                let total = view.settlement.as_ref().and_then(|end| end.total_cost_usd);
-                let spent = total.or(view.cost_usd).unwrap_or_default();
-                let left = view.options.cost_budget.map(|budget| (budget - spent).max(0.0));
+            Some(task) => {
+                let left =
+                    task.options.cost_budget.map(|budget| (budget - past.spent_usd).max(0.0));
                 flags.cost_budget = flags.cost_budget.or(left);
-                // It has its folder already.
-                if view.task.private_folder.is_some() {
-                    (flags.isolate, flags.from) = (false, None);
+                match past.is_private {
+                    // It has its folder already.
+                    true => (flags.isolate, flags.from) = (false, None),
+                    false => flags.isolate |= task.private_folder.is_some(),
                 }
-                view.task.options = view.options;
-                moorline.agent_after(&view.task, workspace, flags)?
+                moorline.agent_after(task, workspace, flags)?
             }
         };
         let Some(name) = agent else { return Ok(settled) };

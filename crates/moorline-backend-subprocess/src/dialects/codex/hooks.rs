@@ -12,6 +12,8 @@ use crate::{
 /// A year, since it runs the call when a hook is out of time.
 pub(super) const TIMEOUT_S: u32 = 365 * 24 * 3600;
 const EVENTS: [&str; 2] = ["PreToolUse", "PostToolUse"];
+const PATCH_APPLIED: &str = "Exit code: 0\n";
+const PATCH_REFUSED: &str = "apply_patch verification failed";
 
 #[derive(Default)]
 pub(super) struct Hooks {
@@ -27,8 +29,7 @@ pub(super) struct Hooks {
 struct Unannounced {
     id: String,
     turn: Value,
-    /// Whether it gets an item whenever it runs, as a command or a patch does.
-    needs_item: bool,
+    effect: Effect,
     response: String,
 }
 
@@ -90,12 +91,10 @@ impl Hooks {
             return out.answer_hook(ticket, json!({}));
         }
         if self.unannounced.len() < MAX_REMEMBERED_CALLS {
-            let (turn, needs_item) =
-                (event["turn_id"].clone(), matches!(effect, Effect::Execute | Effect::Edit));
             self.unannounced.push(Unannounced {
                 id: id.into(),
-                turn,
-                needs_item,
+                turn: event["turn_id"].clone(),
+                effect,
                 response: String::new(),
             });
         }
@@ -125,8 +124,18 @@ impl Hooks {
         out.answer_hook(&ticket["hook"], json!({"hookSpecificOutput": decision}));
     }
 
+    /// Takes what the model is told of a call. Of a patch that cannot even be parsed, no hook has heard.
+    pub(super) fn hear_output(&mut self, id: &str, text: &str, out: &mut Outbox) {
+        if text.starts_with(PATCH_REFUSED) && self.unannounced.iter().all(|call| call.id != id) {
+            let (call, effect) = calls::patch(id, Value::Null);
+            out.report(Report::Call(call, effect));
+            out.report(Report::Finished(id.into(), ToolOutput::error(text)));
+        }
+        self.note_response(id, text);
+    }
+
     /// What the model is told of a call, which is all that there is to know of one with no item.
-    pub(super) fn note_response(&mut self, id: &str, text: &str) {
+    fn note_response(&mut self, id: &str, text: &str) {
         let calls =
             self.unannounced.iter_mut().filter(|call| call.id == id && call.response.is_empty());
         calls.for_each(|call| text.clone_into(&mut call.response));
@@ -139,13 +148,14 @@ impl Hooks {
     /// The calls of a turn's reply have all answered.
     pub(super) fn end_reply(&mut self, turn: &Value, out: &mut Outbox) {
         for call in self.unannounced.extract_if(.., |call| call.turn == *turn) {
-            // A command gets no item when its sandbox has stopped it, whatever it had done by then. Nor does a patch
-            // that does not fit its file.
-            let output = if call.needs_item {
-                ToolOutput::error(call.response)
-            } else {
-                ToolOutput::ok(call.response)
+            let has_failed = match call.effect {
+                // A command gets no item when its sandbox has stopped it, whatever it had done by then.
+                Effect::Execute => true,
+                // A patch gets none if it does not fit its file, or if it came through the shell.
+                Effect::Edit => !call.response.starts_with(PATCH_APPLIED),
+                _ => false,
             };
+            let output = if has_failed { ToolOutput::error } else { ToolOutput::ok }(call.response);
             out.report(Report::Finished(call.id.into(), output));
         }
     }

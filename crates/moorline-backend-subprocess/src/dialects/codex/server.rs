@@ -278,7 +278,7 @@ impl AppServer {
                 self.made.truncate(MAX_REMEMBERED_CALLS);
             }
             "rawResponseItem/completed" if item["type"].text().ends_with("_call_output") => {
-                self.hooks.note_response(item["call_id"].text(), &text_of(&item["output"]));
+                self.hooks.hear_output(item["call_id"].text(), &text_of(&item["output"]), out);
             }
             "item/started" if is_command => {
                 if self.running_commands.len() < MAX_REMEMBERED_CALLS {

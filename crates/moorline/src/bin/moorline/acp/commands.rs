@@ -2,7 +2,7 @@
 
 use agent_client_protocol_schema::v1::Error;
 use moorline_backend::UserMessage;
-use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions, RewindReport};
+use moorline_checkpoint::{CheckpointError, Conflict, DiffOptions, RewindOptions, RewindReport};
 use serde_json::{Value, json};
 
 use super::{
@@ -72,7 +72,7 @@ fn usage(form: &str) -> Error {
 
 async fn diff(session: &Session) -> Result<String, moorline::Error> {
     let (mut paragraphs, mut room) = (Vec::new(), MAX_DIFF_BYTES);
-    for (task, report) in session.conversation.diff().await? {
+    for (task, report) in session.conversation.diff(DiffOptions::new()).await? {
         let prompt = session.engine().task(task).await?.prompt;
         paragraphs.push(format!("**{}**", excerpt(&prompt, MAX_HEADING_CHARS)));
         let (mut patch, mut left_out) = (String::new(), 0);

@@ -2,7 +2,7 @@
 
 use clap::{CommandFactory, Parser};
 use moorline::{Conversation, Error, Moorline};
-use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions};
+use moorline_checkpoint::{CheckpointError, Conflict, DiffOptions, RewindOptions};
 
 use crate::{
     exit::Failure,
@@ -12,7 +12,7 @@ use crate::{
 };
 
 const HELP: &str = "\
-/diff [--stat]   show what the conversation has changed, prompt by prompt
+/diff            show what each prompt has changed (also --stat and --unsure)
 /rewind          take back the latest prompt's changes; again for the one before
                  (also --undo, --dry-run, --force and --skip-unsure)
 /agent [NAME]    go on with a named agent, or with a backend such as codex
@@ -26,6 +26,8 @@ pub(super) enum Command {
     Diff {
         #[arg(long)]
         stat: bool,
+        #[arg(long)]
+        unsure: bool,
     },
     Rewind {
         #[arg(long)]
@@ -56,7 +58,7 @@ impl Command {
         let words = Vec::from_iter(line.trim().strip_prefix('/')?.split_whitespace());
         let misread = |_| {
             Failure::usage(format_args!(
-                "`{}` is no command, and was not sent; /help lists them",
+                "`{}` was not sent; /help lists the commands and their flags",
                 excerpt(line, 60)
             ))
         };
@@ -74,7 +76,7 @@ impl Command {
         conversation: &Conversation,
     ) -> Result<(), Failure> {
         match self {
-            Self::Diff { stat } => diff(moorline, conversation, stat).await?,
+            Self::Diff { stat, unsure } => diff(moorline, conversation, stat, unsure).await?,
             Self::Rewind { undo, dry_run, force, skip_unsure } => {
                 let options =
                     RewindOptions::new().force(force).skip_unsure(skip_unsure).dry_run(dry_run);
@@ -96,8 +98,13 @@ impl Command {
     }
 }
 
-async fn diff(moorline: &Moorline, conversation: &Conversation, stat: bool) -> Result<(), Failure> {
-    let reports = conversation.diff().await?;
+async fn diff(
+    moorline: &Moorline,
+    conversation: &Conversation,
+    stat: bool,
+    unsure: bool,
+) -> Result<(), Failure> {
+    let reports = conversation.diff(DiffOptions::new().unsure(unsure)).await?;
     if reports.is_empty() {
         output::note("no files changed");
     }
@@ -108,7 +115,7 @@ async fn diff(moorline: &Moorline, conversation: &Conversation, stat: bool) -> R
             styled(FAINT, next::short(task)),
             styled(STRONG, prompt)
         ));
-        changes::print_notes(&report, false);
+        changes::print_notes(&report, unsure);
         match stat {
             true => output::text(changes::summary(&report.files)),
             false => report.files.iter().all(|file| output::text(changes::coloured(file))),

@@ -40,6 +40,8 @@ pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Durati
 }
 
 fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> String {
+    let unsure =
+        Vec::from_iter(unsure.iter().filter(|path| files.iter().all(|file| file.path != **path)));
     let mut heading = match files.len() {
         0 if gaps.is_empty() && unsure.is_empty() => return styled(FAINT, "no files changed"),
         number => format!("{} changed", count(number + unsure.len(), "file")),
@@ -62,7 +64,8 @@ fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> Stri
     let doubt = |path: &PathBuf| {
         format!("  {:9}{} (it may be someone else's)", "unsure", clip(&output::path(path), width))
     };
-    let named = files.iter().map(describe).chain(unsure.iter().map(doubt)).take(MAX_FILES_NAMED);
+    let named =
+        files.iter().map(describe).chain(unsure.iter().copied().map(doubt)).take(MAX_FILES_NAMED);
     let more = (files.len() + unsure.len()).saturating_sub(MAX_FILES_NAMED);
     let more = (more > 0).then(|| styled(FAINT, format_args!("  … {more} more")));
     let lines = [heading].into_iter().chain(named).chain(more);

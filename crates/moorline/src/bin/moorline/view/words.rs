@@ -58,6 +58,11 @@ pub(crate) fn describe_agent(agent: &Agent) -> String {
     let options = agent.options();
     let setting = |name| options.provisioner.get(name)?.as_str();
     let backend = setting("backend").or(Some("http"));
-    let names = [options.agent.as_deref(), backend, options.model.as_deref(), setting("base_url")];
+    let names = [
+        options.agent.as_deref(),
+        backend,
+        options.model.as_deref().or(Some("its default model")),
+        setting("base_url"),
+    ];
     excerpt(&Vec::from_iter(names.into_iter().flatten()).join(", "), 200)
 }
