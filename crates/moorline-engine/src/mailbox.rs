@@ -137,6 +137,8 @@ pub(crate) struct Mailbox {
     seen: Option<HashSet<MessageId>>,
     pub(crate) cancelled: bool,
     approvals: HashMap<CallDigest, Approval>,
+    /// What was stored with answers, until the driver has prepared for them. Kept only where messages are.
+    pub(crate) unprepared: VecDeque<Value>,
     /// The answers that stand for later calls too, the oldest first.
     pub(crate) standing: VecDeque<(ToolCall, Approval)>,
     pub(crate) children: Vec<TaskId>,
@@ -155,6 +157,7 @@ impl Mailbox {
             seen: None,
             cancelled: false,
             approvals: HashMap::new(),
+            unprepared: VecDeque::new(),
             standing: VecDeque::new(),
             children: Vec::new(),
             removed_children: HashMap::new(),
@@ -210,7 +213,10 @@ impl Mailbox {
                 }
             }
             Mail::Cancel => self.cancelled = true,
-            Mail::Approval { call, approval, always, .. } => {
+            Mail::Approval { call, approval, always, annotations } => {
+                if self.seen.is_some() && !annotations.is_null() {
+                    self.unprepared.push_back(annotations);
+                }
                 let first = self.approvals.entry(digest(&call)).or_insert(approval.clone());
                 if always && *first == approval {
                     self.approvals.entry(digest_of_kind(&call)).or_insert(approval.clone());

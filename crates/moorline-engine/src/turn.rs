@@ -8,6 +8,7 @@ use moorline_backend::{
     TurnResult, TurnStart, Verdict,
 };
 
+use serde_json::Value;
 use tracing::Instrument;
 
 use crate::{
@@ -75,17 +76,29 @@ impl Driver<'_> {
     }
 
     async fn prepare_for(&mut self, rig: &Rig, work: &Work) -> Result<(), Halt> {
-        if let (Work::Fresh(message), Some(preparation)) = (work, &self.waiter.preparation)
+        if let Work::Fresh(message) = work
             && message.id.is_some()
             && let Some(letter) = self.signals.mailbox.letters.front()
         {
-            let annotations = letter.annotations.clone();
-            self.signals.guard(preparation.before_message(self.task, &annotations)).await??;
-            if let Some(folder) = &rig.folder {
-                let preparing =
-                    preparation.in_private_folder(self.task, folder, Some(&annotations));
-                self.signals.guard(preparing).await??;
-            }
+            self.prepare(rig, letter.annotations.clone()).await?;
+        }
+        Ok(())
+    }
+
+    async fn prepare_for_answers(&mut self, rig: &Rig) -> Result<(), Halt> {
+        while let Some(annotations) = self.signals.mailbox.unprepared.pop_front() {
+            self.prepare(rig, annotations).await?;
+        }
+        Ok(())
+    }
+
+    /// Fetches what came with a message or an answer, before the agent hears of it.
+    async fn prepare(&mut self, rig: &Rig, annotations: Value) -> Result<(), Halt> {
+        let Some(preparation) = &self.waiter.preparation else { return Ok(()) };
+        self.signals.guard(preparation.before_message(self.task, &annotations)).await??;
+        if let Some(folder) = &rig.folder {
+            let preparing = preparation.in_private_folder(self.task, folder, Some(&annotations));
+            self.signals.guard(preparing).await??;
         }
         Ok(())
     }
@@ -103,6 +116,7 @@ impl Driver<'_> {
         if acts_unpolled(rig) {
             self.await_answers().await?;
         }
+        self.prepare_for_answers(rig).await?;
         let opening = self.announce(rig, number, &work).await?;
         self.journal.note(&opening.notices)?;
         let mut spec = self.spec(rig);
@@ -246,6 +260,7 @@ impl Driver<'_> {
             // Until its first event, the requests in the ledger are those of an earlier session.
             if opened {
                 self.mind_place(&mut session).await?;
+                self.prepare_for_answers(rig).await?;
                 self.deliver_mail(rig, &*control, &mut session)?;
             }
         }

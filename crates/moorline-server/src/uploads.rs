@@ -124,6 +124,9 @@ impl Fetcher {
         for message in &view.messages {
             self.fetch_files(folder, id, &message.annotations).await?;
         }
+        for answer in self.engine.received(id).await?.iter().filter(|it| it.id.is_none()) {
+            self.fetch_files(folder, id, &answer.annotations).await?;
+        }
         Ok(view.task.continues)
     }
 

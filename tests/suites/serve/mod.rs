@@ -37,7 +37,7 @@ pub(crate) fn without_waiting(mut params: Value) -> Value {
     params
 }
 
-fn to_task(mut params: Value, task: &Value) -> Value {
+pub(crate) fn to_task(mut params: Value, task: &Value) -> Value {
     params["message"]["taskId"] = task["id"].clone();
     params
 }

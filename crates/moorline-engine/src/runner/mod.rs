@@ -94,7 +94,8 @@ pub trait Preparation: Send + Sync {
     /// Called before an attach runs its first turn, once the earlier tasks of the conversation have settled.
     async fn before_attach(&self, task: &Task) -> Result<(), Pause>;
 
-    /// Called before a message that was [annotated](crate::Message::annotated) like this begins its turn.
+    /// Called before a message that was [annotated](crate::Message::annotated) like this begins its turn, and before
+    /// the agent hears [such an answer](Engine::approve_annotated).
     async fn before_message(&self, task: &Task, annotations: &Value) -> Result<(), Pause>;
 
     /// Called after either of those for a task with a [private folder](crate::Rig::folder), once that is there. A

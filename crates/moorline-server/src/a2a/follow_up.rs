@@ -43,7 +43,7 @@ pub(super) async fn deliver(
     let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
     // In this order: if a copy has just answered one call and the next is pending, that copy's receipt is there by now.
     let pending = service.pending_approval(task.id).await?;
-    let (is_private, task) = (task.private_folder.is_some(), task.id);
+    let task = task.id;
     let stored = engine.store().blob(task, &receipt).await?;
     let is_copy = stored.is_some();
     let purpose = match stored {
@@ -72,6 +72,17 @@ pub(super) async fn deliver(
         }
     };
     origin.received_ms = Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+    // Whatever the message is for, its text says where its files are saved.
+    if !content.uploads.is_empty() {
+        let reader = match purpose {
+            Purpose::Turn => task,
+            Purpose::Answer { task, .. } | Purpose::AnswerToQuestion { task, .. } => task,
+        };
+        let is_private = engine.task(reader).await?.private_folder.is_some();
+        for upload in service.receive(content.uploads, is_private).await? {
+            engine.store().put_blob(reader, &upload.path, upload.bytes).await?;
+        }
+    }
     match purpose {
         Purpose::Answer { task, call } => {
             let reply = &content.message.text;
@@ -85,8 +96,6 @@ pub(super) async fn deliver(
             }
         }
         Purpose::AnswerToQuestion { task, call } => {
-            // The answer says where its files are saved.
-            service.receive(content.uploads, is_private).await?;
             let answer = Approval::Answer { text: content.message.text };
             match engine.approve_annotated(task, &call, answer, origin.to_annotations()).await {
                 Err(EngineError::NotAsked(..)) if is_copy => Ok(()),
@@ -94,9 +103,6 @@ pub(super) async fn deliver(
             }
         }
         Purpose::Turn => {
-            for upload in service.receive(content.uploads, is_private).await? {
-                engine.store().put_blob(task, &upload.path, upload.bytes).await?;
-            }
             let message = Message::new(content.message)
                 .with_id(fingerprint.to_string().replace('/', "-").as_str())
                 .annotated(origin.to_annotations());
