@@ -544,7 +544,8 @@ pub(super) fn an_approval_holds_only_for_the_folder_that_was_shown(agent: Agent)
     let driver = scene.start(&mut scene.moorline(&["wait", &task]));
     until_recorded(&scene, &task, |record| record["type"] == "approval_request");
     driver.kill();
-    assert!(scene.run(&["show", &task]).stdout.contains("(in sub) rm data"));
+    let shown = scene.run(&["show", &task]).stdout;
+    assert!(shown.contains("  │ rm data\n  in the folder sub\n"), "{shown}");
     let replies = [vec![agent.shell("rm data")], in_subfolder(agent, "rm data")].concat();
     replies.into_iter().chain([Reply::text("done")]).for_each(|reply| scene.fake.push(reply));
     scene.json(&["approve", &task], 0);
