@@ -106,15 +106,9 @@ impl Moorline {
     /// `agent` with another doing the work, as after a [move](Self::move_to_agent).
     pub(crate) fn replace_agent(&self, agent: Agent, table: &Settings) -> Result<Agent, Error> {
         let Agent { workspace, options, .. } = agent;
-        let (mut task, missing_provider) =
+        let (task, missing_provider) =
             self.moved_to(&TaskSettings::of(&options)?, table.clone(), &workspace)?;
-        self.pin_fallbacks(&mut task, &workspace)?;
-        Ok(Agent {
-            workspace,
-            options: task.to_options()?,
-            notices: task.notices,
-            missing_provider,
-        })
+        self.finish_agent(task, workspace, missing_provider)
     }
 
     fn resolve(
@@ -178,6 +172,15 @@ impl Moorline {
         self.pin_revision(&mut task.settings, &workspace)?;
         checking::pin_check(&mut task, &workspace)?;
         let missing_provider = self.make_ready(&mut task, &workspace)?;
+        self.finish_agent(task, workspace, missing_provider)
+    }
+
+    fn finish_agent(
+        &self,
+        mut task: TaskSettings,
+        workspace: PathBuf,
+        missing_provider: Option<SelectError>,
+    ) -> Result<Agent, Error> {
         self.pin_fallbacks(&mut task, &workspace)?;
         Ok(Agent {
             workspace,

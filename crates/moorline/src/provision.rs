@@ -244,26 +244,18 @@ impl Wirer {
         folder: &Path,
         checkout: Option<&Checkout>,
         settings: &Settings,
+        kept: Option<&Kept>,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
         let (workspaces, folder, checkout, settings) =
             (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
-        blocking(move || workspaces.acquire(&folder, checkout.as_ref(), &settings)).await
-    }
-
-    /// A conversation holds its workspace from task to task, but only as long as the guards in its files stay the same.
-    async fn open_for(
-        &self,
-        kept: &Kept,
-        folder: &Path,
-        checkout: Option<&Checkout>,
-        settings: &Settings,
-    ) -> Result<Arc<WorkspaceHandle>, Error> {
-        let (workspaces, folder, checkout, settings) =
-            (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
+        // A conversation holds its workspace from task to task, but only as long as the guards in its files stay the same.
+        let acquire =
+            if kept.is_some() { Workspaces::acquire_current } else { Workspaces::acquire };
         let handle =
-            blocking(move || workspaces.acquire_current(&folder, checkout.as_ref(), &settings))
-                .await?;
-        kept.hold(Some(Arc::clone(&handle))).await;
+            blocking(move || acquire(&workspaces, &folder, checkout.as_ref(), &settings)).await?;
+        if let Some(kept) = kept {
+            kept.hold(Some(Arc::clone(&handle))).await;
+        }
         Ok(handle)
     }
 
@@ -277,10 +269,7 @@ impl Wirer {
     ) -> Result<Session, Pause> {
         let checkout = tenant.as_ref().map(|tenant| tenant.stay.checkout());
         let folder = checkout.map_or(&*site.workspace, Checkout::folder);
-        let handle = match &kept {
-            Some(kept) => self.open_for(kept, folder, checkout, settings).await,
-            None => self.open(folder, checkout, settings).await,
-        };
+        let handle = self.open(folder, checkout, settings, kept.as_deref()).await;
         let handle = handle.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
         // An attach that was dropped may not have finished ending its session.

@@ -76,7 +76,7 @@ impl Wirer {
         purpose: &str,
     ) -> Result<Shell, Error> {
         let checkout = place.private.as_ref().map(|(checkout, _)| checkout);
-        let handle = self.open(&place.folder, checkout, settings).await?;
+        let handle = self.open(&place.folder, checkout, settings, None).await?;
         // One that was dropped may not have ended yet, and a flow runs many at once.
         let name = format!("{purpose} {}", TaskId::random(WorkspaceKey::of(&place.folder))?);
         let mut options = SessionOptions::new(name)
