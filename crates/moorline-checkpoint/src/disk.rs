@@ -33,9 +33,9 @@ pub(crate) fn sync(file: &File) -> io::Result<()> {
 /// Has the disk begin on a file, so that a later [`sync`] waits less.
 pub(crate) fn start_writing(file: &File) {
     // This advice first writes out what is new, and does not wait for that.
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(moorline_portable)))]
     rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).or_log("start writing a file");
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(any(not(target_os = "linux"), moorline_portable))]
     let _ = file;
 }
 

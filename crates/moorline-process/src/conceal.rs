@@ -10,7 +10,7 @@ use crate::Error;
 /// returns an error.
 ///
 /// ```standalone_crate
-/// # #[cfg(target_os = "linux")] {
+/// # #[cfg(all(target_os = "linux", not(moorline_portable)))] {
 /// let before = std::env::var("PATH").unwrap();
 /// moorline_process::conceal_variables(["PATH"]).unwrap();
 /// assert_eq!(std::env::var("PATH").unwrap(), before);
@@ -23,7 +23,7 @@ pub fn conceal_variables(names: impl IntoIterator<Item = impl AsRef<str>>) -> Re
     conceal(names.into_iter().filter_map(|name| std::ffi::CString::new(name.as_ref()).ok()))
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 #[allow(unsafe_code)]
 fn conceal(names: impl Iterator<Item = std::ffi::CString>) -> Result<(), Error> {
     // Collected first: the caller's iterator could start a thread.
@@ -51,7 +51,7 @@ fn conceal(names: impl Iterator<Item = std::ffi::CString>) -> Result<(), Error> 
     Ok(())
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 fn conceal(_names: impl Iterator<Item = std::ffi::CString>) -> Result<(), Error> {
     Err(Error::Conceal("only Linux is supported"))
 }

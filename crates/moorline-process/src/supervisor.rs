@@ -184,7 +184,7 @@ fn close_one_by_one(first: RawFd) {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod os {
     use std::{mem, os::fd::RawFd};
 
@@ -270,7 +270,7 @@ mod os {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 mod os {
     use std::os::fd::RawFd;
 

@@ -108,7 +108,7 @@ pub(crate) fn is_folder(entry: &DirEntry) -> bool {
 pub(crate) fn open(path: &Path) -> io::Result<File> {
     let flags =
         OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(moorline_portable)))]
     {
         use rustix::{
             fs::{CWD, ResolveFlags, openat2},

@@ -19,9 +19,9 @@ use crate::{WorkspaceError, config::PROJECT_CONFIGURATION};
 
 const MAX_LINKS: u32 = 40;
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 const TRAVERSE: OFlags = OFlags::PATH;
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 const TRAVERSE: OFlags = OFlags::RDONLY;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

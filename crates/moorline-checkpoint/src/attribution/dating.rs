@@ -55,9 +55,9 @@ pub(crate) fn file_time_floor() -> i64 {
 
 /// The clock that stamps files lags behind the real one by up to this, and on a busy machine now and then by more.
 fn tick_ns() -> i64 {
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(moorline_portable)))]
     return rustix::time::clock_getres(rustix::time::ClockId::RealtimeCoarse).tv_nsec;
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(any(not(target_os = "linux"), moorline_portable))]
     return 10_000_000;
 }
 

@@ -30,7 +30,8 @@ use crate::{
 };
 
 /// With more files than this, one sync of the file system is quicker than one for each.
-const SYNC_EACH_UP_TO: usize = if cfg!(target_os = "linux") { 64 } else { usize::MAX };
+const SYNC_EACH_UP_TO: usize =
+    if cfg!(all(target_os = "linux", not(moorline_portable))) { 64 } else { usize::MAX };
 
 /// Carries out a plan, which is sorted by path, durably. Returns the folders that were to go but hold other things.
 pub(crate) fn apply(worktree: &Worktree, store: &Store, plan: &[Change]) -> Result<Vec<RelPath>> {
@@ -115,7 +116,7 @@ fn parent_of(worktree: &Worktree, change: &Change) -> Result<Arc<OwnedFd>> {
 
 /// Makes all of a plan durable, whichever process carried out its parts.
 fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(moorline_portable)))]
     if plan.len() > SYNC_EACH_UP_TO {
         disk::fail_point()
             .and_then(|()| Ok(rustix::fs::syncfs(&worktree.root)?))

@@ -24,7 +24,7 @@ impl Dirty {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod system {
     use std::{
         collections::HashMap,
@@ -107,7 +107,7 @@ mod system {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 mod system {
     use std::{os::fd::OwnedFd, path::Path};
 

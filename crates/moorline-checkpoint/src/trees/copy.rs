@@ -106,12 +106,12 @@ fn copy_file(
     copy.set_modified(found.modified()?)
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 fn sync_all(folder: &Worktree) -> Result<()> {
     disk::fail_point().and_then(|()| Ok(rustix::fs::syncfs(&folder.root)?)).at(&folder.path)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 fn sync_all(_folder: &Worktree) -> Result<()> {
     rustix::fs::sync();
     Ok(())

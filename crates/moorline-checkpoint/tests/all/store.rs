@@ -32,7 +32,7 @@ fn the_stat_cache_outlives_the_process_and_is_only_added_to() {
     assert_eq!(snapshot().name, edited.name);
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 #[test]
 fn a_watching_store_looks_only_where_something_happened() {
     let machine = Machine::new(MANY);

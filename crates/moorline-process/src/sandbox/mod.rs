@@ -8,13 +8,13 @@ use std::{
 
 use crate::Error;
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod linux;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod mask;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod terminals;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 use linux::Rules;
 
 /// Which connections a sandboxed program may open.
@@ -201,11 +201,11 @@ impl Sandbox {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 #[derive(Debug)]
 enum Rules {}
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 impl Rules {
     fn check(policy: &SandboxPolicy) -> Result<(), String> {
         Self::new(policy).map(drop)

@@ -3,7 +3,7 @@
 mod lifetime;
 mod output;
 mod proxy;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod sandbox;
 
 use moorline_process::Command;

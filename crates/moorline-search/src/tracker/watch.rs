@@ -2,20 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), allow(dead_code))]
 pub(super) enum Event {
     File(PathBuf),
     /// A folder came or went, or events were lost.
     Unknown,
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 pub(super) struct Watch {
     queue: std::os::fd::OwnedFd,
     folders: std::collections::HashMap<i32, PathBuf>,
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 impl Watch {
     /// The user's other programs draw on the same allowance.
     const MAX_FOLDERS: usize = 20_000;
@@ -74,10 +74,10 @@ impl Watch {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 pub(super) enum Watch {}
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), moorline_portable))]
 impl Watch {
     pub(super) fn new() -> Option<Self> {
         None

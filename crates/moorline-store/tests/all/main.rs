@@ -125,7 +125,7 @@ async fn a_child_does_not_inherit_the_lock() {
     let fixture = Fixture::new().await;
     let attachment = fixture.store.try_attach(fixture.id).await.unwrap();
     let mut child = std::process::Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(moorline_portable)))]
     for descriptor in fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten() {
         assert!(
             !fs::read_link(descriptor.path()).unwrap_or_default().starts_with(fixture.root.path())

@@ -152,7 +152,7 @@ fn whole_line<T: DeserializeOwned>(line: &str) -> Vec<T> {
     parsed.inspect_err(|error| tracing::debug!(%error, "a note's line is torn")).unwrap_or_default()
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 #[test]
 fn recovery_waits_for_a_call_that_is_still_running() {
     let (home, session) = (tempfile::tempdir().unwrap(), SessionId::from("s"));
