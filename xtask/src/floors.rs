@@ -8,18 +8,9 @@ use serde::Deserialize;
 use crate::cargo::{cargo, root};
 
 const FLOORS: [&[&str]; 7] = [
-    &["backend", "config", "store", "process", "checkpoint", "fake-provider", "canary"],
-    &[
-        "backend-http",
-        "backend-mock",
-        "checkout",
-        "gateway",
-        "store-postgres",
-        "policy",
-        "mcp",
-        "search",
-    ],
-    &["backend-subprocess", "hooks", "engine"],
+    &["backend", "config", "disk", "process", "fake-provider", "canary"],
+    &["backend-http", "backend-mock", "checkpoint", "gateway", "store", "policy", "mcp", "search"],
+    &["backend-subprocess", "checkout", "store-postgres", "hooks", "engine"],
     &["workspace", "protocol", "flow"],
     &["server"],
     &[""],

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
-    io::{self, Write},
+    io::Write,
     os::unix::fs::{DirBuilderExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
@@ -13,12 +13,7 @@ use crate::error::{At, Result};
 
 /// Where the crash sweep kills the process or fills the disk.
 pub(crate) fn fail_point(path: &Path) -> Result<()> {
-    #[cfg(feature = "failpoints")]
-    {
-        fail::fail_point!("crash");
-        fail::fail_point!("disk_full", |_| Err(io::ErrorKind::StorageFull.into()).at(path));
-    }
-    io::Result::Ok(()).at(path)
+    moorline_disk::crash_sweep::fail_point().at(path)
 }
 
 /// A file name for any text.

@@ -8,22 +8,11 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use moorline_disk::crash_sweep;
+pub(crate) use moorline_disk::crash_sweep::fail_point;
 use tempfile::NamedTempFile;
 
-use crate::{
-    error::{At, Optional, Result},
-    power_loss,
-};
-
-/// Where the crash sweep kills the process or fills the disk.
-pub(crate) fn fail_point() -> io::Result<()> {
-    #[cfg(feature = "failpoints")]
-    {
-        fail::fail_point!("crash");
-        fail::fail_point!("disk_full", |_| Err(io::ErrorKind::StorageFull.into()));
-    }
-    Ok(())
-}
+use crate::error::{At, Optional, Result};
 
 pub(crate) fn sync(file: &File) -> io::Result<()> {
     fail_point()?;
@@ -41,7 +30,7 @@ pub(crate) fn start_writing(file: &File) {
 
 pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     fail_point().and_then(|()| File::open(path)?.sync_all()).at(path)?;
-    power_loss::spares_names_in(path);
+    crash_sweep::folder_synced(path);
     Ok(())
 }
 
@@ -67,7 +56,7 @@ pub(crate) fn scratch_file(folder: &Path) -> Result<NamedTempFile> {
 pub(crate) fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
     sync(file.as_file()).and_then(|()| fail_point()).at(path)?;
     file.persist(path).at(path)?;
-    power_loss::threatens(path);
+    crash_sweep::name_unsynced(path);
     sync_folder(parent(path))
 }
 

@@ -17,7 +17,6 @@ mod objects;
 mod patch;
 mod path;
 mod pool;
-mod power_loss;
 mod rewind;
 mod scan;
 mod selection;

@@ -1,4 +1,7 @@
-//! An append-only file of records, one a line: version, checksum, JSON. A torn tail is dropped.
+//! An append-only file of records, one a line: version, checksum, JSON.
+//!
+//! Any bad lines at its end count as a [torn tail](moorline_disk::log), and are dropped. Most records are not synced,
+//! and their loss is made up for: a stretch that lacks its closing record, for one, is measured again.
 
 use std::{
     fs::{self, File, Metadata},
@@ -7,12 +10,15 @@ use std::{
     path::PathBuf,
 };
 
+use moorline_disk::{
+    crash_sweep,
+    log::{self, Line, LogReader, Tear},
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     CheckpointError, disk,
     error::{At, Optional, Result},
-    power_loss,
 };
 
 /// A reader of version 1 would pass over the fields that it does not know, and its collection would delete what they name.
@@ -45,22 +51,29 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
             return Ok(());
         }
         let bytes = fs::read(&self.path).if_present(&self.path)?.unwrap_or_default();
-        let (mut records, mut valid_length, mut torn) = (Vec::new(), 0, false);
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            let Some((version, json)) = checked(line) else {
-                torn = true;
-                continue;
-            };
-            let record = serde_json::from_str(json)
-                .or_log("parse a record")
-                .filter(|_| !torn && READABLE.contains(&version));
-            records.push(record.ok_or_else(|| {
-                let path = self.path.display();
-                CheckpointError::corrupt(format_args!("{path} is damaged, or from a newer version"))
-            })?);
-            valid_length += line.len() as u64;
+        let damaged = || {
+            let path = self.path.display();
+            CheckpointError::corrupt(format_args!("{path} is damaged, or from a newer version"))
+        };
+        let (mut lines, mut records) = (LogReader::new(&bytes[..]), Vec::new());
+        loop {
+            let read =
+                lines.next_line(|line| checked(line).map(|(version, json)| decode(version, json)));
+            match read.at(&self.path)? {
+                Line::Record(record) => records.push(record.ok_or_else(damaged)?),
+                Line::End => break,
+                Line::Bad => {
+                    let is_record = |line: &[u8]| checked(line).is_some();
+                    if !lines.is_torn_tail(Tear::AnyBytes, is_record).at(&self.path)? {
+                        return Err(damaged());
+                    }
+                    break;
+                }
+            }
         }
-        (self.records, self.valid_length, self.seen) = (records, valid_length, found);
+        self.records = records;
+        self.valid_length = lines.record_bytes();
+        self.seen = found;
         Ok(())
     }
 
@@ -75,13 +88,11 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
         self.refresh()?;
         let write = || {
             disk::fail_point()?;
-            if file.metadata()?.len() != self.valid_length {
-                file.set_len(self.valid_length)?;
-            }
+            log::cut_torn_tail(&file, self.valid_length)?;
             file.write_all_at(&bytes, self.valid_length)?;
             if survives == Survives::PowerLoss {
                 disk::sync(&file)?;
-                power_loss::spares(&path);
+                crash_sweep::log_synced(&path);
             }
             file.metadata()
         };
@@ -98,7 +109,7 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
     pub(crate) fn sync(&self) -> Result<()> {
         let Some(file) = File::open(&self.path).if_present(&self.path)? else { return Ok(()) };
         disk::sync(&file).at(&self.path)?;
-        power_loss::spares(&self.path);
+        crash_sweep::log_synced(&self.path);
         Ok(())
     }
 
@@ -106,7 +117,7 @@ impl<R: Serialize + DeserializeOwned> Log<R> {
         let mut file = disk::scratch_file(disk::parent(&self.path))?;
         file.write_all(&encode(records)?).at(&self.path)?;
         disk::publish(file, &self.path)?;
-        power_loss::spares(&self.path);
+        crash_sweep::log_synced(&self.path);
         self.refresh()
     }
 }
@@ -115,11 +126,20 @@ fn identity(file: &Metadata) -> [i64; 4] {
     [file.ino() as i64, file.len() as i64, file.ctime(), file.ctime_nsec()]
 }
 
+/// A line's version and JSON, if its checksum is right.
 fn checked(line: &[u8]) -> Option<(&str, &str)> {
-    let (version, rest) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
+    let (version, rest) = str::from_utf8(line).ok()?.split_once(' ')?;
     let (sum, json) = rest.split_once(' ')?;
     (u32::from_str_radix(sum, 16) == Ok(crc32fast::hash(json.as_bytes())))
         .then_some((version, json))
+}
+
+/// `None` if this release cannot read the record.
+fn decode<R: DeserializeOwned>(version: &str, json: &str) -> Option<R> {
+    if !READABLE.contains(&version) {
+        return None;
+    }
+    serde_json::from_str(json).or_log("parse a record")
 }
 
 fn encode<R: Serialize>(records: &[R]) -> Result<Vec<u8>> {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use moorline_backend::SessionId;
+use moorline_disk::log;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
@@ -109,10 +110,10 @@ impl Carryover {
         let inherited = if own.is_none() { read(&self.previous) } else { None };
         let bytes = own.as_deref().or(inherited.as_deref()).unwrap_or_default();
         let mut known = Known::default();
-        for line in String::from_utf8_lossy(bytes).lines() {
-            match serde_json::from_str(line) {
+        for line in log::whole_lines(bytes) {
+            match serde_json::from_slice(line) {
                 Ok(entry) => known.apply(entry),
-                Err(error) => tracing::debug!(%error, "a line of a carryover is torn or newer"),
+                Err(error) => tracing::debug!(%error, "a line of a carryover is damaged or newer"),
             }
         }
         if inherited.is_some() {
@@ -150,12 +151,7 @@ impl Carryover {
 }
 
 fn write(file: &mut impl Write, entries: &[Entry]) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    for entry in entries {
-        serde_json::to_writer(&mut bytes, entry)?;
-        bytes.push(b'\n');
-    }
-    file.write_all(&bytes)
+    file.write_all(&log::json_lines(entries)?)
 }
 
 fn replace(path: &Path, entries: &[Entry]) -> io::Result<()> {

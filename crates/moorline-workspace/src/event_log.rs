@@ -4,12 +4,13 @@ use std::{
     fs::{DirBuilder, File},
     io::{self, Write},
     mem,
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use moorline_backend::SessionId;
+use moorline_disk::log;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::runtime::Handle;
@@ -82,8 +83,7 @@ impl EventLog {
 
 impl Writer {
     fn write(&mut self, path: &Path, event: &WorkspaceEvent) -> io::Result<()> {
-        let mut line = serde_json::to_vec(&Line { format: 1, event })?;
-        line.push(b'\n');
+        let line = log::json_lines(&[Line { format: 1, event }])?;
         let mut file = match self.file.take() {
             // One with no links has been deleted.
             Some(file) if file.metadata()?.nlink() > 0 => file,
@@ -101,10 +101,8 @@ impl Writer {
 fn open(path: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
-    let mut last = *b"\n";
-    file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
-    if &last != b"\n" {
-        // A torn line must not swallow the next one.
+    if log::length_if_whole(&file)?.is_none() {
+        // Ends a torn line, which would otherwise swallow the next one.
         file.write_all(b"\n")?;
     }
     Ok(file)

@@ -12,6 +12,7 @@ use std::{
     time::SystemTime,
 };
 
+use moorline_disk::log;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize};
 
@@ -197,14 +198,14 @@ impl Neighbours {
     fn read(&self, name: &str) -> Option<Vec<(u64, Note)>> {
         let bytes = fs::read(self.pigeonholes.join(name)).or_log("read a pigeonhole")?;
         let (mut notes, mut offset) = (Vec::new(), 0);
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            // The first line is no note, and the last may be half written.
-            if offset > 0 && line.ends_with(b"\n") {
+        for line in log::whole_lines(&bytes) {
+            // The first line names the owner's folder, and is no note.
+            if offset > 0 {
                 notes.push((offset, serde_json::from_slice(line).or_log("read a note")?));
             }
-            offset += line.len() as u64;
+            offset += line.len() as u64 + 1;
         }
-        (offset < MAX_BYTES).then_some(notes)
+        ((bytes.len() as u64) < MAX_BYTES).then_some(notes)
     }
 
     /// Moves what `from` has heard since it had `length`, and what was under way then. False if notes may be missing.
@@ -307,12 +308,7 @@ fn session_part(session: &str) -> String {
 }
 
 fn encode(lines: &[impl Serialize]) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    for line in lines {
-        serde_json::to_writer(&mut bytes, line).map_err(CheckpointError::corrupt)?;
-        bytes.push(b'\n');
-    }
-    Ok(bytes)
+    log::json_lines(lines).map_err(CheckpointError::corrupt)
 }
 
 fn first_line(mut file: &File) -> Option<RelPath> {
@@ -321,7 +317,7 @@ fn first_line(mut file: &File) -> Option<RelPath> {
     let read =
         file.seek(SeekFrom::Start(0)).and_then(|_| file.take(MAX_LINE).read_to_end(&mut bytes));
     read.or_log("read a pigeonhole")?;
-    serde_json::from_slice(bytes.split(|&byte| byte == b'\n').next()?).or_log("read a pigeonhole")
+    serde_json::from_slice(log::whole_lines(&bytes).next()?).or_log("read a pigeonhole")
 }
 
 impl Pigeonhole {

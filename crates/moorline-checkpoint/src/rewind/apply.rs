@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use moorline_disk::crash_sweep::UnsyncedWrites;
 use rustix::{
     fs::{
         AtFlags, FileType, Mode, OFlags, RawMode, chmodat, fchmod, fstat, fsync, mkdirat, openat,
@@ -23,7 +24,6 @@ use crate::{
     objects::Id,
     path::RelPath,
     pool,
-    power_loss::Threat,
     store::Store,
     tree::{Entry, Kind},
     worktree::Worktree,
@@ -49,7 +49,7 @@ pub(crate) fn finish(
     let at = |change: &Change, work: &dyn Fn(&OwnedFd, &[u8]) -> io::Result<()>| {
         work(&*parent_of(worktree, change)?, change.path.split().1).at(&worktree.full(&change.path))
     };
-    let threat = Threat::to_the_users_folder(&store.root);
+    let writes = UnsyncedWrites::begin(&store.root);
     let mut kept = Vec::new();
     for change in changes {
         if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700)
@@ -106,7 +106,7 @@ pub(crate) fn finish(
         }
     }
     // Else a power loss could keep the caller's record that this is done, and lose part of it.
-    sync(worktree, plan, threat).map(|()| kept)
+    sync(worktree, plan, writes).map(|()| kept)
 }
 
 fn parent_of(worktree: &Worktree, change: &Change) -> Result<Arc<OwnedFd>> {
@@ -115,13 +115,13 @@ fn parent_of(worktree: &Worktree, change: &Change) -> Result<Arc<OwnedFd>> {
 }
 
 /// Makes all of a plan durable, whichever process carried out its parts.
-fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
+fn sync(worktree: &Worktree, plan: &[Change], writes: UnsyncedWrites<'_>) -> Result<()> {
     #[cfg(all(target_os = "linux", not(moorline_portable)))]
     if plan.len() > SYNC_EACH_UP_TO {
         disk::fail_point()
             .and_then(|()| Ok(rustix::fs::syncfs(&worktree.root)?))
             .at(&worktree.path)?;
-        threat.lift();
+        writes.synced();
         return Ok(());
     }
     let by_folder: BTreeMap<_, _> =
@@ -132,7 +132,7 @@ fn sync(worktree: &Worktree, plan: &[Change], threat: Threat) -> Result<()> {
             disk::fail_point().and_then(|()| Ok(fsync(&folder)?)).at(&worktree.full(path))?;
         }
     }
-    threat.lift();
+    writes.synced();
     Ok(())
 }
 

@@ -23,7 +23,7 @@ use self::{
     cache::{Cache, mix},
     rules::{BaseRules, Rules},
     walk::Walk,
-    watch::{Dirty, Watcher},
+    watch::{ChangedFolders, TreeWatcher},
 };
 use crate::{
     CheckpointError, SkipReason,
@@ -96,7 +96,7 @@ struct State {
     cache: Option<Cache>,
     index: Option<IndexMemo>,
     /// With the inode of the folder that it watches.
-    watcher: Option<(Watcher, u64)>,
+    watcher: Option<(TreeWatcher, u64)>,
     cannot_watch: bool,
     last: Option<(u64, Snapshot)>,
     refused: Option<(Instant, String)>,
@@ -257,7 +257,7 @@ impl Scanner {
                     false => cache.entry_count(),
                 };
                 let wanted = !state.cannot_watch && entries >= store.options.watch_from;
-                (wanted.then(Watcher::new).flatten(), None)
+                (wanted.then(TreeWatcher::new).flatten(), None)
             }
         };
         if let Some(dirty) = &mut dirty {
@@ -268,7 +268,7 @@ impl Scanner {
                 }
             }
         }
-        let walk = |dirty: Option<&Dirty>| {
+        let walk = |dirty: Option<&ChangedFolders>| {
             let walk = Walk {
                 worktree: &worktree,
                 options: &store.options,
@@ -304,7 +304,7 @@ impl Scanner {
         built.removed.into_iter().for_each(|path| cache.remove(path));
         cache.update(built.changed);
         state.cannot_watch |= watcher.as_ref().is_some_and(|watcher| !watcher.is_complete());
-        state.watcher = watcher.filter(Watcher::is_complete).map(|watcher| (watcher, inode));
+        state.watcher = watcher.filter(TreeWatcher::is_complete).map(|watcher| (watcher, inode));
         Ok(Snapshot {
             tree: built.root,
             git: None,

@@ -16,7 +16,7 @@ use super::{
     Tracked,
     cache::{Cache, Clock, Node, UNSURE},
     rules::{BaseRules, Rules},
-    watch::{Dirty, Watcher},
+    watch::{ChangedFolders, TreeWatcher},
 };
 use crate::{
     CheckpointError, CheckpointOptions, SkipReason,
@@ -70,8 +70,8 @@ pub(super) struct Walk<'a> {
     pub(super) tracked: &'a Tracked<'a>,
     pub(super) excluded: &'a [RelPath],
     pub(super) base: &'a BaseRules,
-    pub(super) watcher: Option<&'a Watcher>,
-    pub(super) dirty: Option<&'a Dirty>,
+    pub(super) watcher: Option<&'a TreeWatcher>,
+    pub(super) dirty: Option<&'a ChangedFolders>,
     pub(super) clock: Clock,
     pub(super) examined: AtomicUsize,
 }

@@ -1,22 +1,26 @@
-//! Learns from the kernel which folders changed.
-//!
-//! The queue is read when a snapshot begins, not by a thread, so a write that has returned is never missed.
+//! Learns from the kernel which folders changed, so that a snapshot can pass over the others.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
-pub(super) use system::Watcher;
+use moorline_disk::watch::{Event, Watcher, is_on_local_disk};
 
-use crate::path::RelPath;
+use crate::{error::Optional, path::RelPath};
 
+/// What the next snapshot has to look at again.
 #[derive(Default)]
-pub(super) struct Dirty {
-    /// Folders to look at again, with their ancestors.
+pub(super) struct ChangedFolders {
+    /// The folders in which something changed, with their ancestors.
     pub(super) folders: HashSet<RelPath>,
     /// Folders that came or went, below which nothing is known.
     pub(super) replaced: HashSet<RelPath>,
 }
 
-impl Dirty {
+impl ChangedFolders {
     pub(super) fn add(&mut self, folder: &RelPath) {
         if self.folders.insert(folder.clone()) {
             self.folders.extend(folder.ancestors());
@@ -24,111 +28,48 @@ impl Dirty {
     }
 }
 
-#[cfg(all(target_os = "linux", not(moorline_portable)))]
-mod system {
-    use std::{
-        collections::HashMap,
-        mem::MaybeUninit,
-        os::fd::OwnedFd,
-        path::Path,
-        sync::atomic::{AtomicBool, Ordering},
-    };
-
-    use crate::error::Optional;
-    use parking_lot::Mutex;
-    use rustix::{
-        fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
-        io::Errno,
-    };
-
-    use super::{Dirty, RelPath};
-
-    /// ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS. Elsewhere another machine may write unheard.
-    const LOCAL: [u32; 7] =
-        [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630, 0x2fc1_2fc1, 0xf2f5_2010];
-
-    pub(crate) struct Watcher {
-        queue: OwnedFd,
-        folders: Mutex<HashMap<i32, RelPath>>,
-        incomplete: AtomicBool,
-    }
-
-    impl Watcher {
-        pub(crate) fn new() -> Option<Self> {
-            let queue =
-                inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).or_log("watch")?;
-            Some(Self { queue, folders: Mutex::default(), incomplete: AtomicBool::new(false) })
-        }
-
-        /// Must come before the folder is read.
-        pub(crate) fn add(&self, handle: &OwnedFd, full: &Path, path: &RelPath) {
-            let events = WatchFlags::ALL_EVENTS
-                - (WatchFlags::ACCESS | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE);
-            let local =
-                rustix::fs::fstatfs(handle).is_ok_and(|fs| LOCAL.contains(&(fs.f_type as u32)));
-            match inotify::add_watch(&self.queue, full, events | WatchFlags::DONT_FOLLOW)
-                .or_log("watch a folder")
-            {
-                Some(watch) if local => drop(self.folders.lock().insert(watch, path.clone())),
-                _ => self.incomplete.store(true, Ordering::Relaxed),
-            }
-        }
-
-        pub(crate) fn is_complete(&self) -> bool {
-            !self.incomplete.load(Ordering::Relaxed)
-        }
-
-        /// `None` if anything may have changed.
-        pub(crate) fn drain(&self) -> Option<Dirty> {
-            let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-            let mut reader = inotify::Reader::new(&self.queue, &mut buffer);
-            let (mut dirty, mut lost) = (Dirty::default(), false);
-            let mut folders = self.folders.lock();
-            loop {
-                let event = match reader.next() {
-                    Ok(event) => event,
-                    Err(Errno::AGAIN) => return (!lost).then_some(dirty),
-                    Err(error) => return Err(error).or_log("read what has changed"),
-                };
-                lost |= event.events().intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
-                let Some(folder) = folders.get(&event.wd()) else { continue };
-                dirty.add(folder);
-                if let Some(name) = event.file_name()
-                    && event.events().contains(ReadFlags::ISDIR)
-                {
-                    dirty.replaced.insert(folder.join(name.to_bytes()));
-                }
-                if event.events().contains(ReadFlags::IGNORED) {
-                    lost |= folder.is_root();
-                    folders.remove(&event.wd());
-                }
-            }
-        }
-    }
+/// Watches each folder that a snapshot visits.
+pub(super) struct TreeWatcher {
+    watcher: Watcher<RelPath>,
+    /// Some folder could change with no event.
+    incomplete: AtomicBool,
 }
 
-#[cfg(any(not(target_os = "linux"), moorline_portable))]
-mod system {
-    use std::{os::fd::OwnedFd, path::Path};
+impl TreeWatcher {
+    /// `None` if the system has no watcher to give. Every snapshot then walks the whole tree.
+    pub(super) fn new() -> Option<Self> {
+        let watcher = Watcher::new().or_log("watch")?;
+        Some(Self { watcher, incomplete: AtomicBool::new(false) })
+    }
 
-    use super::{Dirty, RelPath};
-
-    /// Every snapshot walks.
-    pub(crate) enum Watcher {}
-
-    impl Watcher {
-        pub(crate) fn new() -> Option<Self> {
-            None
+    /// Must come before the folder is read.
+    pub(super) fn add(&self, handle: &OwnedFd, full: &Path, path: &RelPath) {
+        let is_watched = is_on_local_disk(handle)
+            && self.watcher.add(full, path.clone()).or_log("watch a folder").is_some();
+        if !is_watched {
+            self.incomplete.store(true, Ordering::Relaxed);
         }
+    }
 
-        pub(crate) fn add(&self, _: &OwnedFd, _: &Path, _: &RelPath) {}
+    pub(super) fn is_complete(&self) -> bool {
+        !self.incomplete.load(Ordering::Relaxed)
+    }
 
-        pub(crate) fn is_complete(&self) -> bool {
-            false
-        }
-
-        pub(crate) fn drain(&self) -> Option<Dirty> {
-            None
-        }
+    /// What has changed since the last call. `None` if anything may have.
+    pub(super) fn drain(&self) -> Option<ChangedFolders> {
+        let (mut changed, mut is_lost) = (ChangedFolders::default(), false);
+        self.watcher.drain(|event| match event {
+            Event::File(folder, _) | Event::Folder(folder) => changed.add(folder),
+            Event::Subfolder(folder, name) => {
+                changed.add(folder);
+                changed.replaced.insert(folder.join(name.as_bytes()));
+            }
+            Event::Unwatched(folder) => {
+                changed.add(folder);
+                is_lost |= folder.is_root();
+            }
+            Event::Lost => is_lost = true,
+        });
+        (!is_lost).then_some(changed)
     }
 }

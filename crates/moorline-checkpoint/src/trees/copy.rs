@@ -2,6 +2,7 @@
 
 use std::{fs::File, io, os::fd::OwnedFd, path::Path, thread};
 
+use moorline_disk::crash_sweep::UnsyncedWrites;
 use rustix::fs::{Mode, OFlags, RawMode, fchmod, fstat, mkdirat, openat};
 
 use super::Trees;
@@ -11,7 +12,6 @@ use crate::{
     objects::Id,
     path::RelPath,
     pool,
-    power_loss::Threat,
     tree::{Entry, Kind},
     worktree::{self, Worktree},
 };
@@ -28,7 +28,7 @@ impl Trees {
         model: &Path,
         meanwhile: impl FnOnce() -> T,
     ) -> Result<T> {
-        let threat = Threat::to_the_users_folder(&self.store.root);
+        let writes = UnsyncedWrites::begin(&self.store.root);
         let (target, scanner) = (Worktree::open(&self.store, folder)?, self.store.scanner(folder)?);
         if let Some(model) = Worktree::open(&self.store, model).or_log("copy from a folder") {
             copy(&model, &target, self.entries(tree)?)?;
@@ -46,7 +46,7 @@ impl Trees {
             )
         });
         synced?;
-        threat.lift();
+        writes.synced();
         outcome
     }
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use fs2::FileExt;
+use moorline_disk::crash_sweep::{self, fail_point};
 use tokio::task::{JoinError, JoinHandle};
 
 use crate::{MAX_RECORD_BYTES, StoreError, id};
@@ -51,30 +52,14 @@ pub(super) fn joined<T>(
     outcome.map_err(|error| StoreError::Unavailable(error.to_string()))?
 }
 
-/// Where the crash sweep kills the process or fills the disk.
-fn fail_point() -> io::Result<()> {
-    #[cfg(feature = "failpoints")]
-    {
-        fail::fail_point!("crash");
-        fail::fail_point!("disk_full", |_| Err(ErrorKind::StorageFull.into()));
-    }
-    Ok(())
-}
-
 pub(super) fn write(mut file: &File, path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
     fail_point().and_then(|()| file.write_all(bytes)).at("write", path)
 }
 
 pub(super) fn sync(file: &File, path: &Path) -> Result<(), StoreError> {
     fail_point().and_then(|()| file.sync_data()).at("sync", path)?;
-    // Tells the crash sweep how much of this log a power loss would spare.
-    #[cfg(feature = "failpoints")]
     if path.extension().is_some_and(|extension| extension == "jsonl") {
-        let length = file.metadata().at("measure", path)?.len();
-        let draft = path.with_added_extension("syncing");
-        fs::write(&draft, length.to_string())
-            .and_then(|()| fs::rename(draft, path.with_added_extension("synced")))
-            .at("note the sync of", path)?;
+        crash_sweep::log_synced(path);
     }
     Ok(())
 }
@@ -91,21 +76,14 @@ pub(super) fn open_folder(path: &Path) -> Result<File, StoreError> {
 
 pub(super) fn sync_open_folder(folder: &File, path: &Path) -> Result<(), StoreError> {
     fail_point().and_then(|()| folder.sync_all()).at("sync", path)?;
-    #[cfg(feature = "failpoints")]
-    for note in names(path)?.iter().filter(|name| name.ends_with(".unsynced")) {
-        fs::remove_file(path.join(note)).if_present("remove", path)?;
-    }
+    crash_sweep::folder_synced(path);
     Ok(())
 }
 
-/// Tells the crash sweep that a power loss would take this name away, until its folder is synced.
-pub(super) fn note_unsynced(_name: &Path) {
-    #[cfg(feature = "failpoints")]
-    let _ = File::create(_name.with_added_extension("unsynced"));
-}
-
 pub(super) fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
-    fail_point().and_then(|()| fs::rename(from, to)).at("write", to).inspect(|()| note_unsynced(to))
+    fail_point().and_then(|()| fs::rename(from, to)).at("write", to)?;
+    crash_sweep::name_unsynced(to);
+    Ok(())
 }
 
 pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {

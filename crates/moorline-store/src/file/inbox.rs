@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use moorline_disk::crash_sweep;
+
 use super::{
     TERMINAL,
     disk::{self, Locked},
@@ -47,6 +49,6 @@ pub(super) fn close(
     }
     disk::open_appending(&folder.join(CLOSED))?;
     // Not synced: if a power loss reopens the inbox, what is then posted is still answered.
-    disk::note_unsynced(&folder.join(CLOSED));
+    crash_sweep::name_unsynced(&folder.join(CLOSED));
     Ok(true)
 }

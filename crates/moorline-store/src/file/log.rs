@@ -1,15 +1,15 @@
-//! Reading and mending the two line logs of a task.
+//! Reading and mending the two line logs of a task: its journal and its inbox.
 //!
-//! A *torn tail* is what a crash leaves after the last whole record: bytes with no final newline, or lines that hold
-//! zero fill and have no whole record after them. Any other bad line is *damage*, even the last: it may be a synced
-//! record, and dropping it could repeat an effect.
+//! Only a cut-off line or zero fill counts as a [torn tail](moorline_disk::log). Any other bad line is damage, even the
+//! last: it may be a synced record, and dropping it could repeat an effect.
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
-    os::unix::fs::FileExt,
+    io::{BufRead, BufReader, Seek, SeekFrom},
     path::{Path, PathBuf},
 };
+
+use moorline_disk::log::{self, Line, LogReader, Tear};
 
 use super::{attachment::LOCK, disk::Context};
 use crate::{Damage, MAX_RECORD_BYTES, Page, Position, Record, StoreError, TaskId};
@@ -76,39 +76,53 @@ impl Log {
     }
 
     fn try_read_page(&self, file: &File, from: Position) -> Result<Page, StoreError> {
-        let mut reader = BufReader::new(file);
-        reader.seek(SeekFrom::Start(from.offset())).at("read", &self.path)?;
+        let mut lines = lines(self.reader_at(file, from.offset())?);
         let mut page = Page::new(Vec::new(), from);
-        let mut line = Vec::new();
-        while page.next.offset() - from.offset() < PAGE_BYTES
-            && next_line(&mut reader, &mut line).at("read", &self.path)?
-        {
+        while lines.record_bytes() < PAGE_BYTES {
             let seq = self.expected_seq(page.next);
-            if let Some(record) = whole_record(&line).filter(|record| record.seq() == seq) {
-                page.records.push(record);
-                page.next = Position::new(seq, page.next.offset() + line.len() as u64);
-            } else if page.records.is_empty()
-                && !is_zero_filled_tail(&mut reader, &mut line).at("read", &self.path)?
-            {
-                let place = format!("{}, at byte {}", self.path.display(), page.next.offset());
-                return Err(Damage::new(self.task, seq, place).into());
-            } else {
-                break;
+            let expected = |line: &[u8]| Record::verify(line).filter(|record| record.seq() == seq);
+            match lines.next_line(expected).at("read", &self.path)? {
+                Line::Record(record) => {
+                    page.records.push(record);
+                    page.next = Position::new(seq, from.offset() + lines.record_bytes());
+                }
+                // A page that has records stops short of a bad line, and the next read judges it.
+                Line::Bad if page.records.is_empty() => {
+                    let is_record = |line: &[u8]| Record::verify(line).is_some();
+                    if lines.is_torn_tail(Tear::ZeroFill, is_record).at("read", &self.path)? {
+                        break;
+                    }
+                    let place = format!("{}, at byte {}", self.path.display(), from.offset());
+                    return Err(Damage::new(self.task, seq, place).into());
+                }
+                Line::Bad | Line::End => break,
             }
         }
         Ok(page)
     }
 
+    fn reader_at<'a>(
+        &self,
+        file: &'a File,
+        offset: u64,
+    ) -> Result<BufReader<&'a File>, StoreError> {
+        let mut reader = BufReader::new(file);
+        reader.seek(SeekFrom::Start(offset)).at("read", &self.path)?;
+        Ok(reader)
+    }
+
     /// The place before the first whole record in a journal's last `TAIL_BYTES`, or else its start.
     pub(super) fn tail(&self, file: &File) -> Result<Position, StoreError> {
-        let Some(start) = self.len(file)?.checked_sub(TAIL_BYTES) else {
+        let length = file.metadata().at("measure", &self.path)?.len();
+        let Some(start) = length.checked_sub(TAIL_BYTES) else {
             return Ok(Position::START);
         };
-        let (mut reader, mut line) = (BufReader::new(file), Vec::new());
-        reader.seek(SeekFrom::Start(start)).at("read", &self.path)?;
+        let mut reader = self.reader_at(file, start)?;
         let offset = start + reader.skip_until(b'\n').at("read", &self.path)? as u64;
-        next_line(&mut reader, &mut line).at("read", &self.path)?;
-        let before = whole_record(&line).and_then(|record| record.seq().checked_sub(1));
+        let before = match lines(reader).next_line(Record::verify).at("read", &self.path)? {
+            Line::Record(record) => record.seq().checked_sub(1),
+            Line::Bad | Line::End => None,
+        };
         Ok(before.map_or(Position::START, |seq| Position::new(seq, offset)))
     }
 
@@ -122,49 +136,19 @@ impl Log {
             }
             end = page.next;
         }
-        if self.len(file)? > end.offset() {
-            file.set_len(end.offset()).at("cut the torn tail of", &self.path)?;
-        }
+        log::cut_torn_tail(file, end.offset()).at("cut the torn tail of", &self.path)?;
         Ok(end)
     }
 
     /// As `mend`, but trusts a log that ends in a newline, so that it costs the same at any length.
     pub(super) fn mend_end(&self, file: &File) -> Result<u64, StoreError> {
-        let length = self.len(file)?;
-        let mut last = [b'\n'];
-        if length > 0 {
-            file.read_exact_at(&mut last, length - 1).at("read", &self.path)?;
+        match log::length_if_whole(file).at("read", &self.path)? {
+            Some(length) => Ok(length),
+            None => Ok(self.mend(file)?.offset()),
         }
-        if last == [b'\n'] { Ok(length) } else { Ok(self.mend(file)?.offset()) }
-    }
-
-    fn len(&self, file: &File) -> Result<u64, StoreError> {
-        Ok(file.metadata().at("measure", &self.path)?.len())
     }
 }
 
-/// False when the file ends before the line does.
-fn next_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
-    line.clear();
-    let read = reader.take(MAX_LINE_BYTES).read_until(b'\n', line)?;
-    Ok(line.ends_with(b"\n") || read as u64 == MAX_LINE_BYTES)
-}
-
-fn whole_record(line: &[u8]) -> Option<Record> {
-    Record::verify(line.strip_suffix(b"\n")?)
-}
-
-fn is_zero_filled_tail(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
-    if !line.contains(&0) {
-        return Ok(false);
-    }
-    loop {
-        // Zeros that swallowed a newline glue the next record to this line.
-        if line.rsplit(|&byte| byte == 0).next().and_then(whole_record).is_some() {
-            return Ok(false);
-        }
-        if !next_line(reader, line)? {
-            return Ok(true);
-        }
-    }
+fn lines<R: BufRead>(reader: R) -> LogReader<R> {
+    LogReader::new(reader).max_line_bytes(MAX_LINE_BYTES)
 }

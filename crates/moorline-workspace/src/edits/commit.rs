@@ -11,6 +11,7 @@ use std::{
 };
 
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
+use moorline_disk::crash_sweep::fail_point;
 
 use super::{
     Change, Content, Note,
@@ -177,16 +178,6 @@ impl Drop for Step<'_> {
             self.folder.remove_file(name).or_log("remove a scratch file", name);
         }
     }
-}
-
-/// Where the crash sweep kills the process or fills the disk.
-fn fail_point() -> io::Result<()> {
-    #[cfg(feature = "failpoints")]
-    {
-        fail::fail_point!("crash");
-        fail::fail_point!("disk_full", |_| Err(io::ErrorKind::StorageFull.into()));
-    }
-    Ok(())
 }
 
 pub(super) fn identity(file: &Metadata) -> Identity {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use moorline_backend::SessionId;
+use moorline_disk::log;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Note;
@@ -52,7 +53,7 @@ impl Intent {
     }
 
     fn add(&mut self, line: &impl Serialize) -> io::Result<()> {
-        self.0.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+        self.0.write_all(&log::json_lines(&[line])?)
     }
 }
 
@@ -118,9 +119,9 @@ pub(crate) fn recover(note: &Note) -> Result<(), WorkspaceError> {
 
 fn take_back(note: &Note, text: &str) -> Result<(), WorkspaceError> {
     // A line that is missing or torn was never acted on.
-    let (plan, written) = text.split_once('\n').unwrap_or_default();
-    let plan: Vec<Planned> = whole_line(plan);
-    let written: Vec<Option<Identity>> = whole_line(written);
+    let mut lines = log::whole_lines(text.as_bytes());
+    let plan: Vec<Planned> = list_in(lines.next());
+    let written: Vec<Option<Identity>> = list_in(lines.next());
     if !plan.is_empty() {
         tracing::info!(session = %note.session, files = plan.len(), "recovering an edit that a crash cut short");
     }
@@ -144,12 +145,13 @@ fn take_back(note: &Note, text: &str) -> Result<(), WorkspaceError> {
     Ok(())
 }
 
-fn whole_line<T: DeserializeOwned>(line: &str) -> Vec<T> {
-    if line.is_empty() {
-        return Vec::new();
-    }
-    let parsed = serde_json::from_str(line);
-    parsed.inspect_err(|error| tracing::debug!(%error, "a note's line is torn")).unwrap_or_default()
+/// Empty if the line is missing or cannot be read.
+fn list_in<T: DeserializeOwned>(line: Option<&[u8]>) -> Vec<T> {
+    let Some(line) = line else { return Vec::new() };
+    let parsed = serde_json::from_slice(line);
+    parsed
+        .inspect_err(|error| tracing::debug!(%error, "a note's line is damaged"))
+        .unwrap_or_default()
 }
 
 #[cfg(all(target_os = "linux", not(moorline_portable)))]

@@ -3,8 +3,6 @@
 //! The kernel's events are collected at that moment and not by a thread, so an edit that has
 //! returned is never missed. Where there are no events, every file's metadata is compared.
 
-mod watch;
-
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
@@ -12,7 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use self::watch::{Event, Watch};
+use moorline_disk::watch::{Event, Watcher};
+
 use crate::{
     Cancel, Scope, SearchError,
     scope::{self, Visibility},
@@ -20,6 +19,8 @@ use crate::{
 
 const MAX_FILES: usize = 200_000;
 const MAX_VISITED: usize = 2_000_000;
+/// The system limits a user's watches, and their other programs need some too.
+const MAX_WATCHED_FOLDERS: usize = 20_000;
 
 /// With the numbers that the Language Server Protocol gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +61,7 @@ pub(crate) struct Tracker {
     extensions: Vec<String>,
     files: BTreeMap<PathBuf, Stamp>,
     /// None before the first listing, and when the system has no watches to give.
-    watch: Option<Watch>,
+    watcher: Option<Watcher<PathBuf>>,
     /// Named by an event, and not yet reported.
     touched: BTreeSet<PathBuf>,
     head: Option<[Option<Stamp>; 2]>,
@@ -70,7 +71,7 @@ pub(crate) struct Tracker {
 impl Tracker {
     pub(crate) fn new(scope: Scope, extensions: Vec<String>) -> Self {
         let (files, touched) = Default::default();
-        Self { scope, extensions, files, watch: None, touched, head: None, truncated: false }
+        Self { scope, extensions, files, watcher: None, touched, head: None, truncated: false }
     }
 
     /// Whether the tree has more files than are followed.
@@ -111,28 +112,31 @@ impl Tracker {
 
     /// Returns whether the events tell the whole story.
     fn absorb_events(&mut self) -> bool {
-        let Some(watch) = &mut self.watch else { return false };
+        let Some(watcher) = &self.watcher else { return false };
         let mut is_whole = true;
-        for event in watch.drain() {
-            match event {
-                Event::File(path) if self.files.contains_key(&path) => {
-                    self.touched.insert(path);
-                }
-                // Only a walk knows whether a new file is ignored.
-                Event::File(path) => {
-                    let is_rules = path.ends_with(".gitignore") || path.ends_with(".ignore");
-                    is_whole &= !is_rules && !has_extension(&path, &self.extensions);
-                }
-                Event::Unknown => is_whole = false,
+        watcher.drain(|event| {
+            let Event::File(folder, name) = event else {
+                is_whole = false;
+                return;
+            };
+            let path = folder.join(name);
+            if self.files.contains_key(&path) {
+                self.touched.insert(path);
+            } else if name == ".gitignore"
+                || name == ".ignore"
+                || has_extension(&path, &self.extensions)
+            {
+                // Only a walk knows which files are ignored now.
+                is_whole = false;
             }
-        }
+        });
         is_whole
     }
 
     /// Lists the tree afresh, and returns the listing that it replaces.
     fn list(&mut self, cancel: &Cancel) -> Result<BTreeMap<PathBuf, Stamp>, SearchError> {
         // Taken, so that a cancelled listing is begun again.
-        let mut watch = self.watch.take().or_else(Watch::new);
+        let mut watcher = self.watcher.take().or_else(new_watcher);
         let mut files = BTreeMap::new();
         self.truncated = false;
         let walk = self.scope.walk(Visibility::default(), |_| true).build();
@@ -145,14 +149,14 @@ impl Tracker {
                 self.truncated = true;
                 break;
             } else if scope::is_folder(&entry) {
-                watch.take_if(|watch| !watch.add(entry.path()));
+                watcher = watcher.filter(|watcher| add_folder(watcher, entry.path()));
             } else if has_extension(entry.path(), &self.extensions)
                 && let Some(stamp) = Stamp::of(entry.path())
             {
                 files.insert(entry.into_path(), stamp);
             }
         }
-        self.watch = watch;
+        self.watcher = watcher;
         Ok(std::mem::replace(&mut self.files, files))
     }
 
@@ -161,6 +165,19 @@ impl Tracker {
         let git = self.scope.dot_git().map(|git| linked_git_folder(&git).unwrap_or(git));
         ["HEAD", "logs/HEAD"].map(|name| Stamp::of(&git.as_ref()?.join(name)))
     }
+}
+
+fn new_watcher() -> Option<Watcher<PathBuf>> {
+    Watcher::new()
+        .inspect_err(|error| tracing::debug!(%error, "cannot watch, so the tree is walked"))
+        .ok()
+}
+
+/// False if the watcher cannot take the folder, and so is of no more use.
+fn add_folder(watcher: &Watcher<PathBuf>, folder: &Path) -> bool {
+    let added = watcher.add(folder, folder.to_owned());
+    added.inspect_err(|error| tracing::debug!(?folder, %error, "cannot watch")).is_ok()
+        && watcher.folder_count() <= MAX_WATCHED_FOLDERS
 }
 
 fn linked_git_folder(dot_git: &Path) -> Option<PathBuf> {
