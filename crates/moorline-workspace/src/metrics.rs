@@ -4,7 +4,7 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, core::Coll
 use crate::{CallOutcome, Denial, tools};
 
 const OUTCOMES: [&str; 3] = ["ok", "error", "cancelled"];
-const GUARDS: [&str; 4] = ["capability", "confinement", "hook", "egress"];
+const GUARDS: [&str; 5] = ["capability", "confinement", "hook", "rule", "egress"];
 
 /// The workspace's Prometheus metrics. Any number of handles may share one set.
 #[derive(Clone, Debug)]

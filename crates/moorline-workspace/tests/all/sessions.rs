@@ -173,6 +173,9 @@ async fn metrics_start_at_zero_and_their_labels_are_closed() {
     assert!(
         before.contains("orphaned_terminals_total 0") && before.contains("toolset_swaps_total 0")
     );
+    for guard in ["capability", "confinement", "hook", "rule", "egress"] {
+        assert!(before.contains(&format!(r#"denials_total{{guard="{guard}"}} 0"#)), "{guard}");
+    }
     let (_handle, session) = open(scratch.options().metrics(metrics));
     for (tool, path) in [("list", "."), ("list", ".."), ("invented", ".")] {
         call(&session, tool, json!({"path": path})).await;
