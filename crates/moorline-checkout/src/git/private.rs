@@ -153,9 +153,7 @@ impl Repo {
             disk::sync(&folder.join(name))?;
         }
 
-        lfs::lend(common, folder)?;
-
-        let mut notices = Vec::new();
+        let mut notices = Vec::from_iter(lfs::lend(common, folder)?);
         if at.is_none() && self.git.state() != RepositoryState::Clean {
             notices.push("a merge, a rebase or the like is in progress in the project; the task gets the files as they are, and cannot go on with it".into());
         }
