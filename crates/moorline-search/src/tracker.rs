@@ -22,12 +22,12 @@ const MAX_VISITED: usize = 2_000_000;
 /// The system limits a user's watches, and their other programs need some too.
 const MAX_WATCHED_FOLDERS: usize = 20_000;
 
-/// With the numbers that the Language Server Protocol gives them.
+/// What happened to a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Change {
-    Created = 1,
-    Modified = 2,
-    Deleted = 3,
+    Created,
+    Modified,
+    Deleted,
 }
 
 #[derive(Default)]

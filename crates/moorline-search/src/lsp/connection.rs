@@ -2,6 +2,15 @@
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
+use lsp_types::{
+    CancelParams, NumberOrString,
+    error_codes::{CONTENT_MODIFIED, SERVER_CANCELLED},
+    notification::{Cancel, Notification, PublishDiagnostics},
+    request::{
+        RegisterCapability, Request, ShowMessageRequest, UnregisterCapability,
+        WorkDoneProgressCreate, WorkspaceConfiguration, WorkspaceDiagnosticRefresh,
+    },
+};
 use moorline_process::{Child, Command, Killer};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -11,7 +20,7 @@ use tokio::{
 };
 use tracing::{Instrument, debug, info_span, warn};
 
-use super::{LanguageServerConfig, convert};
+use super::{LanguageServerConfig, answers, convert};
 use crate::SearchError;
 
 const MAX_MESSAGE: usize = 32 << 20;
@@ -19,16 +28,17 @@ const MAX_HEADER: u64 = 8 << 10;
 const MAX_QUEUED: usize = 1024;
 const SHOWN_STDERR: usize = 2000;
 
-/// The codes with which a server asks to be asked again: content modified, and server cancelled.
-const TRY_AGAIN: [i64; 2] = [-32801, -32802];
+/// The codes with which a server asks to be asked again.
+const TRY_AGAIN: [i64; 2] = [CONTENT_MODIFIED, SERVER_CANCELLED];
 const METHOD_NOT_FOUND: i64 = -32601;
+const NEVER_NULL: [&str; 2] = ["identifier", "previousResultId"];
 
 /// The diagnostics that a server last sent for an open document.
 #[derive(Default)]
 pub(super) struct Published {
     /// The version that the server has been given.
-    pub(super) version: i64,
-    pub(super) items: Option<Value>,
+    pub(super) version: i32,
+    pub(super) items: Option<Vec<answers::Diagnostic>>,
     /// Whether they came after the last change to any file.
     pub(super) is_fresh: bool,
 }
@@ -50,8 +60,8 @@ pub(super) struct Link {
 
 #[derive(Default)]
 struct Requests {
-    last_id: u64,
-    waiting: HashMap<u64, oneshot::Sender<Value>>,
+    last_id: i32,
+    waiting: HashMap<i32, oneshot::Sender<Value>>,
 }
 
 impl Connection {
@@ -133,9 +143,12 @@ impl Link {
                     debug!(method, %error, "cannot answer the server");
                 }
             }
-            (Some("textDocument/publishDiagnostics"), None) => self.keep_diagnostics(&params),
+            (Some(PublishDiagnostics::METHOD), None) => {
+                self.keep_diagnostics(answers::read(params))
+            }
             (None, Some(id)) => {
-                let waiting = id.as_u64().and_then(|id| self.requests.lock().waiting.remove(&id));
+                let id = id.as_i64().and_then(|id| i32::try_from(id).ok());
+                let waiting = id.and_then(|id| self.requests.lock().waiting.remove(&id));
                 if waiting.is_none_or(|waiting| waiting.send(message).is_err()) {
                     debug!("an answer came that nobody waits for");
                 }
@@ -151,26 +164,28 @@ impl Link {
             keys.fold(&self.config.settings, |value, key| &value[key]).clone()
         };
         match method {
-            "workspace/configuration" => {
+            WorkspaceConfiguration::METHOD => {
                 Some(params["items"].as_array()?.iter().map(setting).collect())
             }
-            "client/registerCapability"
-            | "client/unregisterCapability"
-            | "window/workDoneProgress/create"
-            | "window/showMessageRequest"
-            | "workspace/diagnostic/refresh" => Some(Value::Null),
+            RegisterCapability::METHOD
+            | UnregisterCapability::METHOD
+            | WorkDoneProgressCreate::METHOD
+            | ShowMessageRequest::METHOD
+            | WorkspaceDiagnosticRefresh::METHOD => Some(Value::Null),
             _ => None,
         }
     }
 
-    fn keep_diagnostics(&self, params: &Value) {
+    /// Those for a file that is not open, or for an earlier version of it, are dropped.
+    fn keep_diagnostics(&self, sent: answers::PublishedDiagnostics) {
+        let Some(path) = sent.uri.as_ref().and_then(convert::path) else { return };
         self.published.send_if_modified(|documents| {
-            let document = convert::path(&params["uri"]).and_then(|path| documents.get_mut(&path));
-            let version = params["version"].as_i64();
-            let Some(document) = document.filter(|d| version.is_none_or(|v| v >= d.version)) else {
+            let Some(document) = documents.get_mut(&path) else { return false };
+            if sent.version.is_some_and(|version| version < document.version) {
                 return false;
-            };
-            (document.items, document.is_fresh) = (Some(params["diagnostics"].clone()), true);
+            }
+            document.items = Some(sent.diagnostics);
+            document.is_fresh = true;
             true
         });
     }
@@ -184,11 +199,20 @@ impl Link {
         }
     }
 
-    pub(super) fn notify(&self, method: &str, params: Value) -> Result<(), SearchError> {
-        self.send(json!({"method": method, "params": params}))
+    pub(super) fn notify<N: Notification>(&self, params: N::Params) -> Result<(), SearchError> {
+        self.send(json!({"method": N::METHOD, "params": params}))
     }
 
-    pub(super) async fn request(&self, method: &str, params: Value) -> Result<Value, SearchError> {
+    /// Gives the result as JSON, for the caller to [read leniently](answers).
+    pub(super) async fn request<R: Request>(
+        &self,
+        params: R::Params,
+    ) -> Result<Value, SearchError> {
+        let (method, mut params) = (R::METHOD, json!(params));
+        // `lsp_types` writes these optional members as null, which the protocol does not allow.
+        if let Some(members) = params.as_object_mut() {
+            members.retain(|name, value| !(value.is_null() && NEVER_NULL.contains(&name.as_str())));
+        }
         self.bounded(async {
             loop {
                 let mut response = self.exchange(method, &params).await?;
@@ -206,11 +230,16 @@ impl Link {
     }
 
     async fn exchange(&self, method: &str, params: &Value) -> Result<Value, SearchError> {
-        struct Pending<'a>(&'a Link, u64);
+        /// Tells the server to stop if the caller gives up before the answer comes.
+        struct Pending<'a> {
+            link: &'a Link,
+            id: i32,
+        }
         impl Drop for Pending<'_> {
             fn drop(&mut self) {
-                if self.0.requests.lock().waiting.remove(&self.1).is_some()
-                    && let Err(error) = self.0.notify("$/cancelRequest", json!({"id": self.1}))
+                let cancel = CancelParams { id: NumberOrString::Number(self.id) };
+                if self.link.requests.lock().waiting.remove(&self.id).is_some()
+                    && let Err(error) = self.link.notify::<Cancel>(cancel)
                 {
                     debug!(%error, "cannot cancel a request");
                 }
@@ -221,12 +250,12 @@ impl Link {
         let (sender, response) = oneshot::channel();
         let pending = {
             let mut requests = self.requests.lock();
-            requests.last_id += 1;
+            requests.last_id = requests.last_id.wrapping_add(1);
             let id = requests.last_id;
             requests.waiting.insert(id, sender);
-            Pending(self, id)
+            Pending { link: self, id }
         };
-        self.send(json!({"id": pending.1, "method": method, "params": params}))?;
+        self.send(json!({"id": pending.id, "method": method, "params": params}))?;
         response.await.map_err(|_| self.error("has stopped"))
     }
 

@@ -1,97 +1,89 @@
-//! Between the protocol's JSON, which counts UTF-16 units from 0, and our types.
+//! Converts between the protocol's places, which count UTF-16 units from 0, and ours, which count characters from 1.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
-use url::Url;
+use lsp_types::{DiagnosticSeverity, TextDocumentIdentifier, Url};
 
-use super::{Diagnostic, Locations};
-use crate::{Location, Position, Scope, location::source_if_readable};
+use super::{Diagnostic, Locations, answers};
+use crate::{Location, Position, Scope, SearchError, location::source_if_readable};
 
 const MAX_LOCATIONS: usize = 1000;
 
-pub(super) fn uri(path: &Path) -> Value {
-    Url::from_file_path(path).map_or(Value::Null, |url| url.as_str().into())
+/// Fails only for a relative path, and a scope gives none.
+pub(super) fn uri(path: &Path) -> Result<Url, SearchError> {
+    Url::from_file_path(path).map_err(|()| SearchError::OutOfScope(path.into()))
 }
 
-pub(super) fn path(uri: &Value) -> Option<PathBuf> {
-    Url::parse(uri.as_str()?).ok().filter(|url| url.scheme() == "file")?.to_file_path().ok()
+pub(super) fn document(path: &Path) -> Result<TextDocumentIdentifier, SearchError> {
+    uri(path).map(TextDocumentIdentifier::new)
 }
 
-pub(super) fn position(source: &str, at: Position) -> Option<Value> {
+pub(super) fn path(uri: &Url) -> Option<PathBuf> {
+    if uri.scheme() == "file" { uri.to_file_path().ok() } else { None }
+}
+
+/// `None` if `source` has no such line.
+pub(super) fn position(source: &str, at: Position) -> Option<lsp_types::Position> {
     let number = at.line.checked_sub(1)?;
-    let before =
-        source.lines().nth(number as usize)?.chars().take(at.column.saturating_sub(1) as usize);
-    Some(json!({"line": number, "character": before.map(char::len_utf16).sum::<usize>()}))
+    let line = source.lines().nth(number as usize)?;
+    let before = line.chars().take(at.column.saturating_sub(1) as usize);
+    let units: usize = before.map(char::len_utf16).sum();
+    Some(lsp_types::Position::new(number, units.try_into().ok()?))
 }
 
-fn start(range: &Value) -> (u32, u32) {
-    let number = |key| range["start"][key].as_u64().and_then(|n| n.try_into().ok()).unwrap_or(0);
-    (number("line"), number("character"))
-}
-
-fn location(path: &Path, lines: &[&str], (number, units): (u32, u32)) -> Location {
-    let line = lines.get(number as usize).unwrap_or(&"");
-    let mut seen = 0;
-    let before = line.chars().take_while(|character| {
-        seen += character.len_utf16();
-        seen <= units as usize
-    });
-    Location::new(path, number, line, before.map(char::len_utf8).sum())
-}
-
-/// Nothing, one value or a list of them.
-fn several(value: &Value) -> &[Value] {
-    match value {
-        Value::Null => &[],
-        Value::Array(values) => values,
-        one => std::slice::from_ref(one),
+fn location(path: &Path, lines: &[&str], at: answers::Position) -> Location {
+    let line = lines.get(at.line as usize).unwrap_or(&"");
+    let (mut units, mut bytes) = (0, 0);
+    for character in line.chars() {
+        units += character.len_utf16();
+        if units > at.character as usize {
+            break;
+        }
+        bytes += character.len_utf8();
     }
+    Location::new(path, at.line, line, bytes)
 }
 
 /// Blocks, to read the lines.
-pub(super) fn locations(scope: &Scope, answer: &Value) -> Locations {
-    let inside = |item: &Value| {
-        let (uri, range) = match item.get("targetUri") {
-            Some(uri) => (uri, &item["targetSelectionRange"]),
-            None => (&item["uri"], &item["range"]),
-        };
-        Some((scope.resolve(&path(uri)?).ok()?, start(range)))
+pub(super) fn locations(scope: &Scope, targets: &[answers::Target]) -> Locations {
+    let inside = |target: &answers::Target| {
+        let (uri, start) = target.start()?;
+        Some((scope.resolve(&path(uri)?).ok()?, start))
     };
-    let mut places: Vec<_> = several(answer).iter().filter_map(inside).collect();
-    let outside = several(answer).len() - places.len();
+    let mut places: Vec<_> = targets.iter().filter_map(inside).collect();
+    let outside = targets.len() - places.len();
     places.sort();
     places.dedup();
     let mut found = Locations { locations: Vec::new(), total: places.len(), outside };
     places.truncate(MAX_LOCATIONS);
-    for places in places.chunk_by(|a, b| a.0 == b.0) {
-        let source = source_if_readable(&places[0].0).unwrap_or_default();
+    for in_file in places.chunk_by(|a, b| a.0 == b.0) {
+        let source = source_if_readable(&in_file[0].0).unwrap_or_default();
         let lines = Vec::from_iter(source.lines());
-        let places = places.iter().map(|(path, at)| location(scope.relative(path), &lines, *at));
-        found.locations.extend(places);
+        for (path, at) in in_file {
+            found.locations.push(location(scope.relative(path), &lines, *at));
+        }
     }
     found
 }
 
-pub(super) fn hover(answer: &Value) -> String {
-    let parts = several(&answer["contents"]).iter();
-    let parts: Vec<_> = parts.filter_map(|part| part.as_str().or(part["value"].as_str())).collect();
-    parts.join("\n\n").trim().into()
-}
-
-pub(super) fn diagnostics(path: &Path, source: &str, items: &Value) -> Vec<Diagnostic> {
+/// The gravest first. One that gives no severity is an error.
+pub(super) fn diagnostics(
+    path: &Path,
+    source: &str,
+    mut items: Vec<answers::Diagnostic>,
+) -> Vec<Diagnostic> {
     let lines = Vec::from_iter(source.lines());
-    let mut items = Vec::from_iter(several(items));
-    items.sort_by_key(|item| (item["severity"].as_u64().unwrap_or(1), start(&item["range"])));
-    let convert = |item: &Value| Diagnostic {
-        severity: match item["severity"].as_u64() {
-            Some(2) => "warning",
-            Some(3) => "information",
-            Some(4) => "hint",
+    items
+        .sort_by_key(|item| (item.severity.unwrap_or(DiagnosticSeverity::ERROR), item.range.start));
+    let convert = |item: answers::Diagnostic| Diagnostic {
+        severity: match item.severity {
+            Some(DiagnosticSeverity::WARNING) => "warning",
+            Some(DiagnosticSeverity::INFORMATION) => "information",
+            Some(DiagnosticSeverity::HINT) => "hint",
             _ => "error",
         },
-        message: item["message"].as_str().unwrap_or_default().into(),
-        location: location(path, &lines, start(&item["range"])),
+        message: item.message,
+        location: location(path, &lines, item.range.start),
     };
     items.into_iter().map(convert).collect()
 }

@@ -2,10 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use lsp_types::{
+    DidChangeTextDocumentParams, DidChangeWatchedFilesParams, DidCloseTextDocumentParams,
+    DidOpenTextDocumentParams, DidSaveTextDocumentParams, FileChangeType, FileEvent,
+    TextDocumentContentChangeEvent, TextDocumentItem, VersionedTextDocumentIdentifier,
+    notification::{
+        DidChangeTextDocument, DidChangeWatchedFiles, DidCloseTextDocument, DidOpenTextDocument,
+        DidSaveTextDocument,
+    },
+};
 
-use super::{connection::Link, convert::uri};
-use crate::{Cancel, Scope, SearchError, location::read_source, tracker::Tracker};
+use super::{
+    connection::Link,
+    convert::{document, uri},
+};
+use crate::{
+    Cancel, Scope, SearchError,
+    location::read_source,
+    tracker::{Change, Tracker},
+};
 
 const MAX_OPEN: usize = 32;
 
@@ -14,7 +29,7 @@ pub(super) struct Documents {
     is_listed: bool,
     /// Each with the text that the server has, the one longest unused first.
     open: Vec<(PathBuf, String)>,
-    last_version: i64,
+    last_version: i32,
 }
 
 impl Documents {
@@ -40,10 +55,13 @@ impl Documents {
         if self.open.len() >= MAX_OPEN {
             self.close(link, 0)?;
         }
-        let mut document = self.next_version(link, path);
-        document["languageId"] = link.config.language_of(path).into();
-        document["text"] = source.as_str().into();
-        link.notify("textDocument/didOpen", json!({"textDocument": document}))?;
+        let text_document = TextDocumentItem {
+            uri: uri(path)?,
+            language_id: link.config.language_of(path).unwrap_or_default().into(),
+            version: self.next_version(link, path),
+            text: source.clone(),
+        };
+        link.notify::<DidOpenTextDocument>(DidOpenTextDocumentParams { text_document })?;
         self.open.push((path.into(), source.clone()));
         Ok(source)
     }
@@ -54,11 +72,16 @@ impl Documents {
             return Ok(());
         }
         link.published.send_modify(|all| all.values_mut().for_each(|one| one.is_fresh = false));
-        let changes = files.iter().map(|(path, how)| json!({"uri": uri(path), "type": *how as u8}));
-        link.notify(
-            "workspace/didChangeWatchedFiles",
-            json!({"changes": Value::from_iter(changes)}),
-        )
+        let mut changes = Vec::new();
+        for (path, change) in files {
+            let kind = match change {
+                Change::Created => FileChangeType::CREATED,
+                Change::Modified => FileChangeType::CHANGED,
+                Change::Deleted => FileChangeType::DELETED,
+            };
+            changes.push(FileEvent::new(uri(&path)?, kind));
+        }
+        link.notify::<DidChangeWatchedFiles>(DidChangeWatchedFilesParams { changes })
     }
 
     fn update_open(&mut self, link: &Link) -> Result<(), SearchError> {
@@ -67,14 +90,7 @@ impl Documents {
             match read_source(&path) {
                 Ok(text) if text == self.open[at].1 => {}
                 Ok(text) => {
-                    let document = self.next_version(link, &path);
-                    let change =
-                        json!({"textDocument": document, "contentChanges": [{"text": text}]});
-                    link.notify("textDocument/didChange", change)?;
-                    link.notify(
-                        "textDocument/didSave",
-                        json!({"textDocument": {"uri": uri(&path)}}),
-                    )?;
+                    self.report_text(link, &path, text.clone())?;
                     self.open[at].1 = text;
                 }
                 Err(error) => {
@@ -86,21 +102,40 @@ impl Documents {
         Ok(())
     }
 
-    fn next_version(&mut self, link: &Link, path: &Path) -> Value {
+    /// Sends the whole new text of an open file, and says that it is saved.
+    fn report_text(&mut self, link: &Link, path: &Path, text: String) -> Result<(), SearchError> {
+        let version = self.next_version(link, path);
+        link.notify::<DidChangeTextDocument>(DidChangeTextDocumentParams {
+            text_document: VersionedTextDocumentIdentifier::new(uri(path)?, version),
+            content_changes: vec![TextDocumentContentChangeEvent {
+                range: None,
+                range_length: None,
+                text,
+            }],
+        })?;
+        link.notify::<DidSaveTextDocument>(DidSaveTextDocumentParams {
+            text_document: document(path)?,
+            text: None,
+        })
+    }
+
+    /// Numbers a file's next text, and marks its diagnostics as out of date.
+    fn next_version(&mut self, link: &Link, path: &Path) -> i32 {
         self.last_version += 1;
         link.published.send_modify(|all| {
             let document = all.entry(path.into()).or_default();
             (document.version, document.is_fresh) = (self.last_version, false);
-            // What was said of other text is no answer, unless it was that all is well: some servers
-            // do not repeat that.
-            document.items.take_if(|items| *items != json!([]));
+            // Problems in the old text are dropped. An empty list is kept, since some servers do not send one twice.
+            document.items.take_if(|items| !items.is_empty());
         });
-        json!({"uri": uri(path), "version": self.last_version})
+        self.last_version
     }
 
     fn close(&mut self, link: &Link, at: usize) -> Result<(), SearchError> {
         let (path, _) = self.open.remove(at);
         link.published.send_modify(|all| drop(all.remove(&path)));
-        link.notify("textDocument/didClose", json!({"textDocument": {"uri": uri(&path)}}))
+        link.notify::<DidCloseTextDocument>(DidCloseTextDocumentParams {
+            text_document: document(&path)?,
+        })
     }
 }

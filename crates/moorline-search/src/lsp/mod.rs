@@ -1,7 +1,9 @@
+mod answers;
 mod config;
 mod connection;
 mod convert;
 mod documents;
+mod handshake;
 mod server;
 
 use std::{path::Path, sync::Arc};

@@ -6,16 +6,21 @@ use std::{
     time::Duration,
 };
 
+use lsp_types::{
+    DocumentDiagnosticParams, GotoDefinitionParams, HoverParams, ReferenceContext, ReferenceParams,
+    TextDocumentPositionParams,
+    request::{DocumentDiagnosticRequest, GotoDefinition, HoverRequest, References, Request},
+};
 use moorline_process::Command;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    Diagnostic, LanguageServerConfig, Locations,
+    Diagnostic, LanguageServerConfig, Locations, answers,
     connection::{Connection, Published},
     convert,
     documents::Documents,
+    handshake::{self, DiagnosticsMode},
 };
 use crate::{Cancel, Position, Scope, SearchError};
 
@@ -31,7 +36,7 @@ pub struct LanguageServer {
     pub(super) connection: Connection,
     scope: Scope,
     documents: Arc<Mutex<Documents>>,
-    answers_diagnostics: bool,
+    diagnostics_mode: DiagnosticsMode,
 }
 
 impl LanguageServer {
@@ -42,36 +47,11 @@ impl LanguageServer {
     ) -> Result<Self, SearchError> {
         let connection = Connection::start(config.clone(), &command)
             .map_err(|error| config.error(format!("did not start: {error}")))?;
-        let (link, root) = (&connection.link, convert::uri(scope.root()));
-        let greeting = json!({
-            "processId": null,
-            "clientInfo": {"name": "moorline"},
-            "rootUri": root,
-            "workspaceFolders": [{"uri": root, "name": "root"}],
-            "initializationOptions": config.initialization_options,
-            "capabilities": {
-                "workspace": {
-                    "configuration": true,
-                    "didChangeWatchedFiles": {"dynamicRegistration": true},
-                },
-                "textDocument": {
-                    "synchronization": {"didSave": true},
-                    "definition": {"linkSupport": true},
-                    "references": {},
-                    "hover": {"contentFormat": ["markdown", "plaintext"]},
-                    "publishDiagnostics": {"versionSupport": true},
-                    "diagnostic": {},
-                },
-            },
-        });
-        let reply = link.request("initialize", greeting).await?;
-        link.notify("initialized", json!({}))?;
-        let settings = Some(&config.settings).filter(|settings| !settings.is_null());
-        let settings = json!({"settings": settings.unwrap_or(&json!({}))});
-        link.notify("workspace/didChangeConfiguration", settings)?;
+        let link = &connection.link;
+        let diagnostics_mode = handshake::perform(link, convert::uri(scope.root())?).await?;
         Ok(Self {
             documents: Arc::new(Mutex::new(Documents::new(scope.clone(), link))),
-            answers_diagnostics: reply["capabilities"]["diagnosticProvider"].is_object(),
+            diagnostics_mode,
             scope: scope.clone(),
             connection,
         })
@@ -79,36 +59,59 @@ impl LanguageServer {
 
     /// Where the thing at a position is defined.
     pub async fn definition(&self, path: &Path, at: Position) -> Result<Locations, SearchError> {
-        self.locate("textDocument/definition", self.point(path, at).await?).await
+        let params = GotoDefinitionParams {
+            text_document_position_params: self.position_params(path, at).await?,
+            work_done_progress_params: Default::default(),
+            partial_result_params: Default::default(),
+        };
+        self.locate::<GotoDefinition>(params).await
     }
 
     /// Where the thing at a position is used, with its definition.
     pub async fn references(&self, path: &Path, at: Position) -> Result<Locations, SearchError> {
-        let mut params = self.point(path, at).await?;
-        params["context"] = json!({"includeDeclaration": true});
-        self.locate("textDocument/references", params).await
+        let params = ReferenceParams {
+            text_document_position: self.position_params(path, at).await?,
+            context: ReferenceContext { include_declaration: true },
+            work_done_progress_params: Default::default(),
+            partial_result_params: Default::default(),
+        };
+        self.locate::<References>(params).await
     }
 
     /// The type and documentation of the thing at a position, often as Markdown. It may be empty.
     pub async fn hover(&self, path: &Path, at: Position) -> Result<String, SearchError> {
-        let params = self.point(path, at).await?;
-        Ok(convert::hover(&self.connection.link.request("textDocument/hover", params).await?))
+        let params = HoverParams {
+            text_document_position_params: self.position_params(path, at).await?,
+            work_done_progress_params: Default::default(),
+        };
+        let answer = self.connection.link.request::<HoverRequest>(params).await?;
+        Ok(answers::read::<answers::Hover>(answer).into_text())
     }
 
     /// A file's problems, the gravest first.
     pub async fn diagnostics(&self, path: &Path) -> Result<Vec<Diagnostic>, SearchError> {
         let (link, (path, source)) = (&self.connection.link, self.sync(path).await?);
-        let items = if self.answers_diagnostics {
-            let params = json!({"textDocument": {"uri": convert::uri(&path)}});
-            link.request("textDocument/diagnostic", params).await?["items"].clone()
-        } else {
-            let items = link.bounded(self.published(&path)).await?;
-            items.ok_or_else(|| link.error("lost sight of the file; ask again"))?
+        let items = match self.diagnostics_mode {
+            DiagnosticsMode::Pull => {
+                let params = DocumentDiagnosticParams {
+                    text_document: convert::document(&path)?,
+                    identifier: None,
+                    previous_result_id: None,
+                    work_done_progress_params: Default::default(),
+                    partial_result_params: Default::default(),
+                };
+                let answer = link.request::<DocumentDiagnosticRequest>(params).await?;
+                answers::read::<answers::DiagnosticReport>(answer).items
+            }
+            DiagnosticsMode::Push => {
+                let items = link.bounded(self.published(&path)).await?;
+                items.ok_or_else(|| link.error("lost sight of the file; ask again"))?
+            }
         };
-        Ok(convert::diagnostics(self.scope.relative(&path), &source, &items))
+        Ok(convert::diagnostics(self.scope.relative(&path), &source, items))
     }
 
-    async fn published(&self, path: &Path) -> Option<Value> {
+    async fn published(&self, path: &Path) -> Option<Vec<answers::Diagnostic>> {
         type All = HashMap<PathBuf, Published>;
         let is_fresh = |all: &All| all.get(path).is_none_or(|one| one.is_fresh);
         let is_known = |all: &All| all.get(path).is_none_or(|one| one.items.is_some());
@@ -123,19 +126,23 @@ impl LanguageServer {
         published.borrow().get(path)?.items.clone()
     }
 
-    async fn locate(&self, method: &str, params: Value) -> Result<Locations, SearchError> {
-        let (answer, scope) =
-            (self.connection.link.request(method, params).await?, self.scope.clone());
-        blocking(move |_| Ok(convert::locations(&scope, &answer))).await
+    async fn locate<R: Request>(&self, params: R::Params) -> Result<Locations, SearchError> {
+        let answer = self.connection.link.request::<R>(params).await?;
+        let scope = self.scope.clone();
+        blocking(move |_| Ok(convert::locations(&scope, &answers::read_list(answer)))).await
     }
 
-    async fn point(&self, path: &Path, at: Position) -> Result<Value, SearchError> {
+    async fn position_params(
+        &self,
+        path: &Path,
+        at: Position,
+    ) -> Result<TextDocumentPositionParams, SearchError> {
         let (real, source) = self.sync(path).await?;
         let position = convert::position(&source, at).ok_or_else(|| SearchError::NoSuchLine {
             path: self.scope.relative(&real).into(),
             line: at.line,
         })?;
-        Ok(json!({"textDocument": {"uri": convert::uri(&real)}, "position": position}))
+        Ok(TextDocumentPositionParams::new(convert::document(&real)?, position))
     }
 
     async fn sync(&self, path: &Path) -> Result<(PathBuf, String), SearchError> {
