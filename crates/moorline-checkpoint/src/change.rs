@@ -1,14 +1,15 @@
 //! Lists of changed paths. A turn is stored as one, so a rewind never has to walk a tree.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ChangeKind, CheckpointError,
     disk::{Reader, put_field},
-    error::Result,
+    entry::Entry,
+    error::{CheckpointError, Result},
     objects::{Batch, Id, Objects},
     path::RelPath,
-    tree::Entry,
 };
 
 /// Most calls change a few paths, and a list that is an object costs a pack and two syncs.
@@ -100,4 +101,49 @@ fn decode(reader: &mut Reader<'_>) -> Option<Change> {
     let path = RelPath(reader.field()?.into());
     let mut side = || reader.field().map(|bytes| Entry::decode(&mut Reader(bytes)));
     Some(Change { path, old: side()?, new: side()? })
+}
+
+/// What happened to a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// It was not there before.
+    Created,
+    /// Its content, its mode or its type changed.
+    Modified,
+    /// It is no longer there.
+    Deleted,
+}
+
+impl ChangeKind {
+    pub(crate) fn of(old: Option<Entry>, new: Option<Entry>) -> Self {
+        match (old, new) {
+            (None, _) => Self::Created,
+            (_, None) => Self::Deleted,
+            _ => Self::Modified,
+        }
+    }
+}
+
+impl fmt::Display for ChangeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Created => "created",
+            Self::Modified => "modified",
+            Self::Deleted => "deleted",
+        })
+    }
+}
+
+/// Joins the changes of one path where nobody else came between them, and drops those that come to nothing.
+pub(crate) fn join(changes: Vec<Change>) -> Vec<Change> {
+    let mut joined: Vec<Change> = Vec::new();
+    for change in changes {
+        match joined.last_mut() {
+            Some(last) if last.new == change.old => last.new = change.new,
+            _ => joined.push(change),
+        }
+    }
+    joined.retain(|change| change.old != change.new);
+    joined
 }

@@ -9,18 +9,17 @@ use std::{
 };
 
 use crate::{
-    Checkpoints,
-    attribution::neighbours,
     disk,
+    entry::Entry,
     error::{At, Result},
     ledger::{self, Record},
     log::Log,
+    neighbours,
     objects::{Id, Objects, PackWriter, Place, compress, delta},
     path::RelPath,
     spool::Spool,
-    store::Store,
-    travel::Trail,
-    tree::Entry,
+    store::{Checkpoints, Store},
+    trail::Trail,
 };
 
 /// A smaller object is not worth storing as a difference.
@@ -99,7 +98,7 @@ impl Needs {
                     let mut log = Log::<Record>::new(path);
                     log.refresh()?;
                     if ledger::open(&log.records).is_none() {
-                        Spool(log.path.with_extension("spool")).clear()?;
+                        Spool::new(log.path.with_extension("spool")).clear()?;
                     }
                     needs.add(objects, &log.records)?;
                 }

@@ -1,67 +1,15 @@
 //! What a session's agent has changed.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
-    SkipReason, Timeline,
-    attribution::edits::join,
-    change::Change,
+    change::{Change, ChangeKind, join},
     error::Result,
     ledger::{self, Attributed, Record, Stretch},
+    patch::FileDiff,
     path::RelPath,
-    tree::Entry,
+    timeline::Timeline,
 };
-
-/// What happened to a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ChangeKind {
-    /// It was not there before.
-    Created,
-    /// Its content, its mode or its type changed.
-    Modified,
-    /// It is no longer there.
-    Deleted,
-}
-
-impl ChangeKind {
-    pub(crate) fn of(old: Option<Entry>, new: Option<Entry>) -> Self {
-        match (old, new) {
-            (None, _) => Self::Created,
-            (_, None) => Self::Deleted,
-            _ => Self::Modified,
-        }
-    }
-}
-
-impl fmt::Display for ChangeKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Created => "created",
-            Self::Modified => "modified",
-            Self::Deleted => "deleted",
-        })
-    }
-}
-
-/// The change to one file or link.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct FileDiff {
-    /// Relative to the folder.
-    pub path: PathBuf,
-    /// What happened to it.
-    pub kind: ChangeKind,
-    /// Lines added.
-    pub added: usize,
-    /// Lines removed.
-    pub removed: usize,
-    /// Whether either side is not text.
-    pub binary: bool,
-    /// For `git apply`. Empty if git cannot express the change, as with 0644 to 0600. Where someone else changed the
-    /// file between two of the agent's changes, it holds a patch for each.
-    pub patch: Vec<u8>,
-}
 
 /// What to compare.
 #[derive(Clone, Debug, Default)]
@@ -131,10 +79,11 @@ impl Timeline {
                 _ => {}
             }
             if let Record::Closed(stretch) = in_force.record {
-                let is_unsaved = |why| matches!(why, SkipReason::TooLarge | SkipReason::Unreadable);
                 let skipped = stretch.skipped.iter();
                 unsaved.extend(
-                    skipped.filter(|&(path, &why)| is_unsaved(why) && selection.overlaps(path)),
+                    skipped.filter(|&(path, &why)| {
+                        why.is_failure_to_save() && selection.overlaps(path)
+                    }),
                 );
             }
             let changes = in_force.changes(&self.store.objects)?.into_iter();

@@ -7,9 +7,10 @@ use std::{
 };
 
 use crate::{
-    Timeline, disk,
+    disk,
     error::{At, Result},
     path::RelPath,
+    timeline::Timeline,
     worktree::Worktree,
 };
 

@@ -3,7 +3,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::Conflict;
+use crate::conflict::Conflict;
 
 pub(crate) type Result<T, E = CheckpointError> = std::result::Result<T, E>;
 

@@ -9,17 +9,18 @@ use std::{
 use git2::{DiffOptions, Patch};
 
 use crate::{
-    ChangeKind, CheckpointError, Timeline,
-    change::Change,
-    error::{Result, git_error},
+    apply::apply,
+    change::{Change, ChangeKind},
+    conflict::Conflict,
+    entry::{Entry, Kind},
+    error::{CheckpointError, Result, git_error},
+    file_plan::FilePlan,
     ledger::{self, Attributed, Record},
     log::Survives,
     objects::Id,
     path::RelPath,
-    rewind::{apply::apply, plan::FilePlan},
     store::Access,
-    timeline::State,
-    tree::{Entry, Kind},
+    timeline::{State, Timeline},
 };
 
 /// Who made a hunk. Where edits overlap or adjoin, it is whoever came last.
@@ -84,6 +85,13 @@ struct Edit {
     new: Range<usize>,
 }
 
+impl Timeline {
+    /// The session's hunks.
+    pub fn hunk_tracker(&self) -> HunkTracker {
+        HunkTracker(self.clone())
+    }
+}
+
 impl HunkTracker {
     /// The history that it reads.
     pub fn timeline(&self) -> &Timeline {
@@ -144,11 +152,9 @@ impl HunkTracker {
         plan.changes.insert(path.clone(), Change { path: path.clone(), old, new });
         plan.provide_parents(&worktree, &objects.batch()?)?;
         if old != now || !plan.conflicts.is_empty() {
-            return Err(CheckpointError::Conflicts(vec![crate::Conflict::Path(hunk.path)]));
+            return Err(CheckpointError::Conflicts(vec![Conflict::Path(hunk.path)]));
         }
-        let neighbours = self.0.neighbours(&worktree);
-        neighbours
-            .tell(|| plan.changes.values().map(|change| neighbours.edited(change)).collect())?;
+        self.0.neighbours(&worktree).tell_edited(plan.changes.values())?;
         apply(&worktree, &self.0.store, &plan.changes.into_values().collect::<Vec<_>>())?;
         state.ledger.append(vec![Record::Rejected { path, old, new }], Survives::PowerLoss)
     }

@@ -5,17 +5,16 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    RewindNote, SkipReason,
-    attribution::Interval,
     change::{Change, List},
+    entry::{Entry, SkipReason, Skips},
     error::Result,
+    file_time::Interval,
     git::{GitChanges, GitState},
     objects::{Id, Objects},
     path::RelPath,
-    tree::{self, Entry},
+    tree,
 };
 
-pub(crate) type Skips = BTreeMap<RelPath, SkipReason>;
 pub(crate) type Arrivals = BTreeMap<RelPath, i64>;
 
 /// A turn is recorded as stretches: one for each command, and one for each run of edits in between.
@@ -300,12 +299,6 @@ pub(crate) fn in_force_after<'a>(
 /// The records since the model last heard of rewinds.
 pub(crate) fn untold(records: &[Record]) -> &[Record] {
     records.rsplit(|record| *record == Record::Told).next().unwrap_or_default()
-}
-
-impl From<RewindNote> for Record {
-    fn from(RewindNote { at_ms, text }: RewindNote) -> Self {
-        Self::Inherited { at_ms, text }
-    }
 }
 
 /// The lists of changed paths, oldest first.

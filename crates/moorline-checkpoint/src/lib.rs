@@ -1,42 +1,70 @@
 #![doc = include_str!("../README.md")]
 
-mod attribution;
-mod change;
-mod collect;
-mod diff;
+// The modules are listed from the bottom up, and import one another in no circle.
+
+// Paths, errors and small tools.
+mod conflict;
 mod disk;
-mod displaced;
 mod error;
+mod file_time;
 mod folder_lock;
-mod git;
-mod hunks;
-mod ledger;
 mod log;
 mod metrics;
-mod objects;
-mod patch;
 mod path;
 mod pool;
-mod rewind;
-mod scan;
-mod selection;
+mod stamp;
+
+// What is stored: contents, trees, changes and git's state, and the records that name them.
+mod bundle;
+mod change;
+mod entry;
+mod git;
+mod ledger;
+mod objects;
 mod spool;
-mod store;
-mod timeline;
-mod travel;
+mod trail;
 mod tree;
-pub mod trees;
 mod worktree;
 
+// The store, and reading and writing whole folders.
+mod apply;
+mod file_plan;
+mod neighbours;
+mod options;
+mod scan;
+mod store;
+
+// Recording what a session does.
+mod attribution;
+mod timeline;
+
+// What can be done with the records.
+mod collect;
+mod diff;
+mod displaced;
+mod hunks;
+mod patch;
+mod rewind;
+mod selection;
+mod travel;
+pub mod trees;
+mod turn;
+
+pub use bundle::Bundle;
+pub use change::ChangeKind;
 pub use collect::Collected;
-pub use diff::{ChangeKind, DiffOptions, DiffReport, FileDiff};
+pub use conflict::Conflict;
+pub use diff::{DiffOptions, DiffReport};
+pub use entry::{SkipReason, Skipped};
 pub use error::CheckpointError;
 pub use folder_lock::FolderLock;
 pub use git::{GitStatus, IndexWatch};
 pub use hunks::{Author, Hunk, HunkTracker};
 pub use metrics::CheckpointMetrics;
-pub use rewind::{Conflict, PathChange, RewindNote, RewindOptions, RewindReport};
-pub use store::{CheckpointOptions, Checkpoints, SnapshotStats};
-pub use timeline::{Timeline, TurnRecord, Work};
-pub use travel::{Bundle, Restored};
-pub use tree::{SkipReason, Skipped};
+pub use options::CheckpointOptions;
+pub use patch::FileDiff;
+pub use rewind::{PathChange, RewindNote, RewindOptions, RewindReport};
+pub use store::{Checkpoints, SnapshotStats};
+pub use timeline::{Timeline, Work};
+pub use travel::Restored;
+pub use turn::TurnRecord;

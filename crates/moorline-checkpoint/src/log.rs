@@ -17,8 +17,8 @@ use moorline_disk::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    CheckpointError, disk,
-    error::{At, Optional, Result},
+    disk,
+    error::{At, CheckpointError, Optional, Result},
 };
 
 /// A reader of version 1 would pass over the fields that it does not know, and its collection would delete what they name.

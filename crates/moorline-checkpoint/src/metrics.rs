@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
 
-use crate::{CheckpointError, error::Result};
+use crate::error::{CheckpointError, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Domain {

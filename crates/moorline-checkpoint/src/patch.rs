@@ -1,12 +1,15 @@
 //! One file's change, as a patch in git's format.
 
+use std::path::PathBuf;
+
 use git2::{DiffOptions, Patch};
 
 use crate::{
-    CheckpointError, FileDiff, Timeline,
-    error::{Result, git_error},
+    change::ChangeKind,
+    entry::{Entry, Kind},
+    error::{CheckpointError, Result, git_error},
     path::RelPath,
-    tree::{Entry, Kind},
+    timeline::Timeline,
 };
 
 /// libgit2 takes about a hundred bytes for each line, so of a larger text it is shown only the part that differs.
@@ -14,6 +17,25 @@ const TRIM_FROM: usize = 1 << 20;
 const CONTEXT_LINES: usize = 3;
 /// As in git, text has no NUL among its first bytes.
 const BYTES_SNIFFED: usize = 8000;
+
+/// The change to one file or link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileDiff {
+    /// Relative to the folder.
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// Lines added.
+    pub added: usize,
+    /// Lines removed.
+    pub removed: usize,
+    /// Whether either side is not text.
+    pub binary: bool,
+    /// For `git apply`. Empty if git cannot express the change, as with 0644 to 0600. Where someone else changed the
+    /// file between two of the agent's changes, it holds a patch for each.
+    pub patch: Vec<u8>,
+}
 
 impl Timeline {
     /// Adds the step from `old` to `new` to `diff`.

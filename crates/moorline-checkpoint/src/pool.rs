@@ -4,10 +4,7 @@ use std::thread;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{
-    CheckpointError,
-    error::{Optional, Result},
-};
+use crate::error::{CheckpointError, Optional, Result};
 
 const MAX_THREADS: usize = 8;
 

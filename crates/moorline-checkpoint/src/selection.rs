@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use crate::{
-    CheckpointError, Timeline,
-    error::Result,
+    error::{CheckpointError, Result},
     ledger::{self, Record},
     path::RelPath,
+    timeline::Timeline,
 };
 
 /// Each path stands for all below it too. With none, everything is selected.

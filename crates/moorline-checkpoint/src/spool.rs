@@ -18,24 +18,31 @@ use crate::{
 
 const MAX_BYTES: u64 = 16 << 20;
 
-pub(crate) struct Spool(pub(crate) PathBuf);
+pub(crate) struct Spool {
+    path: PathBuf,
+}
 
 impl Spool {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path }
+    }
+
     pub(crate) fn add(&self, objects: &Objects, id: Id, bytes: &[u8]) -> Result<()> {
         let mut record = id.0.to_vec();
         put_field(&mut record, &objects::compress(bytes));
         let write = || {
             disk::fail_point()?;
-            let mut file = File::options().append(true).create(true).mode(0o600).open(&self.0)?;
+            let mut file =
+                File::options().append(true).create(true).mode(0o600).open(&self.path)?;
             file.write_all(&record)?;
             file.metadata()
         };
-        if write().at(&self.0)?.len() > MAX_BYTES { self.flush(objects) } else { Ok(()) }
+        if write().at(&self.path)?.len() > MAX_BYTES { self.flush(objects) } else { Ok(()) }
     }
 
     /// Copies the contents that are `wanted` into `batch`. A torn record and all after it are passed over.
     pub(crate) fn copy_to(&self, batch: &Batch<'_>, wanted: impl Fn(Id) -> bool) -> Result<()> {
-        let bytes = fs::read(&self.0).if_present(&self.0)?.unwrap_or_default();
+        let bytes = fs::read(&self.path).if_present(&self.path)?.unwrap_or_default();
         let mut reader = Reader(&bytes);
         while let Some((id, compressed)) = reader.array().map(Id).zip(reader.field()) {
             if let Some(content) = wanted(id).then(|| objects::expand(id, compressed)).flatten() {
@@ -54,6 +61,6 @@ impl Spool {
     }
 
     pub(crate) fn clear(&self) -> Result<()> {
-        fs::remove_file(&self.0).if_present(&self.0).map(drop)
+        fs::remove_file(&self.path).if_present(&self.path).map(drop)
     }
 }

@@ -1,6 +1,5 @@
 use std::{
     collections::HashMap,
-    ffi::OsString,
     fmt,
     fs::{self, File},
     io::Write,
@@ -12,91 +11,20 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    CheckpointMetrics, Timeline, disk,
+    disk,
     error::{At, Result},
-    git::UserConfig,
-    metrics::Meter,
+    folder_lock::FolderLock,
+    ledger::Record,
+    log::Log,
     objects::{Id, Objects},
+    options::CheckpointOptions,
     scan::{Scanner, Snapshot},
+    spool::Spool,
+    worktree::Worktree,
 };
 
 /// How many folders keep their stat cache in memory while nothing uses them.
 const MAX_IDLE_FOLDERS: usize = 16;
-const MAX_FILE_SIZE: u64 = 1 << 30;
-
-/// Where checkpoints are kept, and their limits.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CheckpointOptions {
-    pub(crate) folder: PathBuf,
-    pub(crate) max_file_size: u64,
-    pub(crate) max_entries: usize,
-    pub(crate) max_new_bytes: u64,
-    pub(crate) watch_from: usize,
-    pub(crate) excluded: Vec<PathBuf>,
-    pub(crate) git_user: UserConfig,
-    pub(crate) meter: Meter,
-}
-
-impl CheckpointOptions {
-    /// A store in `folder`, which is created when first needed. Processes may share one.
-    pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self {
-            folder: folder.into(),
-            max_file_size: 64 << 20,
-            max_entries: 200_000,
-            max_new_bytes: 2 << 30,
-            watch_from: 2_000,
-            excluded: Vec::new(),
-            git_user: UserConfig::default(),
-            meter: Meter::default(),
-        }
-    }
-
-    /// A larger file is skipped. 64 MiB by default, and at most 1 GiB.
-    pub fn max_file_size(mut self, bytes: u64) -> Self {
-        self.max_file_size = bytes.min(MAX_FILE_SIZE);
-        self
-    }
-
-    /// A folder with more files and folders, not counting ignored ones, is too large. 200,000 by default.
-    pub fn max_entries(mut self, entries: usize) -> Self {
-        self.max_entries = entries;
-        self
-    }
-
-    /// A folder of which one snapshot would have to read more is too large. 2 GiB by default.
-    pub fn max_new_bytes(mut self, bytes: u64) -> Self {
-        self.max_new_bytes = bytes;
-        self
-    }
-
-    /// A folder with this many entries is walked once and then watched, on Linux and a local disk.
-    /// 2,000 by default; `usize::MAX` never watches.
-    pub fn watch_from(mut self, entries: usize) -> Self {
-        self.watch_from = entries;
-        self
-    }
-
-    /// Leaves a file or folder out of every snapshot. The store's own folder always is.
-    pub fn exclude(mut self, path: impl Into<PathBuf>) -> Self {
-        self.excluded.push(path.into());
-        self
-    }
-
-    /// Finds the user's git configuration, and so the global ignore file, as git would with these variables: `HOME`,
-    /// `XDG_CONFIG_HOME` and `GIT_CONFIG_*`. Without this, only a repository's own rules apply.
-    pub fn git_environment(mut self, variable: impl Fn(&str) -> Option<OsString>) -> Self {
-        self.git_user = UserConfig::new(variable);
-        self
-    }
-
-    /// Where to count what happens.
-    pub fn metrics(mut self, metrics: CheckpointMetrics) -> Self {
-        self.meter = Meter(Some(metrics));
-        self
-    }
-}
 
 /// What a snapshot found, and what it cost.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,8 +50,8 @@ pub(crate) struct Store {
     /// What the caches in memory were filled from.
     generation: Mutex<Option<Generation>>,
     scanners: Mutex<HashMap<PathBuf, Arc<Scanner>>>,
-    /// Whether the last wait for a [`FolderLock`](crate::FolderLock) was in vain.
-    pub(crate) lock_timed_out: AtomicBool,
+    /// Whether the last wait for a [`FolderLock`] was in vain.
+    lock_timed_out: AtomicBool,
 }
 
 /// The store between two collections. A store that was deleted and made again is another one.
@@ -155,12 +83,6 @@ impl Checkpoints {
         }))
     }
 
-    /// The history of `session`, applied to `folder`, which need not be where it was recorded.
-    /// Touches no disk. Only one process at a time may change a session's history.
-    pub fn timeline(&self, session: &str, folder: impl Into<PathBuf>) -> Timeline {
-        Timeline::new(Arc::clone(&self.0), session, folder.into())
-    }
-
     /// Takes a snapshot that belongs to no session, which makes the next one quick.
     pub fn snapshot(&self, folder: &Path) -> Result<SnapshotStats> {
         let access = self.0.access()?;
@@ -177,6 +99,31 @@ impl Store {
     /// An id is any text, so its files are named by its hash.
     pub(crate) fn session_file(&self, session: &str, extension: &str) -> PathBuf {
         self.sessions().join(format!("{}.{extension}", Id::of(session.as_bytes())))
+    }
+
+    /// A session's ledger, still unread.
+    pub(crate) fn ledger(&self, session: &str) -> Log<Record> {
+        Log::new(self.session_file(session, "ledger"))
+    }
+
+    pub(crate) fn spool(&self, session: &str) -> Spool {
+        Spool::new(self.session_file(session, "spool"))
+    }
+
+    pub(crate) fn process_log(&self, session: &str) -> PathBuf {
+        self.session_file(session, "processes")
+    }
+
+    pub(crate) fn worktree(&self, folder: &Path) -> Result<Worktree> {
+        Worktree::open(folder, self.options.max_file_size)
+    }
+
+    pub(crate) fn lock_folder(&self, folder: &Path) -> FolderLock {
+        FolderLock::acquire(folder, &self.lock_timed_out)
+    }
+
+    fn new_scanner(&self, folder: PathBuf) -> Scanner {
+        Scanner::new(&self.options, &self.caches(), &self.sessions(), folder)
     }
 
     pub(crate) fn caches(&self) -> PathBuf {
@@ -235,19 +182,19 @@ impl Store {
         if scanners.len() >= MAX_IDLE_FOLDERS && !scanners.contains_key(&folder) {
             scanners.retain(|_, scanner| Arc::strong_count(scanner) > 1);
         }
-        let new = |folder: &PathBuf| Arc::new(Scanner::new(self, folder.clone()));
+        let new = |folder: &PathBuf| Arc::new(self.new_scanner(folder.clone()));
         Ok(Arc::clone(scanners.entry(folder).or_insert_with_key(new)))
     }
 
     /// Both paths must be free of links.
     pub(crate) fn move_folder(&self, from: &Path, to: Option<&Path>) {
         self.scanners.lock().retain(|folder, _| folder != from && Some(&**folder) != to);
-        let heir = to.map(|to| Scanner::new(self, to.into()));
-        Scanner::new(self, from.into()).hand_over(heir.as_ref());
+        let heir = to.map(|to| self.new_scanner(to.into()));
+        self.new_scanner(from.into()).hand_over(heir.as_ref());
     }
 
     pub(crate) fn snapshot(&self, _: &Access, folder: &Path) -> Result<Snapshot> {
-        self.scanner(folder)?.snapshot(self)
+        self.scanner(folder)?.snapshot(&self.options, &self.objects)
     }
 }
 

@@ -14,13 +14,12 @@ use rustix::{
 };
 
 use crate::{
-    CheckpointError, SkipReason,
     change::Change,
-    error::{At, Result},
+    entry::{Entry, Kind, SkipReason},
+    error::{At, CheckpointError, Result},
     objects::{Batch, Id, Objects},
     path::{RelPath, is_git},
-    store::Store,
-    tree::{self, Entry, Kind},
+    tree,
 };
 
 pub(crate) fn open_folder(
@@ -85,10 +84,10 @@ pub(crate) struct Worktree {
 }
 
 impl Worktree {
-    pub(crate) fn open(store: &Store, folder: &Path) -> Result<Self> {
+    pub(crate) fn open(folder: &Path, max_file_size: u64) -> Result<Self> {
         let path = folder.canonicalize().at(folder)?;
         let root = Arc::new(open_folder(CWD, &path).at(&path)?);
-        Ok(Self { path, root, max_file_size: store.options.max_file_size })
+        Ok(Self { path, root, max_file_size })
     }
 
     pub(crate) fn full(&self, path: &RelPath) -> PathBuf {

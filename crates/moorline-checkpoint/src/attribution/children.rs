@@ -1,14 +1,13 @@
 //! A child's work is its parent's too, so the parent takes over the child's stretches as they were recorded.
 
-use super::Closing;
+use super::{Closing, Measurer};
 use crate::{
-    Timeline,
     error::Result,
     ledger::{self, Record, Stretch},
     store::Access,
 };
 
-impl Timeline {
+impl Measurer<'_> {
     /// The stretches of `child` that `own` records do not hold yet, as part of `turn`. There is always at least one.
     pub(super) fn stretches_of_child(
         &self,
@@ -24,9 +23,9 @@ impl Timeline {
             }
             _ => None,
         });
-        let timeline = Self::new(self.store.clone(), child, self.folder.to_path_buf());
-        let state = timeline.state()?;
-        let records = &state.ledger.records;
+        let mut childs_ledger = self.store.ledger(child);
+        childs_ledger.refresh()?;
+        let records = &childs_ledger.records;
         // A stretch that was open last time was taken then, so its closing record is passed over.
         let is_start =
             |record: &Record| matches!(record, Record::Opened(_) | Record::Missed { .. });
@@ -42,7 +41,8 @@ impl Timeline {
                 }
             }
             let closing = Closing { waits, ..Closing::default() };
-            stretches.extend(timeline.measure(access, records, &closing)?.stretches);
+            let measurer = Measurer { session: child, ..*self };
+            stretches.extend(measurer.measure(access, records, &closing)?.stretches);
         }
         if stretches.is_empty() {
             stretches.push(Stretch::default());

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::{change::Change, ledger::Record, objects::Id, path::RelPath, tree::Entry};
+use crate::{change::Change, entry::Entry, ledger::Record, objects::Id, path::RelPath};
 
 /// The edits of one stretch.
 #[derive(Default)]
@@ -57,17 +57,4 @@ impl Edits {
         let expected = self.expected.as_ref()?;
         Some(found.is_none_or(|entry| entry.is_folder() || expected.contains(&entry.id)))
     }
-}
-
-/// Joins the changes of one path where nobody else came between them, and drops those that come to nothing.
-pub(crate) fn join(changes: Vec<Change>) -> Vec<Change> {
-    let mut joined: Vec<Change> = Vec::new();
-    for change in changes {
-        match joined.last_mut() {
-            Some(last) if last.new == change.old => last.new = change.new,
-            _ => joined.push(change),
-        }
-    }
-    joined.retain(|change| change.old != change.new);
-    joined
 }

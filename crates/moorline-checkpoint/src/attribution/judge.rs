@@ -5,21 +5,20 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::{
     Ending,
     dating::{Span, When},
-    edits::{self, Edits, PathEdits},
+    edits::{Edits, PathEdits},
     git_dating,
-    neighbours::Heard,
 };
 use crate::{
-    SkipReason,
-    change::{Change, List},
+    apply::is_scratch,
+    change::{Change, List, join},
+    entry::{Entry, SkipReason},
     error::Result,
     git::GitChanges,
     ledger::{Cause, Open, Stretch},
+    neighbours::Heard,
     objects::Batch,
     path::{self, RelPath},
-    rewind::apply::is_scratch,
     spool::Spool,
-    tree::Entry,
     worktree::Worktree,
 };
 
@@ -137,7 +136,7 @@ impl<'a> Judge<'a> {
                     whole.map(|whole| whole.old).filter(|old| is_saved(*old)).unwrap_or(first);
                 (done, unsure) = self.with_gaps(&path, [first, now], done, unsure);
             }
-            if unsure { &mut self.unsure } else { &mut self.agents }.extend(edits::join(done));
+            if unsure { &mut self.unsure } else { &mut self.agents }.extend(join(done));
         }
         let found: Vec<_> = found.into_values().collect();
         let times = self.span.of_changes(&self.worktree.path, &found);

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, fs, path::Path};
 
 use super::dating::Span;
-use crate::{error::Optional, ledger::Skips};
+use crate::{entry::Skips, error::Optional};
 
 /// This runs after every command, and `node_modules` is large. A build shows near the top of its folder.
 const MAX_LOOKS: usize = 1000;

@@ -1,41 +1,36 @@
 //! Whose change is it?
 //!
 //! A stretch is measured by comparing its checkpoint with the folder now. Each difference is then the agent's, someone
-//! else's or unsure, going by what the agent was doing, by the [notes of other sessions](neighbours), and, where the
+//! else's or unsure, going by what the agent was doing, by the [notes of other sessions](crate::neighbours), and, where the
 //! checkpoints do not mark the call's beginning and end, by [the times of the files](dating).
 
+pub(crate) mod arrivals;
 mod children;
 mod dating;
-pub(crate) mod edits;
+mod edits;
 mod git_dating;
 mod judge;
 mod left_out;
-pub(crate) mod neighbours;
 pub(crate) mod process_log;
 
-use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
-pub(crate) use dating::{Interval, ctime, file_time_floor, nanos};
 pub(crate) use judge::Late;
 
-use self::{
-    dating::Span,
-    edits::Edits,
-    judge::Judge,
-    neighbours::{Heard, Point},
-    process_log::Processes,
-};
+use self::{dating::Span, edits::Edits, judge::Judge, process_log::Processes};
 use crate::{
-    CheckpointError, SkipReason, Timeline,
     change::Change,
-    error::{At, Result},
+    entry::{Entry, SkipReason},
+    error::{At, CheckpointError, Result},
+    file_time::Interval,
     git::{GitChanges, Repo},
     ledger::{self, Cause, Open, Opening, Record, Stretch},
     metrics::Domain,
+    neighbours::{Heard, Neighbours},
     objects::Batch,
-    scan::Snapshot,
-    store::Access,
-    tree::{self, Entry},
+    scan::{Point, Snapshot},
+    store::{Access, Store},
+    tree,
     worktree::Worktree,
 };
 
@@ -81,7 +76,15 @@ struct Differences {
     snapshot: Option<Snapshot>,
 }
 
-impl Timeline {
+/// Measures the stretches of one session in one folder.
+#[derive(Clone, Copy)]
+pub(crate) struct Measurer<'a> {
+    pub(crate) store: &'a Store,
+    pub(crate) session: &'a str,
+    pub(crate) folder: &'a Path,
+}
+
+impl Measurer<'_> {
     /// What the open stretch of `records` has changed so far. The objects that it names are stored.
     pub(crate) fn measure(
         &self,
@@ -96,7 +99,7 @@ impl Timeline {
                 self.stretches_of_child(access, records, *turn, child, closing.waits)?;
             return Ok(Measured { stretches, ..Measured::default() });
         }
-        let worktree = self.worktree()?;
+        let worktree = self.store.worktree(self.folder)?;
         let has_restarted =
             !closing.attended && (open.opening.boot != boot() || open.opening.boot.is_none());
         let ending = self.ending(&open, closing, has_restarted)?;
@@ -126,7 +129,7 @@ impl Timeline {
             stretch.git = judge.git(&batch, found.git);
             let files = is_wide.then_some(found.files);
             judge.files(&batch, files, Edits::of(open.records), closing.attended)?;
-            judge.store(&batch, &self.spool(), &mut stretch)?;
+            judge.store(&batch, &self.store.spool(self.session), &mut stretch)?;
             batch.commit()
         })?;
         let late = judge.finish(&mut stretch, is_wide && !closing.attended && closing.waits);
@@ -138,10 +141,10 @@ impl Timeline {
             return Ok(closing.ended.map_or(Ending::Now, Ending::Told));
         }
         let Some(setting) = &open.opening.setting else { return Ok(Ending::Unknown) };
-        if has_restarted || setting.inode != self.inode()? {
+        if has_restarted || setting.inode != inode(self.folder)? {
             return Ok(Ending::Unknown);
         }
-        let neighbours = self.neighbours(&self.worktree()?);
+        let neighbours = self.neighbours(&self.store.worktree(self.folder)?);
         if !closing.waits
             && setting.pigeonhole.as_ref().is_some_and(|name| neighbours.is_in_use(name))
         {
@@ -152,19 +155,19 @@ impl Timeline {
         if setting.cause == Cause::Tool || !needs_times {
             return Ok(Ending::Unknown);
         }
-        if open.is_edits() && !self.process_log().exists() {
+        if open.is_edits() && !self.store.process_log(self.session).exists() {
             // The caller edits with no processes, and so gives nothing to go by but the path's name.
             return Ok(Ending::Now);
         }
-        Ok(match process_log::read(&self.process_log(), closing.waits) {
+        Ok(match process_log::read(&self.store.process_log(self.session), closing.waits) {
             Processes::Running => Ending::Now,
             Processes::Gone(gone) => Ending::Killed(gone),
             Processes::Unknown => Ending::Unknown,
         })
     }
 
-    pub(crate) fn inode(&self) -> Result<u64> {
-        Ok(fs::metadata(&self.folder).at(&self.folder)?.ino())
+    fn neighbours(&self, worktree: &Worktree) -> Neighbours {
+        Neighbours::new(self.store, self.session, &worktree.path)
     }
 
     fn compare(
@@ -176,7 +179,7 @@ impl Timeline {
     ) -> Result<Differences> {
         let (objects, turn) = (&self.store.objects, before.turn);
         let batch = objects.batch()?;
-        let after = match self.store.snapshot(access, &self.folder) {
+        let after = match self.store.snapshot(access, self.folder) {
             Err(error @ CheckpointError::TooLarge { .. }) => {
                 stretch.incomplete = true;
                 stretch.notes.push(format!(
@@ -242,7 +245,7 @@ impl Timeline {
         };
         if waits {
             // An edit that the snapshot has seen sends its note before it lets go of the folder.
-            drop(self.lock_folder());
+            drop(self.store.lock_folder(self.folder));
         }
         let from = Point { tree: opening.tree, git: setting.git };
         let to = found.snapshot.as_ref().map_or(from, Snapshot::point);
@@ -265,4 +268,8 @@ pub(crate) fn boot() -> Option<String> {
     #[cfg(feature = "failpoints")]
     fail::fail_point!("boot", |name| name);
     fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into())
+}
+
+pub(crate) fn inode(folder: &Path) -> Result<u64> {
+    Ok(fs::metadata(folder).at(folder)?.ino())
 }

@@ -10,9 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Interval;
 use crate::{
     error::{At, Optional, Result},
+    file_time::Interval,
     folder_lock::lock_by,
 };
 

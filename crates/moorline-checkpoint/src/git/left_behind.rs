@@ -6,8 +6,8 @@ use git2::{Buf, Oid};
 
 use super::{GitChange, GitChanges, INDEX, Repo, Value, unstage};
 use crate::{
-    CheckpointError, disk,
-    error::{At, Optional, Result, git_error},
+    disk,
+    error::{At, CheckpointError, Optional, Result, git_error},
     objects::{Batch, Id},
 };
 

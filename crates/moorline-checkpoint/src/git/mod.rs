@@ -31,11 +31,11 @@ pub(crate) use user_config::{Ignoring, UserConfig};
 
 use self::operation::Operation;
 use crate::{
-    CheckpointError, disk,
-    error::{At, Optional, Result, git_error},
+    disk,
+    error::{At, CheckpointError, Optional, Result, git_error},
     objects::{Batch, Id, Objects},
     path::RelPath,
-    scan::{Clock, UNSURE},
+    stamp::{Clock, UNSURE},
 };
 
 const HEAD: &str = "HEAD";

@@ -8,9 +8,8 @@ use std::{
 };
 
 use crate::{
-    CheckpointError,
     disk::{self, Reader, put_field},
-    error::{At, Result},
+    error::{At, CheckpointError, Result},
     path::RelPath,
 };
 

@@ -14,8 +14,9 @@ use super::{
     GitChange, GitChanges, HEAD, INDEX, OPERATION, Operation, Repo, SYMBOLIC, Value, same, unstage,
 };
 use crate::{
-    CheckpointError, Conflict, disk,
-    error::{At, Result, git_error},
+    conflict::Conflict,
+    disk,
+    error::{At, CheckpointError, Result, git_error},
     objects::{Batch, Id, Objects},
     path::RelPath,
 };

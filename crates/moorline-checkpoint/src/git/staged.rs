@@ -15,8 +15,7 @@ use gix_index::{
 use rustix::fs::Stat;
 
 use crate::{
-    CheckpointError,
-    error::{At, Optional, Result},
+    error::{At, CheckpointError, Optional, Result},
     objects::{Batch, Id},
     path::RelPath,
 };

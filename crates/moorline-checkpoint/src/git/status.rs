@@ -13,10 +13,10 @@ use rustix::fs::CWD;
 
 use super::{HEAD, Repo};
 use crate::{
+    entry::Kind,
     error::{At, Optional},
     objects::Id,
     path::RelPath,
-    tree::Kind,
     worktree,
 };
 

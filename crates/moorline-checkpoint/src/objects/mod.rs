@@ -18,8 +18,8 @@ pub(crate) use pack::{Pack, PackWriter, Place};
 use parking_lot::Mutex;
 
 use crate::{
-    CheckpointError, disk,
-    error::{Optional, Result, git_error},
+    disk,
+    error::{CheckpointError, Optional, Result, git_error},
 };
 
 /// Above this many small packs, they are merged.

@@ -13,9 +13,8 @@ use tempfile::NamedTempFile;
 
 use super::{Id, delta};
 use crate::{
-    CheckpointError,
     disk::{self, Reader},
-    error::{At, Result},
+    error::{At, CheckpointError, Result},
 };
 
 const MAGIC: &[u8; 8] = b"MLPACK01";

@@ -2,20 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use super::{Conflict, RewindOptions, RewindReport, apply, plan::FilePlan, request::Request};
+use super::{RewindOptions, RewindReport, request::Request};
 use crate::{
-    CheckpointError, SkipReason, Skipped, Timeline,
-    attribution::neighbours::Note,
+    apply,
     change::{Change, List},
+    conflict::Conflict,
     disk,
-    error::Result,
+    entry::{Entry, SkipReason, Skipped},
+    error::{CheckpointError, Result},
+    file_plan::FilePlan,
     git,
     ledger::{self, Record, Rewinding},
     log::Survives,
     metrics::Domain,
+    neighbours::Note,
     store::Access,
-    timeline::State,
-    tree::Entry,
+    timeline::{State, Timeline},
     worktree::Worktree,
 };
 
@@ -105,10 +107,7 @@ impl Timeline {
     /// No undo can bring back a file that the store does not hold, so it is copied. Returns a note that says where to.
     fn set_aside_unsaved(&self, worktree: &Worktree, changes: &[Change]) -> Result<Option<String>> {
         let is_unsaved = |change: &&Change| {
-            matches!(
-                change.old.and_then(Entry::skip_reason),
-                Some(SkipReason::TooLarge | SkipReason::Unreadable)
-            )
+            change.old.and_then(Entry::skip_reason).is_some_and(SkipReason::is_failure_to_save)
         };
         let paths: Vec<_> = changes.iter().filter(is_unsaved).map(|change| &change.path).collect();
         let place = self.set_aside(worktree, &paths)?;
@@ -159,7 +158,7 @@ impl Timeline {
         };
         let began_in = rewinding.folder.as_path();
         let worktree =
-            Worktree::open(&self.store, if began_in.is_dir() { began_in } else { &self.folder })?;
+            self.store.worktree(if began_in.is_dir() { began_in } else { &self.folder })?;
         let changes = rewinding.changes.load(&self.store.objects)?;
         let _lock = self.lock_folder();
         let (left, changed) = apply::remainder(&worktree, changes)?;

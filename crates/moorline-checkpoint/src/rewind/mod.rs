@@ -1,24 +1,21 @@
 //! Rewind, undo and redo. The whole plan is durable before the first path is touched.
 
-pub(crate) mod apply;
 mod execute;
 mod moved_in;
 mod notes;
-pub(crate) mod plan;
 mod report;
 mod request;
 
 use std::path::Path;
 
-pub use report::{Conflict, PathChange, RewindNote, RewindOptions, RewindReport};
+pub use report::{PathChange, RewindNote, RewindOptions, RewindReport};
 
 use self::request::Request;
 use crate::{
-    CheckpointError, Timeline,
-    error::Result,
+    error::{CheckpointError, Result},
     ledger::{self, Rewinding},
     store::Access,
-    timeline::State,
+    timeline::{State, Timeline},
 };
 
 impl Timeline {
@@ -146,11 +143,6 @@ impl Timeline {
         } else {
             Interrupted::Other(report)
         })
-    }
-
-    pub(crate) fn idle_state(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
-        let state = self.state()?;
-        if state.turn.is_some() { Err(CheckpointError::TurnRunning) } else { Ok(state) }
     }
 }
 

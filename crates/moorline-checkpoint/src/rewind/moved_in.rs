@@ -1,51 +1,27 @@
 //! Finds the files that the agent moved here from a place that the rewind does not restore, such as an ignored path or
 //! another folder. Each looks like a file that the agent made, but deleting it would delete someone's only copy.
 
-use std::{collections::HashSet, os::unix::fs::MetadataExt, path::Path};
+use std::collections::HashSet;
 
-use super::plan::FilePlan;
 use crate::{
-    Timeline,
-    attribution::nanos,
+    attribution::arrivals::{Age, MARGIN_NS},
     change::Change,
+    entry::{Entry, Kind},
     error::{Optional, Result},
+    file_plan::FilePlan,
     ledger::{Arrivals, Stretch},
     path::{self, RelPath},
     store::Access,
-    tree::{self, Entry, Kind},
+    timeline::Timeline,
+    tree,
     worktree::Worktree,
 };
-
-/// The clock that stamps files lags, and a file that the agent made must never pass for an older one.
-const MARGIN_NS: i64 = 20_000_000;
-/// The most that a stretch notes. Any others are still known by their age, unless they are written to.
-const MAX_ARRIVALS: usize = 1000;
 
 const KEPT: &str = "kept, since the task moved them here from a place that is not being restored, and they may be the only copies";
 const OVERWRITTEN: &str = "the task moved files over these from a place that is not being restored; if those were the only copies, `--undo` brings them back";
 const LOST: &str = "the task moved these here from a place that is not being restored, and may then have renamed and changed them; if so, `--undo` brings them back";
 
 impl Timeline {
-    /// What a stretch that is just closing has moved in. It is noted now, because a later edit may replace the file
-    /// with a new one, whose age says nothing.
-    pub(crate) fn arrivals(&self, stretch: &Stretch, opened_ns: i64) -> Result<Arrivals> {
-        let changes = stretch.load(&self.store.objects)?;
-        let changes = || changes.iter().map(|attributed| &attributed.change);
-        let gone: HashSet<_> = changes().filter_map(|change| change.old?.content()).collect();
-        let before_ns = opened_ns - MARGIN_NS;
-        let arrivals = changes().filter_map(|Change { path, old, new }| {
-            let new = new.filter(|new| new.kind == Kind::File)?;
-            let age = Age::of(&self.folder.join(path)).filter(|age| age.made_ns < before_ns)?;
-            // Once it has been written to, it could be any of the files that went away, or the one that was here.
-            let may_be_renamed = match age.written_ns < before_ns {
-                true => gone.contains(&new.id),
-                false => !gone.is_empty() || old.is_some(),
-            };
-            (!may_be_renamed).then(|| (path.clone(), age.made_ns))
-        });
-        Ok(arrivals.take(MAX_ARRIVALS).collect())
-    }
-
     /// Takes those files out of the plan, and returns what to tell of them. The work to be rewound began at `began_ns`.
     pub(super) fn spare_moved_in(
         &self,
@@ -126,22 +102,5 @@ impl Trail {
         let arrived =
             changes.iter().filter_map(|change| stretch.arrivals.get_key_value(&change.path));
         self.here.extend(arrived.map(|(path, &made_ns)| (path.clone(), made_ns)));
-    }
-}
-
-/// Copying or unpacking makes a new file, whatever mtime it gets.
-struct Age {
-    made_ns: i64,
-    written_ns: i64,
-}
-
-impl Age {
-    /// `None` if the file has another name too, or the file system does not say when it was made.
-    fn of(path: &Path) -> Option<Self> {
-        let file = path.symlink_metadata().ok().filter(|file| file.nlink() == 1)?;
-        Some(Self {
-            made_ns: nanos(file.created().ok()?),
-            written_ns: nanos(file.modified().ok()?),
-        })
     }
 }

@@ -2,10 +2,10 @@
 
 use super::{PathChange, RewindNote, RewindReport};
 use crate::{
-    Timeline,
     error::Result,
     ledger::{self, Record, Rewinding},
     log::Survives,
+    timeline::Timeline,
 };
 
 const MAX_PATHS_TOLD: usize = 40;
@@ -39,7 +39,8 @@ impl Timeline {
     /// Makes the notes of a session whose conversation this one continues its own. It takes none twice.
     pub fn inherit_rewind_notes(&self, notes: Vec<RewindNote>) -> Result<()> {
         let (mut state, mut new) = (self.state()?, Vec::new());
-        for record in notes.into_iter().map(Record::from) {
+        for RewindNote { at_ms, text } in notes {
+            let record = Record::Inherited { at_ms, text };
             if !state.ledger.records.contains(&record) && !new.contains(&record) {
                 new.push(record);
             }

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::{RewindOptions, moved_in::Trail, plan::History};
+use super::{RewindOptions, moved_in::Trail};
 use crate::{
     change::Change,
+    entry::{Entry, Skips},
     error::Result,
+    file_plan::History,
     git::GitChanges,
-    ledger::{Attributed, InForce, Record, Rewinding, Skips, Stretch},
+    ledger::{Attributed, InForce, Record, Rewinding, Stretch},
     objects::Objects,
     path,
     selection::Selection,
-    tree::Entry,
 };
 
 const OPEN_OPERATION: &str = "the task left a merge, rebase, cherry-pick or revert in progress, and a rewind of paths \

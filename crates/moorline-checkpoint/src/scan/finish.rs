@@ -7,12 +7,12 @@ use super::{
     walk::{ChangedFile, Draft, Gap},
 };
 use crate::{
-    CheckpointError, CheckpointOptions, SkipReason,
-    error::{At, Result},
+    entry::{Entry, SkipReason},
+    error::{At, CheckpointError, Result},
     objects::{Batch, Id},
+    options::CheckpointOptions,
     path::RelPath,
     pool,
-    tree::Entry,
     worktree::{self, Worktree},
 };
 

@@ -11,31 +11,30 @@ use std::{
     collections::BTreeSet,
     fs,
     os::unix::ffi::OsStrExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicU64, AtomicUsize, Ordering},
     time::{Duration, Instant},
 };
 
-pub(crate) use cache::{Clock, UNSURE};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use self::{
-    cache::{Cache, mix},
+    cache::Cache,
     rules::{BaseRules, Rules},
     walk::Walk,
     watch::{ChangedFolders, TreeWatcher},
 };
 use crate::{
-    CheckpointError, SkipReason,
-    attribution::neighbours::Point,
     disk,
-    error::{At, Optional, Result},
+    entry::{SkipReason, Skips},
+    error::{At, CheckpointError, Optional, Result},
     git::{GitState, IndexMemo, Repo, Staged},
-    ledger::Skips,
     metrics::Domain,
     objects::{Batch, Id, Objects},
+    options::CheckpointOptions,
     path::RelPath,
-    store::Store,
+    stamp::{Clock, UNSURE, mix},
     tree,
     worktree::Worktree,
 };
@@ -53,6 +52,13 @@ pub(crate) struct Snapshot {
     pub(crate) skipped: Skips,
     pub(crate) examined: usize,
     pub(crate) hashed: usize,
+}
+
+/// A snapshot, as another session can look it up.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Point {
+    pub(crate) tree: Id,
+    pub(crate) git: Option<Id>,
 }
 
 impl Snapshot {
@@ -103,15 +109,20 @@ struct State {
 }
 
 impl Scanner {
-    pub(crate) fn new(store: &Store, folder: PathBuf) -> Self {
+    pub(crate) fn new(
+        options: &CheckpointOptions,
+        caches: &Path,
+        sessions: &Path,
+        folder: PathBuf,
+    ) -> Self {
         let name = Id::of(folder.as_os_str().as_bytes());
-        let excluded = store.options.excluded.iter().chain([&store.options.folder]);
+        let excluded = options.excluded.iter().chain([&options.folder]);
         let excluded = excluded.map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()));
         let excluded: Vec<_> =
             excluded.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.into())).collect();
         Self {
-            stem: store.caches().join(name.to_string()),
-            carried: store.sessions().join(format!("{name}.carried")),
+            stem: caches.join(name.to_string()),
+            carried: sessions.join(format!("{name}.carried")),
             salt: excluded.iter().map(|path: &RelPath| Id::of(&path.0).short()).fold(1, mix),
             excluded,
             folder,
@@ -153,7 +164,11 @@ impl Scanner {
         }
     }
 
-    pub(crate) fn snapshot(&self, store: &Store) -> Result<Snapshot> {
+    pub(crate) fn snapshot(
+        &self,
+        options: &CheckpointOptions,
+        objects: &Objects,
+    ) -> Result<Snapshot> {
         let asked = self.begun.load(Ordering::SeqCst);
         let mut state = self.state.lock();
         // One that began while this call waited is as good as its own.
@@ -169,7 +184,7 @@ impl Scanner {
             });
         }
         let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
-        let result = self.capture(store, &mut state);
+        let result = self.capture(options, objects, &mut state);
         match &result {
             Ok(snapshot) => {
                 let Snapshot { tree, examined, hashed, .. } = snapshot;
@@ -184,9 +199,14 @@ impl Scanner {
         result
     }
 
-    fn capture(&self, store: &Store, state: &mut State) -> Result<Snapshot> {
-        let (meter, batch) = (&store.options.meter, store.objects.batch()?);
-        let (repo, rules, base) = self.repository(store);
+    fn capture(
+        &self,
+        options: &CheckpointOptions,
+        objects: &Objects,
+        state: &mut State,
+    ) -> Result<Snapshot> {
+        let (meter, batch) = (&options.meter, objects.batch()?);
+        let (repo, rules, base) = self.repository(options);
         let staged = repo.as_ref().map(Repo::staged);
         let memo_file = self.stem.with_extension("index");
         let known = state.index.clone().or_else(|| IndexMemo::load(&memo_file));
@@ -205,10 +225,11 @@ impl Scanner {
             .and_then(|hex| Id::parse(&String::from_utf8_lossy(&hex)));
         let index = memo.as_ref().map(|memo| Id::of(memo.value.text.as_bytes()));
         let key = [index, carried].into_iter().map(|id| id.map_or(0, Id::short)).fold(0, mix) | 1;
-        let tracked = Tracked { key, staged: staged.as_ref(), objects: &store.objects, carried };
+        let tracked = Tracked { key, staged: staged.as_ref(), objects, carried };
         let source = Source { repo: repo.as_ref(), rules, base, tracked };
         let git_object = git.as_ref().map(|git| git.store(&batch)).transpose()?;
-        let snapshot = meter.capture(Domain::Files, || self.scan(store, state, batch, &source))?;
+        let snapshot =
+            meter.capture(Domain::Files, || self.scan(options, objects, state, batch, &source))?;
         if let Some(memo) = memo.as_ref().filter(|&memo| Some(memo) != known.as_ref()) {
             memo.save(&memo_file);
         }
@@ -217,9 +238,9 @@ impl Scanner {
     }
 
     /// The repository that the folder is part of, the rules that reach it from there, and where a nested one starts.
-    fn repository(&self, store: &Store) -> (Option<Repo>, Rules, BaseRules) {
+    fn repository(&self, options: &CheckpointOptions) -> (Option<Repo>, Rules, BaseRules) {
         let repo = Repo::around(&self.folder);
-        let base = BaseRules::new(self.salt, store.options.git_user.ignoring(repo.as_ref()));
+        let base = BaseRules::new(self.salt, options.git_user.ignoring(repo.as_ref()));
         let none = || (None, base.outside_repository(), base.clone());
         let Some(repo) = repo else { return none() };
         let mut rules = base.in_repository(&repo.top, &repo.exclude_file());
@@ -236,12 +257,13 @@ impl Scanner {
 
     fn scan(
         &self,
-        store: &Store,
+        options: &CheckpointOptions,
+        objects: &Objects,
         state: &mut State,
         batch: Batch<'_>,
         source: &Source<'_>,
     ) -> Result<Snapshot> {
-        let worktree = Worktree::open(store, &self.folder)?;
+        let worktree = Worktree::open(&self.folder, options.max_file_size)?;
         let cache =
             state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
         let inode = rustix::fs::fstat(&worktree.root).at(&self.folder)?.st_ino;
@@ -256,7 +278,7 @@ impl Scanner {
                     true => source.tracked.staged.map_or(0, Staged::count_in_folder),
                     false => cache.entry_count(),
                 };
-                let wanted = !state.cannot_watch && entries >= store.options.watch_from;
+                let wanted = !state.cannot_watch && entries >= options.watch_from;
                 (wanted.then(TreeWatcher::new).flatten(), None)
             }
         };
@@ -271,7 +293,7 @@ impl Scanner {
         let walk = |dirty: Option<&ChangedFolders>| {
             let walk = Walk {
                 worktree: &worktree,
-                options: &store.options,
+                options,
                 cache,
                 tracked: &source.tracked,
                 excluded: &self.excluded,
@@ -293,9 +315,9 @@ impl Scanner {
         }
 
         if let (Some(repo), Some(staged)) = (source.repo, source.tracked.staged) {
-            borrow::resolve(repo, staged, &store.objects, cache.nodes.is_empty(), &mut drafts);
+            borrow::resolve(repo, staged, objects, cache.nodes.is_empty(), &mut drafts);
         }
-        let hashed = finish::read_files(&worktree, &store.options, &batch, &mut drafts)?;
+        let hashed = finish::read_files(&worktree, options, &batch, &mut drafts)?;
         let unvisited = |path: &RelPath| {
             dirty.as_ref().is_some_and(|d| !d.folders.contains(path) && !d.replaced.contains(path))
         };

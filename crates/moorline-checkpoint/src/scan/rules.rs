@@ -6,10 +6,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::cache::mix;
 use crate::{
     git::{Ignoring, Patterns},
     objects::Id,
+    stamp::mix,
 };
 
 #[derive(Clone, Default)]

@@ -14,17 +14,19 @@ use rustix::{
 
 use super::{
     Tracked,
-    cache::{Cache, Clock, Node, UNSURE},
+    cache::{Cache, Node},
     rules::{BaseRules, Rules},
     watch::{ChangedFolders, TreeWatcher},
 };
 use crate::{
-    CheckpointError, CheckpointOptions, SkipReason,
-    error::{At, Result},
+    entry::{Entry, Kind, SkipReason},
+    error::{At, CheckpointError, Result},
     git::FileStat,
+    options::CheckpointOptions,
     path::{RelPath, is_git},
     pool,
-    tree::{self, Entry, Kind},
+    stamp::{Clock, UNSURE},
+    tree,
     worktree::{self, Worktree},
 };
 

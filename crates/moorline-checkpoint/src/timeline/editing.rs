@@ -4,15 +4,17 @@ use std::{collections::BTreeMap, path::Path, time::SystemTime};
 
 use super::{State, Timeline};
 use crate::{
-    attribution::{self, neighbours::Note},
     change::Change,
+    entry::Entry,
     error::Result,
+    file_time,
     ledger::{Cause, Record},
     log::Survives,
+    neighbours::Note,
     objects::Id,
     path::RelPath,
     store::Access,
-    tree::{self, Entry},
+    tree,
 };
 
 impl Timeline {
@@ -89,7 +91,7 @@ impl Timeline {
     /// As [`after_edits`](Self::after_edits), for an edit that `ended` a moment ago. A path that has changed again since
     /// is unsure.
     pub fn after_edits_since(&self, ended: SystemTime) -> Result<()> {
-        self.record_edits(Some(attribution::nanos(ended)))
+        self.record_edits(Some(file_time::nanos(ended)))
     }
 
     /// Puts all that finished edits have written into packs and closed stretches, where another machine can use it.
@@ -122,7 +124,7 @@ impl Timeline {
                 worktree
                     .full(path)
                     .symlink_metadata()
-                    .is_ok_and(|file| attribution::ctime(&file) > ended)
+                    .is_ok_and(|file| file_time::ctime(&file) > ended)
             };
             let unsure = content.is_some() && new != old && ended_ns.is_some_and(is_later);
             records.push(Record::Edited { path: path.clone(), new, unsure });
@@ -131,7 +133,6 @@ impl Timeline {
         ledger.append(records, Survives::Kill)?;
         live.under_way.clear();
         live.edited.extend(changes.iter().map(|change| (change.path.clone(), change.new)));
-        let neighbours = self.neighbours(&worktree);
-        neighbours.tell(|| changes.iter().map(|change| neighbours.edited(change)).collect())
+        self.neighbours(&worktree).tell_edited(&changes)
     }
 }

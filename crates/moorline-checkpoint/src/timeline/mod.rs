@@ -17,16 +17,17 @@ pub use work::Work;
 
 use self::{stretches::LiveStretch, unannounced::Unannounced};
 use crate::{
-    FolderLock, HunkTracker, Skipped,
-    attribution::{Closing, neighbours::Neighbours, process_log},
-    error::Result,
-    ledger::{self, Record, Skips},
-    log::Log,
+    attribution::{Closing, Measurer},
+    entry::{Entry, Skips},
+    error::{CheckpointError, Result},
+    folder_lock::FolderLock,
+    ledger::{self, Record},
+    log::{Log, Survives},
+    neighbours::Neighbours,
     path::RelPath,
     spool::Spool,
-    store::{Access, Store},
-    travel::Trail,
-    tree::Entry,
+    store::{Access, Checkpoints, Store},
+    trail::{Mark, Trail},
     worktree::Worktree,
 };
 
@@ -62,38 +63,32 @@ pub(crate) struct Turn {
     /// The folder is too large, so the turn runs with no checkpoint.
     missed: bool,
     /// What its closed stretches come to.
-    summary: Summary,
+    pub(crate) summary: Summary,
 }
 
 #[derive(Default)]
-struct Summary {
+pub(crate) struct Summary {
     /// Whether any record was written.
-    has_records: bool,
-    checkpoint: Option<String>,
+    pub(crate) has_records: bool,
+    pub(crate) checkpoint: Option<String>,
     /// Each path's first and last state.
-    changed: BTreeMap<RelPath, [Option<Entry>; 2]>,
-    skipped: Skips,
-    notes: Vec<String>,
+    pub(crate) changed: BTreeMap<RelPath, [Option<Entry>; 2]>,
+    pub(crate) skipped: Skips,
+    pub(crate) notes: Vec<String>,
 }
 
-/// What [`Timeline::end_turn`] recorded.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TurnRecord {
-    /// Names the checkpoint; `None` if the turn changed nothing.
-    pub checkpoint: Option<String>,
-    /// The paths that it changed, relative to the folder.
-    pub changed: Vec<PathBuf>,
-    /// What it touched that the checkpoints leave out, up to a few hundred paths.
-    pub skipped: Vec<Skipped>,
-    /// What else a rewind will not be able to put back.
-    pub notes: Vec<String>,
+impl Checkpoints {
+    /// The history of `session`, applied to `folder`, which need not be where it was recorded.
+    /// Touches no disk. Only one process at a time may change a session's history.
+    pub fn timeline(&self, session: &str, folder: impl Into<PathBuf>) -> Timeline {
+        Timeline::new(Arc::clone(&self.0), session, folder.into())
+    }
 }
 
 impl Timeline {
     pub(crate) fn new(store: Arc<Store>, session: &str, folder: PathBuf) -> Self {
         let state = State {
-            ledger: Log::new(store.session_file(session, "ledger")),
+            ledger: store.ledger(session),
             trail: Trail::new(store.session_file(session, "trail")),
             turn: None,
         };
@@ -110,16 +105,11 @@ impl Timeline {
         &self.folder
     }
 
-    /// The session's hunks.
-    pub fn hunk_tracker(&self) -> HunkTracker {
-        HunkTracker(self.clone())
-    }
-
     /// Waits until no other session, in any process, is editing in this folder or one above or below it. Hold the lock
     /// from reading a file until [`after_edits`](Self::after_edits). If some other program keeps the folder locked for
     /// ten seconds, this goes on without.
     pub fn lock_folder(&self) -> FolderLock {
-        FolderLock::acquire(&self.folder, &self.store.lock_timed_out)
+        self.store.lock_folder(&self.folder)
     }
 
     /// The file in which the processes of [`Work::Command`] and [`Work::Background`] are to log when they were gone, as
@@ -129,11 +119,11 @@ impl Timeline {
     /// a tree of processes starts, `K` when it is about to be killed, and `G` when it is gone. The writer holds a shared
     /// `flock` on the file until then.
     pub fn process_log(&self) -> PathBuf {
-        self.store.session_file(&self.session, "processes")
+        self.store.process_log(&self.session)
     }
 
     pub(crate) fn spool(&self) -> Spool {
-        Spool(self.store.session_file(&self.session, "spool"))
+        self.store.spool(&self.session)
     }
 
     pub(crate) fn neighbours(&self, worktree: &Worktree) -> Neighbours {
@@ -146,37 +136,36 @@ impl Timeline {
         Ok(state)
     }
 
+    pub(crate) fn idle_state(&self) -> Result<MutexGuard<'_, State>> {
+        let state = self.state()?;
+        if state.turn.is_some() { Err(CheckpointError::TurnRunning) } else { Ok(state) }
+    }
+
+    pub(crate) fn measurer(&self) -> Measurer<'_> {
+        Measurer { store: &self.store, session: &self.session, folder: &self.folder }
+    }
+
+    /// Notes how a turn left the folder, so that a restore can tell that from other work.
+    pub(crate) fn mark_idle(&self, access: &Access, state: &mut State) -> Result<()> {
+        let Some(mark) = state.trail.standing(&self.folder)? else { return Ok(()) };
+        match self.store.snapshot(access, &self.folder) {
+            Err(CheckpointError::TooLarge { .. }) => Ok(()),
+            left => state.trail.mark(Mark { tree: Some(left?.tree), ..mark }, Survives::PowerLoss),
+        }
+    }
+
     /// The session's records, as if a stretch that is still open ended now.
     pub(crate) fn records_so_far(&self, access: &Access, state: &State) -> Result<Vec<Record>> {
         let mut records = state.ledger.records.clone();
         if self.folder.is_dir() {
-            let open = self.measure(access, &records, &state.glance())?.stretches;
+            let open = self.measurer().measure(access, &records, &state.glance())?.stretches;
             records.extend(open.into_iter().map(Record::Closed));
         }
         Ok(records)
     }
 
     pub(crate) fn worktree(&self) -> Result<Worktree> {
-        Worktree::open(&self.store, &self.folder)
-    }
-
-    /// Starts or resumes a turn. Unless a crash left something to finish, this only reads one small file.
-    pub fn begin_turn(&self, number: u32) -> Result<()> {
-        let mut state = self.state()?;
-        if ledger::unfinished(&state.ledger.records).is_some() {
-            self.finish_rewind(&self.store.access()?, &mut state)?;
-        }
-        self.stop_waiting(&mut state)?;
-        let stretch = state.turn.take().and_then(|turn| turn.stretch);
-        state.turn = Some(Turn { number, stretch, ..Turn::default() });
-        if ledger::open(&state.ledger.records).is_some() {
-            let closed = self.close(&self.store.access()?, &mut state, None);
-            closed.inspect_err(|_| state.turn = None)?;
-        }
-        if !state.ledger.records.is_empty() {
-            process_log::clear(&self.process_log());
-        }
-        Ok(())
+        self.store.worktree(&self.folder)
     }
 
     /// Whether [`before_effects`](Self::before_effects) may have work to do. Never blocks.
@@ -194,40 +183,15 @@ impl Timeline {
             state.ledger.refresh().is_err() || ledger::open(&state.ledger.records).is_some()
         })
     }
-
-    /// Ends whatever is being measured, and makes the turn's record durable. Call it whatever the outcome, and also when
-    /// the turn is to be resumed later.
-    pub fn end_turn(&self, completed: bool) -> Result<TurnRecord> {
-        let mut state = self.state.lock();
-        state.turn.get_or_insert_default();
-        let closed = self.close_turn(&mut state);
-        let summary = state.turn.take().unwrap_or_default().summary;
-        let result = closed.map(|()| summary.into_record());
-        let outcome = match &result {
-            Ok(TurnRecord { checkpoint: Some(_), .. }) => "recorded",
-            Ok(_) => "unchanged",
-            Err(_) => "failed",
-        };
-        tracing::debug!(session = &*self.session, outcome, "ended a turn's checkpoints");
-        self.store.options.meter.finalized(completed, outcome);
-        result
-    }
-
-    fn close_turn(&self, state: &mut State) -> Result<()> {
-        state.ledger.refresh()?;
-        if ledger::open(&state.ledger.records).is_some() {
-            self.close(&self.store.access()?, state, None)?;
-        }
-        self.stop_waiting(state)?;
-        if state.turn.as_ref().is_some_and(|turn| turn.summary.has_records) {
-            state.ledger.sync()?;
-            self.mark_idle(&self.store.access()?, state)?;
-        }
-        Ok(())
-    }
 }
 
 impl State {
+    /// A stretch that this process still has open passes to the new turn, which is about to close it.
+    pub(crate) fn start_turn(&mut self, number: u32) {
+        let stretch = self.turn.take().and_then(|turn| turn.stretch);
+        self.turn = Some(Turn { number, stretch, ..Turn::default() });
+    }
+
     /// For a look at the open stretch that leaves it open.
     pub(crate) fn glance(&self) -> Closing {
         let attended = self.turn.as_ref().is_some_and(|turn| turn.stretch.is_some());
@@ -238,18 +202,6 @@ impl State {
 impl Turn {
     fn is_widened(&self) -> bool {
         self.stretch.as_ref().is_some_and(|stretch| stretch.is_widened)
-    }
-}
-
-impl Summary {
-    fn into_record(self) -> TurnRecord {
-        let changed = self.changed.iter().filter(|(_, [first, last])| first != last);
-        TurnRecord {
-            checkpoint: self.checkpoint,
-            changed: changed.map(|(path, _)| path.to_path_buf()).collect(),
-            skipped: self.skipped.iter().map(Skipped::new).collect(),
-            notes: self.notes,
-        }
     }
 }
 

@@ -4,16 +4,17 @@ use std::collections::HashMap;
 
 use super::{State, Timeline};
 use crate::{
-    CheckpointError,
-    attribution::{self, Closing, Interval, Measured, neighbours::Pigeonhole},
-    error::Result,
+    attribution::{self, Closing, Measured, arrivals},
+    entry::Entry,
+    error::{CheckpointError, Result},
+    file_time::{self, Interval},
     ledger::{self, Cause, Opening, Record, Setting, Stretch},
     log::Survives,
+    neighbours::Pigeonhole,
     objects::Id,
     path::RelPath,
     scan::Snapshot,
     store::Access,
-    tree::Entry,
 };
 
 /// What the process that opened a stretch knows of it.
@@ -62,7 +63,7 @@ impl Timeline {
             Some(_) => return Ok(()),
             None => {}
         }
-        let at_ns = attribution::file_time_floor();
+        let at_ns = file_time::file_time_floor();
         let snapshot = Some(self.checkpoint(access, state)?);
         self.end_waiting(state, snapshot.as_ref())?;
         self.open(state, Cause::Edits, Start { snapshot, at_ns, ..Start::default() })
@@ -75,7 +76,7 @@ impl Timeline {
         let setting = Setting {
             cause: cause.clone(),
             git: snapshot.and_then(|snapshot| snapshot.git_object),
-            inode: self.inode()?,
+            inode: attribution::inode(&self.folder)?,
             at_ns,
             began,
             pigeonhole: pigeonhole.as_ref().map(|pigeonhole| pigeonhole.name.clone()),
@@ -127,10 +128,15 @@ impl Timeline {
         };
         let setting = open.opening.setting.as_ref();
         let pigeonhole = setting.and_then(|setting| setting.pigeonhole.clone());
-        let mut measured = self.measure(access, &state.ledger.records, closing)?;
+        let mut measured = self.measurer().measure(access, &state.ledger.records, closing)?;
         if let Some(setting) = setting {
             for stretch in &mut measured.stretches {
-                stretch.arrivals.extend(self.arrivals(stretch, setting.at_ns)?);
+                stretch.arrivals.extend(arrivals::of(
+                    &self.store.objects,
+                    &self.folder,
+                    stretch,
+                    setting.at_ns,
+                )?);
             }
         }
         self.record(state, measured.stretches.clone())?;

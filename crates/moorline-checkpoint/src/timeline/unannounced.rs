@@ -7,9 +7,12 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::{State, Timeline, stretches::Start};
 use crate::{
-    attribution::{self, Interval, Late, neighbours::Pigeonhole},
+    attribution::{self, Late},
+    entry::Entry,
     error::{Optional, Result},
+    file_time::{self, Interval},
     ledger::Stretch,
+    neighbours::Pigeonhole,
     path::RelPath,
     scan::Snapshot,
     store::Access,
@@ -147,7 +150,7 @@ impl Timeline {
     }
 
     /// As [`end_waiting`](Self::end_waiting), with a snapshot of its own if it needs one.
-    pub(super) fn stop_waiting(&self, state: &mut State) -> Result<()> {
+    pub(crate) fn stop_waiting(&self, state: &mut State) -> Result<()> {
         if state.turn.as_ref().is_none_or(|turn| turn.unannounced.is_none()) {
             return Ok(());
         }
@@ -167,7 +170,7 @@ impl Timeline {
         let changes = trees
             .and_then(|(old, new)| tree::diff(&self.store.objects, old, new).or_log("compare"));
         let is_saved =
-            |entry: Option<tree::Entry>| entry.is_some_and(|entry| entry.skip_reason().is_none());
+            |entry: Option<Entry>| entry.is_some_and(|entry| entry.skip_reason().is_none());
         let changes = changes
             .into_iter()
             .flatten()
@@ -183,5 +186,5 @@ impl Timeline {
 }
 
 fn now_ns() -> i64 {
-    attribution::nanos(std::time::SystemTime::now())
+    file_time::nanos(std::time::SystemTime::now())
 }

@@ -4,8 +4,9 @@ use std::{ops::RangeInclusive, time::SystemTime};
 
 use super::{State, Timeline, stretches::Start};
 use crate::{
-    attribution::{Interval, process_log},
+    attribution::process_log,
     error::Result,
+    file_time::Interval,
     ledger::{Cause, Record},
     log::Survives,
     store::Access,

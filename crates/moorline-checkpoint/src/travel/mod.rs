@@ -1,27 +1,19 @@
 //! Lets a session's files and history follow it to another machine.
 
-mod bundle;
 mod restore;
-mod trail;
 
 use std::collections::HashSet;
 
-pub use bundle::Bundle;
 pub use restore::Restored;
-pub(crate) use trail::Trail;
 
-use self::{
-    bundle::{Manifest, Opened, Writer},
-    trail::{Mark, Step, identity},
-};
 use crate::{
-    CheckpointError, Timeline,
-    error::Result,
+    bundle::{Bundle, Manifest, Opened, Writer},
+    error::{CheckpointError, Result},
     ledger::{self, Record},
     log::{Log, Survives},
     objects::Id,
-    store::Access,
-    timeline::State,
+    timeline::{State, Timeline},
+    trail::{Mark, Step, identity},
     tree,
 };
 
@@ -146,15 +138,6 @@ impl Timeline {
         let adopted = trail.chain(last).and_then(|chain| adopt(ledger, &chain.ledger));
         let steps = trail.log.records.split_off(stored);
         adopted.and_then(|()| trail.log.append(steps, Survives::PowerLoss))
-    }
-
-    /// Notes how a turn left the folder, so that a restore can tell that from other work.
-    pub(crate) fn mark_idle(&self, access: &Access, state: &mut State) -> Result<()> {
-        let Some(mark) = state.trail.standing(&self.folder)? else { return Ok(()) };
-        match self.store.snapshot(access, &self.folder) {
-            Err(CheckpointError::TooLarge { .. }) => Ok(()),
-            left => state.trail.mark(Mark { tree: Some(left?.tree), ..mark }, Survives::PowerLoss),
-        }
     }
 }
 

@@ -2,23 +2,18 @@
 
 use std::{fs, path::PathBuf};
 
-use super::{
-    adopt, parse,
-    trail::{Mark, identity},
-};
+use super::{adopt, parse};
 use crate::{
-    CheckpointError, Timeline,
+    apply::{self, apply, is_scratch},
     change::Change,
     disk,
-    error::{At, Result},
+    error::{At, CheckpointError, Result},
+    file_plan,
     log::Survives,
     objects::Id,
-    rewind::{
-        apply::{self, apply, is_scratch},
-        plan::FilePlan,
-    },
     store::Access,
-    timeline::State,
+    timeline::{State, Timeline},
+    trail::{Mark, identity},
     worktree::Worktree,
 };
 
@@ -175,12 +170,9 @@ impl Timeline {
     /// Carries out the `changes` that lead to `target`.
     fn write_tree(&self, worktree: &Worktree, target: Id, changes: Vec<Change>) -> Result<()> {
         self.store.scanner(&self.folder)?.carry(target)?;
-        let neighbours = self.neighbours(worktree);
-        neighbours.tell(|| changes.iter().map(|change| neighbours.edited(change)).collect())?;
-        let mut plan = FilePlan::default();
-        plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
-        plan.provide_parents(worktree, &self.store.objects.batch()?)?;
-        apply(worktree, &self.store, &plan.changes.into_values().collect::<Vec<_>>()).map(drop)
+        self.neighbours(worktree).tell_edited(&changes)?;
+        let changes = file_plan::with_parents(worktree, &self.store.objects, changes)?;
+        apply(worktree, &self.store, &changes).map(drop)
     }
 
     fn keep_copies(&self, worktree: &Worktree, changes: &[Change]) -> Result<Option<PathBuf>> {

@@ -8,11 +8,11 @@ use rustix::fs::{Mode, OFlags, RawMode, fchmod, fstat, mkdirat, openat};
 use super::Trees;
 use crate::{
     disk,
+    entry::{Entry, Kind},
     error::{At, Optional, Result},
     objects::Id,
     path::RelPath,
     pool,
-    tree::{Entry, Kind},
     worktree::{self, Worktree},
 };
 
@@ -29,8 +29,8 @@ impl Trees {
         meanwhile: impl FnOnce() -> T,
     ) -> Result<T> {
         let writes = UnsyncedWrites::begin(&self.store.root);
-        let (target, scanner) = (Worktree::open(&self.store, folder)?, self.store.scanner(folder)?);
-        if let Some(model) = Worktree::open(&self.store, model).or_log("copy from a folder") {
+        let (target, scanner) = (self.store.worktree(folder)?, self.store.scanner(folder)?);
+        if let Some(model) = self.store.worktree(model).or_log("copy from a folder") {
             copy(&model, &target, self.entries(tree)?)?;
         }
         scanner.carry(tree)?;

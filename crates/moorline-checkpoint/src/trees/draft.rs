@@ -3,13 +3,12 @@
 use std::{collections::BTreeMap, fmt, path::Path};
 
 use crate::{
-    CheckpointError,
-    error::Result,
+    entry::Entry,
+    error::{CheckpointError, Result},
     objects::{Batch, Id},
     path::RelPath,
     store::Store,
-    tree::{self, Entry},
-    worktree::Worktree,
+    tree,
 };
 
 const NEW_FOLDER_MODE: u16 = 0o755;
@@ -41,7 +40,7 @@ impl Draft<'_> {
 
     /// Adds what is at one path of a folder now, ignored or not.
     pub fn put_path(&self, folder: &Path, path: &RelPath) -> Result<Option<Entry>> {
-        Worktree::open(self.store, folder)?.save(&self.batch, path, None)
+        self.store.worktree(folder)?.save(&self.batch, path, None)
     }
 
     /// A tree like `tree`, but for these paths. `None` removes one, though a folder only if nothing is left in it. The

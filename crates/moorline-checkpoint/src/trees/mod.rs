@@ -12,22 +12,22 @@ pub use draft::Draft;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    CheckpointError, Checkpoints, FolderLock,
-    attribution::neighbours::Neighbours,
-    error::Result,
+    apply,
+    error::{CheckpointError, Result},
+    file_plan,
+    folder_lock::FolderLock,
     git::Repo,
     ledger::Record,
-    log::{Log, Survives},
-    rewind::{apply, plan::FilePlan},
-    store::{Access, Store},
+    log::Survives,
+    neighbours::Neighbours,
+    store::{Access, Checkpoints, Store},
     tree,
-    worktree::Worktree,
 };
 pub use crate::{
     change::Change,
+    entry::{Entry, Kind},
     objects::Id,
     path::RelPath,
-    tree::{Entry, Kind},
 };
 
 /// Reads and writes a store's trees. No collection runs while it lives. Its calls block.
@@ -74,24 +74,23 @@ impl Trees {
 
     /// As [`Timeline::lock_folder`](crate::Timeline::lock_folder).
     pub fn lock_folder(&self, folder: &Path) -> FolderLock {
-        FolderLock::acquire(folder, &self.store.lock_timed_out)
+        self.store.lock_folder(folder)
     }
 
     /// Those of the paths that [`write`](Self::write) would leave alone, since someone has changed them.
     pub fn contested(&self, folder: &Path, from: Id, to: Id) -> Result<Vec<RelPath>> {
-        let worktree = Worktree::open(&self.store, folder)?;
+        let worktree = self.store.worktree(folder)?;
         Ok(apply::remainder(&worktree, self.changes(from, to)?)?.1)
     }
 
     /// Durably makes the changes between two trees in a folder that others work in too, as the work of `session`. It
     /// returns the paths that hold neither state, and leaves those alone. Safe to repeat after a crash.
     pub fn write(&self, folder: &Path, session: &str, from: Id, to: Id) -> Result<Vec<RelPath>> {
-        let (worktree, plan) = (Worktree::open(&self.store, folder)?, self.changes(from, to)?);
+        let (worktree, plan) = (self.store.worktree(folder)?, self.changes(from, to)?);
         let (left, mut contested) = apply::remainder(&worktree, plan.clone())?;
-        let neighbours = Neighbours::new(&self.store, session, &worktree.path);
-        neighbours.tell(|| left.iter().map(|change| neighbours.edited(change)).collect())?;
-        let full =
-            apply::finish(&worktree, &self.store, &plan, &self.with_parents(&worktree, left)?)?;
+        Neighbours::new(&self.store, session, &worktree.path).tell_edited(&left)?;
+        let left = file_plan::with_parents(&worktree, &self.store.objects, left)?;
+        let full = apply::finish(&worktree, &self.store, &plan, &left)?;
         // A folder that someone has put more in stays, which matters only if a file was to take its place.
         let is_blocked = |change: &&Change| change.new.is_some() && full.contains(&change.path);
         contested.extend(plan.iter().filter(is_blocked).map(|change| change.path.clone()));
@@ -101,17 +100,11 @@ impl Trees {
     /// Durably turns a folder that is the caller's alone from its snapshot `now` into `tree`. What the snapshot skipped
     /// stays, unless it is in the way. Later snapshots keep the paths of `tree`, whatever the ignore rules say.
     pub fn restore(&self, folder: &Path, now: Id, tree: Id) -> Result<()> {
-        let worktree = Worktree::open(&self.store, folder)?;
+        let worktree = self.store.worktree(folder)?;
         self.store.scanner(folder)?.carry(tree)?;
         let changes = worktree.differences(&self.store.objects, now, tree)?;
-        apply::apply(&worktree, &self.store, &self.with_parents(&worktree, changes)?).map(drop)
-    }
-
-    fn with_parents(&self, worktree: &Worktree, changes: Vec<Change>) -> Result<Vec<Change>> {
-        let mut plan = FilePlan::default();
-        plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
-        plan.provide_parents(worktree, &self.store.objects.batch()?)?;
-        Ok(plan.changes.into_values().collect())
+        let changes = file_plan::with_parents(&worktree, &self.store.objects, changes)?;
+        apply::apply(&worktree, &self.store, &changes).map(drop)
     }
 
     /// Says that a folder has been renamed, so that its next snapshot is quick, or with `None` that it is gone. The paths
@@ -134,12 +127,12 @@ impl Trees {
     /// may have the same name.
     pub fn add_note(&self, owner: &str, note: &impl Serialize, trees: Vec<Id>) -> Result<()> {
         let note = serde_json::to_value(note).map_err(CheckpointError::corrupt)?;
-        self.log_of(owner).append(vec![Record::Noted { note, trees }], Survives::PowerLoss)
+        self.store.ledger(owner).append(vec![Record::Noted { note, trees }], Survives::PowerLoss)
     }
 
     /// Those notes, oldest first.
     pub fn notes<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<T>> {
-        let mut log = self.log_of(owner);
+        let mut log = self.store.ledger(owner);
         log.refresh()?;
         let notes = log.records.into_iter().filter_map(|record| match record {
             Record::Noted { note, .. } => Some(serde_json::from_value(note)),
@@ -150,10 +143,6 @@ impl Trees {
                 "a note of {owner} is from a newer version: {error}"
             ))
         })
-    }
-
-    fn log_of(&self, owner: &str) -> Log<Record> {
-        Log::new(self.store.session_file(owner, "ledger"))
     }
 }
 

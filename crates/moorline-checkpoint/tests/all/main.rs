@@ -2,6 +2,7 @@
 
 mod git;
 mod hunks;
+mod layers;
 mod losses;
 mod property;
 mod store;

@@ -5,9 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CheckpointError,
     disk::{Reader, put_field},
-    error::Result,
+    error::{CheckpointError, Result},
     ledger::Record,
     objects::{self, Batch, Id},
 };
@@ -33,35 +32,35 @@ impl fmt::Debug for Bundle {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Manifest {
-    pub(super) session: String,
-    pub(super) parent: Option<Id>,
-    pub(super) tree: Id,
+pub(crate) struct Manifest {
+    pub(crate) session: String,
+    pub(crate) parent: Option<Id>,
+    pub(crate) tree: Id,
     /// A tree from another session's bundles, whose objects this one and its descendants leave out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) base: Option<Id>,
+    pub(crate) base: Option<Id>,
     /// The ledger is this many records of the parent's, and then `records`.
-    pub(super) keep: usize,
-    pub(super) records: Vec<Record>,
-    pub(super) objects: Vec<Id>,
+    pub(crate) keep: usize,
+    pub(crate) records: Vec<Record>,
+    pub(crate) objects: Vec<Id>,
 }
 
-pub(super) struct Writer(Vec<u8>);
+pub(crate) struct Writer(Vec<u8>);
 
 impl Writer {
-    pub(super) fn new(manifest: &Manifest) -> Result<Self> {
+    pub(crate) fn new(manifest: &Manifest) -> Result<Self> {
         let mut bytes = if manifest.base.is_some() { MAGIC_WITH_BASE } else { MAGIC }.to_vec();
         put_field(&mut bytes, &serde_json::to_vec(manifest).map_err(CheckpointError::corrupt)?);
         Ok(Self(bytes))
     }
 
     /// In the manifest's order. Returns the size so far.
-    pub(super) fn add(&mut self, object: &[u8]) -> usize {
+    pub(crate) fn add(&mut self, object: &[u8]) -> usize {
         put_field(&mut self.0, &objects::compress(object));
         self.0.len()
     }
 
-    pub(super) fn finish(mut self) -> (Id, Bundle) {
+    pub(crate) fn finish(mut self) -> (Id, Bundle) {
         let name = Id::of(&self.0);
         self.0.extend(name.0);
         (name, Bundle { name: name.to_string(), bytes: self.0 })
@@ -69,9 +68,9 @@ impl Writer {
 }
 
 /// A bundle whose hash has been checked.
-pub(super) struct Opened<'a> {
-    pub(super) name: Id,
-    pub(super) manifest: Manifest,
+pub(crate) struct Opened<'a> {
+    pub(crate) name: Id,
+    pub(crate) manifest: Manifest,
     objects: Reader<'a>,
 }
 
@@ -80,7 +79,7 @@ fn damaged() -> CheckpointError {
 }
 
 impl<'a> Opened<'a> {
-    pub(super) fn new(bytes: &'a [u8]) -> Result<Self> {
+    pub(crate) fn new(bytes: &'a [u8]) -> Result<Self> {
         let open = || {
             let (body, name) =
                 bytes.split_last_chunk().filter(|(body, name)| Id::of(body).0 == **name)?;
@@ -92,7 +91,7 @@ impl<'a> Opened<'a> {
         open().ok_or_else(damaged)
     }
 
-    pub(super) fn unpack(&mut self, batch: &Batch<'_>) -> Result<()> {
+    pub(crate) fn unpack(&mut self, batch: &Batch<'_>) -> Result<()> {
         for &id in &self.manifest.objects {
             let bytes = self.objects.field().and_then(|compressed| objects::expand(id, compressed));
             batch.put_as(id, &bytes.ok_or_else(damaged)?)?;

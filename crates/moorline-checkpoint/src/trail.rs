@@ -9,10 +9,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::bundle::Manifest;
 use crate::{
-    CheckpointError,
-    error::{At, Result},
+    bundle::Manifest,
+    error::{At, CheckpointError, Result},
     ledger::Record,
     log::{Log, Survives},
     objects::{Id, Objects},
@@ -21,32 +20,32 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Step {
+pub(crate) enum Step {
     Bundle { name: Id, manifest: Manifest },
     Mark(Mark),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct Mark {
-    pub(super) folder: Id,
+pub(crate) struct Mark {
+    pub(crate) folder: Id,
     /// The last bundle exported from the folder or restored into it.
-    pub(super) bundle: Option<Id>,
+    pub(crate) bundle: Option<Id>,
     /// `None` while a turn or a restore is changing it.
-    pub(super) tree: Option<Id>,
+    pub(crate) tree: Option<Id>,
 }
 
 /// A bundle with all of its ancestors.
 #[derive(Default)]
-pub(super) struct Chain {
-    pub(super) tip: Option<Id>,
-    pub(super) tree: Option<Id>,
-    pub(super) ledger: Vec<Record>,
-    pub(super) objects: HashSet<Id>,
+pub(crate) struct Chain {
+    pub(crate) tip: Option<Id>,
+    pub(crate) tree: Option<Id>,
+    pub(crate) ledger: Vec<Record>,
+    pub(crate) objects: HashSet<Id>,
     uncounted_base: Option<Id>,
 }
 
 pub(crate) struct Trail {
-    pub(super) log: Log<Step>,
+    pub(crate) log: Log<Step>,
     /// The last one asked for, which the next usually extends by one.
     chain: Chain,
 }
@@ -63,16 +62,16 @@ impl Trail {
         })
     }
 
-    pub(super) fn has(&self, bundle: Id) -> bool {
+    pub(crate) fn has(&self, bundle: Id) -> bool {
         self.bundles().rev().any(|(name, _)| name == bundle)
     }
 
-    pub(super) fn tree_of(&self, bundle: Id) -> Option<Id> {
+    pub(crate) fn tree_of(&self, bundle: Id) -> Option<Id> {
         self.bundles().rev().find(|(name, _)| *name == bundle).map(|(_, manifest)| manifest.tree)
     }
 
     /// As [`chain`](Self::chain), with the objects of its base among its own.
-    pub(super) fn whole_chain(&mut self, objects: &Objects, tip: Option<Id>) -> Result<&Chain> {
+    pub(crate) fn whole_chain(&mut self, objects: &Objects, tip: Option<Id>) -> Result<&Chain> {
         self.chain(tip)?;
         if let Some(base) = self.chain.uncounted_base {
             tree::reach(objects, base, &HashSet::new(), &mut self.chain.objects)?;
@@ -81,7 +80,7 @@ impl Trail {
         Ok(&self.chain)
     }
 
-    pub(super) fn chain(&mut self, tip: Option<Id>) -> Result<&Chain> {
+    pub(crate) fn chain(&mut self, tip: Option<Id>) -> Result<&Chain> {
         if tip != self.chain.tip {
             let mut chain = std::mem::take(&mut self.chain);
             let manifests: HashMap<_, _> = self.bundles().collect();
@@ -108,7 +107,7 @@ impl Trail {
     }
 
     /// The latest bundle that both are, or descend from.
-    pub(super) fn common_ancestor(&self, one: Option<Id>, other: Id) -> Option<Id> {
+    pub(crate) fn common_ancestor(&self, one: Option<Id>, other: Id) -> Option<Id> {
         let parents: HashMap<_, _> =
             self.bundles().map(|(name, manifest)| (name, manifest.parent)).collect();
         let lineage = |tip| std::iter::successors(tip, |name| *parents.get(name)?);
@@ -116,20 +115,20 @@ impl Trail {
         lineage(one).find(|name| of_other.contains(name))
     }
 
-    pub(super) fn last_mark(&self, folder: Id) -> Option<Mark> {
+    pub(crate) fn last_mark(&self, folder: Id) -> Option<Mark> {
         self.log.records.iter().rev().find_map(|step| match step {
             Step::Mark(mark) if mark.folder == folder => Some(*mark),
             _ => None,
         })
     }
 
-    pub(super) fn mark(&mut self, mark: Mark, survives: Survives) -> Result<()> {
+    pub(crate) fn mark(&mut self, mark: Mark, survives: Survives) -> Result<()> {
         let is_news = self.last_mark(mark.folder) != Some(mark);
         self.log.append(is_news.then_some(Step::Mark(mark)).into_iter().collect(), survives)
     }
 
     /// The last mark on a folder, if the session travels at all.
-    pub(super) fn standing(&mut self, folder: &Path) -> Result<Option<Mark>> {
+    pub(crate) fn standing(&mut self, folder: &Path) -> Result<Option<Mark>> {
         self.log.refresh()?;
         if self.log.records.is_empty() { Ok(None) } else { Ok(self.last_mark(identity(folder)?)) }
     }
@@ -157,7 +156,7 @@ impl Trail {
 }
 
 /// Tells a folder from another that later takes its name.
-pub(super) fn identity(folder: &Path) -> Result<Id> {
+pub(crate) fn identity(folder: &Path) -> Result<Id> {
     let (real, found) = (folder.canonicalize().at(folder)?, fs::metadata(folder).at(folder)?);
     let born =
         found.created().ok().and_then(|born| born.duration_since(std::time::UNIX_EPOCH).ok());

@@ -20,12 +20,12 @@ use rustix::{
 use crate::{
     change::Change,
     disk,
-    error::{At, Optional, Result},
+    entry::{Entry, Kind},
+    error::{At, CheckpointError, Optional, Result},
     objects::Id,
     path::RelPath,
     pool,
     store::Store,
-    tree::{Entry, Kind},
     worktree::Worktree,
 };
 
@@ -64,7 +64,7 @@ pub(crate) fn finish(
         }
         let flags = if was_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         match at(change, &|parent, name| Ok(unlinkat(parent, name, flags)?)) {
-            Err(crate::CheckpointError::Io { cause, .. })
+            Err(CheckpointError::Io { cause, .. })
                 if cause.kind() == io::ErrorKind::DirectoryNotEmpty =>
             {
                 kept.push(change.path.clone());

@@ -3,8 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    CheckpointError, Conflict, change::Change, error::Result, objects::Batch, path::RelPath,
-    tree::Entry, worktree::Worktree,
+    change::Change,
+    conflict::Conflict,
+    entry::Entry,
+    error::{CheckpointError, Result},
+    objects::{Batch, Objects},
+    path::RelPath,
+    worktree::Worktree,
 };
 
 const NEW_FOLDER_MODE: u16 = 0o755;
@@ -125,4 +130,16 @@ impl FilePlan {
         }
         Ok(())
     }
+}
+
+/// `changes` in the order of their paths, with the folders above them that must be made or opened.
+pub(crate) fn with_parents(
+    worktree: &Worktree,
+    objects: &Objects,
+    changes: Vec<Change>,
+) -> Result<Vec<Change>> {
+    let mut plan = FilePlan::default();
+    plan.changes.extend(changes.into_iter().map(|change| (change.path.clone(), change)));
+    plan.provide_parents(worktree, &objects.batch()?)?;
+    Ok(plan.changes.into_values().collect())
 }

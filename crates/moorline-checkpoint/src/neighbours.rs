@@ -16,17 +16,18 @@ use moorline_disk::log;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize};
 
-use super::dating;
 use crate::{
-    CheckpointError,
     change::Change,
     disk,
-    error::{At, Optional, Result},
+    entry::Entry,
+    error::{At, CheckpointError, Optional, Result},
+    file_time,
     git::Repo,
     objects::{Id, Objects},
     path::RelPath,
+    scan::Point,
     store::Store,
-    tree::{self, Entry},
+    tree,
 };
 
 /// A full pigeonhole takes no more, and its owner can then be sure of nothing.
@@ -35,13 +36,6 @@ const MAX_BYTES: u64 = 4 << 20;
 const MAX_PARTS: usize = 24;
 const WORKING: &str = "working";
 const WAITING: &str = "waiting";
-
-/// A snapshot, as another session can look it up.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Point {
-    pub(crate) tree: Id,
-    pub(crate) git: Option<Id>,
-}
 
 /// Paths are absolute.
 #[derive(Serialize, Deserialize)]
@@ -101,7 +95,7 @@ impl Neighbours {
             "{}.{}.{:x}.{state}",
             self.place,
             self.session,
-            dating::nanos(SystemTime::now())
+            file_time::nanos(SystemTime::now())
         );
         disk::create_folder(&self.pigeonholes)?;
         // It gets its name only when it is locked, or it would pass for abandoned.
@@ -156,6 +150,14 @@ impl Neighbours {
     pub(crate) fn tell(&self, notes: impl FnOnce() -> Vec<Note>) -> Result<()> {
         let others = self.others()?;
         if others.is_empty() { Ok(()) } else { self.post(&others, &notes()) }
+    }
+
+    /// Tells the others of changes that this session makes by name, so that they do not take them for their own.
+    pub(crate) fn tell_edited<'a>(
+        &self,
+        changes: impl IntoIterator<Item = &'a Change>,
+    ) -> Result<()> {
+        self.tell(|| changes.into_iter().map(|change| self.edited(change)).collect())
     }
 
     fn post(&self, others: &[(String, File)], notes: &[Note]) -> Result<()> {
@@ -340,7 +342,7 @@ impl Pigeonhole {
             )?;
             self.file.metadata()
         };
-        Ok(dating::ctime(&touch().and_then(|_| touch()).at(self.name.as_ref())?))
+        Ok(file_time::ctime(&touch().and_then(|_| touch()).at(self.name.as_ref())?))
     }
 }
 
