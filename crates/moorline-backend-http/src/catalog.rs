@@ -10,7 +10,7 @@ use url::Url;
 /// The release of Codex whose requests ours follow. The list leaves out models that need a later one.
 const CLIENT_VERSION: &str = "0.177.3";
 const LIFETIME: Duration = Duration::from_secs(3600);
-/// Each model comes with Codex's instructions for it.
+/// The list is large, since each model comes with Codex's instructions for it.
 pub(crate) const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Deserialize)]
@@ -30,7 +30,7 @@ pub(crate) struct Model {
 }
 
 impl Catalog {
-    /// Beside the route of model requests.
+    /// The URL of the list, given that of model requests.
     pub(crate) fn url(responses: &Url) -> Url {
         let mut url = responses.clone();
         url.set_path(&format!("{}/models", responses.path().trim_end_matches("/responses")));
@@ -51,7 +51,7 @@ impl Catalog {
     }
 }
 
-/// Spares the sessions of one backend from each asking.
+/// Keeps the list for an hour, so that the sessions of one backend do not each fetch it.
 #[derive(Debug, Default)]
 pub(crate) struct CatalogCache(Mutex<Option<(Instant, Arc<Catalog>)>>);
 

@@ -14,9 +14,8 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use url::{Url, form_urlencoded};
 
-use crate::SelectError;
-use crate::endpoint::parse_url;
 use crate::network::{Proxies, describe, shown, small_body};
+use crate::provider::{SelectError, parse_url};
 
 const ISSUER: &str = "https://auth.openai.com";
 /// The public OAuth client of Codex. It is no secret.
@@ -107,6 +106,9 @@ pub struct CodexAuth {
 impl CodexAuth {
     /// The sign-in kept in `file`. `env` is asked for `MOORLINE_CODEX_AUTH_URL`, which replaces the
     /// issuer, and for the usual proxy variables.
+    ///
+    /// # Errors
+    /// [`SelectError::BadUrl`] if `MOORLINE_CODEX_AUTH_URL` is not an `http://` or `https://` URL.
     pub fn from_env(
         file: impl Into<PathBuf>,
         env: impl Fn(&str) -> Option<String>,
@@ -127,6 +129,9 @@ impl CodexAuth {
     }
 
     /// Starts a device sign-in. Show the user its URL and code, then call [`DeviceLogin::finish`].
+    ///
+    /// # Errors
+    /// [`AuthError::Issuer`] if the sign-in service cannot be reached or gives no code.
     pub async fn begin_login(&self) -> Result<DeviceLogin, AuthError> {
         let body = json!({"client_id": CLIENT_ID});
         let answer = accepted(self.post_json("/api/accounts/deviceauth/usercode", &body).await?)?;
@@ -147,8 +152,8 @@ impl CodexAuth {
         if stored.is_fresh() && rejected != Some(&stored.access_token) {
             return Ok(stored);
         }
-        // A task of its own: an abort between spending a refresh token and saving its successor
-        // would sign the user out.
+        // Spawned, so that it finishes even if the session is aborted. Stopping between spending a refresh token and
+        // saving the new one would sign the user out.
         let auth = self.clone();
         let refresh = tokio::spawn(async move { auth.refresh(&stored.access_token).await });
         refresh.await.map_err(|error| AuthError::Issuer(error.to_string()))?
@@ -274,6 +279,10 @@ impl DeviceLogin {
     }
 
     /// Waits up to 15 minutes for the user, then stores the tokens.
+    ///
+    /// # Errors
+    /// [`AuthError::TimedOut`] if the code is not entered in time, [`AuthError::Issuer`] if the sign-in service fails,
+    /// and [`AuthError::File`] if the tokens cannot be saved.
     pub async fn finish(self) -> Result<(), AuthError> {
         let (auth, deadline) = (&self.auth, Instant::now() + LOGIN_TIMEOUT);
         let poll = json!({"device_auth_id": self.id, "user_code": self.user_code});
@@ -296,10 +305,8 @@ impl DeviceLogin {
         member(&answer, "access_token")?;
         let mut tokens = Tokens::default();
         tokens.update(&answer);
-        auth.lock()
-            .await
-            .and_then(|_lock| auth.save(&tokens))
-            .map_err(|cause| auth.file_error(cause))
+        let _lock = auth.lock().await.map_err(|cause| auth.file_error(cause))?;
+        auth.save(&tokens).map_err(|cause| auth.file_error(cause))
     }
 }
 

@@ -1,58 +1,17 @@
 //! Choosing what to drop from a conversation that no longer fits, and wording its summary.
 
-use std::borrow::Cow;
+use moorline_backend::UserMessage;
 
-use moorline_backend::{EventKind, ToolOutput, Usage, UserMessage};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use crate::clip::clip;
+use crate::transcript::{Entry, Transcript, result_weight};
 
-use crate::gauge::IMAGE_WEIGHT;
-use crate::transcript::{Entry, Totals, Transcript};
-
-const FORMAT: u32 = 1;
 /// No excerpt or result is cut shorter than this, however small the conversation.
 pub(crate) const MIN_EXCERPT_BYTES: usize = 2000;
 const MIN_LINE_BYTES: usize = 200;
-const SHORTENED_NOTE: &str = "[This result was too large for your context, so its middle was left \
-    out. The same call would be cut again: ask for a smaller part.]\n";
 
 pub(crate) const INSTRUCTIONS: &str = "Summarize the record of a coding agent's work that follows, so \
     that the agent can carry on from the summary alone. Keep what the user asked for, what was decided, \
     which files were changed, what commands showed, and what is left to do. Reply with the summary only.";
-
-/// The stored state of a compaction event.
-#[derive(Deserialize, Serialize)]
-pub(crate) struct Compacted {
-    pub(crate) format: u32,
-    /// How many of the latest entries stay.
-    pub(crate) keep: usize,
-    /// The weight that each result of the latest step is cut to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) result_limit: Option<usize>,
-    /// What the summary took, and any reply that was thrown away before it.
-    pub(crate) usage: Usage,
-    pub(crate) cost_usd: Option<f64>,
-    /// In a shortened history, what the dropped events added up to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) totals: Option<Totals>,
-}
-
-impl Compacted {
-    pub(crate) fn keeping(keep: usize) -> Self {
-        let usage = Usage::default();
-        Self { format: FORMAT, keep, result_limit: None, usage, cost_usd: None, totals: None }
-    }
-
-    pub(crate) fn into_event(self, summary: String) -> EventKind {
-        EventKind::compaction(summary, Some(json!(self)))
-    }
-
-    pub(crate) fn read(state: &Value) -> Option<Self> {
-        let compacted = Self::deserialize(state)
-            .inspect_err(|error| tracing::debug!(%error, "a compaction is another backend's"));
-        compacted.ok().filter(|compacted| compacted.format == FORMAT)
-    }
-}
 
 /// Whether the request is known not to fit, or only expected not to.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +20,8 @@ pub(crate) enum Urgency {
     Precaution,
 }
 
-pub(crate) enum Plan {
+/// How a conversation is to be made smaller.
+pub(crate) enum CompactionPlan {
     /// The latest results are most of the conversation. In a summary the model would not see them,
     /// and would make the same calls again, so each is cut to this weight instead.
     ShortenResults(usize),
@@ -81,7 +41,7 @@ struct Line {
     unanswered: bool,
 }
 
-impl Plan {
+impl CompactionPlan {
     /// `weights` has one for each entry, and `room` is the weight that the conversation may have,
     /// where that is known. `None` if nothing can be dropped but an earlier summary.
     pub(crate) fn new(
@@ -93,6 +53,7 @@ impl Plan {
         let (entries, total) = (transcript.entries(), weights.iter().sum::<usize>());
         // A request that overflowed within its room has shown that figure to be wrong.
         let room = room.filter(|room| *room < total);
+        // The latest results, which the model has not seen yet.
         let unseen = transcript.latest_step().and_then(|at| match &entries[at] {
             Entry::Step(_, outputs) if !outputs.is_empty() => Some((at, outputs)),
             _ => None,
@@ -110,9 +71,16 @@ impl Plan {
             }
         }
 
+        // The latest entries stay, as many as fit in a quarter of the room.
         let mut left = room.unwrap_or(total) / 4;
-        let fits = |weight: &&usize| left.checked_sub(**weight).map(|rest| left = rest).is_some();
-        let cut = entries.len() - weights.iter().rev().take_while(fits).count();
+        let mut cut = entries.len();
+        for &weight in weights.iter().rev() {
+            if weight > left {
+                break;
+            }
+            left -= weight;
+            cut -= 1;
+        }
         let sparing_unseen = unseen.map_or(cut, |(at, _)| cut.min(at));
         let mut dropped = Dropped::before(sparing_unseen, transcript, weights);
         if dropped.is_none() && urgency == Urgency::Overflowed {
@@ -177,33 +145,10 @@ fn narrate(entry: &Entry, unanswered: bool) -> Vec<Line> {
     }
 }
 
+/// The message that gives the model a summary.
 pub(crate) fn as_message(summary: &str) -> UserMessage {
     UserMessage::new(format!(
         "The conversation was shortened to fit. This summary stands for what was dropped, which may \
          include work already done on the request that follows. Do not repeat that work.\n\n{summary}"
     ))
-}
-
-pub(crate) fn result_weight(output: &ToolOutput) -> usize {
-    output.text.len() + output.images.len() * IMAGE_WEIGHT
-}
-
-/// Cuts a result to a weight of about `limit`, and tells the model why.
-pub(crate) fn shorten_result(output: &mut ToolOutput, limit: usize) {
-    if result_weight(output) > limit {
-        output.images.truncate(limit / 2 / IMAGE_WEIGHT);
-        let text = output.text.strip_prefix(SHORTENED_NOTE).unwrap_or(&output.text);
-        let kept = clip(text, limit - output.images.len() * IMAGE_WEIGHT);
-        output.text = format!("{SHORTENED_NOTE}{kept}");
-    }
-}
-
-/// Text of about `limit` bytes at most, with its middle left out.
-pub(crate) fn clip(text: &str, limit: usize) -> Cow<'_, str> {
-    if text.len() <= limit {
-        return text.into();
-    }
-    let head = &text[..text.floor_char_boundary(limit / 2)];
-    let tail = &text[text.ceil_char_boundary(text.len() - limit / 2)..];
-    format!("{head} [...] {tail}").into()
 }

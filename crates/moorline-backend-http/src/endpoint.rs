@@ -2,115 +2,18 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::CodexAuth;
 use crate::headers::{self, Header};
 use crate::network::{Proxies, shown};
+use crate::provider::{Provider, SelectError, has_api_version, parse_url};
 
 const OWN_KEY: &str = "MOORLINE_API_KEY";
-const OPENAI_KEY: &str = "OPENAI_API_KEY";
-const ANTHROPIC_KEY: &str = "ANTHROPIC_API_KEY";
 const ANTHROPIC_TOKEN: &str = "ANTHROPIC_AUTH_TOKEN";
-/// Servers that hold one model accept any name. For Codex it stands for the first that the account has.
-pub(crate) const UNNAMED_MODEL: &str = "default";
-
-/// A kind of model provider.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Provider {
-    /// Any server that speaks Chat Completions.
-    Chat,
-    /// OpenAI, over Responses.
-    OpenAi,
-    /// Anthropic, over Messages.
-    Anthropic,
-    /// The Codex backend, with a ChatGPT sign-in.
-    Codex,
-}
-
-impl Provider {
-    /// The name used in flags and files.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Chat => "chat",
-            Self::OpenAi => "openai",
-            Self::Anthropic => "anthropic",
-            Self::Codex => "codex",
-        }
-    }
-
-    /// The model used when none is named.
-    fn default_model(self) -> &'static str {
-        match self {
-            Self::Chat | Self::Codex => UNNAMED_MODEL,
-            Self::OpenAi => "gpt-5.5",
-            Self::Anthropic => "claude-opus-5-6",
-        }
-    }
-
-    fn default_base_url(self) -> Option<&'static str> {
-        match self {
-            Self::Chat => None,
-            Self::OpenAi => Some("https://api.openai.com"),
-            Self::Anthropic => Some("https://api.anthropic.com"),
-            Self::Codex => Some("https://chatgpt.com"),
-        }
-    }
-
-    /// The vendor's own variables for its key and its base URL.
-    pub(crate) fn vendor_variables(self) -> Option<(&'static str, &'static str)> {
-        match self {
-            Self::OpenAi => Some((OPENAI_KEY, "OPENAI_BASE_URL")),
-            Self::Anthropic => Some((ANTHROPIC_KEY, "ANTHROPIC_BASE_URL")),
-            Self::Chat | Self::Codex => None,
-        }
-    }
-
-    /// The path of model requests below a base URL, however much of it the user typed.
-    fn request_path(self, url: &Url) -> String {
-        let route = match self {
-            Self::Chat => "/chat/completions",
-            Self::OpenAi | Self::Codex => "/responses",
-            Self::Anthropic => "/messages",
-        };
-        let base = url.path().trim_end_matches('/');
-        let is_version = |segment: &str| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]);
-        match self {
-            _ if base.ends_with(route) => base.to_owned(),
-            Self::Codex => match base.trim_end_matches("/v1") {
-                "" => format!("/backend-api/codex{route}"),
-                root => format!("{root}{route}"),
-            },
-            Self::Anthropic => format!("{}/v1{route}", base.trim_end_matches("/v1")),
-            _ if base.split('/').any(is_version) || has_api_version(url) => {
-                format!("{base}{route}")
-            }
-            _ => format!("{base}/v1{route}"),
-        }
-    }
-}
-
-impl fmt::Display for Provider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
-impl FromStr for Provider {
-    type Err = SelectError;
-
-    fn from_str(name: &str) -> Result<Self, SelectError> {
-        [Self::Chat, Self::OpenAi, Self::Anthropic, Self::Codex]
-            .into_iter()
-            .find(|provider| provider.as_str().eq_ignore_ascii_case(name.trim()))
-            .ok_or_else(|| SelectError::UnknownProvider(name.to_owned()))
-    }
-}
+/// The providers that a key in the environment chooses, in order of preference.
+const VENDORS: [Provider; 2] = [Provider::Anthropic, Provider::OpenAi];
 
 /// What the user chose, apart from the environment. Start from `EndpointSettings::default()`.
 #[derive(Clone, Debug, Default)]
@@ -126,51 +29,6 @@ pub struct EndpointSettings {
     pub model: Option<String>,
     /// Where [`CodexAuth`] keeps its tokens.
     pub codex_token_file: Option<PathBuf>,
-}
-
-/// Why no endpoint could be chosen. Each message says what to set.
-#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SelectError {
-    /// Nothing names a provider.
-    #[error(
-        "no model provider is set up: set ANTHROPIC_API_KEY or OPENAI_API_KEY, \
-         or give --base-url (or MOORLINE_BASE_URL) for a Chat Completions server"
-    )]
-    NoProvider,
-    /// The name is not that of a provider.
-    #[error("unknown provider `{0}`; use chat, openai, anthropic or codex")]
-    UnknownProvider(String),
-    /// Chat Completions has no server of its own.
-    #[error("the chat provider needs a server: give --base-url or set MOORLINE_BASE_URL")]
-    NoBaseUrl,
-    /// A hosted provider was chosen, and there is no key for it.
-    #[error("the {provider} provider needs a key: set {variable} or MOORLINE_API_KEY")]
-    #[non_exhaustive]
-    NoKey {
-        /// The provider.
-        provider: Provider,
-        /// The vendor's variable.
-        variable: &'static str,
-    },
-    /// Codex was chosen with no place for its tokens.
-    #[error("the codex provider needs a token file to sign in with")]
-    NoTokenFile,
-    /// A URL cannot be used.
-    #[error("`{0}` is not an http:// or https:// URL such as http://localhost:8080/v1")]
-    BadUrl(String),
-    /// The key cannot be sent in a header.
-    #[error("the API key holds a line break or another character that no key has; set it again")]
-    BadKey,
-    /// A header cannot be sent. Its value is not shown, since it may be a secret.
-    #[error("the header `{name}` cannot be sent: {reason}")]
-    #[non_exhaustive]
-    BadHeader {
-        /// Its name, or the variable that it came from.
-        name: String,
-        /// What is wrong with it.
-        reason: &'static str,
-    },
 }
 
 #[derive(Clone)]
@@ -197,6 +55,9 @@ pub struct Endpoint {
 impl Endpoint {
     /// An endpoint with no key and the provider's default model. The base URL works with or
     /// without `/v1` or a trailing slash.
+    ///
+    /// # Errors
+    /// [`SelectError::BadUrl`] unless it is an `http://` or `https://` URL.
     pub fn new(provider: Provider, base_url: &str) -> Result<Self, SelectError> {
         let mut url = parse_url(base_url)?;
         url.set_path(&provider.request_path(&url));
@@ -221,6 +82,10 @@ impl Endpoint {
     /// Anthropic also takes `ANTHROPIC_AUTH_TOKEN`, as a bearer token where there is no key, and
     /// `ANTHROPIC_CUSTOM_HEADERS`. OpenAI takes `OPENAI_ORG_ID`, `OPENAI_PROJECT_ID` and
     /// `OPENAI_CUSTOM_HEADERS`.
+    ///
+    /// # Errors
+    /// If nothing names a provider; if the chosen one lacks its key, base URL or token file; or if a URL, key or header
+    /// is malformed.
     pub fn select(
         settings: &EndpointSettings,
         env: impl Fn(&str) -> Option<String>,
@@ -244,7 +109,9 @@ impl Endpoint {
         let url =
             own_url.as_deref().or(provider.default_base_url()).ok_or(SelectError::NoBaseUrl)?;
         let mut endpoint = Self { proxies: Proxies::from_env(&env), ..Self::new(provider, url)? };
-        endpoint.chosen_base_url.take_if(|_| own_url.is_none());
+        if own_url.is_none() {
+            endpoint.chosen_base_url = None;
+        }
         if let Some(model) = &settings.model {
             endpoint = endpoint.with_model(model);
         }
@@ -273,12 +140,19 @@ impl Endpoint {
     }
 
     /// Sets the key. White space around it is dropped.
+    ///
+    /// # Errors
+    /// [`SelectError::BadKey`] if it is empty or not printable ASCII.
     pub fn with_api_key(self, key: &str) -> Result<Self, SelectError> {
         Ok(Self { credentials: Credentials::Key(checked_key(key)?), ..self })
     }
 
     /// Sends this header with every request, in place of any other of its name. Its value is kept
     /// out of errors and logs.
+    ///
+    /// # Errors
+    /// [`SelectError::BadHeader`] if the name or value is not valid in HTTP, or the header describes the body or the
+    /// connection.
     pub fn with_header(mut self, name: &str, value: &str) -> Result<Self, SelectError> {
         self.headers.push(Header::new(name, value)?);
         Ok(self)
@@ -325,11 +199,6 @@ impl Endpoint {
     }
 }
 
-/// Azure's deployments name their version in the query, and have none in their path.
-fn has_api_version(url: &Url) -> bool {
-    url.query_pairs().any(|(name, _)| name == "api-version")
-}
-
 fn checked_key(key: &str) -> Result<String, SelectError> {
     let key = key.trim();
     if key.is_empty() || !key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
@@ -337,8 +206,6 @@ fn checked_key(key: &str) -> Result<String, SelectError> {
     }
     Ok(key.to_owned())
 }
-
-const VENDORS: [Provider; 2] = [Provider::Anthropic, Provider::OpenAi];
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -348,10 +215,4 @@ impl fmt::Debug for Endpoint {
             .field("model", &self.model)
             .finish_non_exhaustive()
     }
-}
-
-pub(crate) fn parse_url(text: &str) -> Result<Url, SelectError> {
-    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    // What stands before an `@` may be a password.
-    url.ok_or_else(|| SelectError::BadUrl(text.rsplit('@').next().unwrap_or(text).to_owned()))
 }

@@ -12,16 +12,17 @@ use tracing::field::Empty;
 use tracing::{Instrument, Level, Span};
 
 use crate::catalog::{self, Catalog};
+use crate::clip::clip;
 use crate::codex_auth::account_of;
-use crate::compaction::clip;
+use crate::config::Config;
+use crate::control::Control;
 use crate::endpoint::Credentials;
-use crate::failure::{Failure, Kind};
+use crate::failure::{Failure, FailureKind};
 use crate::network::{body_up_to, describe, small_body};
 use crate::redact::Redactor;
 use crate::retry::retry_after;
-use crate::session::Control;
-use crate::wire::{Decoded, Dialect, Reader};
-use crate::{AuthError, HttpBackend, Provider};
+use crate::wire::{Decoded, Reader, WireVariant};
+use crate::{AuthError, Provider};
 
 const MAX_MESSAGE_BYTES: usize = 2000;
 /// How long the end of a body may lag its last event before the connection is given up on.
@@ -40,21 +41,22 @@ pub(crate) enum Deltas {
 }
 
 /// A request for a reply.
-pub(crate) struct Question<'a> {
+pub(crate) struct ModelRequest<'a> {
     pub(crate) model: &'a str,
-    pub(crate) dialect: Dialect,
+    pub(crate) variant: WireVariant,
     pub(crate) body: Bytes,
     pub(crate) deltas: Deltas,
 }
 
 #[derive(Clone, Copy)]
 enum Route<'a> {
-    Reply(&'a Question<'a>),
+    Reply(&'a ModelRequest<'a>),
     Catalog,
 }
 
+/// One session's connection to its provider.
 pub(crate) struct Exchange {
-    backend: HttpBackend,
+    config: Config,
     session: SessionId,
     /// Masks the key, or the access token last used.
     pub(crate) redactor: Redactor,
@@ -69,14 +71,14 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn new(backend: HttpBackend, session: SessionId) -> Self {
-        let key = match &backend.endpoint.credentials {
+    pub(crate) fn new(config: Config, session: SessionId) -> Self {
+        let key = match &config.endpoint.credentials {
             Credentials::Key(key) | Credentials::Bearer(key) => Some(key.as_str()),
             Credentials::None | Credentials::Codex(_) => None,
         };
-        let redactor = Redactor::new(&backend.endpoint, key);
+        let redactor = Redactor::new(&config.endpoint, key);
         Self {
-            backend,
+            config,
             session,
             redactor,
             is_metered: false,
@@ -86,9 +88,10 @@ impl Exchange {
         }
     }
 
+    /// Makes the request, with retries, and returns the whole reply.
     pub(crate) async fn ask(
         &mut self,
-        question: Question<'_>,
+        model_request: ModelRequest<'_>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
         let mut attempt = 0;
@@ -99,16 +102,18 @@ impl Exchange {
             }
             let span = tracing::info_span!(
                 "request",
-                provider = self.backend.endpoint.provider().as_str(),
-                model = question.model,
+                provider = self.config.endpoint.provider().as_str(),
+                model = model_request.model,
                 attempt,
                 status = Empty,
                 request_id = Empty,
             );
-            match self.attempt(&question, control).instrument(span.clone()).await {
+            match self.attempt(&model_request, control).instrument(span.clone()).await {
+                // A metered session must count every request, whoever reads it. The engine makes a looser check of its
+                // own, for backends that cannot tell this at once.
                 Ok(Decoded { usage, .. }) if self.is_metered && usage.total() == 0 => {
                     let why = "the provider does not say what a request has used, so a cost budget cannot be kept";
-                    return Err(Failure::new(Kind::Fatal, why));
+                    return Err(Failure::new(FailureKind::Fatal, why));
                 }
                 Ok(mut decoded) => {
                     let (usage, stop) = (decoded.usage, decoded.reply.stop);
@@ -117,14 +122,14 @@ impl Exchange {
                     return Ok(decoded);
                 }
                 Err(failure) => {
-                    let failure = span.in_scope(|| self.presentable(failure));
+                    let failure = span.in_scope(|| self.masked_and_logged(failure));
                     drop(span);
                     // A reply that broke off is paid for too.
                     if self.is_metered && self.used.total() > 0 {
-                        let cost_usd = self.backend.cost(question.model, self.used);
+                        let cost_usd = self.config.cost(model_request.model, self.used);
                         control
                             .emit(EventKind::spent(
-                                Some(question.model.into()),
+                                Some(model_request.model.into()),
                                 self.used,
                                 cost_usd,
                             ))
@@ -138,23 +143,26 @@ impl Exchange {
 
     /// Codex's list of models, in one attempt.
     pub(crate) async fn catalog(&mut self) -> Result<Arc<Catalog>, Failure> {
-        if let Some(catalog) = self.backend.catalog.get() {
+        if let Some(catalog) = self.config.catalog.get() {
             return Ok(catalog);
         }
-        let response = self.accepted(Route::Catalog).await.map_err(|f| self.presentable(f))?;
+        let response = self
+            .successful_response(Route::Catalog)
+            .await
+            .map_err(|f| self.masked_and_logged(f))?;
         let body = body_up_to(catalog::MAX_BYTES, response, CATALOG_TIMEOUT).await;
         let catalog = serde_json::from_slice(&body).map_err(|error| {
-            self.presentable(Failure::transient(format!(
+            self.masked_and_logged(Failure::transient(format!(
                 "the list of models is not valid: {error}"
             )))
         })?;
         let catalog = Arc::new(catalog);
-        self.backend.catalog.set(Arc::clone(&catalog));
+        self.config.catalog.set(Arc::clone(&catalog));
         Ok(catalog)
     }
 
     /// Masks, shortens and logs the failure of one attempt.
-    fn presentable(&self, mut failure: Failure) -> Failure {
+    fn masked_and_logged(&self, mut failure: Failure) -> Failure {
         failure.message = clip(&self.redactor.message(&failure.message), MAX_MESSAGE_BYTES).into();
         if let Some(id) = &self.request_id {
             failure.message.push_str(&format!(" [request id {id}]"));
@@ -170,8 +178,8 @@ impl Exchange {
         attempt: u32,
         control: &Control,
     ) -> Result<(), Failure> {
-        let delay = self.backend.retry.delay(attempt, &failure);
-        let Some(delay) = delay.filter(|_| failure.kind == Kind::Transient) else {
+        let delay = self.config.retry.delay(attempt, &failure);
+        let Some(delay) = delay.filter(|_| failure.kind == FailureKind::Transient) else {
             return Err(self.explain(failure, attempt));
         };
         let delay_ms = delay.as_millis().try_into().unwrap_or(u64::MAX);
@@ -182,22 +190,24 @@ impl Exchange {
 
     /// Adds where the failure came from, and what the user can do.
     fn explain(&self, failure: Failure, attempts: u32) -> Failure {
-        let endpoint = &self.backend.endpoint;
+        let endpoint = &self.config.endpoint;
         let wait = failure.retry_after.map(|wait| wait.as_secs_f64().ceil());
         let advice = match (failure.kind, &endpoint.credentials, wait) {
-            (Kind::Trouble(Trouble::Auth), Credentials::Codex(_), _) => String::new(),
-            (Kind::Trouble(Trouble::Auth), Credentials::Bearer(_), _) => {
+            (FailureKind::Trouble(Trouble::Auth), Credentials::Codex(_), _) => String::new(),
+            (FailureKind::Trouble(Trouble::Auth), Credentials::Bearer(_), _) => {
                 "; check ANTHROPIC_AUTH_TOKEN".into()
             }
-            (Kind::Trouble(Trouble::Auth), ..) => match endpoint.provider().vendor_variables() {
-                Some((variable, _)) => format!("; check {variable} or MOORLINE_API_KEY"),
-                None => "; check MOORLINE_API_KEY".into(),
-            },
-            (Kind::Trouble(Trouble::Quota), _, Some(wait)) => {
+            (FailureKind::Trouble(Trouble::Auth), ..) => {
+                match endpoint.provider().vendor_variables() {
+                    Some((variable, _)) => format!("; check {variable} or MOORLINE_API_KEY"),
+                    None => "; check MOORLINE_API_KEY".into(),
+                }
+            }
+            (FailureKind::Trouble(Trouble::Quota), _, Some(wait)) => {
                 format!("; the limit resets in {} min", (wait / 60.0).ceil())
             }
-            (Kind::Transient, _, Some(wait)) => format!("; it asks for a wait of {wait} s"),
-            (Kind::Transient, _, None) => format!("; gave up after attempt {attempts}"),
+            (FailureKind::Transient, _, Some(wait)) => format!("; it asks for a wait of {wait} s"),
+            (FailureKind::Transient, _, None) => format!("; gave up after attempt {attempts}"),
             _ => String::new(),
         };
         let url = self.redactor.message(&endpoint.url());
@@ -206,20 +216,21 @@ impl Exchange {
 
     async fn attempt(
         &mut self,
-        question: &Question<'_>,
+        model_request: &ModelRequest<'_>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
         (self.showed_text, self.used) = (false, Usage::default());
-        let response = self.accepted(Route::Reply(question)).await?;
+        let response = self.successful_response(Route::Reply(model_request)).await?;
         let mut logged = tracing::enabled!(Level::TRACE).then(Vec::new);
-        let outcome = self.read(response, question, &mut logged, control).await;
+        let outcome = self.read(response, model_request, &mut logged, control).await;
         if let Some(body) = logged {
             self.log_stream(&body, &outcome);
         }
         outcome
     }
 
-    /// A key that the model repeats comes in pieces, which masking the stream would not find.
+    /// Logs the response. If the model has repeated a key, the decoded reply is logged instead: in the stream the key
+    /// is split between events, where masking would miss it.
     fn log_stream(&self, body: &[u8], outcome: &Result<Decoded, Failure>) {
         let Ok(Decoded { reply, .. }) = outcome else {
             let last_line = body.trim_ascii_end().rsplit(|byte| *byte == b'\n').next();
@@ -235,9 +246,9 @@ impl Exchange {
     }
 
     /// A response whose status says that it holds what was asked for.
-    async fn accepted(&mut self, route: Route<'_>) -> Result<Response, Failure> {
+    async fn successful_response(&mut self, route: Route<'_>) -> Result<Response, Failure> {
         self.request_id = None;
-        let response = self.authorized(route).await?;
+        let response = self.send_with_credentials(route).await?;
         let (status, headers) = (response.status(), response.headers());
         let id = REQUEST_ID_HEADERS.iter().find_map(|name| headers.get(*name)?.to_str().ok());
         self.request_id = id.map(|id| format!("{:.128}", self.redactor.message(id)));
@@ -250,19 +261,19 @@ impl Exchange {
         }
         let asked = retry_after(headers);
         let should_retry = headers.get("x-should-retry").map(|value| value == "true");
-        let body = small_body(response, self.backend.idle_timeout).await;
+        let body = small_body(response, self.config.idle_timeout).await;
         self.log_body("response", &body);
         let failure = Failure::from_response(status.as_u16(), &body);
         let kind = match (failure.kind, should_retry) {
-            (Kind::Transient, Some(false)) => Kind::Trouble(Trouble::Provider),
-            (Kind::Fatal, Some(true)) => Kind::Transient,
+            (FailureKind::Transient, Some(false)) => FailureKind::Trouble(Trouble::Provider),
+            (FailureKind::Fatal, Some(true)) => FailureKind::Transient,
             (kind, _) => kind,
         };
         Err(Failure { kind, retry_after: asked.or(failure.retry_after), ..failure })
     }
 
-    async fn authorized(&mut self, route: Route<'_>) -> Result<Response, Failure> {
-        let endpoint = Arc::clone(&self.backend.endpoint);
+    async fn send_with_credentials(&mut self, route: Route<'_>) -> Result<Response, Failure> {
+        let endpoint = Arc::clone(&self.config.endpoint);
         let auth = match &endpoint.credentials {
             Credentials::None => return self.send(route, None, None).await,
             Credentials::Key(key) | Credentials::Bearer(key) => {
@@ -294,24 +305,25 @@ impl Exchange {
         key: Option<&str>,
         account: Option<String>,
     ) -> Result<Response, Failure> {
-        let (url, idle) = (&self.backend.endpoint.url, self.backend.idle_timeout);
-        let client = self.backend.client();
-        let client = client.map_err(|why| Failure::new(Kind::Trouble(Trouble::Provider), why))?;
+        let (url, idle) = (&self.config.endpoint.url, self.config.idle_timeout);
+        let client = self.config.client();
+        let client =
+            client.map_err(|why| Failure::new(FailureKind::Trouble(Trouble::Provider), why))?;
         let (request, idle) = match route {
-            Route::Reply(question) => {
-                self.log_body("request", &question.body);
-                (client.post(url.clone()).body(question.body.clone()), idle)
+            Route::Reply(model_request) => {
+                self.log_body("request", &model_request.body);
+                (client.post(url.clone()).body(model_request.body.clone()), idle)
             }
             Route::Catalog => (client.get(Catalog::url(url)), idle.min(CATALOG_TIMEOUT)),
         };
         match timeout(idle, request.headers(self.headers(route, key, account)).send()).await {
             Ok(sent) => sent.map_err(|e| Failure::transient(format!("no answer: {}", describe(e)))),
-            Err(_) => Err(silence(idle)),
+            Err(_) => Err(idle_failure(idle)),
         }
     }
 
     fn headers(&self, route: Route, key: Option<&str>, account: Option<String>) -> HeaderMap {
-        let (endpoint, mut headers) = (&self.backend.endpoint, HeaderMap::new());
+        let (endpoint, mut headers) = (&self.config.endpoint, HeaderMap::new());
         let mut add = |name: &'static str, value: &str| match HeaderValue::from_str(value) {
             Ok(mut value) => {
                 value.set_sensitive(name == "authorization" || name.ends_with("api-key"));
@@ -320,10 +332,10 @@ impl Exchange {
             // Only a session id can fail here, and it is a mere hint to the provider's cache.
             Err(error) => tracing::debug!(name, %error, "a header was left out"),
         };
-        if let Route::Reply(question) = route {
+        if let Route::Reply(model_request) = route {
             add("content-type", "application/json");
             add("accept", "text/event-stream, application/json");
-            if question.dialect.lite {
+            if model_request.variant.lite {
                 add("x-openai-internal-codex-responses-lite", "true");
             }
         }
@@ -348,12 +360,12 @@ impl Exchange {
     async fn read(
         &mut self,
         mut response: Response,
-        question: &Question<'_>,
+        model_request: &ModelRequest<'_>,
         logged: &mut Option<Vec<u8>>,
         control: &Control,
     ) -> Result<Decoded, Failure> {
-        let idle = self.backend.idle_timeout;
-        let mut reader = Reader::new(question.dialect.wire);
+        let idle = self.config.idle_timeout;
+        let mut reader = Reader::new(model_request.variant.wire);
         let mut held = String::new();
         let broken = loop {
             let chunk = match timeout(idle, response.chunk()).await {
@@ -362,7 +374,7 @@ impl Exchange {
                 Ok(Err(e)) => {
                     break Some(Failure::transient(format!("the stream broke: {}", describe(e))));
                 }
-                Err(_) => break Some(silence(idle)),
+                Err(_) => break Some(idle_failure(idle)),
             };
             if let Some(logged) = logged.as_mut().filter(|logged| logged.len() < MAX_LOGGED_BYTES) {
                 logged.extend_from_slice(&chunk);
@@ -370,7 +382,7 @@ impl Exchange {
             let pushed = reader.push(&chunk);
             self.used = reader.usage_so_far();
             for piece in std::mem::take(&mut reader.deltas) {
-                if question.deltas == Deltas::Shown {
+                if model_request.deltas == Deltas::Shown {
                     self.showed_text = true;
                     held.push_str(&piece);
                     show(self.redactor.secrets.release(&mut held), control).await;
@@ -391,7 +403,7 @@ impl Exchange {
             tracing::debug!(error = broken.message, "the response broke off");
         }
         let decoded = reader.finish().map_err(|failure| match failure.kind {
-            Kind::Transient => broken.unwrap_or(failure),
+            FailureKind::Transient => broken.unwrap_or(failure),
             _ => failure,
         })?;
         show(held, control).await;
@@ -405,7 +417,7 @@ async fn show(text: String, control: &Control) {
     }
 }
 
-fn silence(idle: Duration) -> Failure {
+fn idle_failure(idle: Duration) -> Failure {
     Failure::transient(format!("timed out: the provider sent nothing for {idle:?}"))
 }
 
@@ -413,7 +425,7 @@ impl From<AuthError> for Failure {
     fn from(error: AuthError) -> Self {
         match error {
             AuthError::Issuer(_) => Self::transient(error.to_string()),
-            _ => Self::new(Kind::Trouble(Trouble::Auth), error.to_string()),
+            _ => Self::new(FailureKind::Trouble(Trouble::Auth), error.to_string()),
         }
     }
 }

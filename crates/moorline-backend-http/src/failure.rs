@@ -1,11 +1,9 @@
-//! What a failed request means, and so what to do about it.
+//! Classifies a failed request: whether to retry it, shorten it, pause, or give up.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use moorline_backend::{Trouble, TurnResult};
 use serde_json::Value;
-
-use crate::retry::wait_in_error;
 
 const QUOTA_CODES: [&str; 7] = [
     "insufficient_quota",
@@ -22,7 +20,7 @@ const OVERFLOW_CODES: [&str; 3] =
     ["context_length_exceeded", "exceed_context_size_error", "request_too_large"];
 /// An error under HTTP 200 whose code holds one of these is about the request, and so is final.
 const REFUSAL_CODE_PARTS: [&str; 5] = ["invalid", "policy", "image", "not_found", "content_filter"];
-// Many providers give the causes below no code, so wording is all that there is.
+// Many providers have no error code for the causes below, so they can be told only by the message.
 const QUOTA_WORDS: [&str; 3] = ["credit balance", "spend limit", "api usage limits"];
 const AUTH_WORDS: [&str; 4] =
     ["api key not valid", "invalid api key", "incorrect api key", "api key expired"];
@@ -72,7 +70,7 @@ const OTHER_LIMIT_WORDS: [&str; 15] = [
 ];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum FailureKind {
     /// Asking again may work.
     Transient,
     /// Asking again will work only once something outside is mended.
@@ -85,7 +83,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Failure {
-    pub(crate) kind: Kind,
+    pub(crate) kind: FailureKind,
     pub(crate) message: String,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) rate_limited: bool,
@@ -94,7 +92,7 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
-    pub(crate) fn new(kind: Kind, message: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         let (message, clues) = (message.into(), String::new());
         Self { kind, message, retry_after: None, rate_limited: false, clues }
     }
@@ -104,7 +102,7 @@ impl Failure {
     }
 
     pub(crate) fn transient(message: impl Into<String>) -> Self {
-        Self::new(Kind::Transient, message)
+        Self::new(FailureKind::Transient, message)
     }
 
     /// Classifies a response with an error status.
@@ -133,43 +131,44 @@ impl Failure {
         let codes: Vec<_> = (places.into_iter().chain(reasons))
             .filter_map(|code| Some(code.as_str()?.to_lowercase()))
             .collect();
-        let coded = |list: &[&str]| codes.iter().any(|code| list.contains(&code.as_str()));
-        let code_has = |parts: &[&str]| codes.iter().any(|c| parts.iter().any(|p| c.contains(p)));
+        let has_code = |list: &[&str]| codes.iter().any(|code| list.contains(&code.as_str()));
+        let has_code_containing =
+            |parts: &[&str]| codes.iter().any(|c| parts.iter().any(|p| c.contains(p)));
         let lowered = message.to_lowercase();
-        let worded = |list: &[&str]| list.iter().any(|words| lowered.contains(words));
-        let too_much = worded(&INPUT_WORDS) && worded(&EXCESS_WORDS) && !worded(&OTHER_LIMIT_WORDS);
+        let says = |list: &[&str]| list.iter().any(|words| lowered.contains(words));
+        let too_much = says(&INPUT_WORDS) && says(&EXCESS_WORDS) && !says(&OTHER_LIMIT_WORDS);
         let numeric = relayed["code"].as_u64().or_else(|| relayed["code"].as_str()?.parse().ok());
         let status = status.or(numeric.filter(|code| (400..600).contains(code)));
         let rate_limited = status == Some(429)
-            || code_has(&["rate_limit", "throttl"])
-            || (status != Some(401) && worded(&RATE_WORDS));
+            || has_code_containing(&["rate_limit", "throttl"])
+            || (status != Some(401) && says(&RATE_WORDS));
 
         let kind = match status {
-            _ if coded(&QUOTA_CODES) => Kind::Trouble(Trouble::Quota),
-            _ if coded(&AUTH_CODES) => Kind::Trouble(Trouble::Auth),
-            _ if coded(&OVERFLOW_CODES) => Kind::Overflow,
-            Some(401) => Kind::Trouble(Trouble::Auth),
-            Some(403) if !rate_limited => Kind::Trouble(Trouble::Auth),
-            Some(402) => Kind::Trouble(Trouble::Quota),
-            Some(413) => Kind::Overflow,
+            _ if has_code(&QUOTA_CODES) => FailureKind::Trouble(Trouble::Quota),
+            _ if has_code(&AUTH_CODES) => FailureKind::Trouble(Trouble::Auth),
+            _ if has_code(&OVERFLOW_CODES) => FailureKind::Overflow,
+            Some(401) => FailureKind::Trouble(Trouble::Auth),
+            Some(403) if !rate_limited => FailureKind::Trouble(Trouble::Auth),
+            Some(402) => FailureKind::Trouble(Trouble::Quota),
+            Some(413) => FailureKind::Overflow,
             // No wait helps a request that is larger than a whole minute's allowance.
-            _ if rate_limited && worded(&["request too large"]) => Kind::Overflow,
-            _ if rate_limited => Kind::Transient,
-            Some(408 | 409) => Kind::Transient,
-            _ if worded(&OVERFLOW_WORDS) => Kind::Overflow,
+            _ if rate_limited && says(&["request too large"]) => FailureKind::Overflow,
+            _ if rate_limited => FailureKind::Transient,
+            Some(408 | 409) => FailureKind::Transient,
+            _ if says(&OVERFLOW_WORDS) => FailureKind::Overflow,
             // Local servers report a picture that their model cannot take as their own fault.
-            Some(500..) if worded(&["image"]) && worded(&["support", "decode", "load"]) => {
-                Kind::Fatal
+            Some(500..) if says(&["image"]) && says(&["support", "decode", "load"]) => {
+                FailureKind::Fatal
             }
-            Some(500) if worded(&GRAMMAR_WORDS) => Kind::Fatal,
-            Some(500) if too_much => Kind::Overflow,
-            Some(500..) => Kind::Transient,
-            _ if worded(&QUOTA_WORDS) => Kind::Trouble(Trouble::Quota),
-            _ if worded(&AUTH_WORDS) => Kind::Trouble(Trouble::Auth),
-            _ if too_much => Kind::Overflow,
-            Some(_) => Kind::Fatal,
-            None if code_has(&REFUSAL_CODE_PARTS) => Kind::Fatal,
-            None => Kind::Transient,
+            Some(500) if says(&GRAMMAR_WORDS) => FailureKind::Fatal,
+            Some(500) if too_much => FailureKind::Overflow,
+            Some(500..) => FailureKind::Transient,
+            _ if says(&QUOTA_WORDS) => FailureKind::Trouble(Trouble::Quota),
+            _ if says(&AUTH_WORDS) => FailureKind::Trouble(Trouble::Auth),
+            _ if too_much => FailureKind::Overflow,
+            Some(_) => FailureKind::Fatal,
+            None if has_code_containing(&REFUSAL_CODE_PARTS) => FailureKind::Fatal,
+            None => FailureKind::Transient,
         };
         let param = error["param"].as_str().unwrap_or_default().to_lowercase();
         Self {
@@ -182,20 +181,48 @@ impl Failure {
     }
 
     pub(crate) fn into_result(self) -> TurnResult {
-        let reset =
-            self.retry_after.and_then(|wait| std::time::SystemTime::now().checked_add(wait));
+        let reset = self.retry_after.and_then(|wait| SystemTime::now().checked_add(wait));
         match self.kind {
-            Kind::Transient => {
+            FailureKind::Transient => {
                 TurnResult::troubled(Trouble::Provider, self.message).with_reset(reset)
             }
-            Kind::Trouble(trouble) => TurnResult::troubled(trouble, self.message).with_reset(reset),
-            Kind::Overflow => TurnResult::error(format!(
+            FailureKind::Trouble(trouble) => {
+                TurnResult::troubled(trouble, self.message).with_reset(reset)
+            }
+            FailureKind::Overflow => TurnResult::error(format!(
                 "the request does not fit the model's context and cannot be shortened further: {}",
                 self.message
             )),
-            Kind::Fatal => TurnResult::error(self.message),
+            FailureKind::Fatal => TurnResult::error(self.message),
         }
     }
+}
+
+/// The wait that an error asks for in its members, or else in its `message`.
+fn wait_in_error(error: &Value, message: &str) -> Option<Duration> {
+    let seconds = |value: &Value| Duration::try_from_secs_f64(value.as_f64()?).ok();
+    let mut details = error["details"].as_array().into_iter().flatten();
+    details
+        .find_map(|detail| leading_duration(detail["retryDelay"].as_str()?))
+        .or_else(|| seconds(&error["resets_in_seconds"]))
+        .or_else(|| seconds(&error["retry_after"]))
+        .or_else(|| {
+            let end = SystemTime::UNIX_EPOCH.checked_add(seconds(&error["resets_at"])?)?;
+            Some(end.duration_since(SystemTime::now()).unwrap_or_default())
+        })
+        .or_else(|| {
+            let message = message.to_lowercase();
+            let phrases = ["again in ", "again after ", "retry in ", "retry after "];
+            phrases.iter().find_map(|phrase| leading_duration(message.split_once(phrase)?.1))
+        })
+}
+
+/// Reads `1m30s` or `20 seconds` from the start of a sentence.
+fn leading_duration(text: &str) -> Option<Duration> {
+    let words: Vec<_> = text.split_whitespace().take(2).collect();
+    (1..=words.len()).rev().find_map(|count| {
+        humantime::parse_duration(words[..count].join(" ").trim_end_matches(['.', ','])).ok()
+    })
 }
 
 fn error_in(body: &Value) -> &Value {
@@ -230,54 +257,67 @@ mod tests {
 
     #[test]
     fn errors_are_classified_by_status_and_code_before_wording() {
-        let (auth, quota) = (Kind::Trouble(Trouble::Auth), Kind::Trouble(Trouble::Quota));
+        let (auth, quota) =
+            (FailureKind::Trouble(Trouble::Auth), FailureKind::Trouble(Trouble::Quota));
         let responses = [
             (403, "<html>no</html>", auth),
             (429, r#"{"error":{"type":"insufficient_quota","code":"new"}}"#, quota),
             (429, r#"{"error":{"details":{"error_code":"enforced_spend_limit_reached"}}}"#, quota),
             (429, r#"{"error":{"type":"usage_not_included"}}"#, quota),
             (400, r#"{"error":{"message":"Your credit balance is too low"}}"#, quota),
-            (429, r#"{"error":{"message":"reduce the context length"}}"#, Kind::Transient),
-            (408, "", Kind::Transient),
-            (502, "Bad Gateway", Kind::Transient),
-            (400, r#"{"error":"request exceeds the available context size"}"#, Kind::Overflow),
-            (400, r#"[{"error":{"message":"Maximum context length is 8"}}]"#, Kind::Overflow),
-            (413, "", Kind::Overflow),
-            (400, r#"{"detail":"Store must be set to false"}"#, Kind::Fatal),
-            (307, "", Kind::Fatal),
+            (429, r#"{"error":{"message":"reduce the context length"}}"#, FailureKind::Transient),
+            (408, "", FailureKind::Transient),
+            (502, "Bad Gateway", FailureKind::Transient),
+            (
+                400,
+                r#"{"error":"request exceeds the available context size"}"#,
+                FailureKind::Overflow,
+            ),
+            (
+                400,
+                r#"[{"error":{"message":"Maximum context length is 8"}}]"#,
+                FailureKind::Overflow,
+            ),
+            (413, "", FailureKind::Overflow),
+            (400, r#"{"detail":"Store must be set to false"}"#, FailureKind::Fatal),
+            (307, "", FailureKind::Fatal),
             (400, r#"[{"error":{"details":[{"reason":"API_KEY_INVALID"}]}}]"#, auth),
             (400, r#"{"error":"Incorrect API key provided: xa***"}"#, auth),
-            (429, r#"{"error":{"message":"Request too large for gpt-5.5"}}"#, Kind::Overflow),
-            (500, r#"{"error":{"message":"image input is not supported"}}"#, Kind::Fatal),
-            (500, "context deadline exceeded", Kind::Transient),
-            (500, "Input is too long for requested model", Kind::Overflow),
-            (500, "JSON schema conversion failed", Kind::Fatal),
-            (400, "Rate limit exceeded, try again in 1s", Kind::Transient),
-            (403, "Rate limit exceeded, try again in 1s", Kind::Transient),
+            (
+                429,
+                r#"{"error":{"message":"Request too large for gpt-5.5"}}"#,
+                FailureKind::Overflow,
+            ),
+            (500, r#"{"error":{"message":"image input is not supported"}}"#, FailureKind::Fatal),
+            (500, "context deadline exceeded", FailureKind::Transient),
+            (500, "Input is too long for requested model", FailureKind::Overflow),
+            (500, "JSON schema conversion failed", FailureKind::Fatal),
+            (400, "Rate limit exceeded, try again in 1s", FailureKind::Transient),
+            (403, "Rate limit exceeded, try again in 1s", FailureKind::Transient),
             (
                 400,
                 r#"{"__type":"ThrottlingException","message":"Too many tokens"}"#,
-                Kind::Transient,
+                FailureKind::Transient,
             ),
-            (400, "Invalid 'input[3].call_id': string too long", Kind::Fatal),
+            (400, "Invalid 'input[3].call_id': string too long", FailureKind::Fatal),
         ];
         for (status, body, kind) in responses {
             assert_eq!(Failure::from_response(status, body.as_bytes()).kind, kind, "{body}");
         }
         let events = [
-            (r#"{"error":{"code":502}}"#, Kind::Transient),
+            (r#"{"error":{"code":502}}"#, FailureKind::Transient),
             (r#"{"error":{"code":"401"}}"#, auth),
-            (r#"{"error":{"code":400}}"#, Kind::Fatal),
-            (r#"{"type":"error","code":"context_length_exceeded"}"#, Kind::Overflow),
-            (r#"{"error":{"type":"invalid_request_error"}}"#, Kind::Fatal),
-            (r#"{"error":"something new"}"#, Kind::Transient),
-            (r#"{"type":"error","code":"bio_policy"}"#, Kind::Fatal),
-            (r#"{"error":{"code":"misalignment_policy_violation"}}"#, Kind::Fatal),
-            (r#"{"error":{"code":"invalid_image"}}"#, Kind::Fatal),
-            (r#"{"error":{"code":"image_too_large"}}"#, Kind::Fatal),
+            (r#"{"error":{"code":400}}"#, FailureKind::Fatal),
+            (r#"{"type":"error","code":"context_length_exceeded"}"#, FailureKind::Overflow),
+            (r#"{"error":{"type":"invalid_request_error"}}"#, FailureKind::Fatal),
+            (r#"{"error":"something new"}"#, FailureKind::Transient),
+            (r#"{"type":"error","code":"bio_policy"}"#, FailureKind::Fatal),
+            (r#"{"error":{"code":"misalignment_policy_violation"}}"#, FailureKind::Fatal),
+            (r#"{"error":{"code":"invalid_image"}}"#, FailureKind::Fatal),
+            (r#"{"error":{"code":"image_too_large"}}"#, FailureKind::Fatal),
             (
                 r#"{"error":{"code":"rate_limit_exceeded","message":"Too many tokens"}}"#,
-                Kind::Transient,
+                FailureKind::Transient,
             ),
         ];
         for (event, kind) in events {
@@ -306,7 +346,11 @@ mod tests {
         ];
         for (sentence, overflows) in sentences {
             let kind = Failure::from_response(400, sentence.as_bytes()).kind;
-            assert_eq!(kind, if overflows { Kind::Overflow } else { Kind::Fatal }, "{sentence}");
+            assert_eq!(
+                kind,
+                if overflows { FailureKind::Overflow } else { FailureKind::Fatal },
+                "{sentence}"
+            );
         }
     }
 
@@ -317,6 +361,6 @@ mod tests {
             serde_json::json!({"message": "Provider returned error", "metadata": {"raw": raw}});
         let failure = Failure::from_response(400, format!(r#"{{"error":{error}}}"#).as_bytes());
         assert_eq!(failure.message, "HTTP 400: Provider returned error: prompt is too long: 9 > 8");
-        assert_eq!(failure.kind, Kind::Overflow);
+        assert_eq!(failure.kind, FailureKind::Overflow);
     }
 }

@@ -1,7 +1,7 @@
 //! For fuzz targets. Not part of the stable API.
 
-use crate::Provider;
-use crate::wire::{Reader, Wire};
+use crate::provider::{Provider, Wire};
+use crate::wire::Reader;
 
 /// Feeds `bytes` to a provider's decoder, `chunk` bytes at a time, and describes the outcome.
 /// It must never panic, and the outcome must not depend on `chunk`.

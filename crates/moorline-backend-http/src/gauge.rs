@@ -17,7 +17,7 @@ pub(crate) const SMALLEST_WINDOW: u64 = 1024;
 const IMPOSSIBLE_BYTES_PER_TOKEN: u64 = 32;
 const UNLIKELY_BYTES_PER_TOKEN: u64 = 6;
 /// Less growth than this may vanish in how a server rounds or formats.
-const TELLING_GROWTH: u64 = 2000;
+const SIGNIFICANT_GROWTH: u64 = 2000;
 
 /// The weight of one request, and the input tokens that the provider counted in it.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -28,7 +28,7 @@ pub(crate) struct Measurement {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub(crate) struct Gauge {
+pub(crate) struct ContextGauge {
     /// The latest request whose count kept up with its weight.
     baseline: Option<Measurement>,
     saw_reasoning: bool,
@@ -38,7 +38,7 @@ pub(crate) struct Gauge {
     counts_only_part: bool,
 }
 
-impl Gauge {
+impl ContextGauge {
     pub(crate) fn note_reply(&mut self, request: Option<Measurement>, reasoned: bool) {
         self.counts_only_part |= request.is_some_and(|request| self.collapsed(request));
         if let Some(request) = request.filter(|request| self.kept_up(*request)) {
@@ -65,18 +65,22 @@ impl Gauge {
         self.baseline.filter(|_| !self.may_fall)
     }
 
+    /// Whether the provider's count has grown as much as the request has since the baseline.
     fn kept_up(&self, request: Measurement) -> bool {
         let Some(baseline) = self.comparable() else { return true };
-        // A server that cuts to the token lands exactly on the size of its context.
-        let packing = match request.tokens.is_power_of_two() {
+        // A count that is a power of two is likely the size of a context that the server has cut the request to, so
+        // less is needed to suspect that.
+        let bytes_per_token = match request.tokens.is_power_of_two() {
             true => UNLIKELY_BYTES_PER_TOKEN,
             false => IMPOSSIBLE_BYTES_PER_TOKEN,
         };
         let more_tokens = request.tokens.saturating_sub(baseline.tokens);
-        more_tokens.saturating_mul(packing) >= request.weight.saturating_sub(baseline.weight)
+        more_tokens.saturating_mul(bytes_per_token)
+            >= request.weight.saturating_sub(baseline.weight)
     }
 
-    /// A server that truncates keeps as much as fits, so its count never falls this far.
+    /// Whether the count has fallen so far that it must leave something out, such as cached tokens. Truncation cannot
+    /// explain that, since a server that truncates keeps as much as fits.
     fn collapsed(&self, request: Measurement) -> bool {
         self.comparable().is_some_and(|baseline| {
             request.weight >= baseline.weight && request.tokens < baseline.tokens / 4
@@ -94,7 +98,7 @@ impl Gauge {
         let baseline = self.baseline.filter(|_| !self.counts_only_part)?;
         let stalled = !self.kept_up(request)
             && !self.collapsed(request)
-            && request.weight.saturating_sub(baseline.weight) >= TELLING_GROWTH
+            && request.weight.saturating_sub(baseline.weight) >= SIGNIFICANT_GROWTH
             && request.tokens >= SMALLEST_WINDOW
             && request.weight / 2 > request.tokens;
         stalled.then_some(request.tokens.max(baseline.tokens))
@@ -122,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_count_that_stalls_over_several_small_steps_is_noticed() {
-        let mut gauge = Gauge::default();
+        let mut gauge = ContextGauge::default();
         gauge.note_reply(Some(size(16_000, 4090)), false);
         for (weight, tokens) in [(16_700, 4000), (17_400, 4080)] {
             assert_eq!(gauge.truncated_to(size(weight, tokens)), None);
@@ -134,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_count_that_rises_to_a_round_size_and_no_further_is_noticed_at_once() {
-        let mut gauge = Gauge::default();
+        let mut gauge = ContextGauge::default();
         gauge.note_reply(Some(size(12_000, 3000)), false);
         assert_eq!(gauge.truncated_to(size(30_000, 4096)), Some(4096));
         assert_eq!(gauge.truncated_to(size(16_000, 4096)), None);
@@ -142,13 +146,13 @@ mod tests {
 
     #[test]
     fn a_first_request_that_is_cut_to_a_round_size_is_noticed() {
-        assert_eq!(Gauge::default().truncated_to(size(38_000, 4096)), Some(4096));
-        assert_eq!(Gauge::default().truncated_to(size(16_000, 4096)), None);
+        assert_eq!(ContextGauge::default().truncated_to(size(38_000, 4096)), Some(4096));
+        assert_eq!(ContextGauge::default().truncated_to(size(16_000, 4096)), None);
     }
 
     #[test]
     fn a_gateway_that_counts_only_uncached_tokens_is_not_taken_to_truncate() {
-        let mut gauge = Gauge::default();
+        let mut gauge = ContextGauge::default();
         gauge.note_reply(Some(size(20_000, 5000)), false);
         for (weight, tokens) in [(24_500, 1100), (36_000, 3000)] {
             assert_eq!(gauge.truncated_to(size(weight, tokens)), None);
@@ -159,7 +163,7 @@ mod tests {
     #[test]
     fn a_count_may_fall_when_a_new_message_drops_earlier_reasoning() {
         for (reasoned, window) in [(true, None), (false, Some(9000))] {
-            let mut gauge = Gauge::default();
+            let mut gauge = ContextGauge::default();
             gauge.note_reply(Some(size(16_000, 9000)), reasoned);
             gauge.note_message();
             assert_eq!(gauge.truncated_to(size(20_000, 5000)), window);

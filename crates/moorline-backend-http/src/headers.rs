@@ -2,7 +2,7 @@
 
 use reqwest::header::{HeaderName, HeaderValue};
 
-use crate::{Provider, SelectError};
+use crate::provider::{Provider, SelectError};
 
 /// These describe the bytes on the connection, which only the HTTP client knows.
 const RESERVED: [&str; 6] = [

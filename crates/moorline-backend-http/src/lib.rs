@@ -2,8 +2,11 @@
 
 mod backend;
 mod catalog;
+mod clip;
 mod codex_auth;
 mod compaction;
+mod config;
+mod control;
 mod endpoint;
 mod exchange;
 mod failure;
@@ -13,6 +16,7 @@ pub mod fuzzing;
 mod gauge;
 mod headers;
 mod network;
+mod provider;
 mod redact;
 mod reply;
 mod request;
@@ -23,7 +27,9 @@ mod tool_list;
 mod transcript;
 mod wire;
 
-pub use backend::{HttpBackend, Prices};
+pub use backend::HttpBackend;
 pub use codex_auth::{AuthError, CodexAuth, DeviceLogin};
-pub use endpoint::{Endpoint, EndpointSettings, Provider, SelectError};
+pub use config::Prices;
+pub use endpoint::{Endpoint, EndpointSettings};
+pub use provider::{Provider, SelectError};
 pub use retry::RetryPolicy;

@@ -27,7 +27,12 @@ impl Redactor {
         Self { secrets: Secrets::new(secrets), private }
     }
 
+    /// Masks text that goes into an error or a log.
     pub(crate) fn message(&self, text: &str) -> String {
-        self.private.iter().fold(text.to_owned(), |text, value| text.replace(value, Secrets::MASK))
+        let mut text = text.to_owned();
+        for value in &self.private {
+            text = text.replace(value, Secrets::MASK);
+        }
+        text
     }
 }

@@ -1,12 +1,14 @@
 //! One reply of the model, and how it is split into events and put together again.
+//!
+//! A *seal* is whatever a provider wants back unchanged with a part of a reply, such as a signature or encrypted
+//! reasoning.
 
 use moorline_backend::{EventKind, Secrets, ToolCall};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::gauge::Measurement;
-use crate::transcript::Omissions;
-use crate::wire::Wire;
+use crate::provider::Wire;
 
 const STATE_FORMAT: u32 = 1;
 
@@ -50,7 +52,8 @@ pub(crate) enum Stop {
     MalformedCall,
 }
 
-/// The words are stored, so that a later release rebuilds the very request that was answered.
+/// Why a reply cannot stand as the answer, with the text that tells the model so. The text is stored, so that a later
+/// release rebuilds exactly the request that was answered.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Correction {
@@ -67,6 +70,25 @@ impl Correction {
     }
 }
 
+/// What a request is tried without, after the whole was refused. It becomes part of the
+/// conversation only with a reply, which shows that leaving it out helped.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Omissions {
+    /// Signatures and encrypted reasoning.
+    pub(crate) seals: bool,
+    /// Every picture but those that the user sent in this turn.
+    pub(crate) images: bool,
+    /// The messages and results of earlier turns that the provider never answered.
+    pub(crate) unanswered: bool,
+}
+
+impl Omissions {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// What a stored reply says about the request that it answered.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -80,7 +102,7 @@ pub(crate) struct RequestNote {
 
 /// The stored `provider_state`: all that the events before it do not say.
 #[derive(Deserialize, Serialize)]
-struct State {
+struct StoredState {
     format: u32,
     wire: Wire,
     stop: Stop,
@@ -105,7 +127,7 @@ struct StoredSeal {
     seal: Value,
 }
 
-impl State {
+impl StoredState {
     fn read(state: &Value) -> Option<Self> {
         let state = Self::deserialize(state)
             .inspect_err(|error| tracing::debug!(%error, "a reply's state is another backend's"));
@@ -158,7 +180,7 @@ impl ModelReply {
 
     /// Joins what [`ModelReply::into_events`] split.
     pub(crate) fn rejoin(mut blocks: Vec<Block>, state: Option<&Value>) -> (Self, RequestNote) {
-        let Some(state) = state.and_then(State::read) else {
+        let Some(state) = state.and_then(StoredState::read) else {
             return (Self::new(blocks, Stop::Finished), RequestNote::default());
         };
         for StoredSeal { at, hidden, seal } in state.seals {
@@ -196,7 +218,16 @@ impl ModelReply {
         }
         let state = wire.map(|wire| {
             let format = STATE_FORMAT;
-            json!(State { format, wire, stop, seals, prefix, correction, has_masked_call, request })
+            json!(StoredState {
+                format,
+                wire,
+                stop,
+                seals,
+                prefix,
+                correction,
+                has_masked_call,
+                request
+            })
         });
         (events, state)
     }
@@ -236,14 +267,18 @@ impl ModelReply {
     }
 
     pub(crate) fn remove_seals(&mut self) {
-        self.blocks.iter_mut().for_each(|block| block.seal = Value::Null);
+        for block in &mut self.blocks {
+            block.seal = Value::Null;
+        }
         self.blocks.retain(Block::has_content);
     }
 
     /// Keeps only the seals that sign nothing, and merely name the field that reasoning came in.
     pub(crate) fn remove_signatures(&mut self) {
         let signed = self.blocks.iter_mut().filter(|block| !block.seal.is_string());
-        signed.for_each(|block| block.seal = Value::Null);
+        for block in signed {
+            block.seal = Value::Null;
+        }
         self.blocks.retain(Block::has_content);
     }
 

@@ -7,11 +7,11 @@ use base64::prelude::*;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::compaction::{self, result_weight};
+use crate::compaction;
 use crate::gauge::{FRAME_WEIGHT, IMAGE_WEIGHT};
 use crate::reply::ModelReply;
-use crate::transcript::{Entry, Transcript};
-use crate::wire::{Dialect, Items, Options, Preamble, is_claude};
+use crate::transcript::{Entry, Transcript, result_weight};
+use crate::wire::{EncodedMessages, Preamble, RequestOptions, WireVariant, is_claude};
 
 const DIGEST_BYTES: usize = 12;
 
@@ -23,7 +23,7 @@ pub(crate) struct Request {
 }
 
 pub(crate) struct RequestBuilder {
-    dialect: Dialect,
+    variant: WireVariant,
     preamble: Preamble,
     /// Fed with the system prompt and the tools, for a model that ties its reasoning to them.
     opening_digest: Option<Sha256>,
@@ -35,14 +35,14 @@ pub(crate) struct RequestBuilder {
 /// The entries so far of one revision of a transcript.
 struct Encoded {
     revision: u64,
-    items: Items,
+    items: EncodedMessages,
     weights: Vec<usize>,
     digest: Option<Sha256>,
     cache_key: Option<u64>,
 }
 
 impl RequestBuilder {
-    pub(crate) fn new(dialect: Dialect, options: Options) -> Self {
+    pub(crate) fn new(variant: WireVariant, options: RequestOptions) -> Self {
         let opening_digest = is_claude(options.model).then(|| {
             let tools = options.tools.iter().map(|t| (&t.name, &t.description, &t.parameters));
             let opening = json!([options.system, tools.collect::<Vec<_>>()]);
@@ -50,12 +50,12 @@ impl RequestBuilder {
         });
         let mut opening_cache_key = DefaultHasher::new();
         options.system.hash(&mut opening_cache_key);
-        let preamble = Preamble::new(dialect, options);
-        Self { dialect, preamble, opening_digest, opening_cache_key, encoded: None }
+        let preamble = Preamble::new(variant, options);
+        Self { variant, preamble, opening_digest, opening_cache_key, encoded: None }
     }
 
-    pub(crate) fn dialect(&self) -> Dialect {
-        self.dialect
+    pub(crate) fn variant(&self) -> WireVariant {
+        self.variant
     }
 
     /// The weight of all but the messages.
@@ -73,7 +73,7 @@ impl RequestBuilder {
         let current = self.encoded.take().filter(|e| e.revision == transcript.revision());
         let mut encoded = current.unwrap_or_else(|| Encoded {
             revision: transcript.revision(),
-            items: Items::default(),
+            items: EncodedMessages::default(),
             weights: Vec::new(),
             digest: self.opening_digest.clone(),
             cache_key: None,
@@ -90,22 +90,23 @@ impl RequestBuilder {
     }
 
     fn add(&self, entry: &Entry, encoded: &mut Encoded) {
-        let (dialect, before) = (self.dialect, encoded.items.as_str().len());
+        let (variant, before) = (self.variant, encoded.items.as_str().len());
         match entry {
-            Entry::User(message) => dialect.encode_user(message, &mut encoded.items),
+            Entry::User(message) => variant.encode_user(message, &mut encoded.items),
             Entry::Summary(summary) => {
-                dialect.encode_user(&compaction::as_message(summary), &mut encoded.items);
+                variant.encode_user(&compaction::as_message(summary), &mut encoded.items);
             }
             Entry::Step(reply, outputs) => {
                 let reply = self.with_valid_seals(reply, encoded);
-                dialect.encode_step(&reply, outputs, &mut encoded.items);
+                variant.encode_step(&reply, outputs, &mut encoded.items);
             }
         }
         let added = &encoded.items.as_str()[before..];
         if let Some(digest) = &mut encoded.digest {
             digest.update(added);
         }
-        // A conversation outlives its sessions and its tasks, so it is known by how it starts.
+        // The cache key is a hash of the system prompt and the first message, since a conversation outlives any session
+        // or task id.
         encoded.cache_key.get_or_insert_with(|| {
             let mut key = self.opening_cache_key.clone();
             added.hash(&mut key);
@@ -118,7 +119,7 @@ impl RequestBuilder {
     /// reasoning goes back only after the very bytes that it first came after.
     fn with_valid_seals<'a>(&self, reply: &'a ModelReply, so_far: &Encoded) -> Cow<'a, ModelReply> {
         let mut reply = Cow::Borrowed(reply);
-        if reply.has_seals() && reply.wire != Some(self.dialect.wire) {
+        if reply.has_seals() && reply.wire != Some(self.variant.wire) {
             reply.to_mut().remove_seals();
         } else if reply.has_seals() && reply.prefix != so_far.prefix() {
             reply.to_mut().remove_signatures();
@@ -134,7 +135,8 @@ impl Encoded {
     }
 }
 
-/// Reasoning is not weighed: whether a server keeps it in the context is its own affair.
+/// The entry's share of the context, in bytes. Reasoning is left out, since servers differ on whether it stays in the
+/// context.
 fn weight(entry: &Entry) -> usize {
     FRAME_WEIGHT
         + match entry {

@@ -1,7 +1,8 @@
+//! Decides whether a failed request is made again, and after how long.
+
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::HeaderMap;
-use serde_json::Value;
 
 use crate::failure::Failure;
 
@@ -70,6 +71,7 @@ impl RetryPolicy {
     }
 }
 
+/// The wait that a response's headers ask for.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let header = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let number = |name, per_second: f64| {
@@ -78,33 +80,6 @@ pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     number("retry-after-ms", 1000.0).or_else(|| number("retry-after", 1.0)).or_else(|| {
         let date = httpdate::parse_http_date(header("retry-after")?).ok()?;
         Some(date.duration_since(SystemTime::now()).unwrap_or_default())
-    })
-}
-
-/// The wait that an error asks for in its members, or else in its `message`.
-pub(crate) fn wait_in_error(error: &Value, message: &str) -> Option<Duration> {
-    let seconds = |value: &Value| Duration::try_from_secs_f64(value.as_f64()?).ok();
-    let mut details = error["details"].as_array().into_iter().flatten();
-    details
-        .find_map(|detail| leading_duration(detail["retryDelay"].as_str()?))
-        .or_else(|| seconds(&error["resets_in_seconds"]))
-        .or_else(|| seconds(&error["retry_after"]))
-        .or_else(|| {
-            let end = SystemTime::UNIX_EPOCH.checked_add(seconds(&error["resets_at"])?)?;
-            Some(end.duration_since(SystemTime::now()).unwrap_or_default())
-        })
-        .or_else(|| {
-            let message = message.to_lowercase();
-            let phrases = ["again in ", "again after ", "retry in ", "retry after "];
-            phrases.iter().find_map(|phrase| leading_duration(message.split_once(phrase)?.1))
-        })
-}
-
-/// Reads `1m30s` or `20 seconds` from the start of a sentence.
-fn leading_duration(text: &str) -> Option<Duration> {
-    let words: Vec<_> = text.split_whitespace().take(2).collect();
-    (1..=words.len()).rev().find_map(|count| {
-        humantime::parse_duration(words[..count].join(" ").trim_end_matches(['.', ','])).ok()
     })
 }
 

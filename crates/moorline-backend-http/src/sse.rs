@@ -9,7 +9,7 @@ use std::convert::Infallible;
 use eventsource_stream::Eventsource;
 use futures_util::{FutureExt, StreamExt, stream};
 
-use crate::failure::{Failure, Kind};
+use crate::failure::{Failure, FailureKind};
 
 /// The most that one event, or a plain JSON body, may take.
 pub(crate) const MAX_EVENT_BYTES: usize = 32 << 20;
@@ -41,7 +41,7 @@ impl Framer {
             let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
             if self.lines.len() + self.line.len() + piece.len() > MAX_EVENT_BYTES {
                 let why = "the provider sent an event larger than the limit of 32 MiB";
-                return Err(Failure::new(Kind::Fatal, why));
+                return Err(Failure::new(FailureKind::Fatal, why));
             }
             self.line.extend_from_slice(piece);
             *bytes = rest;
@@ -133,6 +133,6 @@ mod tests {
         let mut framer = Framer::default();
         assert_eq!(framer.next(&mut &vec![b'x'; MAX_EVENT_BYTES][..]), Ok(None));
         let refusal = framer.next(&mut &b"x"[..]).unwrap_err();
-        assert!(refusal.kind == Kind::Fatal && refusal.message.contains("32 MiB"));
+        assert!(refusal.kind == FailureKind::Fatal && refusal.message.contains("32 MiB"));
     }
 }

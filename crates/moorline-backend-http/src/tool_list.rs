@@ -6,7 +6,8 @@
 use moorline_backend::ToolDefinition;
 use serde_json::{Map, Value, json};
 
-use crate::wire::{MAX_NAME_BYTES, Wire, is_claude, is_name_byte};
+use crate::provider::Wire;
+use crate::wire::{MAX_NAME_BYTES, is_claude, is_name_byte, list};
 
 const MAX_CHAT_TOOLS: usize = 128;
 /// Bounds the work on a root whose references lead in circles.
@@ -53,7 +54,7 @@ impl ToolList {
         if self.tools.iter().any(|other| other.name == tool.name) {
             return Err("another tool has the same name".into());
         }
-        let mut root = Root::of(&tool.parameters)?;
+        let mut root = FlatSchema::of(&tool.parameters)?;
         for name in root.properties.keys().filter(|name| plain_names && !is_plain(name)) {
             let why = "the provider refuses that name";
             if root.required.contains(name) {
@@ -84,7 +85,7 @@ fn is_plain(name: &str) -> bool {
 
 /// A schema's root as one object, with the properties of all that it refers to or combines.
 #[derive(Default)]
-struct Root {
+struct FlatSchema {
     properties: Map<String, Value>,
     required: Vec<String>,
     /// What each branch of an `anyOf` or `oneOf` requires.
@@ -93,7 +94,7 @@ struct Root {
     parts: usize,
 }
 
-impl Root {
+impl FlatSchema {
     fn of(schema: &Value) -> Result<Self, String> {
         let is_object = |name: &Value| name == "object";
         match &schema["type"] {
@@ -168,10 +169,6 @@ fn referent<'a>(part: &Value, whole: &'a Value) -> Option<&'a Value> {
     whole.pointer(part["$ref"].as_str()?.strip_prefix('#')?)
 }
 
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 /// Removes what older drafts of JSON Schema allowed, or no draft did, and adds what OpenAI insists on.
 fn mend(schema: &mut Value, whole: &Value) {
     let resolves = referent(schema, whole).is_some();
@@ -208,10 +205,14 @@ fn mend(schema: &mut Value, whole: &Value) {
     for (keyword, value) in members {
         match (keyword.as_str(), value) {
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(map)) => {
-                map.values_mut().for_each(|inner| mend(inner, whole));
+                for inner in map.values_mut() {
+                    mend(inner, whole);
+                }
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(branches)) => {
-                branches.iter_mut().for_each(|inner| mend(inner, whole));
+                for inner in branches {
+                    mend(inner, whole);
+                }
             }
             ("required" | "type", Value::Array(names)) => {
                 let mut seen = std::collections::HashSet::new();

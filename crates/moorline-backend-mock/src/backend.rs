@@ -1,17 +1,16 @@
-//! The rules, the queue of scripts and the record of sessions.
+//! The backend: chooses each session's script, and records what the session was asked.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use moorline_backend::{
-    AgentBackend, AgentSession, Approval, BackendError, CallId, Features, SessionSpec, ToolCall,
-    UserMessage, async_trait,
+    AgentBackend, AgentSession, Approval, BackendError, CallId, Features, OutputSchema,
+    SessionSpec, ToolCall, UserMessage, async_trait,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    Script, When, calls, guarding::Gate, resume, schema::OutputSchema, session::MockSession,
-    when::prompt_of,
+    Script, When, calls, guarding::CallJudge, resume, session::MockSession, when::prompt_of,
 };
 
 /// Plays one [`Script`] a session: that of the first matching rule, else the next of the queue. Share it in an `Arc`.
@@ -101,12 +100,13 @@ impl MockBackend {
     fn take_script(
         &self,
         spec: &SessionSpec,
-        gate: &Gate,
+        call_judge: &CallJudge,
     ) -> Result<(Script, Vec<ToolCall>), BackendError> {
         let dropped = spec.history.dropped_calls();
         if let Some((_, script)) = self.rules.iter().find(|(when, _)| when.matches(spec)) {
             let mut script = script.clone();
-            calls::place(&mut script, resume::split(spec).0, dropped);
+            let (earlier, _) = resume::split(spec);
+            calls::insert_into(&mut script, earlier, dropped);
             let unjudged = resume::skip_done(&mut script, spec);
             return Ok((script, unjudged));
         }
@@ -121,8 +121,8 @@ impl MockBackend {
             }
             BackendError::Invalid(why)
         })?;
-        calls::place(&mut script, spec.history.events(), dropped);
-        Ok((script, gate.parked_in(spec)))
+        calls::insert_into(&mut script, spec.history.events(), dropped);
+        Ok((script, call_judge.parked_in(spec)))
     }
 
     fn record(&self, spec: &SessionSpec) -> Arc<Mutex<SessionRecord>> {
@@ -147,15 +147,16 @@ impl AgentBackend for MockBackend {
         self.features
     }
 
-    /// Its scripts stand for them.
+    /// A script plays the part of the agent's own tools.
     fn has_own_tools(&self) -> bool {
         true
     }
 
     async fn start(&self, spec: SessionSpec) -> Result<Box<dyn AgentSession>, BackendError> {
         spec.check(self)?;
-        let (schema, gate) = (OutputSchema::of(&spec)?, Gate::of(&spec)?);
-        let (script, unjudged) = self.take_script(&spec, &gate)?;
+        let schema = spec.output_schema.as_ref().map(OutputSchema::compile).transpose()?;
+        let call_judge = CallJudge::of(&spec)?;
+        let (script, unjudged) = self.take_script(&spec, &call_judge)?;
         let record = self.record(&spec);
         let connections = script.effects.apply(&spec).await?;
         record.lock().connections = connections;
@@ -163,7 +164,7 @@ impl AgentBackend for MockBackend {
         Ok(Box::new(MockSession::new(
             spec,
             (script, unjudged),
-            (schema, gate),
+            (schema, call_judge),
             self.features,
             record,
             self.started.subscribe(),

@@ -37,7 +37,7 @@ impl Call {
 }
 
 /// Puts the script's calls before its answer, with ids that neither it nor `earlier` nor `dropped` has.
-pub(crate) fn place<'a>(
+pub(crate) fn insert_into<'a>(
     script: &mut Script,
     earlier: &[EventKind],
     dropped: impl Iterator<Item = &'a CallId>,

@@ -12,7 +12,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::guarding::Gate;
+use crate::guarding::CallJudge;
 
 const PROXY_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: u64 = 64 * 1024;
@@ -32,7 +32,7 @@ impl Effects {
         &self,
         spec: &SessionSpec,
     ) -> Result<Vec<(String, u16)>, BackendError> {
-        if self.changes_files() && self.may_change_files(&Gate::of(spec)?).await {
+        if self.changes_files() && self.may_change_files(&CallJudge::of(spec)?).await {
             let (effects, folder, span) =
                 (self.clone(), spec.cwd.clone(), tracing::Span::current());
             let work = move || span.in_scope(|| effects.change_files(&folder));
@@ -56,12 +56,13 @@ impl Effects {
         *self = Self { targets: std::mem::take(&mut self.targets), ..Self::default() };
     }
 
-    /// They come before any event, so a change that would need approval is left out too.
-    async fn may_change_files(&self, gate: &Gate) -> bool {
+    /// Whether the guards allow the writes and removals. These happen before any event, so nobody can be asked, and a
+    /// change that would need approval is left out too.
+    async fn may_change_files(&self, call_judge: &CallJudge) -> bool {
         let paths = self.writes.iter().map(|(path, _)| path).chain(&self.removals);
         let action = Action::edit(paths.map(|path| path.to_string_lossy()));
         let call = ToolCall::new("effects", "write", Default::default()).with_action(action);
-        let clearance = gate.clear_scripted(&call).await;
+        let clearance = call_judge.clear_scripted(&call).await;
         tracing::debug!(?clearance, "the mock would change files");
         clearance == Clearance::Run
     }

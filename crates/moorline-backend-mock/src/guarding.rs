@@ -7,8 +7,10 @@ use moorline_backend::{
     SessionTools, ToolCall, ToolEffect, ToolOutput, Verdict,
 };
 
+use crate::resume;
+
 #[derive(Clone)]
-pub(crate) struct Gate {
+pub(crate) struct CallJudge {
     capability: Capability,
     approval: ApprovalMode,
     guard: Option<Arc<dyn Guard>>,
@@ -16,14 +18,14 @@ pub(crate) struct Gate {
     pub(crate) host_tools: Arc<SessionTools>,
 }
 
-/// What a call has come to, a step at a time.
-pub(crate) enum Progress {
+/// The outcome of judging or running a call.
+pub(crate) enum CallOutcome {
     /// The call as it is to run.
     Judged(ToolCall, Clearance),
     Ended(ToolCall, ToolOutput),
 }
 
-impl Gate {
+impl CallJudge {
     pub(crate) fn of(spec: &SessionSpec) -> Result<Self, BackendError> {
         let mut added_only = spec.clone();
         added_only.tools = None;
@@ -41,11 +43,11 @@ impl Gate {
         offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect)
     }
 
-    /// The calls of that kind which waited for a person when the spec's open turn was cut off.
+    /// The calls to an added tool or to `ask_user` that waited for a person when the spec's open turn was cut off.
     pub(crate) fn parked_in(&self, spec: &SessionSpec) -> Vec<ToolCall> {
         let mut parked: Vec<ToolCall> = Vec::new();
-        for event in spec.history.open_turn().filter(|_| spec.prompt.is_none()).unwrap_or_default()
-        {
+        let (_, resumed_turn) = resume::split(spec);
+        for event in resumed_turn {
             match event {
                 EventKind::ApprovalRequest { call, .. } if !parked.contains(call) => {
                     parked.push(call.clone())
@@ -60,24 +62,24 @@ impl Gate {
         parked
     }
 
-    pub(crate) async fn judge(self, mut call: ToolCall) -> Progress {
+    pub(crate) async fn judge(self, mut call: ToolCall) -> CallOutcome {
         let Some(effect) = self.host_effect(&call) else {
             let clearance = self.clear_scripted(&call).await;
-            return Progress::Judged(call, clearance);
+            return CallOutcome::Judged(call, clearance);
         };
         match self.host_tools.judge(&mut call).await {
             Ok(verdict) => {
                 let clearance =
                     verdict.on(&call.action, self.approval, effect != ToolEffect::ReadOnly);
-                Progress::Judged(call, clearance)
+                CallOutcome::Judged(call, clearance)
             }
-            Err(refusal) => Progress::Ended(call, refusal),
+            Err(refusal) => CallOutcome::Ended(call, refusal),
         }
     }
 
-    pub(crate) async fn run(self, call: ToolCall) -> Progress {
+    pub(crate) async fn run(self, call: ToolCall) -> CallOutcome {
         let output = self.host_tools.run(&call).await;
-        Progress::Ended(call, output)
+        CallOutcome::Ended(call, output)
     }
 
     /// The script says which calls ask under [`ApprovalMode::Prompt`], so only a guard adds to those.

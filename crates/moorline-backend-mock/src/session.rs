@@ -4,23 +4,23 @@ use std::{collections::VecDeque, pin::Pin, sync::Arc};
 
 use moorline_backend::{
     AgentSession, Approval, BackendError, CallId, Clearance, Event, EventKind, ExitStatus, Feature,
-    Features, SessionControl, SessionId, SessionMode, SessionSpec, ToolCall, ToolEffect,
-    ToolOutput, UserMessage, async_trait,
+    Features, OutputSchema, SessionControl, SessionId, SessionMode, SessionSpec, ToolCall,
+    ToolEffect, ToolOutput, UserMessage, async_trait,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use crate::{
     Script, SessionRecord,
-    guarding::{Gate, Progress},
-    schema::OutputSchema,
+    guarding::{CallJudge, CallOutcome},
+    schema,
     script::{Step, call_in},
     spending::Spending,
 };
 
 const MAX_WAITING_MESSAGES: usize = 1024;
 
-type Judging = Pin<Box<dyn Future<Output = Progress> + Send>>;
+type CallFuture = Pin<Box<dyn Future<Output = CallOutcome> + Send>>;
 
 pub(crate) struct MockSession {
     id: SessionId,
@@ -30,13 +30,13 @@ pub(crate) struct MockSession {
     message: Option<UserMessage>,
     /// Kept here, so that a read which is dropped at its yield still makes progress.
     yielded: bool,
-    gate: Gate,
+    call_judge: CallJudge,
     schema: Option<OutputSchema>,
     spending: Spending,
     /// The calls that have been announced and not yet judged.
     unjudged: Vec<ToolCall>,
     /// Kept here, so that a read which is dropped does not ask the guard or run a tool twice.
-    judging: Option<Judging>,
+    call_in_progress: Option<CallFuture>,
     /// Set until the open reply is complete, or the call under way has ended.
     holds_host_calls: bool,
     in_turn: bool,
@@ -51,14 +51,14 @@ struct Control {
     mode: SessionMode,
     features: Features,
     record: Arc<Mutex<SessionRecord>>,
-    inbox: Mutex<Inbox>,
+    state: Mutex<ControlState>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Inbox {
-    /// Each message, and whether it may join the running turn.
-    messages: VecDeque<(UserMessage, bool)>,
+struct ControlState {
+    /// The messages that the session has not taken yet.
+    messages: VecDeque<(UserMessage, Delivery)>,
     awaited: Option<CallId>,
     /// Set while a guard's request is open: its call, and then the answer.
     asked_by_guard: Option<(ToolCall, Option<Approval>)>,
@@ -66,30 +66,41 @@ struct Inbox {
     status: Option<ExitStatus>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Delivery {
+    OwnTurn,
+    /// To the running turn, if there is one.
+    Steer,
+}
+
+/// What a read does next.
 enum Next {
     Event(Box<Event>),
     End,
-    Parked,
-    Held,
-    Judging,
+    /// Only a message, an approval or an abort can move the session on.
+    WaitForCommand,
+    /// The last event is held until enough sessions have started.
+    WaitForRendezvous,
+    /// A call is being judged or run.
+    WaitForCall,
 }
 
 impl MockSession {
     pub(crate) fn new(
         spec: SessionSpec,
         (script, unjudged): (Script, Vec<ToolCall>),
-        (schema, gate): (Option<OutputSchema>, Gate),
+        (schema, call_judge): (Option<OutputSchema>, CallJudge),
         features: Features,
         record: Arc<Mutex<SessionRecord>>,
         started: watch::Receiver<usize>,
     ) -> Self {
-        let (inbox, changed) = (Mutex::default(), Notify::new());
+        let (state, changed) = (Mutex::default(), Notify::new());
         Self {
             unjudged,
             spending: Spending::before(&spec),
-            gate,
+            call_judge,
             schema,
-            judging: None,
+            call_in_progress: None,
             id: script.session_id.unwrap_or(spec.session_id),
             steps: script.opening,
             batches: script.batches,
@@ -101,26 +112,26 @@ impl MockSession {
             exit: script.exit,
             rendezvous: script.rendezvous,
             started,
-            control: Arc::new(Control { mode: spec.mode, features, record, inbox, changed }),
+            control: Arc::new(Control { mode: spec.mode, features, record, state, changed }),
         }
     }
 
-    fn advance(&mut self, inbox: &mut Inbox) -> Next {
-        if inbox.aborted {
-            inbox.status.get_or_insert(ExitStatus::Aborted);
+    fn advance(&mut self, state: &mut ControlState) -> Next {
+        if state.aborted {
+            state.status.get_or_insert(ExitStatus::Aborted);
         }
-        if inbox.status.is_some() {
-            self.judging = None;
+        if state.status.is_some() {
+            self.call_in_progress = None;
             return Next::End;
         }
-        if inbox.awaited.is_some() {
-            return Next::Parked;
+        if state.awaited.is_some() {
+            return Next::WaitForCommand;
         }
-        if self.judging.is_some() {
-            return Next::Judging;
+        if self.call_in_progress.is_some() {
+            return Next::WaitForCall;
         }
         if let Some((call, Some(answer))) =
-            inbox.asked_by_guard.take_if(|(_, answer)| answer.is_some())
+            state.asked_by_guard.take_if(|(_, answer)| answer.is_some())
         {
             match answer {
                 _ if call.action.is_question() => {
@@ -134,44 +145,46 @@ impl MockSession {
             }
         }
         if self.in_turn
-            && let Some(place) = inbox.messages.iter().position(|(_, steer)| *steer)
-            && let Some((message, steer)) = inbox.messages.remove(place)
+            && let Some(place) =
+                state.messages.iter().position(|(_, delivery)| *delivery == Delivery::Steer)
+            && let Some((message, _)) = state.messages.remove(place)
         {
+            let steer = true;
             return Next::Event(Box::new(EventKind::user_message(message, steer).into()));
         }
         loop {
             if self.at_last_event() && *self.started.borrow() < self.rendezvous {
-                return Next::Held;
+                return Next::WaitForRendezvous;
             }
             if let Some(call) = self.take_unjudged() {
-                self.judging = Some(Box::pin(self.gate.clone().judge(call)));
-                return Next::Judging;
+                self.call_in_progress = Some(Box::pin(self.call_judge.clone().judge(call)));
+                return Next::WaitForCall;
             }
             match self.steps.pop_front() {
                 Some(Step::Run(call)) => {
-                    self.judging = Some(Box::pin(self.gate.clone().run(*call)));
-                    return Next::Judging;
+                    self.call_in_progress = Some(Box::pin(self.call_judge.clone().run(*call)));
+                    return Next::WaitForCall;
                 }
-                Some(Step::Emit(event)) => return self.emit(*event, inbox),
+                Some(Step::Emit(event)) => return self.emit(*event, state),
                 Some(Step::Echo) => {
                     if let Some(message) = self.message.take() {
                         let echo = EventKind::user_message(message, false);
-                        return self.emit(echo.into(), inbox);
+                        return self.emit(echo.into(), state);
                     }
                 }
                 Some(Step::Stall) => {
                     self.steps.push_front(Step::Stall);
-                    return Next::Parked;
+                    return Next::WaitForCommand;
                 }
                 None if !self.has_later_turns() && self.ends_by_itself() => {
                     let earned =
                         if self.answered { ExitStatus::Completed } else { ExitStatus::Failed };
-                    inbox.status = Some(self.exit.unwrap_or(earned));
+                    state.status = Some(self.exit.unwrap_or(earned));
                     return Next::End;
                 }
                 None => {
-                    let Some((message, _)) = inbox.messages.pop_front() else {
-                        return Next::Parked;
+                    let Some((message, _)) = state.messages.pop_front() else {
+                        return Next::WaitForCommand;
                     };
                     self.message = Some(message);
                     self.steps = self.batches.pop_front().unwrap_or_default();
@@ -193,32 +206,33 @@ impl MockSession {
         };
         let place = self.unjudged.iter().position(|call| {
             call_in(event) == Some(&call.id)
-                || (is_host_call_due && self.gate.host_effect(call).is_some())
+                || (is_host_call_due && self.call_judge.host_effect(call).is_some())
         })?;
         Some(self.unjudged.remove(place))
     }
 
-    fn apply(&mut self, progress: Progress) {
-        let (call, clearance) = match progress {
-            Progress::Judged(call, clearance) => (call, clearance),
-            Progress::Ended(call, output) => return self.end_call(call.id, output),
+    fn apply(&mut self, outcome: CallOutcome) {
+        let (call, clearance) = match outcome {
+            CallOutcome::Judged(call, clearance) => (call, clearance),
+            CallOutcome::Ended(call, output) => return self.end_call(call.id, output),
         };
-        if let Some(effect) = self.gate.host_effect(&call) {
+        if let Some(effect) = self.call_judge.host_effect(&call) {
             self.holds_host_calls = true;
             self.drop_steps_of(&call.id);
             let started = EventKind::tool_started(call.id.clone(), effect != ToolEffect::Mutating);
             self.steps.push_front(Step::Run(Box::new(call.clone())));
-            self.steps.push_front(Step::Emit(Box::new(started.into())));
+            self.steps.push_front(Step::emit(started));
         }
-        let is_scripted = matches!(self.steps.front(), Some(Step::Emit(next)) if matches!(next.kind, EventKind::ApprovalRequest { .. }));
+        let next_event = self.steps.front().and_then(Step::kind);
+        let is_scripted = matches!(next_event, Some(EventKind::ApprovalRequest { .. }));
         match clearance {
             Clearance::Run => {}
             Clearance::Deny(reason) => self.end_call(call.id, ToolOutput::denied(reason)),
             Clearance::Ask(reason) => {
-                self.control.inbox.lock().asked_by_guard = Some((call.clone(), None));
+                self.control.state.lock().asked_by_guard = Some((call.clone(), None));
                 if !is_scripted {
                     let request = EventKind::approval_request_for(call, reason);
-                    self.steps.push_front(Step::Emit(Box::new(request.into())));
+                    self.steps.push_front(Step::emit(request));
                 }
             }
         }
@@ -229,7 +243,7 @@ impl MockSession {
         self.holds_host_calls = true;
         self.drop_steps_of(&call_id);
         let result = EventKind::ToolResult { call_id, output };
-        self.steps.push_front(Step::Emit(Box::new(result.into())));
+        self.steps.push_front(Step::emit(result));
     }
 
     fn drop_steps_of(&mut self, id: &CallId) {
@@ -254,7 +268,7 @@ impl MockSession {
             && !self.steps.iter().skip(1).any(|step| matches!(step, Step::Emit(_)))
     }
 
-    fn emit(&mut self, mut event: Event, inbox: &mut Inbox) -> Next {
+    fn emit(&mut self, mut event: Event, state: &mut ControlState) -> Next {
         self.spending.add(&event.kind);
         match &mut event.kind {
             EventKind::Init { session_id, .. } if session_id.as_str().is_empty() => {
@@ -266,17 +280,19 @@ impl MockSession {
             EventKind::Init { .. } => {}
             EventKind::Result(result) => {
                 self.spending.settle(result);
-                self.schema.iter().for_each(|schema| schema.enforce(result));
+                if let Some(schema) = &self.schema {
+                    schema::enforce(schema, result);
+                }
                 (self.in_turn, self.answered) = (false, !result.is_error);
             }
-            EventKind::ApprovalRequest { call, .. } => inbox.awaited = Some(call.id.clone()),
+            EventKind::ApprovalRequest { call, .. } => state.awaited = Some(call.id.clone()),
             EventKind::ReplyComplete(_) | EventKind::ToolResult { .. } => {
                 (self.in_turn, self.holds_host_calls) = (true, false);
             }
             EventKind::ToolUse { call } => {
                 (self.in_turn, self.holds_host_calls) = (true, true);
-                if self.gate.host_effect(call).is_some() {
-                    call.action = self.gate.host_tools.action(call);
+                if self.call_judge.host_effect(call).is_some() {
+                    call.action = self.call_judge.host_tools.action(call);
                 }
                 self.unjudged.push(call.clone());
             }
@@ -293,35 +309,35 @@ impl AgentSession for MockSession {
     }
 
     async fn next_event(&mut self) -> Result<Option<Event>, BackendError> {
-        // A real agent is never ready at once, and an engine's other sessions count on that for their turn.
+        // Yields once for each event, as a real agent would, so that an engine's other sessions get to run.
         if !std::mem::replace(&mut self.yielded, true) {
             tokio::task::yield_now().await;
         }
         let control = Arc::clone(&self.control);
         loop {
-            let next = self.advance(&mut control.inbox.lock());
+            let next = self.advance(&mut control.state.lock());
             match next {
                 Next::Event(event) => {
                     self.yielded = false;
                     return Ok(Some(*event));
                 }
                 Next::End => return Ok(None),
-                Next::Parked => control.changed.notified().await,
-                Next::Judging => {
-                    let Some(judging) = &mut self.judging else { continue };
-                    let progress = tokio::select! {
+                Next::WaitForCommand => control.changed.notified().await,
+                Next::WaitForCall => {
+                    let Some(call_in_progress) = &mut self.call_in_progress else { continue };
+                    let outcome = tokio::select! {
                         biased;
                         () = control.changed.notified() => continue,
-                        progress = judging => progress,
+                        outcome = call_in_progress => outcome,
                     };
-                    self.judging = None;
-                    self.apply(progress);
+                    self.call_in_progress = None;
+                    self.apply(outcome);
                 }
-                Next::Held => tokio::select! {
+                Next::WaitForRendezvous => tokio::select! {
                     biased;
                     () = control.changed.notified() => {}
                     changed = self.started.changed() => if changed.is_err() {
-                        control.inbox.lock().status = Some(ExitStatus::Failed);
+                        control.state.lock().status = Some(ExitStatus::Failed);
                         return Err(BackendError::Invalid(format!(
                             "the mock was dropped after {} of the {} sessions of a rendezvous had started",
                             *self.started.borrow(),
@@ -338,7 +354,7 @@ impl AgentSession for MockSession {
     }
 
     fn exit_status(&self) -> Option<ExitStatus> {
-        self.control.inbox.lock().status
+        self.control.state.lock().status
     }
 }
 
@@ -350,23 +366,26 @@ impl Drop for MockSession {
 
 impl Control {
     fn require(&self, feature: Feature) -> Result<(), BackendError> {
-        let unsupported = || BackendError::unsupported("mock", feature);
-        self.features.has(feature).then_some(()).ok_or_else(unsupported)
+        if self.features.has(feature) {
+            Ok(())
+        } else {
+            Err(BackendError::unsupported("mock", feature))
+        }
     }
 
-    fn accept(&self, message: UserMessage, steer: bool) -> Result<(), BackendError> {
+    fn accept(&self, message: UserMessage, delivery: Delivery) -> Result<(), BackendError> {
         if !message.images.is_empty() {
             self.require(Feature::Images)?;
         }
-        let mut inbox = self.inbox.lock();
-        if inbox.aborted || inbox.status.is_some() {
+        let mut state = self.state.lock();
+        if state.aborted || state.status.is_some() {
             return Err(BackendError::Closed);
         }
-        if inbox.messages.len() >= MAX_WAITING_MESSAGES {
+        if state.messages.len() >= MAX_WAITING_MESSAGES {
             return Err(BackendError::QueueFull(MAX_WAITING_MESSAGES));
         }
         self.record.lock().messages.push(message.clone());
-        inbox.messages.push_back((message, steer));
+        state.messages.push_back((message, delivery));
         self.changed.notify_one();
         Ok(())
     }
@@ -376,28 +395,30 @@ impl SessionControl for Control {
     fn send(&self, message: UserMessage) -> Result<(), BackendError> {
         match self.mode {
             SessionMode::SingleShot => Err(BackendError::Closed),
-            SessionMode::Streaming => self.accept(message, false),
+            SessionMode::Streaming => self.accept(message, Delivery::OwnTurn),
         }
     }
 
     fn steer(&self, message: UserMessage) -> Result<(), BackendError> {
         self.require(Feature::Steering)?;
-        self.accept(message, true)
+        self.accept(message, Delivery::Steer)
     }
 
     fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
-        let mut inbox = self.inbox.lock();
-        if inbox.awaited.take_if(|awaited| awaited == call).is_none() {
+        let mut state = self.state.lock();
+        if state.awaited.take_if(|awaited| awaited == call).is_none() {
             return Err(BackendError::Invalid(format!("call {call} is not waiting for approval")));
         }
-        inbox.asked_by_guard.iter_mut().for_each(|(_, answer)| *answer = Some(approval.clone()));
+        if let Some((_, answer)) = &mut state.asked_by_guard {
+            *answer = Some(approval.clone());
+        }
         self.record.lock().approvals.push((call.clone(), approval));
         self.changed.notify_one();
         Ok(())
     }
 
     fn abort(&self) {
-        self.inbox.lock().aborted = true;
+        self.state.lock().aborted = true;
         self.changed.notify_one();
     }
 }

@@ -2,28 +2,34 @@
 
 use moorline_backend::{EventKind, SessionSpec, TurnResult, Usage};
 
-/// `None` until the turn has a `Spent` event. Without one, its result stays as it was scripted.
-pub(crate) struct Spending(Option<(Usage, Option<f64>)>);
+use crate::resume;
+
+pub(crate) struct Spending {
+    /// The tokens and their price. `None` until the turn has a `Spent` event; without one, its result stays as scripted.
+    total: Option<(Usage, Option<f64>)>,
+}
 
 impl Spending {
     /// What the spec's open turn had spent when it was cut off.
     pub(crate) fn before(spec: &SessionSpec) -> Self {
-        let mut spending = Self(None);
-        let cut_off = spec.history.open_turn().filter(|_| spec.prompt.is_none());
-        cut_off.into_iter().flatten().for_each(|event| spending.add(event));
+        let mut spending = Self { total: None };
+        let (_, resumed_turn) = resume::split(spec);
+        for event in resumed_turn {
+            spending.add(event);
+        }
         spending
     }
 
     pub(crate) fn add(&mut self, event: &EventKind) {
         if let EventKind::Spent { usage, cost_usd, .. } = event {
-            let (all_usage, all_cost) = self.0.get_or_insert_default();
+            let (all_usage, all_cost) = self.total.get_or_insert_default();
             *all_usage += *usage;
             *all_cost = all_cost.iter().chain(cost_usd).copied().reduce(|sum, cost| sum + cost);
         }
     }
 
     pub(crate) fn settle(&mut self, result: &mut TurnResult) {
-        if let Some(figures) = self.0.take() {
+        if let Some(figures) = self.total.take() {
             (result.usage, result.cost_usd) = figures;
         }
     }

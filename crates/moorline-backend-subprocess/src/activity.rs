@@ -16,11 +16,11 @@ const MAX_JOBS: usize = 256;
 pub(crate) struct Activities {
     /// When what is being reported happened.
     pub(crate) time: RangeInclusive<SystemTime>,
-    calls: HashMap<CallId, Call>,
+    calls: HashMap<CallId, TrackedCall>,
     jobs: Vec<CallId>,
 }
 
-struct Call {
+struct TrackedCall {
     announced: RangeInclusive<SystemTime>,
     paths: Vec<PathBuf>,
     is_running: bool,
@@ -28,7 +28,7 @@ struct Call {
 
 /// How it became known that a call runs.
 #[derive(Clone, Copy)]
-pub(crate) enum Start {
+pub(crate) enum StartSignal {
     /// It waits for our permission.
     Permitted,
     /// The agent says that it has begun.
@@ -45,30 +45,34 @@ impl Default for Activities {
 
 impl Activities {
     pub(crate) fn announce(&mut self, id: CallId) {
-        let call = Call { announced: self.time.clone(), paths: Vec::new(), is_running: false };
+        let call =
+            TrackedCall { announced: self.time.clone(), paths: Vec::new(), is_running: false };
         self.calls.insert(id, call);
     }
 
     pub(crate) fn add_path(&mut self, id: &CallId, path: PathBuf) {
-        self.calls.get_mut(id).into_iter().for_each(|call| call.paths.push(path.clone()));
+        if let Some(call) = self.calls.get_mut(id) {
+            call.paths.push(path);
+        }
     }
 
-    pub(crate) fn start(&mut self, id: &CallId, start: Start) -> Option<CallActivity> {
+    pub(crate) fn start(&mut self, id: &CallId, start: StartSignal) -> Option<CallActivity> {
         let call = self.calls.get_mut(id).filter(|call| !call.is_running)?;
         call.is_running = true;
         let mut activity = CallActivity::new(id.clone(), CallStage::Running);
         match start {
-            // What a path held can only be saved while the call waits.
-            Start::Permitted => activity.paths.clone_from(&call.paths),
-            Start::Reported => activity.since = Some(self.time.clone()),
-            Start::Implied => activity.since = Some(call.announced.clone()),
+            // The paths are given only now, since a file's old content can be saved only while the call still waits.
+            StartSignal::Permitted => activity.paths.clone_from(&call.paths),
+            StartSignal::Reported => activity.since = Some(self.time.clone()),
+            StartSignal::Implied => activity.since = Some(call.announced.clone()),
         }
         Some(activity)
     }
 
     /// For a call that now waits for a person.
     pub(crate) fn park(&mut self, id: &CallId) -> Option<CallActivity> {
-        self.calls.get_mut(id).filter(|call| call.is_running)?.is_running = false;
+        let call = self.calls.get_mut(id).filter(|call| call.is_running)?;
+        call.is_running = false;
         Some(self.stopped(id))
     }
 

@@ -213,9 +213,12 @@ impl AgentBackend for SubprocessBackend {
 
     fn features(&self) -> Features {
         // The driver provides these for any agent.
-        [Feature::Resume, Feature::OutputSchema, Feature::Environment, Feature::Metering]
-            .into_iter()
-            .fold(self.dialect.features(), Features::with)
+        self.dialect
+            .features()
+            .with(Feature::Resume)
+            .with(Feature::OutputSchema)
+            .with(Feature::Environment)
+            .with(Feature::Metering)
             .without(Feature::HostTools)
     }
 

@@ -12,8 +12,9 @@ use moorline_process::{Sandbox, SandboxPolicy};
 
 use crate::launch::{Launch, cannot_write};
 
+/// What the agent itself must be able to reach from inside the sandbox.
 #[derive(Default)]
-pub(crate) struct Needs {
+pub(crate) struct SandboxNeeds {
     state_folders: Vec<PathBuf>,
     /// What it signs in with, outside those folders.
     credentials: Vec<PathBuf>,
@@ -51,6 +52,9 @@ impl Launch<'_> {
     }
 
     /// If the agent's network is limited, a loopback port that is free now, and on which it may serve itself.
+    ///
+    /// # Errors
+    /// [`BackendError::Unavailable`] if no port can be bound.
     pub fn own_port(&mut self) -> Result<Option<u16>, BackendError> {
         if self.has_limited_network() {
             let address =
@@ -62,7 +66,7 @@ impl Launch<'_> {
         Ok(self.needs.port)
     }
 
-    /// Blocks.
+    /// Builds the sandbox for this process, if the backend has a policy. It blocks on file I/O.
     pub(crate) fn sandbox(&mut self) -> Result<Option<Sandbox>, BackendError> {
         let Some(mut policy) = self.backend.confinement.as_deref().cloned() else {
             return Ok(None);
@@ -76,9 +80,13 @@ impl Launch<'_> {
             builder.recursive(true).mode(0o700).create(folder).map_err(cannot_write(folder))?;
             policy = policy.allow_write(folder).entrust(folder);
         }
-        policy = self.needs.credentials.iter().fold(policy, SandboxPolicy::entrust);
+        for path in &self.needs.credentials {
+            policy = policy.entrust(path);
+        }
         let ports = self.needs.port.into_iter().chain(self.gateway.as_ref().map(|it| it.port()));
-        policy = ports.fold(policy, SandboxPolicy::allow_own_port);
+        for port in ports {
+            policy = policy.allow_own_port(port);
+        }
         self.own_temp_folder()?;
         policy.allow_write(self.scratch()?).build().map(Some).map_err(cannot_confine)
     }

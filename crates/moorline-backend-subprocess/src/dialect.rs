@@ -1,4 +1,4 @@
-//! Teaches the driver one more agent.
+//! How to add support for another agent program.
 //!
 //! A [`Dialect`] says how to start the program. Its [`Protocol`] translates, with no I/O of its own: lines of JSON come
 //! in, and lines to send and [`Report`]s go out. The driver does the rest: the order of events, unique call ids, the
@@ -53,7 +53,10 @@ pub use crate::{
     trouble::failure,
 };
 
-/// One kind of agent program.
+/// One kind of agent program: what it can do, and how to start it. The [module](self) has an example.
+///
+/// One value serves all sessions of a backend. Its methods other than [`launch`](Self::launch) are asked often, and
+/// must always give the same answer.
 pub trait Dialect: Send + Sync + 'static {
     /// A short name, for messages and to tell this agent's resume tokens from others'.
     fn name(&self) -> &str;
@@ -87,6 +90,14 @@ pub trait Dialect: Send + Sync + 'static {
     fn program(&self) -> Program;
 
     /// Turns a spec into arguments, variables and files, and returns the protocol for that process.
+    ///
+    /// It is called before each process is started, on a thread that may block. That may be more than once for a
+    /// session, as when a transcript is missing, or never, if a pool has kept an agent. What it makes through `launch`
+    /// is cleaned up afterwards.
+    ///
+    /// # Errors
+    /// [`BackendError::Invalid`] if the agent cannot do what the spec asks, or the error of a method of [`Launch`]. No
+    /// process is then started.
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError>;
 }
 
@@ -139,9 +150,14 @@ impl Program {
     }
 }
 
-/// One conversation with one process.
+/// Translates between the driver and one process. The [module](self) has an example.
+///
+/// The driver calls [`open`](Self::open) once and [`prompt`](Self::prompt) for each turn, and passes every line of
+/// output to [`receive`](Self::receive). No method may block or do I/O: each puts lines to send and [`Report`]s in the
+/// [`Outbox`]. The lines are sent only once the events that the reports lead to have been read. The protocol is dropped
+/// with its process, at any point. The [module](self) has an example.
 pub trait Protocol: Send {
-    /// The process has started.
+    /// Called once, when the process has started. Begin any handshake here.
     fn open(&mut self, _out: &mut Outbox) {}
 
     /// Opens a turn. The first call comes right after [`open`](Self::open), so hold the message through any handshake.
@@ -150,7 +166,8 @@ pub trait Protocol: Send {
     /// The agent printed a JSON object. One that leads to no report becomes an `Other` event.
     fn receive(&mut self, line: &Value, out: &mut Outbox);
 
-    /// Answers a [`Report::Permission`].
+    /// Answers a [`Report::Permission`], with that report's ticket. A person may take any time over it, and it is never
+    /// called if the turn ends first.
     fn answer(&mut self, _ticket: &Value, _approval: &Approval, _out: &mut Outbox) {}
 
     /// Changes a permission's ticket so that, if the call is allowed, this command runs instead. False if it cannot.

@@ -7,7 +7,7 @@ use crate::{
     dialects,
     lines::Lines,
     policy::Policy,
-    transcript::{Duty, Transcript},
+    sequencer::{DriverAction, Sequencer},
 };
 
 /// Feeds `bytes` to each dialect as an agent's output, `chunk` bytes at a time, and describes the outcome.
@@ -19,9 +19,9 @@ pub fn decode(bytes: &[u8], chunk: usize) -> String {
 fn play(mut protocol: Box<dyn Protocol>, bytes: &[u8], chunk: usize) -> String {
     let spec = SessionSpec::new("fuzz", "/");
     let policy = Policy { capability: spec.capability, approval: spec.approval, shell: true };
-    let Ok(mut transcript) = Transcript::new("fuzz", &spec, policy) else { return String::new() };
+    let Ok(mut sequencer) = Sequencer::new("fuzz", &spec, policy) else { return String::new() };
     let (mut lines, mut outbox) = (Lines::default(), Outbox::default());
-    transcript.open_turn("go".into());
+    sequencer.open_turn("go".into());
     protocol.open(&mut outbox);
     protocol.prompt(&"go".into(), &mut outbox);
     for piece in bytes.chunks(chunk).chain([&b"\n"[..]]) {
@@ -31,13 +31,20 @@ fn play(mut protocol: Box<dyn Protocol>, bytes: &[u8], chunk: usize) -> String {
         }
     }
     protocol.exited(Some(0), "", &mut outbox);
-    let error = outbox.reports.into_iter().find_map(|report| match transcript.apply(report) {
-        Ok(Some(Duty::Judge { call, ticket })) => {
-            transcript.rule(call, Default::default(), ticket).and(None)
+    let mut error = None;
+    for report in outbox.reports {
+        match sequencer.apply(report) {
+            Ok(Some(DriverAction::Judge { call, ticket })) => {
+                sequencer.rule(call, Default::default(), ticket);
+            }
+            Ok(_) => {}
+            Err(first) => {
+                error = Some(first);
+                break;
+            }
         }
-        applied => applied.err(),
-    });
-    format!("{:?} {error:?}\n", transcript.events)
+    }
+    format!("{:?} {error:?}\n", sequencer.events)
 }
 
 #[test]

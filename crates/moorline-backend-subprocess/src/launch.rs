@@ -13,7 +13,7 @@ use moorline_process::Command;
 
 use crate::{
     SubprocessBackend,
-    confinement::Needs,
+    confinement::SandboxNeeds,
     dialect::{Effect, Protocol, Resume, ToolServer, Verdict},
     hook,
     policy::Policy,
@@ -30,11 +30,11 @@ pub struct Launch<'a> {
     resume: Option<&'a Resume>,
     args: Vec<OsString>,
     env: BTreeMap<String, OsString>,
-    litter: Litter,
+    temp_files: TempFiles,
     pub(crate) hook_folder: Option<PathBuf>,
     tools_folder: Option<PathBuf>,
     schema_is_native: bool,
-    pub(crate) needs: Needs,
+    pub(crate) needs: SandboxNeeds,
     pub(crate) gateway: Option<Gateway>,
     /// For the user.
     pub(crate) notices: Vec<String>,
@@ -42,16 +42,16 @@ pub struct Launch<'a> {
 
 /// What is removed once the process is gone.
 #[derive(Default)]
-pub(crate) struct Litter {
+pub(crate) struct TempFiles {
     scratch: Option<Scratch>,
     empty_folders: Vec<PathBuf>,
 }
 
 /// A launch that its dialect has set up.
-pub(crate) struct Prepared {
+pub(crate) struct PreparedLaunch {
     pub(crate) command: Command,
     pub(crate) protocol: Box<dyn Protocol>,
-    pub(crate) litter: Litter,
+    pub(crate) temp_files: TempFiles,
     pub(crate) hook_folder: Option<PathBuf>,
     pub(crate) tools_folder: Option<PathBuf>,
     pub(crate) gateway: Option<Gateway>,
@@ -60,19 +60,19 @@ pub(crate) struct Prepared {
     pub(crate) schema_is_native: bool,
 }
 
-impl Litter {
+impl TempFiles {
     /// Removes it off the async threads. Dropping it does the same on the spot.
     pub(crate) async fn remove(&mut self) {
         if self.scratch.is_some() || !self.empty_folders.is_empty() {
-            let litter = std::mem::take(self);
-            if let Err(error) = blocking(move || drop(litter)).await {
+            let temp_files = std::mem::take(self);
+            if let Err(error) = blocking(move || drop(temp_files)).await {
                 tracing::warn!(%error, "cannot remove the agent's scratch files");
             }
         }
     }
 }
 
-impl Drop for Litter {
+impl Drop for TempFiles {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.scratch.take().map(Scratch::remove) {
             tracing::warn!(%error, "cannot remove the agent's scratch folder");
@@ -94,18 +94,17 @@ impl<'a> Launch<'a> {
     ) -> Self {
         let mut env = BTreeMap::clone(&backend.environment);
         env.extend(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
-        let (args, litter, hook_folder, tools_folder, schema_is_native, needs) = Default::default();
         Self {
             backend,
             spec,
             resume,
-            args,
+            args: Vec::new(),
             env,
-            litter,
-            hook_folder,
-            tools_folder,
-            schema_is_native,
-            needs,
+            temp_files: TempFiles::default(),
+            hook_folder: None,
+            tools_folder: None,
+            schema_is_native: false,
+            needs: SandboxNeeds::default(),
             gateway: None,
             notices: Vec::new(),
         }
@@ -195,15 +194,18 @@ impl<'a> Launch<'a> {
     }
 
     /// A private folder under the environment's `TMPDIR` that lasts as long as the process.
+    ///
+    /// # Errors
+    /// [`BackendError::Unavailable`] if the folder cannot be made.
     pub fn scratch(&mut self) -> Result<PathBuf, BackendError> {
-        let folder = match self.litter.scratch.take() {
+        let folder = match self.temp_files.scratch.take() {
             Some(folder) => folder,
             None => {
                 let parent = Path::new(self.variable("TMPDIR").unwrap_or("/tmp".as_ref()));
                 Scratch::new_in(parent).map_err(cannot_write(parent))?
             }
         };
-        Ok(self.litter.scratch.insert(folder).path().to_owned())
+        Ok(self.temp_files.scratch.insert(folder).path().to_owned())
     }
 
     /// Gives the process a `TMPDIR` that is removed afterwards, and returns it.
@@ -215,6 +217,9 @@ impl<'a> Launch<'a> {
     }
 
     /// Writes a file in the [`scratch`](Self::scratch) folder.
+    ///
+    /// # Errors
+    /// [`BackendError::Unavailable`] if it cannot be written.
     pub fn file(&mut self, name: &str, content: &str) -> Result<PathBuf, BackendError> {
         let path = self.scratch()?.join(name);
         fs::write(&path, content).map_err(cannot_write(&path))?;
@@ -230,6 +235,9 @@ impl<'a> Launch<'a> {
     }
 
     /// Sets up the MCP server with the host's tools, if the spec has any for this agent. Call it once.
+    ///
+    /// # Errors
+    /// [`BackendError::Unavailable`] if the server's script and pipe cannot be made, as at a second call.
     pub fn tool_server(&mut self) -> Result<Option<ToolServer>, BackendError> {
         let needs_ask_user = self.spec.questions && !self.backend.dialect.has_question_tool();
         if self.spec.added_tools.is_none() && !needs_ask_user {
@@ -243,7 +251,7 @@ impl<'a> Launch<'a> {
 
     /// Removes this folder afterwards if it is then empty.
     pub fn remove_if_left_empty(&mut self, folder: PathBuf) {
-        self.litter.empty_folders.push(folder);
+        self.temp_files.empty_folders.push(folder);
     }
 
     /// Says that the agent is given the output schema by its own means. Otherwise the driver adds it to each prompt.
@@ -252,17 +260,19 @@ impl<'a> Launch<'a> {
         self.schema_is_native = true;
     }
 
-    /// Has the dialect set it up. Blocks.
-    pub(crate) fn prepare(mut self) -> Result<Prepared, BackendError> {
+    /// Has the dialect set up the launch, and builds the command. It blocks on file I/O.
+    pub(crate) fn prepare(mut self) -> Result<PreparedLaunch, BackendError> {
         let protocol = self.backend.dialect.launch(&mut self)?;
         if self.spec.metered && self.gateway.is_none() {
             let why = "a cost budget needs an API key: with the agent's own sign-in its requests cannot be counted";
             return Err(BackendError::unavailable(moorline_backend::Trouble::Auth, why));
         }
         let sandbox = self.sandbox()?;
-        let command =
-            self.spec.process_log.iter().fold(self.backend.bare_command()?, Command::log_lifetime);
-        Ok(Prepared {
+        let mut command = self.backend.bare_command()?;
+        if let Some(log) = &self.spec.process_log {
+            command = command.log_lifetime(log);
+        }
+        Ok(PreparedLaunch {
             command: command
                 .args(&self.args)
                 .envs(&self.env)
@@ -272,7 +282,7 @@ impl<'a> Launch<'a> {
             log: WireLog::new(&self.env, self.backend.api_key.as_deref()),
             gateway: self.gateway,
             notices: self.notices,
-            litter: self.litter,
+            temp_files: self.temp_files,
             hook_folder: self.hook_folder,
             tools_folder: self.tools_folder,
             schema_is_native: self.schema_is_native,

@@ -18,10 +18,10 @@ mod relay;
 mod resume;
 mod schema;
 mod scratch;
+mod sequencer;
 mod session;
 mod shorten;
 mod tool_server;
-mod transcript;
 mod trouble;
 mod wire_log;
 

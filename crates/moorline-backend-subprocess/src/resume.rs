@@ -107,7 +107,8 @@ pub(crate) fn go_on(spec: &SessionSpec, turn: &[EventKind]) -> UserMessage {
         return GO_ON.into();
     }
     let mut message = request_of(turn);
-    message.text = format!("{GO_ON} In case it was not saved, here it is:\n\n{}", record(turn));
+    message.text =
+        format!("{GO_ON} In case it was not saved, here it is:\n\n{}", history_as_text(turn));
     message
 }
 
@@ -118,7 +119,7 @@ pub(crate) fn after_given_up_turn(spec: &SessionSpec, next: &UserMessage) -> Use
     if let Some(turn) = spec.history.open_turn().filter(|_| spec.prompt.as_ref() == Some(next)) {
         let is_call = |(_, event): &(_, &EventKind)| matches!(event, EventKind::ToolUse { .. });
         let latest = turn.iter().enumerate().rev().filter(is_call).take(MAX_RETOLD).last();
-        let calls = latest.map(|(place, _)| record(&turn[place..])).unwrap_or_default();
+        let calls = latest.map(|(place, _)| history_as_text(&turn[place..])).unwrap_or_default();
         message.text = format!(
             "{WAS_GIVEN_UP}\n\n<record>\nUser: {}\n{}</record>\n\n{}",
             clip(&request_of(turn).text, MAX_RETOLD_BYTES),
@@ -142,7 +143,7 @@ pub(crate) fn rebuild(spec: &SessionSpec, next: Option<&UserMessage>) -> (UserMe
     message.text = format!(
         "This conversation began elsewhere. Here is its record. The calls in it have already been made.\n\n\
          <record>\n{}</record>\n\n{}",
-        record(spec.history.events()),
+        history_as_text(spec.history.events()),
         next.map_or(GO_ON, |next| &next.text)
     );
     (message, true)
@@ -184,13 +185,13 @@ pub(crate) fn parked(turn: &[EventKind]) -> HashMap<&CallId, (&ToolCall, &Option
     for event in turn {
         match event {
             EventKind::ApprovalRequest { call, reason, .. } => {
-                parked.insert(&call.id, (call, reason))
+                parked.insert(&call.id, (call, reason));
             }
             EventKind::ToolStarted { call_id, .. } | EventKind::ToolResult { call_id, .. } => {
-                parked.remove(call_id)
+                parked.remove(call_id);
             }
-            _ => None,
-        };
+            _ => {}
+        }
     }
     parked
 }
@@ -223,7 +224,8 @@ pub(crate) fn folder_of(call: &ToolCall) -> String {
     }
 }
 
-/// The model needs all of their arguments. An agent may have told us other names for its tools than it tells the model.
+/// Asks the model to make these calls again. Their arguments are given at length, so that it can. A command is
+/// described in words, since the agent may have told us another name for its tool than the model knows.
 fn make_again(calls: &[ToolCall], tools: &[ToolDefinition]) -> String {
     let describe = |call: &ToolCall| match &call.action {
         Action::Run { command, .. } => {
@@ -282,7 +284,8 @@ fn about_interrupted(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
 /// What the model must know of a cut-off turn's calls, since its agent may not have had time to save them. `tools` are
 /// the host's.
 pub(crate) fn about_calls(turn: &[EventKind], tools: &[ToolDefinition]) -> String {
-    [about_finished, about_interrupted, about_parked].map(|about| about(turn, tools)).concat()
+    [about_finished(turn, tools), about_interrupted(turn, tools), about_parked(turn, tools)]
+        .concat()
 }
 
 pub(crate) fn calls(turn: &[EventKind]) -> impl DoubleEndedIterator<Item = &ToolCall> {
@@ -300,7 +303,8 @@ fn describe(call: &ToolCall, tools: &[ToolDefinition]) -> String {
     describe_within(MAX_CALL_BYTES, call, tools)
 }
 
-/// Each agent has its own way to join the names of a server and its tool.
+/// Describes a call, with its arguments cut to `bytes`. A host's tool is described by the parts of its name, since each
+/// agent has its own way to join the names of a server and its tool.
 fn describe_within(bytes: usize, call: &ToolCall, tools: &[ToolDefinition]) -> String {
     let arguments = call.arguments.to_string();
     let (name, arguments) = (&call.name, clip(&arguments, bytes));
@@ -314,14 +318,14 @@ fn describe_within(bytes: usize, call: &ToolCall, tools: &[ToolDefinition]) -> S
     }
 }
 
-/// Empty if there are no lines.
+/// A heading with a bulleted list, or nothing if there are no lines.
 fn listed(heading: &str, lines: impl Iterator<Item = String>) -> String {
     let list: String = lines.map(|line| format!("\n- {line}")).collect();
     if list.is_empty() { list } else { format!("\n\n{heading}{list}") }
 }
 
 /// The events as text. If they are too long, the latest request and the newest entries are kept.
-fn record(events: &[EventKind]) -> String {
+fn history_as_text(events: &[EventKind]) -> String {
     let outputs = outputs(events);
     let entry = |event: &EventKind| match event {
         EventKind::UserMessage { message, .. } => Some(format!("User: {}\n", message.text)),

@@ -21,7 +21,7 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    /// Blocks.
+    /// Makes a folder in `parent`, and removes the abandoned ones there. It blocks on file I/O.
     pub(crate) fn new_in(parent: &Path) -> io::Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix(PREFIX)

@@ -1,7 +1,7 @@
 //! Cuts a history down to what resuming needs.
 //!
-//! The agent keeps its own transcript. Ours serves to name that, to take up a turn that was cut off,
-//! and to write a record of bounded size for an agent that has lost it.
+//! The agent keeps its own transcript. Our history is needed only to name that transcript, to take up a turn that was
+//! cut off, and to retell the conversation, within a size limit, to an agent that has lost it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 
 use crate::{
     resume::{self, MAX_CALL_BYTES, MAX_RECORD_BYTES},
-    transcript::Bill,
+    sequencer::UsageTotal,
 };
 
 /// Copying what is kept pays only once it frees about this much.
 const WORTH_FREEING: usize = 256 * 1024;
-/// Over what a record shows by a whole character, so that it is clipped at the same place.
+/// One whole character more than is retold of a call, so that the retelling is clipped at the same place as before.
 const KEPT_CALL_BYTES: usize = MAX_CALL_BYTES + 4;
 /// In the `provider_state` of a reply that carries the usage of dropped ones: how many it counts as.
 const REPLIES: &str = "stands_for_replies";
@@ -32,7 +32,7 @@ pub(crate) fn replies_in(reply: &Reply) -> u32 {
 pub(crate) fn shorten(history: &mut History, answer_tool: Option<&str>) {
     let events = history.events();
     let turn = events.len() - history.open_turn().map_or(0, <[_]>::len);
-    let cut = start_of_record(events).min(start_of_last_reply(events, turn));
+    let cut = start_of_retelling(events).min(start_of_last_reply(events, turn));
     // A call with no result may have been waiting for approval, and is then taken up just as it was.
     let (has_result, parked) = (resume::outputs(&events[turn..]), resume::parked(&events[turn..]));
     let last_call = resume::calls(&events[turn..]).next_back();
@@ -46,10 +46,10 @@ pub(crate) fn shorten(history: &mut History, answer_tool: Option<&str>) {
         EventKind::ToolStarted { call_id, .. } => !has_result.contains_key(call_id),
         _ => false,
     };
-    let mut landmarks = landmarks(events, turn, cut);
-    landmarks.extend((turn..cut).filter(|&place| is_kept_whole(place)));
+    let mut still_needed = places_still_needed(events, turn, cut);
+    still_needed.extend((turn..cut).filter(|&place| is_kept_whole(place)));
     let freed = events.iter().enumerate().map(|(place, event)| match place {
-        _ if is_kept_whole(place) || (place < cut && landmarks.contains(&place)) => 0,
+        _ if is_kept_whole(place) || (place < cut && still_needed.contains(&place)) => 0,
         _ if place < cut => size_of::<EventKind>() + text_bytes(event),
         _ => spare_bytes(event),
     });
@@ -58,7 +58,7 @@ pub(crate) fn shorten(history: &mut History, answer_tool: Option<&str>) {
     }
 
     let last_reply = events[..cut].iter().rposition(is_reply).filter(|&place| place > turn);
-    let kept = landmarks.range(..cut).copied().chain(cut..events.len());
+    let kept = still_needed.range(..cut).copied().chain(cut..events.len());
     let kept: Vec<_> = kept
         .filter_map(|place| match place {
             _ if is_kept_whole(place) => Some(events[place].clone()),
@@ -74,9 +74,9 @@ fn is_reply(event: &EventKind) -> bool {
     matches!(event, EventKind::ReplyComplete(_))
 }
 
-/// The place before which no record can reach, whatever events follow. Entries count for no more
-/// than they take there.
-fn start_of_record(events: &[EventKind]) -> usize {
+/// The first event that could still be retold to an agent, whatever events follow. Each event's size is underestimated,
+/// so that too much is kept rather than too little.
+fn start_of_retelling(events: &[EventKind]) -> usize {
     let (mut bytes, mut outputs) = (0, HashMap::new());
     for (place, event) in events.iter().enumerate().rev() {
         bytes += match event {
@@ -108,7 +108,7 @@ fn start_of_last_reply(events: &[EventKind], turn: usize) -> usize {
 }
 
 /// The places of the few events before `cut` that still decide something.
-fn landmarks(events: &[EventKind], turn: usize, cut: usize) -> BTreeSet<usize> {
+fn places_still_needed(events: &[EventKind], turn: usize, cut: usize) -> BTreeSet<usize> {
     let last = |end: usize, wanted: fn(&EventKind) -> bool| events[..end].iter().rposition(wanted);
     let is_init = |event: &EventKind| matches!(event, EventKind::Init { .. });
     let result = last(cut, |event| matches!(event, EventKind::Result(_)));
@@ -124,7 +124,9 @@ fn landmarks(events: &[EventKind], turn: usize, cut: usize) -> BTreeSet<usize> {
     let mut has_call = false;
     for (place, event) in events.iter().enumerate().skip(turn).rev() {
         match event {
-            EventKind::ToolResult { call_id, .. } => drop(answered.insert(call_id, place)),
+            EventKind::ToolResult { call_id, .. } => {
+                answered.insert(call_id, place);
+            }
             EventKind::ToolUse { call } => {
                 let result = answered.remove(&call.id);
                 if place < cut && (result.is_none() || !has_call) {
@@ -139,16 +141,16 @@ fn landmarks(events: &[EventKind], turn: usize, cut: usize) -> BTreeSet<usize> {
 }
 
 fn sum_of_replies(events: &[EventKind]) -> EventKind {
-    let (mut bill, mut count) = (Bill::default(), 0u32);
+    let (mut total, mut count) = (UsageTotal::default(), 0u32);
     for event in events {
-        bill.add_event(event);
+        total.add_event(event);
         if let EventKind::ReplyComplete(reply) = event {
             count = count.saturating_add(replies_in(reply));
         }
     }
     EventKind::ReplyComplete(
-        Reply::new(bill.usage)
-            .with_cost(bill.cost_usd)
+        Reply::new(total.usage)
+            .with_cost(total.cost_usd)
             .with_provider_state(Some(json!({REPLIES: count}))),
     )
 }
@@ -196,7 +198,8 @@ fn without_spare(event: &EventKind) -> Option<EventKind> {
             EventKind::user_message(message.text.as_str().into(), *steer)
         }
         EventKind::ToolUse { call } => {
-            let arguments = start_of_json(&call.arguments, &mut { KEPT_CALL_BYTES });
+            let mut room = KEPT_CALL_BYTES;
+            let arguments = start_of_json(&call.arguments, &mut room);
             EventKind::ToolUse { call: ToolCall::new(call.id.clone(), &call.name, arguments) }
         }
         EventKind::ToolResult { call_id, output } => {
@@ -269,14 +272,14 @@ mod tests {
         dialect::Report,
         policy::Policy,
         resume::{self, Resume},
-        transcript::Transcript,
+        sequencer::Sequencer,
     };
 
     /// All that a session takes from a history, with a prompt and without.
     fn behaviour(history: &History) -> String {
         let spec = SessionSpec::new("s1", "/").with_history(history.clone());
         let policy = Policy { capability: spec.capability, approval: spec.approval, shell: true };
-        let mut transcript = Transcript::new("claude", &spec, policy).unwrap();
+        let mut transcript = Sequencer::new("claude", &spec, policy).unwrap();
         let resumed = resume::cut_off_turn(&spec).map(|turn| {
             let is_answered = transcript.resume_turn(turn, None);
             let taken_id = ToolCall::new("c1", "Bash", json!({}));

@@ -56,7 +56,11 @@ impl WireLog {
     }
 
     fn without_whole_keys(&self, line: &str) -> String {
-        self.keys.iter().fold(line.into(), |line, key| line.replace(&key.text, Secrets::MASK))
+        let mut line = line.to_owned();
+        for key in &self.keys {
+            line = line.replace(&key.text, Secrets::MASK);
+        }
+        line
     }
 
     fn mask_strings(&mut self, value: &mut Value) {

@@ -1,3 +1,5 @@
+//! What a call does, described in the same terms for every agent, so that one guard can judge them all.
+
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -159,7 +161,9 @@ pub fn without_dots(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::ParentDir => drop(plain.pop()),
+            Component::ParentDir => {
+                plain.pop();
+            }
             name => plain.push(name),
         }
     }

@@ -1,3 +1,5 @@
+//! Reports of when an agent's own calls start and stop changing files.
+
 use std::{ops::RangeInclusive, path::PathBuf, time::SystemTime};
 
 use crate::CallId;

@@ -1,3 +1,5 @@
+//! The calls with which an engine tells a workspace that turns begin and end.
+
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
@@ -5,25 +7,58 @@ use serde::{Deserialize, Serialize};
 
 use crate::CallActivity;
 
-/// How an engine tells a workspace that turns begin and end, whichever backend runs them.
+/// How an engine tells a workspace that turns begin and end, whichever backend runs them. A workspace takes its
+/// checkpoints and runs its hooks here.
 ///
-/// After a crash either call may come again for the same turn, from another process.
+/// The engine calls [`before_turn`](Self::before_turn), runs the agent, and calls [`after_turn`](Self::after_turn).
+/// After a pause or a crash either call may come again for the same turn, from another process.
+///
+/// ```
+/// use moorline_backend::{BoundaryError, TurnBoundary, TurnEnd, TurnOpening, TurnReport, TurnStart, async_trait};
+///
+/// struct HouseRules;
+///
+/// #[async_trait]
+/// impl TurnBoundary for HouseRules {
+///     async fn before_turn(&self, _turn: &TurnStart) -> Result<TurnOpening, BoundaryError> {
+///         let mut opening = TurnOpening::default();
+///         opening.context.push("Run the tests before you answer.".into());
+///         Ok(opening)
+///     }
+///
+///     async fn after_turn(&self, _turn: &TurnEnd) -> Result<TurnReport, BoundaryError> {
+///         Ok(TurnReport::default())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait TurnBoundary: Send + Sync {
-    /// Called before the agent may act.
+    /// Called before the agent may act, in a fresh turn and in a resumed one. The future is dropped if the task is
+    /// stopped meanwhile.
+    ///
+    /// # Errors
+    /// If the workspace cannot host the turn now. The task pauses.
     async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError>;
 
-    /// Called once the agent has stopped, whatever the outcome.
+    /// Called once the agent has stopped, whatever the outcome, even if `before_turn` failed or was dropped. The engine
+    /// waits for it although the task has been told to stop.
+    ///
+    /// # Errors
+    /// If the workspace cannot record the turn. A turn that has its result pauses the task, and is ended again at the
+    /// next attach. For a turn that was cut short, the error is only logged.
     async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError>;
 
-    /// Called when the agent has answered and the engine is about to check the files. Whatever
-    /// [`after_turn`](Self::after_turn) would do to them belongs here instead. `false` spares the check, and promises a
+    /// Called when the agent has answered and the engine is about to run the task's check. Whatever
+    /// [`after_turn`](Self::after_turn) would do to the files belongs here instead, so that the check sees it. The
+    /// future is dropped if the task is stopped meanwhile.
+    ///
+    /// With `false` the check is skipped, and `after_turn` must then ask for another turn with
     /// [`go_on`](TurnReport::go_on).
     async fn accepts_answer(&self) -> bool {
         true
     }
 
-    /// As [`ToolProvider::works_in`](crate::ToolProvider::works_in).
+    /// The folder that it records, in canonical form. An engine pauses a task of another folder. `None` suits any task.
     fn watches(&self) -> Option<&Path> {
         None
     }
@@ -33,13 +68,16 @@ pub trait TurnBoundary: Send + Sync {
         false
     }
 
-    /// Called as the agent's own calls start and stop, in a turn that [tells of them](TurnStart::tells_of_calls). After an
-    /// error the call must not run.
+    /// Called as the agent's own calls start and stop, in a turn that [tells of them](TurnStart::tells_of_calls). The
+    /// session is not read meanwhile.
+    ///
+    /// # Errors
+    /// If the activity cannot be recorded. The call must then not run, so the task pauses.
     async fn on_call(&self, _activity: &CallActivity) -> Result<(), BoundaryError> {
         Ok(())
     }
 
-    /// Asked whenever no call is open. A reason ends the turn as failed.
+    /// Asked after each event that leaves no call open, so it must be cheap. A reason ends the turn as failed.
     fn wants_to_stop(&self) -> Option<String> {
         None
     }

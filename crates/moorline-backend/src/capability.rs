@@ -1,3 +1,5 @@
+//! How much an agent may do: read, edit, run commands or everything.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};

@@ -1,3 +1,5 @@
+//! The errors of backends and sessions.
+
 use serde::{Deserialize, Serialize};
 
 use crate::Feature;

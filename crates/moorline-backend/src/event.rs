@@ -1,3 +1,5 @@
+//! The events that a session emits, and the result that ends a turn.
+
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};

@@ -9,10 +9,35 @@ use crate::{Action, ApprovalMode, ToolCall, ToolOutput};
 /// Judges calls before they run, whoever runs them. A closure from `&ToolCall` to [`Verdict`] is one.
 ///
 /// A backend first applies the capability, then asks its [guard](crate::SessionSpec::guard), and then goes by
-/// [`Verdict::under`] the approval mode. A call that had not started may be judged again after a crash.
+/// [`Verdict::under`] the approval mode.
+///
+/// ```
+/// use moorline_backend::{Action, Guard, Ruling, ToolCall, Verdict, async_trait};
+///
+/// struct Offline;
+///
+/// #[async_trait]
+/// impl Guard for Offline {
+///     async fn check(&self, call: &ToolCall) -> Ruling {
+///         match call.action {
+///             Action::Fetch { .. } => Verdict::Deny("Work without the web.".into()).into(),
+///             _ => Verdict::Pass.into(),
+///         }
+///     }
+///
+///     // Some agents search the web without asking, and must then lose that tool.
+///     fn is_aimed_at(&self, kind: &Action) -> bool {
+///         matches!(kind, Action::Fetch { .. })
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Guard: Send + Sync {
-    /// Judges a call, by its [action](ToolCall::action) if it is to mean the same on every backend.
+    /// Judges a call before it is recorded as started. Go by its [action](ToolCall::action) to mean the same on every
+    /// backend. [`Verdict`] says what each answer does.
+    ///
+    /// The call waits for the answer. The future is dropped if the session is aborted, and a call that had not started
+    /// is judged again after a crash.
     async fn check(&self, call: &ToolCall) -> Ruling;
 
     /// Whether it was written to hold back actions of this kind. A backend that cannot make its agent wait before such a
@@ -22,12 +47,15 @@ pub trait Guard: Send + Sync {
         false
     }
 
-    /// Whether it wants [`follow_up`](Self::follow_up).
+    /// Whether it wants [`follow_up`](Self::follow_up). It is asked when a session starts, so the answer must not
+    /// change.
     fn follows_up(&self) -> bool {
         false
     }
 
-    /// Told of a call that has run. Returns text for the model.
+    /// Called after a call has run, if [`follows_up`](Self::follows_up) says so. The texts that it returns are added to
+    /// what the model hears of the call; where an agent has no way to take them, the user gets them as notices. The
+    /// future is dropped if the session is aborted.
     async fn follow_up(&self, _call: &ToolCall, _output: &ToolOutput) -> Vec<String> {
         Vec::new()
     }
@@ -138,7 +166,7 @@ impl Ruling {
             return self;
         }
         let next = guard.check(self.rewritten.as_ref().unwrap_or(call)).await;
-        // What was allowed is not what will run.
+        // An earlier `Allow` was for the call before this rewrite, so it no longer counts.
         let is_stale = next.rewritten.is_some() && self.verdict == Verdict::Allow;
         let earlier = if is_stale { Verdict::Pass } else { self.verdict };
         Self { verdict: earlier.and(next.verdict), rewritten: next.rewritten.or(self.rewritten) }
@@ -147,27 +175,32 @@ impl Ruling {
 
 /// A guard that asks `first` and then `second`.
 pub fn both_guards(first: Arc<dyn Guard>, second: Arc<dyn Guard>) -> Arc<dyn Guard> {
-    Arc::new(Both([first, second]))
+    Arc::new(BothGuards { first, second })
 }
 
-struct Both([Arc<dyn Guard>; 2]);
+struct BothGuards {
+    first: Arc<dyn Guard>,
+    second: Arc<dyn Guard>,
+}
 
 #[async_trait]
-impl Guard for Both {
+impl Guard for BothGuards {
     async fn check(&self, call: &ToolCall) -> Ruling {
-        self.0[0].check(call).await.then(&*self.0[1], call).await
+        self.first.check(call).await.then(&*self.second, call).await
     }
 
     fn is_aimed_at(&self, kind: &Action) -> bool {
-        self.0.iter().any(|guard| guard.is_aimed_at(kind))
+        self.first.is_aimed_at(kind) || self.second.is_aimed_at(kind)
     }
 
     fn follows_up(&self) -> bool {
-        self.0.iter().any(|guard| guard.follows_up())
+        self.first.follows_up() || self.second.follows_up()
     }
 
     async fn follow_up(&self, call: &ToolCall, output: &ToolOutput) -> Vec<String> {
-        [self.0[0].follow_up(call, output).await, self.0[1].follow_up(call, output).await].concat()
+        let mut notes = self.first.follow_up(call, output).await;
+        notes.extend(self.second.follow_up(call, output).await);
+        notes
     }
 }
 

@@ -1,3 +1,5 @@
+//! Collects a session's events into the history that a later session resumes from.
+
 use std::{collections::HashSet, sync::Arc};
 
 use crate::{CallId, EventKind};
@@ -101,7 +103,9 @@ fn call_ids(events: &[EventKind]) -> impl Iterator<Item = &CallId> {
 impl FromIterator<EventKind> for History {
     fn from_iter<I: IntoIterator<Item = EventKind>>(events: I) -> Self {
         let mut history = Self::new();
-        events.into_iter().for_each(|event| history.push(event));
+        for event in events {
+            history.push(event);
+        }
         history
     }
 }

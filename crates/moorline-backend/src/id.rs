@@ -1,3 +1,5 @@
+//! The identifiers of sessions and calls.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};

@@ -12,6 +12,8 @@ mod guard;
 mod history;
 mod id;
 mod message;
+#[cfg(feature = "output-schema")]
+mod output_schema;
 mod prices;
 mod question;
 mod secrets;
@@ -35,6 +37,8 @@ pub use guard::{Clearance, Guard, Ruling, Verdict, both_guards};
 pub use history::History;
 pub use id::{CallId, SessionId};
 pub use message::{Image, UserMessage};
+#[cfg(feature = "output-schema")]
+pub use output_schema::{OutputSchema, SchemaMismatch};
 pub use prices::{Price, PriceList};
 pub use question::Question;
 pub use secrets::Secrets;

@@ -1,3 +1,5 @@
+//! A user's message and its pictures.
+
 use serde::{Deserialize, Serialize};
 
 /// What a user says to the agent.

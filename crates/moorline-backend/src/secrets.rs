@@ -1,3 +1,5 @@
+//! Finds and masks keys in text, in JSON and in streamed output.
+
 use std::fmt;
 
 use serde_json::Value;
@@ -18,7 +20,7 @@ impl Secrets {
     pub fn new(values: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut values: Vec<String> = values.into_iter().map(Into::into).collect();
         values.retain(|value| value.len() >= SHORTEST);
-        // Masking a key first that is part of a longer one would leave the rest of that one readable.
+        // Longest first: masking a key that is part of a longer one would leave the rest of the longer one readable.
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
         Self(values)
     }
@@ -32,7 +34,9 @@ impl Secrets {
     pub fn redact(&self, text: &mut String) -> bool {
         let found = self.occur_in(text);
         if found {
-            self.0.iter().for_each(|secret| *text = text.replace(secret, Self::MASK));
+            for secret in &self.0 {
+                *text = text.replace(secret, Self::MASK);
+            }
         }
         found
     }

@@ -25,17 +25,22 @@ pub struct SessionTools {
     guard: Option<Arc<dyn Guard>>,
     capability: Capability,
     has_ask_user: bool,
-    latest: Mutex<Option<Offer>>,
+    latest: Mutex<Option<JoinedTools>>,
 }
 
-/// What is on offer, and the two lists that it was made from.
-struct Offer {
+/// The joined list of tools, kept until either provider's list changes.
+struct JoinedTools {
+    /// The base and the added list that it was made from.
     sources: [Option<Definitions>; 2],
     joined: Definitions,
 }
 
 impl SessionTools {
-    /// Refuses added tools whose names could not be told to every agent, or are taken.
+    /// The tools of this spec.
+    ///
+    /// # Errors
+    /// [`BackendError::Invalid`] for an added tool whose name is taken, too long or not plain enough for every agent,
+    /// or whose parameters are not an object.
     pub fn of(spec: &SessionSpec) -> Result<Self, BackendError> {
         let tools = Self {
             base: spec.tools.clone(),
@@ -77,9 +82,14 @@ impl SessionTools {
         let sources = self.sources();
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let address = |list: &Option<Definitions>| list.as_ref().map(Arc::as_ptr);
-        latest.take_if(|it| it.sources.each_ref().map(address) != sources.each_ref().map(address));
-        let offer = latest.get_or_insert_with(|| Offer { joined: self.join(&sources), sources });
-        Arc::clone(&offer.joined)
+        if let Some(cached) = &*latest
+            && cached.sources.each_ref().map(address) == sources.each_ref().map(address)
+        {
+            return Arc::clone(&cached.joined);
+        }
+        let joined = self.join(&sources);
+        *latest = Some(JoinedTools { sources, joined: Arc::clone(&joined) });
+        joined
     }
 
     /// See [`ToolProvider::before_reply`].
@@ -97,19 +107,22 @@ impl SessionTools {
         if self.is_ask_user(call) {
             return Action::ask([Question::from_arguments(&call.arguments)]);
         }
-        let provider = self.adder_of(call).or(self.base.as_deref());
+        let provider = self.added_provider_of(call).or(self.base.as_deref());
         provider.map_or_else(|| call.action.clone(), |provider| provider.action(call))
     }
 
     /// See [`ToolProvider::runs_side_by_side`].
     pub fn runs_side_by_side(&self, call: &ToolCall) -> bool {
-        let provider = self.adder_of(call).or(self.base.as_deref());
+        let provider = self.added_provider_of(call).or(self.base.as_deref());
         provider.is_some_and(|provider| provider.runs_side_by_side(call))
     }
 
-    /// Asks every guard, and leaves `call` as it is to run. The error is the result of a call that cannot run.
+    /// Asks every guard, and changes `call` if one rewrites it.
+    ///
+    /// # Errors
+    /// The result to give the model, if a provider refuses the call or a question has no text.
     pub async fn judge(&self, call: &mut ToolCall) -> Result<Verdict, ToolOutput> {
-        // The first release stored none.
+        // A call that the first release stored has no action.
         call.action = self.action(call);
         let mut verdict = self.ask_providers(call).await?;
         if let Some(guard) = &self.guard {
@@ -126,7 +139,7 @@ impl SessionTools {
 
     /// Runs a call that may run, and adds what the guard says afterwards. A question is not run, but answered.
     pub async fn run(&self, call: &ToolCall) -> ToolOutput {
-        let mut output = match (self.adder_of(call), &self.base) {
+        let mut output = match (self.added_provider_of(call), &self.base) {
             (Some(added), Some(base)) => base.call_added(call, added).await,
             (Some(added), None) => added.call(call).await,
             (None, Some(base)) => base.call(call).await,
@@ -144,11 +157,14 @@ impl SessionTools {
         if call.action == Action::ask([Question::default()]) {
             return Err(ToolOutput::error("`question` must be given, as text."));
         }
-        let (added, mut verdict) = (self.adder_of(call), Verdict::Pass);
+        let (added, mut verdict) = (self.added_provider_of(call), Verdict::Pass);
         if let Some(base) = &self.base {
-            let is_foreign = added.is_some() || self.is_ask_user(call);
-            let ruling =
-                if is_foreign { base.judge_added(call).await } else { base.judge(call).await? };
+            let is_not_base_tool = added.is_some() || self.is_ask_user(call);
+            let ruling = if is_not_base_tool {
+                base.judge_added(call).await
+            } else {
+                base.judge(call).await?
+            };
             verdict = self.apply(ruling, call);
         }
         if let Some(added) = added.filter(|_| !matches!(verdict, Verdict::Deny(_))) {
@@ -190,7 +206,7 @@ impl SessionTools {
         };
         let added = added.iter().flat_map(|list| list.iter()).filter(is_allowed).cloned();
         let mut joined: Vec<_> = added.chain(self.has_ask_user.then(question::ask_user)).collect();
-        // A name may have been taken since the session began.
+        // The base tools may have gained one of these names since the session began. The added tool keeps it.
         let names: HashSet<_> = joined.iter().map(|tool| tool.name.clone()).collect();
         joined.splice(..0, base.iter().filter(|tool| !names.contains(&tool.name)).cloned());
         joined.into()
@@ -201,7 +217,7 @@ impl SessionTools {
     }
 
     /// The provider of the added tools, if the call is to one of them.
-    fn adder_of(&self, call: &ToolCall) -> Option<&(dyn ToolProvider + 'static)> {
+    fn added_provider_of(&self, call: &ToolCall) -> Option<&(dyn ToolProvider + 'static)> {
         let added = self.added.as_deref()?;
         added.tools().iter().any(|tool| tool.name == call.name).then_some(added)
     }

@@ -1,3 +1,5 @@
+//! The description of a session to start, and the optional features that it may need.
+
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
@@ -327,7 +329,11 @@ impl SessionSpec {
         Self { questions, ..self }
     }
 
-    /// Refuses a spec that asks for more than `backend` declares, or that gives a single-shot session nothing to do.
+    /// Checks that `backend` can run this spec.
+    ///
+    /// # Errors
+    /// [`BackendError::Unsupported`] for the first feature that it needs and `backend` does not declare.
+    /// [`BackendError::Invalid`] for a single-shot spec with neither a prompt nor an open turn.
     pub fn check(&self, backend: &dyn AgentBackend) -> Result<(), BackendError> {
         let features = backend.features();
         if let Some(feature) =

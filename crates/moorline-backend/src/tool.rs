@@ -1,3 +1,5 @@
+//! Tools that run in the host's process: their definitions, calls and results.
+
 use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
@@ -194,12 +196,49 @@ pub enum Admission {
 }
 
 /// Tools that run in the host's process. [`Toolbox`](crate::Toolbox) makes one of closures.
+///
+/// A backend offers the model what [`tools`](Self::tools) lists. It takes each call through [`action`](Self::action)
+/// and [`judge`](Self::judge), reports it as started, and runs it with [`call`](Self::call). Only `tools` and `call`
+/// have no default.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use moorline_backend::{ToolCall, ToolDefinition, ToolEffect, ToolOutput, ToolProvider, async_trait};
+/// use serde_json::json;
+///
+/// struct WordCount {
+///     definitions: Arc<[ToolDefinition]>,
+/// }
+///
+/// impl WordCount {
+///     fn new() -> Self {
+///         let parameters = json!({"type": "object", "properties": {"text": {"type": "string"}}});
+///         let tool = ToolDefinition::new("count_words", "Counts words", parameters, ToolEffect::ReadOnly);
+///         Self { definitions: Arc::new([tool]) }
+///     }
+/// }
+///
+/// #[async_trait]
+/// impl ToolProvider for WordCount {
+///     fn tools(&self) -> Arc<[ToolDefinition]> {
+///         Arc::clone(&self.definitions)
+///     }
+///
+///     async fn call(&self, call: &ToolCall) -> ToolOutput {
+///         match call.arguments["text"].as_str() {
+///             Some(text) => ToolOutput::ok(text.split_whitespace().count().to_string()),
+///             None => ToolOutput::error("`text` must be a string"),
+///         }
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait ToolProvider: Send + Sync {
     /// The tools on offer now. Asked before each request; return the same allocation while nothing has changed.
     fn tools(&self) -> Arc<[ToolDefinition]>;
 
-    /// What a session needs to be offered this tool. By default any session is.
+    /// The least capability that a session needs to be offered this tool. By default every session is offered it.
     fn capability_for(&self, _tool: &ToolDefinition) -> Capability {
         Capability::ReadOnly
     }
@@ -209,32 +248,38 @@ pub trait ToolProvider: Send + Sync {
         None
     }
 
-    /// For a set that does what an agent CLI's own tools do. Such an agent keeps its own, and this guard holds them to the
-    /// limits of these. With `None`, the agent is given these tools beside its own.
+    /// Only for tools that do what an agent CLI's own tools do, such as reading and editing files. With a guard, such
+    /// an agent keeps its own tools and is not given these, and the guard holds its tools to the same limits. With
+    /// `None`, the agent is given these tools beside its own.
     fn guard_for_agent(&self) -> Option<Arc<dyn Guard>> {
         None
     }
 
-    /// Told before the model is asked for a reply. It will have seen the results of all calls so far, while the calls of
-    /// that reply are written without sight of one another's.
+    /// Called before the model is asked for a reply. By then it has been given the results of all earlier calls. The
+    /// calls of one reply are all written before any of them has a result.
     fn before_reply(&self) {}
 
-    /// Told when earlier results have been summarised or cut, so that what must be known can be said again.
+    /// Called when earlier results have been summarised or cut, so that a tool can tell the model again what it must
+    /// know.
     fn after_compaction(&self) {}
 
-    /// Runs the guards. Asked after the calls with effects before this one have finished and before this one is
-    /// recorded as started, so it may be asked again after a crash.
+    /// Applies these tools' own guards; [`Admission`] says what each answer does. It is asked after the earlier calls
+    /// with effects have finished and before this one is recorded as started. So it may be asked again after a crash,
+    /// and it is dropped if the session is aborted.
     async fn admit(&self, _call: &ToolCall) -> Admission {
         Admission::Allow
     }
 
-    /// What a call of one of these tools does.
+    /// What a call of one of these tools does, for guards and for display. It may be asked several times for one call.
     fn action(&self, call: &ToolCall) -> Action {
         call.action.clone()
     }
 
-    /// As [`admit`](Self::admit), in the terms of a [`Guard`](crate::Guard). A backend asks only this, and by default it
-    /// asks that. After a rewrite, [`call`](Self::call) gets the rewritten call.
+    /// As [`admit`](Self::admit), but it can also allow or rewrite a call, as a [`Guard`] can. A backend calls only
+    /// this method, whose default calls `admit`. After a rewrite, [`call`](Self::call) gets the rewritten call.
+    ///
+    /// # Errors
+    /// The result that the model gets in place of running the call.
     async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolOutput> {
         match self.admit(call).await {
             Admission::Allow => Ok(Verdict::Pass.into()),
@@ -249,7 +294,10 @@ pub trait ToolProvider: Send + Sync {
         false
     }
 
-    /// Runs an admitted call. Dropping the future stops the work and its processes.
+    /// Runs an admitted call. A failure is an [error output](ToolOutput::error), which the model hears of.
+    ///
+    /// Dropping the future must stop the work and its processes. The tool's [`ToolEffect`] decides whether the call may
+    /// run beside others, and whether it runs again after a crash.
     async fn call(&self, call: &ToolCall) -> ToolOutput;
 
     /// Applies the guards of these tools to a call of one that was [added](crate::SessionSpec::added_tools) beside them.
@@ -257,17 +305,37 @@ pub trait ToolProvider: Send + Sync {
         Ruling::default()
     }
 
-    /// Has `added` run such a call. A provider that records what its own calls change does so for this one too.
+    /// Runs a call of an added tool, by passing it to `added`. Override this to record what such a call changes, as for
+    /// your own.
     async fn call_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {
         added.call(call).await
     }
 }
 
-/// What tools need of the engine above them.
+/// What tools need of the engine above them: child tasks, and the workspace's memory.
+///
+/// `moorline-engine` implements it and gives one to whoever builds a task's tools. Any method may be dropped with the
+/// call that uses it. Where trouble pauses the task, a method never returns, and its call is taken up again at the next
+/// attach.
+///
+/// ```
+/// use moorline_backend::{ToolCall, ToolHost, ToolOutput};
+///
+/// async fn delegate(host: &dyn ToolHost, call: &ToolCall, prompt: &str) -> ToolOutput {
+///     match host.spawn_child(&call.id, prompt, None).await {
+///         Ok(answer) => ToolOutput::ok(answer),
+///         Err(error) => ToolOutput::error(error.to_string()),
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait ToolHost: Send + Sync {
     /// Runs a child task and returns its answer. The same `call` always means the same child, so this is
     /// [`ToolEffect::Idempotent`]. With no `capability` the child gets its parent's; a wider one is refused.
+    ///
+    /// # Errors
+    /// [`HostError::Refused`] if the child may not be made, as when it is too deep. [`HostError::Failed`] if it fails,
+    /// is cancelled or has been removed.
     async fn spawn_child(
         &self,
         call: &CallId,
@@ -277,6 +345,9 @@ pub trait ToolHost: Send + Sync {
 
     /// As [`spawn_child`](Self::spawn_child), in a private copy of the folder. Nothing that the child changes reaches
     /// the folder before [`land_child`](Self::land_child).
+    ///
+    /// # Errors
+    /// As `spawn_child`, and [`HostError::Refused`] if the host has no private folders.
     async fn spawn_isolated_child(
         &self,
         _call: &CallId,
@@ -287,6 +358,9 @@ pub trait ToolHost: Send + Sync {
     }
 
     /// Merges the changes of that child into the folder, once however often it is asked, and says what they were.
+    ///
+    /// # Errors
+    /// If the host has no private folders, or the changes cannot be merged.
     async fn land_child(&self, _call: &CallId) -> Result<String, HostError> {
         Err(HostError::Refused("this host cannot isolate a child".into()))
     }
@@ -297,12 +371,21 @@ pub trait ToolHost: Send + Sync {
     }
 
     /// Durably sets a value in the workspace's memory.
+    ///
+    /// # Errors
+    /// If the key and value are too large, or the store cannot be written.
     async fn commit_memory(&self, key: &str, value: &str) -> Result<(), HostError>;
 
     /// Reads a value from the workspace's memory.
+    ///
+    /// # Errors
+    /// If the store cannot be read. A key that is not set is `None`.
     async fn recall_memory(&self, key: &str) -> Result<Option<String>, HostError>;
 
     /// The keys in the workspace's memory, sorted, and how many more values there are whose keys cannot be listed.
+    ///
+    /// # Errors
+    /// If the store cannot be read, or the host cannot list its memory.
     async fn list_memory(&self) -> Result<(Vec<String>, usize), HostError> {
         Err(HostError::Refused("this host cannot list its memory".into()))
     }

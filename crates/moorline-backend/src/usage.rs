@@ -1,3 +1,5 @@
+//! Token counts.
+
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
@@ -32,9 +34,10 @@ impl Usage {
 
     /// All four counts together.
     pub fn total(&self) -> u64 {
-        [self.output_tokens, self.cache_read_tokens, self.cache_write_tokens]
-            .into_iter()
-            .fold(self.input_tokens, u64::saturating_add)
+        self.input_tokens
+            .saturating_add(self.output_tokens)
+            .saturating_add(self.cache_read_tokens)
+            .saturating_add(self.cache_write_tokens)
     }
 
     /// What was spent after `earlier`, for agents that report running totals.

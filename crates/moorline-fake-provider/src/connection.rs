@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::provider::Shared;
+use crate::provider::ServerState;
 use crate::request::Head;
 use crate::response::Response;
 use crate::route::{Route, Routed, route};
@@ -42,11 +42,11 @@ const TOO_LARGE: End = End::Unreadable(413, "The body is larger than the limit o
 struct Connection {
     socket: TcpStream,
     client: SocketAddr,
-    shared: Arc<Shared>,
+    shared: Arc<ServerState>,
     input: Vec<u8>,
 }
 
-pub(crate) async fn serve(socket: TcpStream, client: SocketAddr, shared: Arc<Shared>) {
+pub(crate) async fn serve(socket: TcpStream, client: SocketAddr, shared: Arc<ServerState>) {
     // Without it the socket only gets slower.
     if let Err(error) = socket.set_nodelay(true) {
         tracing::debug!(%error, "small writes may be held back");
@@ -177,7 +177,7 @@ impl Connection {
     }
 
     /// Runs `work`, unless the client goes away first.
-    async fn attended<T>(&mut self, work: impl Future<Output = T>) -> Result<T, End> {
+    async fn unless_client_leaves<T>(&mut self, work: impl Future<Output = T>) -> Result<T, End> {
         let departure =
             async { while self.input.len() <= MAX_BODY_BYTES && self.fill().await.is_ok() {} };
         tokio::select! {
@@ -189,9 +189,9 @@ impl Connection {
 
     async fn reply(&mut self, wire: Wire, request: Request) -> Result<(), End> {
         let shared = Arc::clone(&self.shared);
-        let reply = self.attended(shared.choose_reply(&request)).await?;
+        let reply = self.unless_client_leaves(shared.choose_reply(&request)).await?;
         if reply.has(Fault::Stall) {
-            return self.attended(std::future::pending()).await;
+            return self.unless_client_leaves(std::future::pending()).await;
         }
         if reply.gate_at.is_none()
             && let Err(failure) = self.pass_gate(&reply).await?
@@ -214,7 +214,7 @@ impl Connection {
     async fn pass_gate(&mut self, reply: &Reply) -> Result<Result<(), String>, End> {
         let Some(name) = &reply.gate else { return Ok(Ok(())) };
         let gate = self.shared.gate(name);
-        let passed = self.attended(gate.hold()).await?;
+        let passed = self.unless_client_leaves(gate.hold()).await?;
         Ok(passed.inspect_err(|failure| self.shared.fail(Box::new(failure.clone()))))
     }
 
@@ -251,7 +251,7 @@ impl Connection {
         let (mut sent, mut bytes) = (0, Vec::new());
         for stop in stops {
             if let Some(pause) = drip {
-                self.attended(sleep(pause)).await?;
+                self.unless_client_leaves(sleep(pause)).await?;
             }
             for piece in response.body[sent..stop].chunks(write_size) {
                 bytes.clear();
@@ -263,7 +263,7 @@ impl Connection {
                 return Err(End::Closed);
             }
             if stall == Some(stop) {
-                return self.attended(std::future::pending()).await;
+                return self.unless_client_leaves(std::future::pending()).await;
             }
         }
         if response.is_stream() {

@@ -164,14 +164,19 @@ impl Conversation {
     pub(crate) fn add(&mut self, role: &str, texts: &[&str], images: Vec<Image>) {
         let role = match role {
             "system" | "developer" => {
-                return texts.iter().for_each(|text| append(&mut self.system, text));
+                for text in texts {
+                    append(&mut self.system, text);
+                }
+                return;
             }
             "assistant" | "model" => Role::Assistant,
             _ => Role::User,
         };
         let (injected, own): (Vec<&str>, Vec<&str>) =
             texts.iter().partition(|text| role == Role::User && is_injected(text));
-        injected.iter().for_each(|text| append(&mut self.system, text));
+        for text in injected {
+            append(&mut self.system, text);
+        }
         if own.is_empty() && images.is_empty() {
             return;
         }
@@ -179,7 +184,9 @@ impl Conversation {
             self.begin(role);
         }
         let message = self.open(role);
-        own.iter().for_each(|text| append(&mut message.text, text));
+        for text in own {
+            append(&mut message.text, text);
+        }
         message.images.extend(images);
     }
 

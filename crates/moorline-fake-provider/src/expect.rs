@@ -9,7 +9,8 @@ use crate::{Conversation, Role};
 
 pub(crate) const WILDCARD: &str = "{*}";
 /// How many characters are shown before and after the place of a difference.
-const SHOWN: (usize, usize) = (60, 140);
+const SHOWN_BEFORE: usize = 60;
+const SHOWN_AFTER: usize = 140;
 
 /// What a request must show to get an [ordered reply](crate::Reply::expecting). A part that is not
 /// set may be anything.
@@ -63,13 +64,13 @@ impl Expect {
         expect.tool_results(results(seen).into_iter().map(&scrub)).model(scrub(&seen.model))
     }
 
-    pub(crate) fn is_met(&self, seen: &Seen) -> bool {
+    pub(crate) fn is_met(&self, seen: &MaskedRequest) -> bool {
         // The step costs least, and rules out most of a long script.
         self.step.is_none_or(|step| step == seen.step) && self.differences(seen).is_empty()
     }
 
-    /// The weightiest first.
-    pub(crate) fn differences(&self, seen: &Seen) -> Vec<Difference> {
+    /// How the request differs from this, the most important difference first.
+    pub(crate) fn differences(&self, seen: &MaskedRequest) -> Vec<Difference> {
         let mut found = Vec::new();
         found.extend(self.user.as_ref().and_then(|user| seen.user.against(user, Part::User)));
         found.extend(self.step.and_then(|step| unequal(Part::Step, step, seen.step)));
@@ -84,7 +85,8 @@ impl Expect {
     }
 }
 
-/// An agent may send results in the order in which its calls ended.
+/// The latest tool results in the order of their calls. An agent may have sent them in the order in which the calls
+/// ended.
 fn results(seen: &Conversation) -> Vec<&str> {
     let reply = seen.messages.iter().rfind(|message| message.role == Role::Assistant);
     let calls = reply.map_or(&[][..], |reply| &reply.tool_calls);
@@ -94,14 +96,14 @@ fn results(seen: &Conversation) -> Vec<&str> {
 }
 
 /// A request, masked once for all the expectations that it is held to.
-pub(crate) struct Seen<'a> {
+pub(crate) struct MaskedRequest<'a> {
     user: Text<'a>,
     step: usize,
     results: Vec<Text<'a>>,
     model: Text<'a>,
 }
 
-impl<'a> Seen<'a> {
+impl<'a> MaskedRequest<'a> {
     pub(crate) fn of(seen: &'a Conversation) -> Self {
         Self {
             user: Text::new(seen.user_text()),
@@ -168,8 +170,9 @@ fn place_of_longest_start(piece: &str, text: &str) -> usize {
 }
 
 fn around(text: &str, place: usize) -> String {
-    let start = text[..place].char_indices().nth_back(SHOWN.0).map_or(0, |(start, _)| start);
-    let end = text[place..].char_indices().nth(SHOWN.1).map_or(text.len(), |(end, _)| place + end);
+    let start = text[..place].char_indices().nth_back(SHOWN_BEFORE).map_or(0, |(start, _)| start);
+    let end =
+        text[place..].char_indices().nth(SHOWN_AFTER).map_or(text.len(), |(end, _)| place + end);
     let more = |is_cut| if is_cut { "…" } else { "" };
     format!("{}{:?}{}", more(start > 0), &text[start..end], more(end < text.len()))
 }

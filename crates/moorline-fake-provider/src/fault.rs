@@ -1,3 +1,5 @@
+//! The ways in which a reply can be made to misbehave.
+
 use serde::Deserialize;
 
 /// A way for a reply to misbehave. A script file spells these in snake case, as `"bare_cr"` or

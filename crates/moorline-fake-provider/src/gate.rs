@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
-/// The server's runtime and patience, so that a wait needs no timer from its caller.
+/// The server's runtime and timeout, so that a wait needs no timer from its caller.
 #[derive(Clone, Debug)]
 pub(crate) struct Timer {
     pub(crate) runtime: Handle,

@@ -1,3 +1,5 @@
+//! Keeps the requests that the server has received.
+
 use std::collections::VecDeque;
 
 use crate::Request;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::expect::{Seen, distance};
+use crate::expect::{MaskedRequest, distance};
 use crate::{Conversation, Reply};
 
 const MAX_DIFFERENCES_SHOWN: usize = 4;
@@ -34,7 +34,7 @@ impl Queue {
         if self.unused.front().is_none_or(|(_, reply)| reply.expect.is_none()) {
             return Ok(self.unused.pop_front().map(|(_, reply)| reply));
         }
-        let seen = Seen::of(request);
+        let seen = MaskedRequest::of(request);
         let fits = |reply: &Reply| reply.expect.as_ref().is_none_or(|expect| expect.is_met(&seen));
         match self.unused.iter().position(|(_, reply)| fits(reply)) {
             Some(place) => Ok(self.unused.remove(place).map(|(_, reply)| reply)),
@@ -42,7 +42,7 @@ impl Queue {
         }
     }
 
-    fn mismatch(&self, seen: &Seen) -> String {
+    fn mismatch(&self, seen: &MaskedRequest) -> String {
         let candidates = self
             .unused
             .iter()

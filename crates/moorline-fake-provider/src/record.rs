@@ -119,10 +119,14 @@ impl Recorder {
 fn scrub(request: &Request, text: &str, blank: &str) -> String {
     let headers = request.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
     let query = request.query().split('&').filter_map(|pair| pair.split_once('='));
-    headers
-        .chain(query)
-        .filter(|(name, _)| SECRET_NAMES.iter().any(|word| name.contains(word)))
-        .filter_map(|(_, value)| value.rsplit(' ').next())
-        .filter(|secret| secret.len() >= MIN_SECRET_LENGTH)
-        .fold(text.into(), |text, secret| text.replace(secret, blank))
+    let mut text = text.to_owned();
+    for (name, value) in headers.chain(query) {
+        // Without a scheme such as `Bearer`.
+        let secret = value.rsplit(' ').next().unwrap_or(value);
+        if SECRET_NAMES.iter().any(|word| name.contains(word)) && secret.len() >= MIN_SECRET_LENGTH
+        {
+            text = text.replace(secret, blank);
+        }
+    }
+    text
 }

@@ -220,22 +220,22 @@ impl Reply {
 }
 
 /// A reply from a script file, checked while the parser can still name its line.
-pub(crate) struct Checked(pub(crate) Reply);
+pub(crate) struct CheckedReply(pub(crate) Reply);
 
-impl<'de> Deserialize<'de> for Checked {
+impl<'de> Deserialize<'de> for CheckedReply {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Object;
         impl<'de> de::Visitor<'de> for Object {
-            type Value = Checked;
+            type Value = CheckedReply;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
                 f.write_str(r#"a reply such as {"text": "done"}"#)
             }
 
-            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Checked, A::Error> {
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<CheckedReply, A::Error> {
                 let reply = Reply::deserialize(MapAccessDeserializer::new(map))?;
                 reply.check().map_err(de::Error::custom)?;
-                Ok(Checked(reply))
+                Ok(CheckedReply(reply))
             }
         }
         deserializer.deserialize_map(Object)

@@ -1,3 +1,5 @@
+//! A received request, as tests and handlers see it.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;

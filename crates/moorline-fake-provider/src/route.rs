@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::provider::Shared;
+use crate::provider::ServerState;
 use crate::request::Head;
 use crate::response::Response;
 use crate::wire::{LITE_MODEL, check_anthropic_version, codex_objection, tokens};
@@ -68,7 +68,7 @@ pub(crate) enum Routed {
     ToModel(Wire),
 }
 
-pub(crate) fn route(shared: &Shared, request: &Request) -> Routed {
+pub(crate) fn route(shared: &ServerState, request: &Request) -> Routed {
     if let Some(refusal) = refusal(shared, request) {
         return Routed::Answered(refusal);
     }
@@ -90,7 +90,7 @@ pub(crate) fn route(shared: &Shared, request: &Request) -> Routed {
     })
 }
 
-fn refusal(shared: &Shared, request: &Request) -> Option<Response> {
+fn refusal(shared: &ServerState, request: &Request) -> Option<Response> {
     let (Route::Generate(wire) | Route::CountTokens(wire) | Route::Models(wire)) = request.route()
     else {
         return None;
@@ -130,7 +130,7 @@ fn refusal(shared: &Shared, request: &Request) -> Option<Response> {
 }
 
 /// The rules that depend on whose key it is.
-fn account_objection(shared: &Shared, request: &Request, wire: Wire) -> Option<ApiError> {
+fn account_objection(shared: &ServerState, request: &Request, wire: Wire) -> Option<ApiError> {
     let options = &shared.options;
     if let Some(name) = options.required_headers.iter().find(|name| request.header(name).is_none())
     {
@@ -172,7 +172,7 @@ fn models(wire: Wire) -> Value {
     }
 }
 
-fn control(shared: &Shared, request: &Request) -> Option<Value> {
+fn control(shared: &ServerState, request: &Request) -> Option<Value> {
     let segments: Vec<_> = request.path().split('/').skip(2).collect();
     let gate =
         |name: &str| shared.gate(&percent_encoding::percent_decode_str(name).decode_utf8_lossy());

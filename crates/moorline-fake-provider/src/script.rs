@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use crate::queue::Queue;
-use crate::reply::Checked;
+use crate::reply::CheckedReply;
 use crate::{Reply, Request, Wire};
 
 pub(crate) const FORMAT: u32 = 1;
@@ -49,6 +49,9 @@ impl Script {
     }
 
     /// Reads a script file or a recording: JSON, with comments and trailing commas allowed.
+    ///
+    /// # Errors
+    /// [`ScriptError::Read`] if the file cannot be read or is over 256 MiB, and otherwise as [`parse`](Self::parse).
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ScriptError> {
         let path = path.as_ref();
         let mut bytes = Vec::new();
@@ -67,6 +70,10 @@ impl Script {
     }
 
     /// Parses the text of a script file.
+    ///
+    /// # Errors
+    /// [`ScriptError::Invalid`], with the line, for bad JSON, an unknown key, keys that contradict each other or a
+    /// newer format.
     pub fn parse(text: &str) -> Result<Self, ScriptError> {
         Self::parse_named(text, Path::new("script"))
     }
@@ -83,12 +90,15 @@ impl Script {
             let cause = format!("format {} is newer than this version reads", file.format);
             return Err(invalid(path, 1, cause));
         }
-        let script = Self {
+        let mut script = Self {
             rules: file.rules.into_iter().map(|rule| (rule.when, rule.reply.0.into())).collect(),
             replies: Queue::default(),
             default: file.default.map(|reply| reply.0.into()),
         };
-        Ok(file.replies.into_iter().map(|reply| reply.0).fold(script, Self::reply))
+        for CheckedReply(reply) in file.replies {
+            script.replies.push(reply);
+        }
+        Ok(script)
     }
 
     /// The error shows how the request differs from what the ordered replies expect.
@@ -115,7 +125,7 @@ struct ScriptFile {
     #[serde(rename = "notes")]
     _notes: Vec<String>,
     rules: Vec<Rule>,
-    replies: Vec<Checked>,
+    replies: Vec<CheckedReply>,
     default: Option<Unordered>,
 }
 
@@ -129,13 +139,13 @@ struct Rule {
 
 /// A rule's reply or the default, where an expectation would be ignored.
 #[derive(Deserialize)]
-#[serde(try_from = "Checked")]
+#[serde(try_from = "CheckedReply")]
 struct Unordered(Reply);
 
-impl TryFrom<Checked> for Unordered {
+impl TryFrom<CheckedReply> for Unordered {
     type Error = &'static str;
 
-    fn try_from(Checked(reply): Checked) -> Result<Self, Self::Error> {
+    fn try_from(CheckedReply(reply): CheckedReply) -> Result<Self, Self::Error> {
         match reply.expect {
             None => Ok(Self(reply)),
             Some(_) => Err("`expect` is only for the ordered `replies`; a rule has `when`"),

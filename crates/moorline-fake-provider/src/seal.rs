@@ -11,16 +11,16 @@ const MAX_RAW_REPLIES: usize = 1024;
 
 /// What a Chat Completions client must send back along with a call.
 #[derive(Clone)]
-pub(crate) struct Owed {
+pub(crate) struct MustSendBack {
     pub(crate) reasoning: Option<String>,
     pub(crate) signature: Option<String>,
 }
 
-/// A signature is a digest of the port and the text. So it takes no memory, another server
-/// refuses it, and a server restarted on the same port still accepts it.
+/// Issues signatures and checks them. A signature is a digest of the port and the text, so it takes no memory, another
+/// server refuses it, and a server restarted on the same port still accepts it.
 pub(crate) struct Seals {
     port: u16,
-    owed: Mutex<BTreeMap<String, Owed>>,
+    owed: Mutex<BTreeMap<String, MustSendBack>>,
     raw_replies: Mutex<VecDeque<String>>,
 }
 
@@ -66,7 +66,7 @@ impl Seals {
         !signature.is_empty() && self.raw_replies.lock().iter().any(|body| body.contains(&quoted))
     }
 
-    pub(crate) fn owe(&self, call_id: String, owed: Owed) {
+    pub(crate) fn owe(&self, call_id: String, owed: MustSendBack) {
         let mut all = self.owed.lock();
         if all.len() == MAX_OWED {
             all.pop_first();
@@ -74,7 +74,7 @@ impl Seals {
         all.insert(call_id, owed);
     }
 
-    pub(crate) fn owed(&self, call_id: &str) -> Option<Owed> {
+    pub(crate) fn owed(&self, call_id: &str) -> Option<MustSendBack> {
         self.owed.lock().get(call_id).cloned()
     }
 }

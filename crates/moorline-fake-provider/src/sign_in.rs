@@ -153,14 +153,14 @@ impl Issuer {
 
     fn refresh(&mut self, token: &str, lifetime: Duration) -> Response {
         let serial = token.strip_prefix("fake-refresh-").and_then(|n| n.parse::<usize>().ok());
-        match serial
-            .and_then(|serial| self.spent.get_mut(serial))
-            .map(|s| std::mem::replace(s, true))
-        {
-            None if serial.is_none() => refusal(400, "invalid_grant"),
+        let Some(serial) = serial else { return refusal(400, "invalid_grant") };
+        match self.spent.get_mut(serial) {
             None => refusal(401, "refresh_token_invalidated"),
             Some(true) => refusal(401, "refresh_token_reused"),
-            Some(false) => self.grant(lifetime),
+            Some(is_spent) => {
+                *is_spent = true;
+                self.grant(lifetime)
+            }
         }
     }
 

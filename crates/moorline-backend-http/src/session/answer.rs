@@ -1,12 +1,11 @@
 //! From the model's last reply to the result of the turn.
 
-use jsonschema::Validator;
-use moorline_backend::{BackendError, TurnResult};
+use moorline_backend::{OutputSchema, TurnResult};
 use serde_json::Value;
 
-use crate::compaction::clip;
+use crate::clip::clip;
 use crate::reply::{Correction, ModelReply, Stop};
-use crate::transcript::Tally;
+use crate::transcript::TurnTally;
 
 const MAX_QUOTE_BYTES: usize = 500;
 /// How often the model is asked again, after empty replies in a row or for one turn's schema.
@@ -16,16 +15,11 @@ const EMPTY_NOTE: &str = "<system-reminder>Your last reply was empty. Go on with
 const MALFORMED_NOTE: &str = "<system-reminder>Your last tool call was malformed and was not run. \
     Make it again, with one valid JSON object as its arguments.</system-reminder>";
 
-pub(super) fn compile(schema: &Value) -> Result<Validator, BackendError> {
-    jsonschema::validator_for(schema)
-        .map_err(|error| BackendError::Invalid(format!("the output schema is not valid: {error}")))
-}
-
 /// What to tell the model, if its reply cannot end the turn and it has tries left.
 pub(super) fn correction(
     reply: &ModelReply,
-    schema: Option<&Validator>,
-    tally: &Tally,
+    schema: Option<&OutputSchema>,
+    tally: &TurnTally,
 ) -> Option<Correction> {
     let text = reply.text();
     let again = |note: &str| {
@@ -47,7 +41,8 @@ pub(super) fn correction(
     }
 }
 
-pub(super) fn conclude(reply: &ModelReply, schema: Option<&Validator>) -> TurnResult {
+/// The result of a turn whose last reply is this one.
+pub(super) fn conclude(reply: &ModelReply, schema: Option<&OutputSchema>) -> TurnResult {
     let text = reply.text();
     let fault = match (reply.stop, schema) {
         (Stop::OutOfTokens, _) => "the model ran out of output tokens".into(),
@@ -57,13 +52,13 @@ pub(super) fn conclude(reply: &ModelReply, schema: Option<&Validator>) -> TurnRe
         (Stop::Finished, None) => return TurnResult::answer(text),
         (Stop::Finished, Some(schema)) => match validate(&text, schema) {
             Ok((json, value)) => return TurnResult::answer(json).with_structured(value),
-            Err(fault) => return TurnResult::misfit(quoting(fault, &text)),
+            Err(fault) => return TurnResult::misfit(with_quote(fault, &text)),
         },
     };
-    TurnResult::error(quoting(fault, &text))
+    TurnResult::error(with_quote(fault, &text))
 }
 
-fn quoting(fault: String, reply: &str) -> String {
+fn with_quote(fault: String, reply: &str) -> String {
     match reply.trim() {
         "" => fault,
         reply => format!("{fault}; it said: {}", clip(reply, MAX_QUOTE_BYTES)),
@@ -71,25 +66,13 @@ fn quoting(fault: String, reply: &str) -> String {
 }
 
 /// The answer's JSON, as text and as a value, or what is wrong with it.
-fn validate<'a>(text: &'a str, schema: &Validator) -> Result<(&'a str, Value), String> {
-    let whole = serde_json::from_str::<Value>(text).map(|value| (text.trim(), value));
-    let inside_fence = |error| {
-        let json = fenced(text);
-        json.and_then(|json| Some((json, serde_json::from_str(json).ok()?))).ok_or(error)
-    };
-    let (json, value) = whole.or_else(inside_fence).map_err(|error| {
+fn validate<'a>(text: &'a str, schema: &OutputSchema) -> Result<(&'a str, Value), String> {
+    let (json, value) = OutputSchema::find_json(text).map_err(|error| {
         format!("the answer is not the JSON that the output schema asks for: {error}")
     })?;
-    if let Err(error) = schema.validate(&value) {
-        let (place, why) = (error.instance_path(), error.to_string());
-        let why = clip(&why, MAX_QUOTE_BYTES);
-        return Err(format!("the answer does not match the output schema at `#{place}`: {why}"));
+    if let Err(mut mismatch) = schema.check(&value) {
+        mismatch.reason = clip(&mismatch.reason, MAX_QUOTE_BYTES).into_owned();
+        return Err(format!("the answer does not match the output schema {mismatch}"));
     }
     Ok((json, value))
-}
-
-/// What stands inside a Markdown code fence, which models like to put around JSON.
-fn fenced(text: &str) -> Option<&str> {
-    let (_language, rest) = text.split_once("```")?.1.split_once('\n')?;
-    Some(rest.rsplit_once("```")?.0.trim())
 }

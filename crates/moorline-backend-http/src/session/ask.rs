@@ -4,45 +4,29 @@ use std::sync::Arc;
 
 use moorline_backend::{EventKind, ToolDefinition, Usage};
 
-use super::turn::Agent;
-use crate::compaction::{Plan, Urgency};
-use crate::exchange::{Deltas, Question};
-use crate::failure::{Failure, Kind};
+use super::state::{AcceptedReply, RequestTemplate, ToolLoop};
+use crate::compaction::{CompactionPlan, Urgency};
+use crate::exchange::{Deltas, ModelRequest};
+use crate::failure::{Failure, FailureKind};
 use crate::gauge::Measurement;
-use crate::reply::{ModelReply, RequestNote, Stop};
+use crate::reply::{ModelReply, Omissions, RequestNote, Stop};
 use crate::request::{Request, RequestBuilder};
 use crate::tool_list::ToolList;
-use crate::transcript::Omissions;
-use crate::wire::{Decoded, Dialect, Options};
+
+use crate::wire::{Decoded, RequestOptions, WireVariant};
 
 const MAX_SUMMARIES_IN_A_ROW: u32 = 3;
 
-/// All of a request that stays the same from step to step.
-pub(super) struct Prepared {
-    pub(super) builder: RequestBuilder,
-    /// What the host offered.
-    host_tools: Arc<[ToolDefinition]>,
-    /// What the request lists, in its order.
-    pub(super) tools: Vec<ToolDefinition>,
-}
-
-/// A reply that is to be kept.
-pub(super) struct Answered {
-    pub(super) reply: ModelReply,
-    pub(super) usage: Usage,
-    pub(super) request: RequestNote,
-}
-
-impl Agent {
-    pub(super) fn dialect(&self) -> Dialect {
-        let mut dialect = Dialect::new(self.wire, &self.model);
-        dialect.lite = self.tuning.lite;
-        dialect.reasoning_content = self.transcript.totals.reasoning_content;
-        dialect
+impl ToolLoop {
+    pub(super) fn variant(&self) -> WireVariant {
+        let mut variant = WireVariant::new(self.wire, &self.model);
+        variant.lite = self.tuning.lite;
+        variant.reasoning_content = self.transcript.totals.reasoning_content;
+        variant
     }
 
-    pub(super) fn options<'a>(&'a self, tools: &'a [ToolDefinition]) -> Options<'a> {
-        Options {
+    pub(super) fn options<'a>(&'a self, tools: &'a [ToolDefinition]) -> RequestOptions<'a> {
+        RequestOptions {
             model: &self.model,
             system: &self.system,
             tools,
@@ -53,63 +37,71 @@ impl Agent {
         }
     }
 
-    fn prepare(&mut self) -> Prepared {
-        let (host_tools, dialect) = (self.tools.definitions(), self.dialect());
-        let is_current = |prepared: &Prepared| {
-            Arc::ptr_eq(&prepared.host_tools, &host_tools) && prepared.builder.dialect() == dialect
+    fn current_template(&mut self) -> RequestTemplate {
+        let (host_tools, variant) = (self.tools.definitions(), self.variant());
+        let is_current = |template: &RequestTemplate| {
+            Arc::ptr_eq(&template.host_tools, &host_tools) && template.builder.variant() == variant
         };
-        if let Some(prepared) = self.prepared.take().filter(is_current) {
-            return prepared;
+        if let Some(template) = self.template.take().filter(is_current) {
+            return template;
         }
         let ToolList { tools, notices } =
             ToolList::new(&host_tools, self.wire, &self.model, &self.tuning.refused_tools);
-        notices.into_iter().for_each(|notice| self.notice(notice));
-        Prepared { builder: RequestBuilder::new(dialect, self.options(&tools)), host_tools, tools }
+        for notice in notices {
+            self.notice(notice);
+        }
+        RequestTemplate {
+            builder: RequestBuilder::new(variant, self.options(&tools)),
+            host_tools,
+            tools,
+        }
     }
 
-    fn request(&mut self, omitted: Omissions) -> (Request, Dialect) {
-        let mut prepared = self.prepare();
-        let (mut request, mut dialect) = (prepared.builder.build(&self.transcript), self.dialect());
+    fn request(&mut self, omitted: Omissions) -> (Request, WireVariant) {
+        let mut template = self.current_template();
+        let (mut request, mut variant) = (template.builder.build(&self.transcript), self.variant());
         if !omitted.is_empty() {
             let mut trial = self.transcript.clone();
             trial.omit(omitted);
-            dialect.reasoning_content = trial.totals.reasoning_content;
-            request = RequestBuilder::new(dialect, self.options(&prepared.tools)).build(&trial);
+            variant.reasoning_content = trial.totals.reasoning_content;
+            request = RequestBuilder::new(variant, self.options(&template.tools)).build(&trial);
         }
-        self.prepared = Some(prepared);
-        (request, dialect)
+        self.template = Some(template);
+        (request, variant)
     }
 
-    /// Each way round the loop makes the request smaller or plainer, and each way is used up in the end.
-    pub(super) async fn next_reply(&mut self) -> Result<Answered, Failure> {
+    /// Asks until there is a reply to keep. After each refusal or overflow the request is made smaller or plainer.
+    /// There are only so many ways to do that, so the loop ends.
+    pub(super) async fn next_reply(&mut self) -> Result<AcceptedReply, Failure> {
         let (mut omitted, mut summaries, mut repeats) = (Omissions::default(), 0, 0);
         self.tools.before_reply();
         loop {
-            let (Request { body, weight, prefix }, dialect) = self.request(omitted);
+            let (Request { body, weight, prefix }, variant) = self.request(omitted);
             if summaries == 0
                 && self.is_nearly_full(weight)
                 && let Some(plan) = self.plan(weight, Urgency::Precaution)
             {
-                summaries += u32::from(matches!(plan, Plan::Summarize(_)));
+                summaries += u32::from(matches!(plan, CompactionPlan::Summarize(_)));
                 self.compact(plan).await?;
                 continue;
             }
 
             let (model, body) = (&self.model, body.into());
-            let question = Question { model, dialect, body, deltas: Deltas::Shown };
+            let model_request = ModelRequest { model, variant, body, deltas: Deltas::Shown };
             let mut urgency = Urgency::Overflowed;
-            let mut failure = match self.exchange.ask(question, &self.control).await {
+            let mut failure = match self.exchange.ask(model_request, &self.control).await {
                 Ok(Decoded { reply, usage }) => {
                     let size = Measurement {
                         weight,
                         tokens: usage.total().saturating_sub(usage.output_tokens),
                     };
-                    let Some(failure) = self.objection(&reply, usage, size, omitted) else {
+                    let Some(failure) = self.reason_to_discard(&reply, usage, size, omitted) else {
                         let reply = ModelReply { wire: Some(self.wire), prefix, ..reply };
                         return Ok(self.accept(reply, usage, size, omitted));
                     };
                     self.discarded += usage;
-                    // The request itself was taken, which is no reason to drop results unseen.
+                    // The provider did accept the request, so the latest results need not be dropped before the model
+                    // has seen them.
                     urgency = Urgency::Precaution;
                     failure
                 }
@@ -117,20 +109,20 @@ impl Agent {
             };
 
             let mut plan = None;
-            if failure.kind == Kind::Fatal && !self.remedy(&failure, &mut omitted) {
-                // Whatever the provider's words, this is what is wrong with a request of that size.
+            if failure.kind == FailureKind::Fatal && !self.remedy(&failure, &mut omitted) {
+                // The request is larger than the context window, so that is the cause, whatever the provider says.
                 if !self.exceeds_window(weight) {
                     return Err(failure);
                 }
-                failure.kind = Kind::Overflow;
+                failure.kind = FailureKind::Overflow;
             }
-            if failure.kind == Kind::Overflow {
+            if failure.kind == FailureKind::Overflow {
                 plan = self.plan(weight, urgency);
-                summaries += u32::from(matches!(plan, Some(Plan::Summarize(_))));
+                summaries += u32::from(matches!(plan, Some(CompactionPlan::Summarize(_))));
                 if plan.is_none() || summaries > MAX_SUMMARIES_IN_A_ROW {
                     return Err(failure);
                 }
-            } else if failure.kind != Kind::Fatal {
+            } else if failure.kind != FailureKind::Fatal {
                 return Err(failure);
             }
             if self.exchange.showed_text {
@@ -145,7 +137,7 @@ impl Agent {
     }
 
     /// Why a reply that the provider calls whole is to be thrown away and asked for again.
-    fn objection(
+    fn reason_to_discard(
         &mut self,
         reply: &ModelReply,
         usage: Usage,
@@ -157,7 +149,7 @@ impl Agent {
             let may_be_earlier =
                 !omitted.unanswered && self.transcript.possible_omissions().unanswered;
             return may_be_earlier
-                .then(|| Failure::new(Kind::Fatal, "the model refused to answer"));
+                .then(|| Failure::new(FailureKind::Fatal, "the model refused to answer"));
         }
         self.hidden_overflow(reply, usage, size)
     }
@@ -168,7 +160,7 @@ impl Agent {
         usage: Usage,
         size: Measurement,
         omitted: Omissions,
-    ) -> Answered {
+    ) -> AcceptedReply {
         let omitted = if reply.stop == Stop::Refused { Omissions::default() } else { omitted };
         if omitted.images {
             self.notice(
@@ -179,6 +171,6 @@ impl Agent {
             self.notice("what the provider refused in an earlier turn was left out".into());
         }
         let request = RequestNote { omitted, size: (size.tokens > 0).then_some(size) };
-        Answered { reply, usage, request }
+        AcceptedReply { reply, usage, request }
     }
 }

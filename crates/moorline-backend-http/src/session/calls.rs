@@ -9,9 +9,9 @@ use moorline_backend::{
 };
 use serde_json::Value;
 
-use super::turn::Agent;
+use super::state::ToolLoop;
 use crate::reply::{Block, ModelReply, Part, Stop};
-use crate::transcript::{Entry, Progress};
+use crate::transcript::{CallProgress, Entry};
 
 const MAX_PARALLEL_READS: usize = 16;
 const MAX_PARALLEL_CHILDREN: usize = 8;
@@ -37,7 +37,7 @@ fn bad_arguments(call: &ToolCall) -> ToolOutput {
 }
 
 /// Why something about its reply forbids running this call, if it does.
-fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
+fn refusal_by_reply(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
     // Servers may close the JSON of a cut call, so that it reads as whole with its end missing.
     let is_last = |block: &Block| matches!(&block.part, Part::Call(c) if c.id == call.id);
     match reply.stop {
@@ -64,11 +64,11 @@ fn spoiled(call: &ToolCall, reply: &ModelReply) -> Option<ToolOutput> {
     }
 }
 
-/// Which of its neighbours a call runs with.
+/// Which of its neighbours a call runs at the same time as.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Company {
+enum BatchKind {
     #[default]
-    None,
+    Alone,
     Reads,
     Children,
 }
@@ -76,13 +76,13 @@ enum Company {
 /// Calls that have been recorded as started, and are to run together.
 #[derive(Default)]
 struct Batch {
-    company: Company,
+    batch_kind: BatchKind,
     calls: Vec<ToolCall>,
 }
 
-impl Agent {
+impl ToolLoop {
     /// The end of a turn whose model has gone on making the same failing calls, though warned.
-    pub(super) fn stuck(&self) -> Option<TurnResult> {
+    pub(super) fn result_if_stuck(&self) -> Option<TurnResult> {
         let Entry::Step(reply, outputs) = self.transcript.entries().last()? else { return None };
         let failures = self.transcript.totals.turn.failures_of(reply);
         let (call, output) = reply.calls().zip(outputs).find(|(_, output)| output.is_error)?;
@@ -107,19 +107,20 @@ impl Agent {
         let mut batch = Batch::default();
         for (mut call, progress) in calls {
             let effect = offered.iter().find(|tool| tool.name == call.name).map(|tool| tool.effect);
-            let company = self.company_of(&call, effect);
-            if company != batch.company {
+            let batch_kind = self.batch_kind_of(&call, effect);
+            if batch_kind != batch.batch_kind {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
-            let spoiled = self.transcript.open_reply().and_then(|reply| spoiled(&call, reply));
+            let refusal_by_reply =
+                self.transcript.open_reply().and_then(|reply| refusal_by_reply(&call, reply));
             let cleared = match (progress, effect) {
-                (Progress::Started { repeatable: false }, _) => Err(ToolOutput::interrupted()),
-                _ if let Some(refusal) = spoiled => Err(refusal),
+                (CallProgress::Started { repeatable: false }, _) => Err(ToolOutput::interrupted()),
+                _ if let Some(refusal) = refusal_by_reply => Err(refusal),
                 (_, None) => Err(unknown_tool(&call, &offered)),
                 // It passed its guards before the crash.
-                (Progress::Started { .. }, _) => Ok(()),
+                (CallProgress::Started { .. }, _) => Ok(()),
                 _ if !call.arguments.is_object() => Err(bad_arguments(&call)),
-                (_, Some(effect)) => self.clear(&mut call, effect).await,
+                (_, Some(effect)) => self.get_clearance(&mut call, effect).await,
             };
             if let Err(refusal) = cleared {
                 self.finish_call(call, refusal).await;
@@ -128,31 +129,37 @@ impl Agent {
             let repeatable = matches!(effect, Some(ToolEffect::ReadOnly | ToolEffect::Idempotent));
             self.record(EventKind::tool_started(call.id.clone(), repeatable)).await;
             // A guard may have rewritten it.
-            let company = self.company_of(&call, effect);
-            if company != batch.company {
+            let batch_kind = self.batch_kind_of(&call, effect);
+            if batch_kind != batch.batch_kind {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
-            batch.company = company;
+            batch.batch_kind = batch_kind;
             batch.calls.push(call);
-            if company == Company::None {
+            if batch_kind == BatchKind::Alone {
                 self.run_together(std::mem::take(&mut batch)).await;
             }
         }
         self.run_together(batch).await;
     }
 
-    fn company_of(&self, call: &ToolCall, effect: Option<ToolEffect>) -> Company {
+    fn batch_kind_of(&self, call: &ToolCall, effect: Option<ToolEffect>) -> BatchKind {
         match effect {
-            _ if self.spec.sequential_tools => Company::None,
-            Some(ToolEffect::ReadOnly) => Company::Reads,
-            Some(ToolEffect::Idempotent) if self.tools.runs_side_by_side(call) => Company::Children,
-            _ => Company::None,
+            _ if self.spec.sequential_tools => BatchKind::Alone,
+            Some(ToolEffect::ReadOnly) => BatchKind::Reads,
+            Some(ToolEffect::Idempotent) if self.tools.runs_side_by_side(call) => {
+                BatchKind::Children
+            }
+            _ => BatchKind::Alone,
         }
     }
 
-    /// Asks the guards, and a person if need be. It leaves `call` as it is to run. The error is the result of a call
-    /// that does not run, which a question never does.
-    async fn clear(&mut self, call: &mut ToolCall, effect: ToolEffect) -> Result<(), ToolOutput> {
+    /// Asks the guards, and a person if need be, and changes `call` if a guard rewrites it. The error is the result of
+    /// a call that is not to run. A question always ends that way, with its answer as the result.
+    async fn get_clearance(
+        &mut self,
+        call: &mut ToolCall,
+        effect: ToolEffect,
+    ) -> Result<(), ToolOutput> {
         let verdict = self.tools.judge(call).await?;
         let has_effects = effect != ToolEffect::ReadOnly;
         let reason = match verdict.on(&call.action, self.spec.approval, has_effects) {
@@ -172,13 +179,13 @@ impl Agent {
         }
     }
 
-    async fn run_together(&mut self, Batch { company, calls }: Batch) {
+    async fn run_together(&mut self, Batch { batch_kind, calls }: Batch) {
         let tools = Arc::clone(&self.tools);
         let run = move |call: ToolCall| {
             let tools = Arc::clone(&tools);
             async move { (tools.run(&call).await, call) }
         };
-        if company == Company::Children {
+        if batch_kind == BatchKind::Children {
             // A slow child must not keep the next from starting, and none may stand still while a result is stored.
             let numbered =
                 calls.into_iter().enumerate().map(|(at, call)| run(call).map(move |ran| (at, ran)));

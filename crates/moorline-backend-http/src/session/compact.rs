@@ -2,13 +2,15 @@
 
 use moorline_backend::{Usage, UserMessage};
 
-use super::turn::Agent;
-use crate::compaction::{self, Compacted, Dropped, MIN_EXCERPT_BYTES, Plan, Urgency, clip};
-use crate::exchange::{Deltas, Question};
-use crate::failure::{Failure, Kind};
+use super::state::ToolLoop;
+use crate::clip::clip;
+use crate::compaction::{self, CompactionPlan, Dropped, MIN_EXCERPT_BYTES, Urgency};
+use crate::exchange::{Deltas, ModelRequest};
+use crate::failure::{Failure, FailureKind};
 use crate::gauge::{BYTES_PER_TOKEN, Measurement, SMALLEST_WINDOW};
 use crate::reply::{ModelReply, Stop};
-use crate::wire::{Decoded, Items, Options, Preamble};
+use crate::transcript::Compacted;
+use crate::wire::{Decoded, EncodedMessages, Preamble, RequestOptions};
 
 /// The room that is kept for a reply whose length nobody has limited, in a window that can spare it.
 const REPLY_TOKENS: u64 = 32_000;
@@ -16,10 +18,10 @@ const REPLY_TOKENS: u64 = 32_000;
 const SMALLEST_OUTPUT_LIMIT: u64 = 256;
 /// llama.cpp rounds its context to a multiple of this.
 const WINDOW_UNIT: u64 = 256;
-/// How often a session takes a cut for a full context on no better ground than that it came early.
+/// How often a session assumes that its context is full merely because a reply was cut off early.
 const MAX_DOUBTFUL_CUTS: u32 = 3;
 
-impl Agent {
+impl ToolLoop {
     /// The most tokens that a request may have and still leave room for its reply.
     fn input_limit(&self) -> Option<u64> {
         let window = self.tuning.window?;
@@ -48,7 +50,7 @@ impl Agent {
         size: Measurement,
     ) -> Option<Failure> {
         // The vendors' own servers refuse what does not fit.
-        let may_truncate = self.backend.endpoint.chosen_base_url().is_some();
+        let may_truncate = self.config.endpoint.chosen_base_url().is_some();
         let truncated = self.transcript.totals.gauge.truncated_to(size).filter(|_| may_truncate);
         if let Some(window) = truncated {
             self.notice(
@@ -58,7 +60,7 @@ impl Agent {
             );
             self.learn_window(window);
             let message = format!("the server truncated the request to about {window} tokens");
-            return Some(Failure::new(Kind::Overflow, message));
+            return Some(Failure::new(FailureKind::Overflow, message));
         }
         // A cut call is reported to the model, whose next request then overflows in the usual way.
         let total = usage.total();
@@ -85,38 +87,39 @@ impl Agent {
             return None;
         }
         let message = format!("the model ran out of output tokens with {total} in its context");
-        Some(Failure::new(Kind::Overflow, message))
+        Some(Failure::new(FailureKind::Overflow, message))
     }
 
     fn learn_window(&mut self, tokens: u64) {
         self.tuning.window = Some(self.tuning.window.map_or(tokens, |known| known.min(tokens)));
     }
 
-    /// For the request that was last built, which had this weight.
-    pub(super) fn plan(&self, weight: u64, urgency: Urgency) -> Option<Plan> {
-        let builder = &self.prepared.as_ref()?.builder;
+    /// How to compact the conversation, given the weight of the request that was last built. `None` if nothing can be
+    /// dropped.
+    pub(super) fn plan(&self, weight: u64, urgency: Urgency) -> Option<CompactionPlan> {
+        let builder = &self.template.as_ref()?.builder;
         let tokens = self.transcript.totals.gauge.estimate(weight).max(1);
         let room = self.input_limit().map(|limit| {
             let whole =
                 usize::try_from(limit.saturating_mul(weight) / tokens).unwrap_or(usize::MAX);
             whole.saturating_sub(builder.preamble_weight())
         });
-        Plan::new(&self.transcript, builder.weights(), room, urgency)
+        CompactionPlan::new(&self.transcript, builder.weights(), room, urgency)
     }
 
-    pub(super) async fn compact(&mut self, plan: Plan) -> Result<(), Failure> {
+    pub(super) async fn compact(&mut self, plan: CompactionPlan) -> Result<(), Failure> {
         let (mut compacted, summary) = match plan {
-            Plan::ShortenResults(limit) => {
+            CompactionPlan::ShortenResults(limit) => {
                 let all = Compacted::keeping(self.transcript.entries().len());
                 (Compacted { result_limit: Some(limit), ..all }, String::new())
             }
-            Plan::Summarize(dropped) => {
+            CompactionPlan::Summarize(dropped) => {
                 (Compacted::keeping(dropped.keep), self.summarize(dropped).await?)
             }
         };
         tracing::debug!(compacted.keep, compacted.result_limit, "compacting the conversation");
         compacted.usage = std::mem::take(&mut self.discarded);
-        compacted.cost_usd = self.backend.cost(&self.model, compacted.usage);
+        compacted.cost_usd = self.config.cost(&self.model, compacted.usage);
         self.record(compacted.into_event(summary)).await;
         self.tools.after_compaction();
         Ok(())
@@ -125,19 +128,19 @@ impl Agent {
     /// Asks the model for a summary. If it cannot give one, a short excerpt serves instead.
     async fn summarize(&mut self, mut dropped: Dropped) -> Result<String, Failure> {
         let options =
-            Options { system: compaction::INSTRUCTIONS, schema: None, ..self.options(&[]) };
-        let dialect = self.dialect();
-        let preamble = Preamble::new(dialect, options);
+            RequestOptions { system: compaction::INSTRUCTIONS, schema: None, ..self.options(&[]) };
+        let variant = self.variant();
+        let preamble = Preamble::new(variant, options);
         let window_bytes = self.tuning.window.map(|window| window.saturating_mul(BYTES_PER_TOKEN));
         let fitting = window_bytes.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
         let weight = dropped.weight.min(fitting);
         for divisor in [2, 8, 32] {
-            let mut messages = Items::default();
+            let mut messages = EncodedMessages::default();
             let excerpt = UserMessage::new(dropped.excerpt(weight / divisor));
-            dialect.encode_user(&excerpt, &mut messages);
+            variant.encode_user(&excerpt, &mut messages);
             let (model, body) = (&self.model, preamble.body(&messages, None).into());
-            let question = Question { model, dialect, body, deltas: Deltas::Hidden };
-            match self.exchange.ask(question, &self.control).await {
+            let model_request = ModelRequest { model, variant, body, deltas: Deltas::Hidden };
+            match self.exchange.ask(model_request, &self.control).await {
                 Ok(Decoded { reply, usage }) => {
                     self.discarded += usage;
                     let (summary, room) = (reply.text(), MIN_EXCERPT_BYTES.max(weight / 4));
@@ -147,12 +150,12 @@ impl Agent {
                     dropped.forget_unanswered();
                     break;
                 }
-                Err(Failure { kind: Kind::Overflow, .. }) => {
+                Err(Failure { kind: FailureKind::Overflow, .. }) => {
                     if excerpt.text.len() <= 2 * MIN_EXCERPT_BYTES {
                         break;
                     }
                 }
-                Err(Failure { kind: Kind::Fatal, .. }) => {
+                Err(Failure { kind: FailureKind::Fatal, .. }) => {
                     dropped.forget_unanswered();
                     break;
                 }

@@ -1,14 +1,16 @@
-//! A session is one future, polled by `next_event` and by nothing else. It stops at each event, so
-//! the reader can make that event durable before anything follows from it. A cancelled read leaves
-//! the future as it was, and dropping the future stops its request and its tools.
+//! The session that callers hold.
+//!
+//! Its tool loop is one future, polled by `next_event` and by nothing else. It stops at each event, so the reader can
+//! make that event durable before anything follows from it. A cancelled read leaves the future as it was, and dropping
+//! the future stops its request and its tools.
 
 mod answer;
 mod ask;
 mod calls;
 mod compact;
-mod control;
 mod prompt;
 mod remedy;
+mod state;
 mod turn;
 
 use std::future::poll_fn;
@@ -21,43 +23,42 @@ use moorline_backend::{
     async_trait,
 };
 
-pub(crate) use control::Control;
+use crate::config::Config;
+use crate::control::Control;
 
-use crate::HttpBackend;
-
-pub(crate) struct Session {
+pub(crate) struct HttpSession {
     id: SessionId,
     control: Arc<Control>,
     /// `None` once the end has been reported.
-    agent: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    tool_loop: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
-impl Session {
-    pub(crate) fn new(backend: HttpBackend, spec: SessionSpec) -> Result<Self, BackendError> {
+impl HttpSession {
+    pub(crate) fn new(config: Config, spec: SessionSpec) -> Result<Self, BackendError> {
         let (id, control) = (spec.session_id.clone(), Arc::new(Control::new(spec.mode)));
-        let agent = turn::Agent::new(backend, spec, Arc::clone(&control))?;
-        Ok(Self { id, control, agent: Some(Box::pin(agent.run())) })
+        let tool_loop = state::ToolLoop::new(config, spec, Arc::clone(&control))?;
+        Ok(Self { id, control, tool_loop: Some(Box::pin(tool_loop.run())) })
     }
 
     fn poll_event(&mut self, context: &mut Context) -> Poll<Option<Event>> {
         self.control.wake_on_command(context.waker());
-        if let Some(agent) = &mut self.agent
+        if let Some(tool_loop) = &mut self.tool_loop
             && self.control.status().is_none()
-            && agent.as_mut().poll(context).is_pending()
+            && tool_loop.as_mut().poll(context).is_pending()
         {
             // An abort that came just now has woken this reader again.
-            return self
-                .control
-                .take_event()
-                .map_or(Poll::Pending, |e| Poll::Ready(Some(e.into())));
+            return match self.control.take_event() {
+                Some(event) => Poll::Ready(Some(event.into())),
+                None => Poll::Pending,
+            };
         }
-        self.agent = None;
+        self.tool_loop = None;
         Poll::Ready(None)
     }
 }
 
 #[async_trait]
-impl AgentSession for Session {
+impl AgentSession for HttpSession {
     fn session_id(&self) -> &SessionId {
         &self.id
     }
@@ -71,11 +72,11 @@ impl AgentSession for Session {
     }
 
     fn exit_status(&self) -> Option<ExitStatus> {
-        self.control.status().filter(|_| self.agent.is_none())
+        self.control.status().filter(|_| self.tool_loop.is_none())
     }
 }
 
-impl Drop for Session {
+impl Drop for HttpSession {
     fn drop(&mut self) {
         self.control.abort();
     }

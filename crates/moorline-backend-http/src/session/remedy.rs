@@ -1,16 +1,15 @@
-//! What to change in a request that was refused.
+//! Decides what to change in a request that the provider has refused.
 //!
-//! Which model takes which parameter changes with each release, and gateways rename the models. So
-//! no table of them is kept: the refusal says what is wrong, and the request is made again without it.
+//! Which model takes which parameter changes with each release, and gateways rename the models. So no table of them is
+//! kept: the refusal says what is wrong, and the request is made again without it.
 
-use moorline_backend::{SessionSpec, ToolDefinition};
+use moorline_backend::ToolDefinition;
 
-use super::turn::Agent;
-use crate::HttpBackend;
+use super::state::ToolLoop;
 use crate::failure::{Failure, GRAMMAR_WORDS};
+use crate::provider::Wire;
+use crate::reply::Omissions;
 use crate::tool_list::is_from_mcp;
-use crate::transcript::Omissions;
-use crate::wire::Wire;
 
 /// The thinking budget that stands for each effort, on models that take only the one or the other.
 const BUDGETS: [(&str, u32); 3] = [("low", 4000), ("medium", 10_000), ("high", 24_000)];
@@ -26,37 +25,7 @@ const SEAL_WORDS: [&str; 6] = [
 /// What stands before the position of a tool in an error, the most exact first.
 const TOOL_POSITIONS: [&str; 3] = ["function_declarations[", "tools[", "tools."];
 
-/// What a session asks of its model, as far as the provider has turned out to allow.
-pub(super) struct Tuning {
-    pub(super) effort: Option<String>,
-    pub(super) reasoning_summary: bool,
-    pub(super) max_output_tokens: Option<u32>,
-    pub(super) window: Option<u64>,
-    /// How many replies were cut early, for no cause that their counts showed.
-    pub(super) doubtful_cuts: u32,
-    pub(super) lite: bool,
-    pub(super) refused_tools: Vec<String>,
-}
-
-impl Tuning {
-    pub(super) fn new(backend: &HttpBackend, spec: &SessionSpec, wire: Wire) -> Self {
-        // A wire that needs a limit must not by default give the reply most of a small window.
-        let usual = wire.output_limit(None, spec.effort.as_deref());
-        let share = backend.context_window.map(|window| window / 4);
-        let fitting = share.filter(|share| usual.is_some_and(|usual| *share < usual));
-        Self {
-            effort: spec.effort.clone(),
-            reasoning_summary: true,
-            max_output_tokens: backend.max_output_tokens.or(fitting),
-            window: backend.context_window.map(u64::from),
-            doubtful_cuts: 0,
-            lite: false,
-            refused_tools: Vec::new(),
-        }
-    }
-}
-
-impl Agent {
+impl ToolLoop {
     /// Changes one thing that may have caused this refusal, and says whether there was any.
     pub(super) fn remedy(&mut self, refusal: &Failure, omitted: &mut Omissions) -> bool {
         let possible = self.transcript.possible_omissions();
@@ -67,11 +36,11 @@ impl Agent {
                 return true;
             }
         } else if self.retune(refusal) {
-            self.prepared = None;
+            self.template = None;
             return true;
         }
         if self.leave_out_tools(refusal) {
-            self.prepared = None;
+            self.template = None;
             return true;
         }
         let blames_image = refusal.mentions(&["image", "vision", "multimodal"]);
@@ -80,6 +49,7 @@ impl Agent {
             || try_without(&mut omitted.images, possible.images)
     }
 
+    /// Changes a parameter that the provider has refused, and says whether it found one.
     fn retune(&mut self, refusal: &Failure) -> bool {
         let (tuning, model) = (&mut self.tuning, &self.model);
         let effort_is_as_given = tuning.effort == self.spec.effort;
@@ -115,8 +85,7 @@ impl Agent {
             }
             // The wire needs a limit, and ours may be more than an older model can write.
             (Wire::Anthropic, effort)
-                if self.backend.max_output_tokens.is_none()
-                    && refusal.mentions(&["max_tokens"]) =>
+                if self.config.max_output_tokens.is_none() && refusal.mentions(&["max_tokens"]) =>
             {
                 let tried = tuning.max_output_tokens.or(self.wire.output_limit(None, effort));
                 let lower = tried.map(|n| n / 2).filter(|n| *n >= LOWEST_DEFAULT_OUTPUT_LIMIT);
@@ -128,14 +97,14 @@ impl Agent {
         true
     }
 
-    /// For a schema that is wrong in a way that was not foreseen.
+    /// Stops offering the MCP tools whose schemas the provider has refused, and says whether there were any.
     fn leave_out_tools(&mut self, refusal: &Failure) -> bool {
-        let Some(prepared) = &self.prepared else { return false };
-        let names: Vec<_> = match blamed_tool(refusal, &prepared.tools) {
+        let Some(template) = &self.template else { return false };
+        let names: Vec<_> = match blamed_tool(refusal, &template.tools) {
             Some(tool) => vec![tool.name.clone()],
             // Not all say which failed: local servers compile all the schemas into one grammar.
             None if refusal.mentions(&GRAMMAR_WORDS) || blames_some_tool(refusal) => {
-                let tools = prepared.tools.iter().filter(|tool| is_from_mcp(tool));
+                let tools = template.tools.iter().filter(|tool| is_from_mcp(tool));
                 tools.map(|tool| tool.name.clone()).collect()
             }
             None => Vec::new(),
@@ -176,10 +145,11 @@ fn blamed_tool<'a>(refusal: &Failure, tools: &'a [ToolDefinition]) -> Option<&'a
 /// The level for a budget, or the budget for a level.
 fn other_form_of(effort: &str) -> String {
     let [.., highest] = BUDGETS;
-    match effort.parse::<u32>() {
-        Ok(budget) => BUDGETS.into_iter().find(|(_, n)| budget <= *n).unwrap_or(highest).0.into(),
-        Err(_) => {
-            BUDGETS.into_iter().find(|(name, _)| *name == effort).unwrap_or(highest).1.to_string()
-        }
+    if let Ok(asked) = effort.parse::<u32>() {
+        let (level, _) =
+            BUDGETS.into_iter().find(|(_, budget)| asked <= *budget).unwrap_or(highest);
+        return level.into();
     }
+    let (_, budget) = BUDGETS.into_iter().find(|(level, _)| *level == effort).unwrap_or(highest);
+    budget.to_string()
 }

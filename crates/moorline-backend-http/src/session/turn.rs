@@ -1,80 +1,58 @@
-//! The loop: turns and their steps.
+//! The tool loop: runs turns, each as a series of replies and their calls.
 
 use std::sync::Arc;
 
-use jsonschema::Validator;
 use moorline_backend::{
-    BackendError, EventKind, ExitStatus, Reply, SessionMode, SessionSpec, SessionTools, TurnResult,
-    Usage, UserMessage,
+    BackendError, EventKind, ExitStatus, OutputSchema, Reply, SessionMode, SessionSpec,
+    SessionTools, TurnResult, Usage, UserMessage,
 };
 
-use super::ask::{Answered, Prepared};
-use super::remedy::Tuning;
-use super::{Control, answer, prompt};
-use crate::HttpBackend;
-use crate::catalog::Catalog;
-use crate::endpoint::UNNAMED_MODEL;
+use super::state::{AcceptedReply, ToolLoop, Tuning};
+use super::{answer, prompt};
+use crate::config::Config;
+use crate::control::{Control, Delivery};
+
 use crate::exchange::Exchange;
-use crate::failure::{Failure, Kind};
+use crate::failure::{Failure, FailureKind};
+use crate::provider::{UNNAMED_MODEL, Wire};
 use crate::reply::{Part, Stop};
 use crate::transcript::Transcript;
-use crate::wire::Wire;
 
-pub(super) struct Agent {
-    pub(super) spec: SessionSpec,
-    pub(super) control: Arc<Control>,
-    pub(super) transcript: Transcript,
-    pub(super) exchange: Exchange,
-    pub(super) tools: Arc<SessionTools>,
-    pub(super) backend: HttpBackend,
-    pub(super) wire: Wire,
-    pub(super) model: String,
-    pub(super) system: String,
-    pub(super) tuning: Tuning,
-    /// Made again whenever the tools or the tuning change.
-    pub(super) prepared: Option<Prepared>,
-    /// What was spent on replies that were thrown away. The next event that has a usage takes it.
-    pub(super) discarded: Usage,
-    notices: Vec<String>,
-    catalog: Option<Arc<Catalog>>,
-    schema: Option<Validator>,
-}
-
-impl Agent {
+impl ToolLoop {
     pub(super) fn new(
-        backend: HttpBackend,
+        config: Config,
         spec: SessionSpec,
         control: Arc<Control>,
     ) -> Result<Self, BackendError> {
-        let wire = Wire::of(backend.endpoint.provider());
-        let model = spec.model.as_deref().unwrap_or(backend.endpoint.model()).to_owned();
-        if spec.metered && backend.cost(&model, Usage::default()).is_none() {
+        let wire = Wire::of(config.endpoint.provider());
+        let model = spec.model.as_deref().unwrap_or(config.endpoint.model()).to_owned();
+        if spec.metered && config.cost(&model, Usage::default()).is_none() {
             let why = format!("a cost budget needs a price, and none is known for `{model}`");
             return Err(BackendError::Invalid(why));
         }
-        let mut exchange = Exchange::new(backend.clone(), spec.session_id.clone());
+        let mut exchange = Exchange::new(config.clone(), spec.session_id.clone());
         exchange.is_metered = spec.metered;
         Ok(Self {
-            schema: spec.output_schema.as_ref().map(answer::compile).transpose()?,
+            schema: spec.output_schema.as_ref().map(OutputSchema::compile).transpose()?,
             wire,
             model,
             system: prompt::system_prompt(&spec),
-            tuning: Tuning::new(&backend, &spec, wire),
+            tuning: Tuning::new(&config, &spec, wire),
             tools: Arc::new(SessionTools::of(&spec)?),
             transcript: Transcript::default(),
             exchange,
-            prepared: None,
+            template: None,
             discarded: Usage::default(),
             notices: Vec::new(),
             catalog: None,
             spec,
             control,
-            backend,
+            config,
         })
     }
 
     pub(super) async fn run(mut self) {
-        // Letting go of the history spares its owner a copy at the next push.
+        // The history is shared with the caller, who would have to copy it at the next push if it were kept here.
         let history = std::mem::take(&mut self.spec.history);
         self.transcript = Transcript::of(&history);
         let mut resuming = history.open_turn().is_some();
@@ -85,16 +63,18 @@ impl Agent {
         {
             tracing::debug!(error = failure.message, "starting without Codex's list of models");
         }
-        if self.wire == Wire::Codex && self.backend.max_output_tokens.is_some() {
+        if self.wire == Wire::Codex && self.config.max_output_tokens.is_some() {
             self.notice("Codex takes no limit on output tokens, so none was sent".into());
         }
         let (session_id, model) = (self.spec.session_id.clone(), Some(self.model.clone()));
         self.record(EventKind::init(session_id, model, None)).await;
         loop {
             match self.spec.prompt.take() {
-                Some(prompt) => self.hear(prompt, false).await,
+                Some(prompt) => self.record_message(prompt, Delivery::OwnTurn).await,
                 None if resuming => {}
-                None => self.hear(self.control.next_message().await, false).await,
+                None => {
+                    self.record_message(self.control.next_message().await, Delivery::OwnTurn).await
+                }
             }
             resuming = false;
             let result = self.turn().await.unwrap_or_else(|failure| self.failed(failure));
@@ -111,13 +91,14 @@ impl Agent {
             (self.transcript.totals.turn.clone(), std::mem::take(&mut self.discarded));
         tally.spend(
             discarded,
-            self.backend.cost(&self.model, discarded).filter(|_| discarded.total() > 0),
+            self.config.cost(&self.model, discarded).filter(|_| discarded.total() > 0),
         );
         result.notices = std::mem::take(&mut self.notices);
         let result = result.with_usage(tally.usage, tally.cost_usd, tally.replies);
         self.record(EventKind::Result(result)).await;
     }
 
+    /// Adds an event to the transcript, and waits until the reader has taken it and asked for the next.
     pub(super) async fn record(&mut self, mut event: EventKind) {
         if let EventKind::ToolUse { call } = &mut event {
             call.action = self.tools.action(call);
@@ -134,9 +115,9 @@ impl Agent {
         }
     }
 
-    async fn hear(&mut self, mut message: UserMessage, steer: bool) {
+    async fn record_message(&mut self, mut message: UserMessage, delivery: Delivery) {
         self.exchange.redactor.secrets.redact(&mut message.text);
-        self.record(EventKind::user_message(message, steer)).await;
+        self.record(EventKind::user_message(message, delivery == Delivery::Steer)).await;
     }
 
     /// Goes on from wherever the transcript stands, so a fresh turn and a resumed one are alike.
@@ -144,21 +125,21 @@ impl Agent {
         loop {
             self.run_open_calls().await;
             while let Some(message) = self.control.take_steering() {
-                self.hear(message, true).await;
+                self.record_message(message, Delivery::Steer).await;
             }
             if let Some(reply) = self.transcript.final_reply() {
                 return Ok(answer::conclude(reply, self.schema.as_ref()));
             }
-            if let Some(result) = self.stuck() {
+            if let Some(result) = self.result_if_stuck() {
                 return Ok(result);
             }
             self.choose_model().await?;
-            let answered = self.next_reply().await?;
-            self.commit(answered).await;
+            let accepted = self.next_reply().await?;
+            self.commit(accepted).await;
         }
     }
 
-    async fn commit(&mut self, Answered { mut reply, mut usage, request }: Answered) {
+    async fn commit(&mut self, AcceptedReply { mut reply, mut usage, request }: AcceptedReply) {
         if reply.stop == Stop::Refused {
             reply.blocks.retain(|block| !matches!(block.part, Part::Call(_)));
             reply.remove_seals();
@@ -171,7 +152,7 @@ impl Agent {
             self.record(event).await;
         }
         usage += std::mem::take(&mut self.discarded);
-        let reply = Reply::new(usage).with_cost(self.backend.cost(&self.model, usage));
+        let reply = Reply::new(usage).with_cost(self.config.cost(&self.model, usage));
         self.record(EventKind::ReplyComplete(reply.with_provider_state(state))).await;
     }
 
@@ -179,7 +160,7 @@ impl Agent {
     async fn consult_catalog(&mut self) -> Result<(), Failure> {
         let catalog = self.exchange.catalog().await?;
         if self.model == UNNAMED_MODEL {
-            let none = || Failure::new(Kind::Fatal, "Codex lists no model for this account");
+            let none = || Failure::new(FailureKind::Fatal, "Codex lists no model for this account");
             self.model = catalog.preferred().ok_or_else(none)?.slug.clone();
         }
         if let Some(model) = catalog.named(&self.model) {
@@ -190,7 +171,7 @@ impl Agent {
         Ok(())
     }
 
-    /// A named model can be tried without the list. With none, there is no going on.
+    /// If no model was named for Codex, fetches its list, with retries, to choose one. A named model needs no list.
     async fn choose_model(&mut self) -> Result<(), Failure> {
         let mut attempt = 0;
         while self.wire == Wire::Codex && self.model == UNNAMED_MODEL {
@@ -207,9 +188,9 @@ impl Agent {
 
     fn failed(&self, mut failure: Failure) -> TurnResult {
         let unlisted = self.catalog.as_ref().filter(|catalog| catalog.named(&self.model).is_none());
-        if failure.kind == Kind::Fatal && self.model == UNNAMED_MODEL {
+        if failure.kind == FailureKind::Fatal && self.model == UNNAMED_MODEL {
             failure.message.push_str("; no model was named, and this server may need --model");
-        } else if let (Kind::Fatal, Some(catalog)) = (failure.kind, unlisted) {
+        } else if let (FailureKind::Fatal, Some(catalog)) = (failure.kind, unlisted) {
             let names: Vec<_> = catalog.listed().map(|model| model.slug.as_str()).collect();
             failure.message.push_str(&format!("; the models on offer are: {}", names.join(", ")));
         }

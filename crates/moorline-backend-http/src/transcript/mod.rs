@@ -1,8 +1,9 @@
-//! The conversation, as a fold over events. It knows no wire.
+//! Builds the conversation from events, in no provider's format.
 //!
-//! Stored history and live events go through the same fold, so a resumed session sends the very
-//! bytes that the dead one would have sent.
+//! Stored history and live events go through the same code, so a resumed session sends exactly the bytes that the
+//! interrupted one would have sent.
 
+mod compacted;
 mod omissions;
 mod shorten;
 mod tally;
@@ -13,17 +14,17 @@ use moorline_backend::{CallId, EventKind, History, ToolCall, ToolOutput, UserMes
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::compaction::{self, Compacted};
-use crate::gauge::Gauge;
+use crate::gauge::ContextGauge;
 use crate::reply::{Block, ModelReply, Part, Stop};
 use crate::wire::uses_reasoning_content;
 
-pub(crate) use omissions::Omissions;
+pub(crate) use compacted::{Compacted, result_weight};
 pub(crate) use shorten::shorten;
-pub(crate) use tally::Tally;
+pub(crate) use tally::TurnTally;
 
 const MAX_CALL_ID_BYTES: usize = 64;
 
+/// One item of the conversation.
 #[derive(Clone)]
 pub(crate) enum Entry {
     User(UserMessage),
@@ -35,7 +36,7 @@ pub(crate) enum Entry {
 
 /// How far a call has come.
 #[derive(Clone)]
-pub(crate) enum Progress {
+pub(crate) enum CallProgress {
     Requested,
     Started { repeatable: bool },
     Done(ToolOutput),
@@ -43,23 +44,24 @@ pub(crate) enum Progress {
 
 /// A reply whose calls are not all done, with the progress of each.
 #[derive(Clone)]
-struct Round {
+struct OpenStep {
     reply: ModelReply,
-    progress: Vec<(CallId, Progress)>,
+    progress: Vec<(CallId, CallProgress)>,
 }
 
 /// All that the fold knows beyond its entries, which a shortened history must carry along.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Totals {
-    pub(crate) turn: Tally,
-    pub(crate) gauge: Gauge,
+    pub(crate) turn: TurnTally,
+    pub(crate) gauge: ContextGauge,
     /// The model that the gauge is true of.
     model: Option<String>,
     /// Whether the provider has used `reasoning_content`, and so wants it on every reply.
     pub(crate) reasoning_content: bool,
 }
 
+/// The conversation as the model is to see it.
 #[derive(Clone, Default)]
 pub(crate) struct Transcript {
     entries: Vec<Entry>,
@@ -67,7 +69,7 @@ pub(crate) struct Transcript {
     revision: u64,
     turn_start: usize,
     uncommitted: Vec<Block>,
-    round: Option<Round>,
+    open_step: Option<OpenStep>,
     call_ids: HashSet<CallId>,
     pub(crate) totals: Totals,
 }
@@ -76,19 +78,22 @@ impl Transcript {
     pub(crate) fn of(history: &History) -> Self {
         let mut transcript = Self::default();
         transcript.call_ids.extend(history.dropped_calls().cloned());
-        history.events().iter().for_each(|event| transcript.apply(event));
+        for event in history.events() {
+            transcript.apply(event);
+        }
         transcript
     }
 
     pub(crate) fn apply(&mut self, event: &EventKind) {
         match event {
             EventKind::Init { model, .. } if *model != self.totals.model => {
-                (self.totals.model, self.totals.gauge) = (model.clone(), Gauge::default());
+                (self.totals.model, self.totals.gauge) = (model.clone(), ContextGauge::default());
             }
             EventKind::UserMessage { message, steer, .. } => {
-                self.close_round();
+                self.close_step();
                 if !steer {
-                    (self.turn_start, self.totals.turn) = (self.entries.len(), Tally::default());
+                    (self.turn_start, self.totals.turn) =
+                        (self.entries.len(), TurnTally::default());
                 }
                 self.totals.turn.note_message();
                 self.totals.gauge.note_message();
@@ -111,10 +116,10 @@ impl Transcript {
                 self.commit(reply.provider_state.as_ref());
             }
             EventKind::ToolStarted { call_id, repeatable, .. } => {
-                self.advance(call_id, Progress::Started { repeatable: *repeatable });
+                self.advance(call_id, CallProgress::Started { repeatable: *repeatable });
             }
             EventKind::ToolResult { call_id, output } => {
-                self.advance(call_id, Progress::Done(output.clone()));
+                self.advance(call_id, CallProgress::Done(output.clone()));
             }
             EventKind::ApprovalRequest { .. } => self.commit_leftovers(),
             EventKind::Result(result) => {
@@ -145,13 +150,13 @@ impl Transcript {
         let mut progress = Vec::new();
         let calls: Vec<_> = reply.calls().map(|call| call.id.clone()).collect();
         // Agents that run their own tools may say more while a call is open.
-        if let Some(mut open) = self.round.take() {
+        if let Some(mut open) = self.open_step.take() {
             open.reply.blocks.append(&mut reply.blocks);
             (reply.blocks, progress) = (open.reply.blocks, open.progress);
         }
-        progress.extend(calls.into_iter().map(|call| (call, Progress::Requested)));
-        self.round = Some(Round { reply, progress });
-        self.close_round_if_done();
+        progress.extend(calls.into_iter().map(|call| (call, CallProgress::Requested)));
+        self.open_step = Some(OpenStep { reply, progress });
+        self.close_step_if_done();
     }
 
     /// Agents that run their own tools may start a call without having closed their reply.
@@ -161,30 +166,30 @@ impl Transcript {
         }
     }
 
-    fn advance(&mut self, call: &CallId, to: Progress) {
+    fn advance(&mut self, call: &CallId, to: CallProgress) {
         self.commit_leftovers();
-        let mut calls = self.round.iter_mut().flat_map(|round| &mut round.progress);
-        let open = calls.find(|(id, at)| id == call && !matches!(at, Progress::Done(_)));
+        let mut calls = self.open_step.iter_mut().flat_map(|open_step| &mut open_step.progress);
+        let open = calls.find(|(id, at)| id == call && !matches!(at, CallProgress::Done(_)));
         if let Some((_, progress)) = open {
             *progress = to;
         }
-        self.close_round_if_done();
+        self.close_step_if_done();
     }
 
-    fn close_round_if_done(&mut self) {
-        let mut calls = self.round.iter().flat_map(|round| &round.progress);
-        if calls.all(|(_, progress)| matches!(progress, Progress::Done(_))) {
-            self.close_round();
+    fn close_step_if_done(&mut self) {
+        let mut calls = self.open_step.iter().flat_map(|open_step| &open_step.progress);
+        if calls.all(|(_, progress)| matches!(progress, CallProgress::Done(_))) {
+            self.close_step();
         }
     }
 
     /// Providers refuse a call without a result, so each gets one that says how far it came.
-    fn close_round(&mut self) {
-        let Some(Round { reply, progress }) = self.round.take() else { return };
+    fn close_step(&mut self) {
+        let Some(OpenStep { reply, progress }) = self.open_step.take() else { return };
         let outputs = progress.into_iter().map(|(_, progress)| match progress {
-            Progress::Done(output) => output,
-            Progress::Started { .. } => ToolOutput::interrupted(),
-            Progress::Requested => {
+            CallProgress::Done(output) => output,
+            CallProgress::Started { .. } => ToolOutput::interrupted(),
+            CallProgress::Requested => {
                 ToolOutput::error("This call was not run: its turn ended first.")
             }
         });
@@ -209,7 +214,9 @@ impl Transcript {
         if let (Some(limit), Some(at)) = (compacted.result_limit, self.latest_step())
             && let Entry::Step(_, outputs) = &mut self.entries[at]
         {
-            outputs.iter_mut().for_each(|output| compaction::shorten_result(output, limit));
+            for output in outputs {
+                compacted::shorten_result(output, limit);
+            }
         }
         self.revision += 1;
         self.totals.gauge.note_rewrite();
@@ -242,13 +249,16 @@ impl Transcript {
 
     /// The reply whose calls are not all done.
     pub(crate) fn open_reply(&self) -> Option<&ModelReply> {
-        self.round.as_ref().map(|round| &round.reply)
+        self.open_step.as_ref().map(|open_step| &open_step.reply)
     }
 
     /// The calls of the latest reply that have no result yet.
-    pub(crate) fn open_calls(&self) -> Vec<(ToolCall, Progress)> {
-        let calls = self.round.iter().flat_map(|round| round.reply.calls().zip(&round.progress));
-        let open = calls.filter(|(_, (_, progress))| !matches!(progress, Progress::Done(_)));
+    pub(crate) fn open_calls(&self) -> Vec<(ToolCall, CallProgress)> {
+        let calls = self
+            .open_step
+            .iter()
+            .flat_map(|open_step| open_step.reply.calls().zip(&open_step.progress));
+        let open = calls.filter(|(_, (_, progress))| !matches!(progress, CallProgress::Done(_)));
         open.map(|(call, (_, progress))| (call.clone(), progress.clone())).collect()
     }
 

@@ -1,32 +1,13 @@
 //! Taking out of a conversation what a provider will not have, so that it cannot fail every later turn.
 
 use moorline_backend::{Image, ToolOutput, UserMessage};
-use serde::{Deserialize, Serialize};
 
 use super::{Entry, Transcript};
+use crate::reply::Omissions;
 
 const IMAGE_NOTE: &str = "[A picture was left out here: the request that held it failed.]";
 const MESSAGE_NOTE: &str = "[A message was left out here: the provider refused it.]";
 const RESULT_NOTE: &str = "[This call's result was left out: the provider refused it.]";
-
-/// What a request is tried without, after the whole was refused. It becomes part of the
-/// conversation only with a reply, which shows that leaving it out helped.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
-pub(crate) struct Omissions {
-    /// Signatures and encrypted reasoning.
-    pub(crate) seals: bool,
-    /// Every picture but those that the user sent in this turn.
-    pub(crate) images: bool,
-    /// The messages and results of earlier turns that the provider never answered.
-    pub(crate) unanswered: bool,
-}
-
-impl Omissions {
-    pub(crate) fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-}
 
 impl Transcript {
     /// The omissions that would change something.
@@ -62,7 +43,9 @@ impl Transcript {
             if omissions.unanswered && unanswered.contains(&at) {
                 entry.withdraw();
             }
-            if let (true, Entry::Step(reply, _)) = (omissions.seals, entry) {
+            if omissions.seals
+                && let Entry::Step(reply, _) = entry
+            {
                 reply.remove_seals();
             }
         }
@@ -71,8 +54,8 @@ impl Transcript {
         self.revision += 1;
     }
 
-    /// For a turn that failed. A picture is by far the likeliest thing to have been refused, so it
-    /// goes at once. The words stay, for the user may only have named the wrong model.
+    /// Called when a turn has failed. Pictures that the model never answered are removed at once, since they are by far
+    /// the likeliest thing to have been refused. The text stays, since the user may only have named the wrong model.
     pub(super) fn remove_unanswered_images(&mut self) {
         let first = self.latest_step().unwrap_or(0);
         self.entries[first..].iter_mut().for_each(Entry::remove_images);
@@ -94,7 +77,9 @@ impl Entry {
         match self {
             Self::User(message) => remove(&mut message.text, &mut message.images),
             Self::Step(_, outputs) => {
-                outputs.iter_mut().for_each(|output| remove(&mut output.text, &mut output.images));
+                for output in outputs {
+                    remove(&mut output.text, &mut output.images);
+                }
             }
             Self::Summary(_) => {}
         }

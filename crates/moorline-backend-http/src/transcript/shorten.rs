@@ -2,8 +2,7 @@
 
 use moorline_backend::{EventKind, History, Reply};
 
-use super::{Entry, Transcript};
-use crate::compaction::Compacted;
+use super::{Compacted, Entry, Transcript};
 use crate::reply::RequestNote;
 
 pub(crate) fn shorten(history: &mut History) {
@@ -12,13 +11,15 @@ pub(crate) fn shorten(history: &mut History) {
         EventKind::Compaction { state: Some(state), .. } => Some((at, Compacted::read(state)?)),
         _ => None,
     });
-    // Only a compaction that was written here carries totals.
+    // A compaction that has totals was written by this function, so the history is short already.
     let Some((at, Compacted { totals: None, .. })) = latest else { return };
     let (before, after) = events.split_at(at + 1);
     let mut transcript = Transcript::default();
-    before.iter().for_each(|event| transcript.apply(event));
+    for event in before {
+        transcript.apply(event);
+    }
     // The loop compacts only between steps. A history that says otherwise is left as it is.
-    if transcript.round.is_some() || !transcript.uncommitted.is_empty() {
+    if transcript.open_step.is_some() || !transcript.uncommitted.is_empty() {
         return;
     }
     let mut shortened = transcript.into_events();

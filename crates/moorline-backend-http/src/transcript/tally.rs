@@ -12,7 +12,7 @@ const MAX_REMEMBERED_STEPS: usize = 64;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Tally {
+pub(crate) struct TurnTally {
     pub(crate) usage: Usage,
     pub(crate) cost_usd: Option<f64>,
     pub(crate) replies: u32,
@@ -22,7 +22,7 @@ pub(crate) struct Tally {
     failures: BTreeMap<String, u32>,
 }
 
-impl Tally {
+impl TurnTally {
     pub(crate) fn spend(&mut self, usage: Usage, cost_usd: Option<f64>) {
         self.usage += usage;
         self.cost_usd = cost_usd.map(|cost| cost + self.cost_usd.unwrap_or(0.0)).or(self.cost_usd);
@@ -43,7 +43,8 @@ impl Tally {
         if outputs.is_empty() {
             return;
         }
-        // An edit between two runs of a failing test is progress. The same read each time is not.
+        // A new step in which something worked is progress, such as an edit between two runs of a failing test, so the
+        // counts start again. Repeating the same successful read is not.
         let step = fingerprint(reply);
         let something_worked = outputs.iter().any(|output| !output.is_error);
         if !self.failures.contains_key(&step)
@@ -77,7 +78,7 @@ fn fingerprint(reply: &ModelReply) -> String {
 
 #[test]
 fn calls_that_crashes_cut_off_do_not_count_as_the_model_failing() {
-    let (mut tally, reply) = (Tally::default(), ModelReply::default());
+    let (mut tally, reply) = (TurnTally::default(), ModelReply::default());
     tally.note_step(&reply, &[ToolOutput::interrupted()]);
     assert_eq!(tally.failures_of(&reply), 0);
     tally.note_step(&reply, &[ToolOutput::error("no such file")]);

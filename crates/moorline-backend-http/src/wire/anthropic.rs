@@ -3,12 +3,12 @@
 use moorline_backend::{CallId, Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Value, json};
 
-use super::reader::{Decoded, Decoder};
+use super::decoder::{Decoded, Decoder};
 use super::{
-    Items, Options, arguments_text, cache_marker, is_name_byte, list, text, valid_arguments,
-    valid_name,
+    EncodedMessages, RequestOptions, arguments_text, cache_marker, is_name_byte, list, text,
+    valid_arguments, valid_name,
 };
-use crate::failure::{Failure, Kind};
+use crate::failure::{Failure, FailureKind};
 use crate::reply::{Block, ModelReply, Part, Stop};
 
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
@@ -27,7 +27,7 @@ pub(super) fn max_tokens(chosen: Option<u32>, effort: Option<&str>) -> u32 {
     }
 }
 
-pub(super) fn members(options: Options) -> Value {
+pub(super) fn members(options: RequestOptions) -> Value {
     let mut members = json!({"max_tokens": max_tokens(options.max_output_tokens, options.effort)});
     if !options.system.trim().is_empty() {
         // Tools come before the system prompt, so this marker caches both.
@@ -53,7 +53,7 @@ pub(super) fn members(options: Options) -> Value {
     members
 }
 
-fn push_message(role: &str, blocks: Value, items: &mut Items) {
+fn push_message(role: &str, blocks: Value, items: &mut EncodedMessages) {
     items.push(format_args!(r#"{{"role":"{role}","content":{blocks}}}"#));
 }
 
@@ -62,7 +62,7 @@ fn image_block(image: &Image) -> Value {
     json!({"type": "image", "source": source})
 }
 
-pub(super) fn encode_user(message: &UserMessage, items: &mut Items) {
+pub(super) fn encode_user(message: &UserMessage, items: &mut EncodedMessages) {
     let images = message.images.iter().map(image_block);
     let text = if message.text.trim().is_empty() { "(no text)" } else { &message.text };
     push_message("user", images.chain([json!({"type": "text", "text": text})]).collect(), items);
@@ -74,7 +74,7 @@ fn valid_id(id: &CallId) -> String {
     id.as_str().bytes().map(escape).collect()
 }
 
-pub(super) fn encode_step(reply: &ModelReply, outputs: &[ToolOutput], items: &mut Items) {
+pub(super) fn encode_step(reply: &ModelReply, outputs: &[ToolOutput], items: &mut EncodedMessages) {
     let blocks = reply.blocks.iter().filter_map(|Block { part, seal }| match part {
         Part::Text(text) => {
             (!text.trim().is_empty()).then(|| json!({"type": "text", "text": text}))
@@ -112,9 +112,10 @@ pub(super) fn encode_step(reply: &ModelReply, outputs: &[ToolOutput], items: &mu
     }
 }
 
+/// A reply as far as it has been read.
 #[derive(Default)]
-pub(super) struct Incoming {
-    blocks: Vec<Open>,
+pub(super) struct PartialReply {
+    blocks: Vec<OpenBlock>,
     usage: Usage,
     stop: Stop,
     promises_call: bool,
@@ -122,21 +123,21 @@ pub(super) struct Incoming {
 }
 
 /// A content block: how it started, and what its deltas have added.
-struct Open {
+struct OpenBlock {
     index: Option<u64>,
     start: Value,
     streamed: String,
     signature: String,
 }
 
-impl Incoming {
+impl PartialReply {
     fn start(&mut self, index: Option<u64>, block: &Value, deltas: &mut Vec<String>) {
         if !text(&block["text"]).is_empty() {
             deltas.push(text(&block["text"]).to_owned());
         }
         let streamed = [text(&block["text"]), text(&block["thinking"])].concat();
         let signature = text(&block["signature"]).to_owned();
-        self.blocks.push(Open { index, start: block.clone(), streamed, signature });
+        self.blocks.push(OpenBlock { index, start: block.clone(), streamed, signature });
     }
 
     fn delta(&mut self, index: Option<u64>, delta: &Value, deltas: &mut Vec<String>) {
@@ -149,7 +150,7 @@ impl Incoming {
         let Some((member, kind)) = members.into_iter().find(|(m, _)| delta[m].is_string()) else {
             return;
         };
-        let owns = |block: &Open| {
+        let owns = |block: &OpenBlock| {
             block.start["type"] == kind
                 && (index.is_none() || block.index.is_none_or(|i| Some(i) == index))
         };
@@ -163,8 +164,11 @@ impl Incoming {
             }
         };
         let (block, piece) = (&mut self.blocks[at], text(&delta[member]));
-        if member == "signature" { &mut block.signature } else { &mut block.streamed }
-            .push_str(piece);
+        if member == "signature" {
+            block.signature.push_str(piece);
+        } else {
+            block.streamed.push_str(piece);
+        }
         if member == "text" && !piece.is_empty() {
             deltas.push(piece.to_owned());
         }
@@ -184,7 +188,10 @@ impl Incoming {
             "max_tokens" => self.stop = Stop::OutOfTokens,
             "refusal" | "schema_enforcement_failed" => self.stop = Stop::Refused,
             "model_context_window_exceeded" => {
-                return Err(Failure::new(Kind::Overflow, "the reply filled the context window"));
+                return Err(Failure::new(
+                    FailureKind::Overflow,
+                    "the reply filled the context window",
+                ));
             }
             "tool_use" => self.promises_call = true,
             "" | "end_turn" | "stop_sequence" | "stop" => {}
@@ -194,7 +201,7 @@ impl Incoming {
     }
 }
 
-impl Decoder for Incoming {
+impl Decoder for PartialReply {
     fn usage_so_far(&self) -> Usage {
         self.usage
     }
@@ -221,7 +228,9 @@ impl Decoder for Incoming {
             "message_delta" => self.note(&event["usage"], &event["delta"]["stop_reason"])?,
             "message_stop" => self.complete = true,
             _ if event["role"] == "assistant" && event["content"].is_array() => {
-                list(&event["content"]).iter().for_each(|block| self.start(None, block, deltas));
+                for block in list(&event["content"]) {
+                    self.start(None, block, deltas);
+                }
                 self.note(&event["usage"], &event["stop_reason"])?;
                 self.complete = true;
             }
@@ -238,7 +247,7 @@ impl Decoder for Incoming {
         let has_call = self.blocks.iter().any(|block| block.start["type"] == "tool_use");
         let stop = if self.promises_call && !has_call { Stop::MalformedCall } else { self.stop };
         let blocks = self.blocks.into_iter().filter_map(
-            |Open { start, mut streamed, signature, .. }| {
+            |OpenBlock { start, mut streamed, signature, .. }| {
                 Some(match text(&start["type"]) {
                     "text" => Part::Text(streamed).plain(),
                     "thinking" if signature.is_empty() => Part::Reasoning(streamed).plain(),

@@ -3,12 +3,14 @@
 use moorline_backend::{Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Value, json};
 
-use super::reader::{Decoded, Decoder};
+use super::decoder::{Decoded, Decoder};
 use super::{
-    Dialect, Items, Options, Wire, arguments_text, cache_marker, data_url, list, openai_usage, text,
+    EncodedMessages, RequestOptions, WireVariant, arguments_text, cache_marker, data_url, list,
+    openai_usage, text,
 };
 use super::{valid_arguments, valid_name};
 use crate::failure::Failure;
+use crate::provider::Wire;
 use crate::reply::{Block, ModelReply, Part, Stop};
 
 const REASONING_CONTENT: &str = "reasoning_content";
@@ -24,10 +26,14 @@ pub(crate) fn uses_reasoning_content(reply: &ModelReply) -> bool {
     reply.wire == Some(Wire::Chat) && reply.blocks.iter().any(|b| b.seal == REASONING_CONTENT)
 }
 
-pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -> Value {
+pub(super) fn members(
+    variant: WireVariant,
+    options: RequestOptions,
+    opening: &mut EncodedMessages,
+) -> Value {
     if !options.system.trim().is_empty() {
-        let mut content = content(dialect, &[], options.system);
-        if dialect.cache_markers {
+        let mut content = content(variant, &[], options.system);
+        if variant.cache_markers {
             content[0]["cache_control"] = cache_marker();
         }
         opening.push(json!({"role": "system", "content": content}));
@@ -56,42 +62,46 @@ pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -
 }
 
 /// Plain text where that will do, since not every server takes a list of parts.
-fn content(dialect: Dialect, images: &[Image], text: &str) -> Value {
-    if images.is_empty() && !dialect.cache_markers {
+fn content(variant: WireVariant, images: &[Image], text: &str) -> Value {
+    if images.is_empty() && !variant.cache_markers {
         return text.into();
     }
-    let text = if dialect.cache_markers && text.trim().is_empty() { "(no text)" } else { text };
+    let text = if variant.cache_markers && text.trim().is_empty() { "(no text)" } else { text };
     let images = images.iter();
     let images =
         images.map(|image| json!({"type": "image_url", "image_url": {"url": data_url(image)}}));
     images.chain([json!({"type": "text", "text": text})]).collect()
 }
 
-fn assistant(dialect: Dialect, text: &str) -> Value {
+fn assistant(variant: WireVariant, text: &str) -> Value {
     let mut message = json!({"role": "assistant", "content": text});
-    if dialect.reasoning_content {
+    if variant.reasoning_content {
         message[REASONING_CONTENT] = "".into();
     }
     message
 }
 
 // Here and for a tool's message the content is written last, where a cache marker can be added.
-pub(super) fn encode_user(dialect: Dialect, message: &UserMessage, items: &mut Items) {
+pub(super) fn encode_user(
+    variant: WireVariant,
+    message: &UserMessage,
+    items: &mut EncodedMessages,
+) {
     if items.ends_with_user {
-        items.push(assistant(dialect, ACKNOWLEDGEMENT));
+        items.push(assistant(variant, ACKNOWLEDGEMENT));
     }
-    let content = content(dialect, &message.images, &message.text);
+    let content = content(variant, &message.images, &message.text);
     items.push(format_args!(r#"{{"role":"user","content":{content}}}"#));
     items.ends_with_user = true;
 }
 
 pub(super) fn encode_step(
-    dialect: Dialect,
+    variant: WireVariant,
     reply: &ModelReply,
     outputs: &[ToolOutput],
-    items: &mut Items,
+    items: &mut EncodedMessages,
 ) {
-    let mut message = assistant(dialect, &reply.text());
+    let mut message = assistant(variant, &reply.text());
     let mut calls = Vec::new();
     for Block { part, seal } in &reply.blocks {
         match part {
@@ -121,24 +131,25 @@ pub(super) fn encode_step(
     }
     items.push(message);
     for (call, output) in reply.calls().zip(outputs) {
-        let (id, content) = (json!(call.id), content(dialect, &[], &output.text));
+        let (id, content) = (json!(call.id), content(variant, &[], &output.text));
         items.push(format_args!(r#"{{"role":"tool","tool_call_id":{id},"content":{content}}}"#));
     }
     let mut pictures = UserMessage::new(IMAGE_CAPTION);
     pictures.images.extend(outputs.iter().flat_map(|output| &output.images).cloned());
     if !pictures.images.is_empty() {
-        encode_user(dialect, &pictures, items);
+        encode_user(variant, &pictures, items);
     }
 }
 
+/// A reply as far as it has been read.
 #[derive(Default)]
-pub(super) struct Incoming {
+pub(super) struct PartialReply {
     text: String,
     reasoning: String,
     reasoning_field: &'static str,
     /// OpenRouter's `reasoning_details`, with their fragments joined.
     details: Vec<Value>,
-    calls: Vec<Call>,
+    calls: Vec<PartialCall>,
     usage: Usage,
     saw_choice: bool,
     promises_call: bool,
@@ -147,7 +158,7 @@ pub(super) struct Incoming {
 }
 
 #[derive(Default)]
-struct Call {
+struct PartialCall {
     index: Option<u64>,
     id: String,
     name: String,
@@ -155,20 +166,20 @@ struct Call {
     extra: Value,
 }
 
-impl Call {
+impl PartialCall {
     fn has_whole_arguments(&self) -> bool {
         self.arguments.trim_end().ends_with('}')
             && serde_json::from_str::<serde::de::IgnoredAny>(&self.arguments).is_ok()
     }
 }
 
-impl Incoming {
+impl PartialReply {
     /// The call that a fragment continues. Servers omit or repeat both the index and the id, so
     /// neither decides alone.
     fn continued(&self, index: Option<u64>, id: &str, name: &str, piece: &str) -> Option<usize> {
         let same_index =
-            |call: &Call| index.is_none() || call.index.is_none() || call.index == index;
-        let same_id = |call: &Call| id.is_empty() || call.id.is_empty() || call.id == id;
+            |call: &PartialCall| index.is_none() || call.index.is_none() || call.index == index;
+        let same_id = |call: &PartialCall| id.is_empty() || call.id.is_empty() || call.id == id;
         let found = self.calls.iter().rposition(|call| same_index(call) && same_id(call));
         if name.is_empty() {
             // Only a name opens a call, so a fresh id or a wrong index still continues one.
@@ -178,7 +189,7 @@ impl Incoming {
         }
         found.filter(|at| {
             let call = &self.calls[*at];
-            // Under its own id, a call may replace a placeholder or be reply twice.
+            // Under its own id, a call may replace its placeholder arguments or be sent twice.
             let restated = !id.is_empty() && (call.arguments == "{}" || call.arguments == piece);
             let starts_over = piece.starts_with('{') || (piece.is_empty() && id.is_empty());
             let is_another = starts_over && !restated && call.has_whole_arguments();
@@ -194,7 +205,7 @@ impl Incoming {
             Some(at) => at,
             None if id.is_empty() && name.is_empty() && piece.is_empty() => return,
             None => {
-                self.calls.push(Call { index, ..Call::default() });
+                self.calls.push(PartialCall { index, ..PartialCall::default() });
                 self.calls.len() - 1
             }
         };
@@ -209,7 +220,12 @@ impl Incoming {
             // nothing to tell it apart but its arguments.
             if call.arguments != "{}" && call.arguments != piece {
                 let (name, arguments) = (call.name.clone(), piece);
-                return self.calls.push(Call { index, name, arguments, ..Call::default() });
+                return self.calls.push(PartialCall {
+                    index,
+                    name,
+                    arguments,
+                    ..PartialCall::default()
+                });
             }
             call.arguments.clear();
         }
@@ -219,7 +235,8 @@ impl Incoming {
         }
     }
 
-    /// Readable reasoning comes in pieces, and its signature in the last of them.
+    /// Adds a fragment of `reasoning_details`. Readable reasoning comes in pieces, and its signature in the last of
+    /// them.
     fn detail(&mut self, fragment: &Value) {
         let Some(members) = fragment.as_object() else { return };
         let open = self.details.last_mut().filter(|open| {
@@ -248,12 +265,17 @@ impl Incoming {
             self.reasoning.push_str(text(&delta[field]));
             self.reasoning_field = field;
         }
-        list(&delta["reasoning_details"]).iter().for_each(|detail| self.detail(detail));
-        list(&delta["tool_calls"]).iter().for_each(|fragment| self.fragment(fragment, whole));
+        for detail in list(&delta["reasoning_details"]) {
+            self.detail(detail);
+        }
+        for fragment in list(&delta["tool_calls"]) {
+            self.fragment(fragment, whole);
+        }
     }
 }
 
-/// Servers have many words for a reply that ended as its model meant. Any other may be a cut.
+/// Whether a finish reason means that the model ended its reply normally. Servers have many words for that, and any
+/// other may mean that it was cut off.
 fn is_ordinary_stop(reason: &str) -> bool {
     const WORDS: [&str; 10] =
         ["", "null", "stop", "eos", "end", "tool", "function", "complete", "completed", "finished"];
@@ -261,7 +283,8 @@ fn is_ordinary_stop(reason: &str) -> bool {
     WORDS.iter().any(|word| word.eq_ignore_ascii_case(first_word))
 }
 
-/// Relays pass on their upstream's own word, or put it after theirs.
+/// The abnormal stop that a finish reason names, if any. It is matched anywhere in the text, since relays pass on their
+/// upstream's word or put it after their own.
 fn unusual_stop(reason: &str) -> Option<Stop> {
     let reason = reason.to_ascii_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| reason.contains(word));
@@ -284,7 +307,7 @@ fn unusual_stop(reason: &str) -> Option<Stop> {
     }
 }
 
-impl Decoder for Incoming {
+impl Decoder for PartialReply {
     fn event(&mut self, _: &str, chunk: &Value, deltas: &mut Vec<String>) -> Result<bool, Failure> {
         if let Some(usage) = chunk.get("usage").filter(|usage| usage["prompt_tokens"].is_u64()) {
             let details = &usage["prompt_tokens_details"];

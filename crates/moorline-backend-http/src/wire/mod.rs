@@ -1,43 +1,35 @@
-//! The wires. Each module encodes messages, builds a request and decodes a reply.
+//! The providers' wire formats. Each has a module that encodes messages, builds a request and decodes a reply.
 
 mod anthropic;
 mod chat;
+mod decoder;
 #[cfg(test)]
 mod properties;
 mod reader;
 mod responses;
 
 use moorline_backend::{Image, ToolCall, ToolDefinition, ToolOutput, Usage, UserMessage};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Provider;
+use crate::provider::Wire;
 use crate::reply::ModelReply;
 
 pub(crate) use chat::uses_reasoning_content;
-pub(crate) use reader::{Decoded, Reader};
+pub(crate) use decoder::Decoded;
+pub(crate) use reader::Reader;
 
 pub(crate) const MAX_NAME_BYTES: usize = 64;
 /// How a message that can take a cache marker ends: its last block, its content, itself.
 const MESSAGE_END: &str = "}]}";
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Wire {
-    Chat,
-    Responses,
-    Anthropic,
-    Codex,
-}
-
 /// The members of a JSON array of messages, already serialised.
 #[derive(Default)]
-pub(crate) struct Items {
+pub(crate) struct EncodedMessages {
     json: String,
     ends_with_user: bool,
 }
 
-impl Items {
+impl EncodedMessages {
     fn push(&mut self, item: impl ToString) {
         if !self.json.is_empty() {
             self.json.push(',');
@@ -53,7 +45,7 @@ impl Items {
 
 /// A wire, and the variations on it that change how a message is written.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Dialect {
+pub(crate) struct WireVariant {
     pub(crate) wire: Wire,
     /// Codex: the model takes its tools and instructions as the first items of its input.
     pub(crate) lite: bool,
@@ -65,7 +57,7 @@ pub(crate) struct Dialect {
 
 /// Everything in a request but its messages.
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a> {
+pub(crate) struct RequestOptions<'a> {
     pub(crate) model: &'a str,
     pub(crate) system: &'a str,
     pub(crate) tools: &'a [ToolDefinition],
@@ -77,17 +69,17 @@ pub(crate) struct Options<'a> {
 
 /// A request body up to where its messages go.
 pub(crate) struct Preamble {
-    dialect: Dialect,
+    variant: WireVariant,
     json: String,
 }
 
 impl Preamble {
-    pub(crate) fn new(dialect: Dialect, options: Options) -> Self {
-        let mut opening = Items::default();
-        let (mut members, list) = match dialect.wire {
-            Wire::Chat => (chat::members(dialect, options, &mut opening), "messages"),
+    pub(crate) fn new(variant: WireVariant, options: RequestOptions) -> Self {
+        let mut opening = EncodedMessages::default();
+        let (mut members, list) = match variant.wire {
+            Wire::Chat => (chat::members(variant, options, &mut opening), "messages"),
             Wire::Responses | Wire::Codex => {
-                (responses::members(dialect, options, &mut opening), "input")
+                (responses::members(variant, options, &mut opening), "input")
             }
             Wire::Anthropic => (anthropic::members(options), "messages"),
         };
@@ -99,7 +91,7 @@ impl Preamble {
         if !opening.json.is_empty() {
             json.extend([&opening.json, ","]);
         }
-        Self { dialect, json }
+        Self { variant, json }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -107,15 +99,15 @@ impl Preamble {
     }
 
     /// `cache_key` steers the requests of one conversation to the same cache.
-    pub(crate) fn body(&self, messages: &Items, cache_key: Option<u64>) -> String {
+    pub(crate) fn body(&self, messages: &EncodedMessages, cache_key: Option<u64>) -> String {
         let mut body = String::with_capacity(self.json.len() + messages.json.len() + 64);
         body.extend([self.json.as_str(), &messages.json]);
         // The marker moves with each request, so it cannot be part of what is encoded once.
-        if self.dialect.cache_markers && body.ends_with(MESSAGE_END) {
+        if self.variant.cache_markers && body.ends_with(MESSAGE_END) {
             let marker = format!(r#","cache_control":{}"#, cache_marker());
             body.insert_str(body.len() - MESSAGE_END.len(), &marker);
         }
-        match (self.dialect.wire, cache_key) {
+        match (self.variant.wire, cache_key) {
             (Wire::Responses | Wire::Codex, Some(key)) => {
                 body + &format!(r#"],"prompt_cache_key":"{key:016x}"}}"#)
             }
@@ -125,15 +117,6 @@ impl Preamble {
 }
 
 impl Wire {
-    pub(crate) fn of(provider: Provider) -> Self {
-        match provider {
-            Provider::Chat => Self::Chat,
-            Provider::OpenAi => Self::Responses,
-            Provider::Anthropic => Self::Anthropic,
-            Provider::Codex => Self::Codex,
-        }
-    }
-
     /// The limit on output that a request names, if any.
     pub(crate) fn output_limit(self, chosen: Option<u32>, effort: Option<&str>) -> Option<u32> {
         match self {
@@ -144,7 +127,7 @@ impl Wire {
     }
 }
 
-impl Dialect {
+impl WireVariant {
     pub(crate) fn new(wire: Wire, model: &str) -> Self {
         // This is how OpenRouter and gateways like it name Anthropic's models.
         let relayed = wire == Wire::Chat && model.starts_with("anthropic/");
@@ -152,7 +135,7 @@ impl Dialect {
         Self { wire, lite: false, reasoning_content: false, cache_markers }
     }
 
-    pub(crate) fn encode_user(self, message: &UserMessage, items: &mut Items) {
+    pub(crate) fn encode_user(self, message: &UserMessage, items: &mut EncodedMessages) {
         match self.wire {
             Wire::Chat => chat::encode_user(self, message, items),
             Wire::Responses | Wire::Codex => responses::encode_user(self, message, items),
@@ -161,7 +144,12 @@ impl Dialect {
     }
 
     /// The seals of `reply` must be of this wire.
-    pub(crate) fn encode_step(self, reply: &ModelReply, outputs: &[ToolOutput], items: &mut Items) {
+    pub(crate) fn encode_step(
+        self,
+        reply: &ModelReply,
+        outputs: &[ToolOutput],
+        items: &mut EncodedMessages,
+    ) {
         match self.wire {
             _ if !reply.goes_back() => {}
             Wire::Chat => chat::encode_step(self, reply, outputs, items),
@@ -222,7 +210,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn list(value: &Value) -> &[Value] {
+pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 

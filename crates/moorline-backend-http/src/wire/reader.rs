@@ -5,46 +5,18 @@ use std::borrow::Cow;
 use moorline_backend::Usage;
 use serde_json::Value;
 
-use super::{Wire, anthropic, chat, responses};
-use crate::failure::{Failure, Kind};
-use crate::reply::ModelReply;
+use super::decoder::{Decoded, Decoder};
+use super::{anthropic, chat, responses};
+use crate::failure::{Failure, FailureKind};
+use crate::provider::Wire;
+
 use crate::sse::{Event, Framer};
 
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// With more blocks than this in a reply, finding the one that a fragment belongs to gets slow.
 const MAX_BLOCKS: usize = 4096;
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Decoded {
-    pub(crate) reply: ModelReply,
-    pub(crate) usage: Usage,
-}
-
-/// One wire's state while a reply comes in.
-pub(super) trait Decoder: Send {
-    /// Takes an event, or a whole reply, and says whether the reply is over. New answer text is
-    /// pushed on `deltas`.
-    fn event(
-        &mut self,
-        kind: &str,
-        event: &Value,
-        deltas: &mut Vec<String>,
-    ) -> Result<bool, Failure>;
-
-    /// Takes `[DONE]`.
-    fn done_marker(&mut self) {}
-
-    /// What the reply has been said to use before its end. Most wires tell only at the end.
-    fn usage_so_far(&self) -> Usage {
-        Usage::default()
-    }
-
-    fn blocks(&self) -> usize;
-
-    /// The reply, if enough has come to know that it is whole.
-    fn finish(self: Box<Self>) -> Option<Decoded>;
-}
-
+/// Cuts a response body into events and feeds them to its wire's decoder.
 pub(crate) struct Reader {
     framer: Framer,
     decoder: Box<dyn Decoder>,
@@ -58,9 +30,9 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) fn new(wire: Wire) -> Self {
         let decoder: Box<dyn Decoder> = match wire {
-            Wire::Chat => Box::<chat::Incoming>::default(),
-            Wire::Responses | Wire::Codex => Box::<responses::Incoming>::default(),
-            Wire::Anthropic => Box::<anthropic::Incoming>::default(),
+            Wire::Chat => Box::<chat::PartialReply>::default(),
+            Wire::Responses | Wire::Codex => Box::<responses::PartialReply>::default(),
+            Wire::Anthropic => Box::<anthropic::PartialReply>::default(),
         };
         let framer = Framer::default();
         Self { framer, decoder, bytes_read: 0, saw_event: false, over: false, deltas: Vec::new() }
@@ -74,7 +46,10 @@ impl Reader {
     pub(crate) fn push(&mut self, mut bytes: &[u8]) -> Result<(), Failure> {
         self.bytes_read += bytes.len();
         if self.bytes_read > MAX_BODY_BYTES {
-            return Err(Failure::new(Kind::Fatal, "the reply is larger than the limit of 256 MiB"));
+            return Err(Failure::new(
+                FailureKind::Fatal,
+                "the reply is larger than the limit of 256 MiB",
+            ));
         }
         while !self.over
             && let Some(event) = self.framer.next(&mut bytes)?
@@ -144,7 +119,10 @@ impl Reader {
         self.saw_event = true;
         self.over |= self.decoder.event(kind, event, &mut self.deltas)?;
         if self.decoder.blocks() > MAX_BLOCKS {
-            return Err(Failure::new(Kind::Fatal, "the reply has more than 4096 blocks or calls"));
+            return Err(Failure::new(
+                FailureKind::Fatal,
+                "the reply has more than 4096 blocks or calls",
+            ));
         }
         Ok(())
     }

@@ -3,8 +3,11 @@
 use moorline_backend::{Image, ToolOutput, Usage, UserMessage};
 use serde_json::{Map, Value, json};
 
-use super::reader::{Decoded, Decoder};
-use super::{Dialect, Items, Options, arguments_text, data_url, list, openai_usage, text};
+use super::decoder::{Decoded, Decoder};
+use super::{
+    EncodedMessages, RequestOptions, WireVariant, arguments_text, data_url, list, openai_usage,
+    text,
+};
 use super::{valid_arguments, valid_name};
 use crate::failure::Failure;
 use crate::reply::{Block, ModelReply, Part, Stop};
@@ -13,7 +16,11 @@ const SUMMARY_SEPARATOR: &str = "\n\n";
 /// Stands in a seal for the summary, whose text is already in the reasoning event.
 const SUMMARY_LENGTHS: &str = "summary_lengths";
 
-pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -> Value {
+pub(super) fn members(
+    variant: WireVariant,
+    options: RequestOptions,
+    opening: &mut EncodedMessages,
+) -> Value {
     let mut members = json!({"store": false, "include": ["reasoning.encrypted_content"]});
     let tools = options.tools.iter().map(|tool| {
         json!({
@@ -26,7 +33,7 @@ pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -
         })
     });
     let tools = (!options.tools.is_empty()).then(|| tools.collect::<Value>());
-    if dialect.lite {
+    if variant.lite {
         if let Some(tools) = tools {
             let group = json!({"type": "namespace", "name": "functions", "description": "", "tools": tools});
             opening
@@ -55,16 +62,16 @@ pub(super) fn members(dialect: Dialect, options: Options, opening: &mut Items) -
             json!({"type": "json_schema", "name": "answer", "schema": schema, "strict": false});
         members["text"] = json!({"format": format});
     }
-    if let Some(limit) = dialect.wire.output_limit(options.max_output_tokens, options.effort) {
+    if let Some(limit) = variant.wire.output_limit(options.max_output_tokens, options.effort) {
         members["max_output_tokens"] = limit.into();
     }
     members
 }
 
-fn content(dialect: Dialect, images: &[Image], text: &str) -> Value {
+fn content(variant: WireVariant, images: &[Image], text: &str) -> Value {
     let images = images.iter().map(|image| {
         let mut part = json!({"type": "input_image", "image_url": data_url(image)});
-        if !dialect.lite {
+        if !variant.lite {
             part["detail"] = "auto".into();
         }
         part
@@ -72,16 +79,20 @@ fn content(dialect: Dialect, images: &[Image], text: &str) -> Value {
     images.chain([json!({"type": "input_text", "text": text})]).collect()
 }
 
-pub(super) fn encode_user(dialect: Dialect, message: &UserMessage, items: &mut Items) {
-    let content = content(dialect, &message.images, &message.text);
+pub(super) fn encode_user(
+    variant: WireVariant,
+    message: &UserMessage,
+    items: &mut EncodedMessages,
+) {
+    let content = content(variant, &message.images, &message.text);
     items.push(json!({"type": "message", "role": "user", "content": content}));
 }
 
 pub(super) fn encode_step(
-    dialect: Dialect,
+    variant: WireVariant,
     reply: &ModelReply,
     outputs: &[ToolOutput],
-    items: &mut Items,
+    items: &mut EncodedMessages,
 ) {
     // A reasoning item is refused unless the item that it led to follows it.
     let last = reply.blocks.iter().rposition(|block| !matches!(block.part, Part::Reasoning(_)));
@@ -106,13 +117,15 @@ pub(super) fn encode_step(
                 "arguments": valid_arguments(call).to_string(),
             }),
         };
-        seal.into_iter().for_each(|(name, value)| item[name] = value);
+        for (name, value) in seal {
+            item[name] = value;
+        }
         items.push(item);
     }
     for (call, output) in reply.calls().zip(outputs) {
         let output = match output.images.is_empty() {
             true => output.text.as_str().into(),
-            false => content(dialect, &output.images, &output.text),
+            false => content(variant, &output.images, &output.text),
         };
         items.push(json!({"type": "function_call_output", "call_id": call.id, "output": output}));
     }
@@ -129,8 +142,9 @@ fn summary_parts(mut summary: &str, lengths: &[Value]) -> Value {
     parts.collect()
 }
 
+/// A reply as far as it has been read.
 #[derive(Default)]
-pub(super) struct Incoming {
+pub(super) struct PartialReply {
     items: Vec<Item>,
     usage: Usage,
     stop: Option<Stop>,
@@ -145,7 +159,7 @@ struct Item {
     done: bool,
 }
 
-impl Incoming {
+impl PartialReply {
     /// The unfinished item of this kind that an event is about, or a new one.
     fn open(&mut self, kind: &str, event: &Value) -> &mut Item {
         let index = event["output_index"].as_u64();
@@ -195,7 +209,7 @@ impl Incoming {
     }
 }
 
-impl Decoder for Incoming {
+impl Decoder for PartialReply {
     fn event(
         &mut self,
         kind: &str,

@@ -75,6 +75,7 @@ async fn structured_output_is_validated() {
         ("{\"n\": 1}", None),
         ("Here:\n```json\n{\"n\": 1}\n```", None),
         ("{\"n\": \"one\"}", Some("#/n")),
+        ("```sh\nls\n```\n```json\n{\"n\": 1}\n```", None),
         ("one", Some("not the JSON")),
     ];
     for provider in PROVIDERS {

@@ -23,7 +23,7 @@ pub(crate) fn protocols() -> Vec<Box<dyn crate::dialect::Protocol>> {
         Box::<codex::AppServer>::default(),
         Box::<gemini::Headless>::default(),
         #[cfg(feature = "acp")]
-        Box::<acp::Client>::default(),
+        Box::<acp::AcpClient>::default(),
     ]
 }
 

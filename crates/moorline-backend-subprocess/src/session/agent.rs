@@ -8,8 +8,8 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::{
-    pipes::{Heard, Pipes},
-    setting::Setting,
+    pipes::{PipeEvent, Pipes},
+    start_settings::StartSettings,
 };
 use crate::{
     SubprocessBackend,
@@ -24,13 +24,14 @@ const INTERRUPT_GRACE: Duration = Duration::from_secs(1);
 /// The same between turns, when nobody waits for it.
 const OWN_TURN_GRACE: Duration = Duration::from_secs(5);
 
-pub(super) struct Agent {
+pub(super) struct AgentProcess {
     pub(super) pipes: Pipes,
     pub(super) protocol: Box<dyn Protocol>,
     pub(super) gateway: Option<Gateway>,
-    pub(super) setting: Setting,
-    /// Its transcript and its model, as it last told them.
-    pub(super) identity: (Option<String>, Option<String>),
+    pub(super) start_settings: StartSettings,
+    /// The id of its own transcript, as it last told that.
+    pub(super) transcript: Option<String>,
+    pub(super) model: Option<String>,
     /// What the user should know of each of its turns.
     pub(super) notices: Vec<String>,
     /// Its background jobs, while it is kept between turns.
@@ -42,7 +43,15 @@ pub(super) struct Agent {
     exit_timeout: Duration,
 }
 
-impl Agent {
+/// How long an agent is given to exit by itself, before it is signalled.
+#[derive(Clone, Copy)]
+pub(super) enum Stop {
+    /// The exit timeout, in which it can save its transcript.
+    AfterSaving,
+    AtOnce,
+}
+
+impl AgentProcess {
     pub(super) async fn start(
         backend: &SubprocessBackend,
         spec: &SessionSpec,
@@ -53,9 +62,12 @@ impl Agent {
         // A dialect reads and writes files here.
         let prepare = move || {
             let (backend, spec, resume) = &inputs;
-            (Setting::of(backend, spec), Launch::new(backend, spec, resume.as_ref()).prepare())
+            (
+                StartSettings::of(backend, spec),
+                Launch::new(backend, spec, resume.as_ref()).prepare(),
+            )
         };
-        let (setting, prepared) = blocking(prepare).await?;
+        let (start_settings, prepared) = blocking(prepare).await?;
         let mut prepared = prepared?;
         let hook = prepared
             .hook_folder
@@ -69,11 +81,12 @@ impl Agent {
         debug!(agent = backend.dialect.name(), pid = child.id(), transcript, "started an agent");
         prepared.protocol.open(outbox);
         Ok(Self {
-            pipes: Pipes::new(child, hook, tools, prepared.litter, prepared.log),
+            pipes: Pipes::new(child, hook, tools, prepared.temp_files, prepared.log),
             protocol: prepared.protocol,
             gateway: prepared.gateway,
-            setting,
-            identity: (None, None),
+            start_settings,
+            transcript: None,
+            model: None,
             notices: prepared.notices,
             jobs: Vec::new(),
             schema_is_native: prepared.schema_is_native,
@@ -85,15 +98,17 @@ impl Agent {
     }
 
     /// Reads what an agent says between turns, and returns if it ends or sets to work by itself. Cancel-safe.
-    pub(super) async fn stirs(&mut self) {
+    pub(super) async fn until_active_or_ended(&mut self) {
         use Report::{Broken, Call, Delta, Done, Permission, Text};
         let had_jobs = !self.jobs.is_empty();
         loop {
             let mut outbox = Outbox::default();
             match self.pipes.listen().await {
-                Heard::Line(line) if line.is_object() => self.protocol.receive(&line, &mut outbox),
-                Heard::Line(_) => {}
-                Heard::Noticed(report) => outbox.report(report),
+                PipeEvent::Line(line) if line.is_object() => {
+                    self.protocol.receive(&line, &mut outbox)
+                }
+                PipeEvent::Line(_) => {}
+                PipeEvent::Inferred(report) => outbox.report(report),
                 _ => return,
             }
             let mut begins_turn = false;
@@ -131,8 +146,8 @@ impl Agent {
         !self.is_mid_turn
     }
 
-    /// Asks in-band, then signals, then kills the tree. One that `has_finished` first gets time to save its transcript.
-    pub(super) async fn stop(mut self, has_finished: bool) {
+    /// Asks the agent to stop through its protocol, then signals it, and then kills its process tree.
+    pub(super) async fn stop(mut self, how: Stop) {
         // Not the session's outbox: whatever was still to be sent may be a permission.
         let mut outbox = Outbox::default();
         match self.is_mid_turn {
@@ -146,17 +161,21 @@ impl Agent {
         }
         // An agent that waits for a request of its own would not exit.
         self.gateway = None;
-        self.pipes.stop(if has_finished { self.exit_timeout } else { Duration::ZERO }).await;
+        let grace = match how {
+            Stop::AfterSaving => self.exit_timeout,
+            Stop::AtOnce => Duration::ZERO,
+        };
+        self.pipes.stop(grace).await;
     }
 
-    /// False if the agent ends instead.
+    /// Waits until the agent ends its turn. False if it exits instead.
     async fn turn_ends(&mut self) -> bool {
         loop {
             let mut outbox = Outbox::default();
             match self.pipes.listen().await {
-                Heard::Line(line) => self.protocol.receive(&line, &mut outbox),
-                Heard::Noticed(report) => outbox.report(report),
-                Heard::Client(..) => continue,
+                PipeEvent::Line(line) => self.protocol.receive(&line, &mut outbox),
+                PipeEvent::Inferred(report) => outbox.report(report),
+                PipeEvent::Client(..) => continue,
                 _ => return false,
             }
             for report in outbox.reports {

@@ -17,20 +17,28 @@ pub(super) struct Control {
     backend: String,
     features: Features,
     mode: SessionMode,
-    pub(super) mail: Mutex<Mail>,
+    pub(super) shared: Mutex<ControlState>,
     pub(super) changed: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct Mail {
-    /// Those of one line at most: the driver reads on only once they are taken.
+pub(super) struct ControlState {
+    /// The events that wait for the reader. They are of one line at most, since the driver reads on only once they are
+    /// taken.
     pub(super) events: VecDeque<Event>,
-    /// Each message, and whether it may join the running turn.
-    pub(super) messages: VecDeque<(UserMessage, bool)>,
+    /// The messages that the driver has not taken yet.
+    pub(super) messages: VecDeque<(UserMessage, Delivery)>,
     /// The calls that wait for approval.
     pub(super) asked: HashSet<CallId>,
     pub(super) answers: Vec<(CallId, Approval)>,
     pub(super) aborted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Delivery {
+    OwnTurn,
+    /// To the running turn, if the agent takes it in time.
+    Steer,
 }
 
 impl Control {
@@ -39,17 +47,17 @@ impl Control {
             backend: backend.name().to_owned(),
             features: backend.features(),
             mode,
-            mail: Mutex::default(),
+            shared: Mutex::default(),
             changed: Notify::new(),
         }
     }
 
     pub(super) fn take_event(&self) -> Option<Event> {
-        self.mail.lock().events.pop_front()
+        self.shared.lock().events.pop_front()
     }
 
     pub(super) fn is_aborted(&self) -> bool {
-        self.mail.lock().aborted
+        self.shared.lock().aborted
     }
 
     /// `None` if the session is aborted first.
@@ -73,15 +81,15 @@ impl Control {
         Err(BackendError::unsupported(&self.backend, feature))
     }
 
-    fn post(&self, message: UserMessage, steer: bool) -> Result<(), BackendError> {
+    fn post(&self, message: UserMessage, delivery: Delivery) -> Result<(), BackendError> {
         if !message.images.is_empty() {
             self.require(Feature::Images)?;
         }
-        let mut mail = self.mail.lock();
-        match mail.messages.len() {
-            _ if mail.aborted => return Err(BackendError::Closed),
+        let mut shared = self.shared.lock();
+        match shared.messages.len() {
+            _ if shared.aborted => return Err(BackendError::Closed),
             waiting @ MAX_WAITING_MESSAGES.. => return Err(BackendError::QueueFull(waiting)),
-            _ => mail.messages.push_back((message, steer)),
+            _ => shared.messages.push_back((message, delivery)),
         }
         self.changed.notify_one();
         Ok(())
@@ -93,25 +101,26 @@ impl SessionControl for Control {
         if self.mode == SessionMode::SingleShot {
             return Err(BackendError::Closed);
         }
-        self.post(message, false)
+        self.post(message, Delivery::OwnTurn)
     }
 
     fn steer(&self, message: UserMessage) -> Result<(), BackendError> {
-        self.require(Feature::Steering).and_then(|()| self.post(message, true))
+        self.require(Feature::Steering)?;
+        self.post(message, Delivery::Steer)
     }
 
     fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
-        let mut mail = self.mail.lock();
-        let Some(call) = mail.asked.take(call) else {
+        let mut shared = self.shared.lock();
+        let Some(call) = shared.asked.take(call) else {
             return Err(BackendError::Invalid(format!("call {call} is not waiting for approval")));
         };
-        mail.answers.push((call, approval));
+        shared.answers.push((call, approval));
         self.changed.notify_one();
         Ok(())
     }
 
     fn abort(&self) {
-        *self.mail.lock() = Mail { aborted: true, ..Mail::default() };
+        *self.shared.lock() = ControlState { aborted: true, ..ControlState::default() };
         self.changed.notify_one();
     }
 }

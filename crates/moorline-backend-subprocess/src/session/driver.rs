@@ -12,17 +12,17 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::{
-    agent::Agent,
-    control::Control,
+    agent::{AgentProcess, Stop},
+    control::{Control, Delivery},
     host_calls::{HostCalls, is_host_ticket},
-    pipes::Heard,
+    pipes::PipeEvent,
 };
 use crate::{
     SubprocessBackend,
     dialect::{Outbox, Report, Resume, Reuse},
     policy::Policy,
     resume, schema,
-    transcript::{Duty, Transcript, Turn},
+    sequencer::{DriverAction, Sequencer, Turn},
 };
 
 const STDERR_QUOTE_BYTES: usize = 2_000;
@@ -34,11 +34,11 @@ pub(super) struct Driver {
     pub(super) backend: SubprocessBackend,
     pub(super) spec: SessionSpec,
     pub(super) control: Arc<Control>,
-    pub(super) transcript: Transcript,
+    pub(super) sequencer: Sequencer,
     pub(super) outbox: Outbox,
     pub(super) host: HostCalls,
     /// `None` only if the history already holds the answer.
-    pub(super) agent: Option<Agent>,
+    pub(super) agent: Option<AgentProcess>,
     /// For the requests that the gateway holds.
     passes: Vec<Pass>,
     resume: Option<Resume>,
@@ -53,23 +53,23 @@ impl Driver {
         control: Arc<Control>,
     ) -> Result<Self, BackendError> {
         let name = backend.dialect.name();
-        let mut transcript = Transcript::new(name, &spec, Policy::of(&backend, &spec))?;
-        transcript.pricing.list = backend.prices.clone();
+        let mut sequencer = Sequencer::new(name, &spec, Policy::of(&backend, &spec))?;
+        sequencer.pricing.list = backend.prices.clone();
         let may_keep = backend.pool.is_some() && spec.mode == SessionMode::SingleShot;
-        transcript.kept_as = may_keep.then(|| format!("{:016x}", fastrand::u64(..)));
-        transcript.keeps_jobs =
+        sequencer.kept_as = may_keep.then(|| format!("{:016x}", fastrand::u64(..)));
+        sequencer.keeps_jobs =
             may_keep && backend.pool.as_ref().is_some_and(|pool| pool.keeps_jobs);
         let answer_tool = backend.dialect.answer_tool().filter(|_| spec.output_schema.is_some());
         let is_answered = resume::cut_off_turn(&spec)
-            .is_some_and(|turn| transcript.resume_turn(turn, answer_tool));
+            .is_some_and(|turn| sequencer.resume_turn(turn, answer_tool));
         if let Some(prompt) = &spec.prompt {
-            transcript.open_turn(prompt.clone());
+            sequencer.open_turn(prompt.clone());
         }
         control
-            .mail
+            .shared
             .lock()
             .asked
-            .extend(transcript.turn.iter().flat_map(Turn::unanswered).cloned());
+            .extend(sequencer.turn.iter().flat_map(Turn::unanswered).cloned());
         let (resume, message) = (Resume::find(name, &spec), spec.prompt.clone());
         let (outbox, tools) = (Outbox::default(), SessionTools::of(&spec)?);
         let has_own = backend.dialect.has_question_tool();
@@ -78,7 +78,7 @@ impl Driver {
             backend,
             spec,
             control,
-            transcript,
+            sequencer,
             outbox,
             host,
             agent: None,
@@ -98,14 +98,14 @@ impl Driver {
     }
 
     pub(super) async fn run(mut self) -> Result<ExitStatus, BackendError> {
-        let conversed = self.converse().await;
+        let ended = self.run_turns().await;
         let is_aborted = self.control.is_aborted();
         self.host.stop();
-        self.part_with_agent(conversed.is_ok() && !is_aborted).await;
-        match conversed {
+        self.keep_or_stop_agent(ended.is_ok() && !is_aborted).await;
+        match ended {
             _ if is_aborted => Ok(ExitStatus::Aborted),
             Err(error) => Err(self.diagnose(error).await),
-            Ok(()) if self.transcript.last_turn_failed => Ok(ExitStatus::Failed),
+            Ok(()) if self.sequencer.last_turn_failed => Ok(ExitStatus::Failed),
             Ok(()) => Ok(ExitStatus::Completed),
         }
     }
@@ -118,27 +118,32 @@ impl Driver {
         };
         let agent = match kept {
             Some(mut agent) => {
-                let (transcript, model) = agent.identity.clone();
+                let (transcript, model) = (agent.transcript.clone(), agent.model.clone());
                 self.outbox.reports.extend([Report::now(), Report::Ready { transcript, model }]);
-                self.transcript.earlier_jobs.clone_from(&agent.jobs);
+                self.sequencer.earlier_jobs.clone_from(&agent.jobs);
                 self.outbox.reports.extend(agent.jobs.drain(..).map(Report::InBackground));
                 agent
             }
             None => {
                 let had_jobs =
                     self.resume.as_ref().is_some_and(|it| it.state[resume::LEFT_JOBS] == true);
-                if let Some(turn) = &mut self.transcript.turn
+                if let Some(turn) = &mut self.sequencer.turn
                     && had_jobs
-                    && self.transcript.keeps_jobs
+                    && self.sequencer.keeps_jobs
                 {
                     turn.notices.push(JOBS_LOST.into());
                 }
-                Agent::start(&self.backend, &self.spec, self.resume.as_ref(), &mut self.outbox)
-                    .await?
+                AgentProcess::start(
+                    &self.backend,
+                    &self.spec,
+                    self.resume.as_ref(),
+                    &mut self.outbox,
+                )
+                .await?
             }
         };
-        self.transcript.has_tool_server = agent.pipes.has_tool_server();
-        if let Some(turn) = &mut self.transcript.turn {
+        self.sequencer.has_tool_server = agent.pipes.has_tool_server();
+        if let Some(turn) = &mut self.sequencer.turn {
             turn.notices.retain(|notice| !agent.notices.contains(notice));
             turn.notices.extend(agent.notices.iter().cloned());
         }
@@ -149,7 +154,7 @@ impl Driver {
 
     /// Tells the agent of the open turn, with whatever it needs of the past.
     fn prompt(&mut self) {
-        let (Some(agent), Some(turn)) = (&mut self.agent, &mut self.transcript.turn) else {
+        let (Some(agent), Some(turn)) = (&mut self.agent, &mut self.sequencer.turn) else {
             return;
         };
         let was_prompted = mem::replace(&mut agent.was_prompted, true);
@@ -188,7 +193,7 @@ impl Driver {
             self.prompt();
             return Ok(());
         };
-        let transcript = agent.identity.0.take();
+        let transcript = agent.transcript.take();
         self.resume = transcript.map(|transcript| Resume {
             transcript,
             fork: false,
@@ -196,27 +201,27 @@ impl Driver {
             has_grown: false,
         });
         agent.is_mid_turn = false;
-        agent.stop(true).await;
+        agent.stop(Stop::AfterSaving).await;
         self.launch().await
     }
 
     /// Returns when a single-shot turn is over, or at an abort.
-    async fn converse(&mut self) -> Result<(), BackendError> {
+    async fn run_turns(&mut self) -> Result<(), BackendError> {
         let mut line = None;
         loop {
-            let digested = self.digest(line.take()).await;
+            let applied = self.apply_line(line.take()).await;
             self.hand_over().await;
-            digested?;
+            applied?;
             let is_over =
-                self.spec.mode == SessionMode::SingleShot && self.transcript.turn.is_none();
+                self.spec.mode == SessionMode::SingleShot && self.sequencer.turn.is_none();
             if is_over || self.control.is_aborted() {
                 return Ok(());
             }
-            self.read_mail();
-            if self.agent.is_none() && self.transcript.turn.is_some() {
+            self.take_commands();
+            if self.agent.is_none() && self.sequencer.turn.is_some() {
                 self.launch().await?;
             }
-            if self.transcript.events.is_empty() && self.outbox.reports.is_empty() {
+            if self.sequencer.events.is_empty() && self.outbox.reports.is_empty() {
                 line = self.listen().await?;
             }
         }
@@ -226,12 +231,12 @@ impl Driver {
     /// engine has recorded a call as started, or has aborted, before the agent hears that it may run.
     pub(super) async fn hand_over(&mut self) {
         poll_fn(|context| {
-            let mut mail = self.control.mail.lock();
-            mail.events.append(&mut self.transcript.events);
-            if mail.aborted {
-                mail.events.clear();
+            let mut shared = self.control.shared.lock();
+            shared.events.append(&mut self.sequencer.events);
+            if shared.aborted {
+                shared.events.clear();
             }
-            if mail.events.is_empty() {
+            if shared.events.is_empty() {
                 return Poll::Ready(());
             }
             // The read that is polling returns with an event, unless an abort takes it first.
@@ -241,19 +246,21 @@ impl Driver {
         .await;
     }
 
-    async fn digest(&mut self, line: Option<Value>) -> Result<(), BackendError> {
+    /// Passes a line of the agent's output to its protocol, and acts on all the reports that are waiting.
+    async fn apply_line(&mut self, line: Option<Value>) -> Result<(), BackendError> {
         // A reply is counted before the agent can tell of it.
         while let Some(traffic) = self.gateway().and_then(Gateway::try_next) {
-            self.hear_traffic(traffic);
+            self.on_traffic(traffic);
         }
-        let earlier_events = self.transcript.events.len();
+        let earlier_events = self.sequencer.events.len();
         if let (Some(line @ Value::Object(_)), Some(agent)) = (&line, &mut self.agent) {
             self.outbox.report(Report::At(agent.pipes.written.clone()));
             agent.protocol.receive(line, &mut self.outbox);
         }
         while let Some(mut report) = self.outbox.reports.pop_front() {
             if let (Report::Ready { transcript, model }, Some(agent)) = (&report, &mut self.agent) {
-                agent.identity = (transcript.clone(), model.clone());
+                agent.transcript.clone_from(transcript);
+                agent.model.clone_from(model);
             }
             if let (Report::Done(result), Some(agent)) = (&mut report, &self.agent)
                 && agent.pipes.ignores_tool_server()
@@ -261,15 +268,16 @@ impl Driver {
             {
                 result.notices.push(TOOLS_IGNORED.into());
             }
-            let noticed = self.agent.as_mut().and_then(|agent| agent.pipes.notice_before(&report));
-            for report in noticed.into_iter().chain([report]) {
-                if let Some(duty) = self.transcript.apply(report)? {
-                    self.perform(duty).await?;
+            let inferred =
+                self.agent.as_mut().and_then(|agent| agent.pipes.inferred_before(&report));
+            for report in inferred.into_iter().chain([report]) {
+                if let Some(action) = self.sequencer.apply(report)? {
+                    self.perform(action).await?;
                 }
             }
         }
-        let events = &mut self.transcript.events;
-        if line.is_some() && events.len() <= earlier_events && self.transcript.is_ready {
+        let events = &mut self.sequencer.events;
+        if line.is_some() && events.len() <= earlier_events && self.sequencer.is_ready {
             events.push_back(EventKind::Other.into());
         }
         let is_ours = |kind: &EventKind| {
@@ -287,20 +295,22 @@ impl Driver {
         Ok(())
     }
 
-    async fn perform(&mut self, duty: Duty) -> Result<(), BackendError> {
-        let duty = match duty {
-            Duty::Judge { call, ticket } if is_host_ticket(&ticket) => {
+    async fn perform(&mut self, action: DriverAction) -> Result<(), BackendError> {
+        let action = match action {
+            DriverAction::Judge { call, ticket } if is_host_ticket(&ticket) => {
                 self.judge_host_call(call, ticket).await
             }
-            Duty::Judge { call, ticket } => self.judge(call, ticket).await,
-            duty => Some(duty),
+            DriverAction::Judge { call, ticket } => self.judge(call, ticket).await,
+            action => Some(action),
         };
-        let (Some(agent), Some(duty)) = (&mut self.agent, duty) else { return Ok(()) };
-        match duty {
-            Duty::Judge { .. } => {}
-            Duty::Answer { ticket, approval } => self.answer(&ticket, &approval),
-            Duty::Ask(call) => drop(self.control.mail.lock().asked.insert(call)),
-            Duty::FollowUp { ran, ticket } => {
+        let (Some(agent), Some(action)) = (&mut self.agent, action) else { return Ok(()) };
+        match action {
+            DriverAction::Judge { .. } => {}
+            DriverAction::Answer { ticket, approval } => self.answer(&ticket, &approval),
+            DriverAction::Ask(call) => {
+                self.control.shared.lock().asked.insert(call);
+            }
+            DriverAction::FollowUp { ran, ticket } => {
                 let notes = match ran {
                     Some((call, output)) => self.follow_up(&call, &output).await,
                     None => Vec::new(),
@@ -309,28 +319,30 @@ impl Driver {
                     agent.protocol.follow_up(&ticket, &notes.join("\n\n"), &mut self.outbox);
                 }
             }
-            Duty::Ended(ended) => {
-                self.control.mail.lock().asked.remove(&ended.call.id);
+            DriverAction::Review(ended) => {
+                self.control.shared.lock().asked.remove(&ended.call.id);
                 self.review(ended).await?;
             }
-            Duty::AwaitExit => agent.is_exiting = true,
-            Duty::EndTurn { untaken } => {
+            DriverAction::AwaitExit => agent.is_exiting = true,
+            DriverAction::EndTurn { untaken } => {
                 // The agent may be about to make a turn of a message that came too late.
                 agent.is_mid_turn = !untaken.is_empty();
                 self.host.stop();
-                let mut mail = self.control.mail.lock();
-                mail.asked.clear();
-                untaken.into_iter().rev().for_each(|late| mail.messages.push_front((late, false)));
+                let mut shared = self.control.shared.lock();
+                shared.asked.clear();
+                for late in untaken.into_iter().rev() {
+                    shared.messages.push_front((late, Delivery::OwnTurn));
+                }
             }
-            Duty::Remind { reminder, state } => {
+            DriverAction::Remind { reminder, state } => {
                 self.message = Some(reminder.message(&self.host.tools.definitions()));
                 self.prompt_again(state).await?;
             }
-            Duty::Relaunch => {
+            DriverAction::Relaunch => {
                 debug!("the agent does not have its transcript");
                 agent.pipes.stop(Duration::ZERO).await;
                 if self.resume.take().is_none() {
-                    return Err(self.broke("asked for a transcript that it was not given"));
+                    return Err(self.agent_failure("asked for a transcript that it was not given"));
                 }
                 self.launch().await?;
             }
@@ -338,9 +350,10 @@ impl Driver {
         Ok(())
     }
 
-    /// Between turns it is not heard, so a request waits for the next, and is counted there.
+    /// The gateway, during a turn. Between turns it is not read, so a request waits for the next turn and is counted
+    /// there.
     fn gateway(&mut self) -> Option<&mut Gateway> {
-        self.agent.as_mut()?.gateway.as_mut().filter(|_| self.transcript.turn.is_some())
+        self.agent.as_mut()?.gateway.as_mut().filter(|_| self.sequencer.turn.is_some())
     }
 
     fn answer(&mut self, ticket: &Value, approval: &Approval) {
@@ -351,30 +364,33 @@ impl Driver {
         }
     }
 
-    fn read_mail(&mut self) {
+    /// Acts on the messages and approvals that callers have given.
+    fn take_commands(&mut self) {
         let control = Arc::clone(&self.control);
-        let mut mail = control.mail.lock();
-        if self.transcript.turn.is_none() {
-            let Some((message, _)) = mail.messages.pop_front() else { return };
-            drop(mail);
-            self.transcript.open_turn(message.clone());
+        let mut shared = control.shared.lock();
+        if self.sequencer.turn.is_none() {
+            let Some((message, _)) = shared.messages.pop_front() else { return };
+            drop(shared);
+            self.sequencer.open_turn(message.clone());
             self.message = Some(message);
             return self.prompt();
         }
         let Some(agent) = &mut self.agent else { return };
         // With a call open there is sure to be another step for the message to join.
-        while self.transcript.has_open_call()
-            && let Some(turn) = &mut self.transcript.turn
-            && let Some(place) = mail.messages.iter().position(|(_, steer)| *steer)
-            && let Some((message, _)) = mail.messages.remove(place)
+        while self.sequencer.has_open_call()
+            && let Some(turn) = &mut self.sequencer.turn
+            && let Some(place) =
+                shared.messages.iter().position(|(_, delivery)| *delivery == Delivery::Steer)
+            && let Some((message, _)) = shared.messages.remove(place)
         {
             agent.protocol.steer(&message, &mut self.outbox);
             turn.steers.push_back(message);
         }
-        let answers = mem::take(&mut mail.answers);
-        drop(mail);
+        let answers = mem::take(&mut shared.answers);
+        drop(shared);
         for (call, approval) in answers {
-            if let Some(Duty::Answer { ticket, approval }) = self.transcript.answer(&call, approval)
+            if let Some(DriverAction::Answer { ticket, approval }) =
+                self.sequencer.answer(&call, approval)
             {
                 self.answer(&ticket, &approval);
             }
@@ -389,99 +405,106 @@ impl Driver {
         };
         agent.pipes.queue(&mut self.outbox);
         self.passes.drain(..).for_each(Pass::admit);
-        let is_working = self.transcript.turn.is_some()
+        let is_working = self.sequencer.turn.is_some()
             && self.host.is_idle()
-            && self.control.mail.lock().asked.is_empty();
-        let patience = match (agent.is_exiting, is_working) {
+            && self.control.shared.lock().asked.is_empty();
+        let time_limit = match (agent.is_exiting, is_working) {
             (true, _) => self.backend.exit_timeout,
             (_, true) => self.backend.silence_timeout,
             _ => Duration::MAX,
         };
         let traffic = async {
-            match agent.gateway.as_mut().filter(|_| self.transcript.turn.is_some()) {
+            match agent.gateway.as_mut().filter(|_| self.sequencer.turn.is_some()) {
                 Some(gateway) => gateway.next().await,
                 None => std::future::pending().await,
             }
         };
-        let heard = tokio::select! {
+        let event = tokio::select! {
             biased;
             () = self.control.changed.notified() => return Ok(None),
             traffic = traffic => {
-                self.hear_traffic(traffic);
+                self.on_traffic(traffic);
                 return Ok(None);
             }
-            news = self.host.next() => {
-                self.hear_host(news);
+            host_event = self.host.next() => {
+                self.on_host_event(host_event);
                 return Ok(None);
             }
-            heard = timeout(patience, agent.pipes.listen()) => heard,
+            event = timeout(time_limit, agent.pipes.listen()) => event,
         };
-        let grace = match heard {
-            Ok(Heard::Line(line)) => return Ok(Some(line)),
-            Ok(Heard::Noticed(report)) => {
-                self.outbox.reports.extend([Report::now(), report]);
-                return Ok(None);
-            }
-            Ok(Heard::Client(connection, message)) => {
-                self.hear_client(connection, message);
-                return Ok(None);
-            }
-            Ok(Heard::HookFailed(error)) => {
-                return Err(self.broke(&format!("ran a hook that could not be heard ({error})")));
-            }
-            Ok(Heard::Overflow) => return Err(self.broke("printed a line of over 64 MiB")),
-            Ok(Heard::End) => self.backend.exit_timeout,
-            Err(_) if agent.is_exiting => Duration::ZERO,
-            Err(_) => {
-                return Err(self.broke(&format!("was silent for {patience:?} and was stopped")));
-            }
-        };
+        let grace =
+            match event {
+                Ok(PipeEvent::Line(line)) => return Ok(Some(line)),
+                Ok(PipeEvent::Inferred(report)) => {
+                    self.outbox.reports.extend([Report::now(), report]);
+                    return Ok(None);
+                }
+                Ok(PipeEvent::Client(connection, message)) => {
+                    self.on_client_message(connection, message);
+                    return Ok(None);
+                }
+                Ok(PipeEvent::HookFailed(error)) => {
+                    return Err(self
+                        .agent_failure(&format!("ran a hook that could not be heard ({error})")));
+                }
+                Ok(PipeEvent::Overflow) => {
+                    return Err(self.agent_failure("printed a line of over 64 MiB"));
+                }
+                Ok(PipeEvent::End) => self.backend.exit_timeout,
+                Err(_) if agent.is_exiting => Duration::ZERO,
+                Err(_) => {
+                    return Err(self
+                        .agent_failure(&format!("was silent for {time_limit:?} and was stopped")));
+                }
+            };
         let status = agent.pipes.stop(grace).await;
         let code = status.and_then(|status| status.code());
         agent.protocol.exited(code, &agent.pipes.stderr(), &mut self.outbox);
         let explains =
             |report: &Report| matches!(report, Report::Done(_) | Report::TranscriptMissing);
-        if self.transcript.turn.is_some() && self.outbox.reports.iter().any(explains) {
+        if self.sequencer.turn.is_some() && self.outbox.reports.iter().any(explains) {
             return Ok(None);
         }
         let status = status.map_or("status unknown".into(), |status| status.to_string());
-        Err(self.broke(&format!("ended unexpectedly ({status})")))
+        Err(self.agent_failure(&format!("ended unexpectedly ({status})")))
     }
 
     /// Keeps the agent for a later turn, or stops it.
-    async fn part_with_agent(&mut self, has_finished: bool) {
+    async fn keep_or_stop_agent(&mut self, has_finished: bool) {
         let Some(mut agent) = self.agent.take() else { return };
-        let is_idle = has_finished && !agent.is_mid_turn && !self.transcript.has_left_calls;
-        agent.jobs = mem::take(&mut self.transcript.left_jobs);
-        match (&self.backend.pool, self.transcript.kept_as.take()) {
+        let is_idle = has_finished && !agent.is_mid_turn && !self.sequencer.has_left_calls;
+        agent.jobs = mem::take(&mut self.sequencer.left_jobs);
+        match (&self.backend.pool, self.sequencer.kept_as.take()) {
             (Some(pool), Some(name))
                 if is_idle
                     && (agent.jobs.is_empty() || pool.keeps_jobs)
-                    && !self.transcript.last_turn_failed
+                    && !self.sequencer.last_turn_failed
                     && agent.protocol.reuse() != Reuse::Never =>
             {
                 agent.pipes.queue(&mut self.outbox);
                 pool.keep(name, self.spec.session_id.clone(), agent);
             }
-            _ => agent.stop(has_finished).await,
+            _ if has_finished => agent.stop(Stop::AfterSaving).await,
+            _ => agent.stop(Stop::AtOnce).await,
         }
     }
 
     /// Takes what the gateway has to tell. A request goes on at the next wait, by when its event has been read.
-    fn hear_traffic(&mut self, traffic: Traffic) {
+    fn on_traffic(&mut self, traffic: Traffic) {
         match traffic {
             Traffic::Request(pass) => {
-                let may_go_on = self.transcript.note_request();
+                let may_go_on = self.sequencer.note_request();
                 self.passes.extend(may_go_on.then_some(pass));
             }
-            Traffic::Spent(spent) => self.transcript.note_spent(spent),
-            Traffic::LimitedUntil(end) => self.transcript.note_limit(end),
+            Traffic::Spent(spent) => self.sequencer.note_spent(spent),
+            Traffic::LimitedUntil(end) => self.sequencer.note_limit(end),
             _ => {}
         }
     }
 
-    fn broke(&self, what: &str) -> BackendError {
-        // Without its stderr, which may hold a key.
+    /// The error for an agent that has misbehaved, with the end of its stderr.
+    fn agent_failure(&self, what: &str) -> BackendError {
+        // The log leaves out its stderr, which may hold a key.
         tracing::warn!(agent = self.backend.dialect.name(), "the agent {what}");
         let stderr = self.agent.as_ref().map(|agent| agent.pipes.stderr()).unwrap_or_default();
         let stderr = stderr.trim();
@@ -492,10 +515,11 @@ impl Driver {
         BackendError::unavailable(Trouble::Provider, message)
     }
 
-    /// The version is asked for only here, so that a healthy session never pays for a second process.
+    /// Adds to an error that the agent's version is too old, if it is, and masks the key. The version is asked for only
+    /// here, so that a healthy session never pays for a second process.
     async fn diagnose(&mut self, error: BackendError) -> BackendError {
         let BackendError::Unavailable { trouble, mut message, .. } = error else { return error };
-        if !self.transcript.is_ready && self.backend.dialect.program().oldest.is_some() {
+        if !self.sequencer.is_ready && self.backend.dialect.program().oldest.is_some() {
             let probe = tokio::select! {
                 probe = self.backend.probe() => Some(probe),
                 () = self.control.changed.notified() => None,

@@ -9,7 +9,7 @@ use super::driver::Driver;
 use crate::{
     dialect::{self, Effect},
     policy::Policy,
-    transcript::{Duty, Ended},
+    sequencer::{DriverAction, EndedCall},
 };
 
 impl Driver {
@@ -21,7 +21,11 @@ impl Driver {
         }
     }
 
-    pub(super) async fn judge(&mut self, mut call: ToolCall, mut ticket: Value) -> Option<Duty> {
+    pub(super) async fn judge(
+        &mut self,
+        mut call: ToolCall,
+        mut ticket: Value,
+    ) -> Option<DriverAction> {
         let Ruling { mut verdict, rewritten, .. } = self.check(&call).await?;
         let protocol = &mut self.agent.as_mut()?.protocol;
         match (&call.action, &rewritten) {
@@ -43,7 +47,7 @@ impl Driver {
                 verdict = verdict.and(Verdict::Deny(reason));
             }
         }
-        self.transcript.rule(call, verdict, ticket)
+        self.sequencer.rule(call, verdict, ticket)
     }
 
     /// What the guard has to say of a call that has run.
@@ -58,8 +62,10 @@ impl Driver {
     }
 
     /// Fails if the agent has run a call without asking, and it would not have been let through.
-    pub(super) async fn review(&mut self, ended: Ended) -> Result<(), BackendError> {
-        let Ended { call, output, effect, has_run: true, has_asked } = ended else { return Ok(()) };
+    pub(super) async fn review(&mut self, ended: EndedCall) -> Result<(), BackendError> {
+        let EndedCall { call, output, effect, has_run: true, has_asked } = ended else {
+            return Ok(());
+        };
         if !has_asked && let Some(why) = self.objection_to(&call, effect).await {
             let (agent, ToolCall { id, name, .. }) = (self.backend.dialect.name(), &call);
             return Err(BackendError::Invalid(format!(
@@ -69,17 +75,21 @@ impl Driver {
         let follows_up = self.spec.guard.as_ref().is_some_and(|guard| guard.follows_up());
         if follows_up && self.agent.as_ref().is_some_and(|agent| !agent.protocol.reports_runs()) {
             let notes = self.follow_up(&call, &output).await;
-            self.transcript.turn.iter_mut().for_each(|turn| turn.notices.extend(notes.clone()));
+            if let Some(turn) = &mut self.sequencer.turn {
+                turn.notices.extend(notes);
+            }
         }
         Ok(())
     }
 
     async fn objection_to(&mut self, call: &ToolCall, effect: Effect) -> Option<String> {
         let Ruling { verdict, rewritten, .. } = self.check(call).await?;
-        // Agents run the commands that they know to be harmless without asking. No edit is.
+        // Agents run commands that they know to be harmless without asking, so only an edit counts as having effects
+        // here.
         let is_edit = effect == Effect::Edit;
-        if let (true, dialect::Verdict::Deny(why)) =
-            (is_edit, Policy::of(&self.backend, &self.spec).verdict(effect))
+        if is_edit
+            && let dialect::Verdict::Deny(why) =
+                Policy::of(&self.backend, &self.spec).verdict(effect)
         {
             return Some(why.into());
         }

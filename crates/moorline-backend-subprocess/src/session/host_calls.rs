@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep_until};
 use super::driver::Driver;
 use crate::{
     dialect::{Effect, Report},
+    sequencer::DriverAction,
     tool_server::{
         ConnectionId,
-        messages::{self, Wanted},
+        messages::{self, ClientRequest},
     },
-    transcript::Duty,
 };
 
 /// The key of such a call's ticket, under which its id stands.
@@ -29,14 +29,14 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) struct HostCalls {
     pub(super) tools: Arc<SessionTools>,
-    open: Vec<OpenCall>,
+    open: Vec<HostCall>,
     running: FuturesUnordered<Abortable<BoxFuture<'static, (CallId, ToolOutput)>>>,
     /// Held alone by a call with effects and together by the others, so that they run in the order that they came.
-    turnstile: Arc<tokio::sync::RwLock<()>>,
+    run_order: Arc<tokio::sync::RwLock<()>>,
     next_progress: Instant,
 }
 
-struct OpenCall {
+struct HostCall {
     /// As it was reported. The transcript may know it by the id of a parked call that it repeats.
     id: CallId,
     connection: ConnectionId,
@@ -48,15 +48,20 @@ struct OpenCall {
     work: Option<AbortHandle>,
 }
 
-pub(super) enum HostNews {
+pub(super) enum HostCallEvent {
     Finished(CallId, ToolOutput),
     ProgressIsDue,
 }
 
 impl HostCalls {
     pub(super) fn new(tools: SessionTools) -> Self {
-        let (open, running, turnstile) = Default::default();
-        Self { tools: tools.into(), open, running, turnstile, next_progress: Instant::now() }
+        Self {
+            tools: tools.into(),
+            open: Vec::new(),
+            running: FuturesUnordered::new(),
+            run_order: Arc::default(),
+            next_progress: Instant::now(),
+        }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -70,21 +75,21 @@ impl HostCalls {
     }
 
     /// The calls run only while this is polled. Cancel-safe.
-    pub(super) async fn next(&mut self) -> HostNews {
+    pub(super) async fn next(&mut self) -> HostCallEvent {
         if self.is_idle() && self.running.is_empty() {
             return std::future::pending().await;
         }
         tokio::select! {
             Some(finished) = self.running.next() => match finished {
-                Ok((id, output)) => HostNews::Finished(id, output),
+                Ok((id, output)) => HostCallEvent::Finished(id, output),
                 // It was withdrawn, and has been dropped only now.
-                Err(_) => HostNews::ProgressIsDue,
+                Err(_) => HostCallEvent::ProgressIsDue,
             },
-            () = sleep_until(self.next_progress) => HostNews::ProgressIsDue,
+            () = sleep_until(self.next_progress) => HostCallEvent::ProgressIsDue,
         }
     }
 
-    fn with_ticket(&mut self, ticket: &Value) -> Option<&mut OpenCall> {
+    fn with_ticket(&mut self, ticket: &Value) -> Option<&mut HostCall> {
         self.open.iter_mut().find(|open| ticket[TICKET] == open.id.as_str())
     }
 }
@@ -95,23 +100,23 @@ pub(super) fn is_host_ticket(ticket: &Value) -> bool {
 
 impl Driver {
     /// Takes a message of the agent's MCP client, or the end of its connection.
-    pub(super) fn hear_client(&mut self, connection: ConnectionId, message: Option<Value>) {
+    pub(super) fn on_client_message(&mut self, connection: ConnectionId, message: Option<Value>) {
         let Some(message) = message else {
             return self.withdraw(|open| open.connection == connection);
         };
         match messages::read(&message, &self.host.tools) {
-            Wanted::Nothing => {}
-            Wanted::Reply(reply) => self.tell_client(connection, reply),
-            Wanted::Cancel { request } => {
+            ClientRequest::Nothing => {}
+            ClientRequest::Reply(reply) => self.tell_client(connection, reply),
+            ClientRequest::Cancel { request } => {
                 self.withdraw(|open| open.connection == connection && open.request == request)
             }
-            Wanted::Call { request, name, arguments, progress_token } => {
+            ClientRequest::Call { request, name, arguments, progress_token } => {
                 // Agents do not say which of their calls this is, so it gets an id of its own.
                 let id = format!("host_{:016x}", fastrand::u64(..));
                 let mut call = ToolCall::new(id, name, arguments);
                 call.action = self.host.tools.action(&call);
                 match self.effect_of(&call) {
-                    Ok(effect) => self.open_host_call(OpenCall {
+                    Ok(effect) => self.open_host_call(HostCall {
                         id: call.id.clone(),
                         connection,
                         request,
@@ -139,7 +144,7 @@ impl Driver {
         }
     }
 
-    fn open_host_call(&mut self, open: OpenCall) {
+    fn open_host_call(&mut self, open: HostCall) {
         let effect = if open.has_effects { Effect::Unknown } else { Effect::Read };
         self.outbox.reports.extend([
             Report::now(),
@@ -156,13 +161,13 @@ impl Driver {
         &mut self,
         mut call: ToolCall,
         ticket: Value,
-    ) -> Option<Duty> {
+    ) -> Option<DriverAction> {
         let judged = self.control.unless_aborted(self.host.tools.judge(&mut call)).await?;
         let open = self.host.with_ticket(&ticket)?;
         match judged {
             Ok(verdict) => {
                 open.call = call.clone();
-                self.transcript.rule(call, verdict, ticket)
+                self.sequencer.rule(call, verdict, ticket)
             }
             Err(refusal) => {
                 let id = open.id.clone();
@@ -174,7 +179,7 @@ impl Driver {
 
     /// A call that is allowed begins only at the next wait, by when its start has been read.
     pub(super) fn settle_host_call(&mut self, ticket: &Value, approval: &Approval) {
-        let (tools, turnstile) = (Arc::clone(&self.host.tools), Arc::clone(&self.host.turnstile));
+        let (tools, run_order) = (Arc::clone(&self.host.tools), Arc::clone(&self.host.run_order));
         let Some(open) = self.host.with_ticket(ticket) else { return };
         let (id, call, has_effects) = (open.id.clone(), open.call.clone(), open.has_effects);
         let output = match approval {
@@ -183,9 +188,9 @@ impl Driver {
                 let (handle, registration) = AbortHandle::new_pair();
                 open.work = Some(handle);
                 let work = async move {
-                    let _turn = match has_effects {
-                        true => (Some(turnstile.write().await), None),
-                        false => (None, Some(turnstile.read().await)),
+                    let _lock = match has_effects {
+                        true => (Some(run_order.write().await), None),
+                        false => (None, Some(run_order.read().await)),
                     };
                     (id, tools.run(&call).await)
                 };
@@ -197,12 +202,12 @@ impl Driver {
         self.finish_host_call(&id, output);
     }
 
-    pub(super) fn hear_host(&mut self, news: HostNews) {
-        match news {
-            HostNews::Finished(id, output) => self.finish_host_call(&id, output),
-            HostNews::ProgressIsDue => {
+    pub(super) fn on_host_event(&mut self, host_event: HostCallEvent) {
+        match host_event {
+            HostCallEvent::Finished(id, output) => self.finish_host_call(&id, output),
+            HostCallEvent::ProgressIsDue => {
                 self.host.next_progress = Instant::now() + PROGRESS_EVERY;
-                for OpenCall { connection, progress, .. } in &mut self.host.open {
+                for HostCall { connection, progress, .. } in &mut self.host.open {
                     if let Some((token, count)) = progress {
                         *count += 1;
                         let message = messages::progress(token, *count);
@@ -222,7 +227,7 @@ impl Driver {
     }
 
     /// Ends the calls whose results the agent no longer waits for.
-    fn withdraw(&mut self, is_given_up: impl FnMut(&mut OpenCall) -> bool) {
+    fn withdraw(&mut self, is_given_up: impl FnMut(&mut HostCall) -> bool) {
         for open in self.host.open.extract_if(.., is_given_up).collect::<Vec<_>>() {
             let output = match open.work {
                 Some(work) => {
@@ -236,8 +241,8 @@ impl Driver {
     }
 
     fn close_host_call(&mut self, id: &CallId, output: ToolOutput) {
-        if let Some(call) = self.transcript.finish_now(id, output) {
-            self.control.mail.lock().asked.remove(&call);
+        if let Some(call) = self.sequencer.finish_now(id, output) {
+            self.control.shared.lock().asked.remove(&call);
         }
     }
 

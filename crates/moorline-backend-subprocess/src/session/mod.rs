@@ -8,7 +8,7 @@ mod host_calls;
 mod orphans;
 mod pipes;
 mod pool;
-mod setting;
+mod start_settings;
 
 use std::{future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
@@ -23,7 +23,7 @@ use crate::SubprocessBackend;
 
 type Driving = Pin<Box<dyn Future<Output = Result<ExitStatus, BackendError>> + Send>>;
 
-struct Session {
+struct SubprocessSession {
     id: SessionId,
     control: Arc<Control>,
     /// Kept here rather than in a read, which makes reads cancel-safe. It owns the process.
@@ -37,11 +37,16 @@ pub(crate) async fn start(
 ) -> Result<Box<dyn AgentSession>, BackendError> {
     let (id, control) = (spec.session_id.clone(), Arc::new(Control::new(&backend, spec.mode)));
     let driver = Driver::start(backend, spec, Arc::clone(&control)).await?;
-    Ok(Box::new(Session { id, control, driving: Some(Box::pin(driver.run())), status: None }))
+    Ok(Box::new(SubprocessSession {
+        id,
+        control,
+        driving: Some(Box::pin(driver.run())),
+        status: None,
+    }))
 }
 
 #[async_trait]
-impl AgentSession for Session {
+impl AgentSession for SubprocessSession {
     fn session_id(&self) -> &SessionId {
         &self.id
     }
@@ -73,7 +78,7 @@ impl AgentSession for Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for SubprocessSession {
     fn drop(&mut self) {
         self.control.abort();
     }

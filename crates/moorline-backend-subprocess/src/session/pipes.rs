@@ -20,7 +20,7 @@ use super::orphans::Orphans;
 use crate::{
     dialect::{Outbox, Report},
     hook::Hook,
-    launch::Litter,
+    launch::TempFiles,
     lines::{Lines, MAX_LINE_BYTES},
     tool_server::{ConnectionId, Listener},
     wire_log::WireLog,
@@ -29,7 +29,7 @@ use crate::{
 /// How long the agent has after SIGTERM.
 const TERM_GRACE: Duration = Duration::from_secs(2);
 /// How long a line may lie in the pipe of a reader that is waiting for it, on a busy machine.
-const WAKING: Duration = Duration::from_millis(100);
+const MAX_WAKE_DELAY: Duration = Duration::from_millis(100);
 const READ_BYTES: usize = 64 * 1024;
 
 pub(super) struct Pipes {
@@ -45,14 +45,14 @@ pub(super) struct Pipes {
     /// When the agent wrote the latest line.
     pub(super) written: RangeInclusive<SystemTime>,
     /// After `child`, so that it is dropped after the kill.
-    litter: Litter,
+    temp_files: TempFiles,
     log: WireLog,
 }
 
-pub(super) enum Heard {
+pub(super) enum PipeEvent {
     Line(Value),
     /// Something that the agent does not say itself.
-    Noticed(Report),
+    Inferred(Report),
     /// A message to the host's tools, or the end of a connection to them.
     Client(ConnectionId, Option<Value>),
     HookFailed(io::Error),
@@ -65,24 +65,24 @@ impl Pipes {
         mut child: Child,
         hook: Option<Hook>,
         tools: Option<Listener>,
-        litter: Litter,
+        temp_files: TempFiles,
         log: WireLog,
     ) -> Self {
         let (stdin, stdout) = (child.take_stdin(), child.take_stdout());
-        let (unsent, lines, orphans) = Default::default();
+
         let written = SystemTime::now()..=SystemTime::now();
         Self {
             child,
             stdin,
             stdout,
-            unsent,
+            unsent: VecDeque::new(),
             input_ends: false,
-            lines,
+            lines: Lines::default(),
             hook,
             tools,
-            orphans,
+            orphans: Orphans::default(),
             written,
-            litter,
+            temp_files,
             log,
         }
     }
@@ -92,7 +92,9 @@ impl Pipes {
         self.unsent.extend(mem::take(&mut outbox.input));
         self.input_ends |= mem::take(&mut outbox.input_ends);
         for (connection, message) in outbox.tool_replies.drain(..) {
-            self.tools.iter_mut().for_each(|tools| tools.send(connection, &message));
+            if let Some(tools) = &mut self.tools {
+                tools.send(connection, &message);
+            }
         }
         for (ticket, output) in outbox.hook_answers.drain(..) {
             if let Some(Err(error)) = self.hook.as_ref().map(|hook| hook.answer(ticket, &output)) {
@@ -102,12 +104,12 @@ impl Pipes {
     }
 
     /// What must be reported ahead of `report`.
-    pub(super) fn notice_before(&mut self, report: &Report) -> Option<Report> {
+    pub(super) fn inferred_before(&mut self, report: &Report) -> Option<Report> {
         self.orphans.before(report, &self.child)
     }
 
     /// Writes what is queued while it waits for a line. Cancel-safe.
-    pub(super) async fn listen(&mut self) -> Heard {
+    pub(super) async fn listen(&mut self) -> PipeEvent {
         loop {
             if self.stdin.is_none() || (self.input_ends && self.unsent.is_empty()) {
                 self.stdin = None;
@@ -115,12 +117,12 @@ impl Pipes {
             }
             if let Some(line) = self.lines.next() {
                 self.log.received(&line);
-                return Heard::Line(line);
+                return PipeEvent::Line(line);
             }
             if self.lines.buffer.len() > MAX_LINE_BYTES {
-                return Heard::Overflow;
+                return PipeEvent::Overflow;
             }
-            let Some(stdout) = &mut self.stdout else { return Heard::End };
+            let Some(stdout) = &mut self.stdout else { return PipeEvent::End };
             self.lines.buffer.reserve(READ_BYTES);
             let write = async {
                 match (&mut self.stdin, self.unsent.as_slices().0) {
@@ -160,19 +162,23 @@ impl Pipes {
                 } else {
                     // What was there at once may have come at any time since the last read.
                     let now = SystemTime::now();
-                    let earliest = if waits_since + WAKING < now { now - WAKING } else { *self.written.end() };
+                    let earliest = if waits_since + MAX_WAKE_DELAY < now { now - MAX_WAKE_DELAY } else { *self.written.end() };
                     self.written = earliest..=now;
                 },
                 // After the output, which tells of what led up to it.
                 event = hook_event => {
-                    event.iter().for_each(|line| self.log.received(line));
-                    return event.map_or_else(Heard::HookFailed, Heard::Line);
+                    if let Ok(line) = &event {
+                        self.log.received(line);
+                    }
+                    return event.map_or_else(PipeEvent::HookFailed, PipeEvent::Line);
                 }
                 (connection, message) = client => {
-                    message.iter().for_each(|line| self.log.received(line));
-                    return Heard::Client(connection, message);
+                    if let Some(line) = &message {
+                        self.log.received(line);
+                    }
+                    return PipeEvent::Client(connection, message);
                 }
-                report = self.orphans.ended(&self.child) => return Heard::Noticed(report),
+                report = self.orphans.ended(&self.child) => return PipeEvent::Inferred(report),
             }
         }
     }
@@ -181,14 +187,14 @@ impl Pipes {
     pub(super) async fn stop(&mut self, grace: Duration) -> Option<ExitStatus> {
         (self.stdin, self.tools) = (None, None);
         let exit = async {
-            while let Heard::Line(_) | Heard::Noticed(_) = self.listen().await {}
+            while let PipeEvent::Line(_) | PipeEvent::Inferred(_) = self.listen().await {}
             self.child.wait().await
         };
         let status = match tokio::time::timeout(grace, exit).await {
             Ok(Ok(status)) => Ok(status),
             _ => self.child.shutdown(TERM_GRACE).await,
         };
-        self.litter.remove().await;
+        self.temp_files.remove().await;
         status.inspect_err(|error| warn!(%error, "cannot stop the agent")).ok()
     }
 

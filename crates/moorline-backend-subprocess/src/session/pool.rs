@@ -8,7 +8,10 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, task::JoinHandle};
 use tracing::debug;
 
-use super::{agent::Agent, setting::Setting};
+use super::{
+    agent::{AgentProcess, Stop},
+    start_settings::StartSettings,
+};
 use crate::{
     SubprocessBackend,
     dialect::{Resume, Reuse},
@@ -24,14 +27,14 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct AgentPool {
-    kept: Arc<Mutex<Vec<Kept>>>,
+    kept: Arc<Mutex<Vec<KeptAgent>>>,
     capacity: usize,
     idle_timeout: Duration,
     spans_sessions: bool,
     pub(crate) keeps_jobs: bool,
 }
 
-struct Kept {
+struct KeptAgent {
     name: String,
     session: SessionId,
     can_serve_another: bool,
@@ -39,8 +42,9 @@ struct Kept {
     is_free: bool,
     /// Dropping it has the keeper stop the agent.
     recall: Option<oneshot::Sender<()>>,
-    /// Ends with the agent if that was recalled, and else once it has stopped.
-    keeper: JoinHandle<Option<Agent>>,
+    /// The Tokio task that watches the agent. It returns the agent if that is recalled, and otherwise `None` once it
+    /// has stopped.
+    keeper: JoinHandle<Option<AgentProcess>>,
 }
 
 impl Default for AgentPool {
@@ -94,7 +98,7 @@ impl AgentPool {
     }
 
     pub(crate) async fn let_go(&self, session: &SessionId, is_over: bool) {
-        let stays = |kept: &Kept| is_over && self.spans_sessions && kept.can_serve_another;
+        let stays = |kept: &KeptAgent| is_over && self.spans_sessions && kept.can_serve_another;
         let leaving = self.remove(|kept| {
             kept.is_free |= kept.session == *session && stays(kept);
             kept.session == *session && !kept.is_free
@@ -102,26 +106,26 @@ impl AgentPool {
         stop_all(leaving).await;
     }
 
-    pub(super) fn keep(&self, name: String, session: SessionId, mut agent: Agent) {
+    pub(super) fn keep(&self, name: String, session: SessionId, mut agent: AgentProcess) {
         agent.pipes.move_lifetime_log(None);
         let can_serve_another = agent.protocol.reuse() == Reuse::AnySession;
         let ((recall, recalled), idle_timeout) = (oneshot::channel(), self.idle_timeout);
         let keeper = tokio::spawn(async move {
             tokio::select! {
                 biased;
-                () = agent.stirs() => debug!("a kept agent has ended, or set to work by itself"),
+                () = agent.until_active_or_ended() => debug!("a kept agent has ended, or set to work by itself"),
                 recalled = recalled => if recalled.is_ok() {
                     return Some(agent);
                 },
                 () = tokio::time::sleep(idle_timeout) => debug!("a kept agent was not needed"),
             }
-            agent.stop(true).await;
+            agent.stop(Stop::AfterSaving).await;
             None
         });
         let mut kept = self.kept.lock();
         // One that is stopping stays listed, so that its next turn waits until its transcript is saved.
         kept.retain(|kept| !kept.keeper.is_finished());
-        kept.push(Kept {
+        kept.push(KeptAgent {
             name,
             session,
             can_serve_another,
@@ -130,7 +134,9 @@ impl AgentPool {
             keeper,
         });
         let waiting = kept.iter_mut().rev().filter(|kept| kept.recall.is_some());
-        waiting.skip(self.capacity).for_each(|kept| kept.recall = None);
+        for surplus in waiting.skip(self.capacity) {
+            surplus.recall = None;
+        }
     }
 
     /// The agent that can take this session's turn. Any other that holds its transcript is stopped first.
@@ -139,10 +145,10 @@ impl AgentPool {
         backend: &SubprocessBackend,
         spec: &SessionSpec,
         resume: Option<&Resume>,
-    ) -> Result<Option<Agent>, BackendError> {
+    ) -> Result<Option<AgentProcess>, BackendError> {
         let is_next_turn = spec.prompt.is_some() && spec.history.open_turn().is_none();
         let name = resume.and_then(|resume| resume.state[KEPT].as_str());
-        let is_named = |kept: &Kept| Some(&*kept.name) == name;
+        let is_named = |kept: &KeptAgent| Some(&*kept.name) == name;
         let mut found =
             self.remove(|kept| kept.session == spec.session_id || (kept.is_free && is_named(kept)));
         let named = found.extract_if(.., |kept| is_next_turn && is_named(kept)).next();
@@ -151,13 +157,14 @@ impl AgentPool {
         let Some(agent) = kept.recall().await else { return Ok(None) };
         if agent.is_mid_turn {
             debug!("a kept agent has just set to work by itself");
-            agent.stop(false).await;
+            agent.stop(Stop::AtOnce).await;
             return Ok(None);
         }
         let inputs = (backend.clone(), spec.clone());
-        if agent.setting != blocking(move || Setting::of(&inputs.0, &inputs.1)).await? {
+        if agent.start_settings != blocking(move || StartSettings::of(&inputs.0, &inputs.1)).await?
+        {
             debug!("a kept agent was started with other settings");
-            agent.stop(true).await;
+            agent.stop(Stop::AfterSaving).await;
             return Ok(None);
         }
         debug!("a kept agent takes the turn");
@@ -165,14 +172,14 @@ impl AgentPool {
         Ok(Some(agent))
     }
 
-    fn remove(&self, is_wanted: impl FnMut(&mut Kept) -> bool) -> Vec<Kept> {
+    fn remove(&self, is_wanted: impl FnMut(&mut KeptAgent) -> bool) -> Vec<KeptAgent> {
         self.kept.lock().extract_if(.., is_wanted).collect()
     }
 }
 
-impl Kept {
-    /// `None` once an agent that was not to be had has stopped.
-    async fn recall(&mut self) -> Option<Agent> {
+impl KeptAgent {
+    /// Takes the agent back from its keeper. If it is already stopping, this waits for that and gives `None`.
+    async fn recall(&mut self) -> Option<AgentProcess> {
         if self.recall.take().is_some_and(|recall| recall.send(()).is_err()) {
             debug!("a kept agent is already stopping");
         }
@@ -181,16 +188,16 @@ impl Kept {
     }
 }
 
-impl Drop for Kept {
+impl Drop for KeptAgent {
     fn drop(&mut self) {
         self.keeper.abort();
     }
 }
 
-async fn stop_all(agents: Vec<Kept>) {
-    let stop = |mut kept: Kept| async move {
+async fn stop_all(agents: Vec<KeptAgent>) {
+    let stop = |mut kept: KeptAgent| async move {
         if let Some(agent) = kept.recall().await {
-            agent.stop(true).await;
+            agent.stop(Stop::AfterSaving).await;
         }
     };
     join_all(agents.into_iter().map(stop)).await;

@@ -11,14 +11,14 @@ const ASK_USER: &str = "ask_user";
 const METHOD_NOT_FOUND: i32 = -32601;
 
 /// What a client's message calls for.
-pub(crate) enum Wanted {
+pub(crate) enum ClientRequest {
     Nothing,
     Reply(Value),
     Call { request: Value, name: String, arguments: Value, progress_token: Option<Value> },
     Cancel { request: Value },
 }
 
-pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
+pub(crate) fn read(message: &Value, tools: &SessionTools) -> ClientRequest {
     let params = &message["params"];
     match (message["method"].as_str(), message.get("id")) {
         (Some("initialize"), Some(id)) => {
@@ -28,15 +28,15 @@ pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": NAME, "version": env!("CARGO_PKG_VERSION")},
             });
-            Wanted::Reply(reply(id, server))
+            ClientRequest::Reply(reply(id, server))
         }
-        (Some("ping"), Some(id)) => Wanted::Reply(reply(id, json!({}))),
+        (Some("ping"), Some(id)) => ClientRequest::Reply(reply(id, json!({}))),
         (Some("tools/list"), Some(id)) => {
             let all = tools.definitions();
             let listed: Vec<_> = all.iter().map(|tool| describe(tool, &all)).collect();
-            Wanted::Reply(reply(id, json!({"tools": listed})))
+            ClientRequest::Reply(reply(id, json!({"tools": listed})))
         }
-        (Some("tools/call"), Some(id)) => Wanted::Call {
+        (Some("tools/call"), Some(id)) => ClientRequest::Call {
             request: id.clone(),
             name: match params["name"].as_str().unwrap_or_default() {
                 name if name == listed_name(ASK_USER, &tools.definitions()) => ASK_USER.into(),
@@ -46,13 +46,13 @@ pub(crate) fn read(message: &Value, tools: &SessionTools) -> Wanted {
             progress_token: params["_meta"].get("progressToken").cloned(),
         },
         (Some("notifications/cancelled"), None) => {
-            Wanted::Cancel { request: params["requestId"].clone() }
+            ClientRequest::Cancel { request: params["requestId"].clone() }
         }
         (Some(_), Some(id)) => {
             let error = json!({"code": METHOD_NOT_FOUND, "message": "not supported"});
-            Wanted::Reply(json!({"jsonrpc": "2.0", "id": id, "error": error}))
+            ClientRequest::Reply(json!({"jsonrpc": "2.0", "id": id, "error": error}))
         }
-        _ => Wanted::Nothing,
+        _ => ClientRequest::Nothing,
     }
 }
 
@@ -114,10 +114,10 @@ fn an_added_tool_keeps_the_name_that_ask_user_would_have_had() {
         let tools = SessionTools::of(&spec.with_questions(questions)).unwrap();
         let ask =
             |method, params| read(&json!({"id": 1, "method": method, "params": params}), &tools);
-        let Wanted::Reply(list) = ask("tools/list", json!({})) else { panic!("no list") };
+        let ClientRequest::Reply(list) = ask("tools/list", json!({})) else { panic!("no list") };
         let mut called = json!({});
         for tool in list["result"]["tools"].as_array().unwrap() {
-            let Wanted::Call { name, .. } = ask("tools/call", tool.clone()) else {
+            let ClientRequest::Call { name, .. } = ask("tools/call", tool.clone()) else {
                 panic!("no call")
             };
             called[tool["name"].as_str().unwrap()] = name.into();

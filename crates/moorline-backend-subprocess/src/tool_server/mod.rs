@@ -28,7 +28,7 @@ use crate::{
 
 /// Agents put it before each tool's name. Some cannot take `_` or `-` here.
 pub(crate) const NAME: &str = "hosttools";
-/// A sub-agent may have one of its own.
+/// More than one, since each sub-agent may open its own.
 const MAX_CONNECTIONS: usize = 64;
 const READ_BYTES: usize = 16 * 1024;
 

@@ -51,6 +51,11 @@ async fn structured_output_is_checked_here() {
         ("", json!({"other": 1}), None),
         ("", json!({"n": 1}), Some(json!({"n": 1}))),
         ("Here:\n```json\n{\"n\": 2}\n```", Value::Null, Some(json!({"n": 2}))),
+        (
+            "```json\n{\"n\": 2, \"s\": \"```\"}\n```",
+            Value::Null,
+            Some(json!({"n": 2, "s": "```"})),
+        ),
     ] {
         let result = json!({"type": "result", "subtype": "success", "result": text, "structured_output": structured});
         let stub = Stub::printing(Claude, &[claude_init(), result]);

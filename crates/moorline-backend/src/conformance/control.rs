@@ -33,7 +33,32 @@ pub enum Move {
     Answer(&'static str),
 }
 
-/// Sets up the backend under test.
+/// Sets up the backend under test, once for each session of a case.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use moorline_backend::conformance::{self, ControlHarness, Move};
+/// use moorline_backend::{AgentBackend, SessionSpec, async_trait};
+/// # fn backend_that_plays(_: &[Move]) -> Arc<dyn AgentBackend> { unimplemented!() }
+///
+/// struct MyHarness;
+///
+/// #[async_trait]
+/// impl ControlHarness for MyHarness {
+///     async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec) {
+///         (backend_that_plays(moves), SessionSpec::new("test", "/path/to/an/empty/folder"))
+///     }
+///
+///     fn model_requests(&self) -> Option<Vec<String>> {
+///         None
+///     }
+/// }
+///
+/// async fn my_backend_obeys_its_host() {
+///     conformance::run_control(&mut MyHarness).await.unwrap();
+/// }
+/// ```
 #[async_trait]
 pub trait ControlHarness: Send {
     /// A backend whose model makes these moves in its next session, and a spec that it accepts. The session may resume
@@ -64,6 +89,9 @@ pub enum ControlCase {
 
 impl ControlCase {
     /// Runs this case alone.
+    ///
+    /// # Errors
+    /// If the backend fails the case, or does not finish it in three minutes.
     pub async fn run(self, harness: &mut dyn ControlHarness) -> Result<(), Violation> {
         let name = self.name();
         match self {
@@ -93,6 +121,9 @@ impl fmt::Debug for ControlCase {
 }
 
 /// Runs every [`ControlCase`] that needs no guard of the caller's.
+///
+/// # Errors
+/// The first case that the backend fails.
 pub async fn run_control(harness: &mut dyn ControlHarness) -> Result<(), Violation> {
     use ControlCase::{AddedTool, Approval, Callback, Question};
     for case in [Callback, AddedTool, Approval, Question] {

@@ -35,7 +35,28 @@ pub enum Scenario {
     Stalls,
 }
 
-/// Sets up the backend under test.
+/// Sets up the backend under test, once for each case.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use moorline_backend::conformance::{self, Harness, Scenario};
+/// use moorline_backend::{AgentBackend, SessionSpec, async_trait};
+/// # fn backend_that_plays(_: Scenario) -> Arc<dyn AgentBackend> { unimplemented!() }
+///
+/// struct MyHarness;
+///
+/// #[async_trait]
+/// impl Harness for MyHarness {
+///     async fn arrange(&mut self, scenario: Scenario) -> (Arc<dyn AgentBackend>, SessionSpec) {
+///         (backend_that_plays(scenario), SessionSpec::new("test", "."))
+///     }
+/// }
+///
+/// async fn my_backend_conforms() {
+///     conformance::run(&mut MyHarness).await.unwrap();
+/// }
+/// ```
 #[async_trait]
 pub trait Harness: Send {
     /// A backend whose next session plays `scenario`, and a spec that it accepts. The suite sets the prompt and mode.
@@ -66,6 +87,9 @@ mod control;
 pub use control::{ControlCase, ControlHarness, Move, run_control};
 
 /// Runs every case.
+///
+/// # Errors
+/// The first case that the backend fails, or does not finish in three minutes.
 pub async fn run(harness: &mut dyn Harness) -> Result<(), Violation> {
     case("text turn", text_turn(harness)).await?;
     case("tool turn", tool_turn(harness)).await?;

@@ -1,3 +1,5 @@
+//! Sets up and starts a server.
+
 use std::fmt;
 use std::io;
 use std::net::Ipv4Addr;
@@ -7,7 +9,7 @@ use std::time::Duration;
 
 use tokio::net::TcpSocket;
 
-use super::shared::{Handler, Options, Shared};
+use super::shared::{Handler, Options, ServerState};
 use super::{Expectation, FakeProvider};
 use crate::{Reply, Request, Script};
 
@@ -65,6 +67,9 @@ impl Builder {
 
     /// Forwards model requests to the origin `upstream`, and saves its replies, without secrets,
     /// in `file`. The file is a script: [`Script::load`] replays it.
+    ///
+    /// # Errors
+    /// If `upstream` is not an HTTP URL, or `file` exists already or cannot be written.
     #[cfg(feature = "record")]
     pub fn record(self, upstream: &str, file: impl Into<std::path::PathBuf>) -> io::Result<Self> {
         let recorder = Arc::new(crate::record::Recorder::new(upstream, file.into())?);
@@ -164,6 +169,9 @@ impl Builder {
     }
 
     /// Binds loopback and serves from a thread of its own, so the caller needs no runtime.
+    ///
+    /// # Errors
+    /// If the port is taken, or the socket, runtime or thread cannot be made.
     pub fn start(self) -> io::Result<FakeProvider> {
         let socket = TcpSocket::new_v4()?;
         // With a free port this could hand two servers the same one.
@@ -185,7 +193,8 @@ impl Builder {
                 return Err(error);
             }
         };
-        let shared = Arc::new(Shared::new(self.options, self.script, self.handler, port, handle));
+        let shared =
+            Arc::new(ServerState::new(self.options, self.script, self.handler, port, handle));
         let server = Arc::clone(&shared).run(listener);
         let thread = std::thread::Builder::new().name("fake-provider".into()).spawn(move || {
             runtime.block_on(server);

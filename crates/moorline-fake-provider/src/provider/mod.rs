@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use builder::Builder;
-pub(crate) use shared::Shared;
+pub(crate) use shared::ServerState;
 #[cfg(feature = "record")]
 pub(crate) use shared::final_error;
 
@@ -19,7 +19,7 @@ use crate::route::CODEX_ROOT;
 use crate::{CodexTokens, Gate, Reply, Request, Script, Wait, Wire};
 
 /// Says what is wrong, if anything.
-type Expectation = Box<dyn Fn(&Shared) -> Option<String> + Send + Sync>;
+type Expectation = Box<dyn Fn(&ServerState) -> Option<String> + Send + Sync>;
 
 /// A running server.
 ///
@@ -28,13 +28,16 @@ type Expectation = Box<dyn Fn(&Shared) -> Option<String> + Send + Sync>;
 /// panicking.
 #[must_use = "the server stops when this is dropped"]
 pub struct FakeProvider {
-    shared: Arc<Shared>,
+    shared: Arc<ServerState>,
     thread: Option<JoinHandle<()>>,
     expectations: Vec<Expectation>,
 }
 
 impl FakeProvider {
     /// Starts a strict server that answers from a [`Script`], or from a list of replies in order.
+    ///
+    /// # Errors
+    /// As [`Builder::start`].
     pub fn start(script: impl Into<Script>) -> io::Result<Self> {
         Self::builder().script(script).start()
     }

@@ -20,7 +20,7 @@ use crate::log::Log;
 use crate::response::Response;
 use crate::seal::Seals;
 use crate::sign_in::Issuer;
-use crate::wire::Turn;
+use crate::wire::Rendering;
 use crate::{ApiError, Gate, Reply, Request, Script, Wire, connection};
 
 /// How long an async handler may go on after teardown has opened the gates.
@@ -52,7 +52,7 @@ pub(crate) struct Counts {
     pub(crate) left: usize,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct ServerState {
     pub(crate) options: Options,
     pub(crate) seals: Seals,
     pub(crate) issuer: Mutex<Issuer>,
@@ -70,7 +70,7 @@ pub(crate) struct Shared {
     replies: AtomicU64,
 }
 
-impl Shared {
+impl ServerState {
     pub(super) fn new(
         options: Options,
         script: Script,
@@ -150,14 +150,16 @@ impl Shared {
 
     pub(crate) fn render(&self, wire: Wire, request: &Request, reply: &Reply) -> Response {
         let tag = format!("{:04x}{}", self.port, self.replies.fetch_add(1, Ordering::Relaxed));
-        Turn { wire, request, reply, seals: &self.seals, tag }.render()
+        Rendering { wire, request, reply, seals: &self.seals, tag }.render()
     }
 
     pub(crate) async fn choose_reply(self: &Arc<Self>, request: &Request) -> Arc<Reply> {
         let found = self.find_reply(request).await;
         let fitted = found.and_then(|reply| Ok(fit(&reply, request)?.map_or(reply, Arc::new)));
         fitted.unwrap_or_else(|why| {
-            self.options.on_mismatch.iter().for_each(|report| report(&why));
+            if let Some(report) = self.options.on_mismatch {
+                report(&why);
+            }
             self.fail(Box::new(why.clone()));
             // Some agents retry a 500 whatever its headers say.
             let refusal = Reply::error(ApiError::status(400).message(why));

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde_json::{Value, json};
 
 use super::{
-    Turn, binding, content, generation, halves, is_identifier, list, require, text, tools,
+    Rendering, binding, content, generation, halves, is_identifier, list, require, text, tools,
 };
 use crate::response::{Events, Quoted};
 use crate::seal::Seals;
@@ -80,15 +80,14 @@ pub(super) fn check(request: &Request, seals: &Seals) -> Result<(), ApiError> {
     let mut checker = Checker { seals, second_version, ids: HashSet::new(), due: BTreeSet::new() };
     // Claude Code puts system entries among the messages. Turns of one role count as one.
     let spoken: Vec<_> = messages.iter().filter(|message| message["role"] != "system").collect();
-    let turns = spoken.chunk_by(|a, b| a["role"] == b["role"]);
-    turns
-        .enumerate()
-        .try_for_each(|(index, turn)| {
-            checker.turn(turn).map_err(|why| format!("messages.{index}: {why}"))
-        })
-        .and_then(|()| checker.all_answered())
-        .and_then(|()| binding::check(body))
-        .map_err(|why| ApiError::invalid("messages", why))
+    let refuse = |why| ApiError::invalid("messages", why);
+    for (index, messages) in spoken.chunk_by(|a, b| a["role"] == b["role"]).enumerate() {
+        checker
+            .messages_of_one_role(messages)
+            .map_err(|why| refuse(format!("messages.{index}: {why}")))?;
+    }
+    checker.all_answered().map_err(refuse)?;
+    binding::check(body).map_err(refuse)
 }
 
 fn check_thinking_type(body: &Value) -> Result<(), ApiError> {
@@ -113,7 +112,7 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn turn(&mut self, messages: &[&'a Value]) -> Result<(), String> {
+    fn messages_of_one_role(&mut self, messages: &[&'a Value]) -> Result<(), String> {
         let role = text(&messages[0]["role"]);
         if role != "user" && role != "assistant" {
             return Err(format!("unexpected role {role:?}"));
@@ -179,17 +178,17 @@ impl<'a> Checker<'a> {
     }
 }
 
-fn tool_use(turn: &Turn, index: usize, input: Value) -> Value {
-    let name = &turn.reply.tool_calls[index].name;
-    json!({"type": "tool_use", "id": turn.call_id("toolu", index), "name": name, "input": input})
+fn tool_use(rendering: &Rendering, index: usize, input: Value) -> Value {
+    let name = &rendering.reply.tool_calls[index].name;
+    json!({"type": "tool_use", "id": rendering.call_id("toolu", index), "name": name, "input": input})
 }
 
-fn sign(turn: &Turn, thinking: &str) -> String {
-    binding::sign(turn.request.json(), thinking, turn.seals)
+fn sign(rendering: &Rendering, thinking: &str) -> String {
+    binding::sign(rendering.request.json(), thinking, rendering.seals)
 }
 
-fn stop_reason(turn: &Turn) -> &'static str {
-    match turn.reply {
+fn stop_reason(rendering: &Rendering) -> &'static str {
+    match rendering.reply {
         reply if reply.refused => "refusal",
         reply if reply.out_of_tokens => "max_tokens",
         reply if reply.tool_calls.is_empty() => "end_turn",
@@ -197,13 +196,13 @@ fn stop_reason(turn: &Turn) -> &'static str {
     }
 }
 
-fn opening(turn: &Turn) -> Value {
-    let usage = turn.usage();
+fn opening(rendering: &Rendering) -> Value {
+    let usage = rendering.usage();
     json!({
-        "id": format!("msg_{}", turn.tag),
+        "id": format!("msg_{}", rendering.tag),
         "type": "message",
         "role": "assistant",
-        "model": turn.request.model(),
+        "model": rendering.request.model(),
         "content": [],
         "stop_reason": null,
         "stop_sequence": null,
@@ -216,26 +215,25 @@ fn opening(turn: &Turn) -> Value {
     })
 }
 
-pub(super) fn plain(turn: &Turn) -> Value {
-    let reply = turn.reply;
-    let thinking = reply
-        .reasoning
-        .iter()
-        .map(|text| json!({"type": "thinking", "thinking": text, "signature": sign(turn, text)}));
+pub(super) fn plain(rendering: &Rendering) -> Value {
+    let reply = rendering.reply;
+    let thinking = reply.reasoning.iter().map(
+        |text| json!({"type": "thinking", "thinking": text, "signature": sign(rendering, text)}),
+    );
     let text = (!reply.pieces().is_empty())
         .then(|| json!({"type": "text", "text": reply.pieces().concat()}));
     let calls = reply.tool_calls.iter().enumerate();
-    let calls = calls.map(|(index, call)| tool_use(turn, index, call.arguments_value()));
-    let mut message = opening(turn);
+    let calls = calls.map(|(index, call)| tool_use(rendering, index, call.arguments_value()));
+    let mut message = opening(rendering);
     message["content"] = thinking.chain(text).chain(calls).collect();
-    message["stop_reason"] = stop_reason(turn).into();
-    message["usage"]["output_tokens"] = turn.usage().output_tokens.into();
+    message["stop_reason"] = stop_reason(rendering).into();
+    message["usage"]["output_tokens"] = rendering.usage().output_tokens.into();
     message
 }
 
-pub(super) fn stream(turn: &Turn, events: &mut Events) {
-    let reply = turn.reply;
-    events.typed(&json!({"type": "message_start", "message": opening(turn)}));
+pub(super) fn stream(rendering: &Rendering, events: &mut Events) {
+    let reply = rendering.reply;
+    events.typed(&json!({"type": "message_start", "message": opening(rendering)}));
     events.push("ping", r#"{"type":"ping"}"#);
 
     let mut index = 0;
@@ -253,7 +251,7 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         index += 1;
     };
     if let Some(reasoning) = &reply.reasoning {
-        let signature = sign(turn, reasoning);
+        let signature = sign(rendering, reasoning);
         let [first, second] = halves(reasoning).map(|piece| ("thinking_delta", "thinking", piece));
         let start = json!({"type": "thinking", "thinking": "", "signature": ""});
         block(start, &[first, second, ("signature_delta", "signature", &signature)]);
@@ -266,16 +264,16 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         let arguments = call.arguments_text();
         let [first, second] = halves(&arguments);
         let deltas = ["", first, second].map(|piece| ("input_json_delta", "partial_json", piece));
-        block(tool_use(turn, number, json!({})), &deltas);
+        block(tool_use(rendering, number, json!({})), &deltas);
     }
 
-    if let Some(error) = turn.late_error() {
-        events.typed(&error.envelope(turn.wire));
+    if let Some(error) = rendering.late_error() {
+        events.typed(&error.envelope(rendering.wire));
     } else if !reply.has(Fault::Truncate) {
         events.typed(&json!({
             "type": "message_delta",
-            "delta": {"stop_reason": stop_reason(turn), "stop_sequence": null},
-            "usage": {"output_tokens": turn.usage().output_tokens},
+            "delta": {"stop_reason": stop_reason(rendering), "stop_sequence": null},
+            "usage": {"output_tokens": rendering.usage().output_tokens},
         }));
         events.push("message_stop", r#"{"type":"message_stop"}"#);
     }

@@ -84,7 +84,9 @@ pub(super) fn sign(body: &Value, thinking: &str, seals: &Seals) -> String {
         return seals.sign(thinking);
     }
     let mut prefix = Prefix::opening(body);
-    list(&body["messages"]).iter().for_each(|message| prefix.add_message(message));
+    for message in list(&body["messages"]) {
+        prefix.add_message(message);
+    }
     let Prefix { content, previous } = prefix;
     format!("{}.{}.{}", seals.sign(thinking), short(content), previous.unwrap_or_default())
 }

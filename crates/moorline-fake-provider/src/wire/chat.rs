@@ -4,9 +4,9 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::{Turn, check_tool_name, content, generation, halves, list, require, text, tools};
+use super::{Rendering, check_tool_name, content, generation, halves, list, require, text, tools};
 use crate::response::{Events, Quoted};
-use crate::seal::{Owed, Seals};
+use crate::seal::{MustSendBack, Seals};
 use crate::sign_in::now;
 use crate::{ApiError, Conversation, Fault};
 
@@ -157,28 +157,28 @@ fn check_returned(message: &Value, call: &Value, seals: &Seals) -> Result<(), &'
     Ok(())
 }
 
-fn call(turn: &Turn, index: usize, arguments: &str) -> Value {
-    let (reply, id) = (turn.reply, turn.call_id("call", index));
+fn call(rendering: &Rendering, index: usize, arguments: &str) -> Value {
+    let (reply, id) = (rendering.reply, rendering.call_id("call", index));
     let function = json!({"name": reply.tool_calls[index].name, "arguments": arguments});
     let mut call = json!({"type": "function", "function": function});
     if !reply.has(Fault::CallsWithoutId) {
         call["id"] = id.as_str().into();
     }
     let signed = index == 0 && reply.has(Fault::ThoughtSignature);
-    let signature = signed.then(|| turn.seals.token(&id));
+    let signature = signed.then(|| rendering.seals.token(&id));
     if let Some(signature) = &signature {
         call["extra_content"] = json!({"google": {"thought_signature": signature}});
     }
     // A scripted id may be used again by a reply that owes nothing.
     let reasoning = reply.reasoning.clone().filter(|_| !reply.has(Fault::ReasoningDetails));
     if reply.tool_calls[index].id.is_none() && (signed || reasoning.is_some()) {
-        turn.seals.owe(id, Owed { reasoning, signature });
+        rendering.seals.owe(id, MustSendBack { reasoning, signature });
     }
     call
 }
 
-fn finish_reason(turn: &Turn) -> &'static str {
-    match turn.reply {
+fn finish_reason(rendering: &Rendering) -> &'static str {
+    match rendering.reply {
         reply if reply.refused => "content_filter",
         reply if reply.has(Fault::MalformedFunctionCall) => "MALFORMED_FUNCTION_CALL",
         reply if reply.out_of_tokens => "length",
@@ -191,8 +191,8 @@ fn details(text: &str, signature: Option<String>) -> Value {
     json!([{"type": "reasoning.text", "index": 0, "text": text, "signature": signature}])
 }
 
-fn usage(turn: &Turn) -> Value {
-    let usage = turn.usage();
+fn usage(rendering: &Rendering) -> Value {
+    let usage = rendering.usage();
     json!({
         "prompt_tokens": usage.all_input(),
         "completion_tokens": usage.output_tokens,
@@ -205,41 +205,43 @@ fn usage(turn: &Turn) -> Value {
     })
 }
 
-pub(super) fn plain(turn: &Turn) -> Value {
-    let reply = turn.reply;
+pub(super) fn plain(rendering: &Rendering) -> Value {
+    let reply = rendering.reply;
     let mut message = json!({"role": "assistant", "content": reply.pieces().concat()});
     match &reply.reasoning {
         Some(reasoning) if reply.has(Fault::ReasoningDetails) => {
             message["reasoning"] = reasoning.as_str().into();
-            message["reasoning_details"] = details(reasoning, Some(turn.seals.sign(reasoning)));
+            message["reasoning_details"] =
+                details(reasoning, Some(rendering.seals.sign(reasoning)));
         }
         Some(reasoning) => message["reasoning_content"] = reasoning.as_str().into(),
         None => {}
     }
     if !reply.tool_calls.is_empty() {
         let calls = reply.tool_calls.iter().enumerate();
-        message["tool_calls"] = calls.map(|(i, c)| call(turn, i, &c.arguments_text())).collect();
+        message["tool_calls"] =
+            calls.map(|(i, c)| call(rendering, i, &c.arguments_text())).collect();
         if reply.pieces().is_empty() {
             message["content"] = Value::Null;
         }
     }
     json!({
-        "id": format!("chatcmpl-{}", turn.tag),
+        "id": format!("chatcmpl-{}", rendering.tag),
         "object": "chat.completion",
         "created": now(),
-        "model": turn.request.model(),
-        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason(turn)}],
-        "usage": usage(turn),
+        "model": rendering.request.model(),
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason(rendering)}],
+        "usage": usage(rendering),
     })
 }
 
-pub(super) fn stream(turn: &Turn, events: &mut Events) {
-    let reply = turn.reply;
+pub(super) fn stream(rendering: &Rendering, events: &mut Events) {
+    let reply = rendering.reply;
     let identity = format!(
         r#""id":"chatcmpl-{}","object":"chat.completion.chunk","created":{},"model":{}"#,
-        turn.tag,
+        rendering.tag,
         now(),
-        Quoted(turn.request.model()),
+        Quoted(rendering.request.model()),
     );
     if reply.has(Fault::EmptyChoices) {
         events.push("", json!({"id": "", "object": "", "created": 0, "model": "", "choices": []}));
@@ -254,7 +256,9 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
             for piece in halves(reasoning) {
                 delta(&json!({"reasoning": piece, "reasoning_details": details(piece, None)}));
             }
-            delta(&json!({"reasoning_details": details("", Some(turn.seals.sign(reasoning)))}));
+            delta(
+                &json!({"reasoning_details": details("", Some(rendering.seals.sign(reasoning)))}),
+            );
         }
         Some(reasoning) => {
             for piece in halves(reasoning) {
@@ -272,7 +276,7 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
             true => json!({"id": "", "function": {"name": "", "arguments": piece}}),
             false => json!({"function": {"arguments": piece}}),
         });
-        for mut fragment in [call(turn, index, "")].into_iter().chain(later) {
+        for mut fragment in [call(rendering, index, "")].into_iter().chain(later) {
             if reply.has(Fault::CallsAllIndexZero) {
                 fragment["index"] = 0.into();
             } else if !reply.has(Fault::CallsWithoutIndex) {
@@ -282,20 +286,21 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         }
     }
 
-    if let Some(error) = turn.late_error() {
-        return events.push("", error.envelope(turn.wire));
+    if let Some(error) = rendering.late_error() {
+        return events.push("", error.envelope(rendering.wire));
     }
     if reply.has(Fault::Truncate) {
         return;
     }
     if !reply.has(Fault::NoFinishReason) {
         let delta = if reply.has(Fault::NoDelta) { "" } else { r#""delta":{},"# };
-        let reason = finish_reason(turn);
+        let reason = finish_reason(rendering);
         let choice = format_args!(r#"{{"index":0,{delta}"finish_reason":"{reason}"}}"#);
         events.push("", format_args!(r#"{{{identity},"choices":[{choice}]}}"#));
     }
-    if turn.request.json()["stream_options"]["include_usage"] == true {
-        events.push("", format_args!(r#"{{{identity},"choices":[],"usage":{}}}"#, usage(turn)));
+    if rendering.request.json()["stream_options"]["include_usage"] == true {
+        events
+            .push("", format_args!(r#"{{{identity},"choices":[],"usage":{}}}"#, usage(rendering)));
     }
     if !reply.has(Fault::NoDone) {
         events.push("", "[DONE]");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Turn, content, list, require, text};
+use super::{Rendering, content, list, require, text};
 use crate::response::{Events, Quoted};
 use crate::seal::Seals;
 use crate::{ApiError, Conversation, Fault};
@@ -20,10 +20,10 @@ pub(super) fn read(body: &Value, seen: &mut Conversation) {
                 seen.add_call(text(&call["id"]), text(&call["name"]), &call["args"]);
             } else if let Some(result) = part.get("functionResponse") {
                 let response = &result["response"];
-                let said = response["output"].as_str().or(response["error"].as_str());
-                let said = said.map_or_else(|| response.to_string(), String::from);
+                let output = response["output"].as_str().or(response["error"].as_str());
+                let output = output.map_or_else(|| response.to_string(), String::from);
                 let failed = response.get("error").is_some();
-                seen.add_result(text(&result["id"]), (vec![&said], Vec::new()), failed);
+                seen.add_result(text(&result["id"]), (vec![&output], Vec::new()), failed);
             } else if part["thought"] == true {
                 seen.add_reasoning(text(&part["text"]));
             }
@@ -38,8 +38,8 @@ pub(super) fn check(body: &Value, seals: &Seals) -> Result<(), ApiError> {
     require(!contents.is_empty(), "contents", "contents is not specified")?;
     let unpaired = "A turn with function calls must be followed by as many function responses.";
     let mut due = 0;
-    for turn in contents.chunk_by(|a, b| a["role"] == b["role"]) {
-        let parts = || turn.iter().flat_map(|message| list(&message["parts"]));
+    for of_one_role in contents.chunk_by(|a, b| a["role"] == b["role"]) {
+        let parts = || of_one_role.iter().flat_map(|message| list(&message["parts"]));
         let count = |kind| parts().filter(|part| part.get(kind).is_some()).count();
         require(count("functionResponse") == due, "contents", unpaired)?;
         due = count("functionCall");
@@ -50,29 +50,29 @@ pub(super) fn check(body: &Value, seals: &Seals) -> Result<(), ApiError> {
     require(due == 0, "contents", unpaired)
 }
 
-fn thought(turn: &Turn) -> Option<Value> {
-    turn.reply.reasoning.as_ref().map(|text| json!({"text": text, "thought": true}))
+fn thought(rendering: &Rendering) -> Option<Value> {
+    rendering.reply.reasoning.as_ref().map(|text| json!({"text": text, "thought": true}))
 }
 
-fn calls(turn: &Turn) -> Vec<Value> {
-    let calls = turn.reply.tool_calls.iter().enumerate().map(|(index, call)| {
-        let (id, args) = (turn.call_id("call", index), call.arguments_value());
+fn calls(rendering: &Rendering) -> Vec<Value> {
+    let calls = rendering.reply.tool_calls.iter().enumerate().map(|(index, call)| {
+        let (id, args) = (rendering.call_id("call", index), call.arguments_value());
         let mut part = json!({"functionCall": {"id": id, "name": call.name, "args": args}});
-        if index == 0 && turn.reply.reasoning.is_some() {
-            part["thoughtSignature"] = turn.seals.token(&id).into();
+        if index == 0 && rendering.reply.reasoning.is_some() {
+            part["thoughtSignature"] = rendering.seals.token(&id).into();
         }
         part
     });
     calls.collect()
 }
 
-fn finished(turn: &Turn, parts: Vec<Value>) -> Value {
-    let usage = turn.usage();
+fn finished(rendering: &Rendering, parts: Vec<Value>) -> Value {
+    let usage = rendering.usage();
     json!({
         "candidates": [{
             "content": {"role": "model", "parts": parts},
             "index": 0,
-            "finishReason": match turn.reply {
+            "finishReason": match rendering.reply {
                 reply if reply.refused => "SAFETY",
                 reply if reply.out_of_tokens => "MAX_TOKENS",
                 _ => "STOP",
@@ -85,36 +85,41 @@ fn finished(turn: &Turn, parts: Vec<Value>) -> Value {
             "cachedContentTokenCount": usage.cache_read_tokens,
             "totalTokenCount": usage.total(),
         },
-        "modelVersion": turn.request.model(),
-        "responseId": turn.tag,
+        "modelVersion": rendering.request.model(),
+        "responseId": rendering.tag,
     })
 }
 
-pub(super) fn plain(turn: &Turn) -> Value {
-    let pieces = turn.reply.pieces();
+pub(super) fn plain(rendering: &Rendering) -> Value {
+    let pieces = rendering.reply.pieces();
     let text = (!pieces.is_empty()).then(|| json!({"text": pieces.concat()}));
-    finished(turn, thought(turn).into_iter().chain(text).chain(calls(turn)).collect())
+    finished(
+        rendering,
+        thought(rendering).into_iter().chain(text).chain(calls(rendering)).collect(),
+    )
 }
 
-pub(super) fn stream(turn: &Turn, events: &mut Events) {
-    let (model, tag) = (Quoted(turn.request.model()), &turn.tag);
+pub(super) fn stream(rendering: &Rendering, events: &mut Events) {
+    let (model, tag) = (Quoted(rendering.request.model()), &rendering.tag);
     let identity = format!(r#""modelVersion":{model},"responseId":"{tag}""#);
     let mut part = |part: &dyn std::fmt::Display| {
         let candidate =
             format_args!(r#"{{"content":{{"role":"model","parts":[{part}]}},"index":0}}"#);
         events.push("", format_args!(r#"{{"candidates":[{candidate}],{identity}}}"#));
     };
-    thought(turn).iter().for_each(|thought| part(thought));
-    for piece in turn.reply.pieces() {
+    if let Some(thought) = thought(rendering) {
+        part(&thought);
+    }
+    for piece in rendering.reply.pieces() {
         part(&format_args!(r#"{{"text":{}}}"#, Quoted(piece)));
     }
-    if let Some(error) = turn.late_error() {
-        events.push("", error.envelope(turn.wire));
-    } else if !turn.reply.has(Fault::Truncate) {
-        let mut parts = calls(turn);
+    if let Some(error) = rendering.late_error() {
+        events.push("", error.envelope(rendering.wire));
+    } else if !rendering.reply.has(Fault::Truncate) {
+        let mut parts = calls(rendering);
         if parts.is_empty() {
             parts.push(json!({"text": ""}));
         }
-        events.push("", finished(turn, parts));
+        events.push("", finished(rendering, parts));
     }
 }

@@ -63,7 +63,7 @@ impl Wire {
 }
 
 /// Everything that goes into rendering one reply.
-pub(crate) struct Turn<'a> {
+pub(crate) struct Rendering<'a> {
     pub(crate) wire: Wire,
     pub(crate) request: &'a Request,
     pub(crate) reply: &'a Reply,
@@ -72,7 +72,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) tag: String,
 }
 
-impl Turn<'_> {
+impl Rendering<'_> {
     pub(crate) fn render(&self) -> Response {
         let reply = self.reply;
         let mut response = match self.raw() {
@@ -94,7 +94,9 @@ impl Turn<'_> {
         }
         if reply.has(Fault::ByteOrderMark) {
             response.body.splice(..0, "\u{feff}".bytes());
-            response.event_ends.iter_mut().for_each(|end| *end += '\u{feff}'.len_utf8());
+            for end in &mut response.event_ends {
+                *end += '\u{feff}'.len_utf8();
+            }
         }
         let mut length = response.body.len();
         for fault in &reply.faults {
@@ -105,7 +107,9 @@ impl Turn<'_> {
             });
         }
         response.body.truncate(length);
-        response.event_ends.iter_mut().for_each(|end| *end = length.min(*end));
+        for end in &mut response.event_ends {
+            *end = length.min(*end);
+        }
         response
     }
 

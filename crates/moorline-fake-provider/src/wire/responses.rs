@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::{Turn, check_tool_name, content, halves, list, require, text, tools};
+use super::{Rendering, check_tool_name, content, halves, list, require, text, tools};
 use crate::response::{Events, Quoted};
 use crate::seal::Seals;
 use crate::sign_in::now;
@@ -129,8 +129,8 @@ fn check_reasoning(body: &Value, items: &[Value], seals: &Seals) -> Result<(), A
     require(followed, "input", &why)
 }
 
-fn output(turn: &Turn) -> Vec<Value> {
-    let (reply, tag) = (turn.reply, &turn.tag);
+fn output(rendering: &Rendering) -> Vec<Value> {
+    let (reply, tag) = (rendering.reply, &rendering.tag);
     let mut items = Vec::new();
     if let Some(reasoning) = &reply.reasoning {
         let id = format!("rs_{tag}");
@@ -138,7 +138,7 @@ fn output(turn: &Turn) -> Vec<Value> {
             "type": "reasoning",
             "id": id,
             "summary": [{"type": "summary_text", "text": reasoning}],
-            "encrypted_content": turn.seals.token(&id),
+            "encrypted_content": rendering.seals.token(&id),
         }));
     }
     if !reply.pieces().is_empty() {
@@ -156,7 +156,7 @@ fn output(turn: &Turn) -> Vec<Value> {
             None => (json!({"type": "function_call", "arguments": call.arguments_text()}), "fc"),
         };
         item["id"] = format!("{prefix}_{tag}_{index}").into();
-        item["call_id"] = turn.call_id("call", index).into();
+        item["call_id"] = rendering.call_id("call", index).into();
         item["name"] = call.name.as_str().into();
         if let Some(namespace) = &call.namespace {
             item["namespace"] = namespace.as_str().into();
@@ -167,12 +167,12 @@ fn output(turn: &Turn) -> Vec<Value> {
     items
 }
 
-fn opening(turn: &Turn) -> Value {
+fn opening(rendering: &Rendering) -> Value {
     json!({
-        "id": format!("resp_{}", turn.tag),
+        "id": format!("resp_{}", rendering.tag),
         "object": "response",
         "created_at": now(),
-        "model": turn.request.model(),
+        "model": rendering.request.model(),
         "status": "in_progress",
         "output": [],
         "parallel_tool_calls": true,
@@ -181,8 +181,8 @@ fn opening(turn: &Turn) -> Value {
     })
 }
 
-fn finished(turn: &Turn, mut response: Value, output: Vec<Value>) -> Value {
-    let usage = turn.usage();
+fn finished(rendering: &Rendering, mut response: Value, output: Vec<Value>) -> Value {
+    let usage = rendering.usage();
     response["output"] = output.into();
     response["status"] = "completed".into();
     response["usage"] = json!({
@@ -195,16 +195,16 @@ fn finished(turn: &Turn, mut response: Value, output: Vec<Value>) -> Value {
         },
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     });
-    if turn.reply.out_of_tokens || turn.reply.refused {
-        let reason = if turn.reply.refused { "content_filter" } else { "max_output_tokens" };
+    if rendering.reply.out_of_tokens || rendering.reply.refused {
+        let reason = if rendering.reply.refused { "content_filter" } else { "max_output_tokens" };
         response["status"] = "incomplete".into();
         response["incomplete_details"] = json!({"reason": reason});
     }
     response
 }
 
-pub(super) fn plain(turn: &Turn) -> Value {
-    finished(turn, opening(turn), output(turn))
+pub(super) fn plain(rendering: &Rendering) -> Value {
+    finished(rendering, opening(rendering), output(rendering))
 }
 
 /// Numbers the events, and says in each which item it belongs to.
@@ -231,7 +231,7 @@ impl Stream<'_> {
         }
     }
 
-    fn item(&mut self, turn: &Turn, index: usize, item: &Value) {
+    fn item(&mut self, rendering: &Rendering, index: usize, item: &Value) {
         let mut empty = item.clone();
         for (name, value) in empty.as_object_mut().into_iter().flatten() {
             match name.as_str() {
@@ -248,7 +248,7 @@ impl Stream<'_> {
         self.place.push_str(&format!(r#""item_id":{},"#, item["id"]));
         match text(&item["type"]) {
             "reasoning" => self.summary(&item["summary"][0]),
-            "message" => self.message(&item["content"][0], turn.reply.pieces()),
+            "message" => self.message(&item["content"][0], rendering.reply.pieces()),
             "function_call" => self.call("response.function_call_arguments", "arguments", item),
             _ => self.call("response.custom_tool_call_input", "input", item),
         }
@@ -291,19 +291,19 @@ impl Stream<'_> {
     }
 }
 
-pub(super) fn stream(turn: &Turn, events: &mut Events) {
-    let reply = turn.reply;
+pub(super) fn stream(rendering: &Rendering, events: &mut Events) {
+    let reply = rendering.reply;
     let mut stream = Stream { events, indexed: !reply.has(Fault::NoIndexes), place: String::new() };
-    let (response, mut items) = (opening(turn), output(turn));
+    let (response, mut items) = (opening(rendering), output(rendering));
     let opened = format!(r#""response":{response}"#);
     stream.emit("response.created", &opened);
     stream.emit("response.in_progress", &opened);
     for (index, item) in items.iter().enumerate() {
-        stream.item(turn, index, item);
+        stream.item(rendering, index, item);
     }
 
-    if let Some(error) = turn.late_error() {
-        let error = &error.envelope(turn.wire)["error"];
+    if let Some(error) = rendering.late_error() {
+        let error = &error.envelope(rendering.wire)["error"];
         let (code, message, param) = (&error["code"], &error["message"], &error["param"]);
         let members = match reply.has(Fault::NestedError) || code.is_null() {
             true => format!(r#""error":{error}"#),
@@ -311,11 +311,11 @@ pub(super) fn stream(turn: &Turn, events: &mut Events) {
         };
         stream.emit("error", members);
     } else if !reply.has(Fault::Truncate) {
-        if turn.wire == Wire::Codex || reply.has(Fault::EmptyFinalOutput) {
+        if rendering.wire == Wire::Codex || reply.has(Fault::EmptyFinalOutput) {
             items.clear();
         }
         let stopped = reply.out_of_tokens || reply.refused;
         let kind = if stopped { "response.incomplete" } else { "response.completed" };
-        stream.emit(kind, format_args!(r#""response":{}"#, finished(turn, response, items)));
+        stream.emit(kind, format_args!(r#""response":{}"#, finished(rendering, response, items)));
     }
 }

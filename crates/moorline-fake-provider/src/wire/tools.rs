@@ -20,7 +20,8 @@ pub(super) fn check_anthropic(tools: &[Value]) -> Result<(), ApiError> {
         } else if !names.all(is_plain) {
             Some("property keys should match the pattern ^[a-zA-Z0-9_.-]{1,64}$")
         } else {
-            root_fault(schema, &["oneOf", "anyOf", "allOf"]).or_else(|| inner_fault(schema, false))
+            root_fault(schema, &["oneOf", "anyOf", "allOf"])
+                .or_else(|| inner_fault(schema, ArrayItems::Optional))
         };
         if let Some(fault) = fault {
             return Err(ApiError::invalid("tools", format!("tools.{index}.input_schema: {fault}")));
@@ -33,7 +34,7 @@ pub(super) fn check_anthropic(tools: &[Value]) -> Result<(), ApiError> {
 pub(super) fn check_openai(function: &Value, param: String) -> Result<(), ApiError> {
     let schema = &function["parameters"];
     let fault = root_fault(schema, &["oneOf", "anyOf", "allOf", "enum", "not"]);
-    fault.or_else(|| inner_fault(schema, true)).map_or(Ok(()), |fault| {
+    fault.or_else(|| inner_fault(schema, ArrayItems::Required)).map_or(Ok(()), |fault| {
         let why = format!("Invalid schema for function '{}': {fault}.", text(&function["name"]));
         Err(ApiError::invalid(param, why).code("invalid_function_parameters"))
     })
@@ -48,7 +49,14 @@ fn root_fault(schema: &Value, forbidden: &[&str]) -> Option<&'static str> {
     }
 }
 
-fn inner_fault(schema: &Value, arrays_need_items: bool) -> Option<&'static str> {
+/// Whether a provider takes the schema of an array that has no `items`.
+#[derive(Clone, Copy, PartialEq)]
+enum ArrayItems {
+    Optional,
+    Required,
+}
+
+fn inner_fault(schema: &Value, items: ArrayItems) -> Option<&'static str> {
     let misspelt = schema["type"].as_str().is_some_and(|name| !TYPES.contains(&name));
     let of_an_old_draft = schema["required"].is_boolean()
         || schema["exclusiveMinimum"].is_boolean()
@@ -56,10 +64,10 @@ fn inner_fault(schema: &Value, arrays_need_items: bool) -> Option<&'static str> 
     if misspelt || of_an_old_draft {
         return Some("this is not a valid JSON Schema of draft 2020-12");
     }
-    if arrays_need_items && schema["type"] == "array" && schema.get("items").is_none() {
+    if items == ArrayItems::Required && schema["type"] == "array" && schema.get("items").is_none() {
         return Some("array schema missing items");
     }
     let properties = schema["properties"].as_object().into_iter().flat_map(|map| map.values());
     let mut inner = properties.chain(list(&schema["anyOf"])).chain(schema.get("items"));
-    inner.find_map(|inner| inner_fault(inner, arrays_need_items))
+    inner.find_map(|inner| inner_fault(inner, items))
 }

@@ -17,8 +17,8 @@ pub(super) const GEMINI: &str = "gemini-cli";
 const MODES: [&str; 2] = ["read-only", "default"];
 
 #[derive(Default)]
-pub(super) struct Asking {
-    /// Some call could be held back.
+pub(super) struct PermissionSetup {
+    /// Whether a guard, the capability or the approval mode could hold back any call.
     pub(super) is_needed: bool,
     guards_reading: bool,
     guards_mcp: bool,
@@ -31,7 +31,7 @@ pub(super) struct Asking {
     pub(super) shell_folder: Option<String>,
 }
 
-impl Asking {
+impl PermissionSetup {
     pub(super) fn of(launch: &Launch<'_>) -> Self {
         let is_needed = launch.spec().guard.is_some()
             || [Effect::Edit, Effect::Execute, Effect::Unknown]
@@ -82,8 +82,8 @@ impl Asking {
         launch.env("OPENCODE_CONFIG_CONTENT", config.to_string());
     }
 
-    /// Takes the agent's name, and refuses one that cannot be bound.
-    pub(super) fn meet(&mut self, name: &str) -> Result<(), BackendError> {
+    /// Takes the name that the agent gives, and refuses an agent that cannot be made to ask as the guards need.
+    pub(super) fn note_agent(&mut self, name: &str) -> Result<(), BackendError> {
         self.is_certain = self.is_needed && [OPENCODE, CLAUDE_AGENT].contains(&name);
         match &self.opencode_denies {
             Some(file) if name == OPENCODE => Err(BackendError::Invalid(format!(

@@ -21,7 +21,7 @@ const DENIED: i64 = 403;
 
 /// How a reason gets to an agent's model.
 #[derive(Clone, Copy, Default)]
-pub(super) enum Route {
+pub(super) enum DenialRoute {
     /// In a prompt, once the agent has ended the one before.
     #[default]
     Prompt,
@@ -31,7 +31,7 @@ pub(super) enum Route {
     BareError,
 }
 
-impl Route {
+impl DenialRoute {
     pub(super) fn to(agent: &str, version: &str) -> Self {
         match agent {
             CLAUDE_AGENT => Self::Error,
@@ -62,7 +62,7 @@ pub(super) struct Denials {
 }
 
 /// What follows when the agent ends a prompt.
-pub(super) enum Sequel {
+pub(super) enum AfterPrompt {
     EndOfTurn,
     Prompt(String),
     Failure(String),
@@ -78,22 +78,22 @@ impl Denials {
     }
 
     /// `has_answered` says that the model has had its say since the last denial. Some agents stop at one.
-    pub(super) fn sequel(&mut self, has_answered: bool) -> Sequel {
+    pub(super) fn after_prompt(&mut self, has_answered: bool) -> AfterPrompt {
         let untold = mem::take(&mut self.untold);
-        let Some((_, last_reason)) = untold.last() else { return Sequel::EndOfTurn };
+        let Some((_, last_reason)) = untold.last() else { return AfterPrompt::EndOfTurn };
         let has_news = untold.iter().any(|(_, reason)| !self.told_reasons.contains(reason));
         let is_at_limit = self.prompts == MAX_PROMPTS;
         if has_answered && (is_at_limit || !has_news) {
-            return Sequel::EndOfTurn;
+            return AfterPrompt::EndOfTurn;
         }
         if is_at_limit {
-            return Sequel::Failure(format!(
+            return AfterPrompt::Failure(format!(
                 "the agent was told of denied calls {MAX_PROMPTS} times in one turn, and stopped at another: {last_reason}"
             ));
         }
         self.prompts += 1;
         let list: String = untold.iter().map(|(call, why)| format!("- {call}: {why}\n")).collect();
         self.told_reasons.extend(untold.into_iter().map(|(_, reason)| reason));
-        Sequel::Prompt(format!("{OPENING}\n{list}\n{CLOSING}"))
+        AfterPrompt::Prompt(format!("{OPENING}\n{list}\n{CLOSING}"))
     }
 }

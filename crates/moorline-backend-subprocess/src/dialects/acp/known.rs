@@ -1,4 +1,5 @@
-//! Sets up the ACP agents that we know. That comes before an agent says who it is, so its command has to tell.
+//! Sets up the ACP agents that we know. This is done before an agent says who it is, so it is recognised by its
+//! command.
 
 use moorline_backend::BackendError;
 use serde_json::json;
@@ -18,7 +19,7 @@ const OPENCODE_FOLDERS: [(&str, &str); 4] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Known {
+pub(super) enum KnownAgent {
     Claude,
     Codex,
     Gemini,
@@ -26,7 +27,7 @@ pub(super) enum Known {
     Qwen,
 }
 
-impl Known {
+impl KnownAgent {
     pub(super) fn of(launch: &Launch<'_>) -> Option<Self> {
         let names = [
             ("claude", Self::Claude),
@@ -72,13 +73,16 @@ impl Known {
 }
 
 /// Without a base URL, the gateway goes only where an agent is known to.
-pub(super) fn relay(agent: Option<Known>, launch: &mut Launch<'_>) -> Result<(), BackendError> {
+pub(super) fn relay(
+    agent: Option<KnownAgent>,
+    launch: &mut Launch<'_>,
+) -> Result<(), BackendError> {
     let vendors = [ANTHROPIC, OPENAI, GOOGLE];
     match agent {
         _ if launch.base_url().is_some() => return launch.relay(&vendors),
-        Some(Known::Claude) => claude::relay(launch)?,
-        Some(Known::Gemini) => gemini::relay(launch)?,
-        Some(Known::Codex) if launch.is_given_a_provider() => launch.relay(&[OPENAI])?,
+        Some(KnownAgent::Claude) => claude::relay(launch)?,
+        Some(KnownAgent::Gemini) => gemini::relay(launch)?,
+        Some(KnownAgent::Codex) if launch.is_given_a_provider() => launch.relay(&[OPENAI])?,
         _ => launch.do_without_relay(
             &vendors,
             "it chooses its own provider unless it is given a base URL",
@@ -93,7 +97,7 @@ pub(super) fn relay(agent: Option<Known>, launch: &mut Launch<'_>) -> Result<(),
 
 /// Whether a base URL is sure to be where the agent sends its prompts.
 #[derive(Default)]
-pub(super) enum Binding {
+pub(super) enum EndpointCheck {
     /// There is none, or the agent can reach no host that the user has not named.
     #[default]
     Sure,
@@ -101,11 +105,11 @@ pub(super) enum Binding {
     ByName { is_qwen_set_up: bool },
 }
 
-impl Binding {
-    pub(super) fn of(agent: Option<Known>, launch: &Launch<'_>) -> Self {
+impl EndpointCheck {
+    pub(super) fn of(agent: Option<KnownAgent>, launch: &Launch<'_>) -> Self {
         match launch.base_url().is_none() || launch.has_limited_network() {
             true => Self::Sure,
-            false => Self::ByName { is_qwen_set_up: agent == Some(Known::Qwen) },
+            false => Self::ByName { is_qwen_set_up: agent == Some(KnownAgent::Qwen) },
         }
     }
 
@@ -136,15 +140,20 @@ fn set_up_codex(launch: &mut Launch<'_>, must_ask: bool) -> Result<(), BackendEr
     Ok(())
 }
 
-/// Not by the protocol's `authenticate`, with which codex-acp would save the key over the user's sign-in.
+/// Gives codex-acp its endpoint through the environment. The protocol's `authenticate` is not used, since codex-acp
+/// would then save the key over the user's sign-in.
 pub(super) fn point_codex_at_endpoint(launch: &mut Launch<'_>) {
     let mut config = json!({});
     let (_, mut settings) = codex::endpoint::settings(launch);
-    if Known::of(launch) == Some(Known::Codex) {
+    if KnownAgent::of(launch) == Some(KnownAgent::Codex) {
         settings.extend(codex::endpoint::bypass_proxy(launch));
     }
     for (key, value) in settings {
-        *key.split('.').fold(&mut config, |table, name| &mut table[name]) = value;
+        let mut member = &mut config;
+        for name in key.split('.') {
+            member = &mut member[name];
+        }
+        *member = value;
     }
     launch.env("MODEL_PROVIDER", config["model_provider"].as_str().unwrap_or_default());
     launch.env("CODEX_CONFIG", config.to_string());
@@ -162,7 +171,7 @@ fn set_up_opencode(launch: &mut Launch<'_>) -> Result<(), BackendError> {
 
 fn set_up_qwen(launch: &mut Launch<'_>) {
     launch.keep(launch.folder("QWEN_HOME", ".qwen"));
-    if Known::Qwen.is_given_its_model(launch) {
+    if KnownAgent::Qwen.is_given_its_model(launch) {
         launch.args(["--auth-type=openai"]);
         launch.args(launch.spec().model.iter().map(|model| format!("--model={model}")));
     }

@@ -4,9 +4,9 @@ mod asking;
 mod calls;
 mod denials;
 mod known;
-mod lending;
 mod opening;
 mod requests;
+mod session_reuse;
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::{
-    asking::Asking,
-    denials::{Denials, Route, Sequel},
-    lending::Lending,
-    requests::Requests,
+    asking::PermissionSetup,
+    denials::{AfterPrompt, DenialRoute, Denials},
+    requests::PermissionRequests,
+    session_reuse::SessionReuse,
 };
 use super::{Fields, claude, denial, gemini, not_a_command};
 use crate::{
@@ -67,14 +67,16 @@ impl Dialect for Acp {
     }
 
     fn launch(&self, launch: &mut Launch<'_>) -> Result<Box<dyn Protocol>, BackendError> {
-        let mut client = Client::new(launch, launch.spec().model.clone())?;
+        let mut client = AcpClient::new(launch, launch.spec().model.clone())?;
         client.tool_server = launch.tool_server()?;
-        let known = known::Known::of(launch);
+        let known = known::KnownAgent::of(launch);
         known::relay(known, launch)?;
-        client.binding = known::Binding::of(known, launch);
+        client.endpoint_check = known::EndpointCheck::of(known, launch);
         if let Some(agent) = known {
             agent.set_up(launch, client.asking.is_needed)?;
-            client.model.take_if(|_| agent.is_given_its_model(launch));
+            if agent.is_given_its_model(launch) {
+                client.model = None;
+            }
         }
         // The agent may be behind any command, so it is pointed at the endpoint in each vendor's way.
         if launch.api_key_in("OPENAI_API_KEY") {
@@ -91,10 +93,11 @@ impl Dialect for Acp {
     }
 }
 
+/// The protocol for one ACP agent.
 #[derive(Default)]
-pub(super) struct Client {
-    asking: Asking,
-    binding: known::Binding,
+pub(super) struct AcpClient {
+    asking: PermissionSetup,
+    endpoint_check: known::EndpointCheck,
     /// The mode to set before the first prompt.
     mode: Option<&'static str>,
     /// The requests for permission that came before their calls' input, by call.
@@ -104,18 +107,20 @@ pub(super) struct Client {
     resume: Option<Resume>,
     model: Option<String>,
     session: Option<acp::SessionId>,
-    /// Until then, updates are a replay of the past.
+    /// Whether the session is open. Until it is, updates are only a replay of the past.
     is_ready: bool,
     is_opencode: bool,
     takes_images: bool,
+    /// The prompt, if it came before the session was open.
     held: Option<UserMessage>,
     /// The id and method of the one request that is out.
-    pending: (u64, &'static str),
+    pending_id: u64,
+    pending_method: &'static str,
     /// All that has been said of each open call: an update gives only what is new.
     calls: HashMap<String, acp::ToolCallUpdateFields>,
-    requests: Requests,
-    lending: Lending,
-    route: Route,
+    requests: PermissionRequests,
+    session_reuse: SessionReuse,
+    route: DenialRoute,
     denials: Denials,
     /// codex-acp ends a failed turn as any other, with the error as its last words.
     has_failed: bool,
@@ -124,13 +129,13 @@ pub(super) struct Client {
     /// claude-agent-acp gives each reply of its model an id of its own.
     numbers_replies: bool,
     reply_id: Option<String>,
-    /// Its latest, such as that it has overruled a hook.
+    /// The agent's latest warning, such as that it has overruled a hook.
     warning: Option<String>,
     cost_before_turn: f64,
     total_cost: Option<f64>,
 }
 
-impl Protocol for Client {
+impl Protocol for AcpClient {
     fn open(&mut self, out: &mut Outbox) {
         self.request("initialize", acp::InitializeRequest::new(ProtocolVersion::V1), out);
     }
@@ -160,7 +165,7 @@ impl Protocol for Client {
             return out.answer_hook(ticket, json!({}));
         }
         if line["method"] == "session/update" {
-            self.lending.hear(&line["params"]["update"]);
+            self.session_reuse.on_update(&line["params"]["update"]);
         }
         match (line["method"].as_str(), line.get("id")) {
             (Some("session/update"), None) if self.is_ready => {
@@ -187,8 +192,8 @@ impl Protocol for Client {
                     }
                 }
             }
-            (None, Some(id)) if *id == self.pending.0 => {
-                let method = std::mem::take(&mut self.pending.1);
+            (None, Some(id)) if *id == self.pending_id => {
+                let method = std::mem::take(&mut self.pending_method);
                 if !line["error"].is_null() {
                     return refused(method, &line["error"], out);
                 }
@@ -226,7 +231,7 @@ impl Protocol for Client {
     }
 
     fn reuse(&self) -> Reuse {
-        self.lending.reuse()
+        self.session_reuse.reuse()
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
@@ -239,7 +244,7 @@ impl Protocol for Client {
     }
 }
 
-impl Client {
+impl AcpClient {
     pub(super) fn new(launch: &Launch<'_>, model: Option<String>) -> Result<Self, BackendError> {
         let cwd = std::path::absolute(&launch.spec().cwd).ok().filter(|cwd| cwd.to_str().is_some());
         let cwd =
@@ -248,8 +253,8 @@ impl Client {
         let cost_before_turn =
             resume.as_ref().and_then(|it| it.state["total_cost_usd"].as_f64()).unwrap_or_default();
         Ok(Self {
-            asking: Asking::of(launch),
-            lending: Lending::of(launch),
+            asking: PermissionSetup::of(launch),
+            session_reuse: SessionReuse::of(launch),
             cwd,
             resume,
             model,
@@ -259,21 +264,22 @@ impl Client {
     }
 
     fn request(&mut self, method: &'static str, params: impl Serialize, out: &mut Outbox) {
-        self.pending = (self.pending.0 + 1, method);
+        self.pending_id += 1;
+        self.pending_method = method;
         let mut params = json!(params);
         if ["session/new", "session/load", "session/fork"].contains(&method) {
             if let Some(meta) = self.asking.session_meta() {
                 params["_meta"] = meta;
             }
             if let Some(ToolServer { name, command, args }) =
-                self.tool_server.as_ref().filter(|_| self.lending.fork.is_none())
+                self.tool_server.as_ref().filter(|_| self.session_reuse.fork.is_none())
             {
                 params["mcpServers"] =
                     json!([{"name": name, "command": command, "args": args, "env": []}]);
             }
         }
         out.send(
-            json!({"jsonrpc": "2.0", "id": self.pending.0, "method": method, "params": params}),
+            json!({"jsonrpc": "2.0", "id": self.pending_id, "method": method, "params": params}),
         );
     }
 
@@ -435,21 +441,21 @@ impl Client {
         let (has_failed, last_words) =
             (std::mem::take(&mut self.has_failed), std::mem::take(&mut self.last_chunk));
         let has_ended = response.stop_reason == acp::StopReason::EndTurn;
-        let sequel = match has_ended || response.stop_reason == acp::StopReason::Cancelled {
-            true => self.denials.sequel(has_ended && !last_words.is_empty()),
-            false => Sequel::EndOfTurn,
+        let after_prompt = match has_ended || response.stop_reason == acp::StopReason::Cancelled {
+            true => self.denials.after_prompt(has_ended && !last_words.is_empty()),
+            false => AfterPrompt::EndOfTurn,
         };
-        let mut result = match sequel {
+        let mut result = match after_prompt {
             _ if has_failed => failure(None, last_words.trim()),
-            Sequel::Prompt(text) => {
+            AfterPrompt::Prompt(text) => {
                 out.report(Report::Reprompted);
                 let prompt = json!([{"type": "text", "text": text}]);
                 let params = json!({"sessionId": self.session, "prompt": prompt});
                 return self.request("session/prompt", params, out);
             }
-            Sequel::Failure(why) => TurnResult::error(why),
-            Sequel::EndOfTurn if has_ended => TurnResult::answer(""),
-            Sequel::EndOfTurn => TurnResult::error(format!(
+            AfterPrompt::Failure(why) => TurnResult::error(why),
+            AfterPrompt::EndOfTurn if has_ended => TurnResult::answer(""),
+            AfterPrompt::EndOfTurn => TurnResult::error(format!(
                 "the agent stopped early: {}",
                 json!(response.stop_reason).text()
             )),
@@ -462,7 +468,7 @@ impl Client {
         }
         let state = result.provider_state.get_or_insert(json!({}));
         state["folder"] = json!(self.cwd);
-        self.lending.mark_end(state);
+        self.session_reuse.mark_end(state);
         out.report(Report::Done(result));
     }
 }

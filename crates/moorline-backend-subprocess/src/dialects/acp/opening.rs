@@ -5,16 +5,16 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Client,
+    AcpClient,
     asking::{CLAUDE_AGENT, OPENCODE},
-    denials::Route,
+    denials::DenialRoute,
 };
 use crate::{
     dialect::{Outbox, Protocol, Report, Resume},
     dialects::Fields,
 };
 
-impl Client {
+impl AcpClient {
     /// Takes the reply to the request that is out.
     pub(super) fn response(
         &mut self,
@@ -29,22 +29,22 @@ impl Client {
                     return Err(serde::de::Error::custom("it does not speak version 1"));
                 }
                 let name = result["agentInfo"]["name"].text();
-                self.route = Route::to(name, result["agentInfo"]["version"].text());
+                self.route = DenialRoute::to(name, result["agentInfo"]["version"].text());
                 self.is_opencode = name == OPENCODE;
                 self.requests.rejection_drops_all = self.is_opencode;
                 self.numbers_replies = name == CLAUDE_AGENT;
-                match self.binding.check(name).and_then(|()| self.asking.meet(name)) {
+                match self.endpoint_check.check(name).and_then(|()| self.asking.note_agent(name)) {
                     Ok(()) => self.open_session(&agent.agent_capabilities, out),
                     Err(refusal) => out.report(Report::Broken(refusal)),
                 }
             }
-            "session/fork" if let Some(original) = self.lending.original() => {
+            "session/fork" if let Some(original) = self.session_reuse.original() => {
                 let replay = acp::LoadSessionRequest::new(original.to_owned(), self.cwd.clone());
-                self.lending.await_replay(result);
+                self.session_reuse.await_replay(result);
                 self.request("session/load", replay, out);
             }
-            "session/load" if let Some(fork) = self.lending.fork.take() => {
-                match self.lending.end_replay(out) {
+            "session/load" if let Some(fork) = self.session_reuse.fork.take() => {
+                match self.session_reuse.end_replay(out) {
                     true => self.enter_session(&fork, out)?,
                     false => out.report(Report::TranscriptMissing),
                 }
@@ -61,7 +61,7 @@ impl Client {
 
     fn open_session(&mut self, agent: &acp::AgentCapabilities, out: &mut Outbox) {
         self.takes_images = agent.prompt_capabilities.image;
-        self.lending.meet(agent);
+        self.session_reuse.note_agent(agent);
         let cwd = self.cwd.clone();
         match self.resume.clone() {
             None => self.request("session/new", acp::NewSessionRequest::new(cwd), out),

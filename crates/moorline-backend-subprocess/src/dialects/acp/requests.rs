@@ -13,7 +13,7 @@ use crate::dialect::Outbox;
 const MAX_REQUESTS: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Requests {
+pub(super) struct PermissionRequests {
     /// The id of each, and its call.
     unanswered: Vec<(Value, String)>,
     /// At a rejection opencode drops the other calls that wait, and ends its prompt. It still asks about them, one by
@@ -26,7 +26,7 @@ pub(super) struct Requests {
     dropped: VecDeque<String>,
 }
 
-impl Requests {
+impl PermissionRequests {
     /// Returns whether the request is to be judged. If not, it has been cancelled.
     pub(super) fn take(&mut self, id: &Value, call: &str, out: &mut Outbox) -> bool {
         let is_void = self.is_dropping || self.dropped.iter().any(|it| it == call);
@@ -51,15 +51,18 @@ impl Requests {
         true
     }
 
-    /// Some endpoints use an id again.
+    /// Forgets that a call with this id was dropped, since some endpoints use an id again.
     pub(super) fn begin_call(&mut self, call: &str) {
         self.dropped.retain(|it| it != call);
     }
 
     /// Returns whether the call ended without the permission that it needed.
     pub(super) fn end_call(&mut self, call: &str, out: &mut Outbox) -> bool {
-        let left = self.unanswered.extract_if(.., |(_, open)| open == call);
-        let was_waiting = left.map(|(id, _)| answer(&id, None, out)).count() > 0;
+        let mut was_waiting = false;
+        for (id, _) in self.unanswered.extract_if(.., |(_, open)| open == call) {
+            answer(&id, None, out);
+            was_waiting = true;
+        }
         let was_dropped = !self.permitted.remove(call) && self.is_dropping;
         if was_dropped {
             self.dropped.push_front(call.into());
@@ -70,7 +73,9 @@ impl Requests {
 
     /// Cancels what still waits, since a prompt is over or another begins.
     pub(super) fn reset(&mut self, out: &mut Outbox) {
-        mem::take(&mut self.unanswered).iter().for_each(|(id, _)| answer(id, None, out));
+        for (id, _) in mem::take(&mut self.unanswered) {
+            answer(&id, None, out);
+        }
         self.permitted.clear();
         self.is_dropping = false;
     }

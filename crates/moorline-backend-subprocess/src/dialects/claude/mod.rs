@@ -184,7 +184,8 @@ pub(super) fn keep_state(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     Ok(())
 }
 
-/// The gateway must go where the agent would have, which it cannot tell if the agent's settings have a say in that.
+/// Starts the gateway, unless Claude Code would choose its own endpoint, by a cloud switch or in its settings. The
+/// gateway could not then know where to send the requests.
 pub(super) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     let has_endpoint = launch.base_url().is_some();
     if !has_endpoint && CLOUDS.iter().any(|(switch, _)| launch.variable(switch).is_some_and(is_on))
@@ -232,14 +233,17 @@ pub(super) fn point_at_endpoint(launch: &mut Launch<'_>) {
     }
     if launch.base_url().is_some() {
         launch.env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
-        CLOUDS.iter().for_each(|(switch, _)| launch.env_remove(switch));
+        for (switch, _) in CLOUDS {
+            launch.env_remove(switch);
+        }
     }
     if let Some(retries) = launch.max_retries() {
         launch.env("CLAUDE_CODE_MAX_RETRIES", retries.to_string());
     }
 }
 
-/// Claude Code does not start with a schema that has one of the later keywords, as that of a tuple does.
+/// Whether the schema uses no keyword newer than draft 7. Claude Code refuses to start with one that does, such as the
+/// schema of a tuple.
 fn is_in_draft_7(schema: &Value) -> bool {
     let text = schema.to_string();
     let later = [

@@ -23,19 +23,21 @@ const READS: &[&str] = &[
     "TaskCreate", "TaskGet", "TaskList", "TaskUpdate", "TaskOutput", "ListAgents", "CronList", "ReportFindings",
 ];
 /// Tools that may have it start a turn of its own later, or work in another folder.
-const LASTING: &[&str] = &["CronCreate", "ScheduleWakeup", "Monitor", "Workflow", "EnterWorktree"];
-const MAX_HELPERS: usize = 256;
+const OUTLASTING_TOOLS: &[&str] =
+    &["CronCreate", "ScheduleWakeup", "Monitor", "Workflow", "EnterWorktree"];
+const MAX_BACKGROUND_AGENTS: usize = 256;
 const HOOK_TIMEOUT_S: u32 = 24 * 3600;
 
 #[derive(Default)]
 pub(in crate::dialects) struct StreamJson {
+    /// Whether even a read asks for permission, as it does under a guard.
     pub(super) reads_ask: bool,
     /// A guard or a person will want to know where a command runs.
     pub(super) follows_shell: bool,
     pub(super) follows_up: bool,
     shell_folder: Option<String>,
     /// The sub-agents that are at work in the background. Each that ends gives the main agent another go.
-    helpers: HashSet<String>,
+    background_agents: HashSet<String>,
     /// What the results that came while they worked had cost.
     earlier_spend: (Usage, Option<f64>),
     /// How many calls have been announced in this turn and have no result.
@@ -95,7 +97,8 @@ impl Protocol for StreamJson {
         match line["type"].text() {
             "system" => self.system(line, out),
             "stream_event" if is_main_agent => self.stream_event(&line["event"], out),
-            // A provider's error comes dressed as a reply, and again in the result.
+            // A provider's error comes as a reply of the model `<synthetic>`. It is skipped here, since the result
+            // repeats it.
             "assistant" if line["message"]["model"] != "<synthetic>" => {
                 for block in line["message"]["content"].items() {
                     self.assistant_block(block, is_main_agent, out);
@@ -126,10 +129,9 @@ impl Protocol for StreamJson {
     }
 
     fn rewrite(&mut self, ticket: &mut Value, command: &str) -> bool {
-        ticket["input"]
-            .as_object_mut()
-            .and_then(|input| input.insert("command".into(), command.into()))
-            .is_some()
+        let Some(input) = ticket["input"].as_object_mut() else { return false };
+        let old_command = input.insert("command".into(), command.into());
+        old_command.is_some()
     }
 
     fn reports_runs(&self) -> bool {
@@ -149,7 +151,8 @@ impl Protocol for StreamJson {
     }
 
     fn interrupt(&mut self, out: &mut Outbox) {
-        // Its model would later hear that the user rejected the call, and that it must stop.
+        // With a call open, an interrupt would tell the model later that the user rejected that call. Sending nothing
+        // has the driver use a signal.
         if self.open_calls > 0 {
             return;
         }
@@ -185,12 +188,13 @@ impl StreamJson {
                 out.report(Report::InBackground(line["task_id"].text().into()));
             }
             "task_started"
-                if line["is_backgrounded"] == true && self.helpers.len() < MAX_HELPERS =>
+                if line["is_backgrounded"] == true
+                    && self.background_agents.len() < MAX_BACKGROUND_AGENTS =>
             {
-                self.helpers.insert(line["task_id"].text().into());
+                self.background_agents.insert(line["task_id"].text().into());
             }
             "task_notification" => {
-                self.helpers.remove(line["task_id"].text());
+                self.background_agents.remove(line["task_id"].text());
                 out.report(Report::BackgroundOver(line["task_id"].text().into()))
             }
             "notification" if line["key"] == "stop-hook-block-cap" => {
@@ -232,7 +236,7 @@ impl StreamJson {
             "tool_use" => {
                 let (call, effect) = call_of(&block["id"], &block["name"], &block["input"]);
                 self.open_calls += 1;
-                self.has_used_lasting_tool |= LASTING.contains(&&*call.name);
+                self.has_used_lasting_tool |= OUTLASTING_TOOLS.contains(&&*call.name);
                 out.report(Report::Call(call, effect));
                 if effect == Effect::Read && !self.reads_ask {
                     out.report(Report::Started(block["id"].text().into()));
@@ -373,7 +377,7 @@ impl StreamJson {
         result.cost_usd = result.cost_usd.into_iter().chain(cost_usd).reduce(|a, b| a + b);
         // Before it takes our prompt, it may have a turn of its own about a job that has ended, or did not outlive it.
         let is_own_turn = self.awaits_echo && line["origin"]["kind"] == "task-notification";
-        if !is_own_turn && (self.helpers.is_empty() || result.is_error) {
+        if !is_own_turn && (self.background_agents.is_empty() || result.is_error) {
             out.report(Report::Done(result));
         } else {
             self.earlier_spend = (result.usage, result.cost_usd);

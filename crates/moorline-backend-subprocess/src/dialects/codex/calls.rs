@@ -24,7 +24,7 @@ pub(super) fn of_hook(event: &Value) -> (ToolCall, Effect) {
         name @ "spawn_agent" => {
             (ToolCall::new(id, name, input.clone()).with_action(Action::Spawn), Effect::Read)
         }
-        // The rest are for planning and for minding what it has started.
+        // Apart from MCP tools, the rest only plan or look at what Codex has started.
         name => (
             ToolCall::new(id, name, input.clone()),
             if name.starts_with("mcp__") { Effect::Unknown } else { Effect::Read },
@@ -61,7 +61,8 @@ pub(super) fn output_of(item: &Value) -> ToolOutput {
     }
 }
 
-/// An item shows the line inside the shell's own, as in `/bin/bash -lc 'ls'`.
+/// The call that runs a command line. Codex's items wrap the line in the shell's own, as in `/bin/bash -lc 'ls'`, which
+/// is taken off for the action.
 pub(super) fn command(id: &str, line: &Value) -> (ToolCall, Effect) {
     let action = match shlex::split(line.text()).as_deref() {
         Some([shell, flag, inner]) if shell.starts_with('/') && flag == "-lc" => Action::run(inner),

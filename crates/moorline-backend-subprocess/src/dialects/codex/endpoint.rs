@@ -10,7 +10,7 @@ pub(super) const PROVIDER: &str = "moorline";
 
 /// When our provider is to be used.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Use {
+pub(crate) enum UseOurProvider {
     Always,
     /// There is only a key in the environment, which the app server does not look at.
     IfSignedOut,
@@ -33,16 +33,16 @@ pub(crate) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     launch.relay(&[OPENAI])
 }
 
-/// The settings have dotted keys.
-pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
+/// When to use our provider, and the settings that define it, under dotted keys.
+pub(crate) fn settings(launch: &mut Launch<'_>) -> (UseOurProvider, Vec<(String, Value)>) {
     // Else it waits for the network for ever.
     let mut settings = vec![("features.unbounded_connection_retries".to_owned(), json!(false))];
     let found = OPENAI.key_variables.iter().copied().find(|name| launch.variable(name).is_some());
     let (when, key_variable) = match (launch.api_key_in("OPENAI_API_KEY"), found) {
-        (true, _) if launch.is_given_a_provider() => (Use::Always, "OPENAI_API_KEY"),
-        (true, _) => (Use::IfSignedOut, "OPENAI_API_KEY"),
-        (false, Some(name)) => (Use::IfSignedOut, name),
-        (false, None) => return (Use::Never, settings),
+        (true, _) if launch.is_given_a_provider() => (UseOurProvider::Always, "OPENAI_API_KEY"),
+        (true, _) => (UseOurProvider::IfSignedOut, "OPENAI_API_KEY"),
+        (false, Some(name)) => (UseOurProvider::IfSignedOut, name),
+        (false, None) => return (UseOurProvider::Never, settings),
     };
     let named = || launch.variable("OPENAI_BASE_URL")?.to_str().map(str::to_owned);
     let url = launch.endpoint().map(|url| format!("{url}/v1")).or_else(named);
@@ -60,7 +60,7 @@ pub(crate) fn settings(launch: &mut Launch<'_>) -> (Use, Vec<(String, Value)>) {
     for (key, value) in provider {
         settings.push((format!("model_providers.{PROVIDER}.{key}"), value));
     }
-    if when == Use::Always {
+    if when == UseOurProvider::Always {
         settings.push(("model_provider".into(), json!(PROVIDER)));
     }
     if launch.base_url().is_some() {

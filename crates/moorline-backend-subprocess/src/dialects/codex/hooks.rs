@@ -9,9 +9,10 @@ use crate::{
     dialects::{Fields, denial, text_of},
 };
 
-/// A year, since it runs the call when a hook is out of time.
+/// A year, since Codex lets a call run when its hook times out.
 pub(super) const TIMEOUT_S: u32 = 365 * 24 * 3600;
-const EVENTS: [&str; 2] = ["PreToolUse", "PostToolUse"];
+const BEFORE_CALL: &str = "PreToolUse";
+const AFTER_CALL: &str = "PostToolUse";
 const PATCH_APPLIED: &str = "Exit code: 0\n";
 const PATCH_REFUSED: &str = "apply_patch verification failed";
 
@@ -38,7 +39,7 @@ impl Hooks {
         let command = launch.hook()?;
         let handler =
             format!(r#"{{type="command",command={},timeout={TIMEOUT_S}}}"#, json!(command));
-        for event in EVENTS {
+        for event in [BEFORE_CALL, AFTER_CALL] {
             launch.args(["-c".to_owned(), format!("hooks.{event}=[{{hooks=[{handler}]}}]")]);
         }
         Ok(Self { command, has_guard: launch.spec().guard.is_some(), is_reader, ..Self::default() })
@@ -65,7 +66,7 @@ impl Hooks {
         if self.is_reader && effect == Effect::Execute { Effect::Read } else { effect }
     }
 
-    pub(super) fn hear(
+    pub(super) fn on_event(
         &mut self,
         ticket: &Value,
         event: &Value,
@@ -73,7 +74,7 @@ impl Hooks {
         out: &mut Outbox,
     ) {
         let id = event["tool_use_id"].text();
-        if event["hook_event_name"] == EVENTS[1] {
+        if event["hook_event_name"] == AFTER_CALL {
             let text = text_of(&event["tool_response"]);
             self.note_response(id, &text);
             return out.report(Report::Ran {
@@ -112,7 +113,7 @@ impl Hooks {
                 json!({"permissionDecision": "allow", "updatedInput": {"command": command}})
             }
             (Some(reason), _) => {
-                self.has_item(&ticket["call"]);
+                self.stop_tracking(&ticket["call"]);
                 out.report(Report::Finished(
                     ticket["call"].text().into(),
                     ToolOutput::denied(reason),
@@ -120,12 +121,12 @@ impl Hooks {
                 json!({"permissionDecision": "deny", "permissionDecisionReason": reason})
             }
         };
-        decision["hookEventName"] = EVENTS[0].into();
+        decision["hookEventName"] = BEFORE_CALL.into();
         out.answer_hook(&ticket["hook"], json!({"hookSpecificOutput": decision}));
     }
 
     /// Takes what the model is told of a call. Of a patch that cannot even be parsed, no hook has heard.
-    pub(super) fn hear_output(&mut self, id: &str, text: &str, out: &mut Outbox) {
+    pub(super) fn on_output(&mut self, id: &str, text: &str, out: &mut Outbox) {
         if text.starts_with(PATCH_REFUSED) && self.unannounced.iter().all(|call| call.id != id) {
             let (call, effect) = calls::patch(id, Value::Null);
             out.report(Report::Call(call, effect));
@@ -136,16 +137,19 @@ impl Hooks {
 
     /// What the model is told of a call, which is all that there is to know of one with no item.
     fn note_response(&mut self, id: &str, text: &str) {
-        let calls =
-            self.unannounced.iter_mut().filter(|call| call.id == id && call.response.is_empty());
-        calls.for_each(|call| text.clone_into(&mut call.response));
+        for call in &mut self.unannounced {
+            if call.id == id && call.response.is_empty() {
+                text.clone_into(&mut call.response);
+            }
+        }
     }
 
-    pub(super) fn has_item(&mut self, id: &Value) {
+    /// Stops tracking a call, because Codex has announced an item for it or the call was denied.
+    pub(super) fn stop_tracking(&mut self, id: &Value) {
         self.unannounced.retain(|call| *id != call.id);
     }
 
-    /// The calls of a turn's reply have all answered.
+    /// Called when all calls of a reply have answered. It gives a result to those that never got an item.
     pub(super) fn end_reply(&mut self, turn: &Value, out: &mut Outbox) {
         for call in self.unannounced.extract_if(.., |call| call.turn == *turn) {
             let has_failed = match call.effect {
@@ -155,7 +159,11 @@ impl Hooks {
                 Effect::Edit => !call.response.starts_with(PATCH_APPLIED),
                 _ => false,
             };
-            let output = if has_failed { ToolOutput::error } else { ToolOutput::ok }(call.response);
+            let output = if has_failed {
+                ToolOutput::error(call.response)
+            } else {
+                ToolOutput::ok(call.response)
+            };
             out.report(Report::Finished(call.id.into(), output));
         }
     }

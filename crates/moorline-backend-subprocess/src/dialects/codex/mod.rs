@@ -57,7 +57,9 @@ impl Dialect for Codex {
         endpoint::relay(launch)?;
         let (our_provider, mut settings) = endpoint::settings(launch);
         settings.extend(endpoint::bypass_proxy(launch));
-        settings.into_iter().for_each(|(key, value)| configure(launch, &key, value));
+        for (key, value) in settings {
+            configure(launch, &key, value);
+        }
         let (no_edits, no_commands) =
             (denies(launch, Effect::Edit), denies(launch, Effect::Execute));
         let allows = |effect| launch.verdict(effect) == Verdict::Allow;
@@ -152,7 +154,8 @@ pub(super) fn keep_state(launch: &mut Launch<'_>) {
     launch.keep(launch.folder("CODEX_HOME", ".codex"));
 }
 
-/// JSON's strings, numbers and booleans are also TOML's.
+/// Overrides one of Codex's settings. It reads the value as TOML, in which JSON's strings, numbers and booleans are
+/// valid too.
 fn configure(launch: &mut Launch<'_>, key: &str, value: impl Into<Value>) {
     launch.args(["-c".to_owned(), format!("{key}={}", value.into())]);
 }

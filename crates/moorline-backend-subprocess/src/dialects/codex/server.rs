@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     MAX_REMEMBERED_CALLS, calls,
-    endpoint::{self, Use},
+    endpoint::{self, UseOurProvider},
     hooks::Hooks,
 };
 use crate::{
@@ -19,13 +19,14 @@ use crate::{
 /// It reports a command as started only once that has ended or has run for 150 ms, and on a busy machine later still.
 const START_LAG: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
 
-/// Our requests carry their method's purpose as their id.
+/// The protocol for one app server. The id of each of our requests begins with its method, which is how a response is
+/// told apart.
 #[derive(Default)]
 pub(crate) struct AppServer {
     pub(super) reopen: Option<&'static str>,
     pub(super) thread_params: Value,
     pub(super) turn_params: Value,
-    pub(super) our_provider: Use,
+    pub(super) our_provider: UseOurProvider,
     pub(super) never_asks: bool,
     /// When it never asks, it refuses the MCP calls that it would have asked about, unless told otherwise.
     pub(super) allows_mcp: bool,
@@ -40,14 +41,14 @@ pub(crate) struct AppServer {
     has_other_threads: bool,
     requests: u64,
     /// The latest calls.
-    made: VecDeque<Made>,
+    raw_calls: VecDeque<RawCall>,
     running_commands: Vec<String>,
     /// The items of the MCP calls that have not ended, the oldest first.
     mcp_calls: Vec<Value>,
 }
 
 /// A call as the model made it.
-struct Made {
+struct RawCall {
     id: Value,
     at: Value,
     workdir: Option<String>,
@@ -83,11 +84,11 @@ impl Protocol for AppServer {
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         if let Some(ticket) = line.get(hook::TICKET) {
             // Some releases tell the hook the thread's folder, and not the one that the model named.
-            let made = self.made.iter().find(|made| made.id == line["input"]["tool_use_id"]);
-            return self.hooks.hear(
+            let raw = self.raw_calls.iter().find(|raw| raw.id == line["input"]["tool_use_id"]);
+            return self.hooks.on_event(
                 ticket,
                 &line["input"],
-                made.and_then(|it| it.workdir.clone()),
+                raw.and_then(|it| it.workdir.clone()),
                 out,
             );
         }
@@ -133,10 +134,10 @@ impl Protocol for AppServer {
     }
 
     fn rewrite(&mut self, ticket: &mut Value, command: &str) -> bool {
-        ticket
-            .as_object_mut()
-            .map(|of_hook| of_hook.insert("command".into(), command.into()))
-            .is_some()
+        // Only the ticket of a hook is an object, and only a hook can change a command.
+        let Some(ticket) = ticket.as_object_mut() else { return false };
+        ticket.insert("command".into(), command.into());
+        true
     }
 
     fn reports_runs(&self) -> bool {
@@ -175,8 +176,8 @@ impl AppServer {
             ("initialize", None) => {
                 out.send(json!({"method": "initialized"}));
                 match self.our_provider {
-                    Use::IfSignedOut => self.request("account/read", json!({}), out),
-                    choice => self.choose_provider(choice == Use::Always, out),
+                    UseOurProvider::IfSignedOut => self.request("account/read", json!({}), out),
+                    choice => self.choose_provider(choice == UseOurProvider::Always, out),
                 }
             }
             ("account/read", _) => {
@@ -265,7 +266,7 @@ impl AppServer {
         let (params, item) = (&line["params"], &line["params"]["item"]);
         let is_command = item["type"] == "commandExecution";
         if method == "item/started" {
-            self.hooks.has_item(&item["id"]);
+            self.hooks.stop_tracking(&item["id"]);
         } else if method == "thread/tokenUsage/updated" {
             self.hooks.end_reply(&params["turnId"], out);
         }
@@ -274,11 +275,15 @@ impl AppServer {
                 let arguments: Value =
                     serde_json::from_str(item["arguments"].text()).unwrap_or_default();
                 let (id, at) = (item["call_id"].clone(), line["emittedAtMs"].clone());
-                self.made.push_front(Made { id, at, workdir: arguments["workdir"].owned() });
-                self.made.truncate(MAX_REMEMBERED_CALLS);
+                self.raw_calls.push_front(RawCall {
+                    id,
+                    at,
+                    workdir: arguments["workdir"].owned(),
+                });
+                self.raw_calls.truncate(MAX_REMEMBERED_CALLS);
             }
             "rawResponseItem/completed" if item["type"].text().ends_with("_call_output") => {
-                self.hooks.hear_output(item["call_id"].text(), &text_of(&item["output"]), out);
+                self.hooks.on_output(item["call_id"].text(), &text_of(&item["output"]), out);
             }
             "item/started" if is_command => {
                 if self.running_commands.len() < MAX_REMEMBERED_CALLS {
@@ -286,8 +291,8 @@ impl AppServer {
                 }
                 let [usual, most] =
                     START_LAG.map(|lag| time_of(&params["startedAtMs"])?.checked_sub(lag));
-                match (self.made.iter().find(|made| made.id == item["id"]), most.zip(usual)) {
-                    (Some(made), _) => report_time(&made.at, out),
+                match (self.raw_calls.iter().find(|raw| raw.id == item["id"]), most.zip(usual)) {
+                    (Some(raw), _) => report_time(&raw.at, out),
                     (None, Some((earliest, latest))) => out.report(Report::At(earliest..=latest)),
                     (None, None) => {}
                 }
@@ -300,9 +305,9 @@ impl AppServer {
             }
             // Its calls have all answered by now, so the model goes on without waiting for these.
             "thread/tokenUsage/updated" if params["threadId"] == self.thread => {
-                self.running_commands
-                    .drain(..)
-                    .for_each(|id| out.report(Report::InBackground(id.into())));
+                for id in self.running_commands.drain(..) {
+                    out.report(Report::InBackground(id.into()));
+                }
             }
             _ => {}
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     COMMANDS, EDITS, cannot_be_guarded,
-    keeping::{self, Keeping},
+    keeping::{self, BetweenTurns},
 };
 use crate::{
     dialect::{Effect, Outbox, Protocol, Report, Reuse, failure},
@@ -18,7 +18,7 @@ use crate::{
     hook, tool_server,
 };
 
-/// For planning, and for minding what it has started.
+/// The tools with which it plans, or looks at what it has started. They change nothing.
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     "update_topic", "write_todos", "activate_skill", "enter_plan_mode", "complete_task", "get_internal_docs",
@@ -38,10 +38,10 @@ pub(in crate::dialects) struct Headless {
     /// No call may run unless it waits for us.
     pub(super) needs_hooks: bool,
     runs_hooks: bool,
-    keeping: Keeping,
+    keeping: BetweenTurns,
     calls: Vec<OpenCall>,
     /// How many calls its sub-agents have made.
-    inner_calls: u64,
+    subagent_calls: u64,
     last_error: String,
     /// Why it gave up, unless the model has gone on since. It reports success all the same.
     stopped: Option<String>,
@@ -53,7 +53,7 @@ struct OpenCall {
     call: ToolCall,
     stage: Stage,
     /// A sub-agent's, which shows only in the hooks.
-    is_inner: bool,
+    is_subagents: bool,
     exit_code: Option<i32>,
 }
 
@@ -65,7 +65,7 @@ enum Stage {
 }
 
 impl Headless {
-    fn hear_hook(&mut self, ticket: &Value, event: &Value, out: &mut Outbox) {
+    fn on_hook(&mut self, ticket: &Value, event: &Value, out: &mut Outbox) {
         self.runs_hooks = true;
         match event["hook_event_name"].text() {
             "BeforeTool" => {
@@ -83,9 +83,14 @@ impl Headless {
                 if let Some(open) = announced {
                     call.id = open.call.id.clone();
                 } else {
-                    self.inner_calls += 1;
-                    call.id = format!("inner-{}", self.inner_calls).into();
-                    self.remember(call.clone(), Stage::Asked, true);
+                    self.subagent_calls += 1;
+                    call.id = format!("inner-{}", self.subagent_calls).into();
+                    self.remember(OpenCall {
+                        call: call.clone(),
+                        stage: Stage::Asked,
+                        is_subagents: true,
+                        exit_code: None,
+                    });
                 }
                 out.report(Report::Call(call.clone(), effect));
                 let call = call.id;
@@ -97,14 +102,14 @@ impl Headless {
             }
             "AfterTool" if let Some(open) = self.advance(event, Stage::Asked, Stage::Ran) => {
                 let output = output_of(&open.call, &event["tool_response"]);
-                let (call, is_inner) = (open.call.id.clone(), open.is_inner);
+                let (call, is_subagents) = (open.call.id.clone(), open.is_subagents);
                 open.exit_code = output.exit_code;
                 out.report(Report::Ran {
                     call: call.clone(),
                     output: output.clone(),
                     ticket: ticket.clone(),
                 });
-                if is_inner {
+                if is_subagents {
                     self.finish(call.as_str(), output, out);
                 }
             }
@@ -123,13 +128,13 @@ impl Headless {
         Some(open)
     }
 
-    fn remember(&mut self, call: ToolCall, stage: Stage, is_inner: bool) {
+    fn remember(&mut self, open: OpenCall) {
         if self.calls.len() < MAX_OPEN_CALLS {
-            self.calls.push(OpenCall { call, stage, is_inner, exit_code: None });
+            self.calls.push(open);
         }
     }
 
-    fn hear_error(&mut self, line: &Value, out: &mut Outbox) {
+    fn on_error(&mut self, line: &Value, out: &mut Outbox) {
         let message = line["message"].text();
         if message.starts_with(BLOCKED) {
             out.report(Report::Reprompted);
@@ -148,7 +153,12 @@ impl Headless {
             out.report(Report::Call(call.clone(), effect));
         }
         match self.runs_hooks {
-            true => self.remember(call, Stage::Announced, false),
+            true => self.remember(OpenCall {
+                call,
+                stage: Stage::Announced,
+                is_subagents: false,
+                exit_code: None,
+            }),
             false => out.report(Report::Started(id.into())),
         }
         // It never says when such a command has ended.
@@ -230,7 +240,7 @@ impl Protocol for Headless {
 
     fn receive(&mut self, line: &Value, out: &mut Outbox) {
         if let Some(ticket) = line.get(hook::TICKET) {
-            return self.hear_hook(ticket, &line["input"], out);
+            return self.on_hook(ticket, &line["input"], out);
         }
         let id = line["tool_id"].text();
         report_time(&line["timestamp"], out);
@@ -257,7 +267,7 @@ impl Protocol for Headless {
                 self.finish(id, output, out);
             }
             keeping::WAITING => self.keeping.end_turn(line, out),
-            "error" => self.hear_error(line, out),
+            "error" => self.on_error(line, out),
             "result" => {
                 let stats = &line["stats"];
                 let (input, cached) = (stats["input_tokens"].count(), stats["cached"].count());

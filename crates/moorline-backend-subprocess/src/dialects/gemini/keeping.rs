@@ -39,11 +39,11 @@ pub(super) fn set_up(launch: &Launch<'_>) -> Result<Value, BackendError> {
 }
 
 #[derive(Default)]
-pub(super) struct Keeping {
+pub(super) struct BetweenTurns {
     is_waiting: bool,
 }
 
-impl Keeping {
+impl BetweenTurns {
     pub(super) fn is_waiting(&self) -> bool {
         self.is_waiting
     }

@@ -91,7 +91,7 @@ impl Dialect for Gemini {
         {
             set_up(launch, settings, memory)?;
             launch.args(["--acp", "--approval-mode=default"]);
-            return Ok(Box::new(super::acp::Client::new(launch, None)?));
+            return Ok(Box::new(super::acp::AcpClient::new(launch, None)?));
         }
 
         let needs_hooks = spec.guard.is_some() || spec.approval == ApprovalMode::Prompt;
@@ -133,7 +133,7 @@ impl Dialect for Gemini {
     }
 }
 
-/// It is trusted, since its calls are judged when they arrive.
+/// The settings for the host's MCP server. It is marked as trusted, since its calls are judged when they arrive there.
 fn tool_server_settings(ToolServer { name, command, args }: &ToolServer) -> Value {
     json!({*name: {"command": command, "args": args, "trust": true, "timeout": HOOK_TIMEOUT_MS}})
 }
@@ -168,7 +168,7 @@ fn own_settings(launch: &Launch<'_>) -> impl Iterator<Item = Value> {
     folders.into_iter().flatten().filter_map(read)
 }
 
-/// A key in the environment counts for nothing while it is set to sign in another way.
+/// Starts the gateway, unless Gemini CLI is set to sign in another way, when it would ignore a key in the environment.
 pub(super) fn relay(launch: &mut Launch<'_>) -> Result<(), BackendError> {
     let is_other_way = |settings: Value| {
         settings["security"]["auth"]["selectedType"]

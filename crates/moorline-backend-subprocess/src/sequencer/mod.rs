@@ -1,6 +1,8 @@
-//! Puts what an agent reports into the seam's order of events.
+//! Turns what an agent reports into events, in the order that every backend must keep. It does no I/O: whatever has to
+//! be sent or asked is returned to the driver as a [`DriverAction`].
 
 mod calls;
+mod ending;
 mod spending;
 
 use std::{
@@ -11,35 +13,36 @@ use std::{
 };
 
 use moorline_backend::{
-    Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, SessionId, SessionSpec,
-    ToolCall, ToolOutput, Trouble, TurnResult, UserMessage, Verdict,
+    Action, Approval, BackendError, CallActivity, CallId, Event, EventKind, OutputSchema,
+    SessionId, SessionSpec, ToolCall, ToolOutput, Trouble, UserMessage, Verdict,
 };
 use moorline_gateway::{Shortfall, Spent};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tracing::debug;
 
-pub(crate) use self::{calls::Ended, spending::Bill};
+pub(crate) use self::{calls::EndedCall, spending::UsageTotal};
 use self::{
-    calls::{Insistence, OpenCall},
+    calls::{CarriedCallCounts, OpenCall},
     spending::{Pricing, Spending},
 };
 use crate::{
-    activity::{Activities, Start},
+    activity::{Activities, StartSignal},
     dialect::Report,
     lines::MAX_LINE_BYTES,
     policy::Policy,
     resume::{self, Reminder},
-    schema::OutputSchema,
     shorten, tool_server,
 };
 
-/// opencode asks again at once after such a reply, without end.
+/// After this many unreadable replies in a row the turn is given up, since opencode would ask again without end.
 const MAX_UNREADABLE_REPLIES: u32 = 16;
 const MAX_PROBE_TOKENS: u64 = 32;
 
 const MAX_RELAYED: usize = 256;
 
-pub(crate) struct Transcript {
+/// The state of one session, as its agent's reports have left it.
+pub(crate) struct Sequencer {
+    /// The events that the driver has yet to hand to the reader.
     pub(crate) events: VecDeque<Event>,
     session_id: SessionId,
     dialect: String,
@@ -70,7 +73,7 @@ pub(crate) struct Turn {
     /// The events that open the turn, held until `Init` is out.
     opening: Vec<EventKind>,
     calls: Vec<OpenCall>,
-    insistence: Insistence,
+    carried_counts: CarriedCallCounts,
     /// The agent's ids for its latest calls to the host's tools, which are judged and reported when they arrive there.
     relayed: VecDeque<CallId>,
     /// Whether a guard wants to hear of the calls that have run.
@@ -106,42 +109,34 @@ struct OpenReply {
 }
 
 /// What a report leaves for the driver to do.
-pub(crate) enum Duty {
-    /// Ask the guard, and pass its verdict to [`Transcript::rule`].
-    Judge {
-        call: ToolCall,
-        ticket: Value,
-    },
-    Answer {
-        ticket: Value,
-        approval: Approval,
-    },
-    /// Take a person's answer on this call, and pass it to [`Transcript::answer`].
+pub(crate) enum DriverAction {
+    /// Ask the guard, and pass its verdict to [`Sequencer::rule`].
+    Judge { call: ToolCall, ticket: Value },
+    /// Give the agent this answer to its request for permission.
+    Answer { ticket: Value, approval: Approval },
+    /// Take a person's answer on this call, and pass it to [`Sequencer::answer`].
     Ask(CallId),
-    FollowUp {
-        ran: Option<(ToolCall, ToolOutput)>,
-        ticket: Value,
-    },
-    Ended(Ended),
-    EndTurn {
-        untaken: VecDeque<UserMessage>,
-    },
+    /// Ask the guard about the call that has run, if it is known, and give the agent what it says.
+    FollowUp { ran: Option<(ToolCall, ToolOutput)>, ticket: Value },
+    /// Check that a call which ran without asking would have been allowed.
+    Review(EndedCall),
+    /// The turn is over. `untaken` are the steering messages that the agent never took.
+    EndTurn { untaken: VecDeque<UserMessage> },
     /// Prompt the agent again within the turn. `state` is the `provider_state` with which it has stopped.
-    Remind {
-        reminder: Reminder,
-        state: Value,
-    },
+    Remind { reminder: Reminder, state: Value },
+    /// Start the agent again, without the transcript that it could not find.
     Relaunch,
+    /// Give the agent only the exit timeout from now on.
     AwaitExit,
 }
 
-impl Duty {
+impl DriverAction {
     fn deny(ticket: Value, reason: &str) -> Self {
         Self::Answer { ticket, approval: Approval::Deny { reason: reason.into() } }
     }
 }
 
-impl Transcript {
+impl Sequencer {
     pub(crate) fn new(
         dialect: &str,
         spec: &SessionSpec,
@@ -233,19 +228,21 @@ impl Transcript {
         self.turn.as_ref().is_some_and(|turn| !turn.calls.is_empty())
     }
 
-    pub(crate) fn apply(&mut self, report: Report) -> Result<Option<Duty>, BackendError> {
+    pub(crate) fn apply(&mut self, report: Report) -> Result<Option<DriverAction>, BackendError> {
         match report {
             Report::Broken(error) => Err(error),
             Report::At(time) => {
-                self.turn.iter_mut().for_each(|turn| turn.activities.time = time.clone());
+                if let Some(turn) = &mut self.turn {
+                    turn.activities.time = time;
+                }
                 Ok(None)
             }
-            Report::Exiting => Ok(Some(Duty::AwaitExit)),
+            Report::Exiting => Ok(Some(DriverAction::AwaitExit)),
             Report::TranscriptMissing if self.turn.as_ref().is_some_and(Turn::was_reminded) => {
-                Ok(Some(Duty::Relaunch))
+                Ok(Some(DriverAction::Relaunch))
             }
             Report::Ready { .. } | Report::TranscriptMissing if self.is_ready => Ok(None),
-            Report::TranscriptMissing => Ok(Some(Duty::Relaunch)),
+            Report::TranscriptMissing => Ok(Some(DriverAction::Relaunch)),
             Report::Ready { transcript, model } => {
                 self.announce(transcript, model);
                 Ok(None)
@@ -254,12 +251,13 @@ impl Transcript {
                 BackendError::unavailable(result.trouble.unwrap_or(Trouble::Provider), result.text),
             ),
             Report::Permission { ticket, .. } if self.turn.is_none() => {
-                Ok(Some(Duty::deny(ticket, "No turn is running.")))
+                Ok(Some(DriverAction::deny(ticket, "No turn is running.")))
             }
             Report::Ran { ticket, .. } if self.turn.is_none() => {
-                Ok(Some(Duty::FollowUp { ran: None, ticket }))
+                Ok(Some(DriverAction::FollowUp { ran: None, ticket }))
             }
-            // Of an earlier process. The agent has yet to name its transcript.
+            // The job was an earlier process's. Ignoring it keeps the session from being announced before the agent has
+            // named its transcript.
             Report::BackgroundOver(_) if !self.is_ready => Ok(None),
             _ if self.turn.is_none() => Ok(None),
             report => {
@@ -281,7 +279,7 @@ impl Transcript {
         self.events.extend([init].into_iter().chain(opening).map(Event::from));
     }
 
-    fn apply_in_turn(&mut self, report: Report) -> Result<Option<Duty>, BackendError> {
+    fn apply_in_turn(&mut self, report: Report) -> Result<Option<DriverAction>, BackendError> {
         let (Some(turn), events) = (&mut self.turn, &mut self.events) else { return Ok(None) };
         match report {
             Report::Delta(text) => {
@@ -293,7 +291,7 @@ impl Transcript {
                 turn.reply.flush(events);
             }
             Report::Reasoning(text) => turn.reply.reasoning.push_str(&text),
-            Report::Spent(usage) => turn.spending.hear(usage, &self.pricing),
+            Report::Spent(usage) => turn.spending.add_reported(usage, &self.pricing),
             Report::Call(ToolCall { id, action: Action::Mcp { server, .. }, .. }, _)
                 if self.has_tool_server
                     && server == tool_server::NAME
@@ -303,7 +301,7 @@ impl Transcript {
                 turn.relayed.truncate(MAX_RELAYED);
             }
             Report::Permission { call, ticket } if turn.relayed.contains(&call) => {
-                return Ok(Some(Duty::Answer { ticket, approval: Approval::Allow }));
+                return Ok(Some(DriverAction::Answer { ticket, approval: Approval::Allow }));
             }
             Report::Call(call, _) if self.earlier_jobs.contains(&call.id) => {}
             Report::Call(mut call, effect) if turn.find(&call.id).is_none() => {
@@ -323,24 +321,27 @@ impl Transcript {
             Report::InBatch(id, batch) => turn.put_in_batch(&id, batch),
             Report::Doubt(id, reason) => turn.doubt(&id, reason),
             Report::Permission { call, ticket } => {
-                let duty = turn.ask(&call, ticket, self.policy, events);
+                let action = turn.ask(&call, ticket, self.policy, events);
                 return match turn.left_undone().filter(|_| turn.has_held_too_many()) {
                     Some(why) => Err(BackendError::Invalid(why)),
-                    None => Ok(Some(duty)),
+                    None => Ok(Some(action)),
                 };
             }
             Report::Started(id) => {
-                turn.find(&id)
-                    .into_iter()
-                    .for_each(|place| turn.start(place, Start::Reported, events));
+                if let Some(place) = turn.find(&id) {
+                    turn.start(place, StartSignal::Reported, events);
+                }
             }
             Report::Ran { call, output, ticket } => {
-                return Ok(Some(Duty::FollowUp { ran: turn.ran(&call, output, events), ticket }));
+                return Ok(Some(DriverAction::FollowUp {
+                    ran: turn.ran(&call, output, events),
+                    ticket,
+                }));
             }
             Report::Finished(id, output) => {
                 return Ok(turn
                     .find(&id)
-                    .map(|place| Duty::Ended(turn.finish(place, output, events))));
+                    .map(|place| DriverAction::Review(turn.finish(place, output, events))));
             }
             Report::Edits(id, path) => turn.activities.add_path(&id, path),
             Report::InBackground(id) => push(events, None, turn.activities.start_job(id)),
@@ -367,9 +368,9 @@ impl Transcript {
                     && let Some(reminder) = turn.remind(events) =>
             {
                 turn.set_reply_aside(events);
-                turn.spending.hear_interim(&result);
+                turn.spending.add_interim_result(&result);
                 let state = result.provider_state.unwrap_or_default();
-                return Ok(Some(Duty::Remind { reminder, state }));
+                return Ok(Some(DriverAction::Remind { reminder, state }));
             }
             Report::Done(result) => return Ok(self.conclude(result)),
             _ => {}
@@ -388,12 +389,12 @@ impl Transcript {
         shown: ToolCall,
         verdict: Verdict,
         ticket: Value,
-    ) -> Option<Duty> {
+    ) -> Option<DriverAction> {
         self.turn.as_mut()?.rule((shown, verdict), ticket, self.policy, &mut self.events)
     }
 
     /// Takes the engine's answer on a call, which it names by our id.
-    pub(crate) fn answer(&mut self, call: &CallId, approval: Approval) -> Option<Duty> {
+    pub(crate) fn answer(&mut self, call: &CallId, approval: Approval) -> Option<DriverAction> {
         self.turn.as_mut()?.answer(call, approval, &mut self.events)
     }
 
@@ -444,84 +445,6 @@ impl Transcript {
         turn.activities.time = now..=now;
         Some(turn.finish(place, output, &mut self.events).call.id)
     }
-
-    fn conclude(&mut self, mut result: TurnResult) -> Option<Duty> {
-        let (mut turn, events) = (self.turn.take()?, &mut self.events);
-        let claims_success = !result.is_error;
-        self.left_jobs = turn.activities.jobs().into();
-        // Codex leaves the call of a background job open.
-        for job in self.left_jobs.iter().filter(|_| self.keeps_jobs && claims_success) {
-            let output = ToolOutput::ok("It goes on in the background.").with_background(true);
-            if let Some(place) = turn.find(job) {
-                turn.finish(place, output, events);
-            }
-        }
-        self.has_left_calls = !turn.calls.is_empty();
-        if let Some(why) = turn.left_undone().filter(|_| claims_success) {
-            (result.is_error, result.text, result.structured) = (true, why, None);
-        }
-        turn.finish_all(events);
-        // Gemini CLI takes whatever text has come for the answer, and a blocked prompt for a broken stream.
-        let is_misread = |shortfall: &Shortfall| {
-            claims_success
-                || (*shortfall == Shortfall::Refused && result.trouble == Some(Trouble::Provider))
-        };
-        result = match turn.shortfall.filter(is_misread) {
-            _ if turn.unreadable >= MAX_UNREADABLE_REPLIES => {
-                TurnResult::troubled(Trouble::Provider, "the provider's replies cannot be read")
-            }
-            Some(Shortfall::Cut) => {
-                TurnResult::troubled(Trouble::Provider, "the model's reply was cut off")
-            }
-            Some(Shortfall::OutOfTokens) => {
-                TurnResult::error("the model's reply reached the output limit")
-            }
-            Some(Shortfall::Refused) => {
-                TurnResult::error("the provider refused the prompt or the model's reply")
-            }
-            Some(Shortfall::MalformedCall) => {
-                TurnResult::error("the model's last tool call was malformed")
-            }
-            Some(_) => TurnResult::error("the provider stopped the model's reply before its end"),
-            None => result,
-        };
-        if result.trouble.is_some() {
-            result = result.with_reset(turn.limited_until);
-        }
-        if result.is_error && result.trouble.is_none() && turn.has_unseen_picture {
-            result.provider_state = Some(resume::picture_refused());
-        }
-        if !result.is_error {
-            turn.reply.flush(events);
-            if !turn.reply.text.is_empty() {
-                turn.commit(events);
-            }
-            if result.text.is_empty() {
-                result.text = turn.last_text;
-            }
-            if result.text.trim().is_empty() && result.structured.is_none() {
-                (result.is_error, result.text) = (true, "the model's reply was empty".into());
-            } else if let Some(schema) = &self.schema {
-                schema.enforce(&mut result);
-            }
-        } else if result.text.trim().is_empty() {
-            result.text = format!("{} failed and gave no reason", self.dialect);
-        }
-        turn.spending.settle(&mut result, &self.pricing);
-        if let Some(name) = self.kept_as.as_deref().filter(|_| !result.is_error)
-            && let Value::Object(state) = result.provider_state.get_or_insert(json!({}))
-        {
-            state.insert(resume::KEPT.into(), name.into());
-            if !self.left_jobs.is_empty() {
-                state.insert(resume::LEFT_JOBS.into(), true.into());
-            }
-        }
-        result.num_turns = turn.replies;
-        result.notices.append(&mut turn.notices);
-        self.last_turn_failed = result.is_error;
-        events.push_back(EventKind::Result(result).into());
-        Some(Duty::EndTurn { untaken: turn.steers })
-    }
 }
 
 impl Turn {
@@ -532,7 +455,8 @@ impl Turn {
         self.reply.text.clear();
     }
 
-    /// A reply with no call is committed only as a turn's answer, which is how a later session knows one.
+    /// Commits the open reply if it has calls. One without is committed only as a turn's answer, which is how a later
+    /// session recognises an answer.
     fn commit_calls(&mut self, events: &mut VecDeque<Event>) {
         if self.reply.has_calls {
             self.commit(events);
@@ -548,7 +472,7 @@ impl Turn {
     }
 }
 
-/// Activity that comes with no event of its own gets an `Other`.
+/// Queues an event, an activity or both. Activity that comes with no event of its own gets an `Other`.
 fn push(events: &mut VecDeque<Event>, kind: Option<EventKind>, activity: Option<CallActivity>) {
     if kind.is_some() || activity.is_some() {
         let mut event = Event::from(kind.unwrap_or(EventKind::Other));

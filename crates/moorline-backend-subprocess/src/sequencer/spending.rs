@@ -8,12 +8,12 @@ use moorline_gateway::Spent;
 const MAX_UNPRICED_MODELS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Bill {
+pub(crate) struct UsageTotal {
     pub(crate) usage: Usage,
     pub(crate) cost_usd: Option<f64>,
 }
 
-impl Bill {
+impl UsageTotal {
     fn add(&mut self, usage: Usage, cost_usd: Option<f64>) {
         self.usage += usage;
         self.cost_usd = self.cost_usd.into_iter().chain(cost_usd).reduce(|sum, cost| sum + cost);
@@ -39,8 +39,8 @@ pub(crate) struct Pricing {
 }
 
 impl Pricing {
-    /// An agent may give an alias such as `pro`, or put a provider before its model's name or a size after it. A provider
-    /// may add a date.
+    /// Whether `model` is the one that the agent says it runs. The agent may give an alias such as `pro`, or put a
+    /// provider before the name or a size after it, and the provider may add a date.
     fn is_running(&self, model: &str) -> bool {
         let bare =
             self.running.as_deref().and_then(|name| name.rsplit('/').next()?.split('[').next());
@@ -64,16 +64,16 @@ impl Pricing {
 
 #[derive(Default)]
 pub(super) struct Spending {
-    /// In the sessions that were cut off.
-    pub(super) inherited: Bill,
-    /// With that, once the gateway has counted a request.
-    counted: Option<Bill>,
+    /// What the turn had spent in earlier sessions that were cut off.
+    pub(super) inherited: UsageTotal,
+    /// What the gateway has counted, with `inherited` included. `None` until it has seen a request.
+    counted: Option<UsageTotal>,
     unpriced: BTreeSet<String>,
     /// What the agent has told in this session: in all, and since the last reply was committed.
-    told: Usage,
+    reported: Usage,
     unassigned: Usage,
     /// The agent's own figures for those of the turn's prompts that another has followed.
-    interim: Bill,
+    interim: UsageTotal,
     /// The price of what it has told, if the user has given one.
     own_price: Option<Price>,
 }
@@ -96,15 +96,15 @@ impl Spending {
         EventKind::spent(model, usage, cost_usd)
     }
 
-    pub(super) fn hear(&mut self, usage: Usage, pricing: &Pricing) {
+    pub(super) fn add_reported(&mut self, usage: Usage, pricing: &Pricing) {
         if self.counted.is_none() {
-            self.told += usage;
+            self.reported += usage;
             self.unassigned += usage;
             self.own_price = pricing.of(None).and_then(|(price, is_own)| is_own.then_some(price));
         }
     }
 
-    pub(super) fn hear_interim(&mut self, result: &TurnResult) {
+    pub(super) fn add_interim_result(&mut self, result: &TurnResult) {
         self.interim.add(result.usage, result.cost_usd);
     }
 
@@ -115,19 +115,19 @@ impl Spending {
 
     /// Puts the whole turn's figures in the place of the agent's.
     pub(super) fn settle(mut self, result: &mut TurnResult, pricing: &Pricing) {
-        self.hear_interim(result);
+        self.add_interim_result(result);
         (result.usage, result.cost_usd) = (self.interim.usage, self.interim.cost_usd);
         let agents_cost = result.cost_usd.filter(|_| self.inherited.usage.total() == 0);
         match self.counted {
-            Some(Bill { usage, cost_usd }) if self.unpriced.is_empty() => {
+            Some(UsageTotal { usage, cost_usd }) if self.unpriced.is_empty() => {
                 (result.usage, result.cost_usd) = (usage, cost_usd)
             }
-            Some(Bill { usage, cost_usd: None })
+            Some(UsageTotal { usage, cost_usd: None })
                 if agents_cost.is_some() || result.cost_usd.is_none() =>
             {
                 result.usage = usage
             }
-            Some(Bill { usage, cost_usd }) => {
+            Some(UsageTotal { usage, cost_usd }) => {
                 (result.usage, result.cost_usd) = (usage, cost_usd.or(result.cost_usd));
                 let models = Vec::from_iter(self.unpriced).join(", ");
                 result
@@ -136,7 +136,7 @@ impl Spending {
             }
             None => {
                 if result.usage.total() == 0 {
-                    result.usage = self.told;
+                    result.usage = self.reported;
                 }
                 result.usage += self.inherited.usage;
                 if let Some((price, is_own)) = pricing.of(None).filter(|_| result.usage.total() > 0)

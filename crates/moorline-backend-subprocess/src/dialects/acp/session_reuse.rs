@@ -1,7 +1,7 @@
-//! Lets a kept agent go on in one ACP session for the next task, without that spoiling a later fork of the earlier one.
+//! Lets a kept agent use its ACP session for the next task, while a later fork of the earlier task stays correct.
 //!
-//! The protocol forks a session only at its end. So a result notes the session's last message, and a fork is used only if
-//! a replay of the original still ends with that. Otherwise the conversation is rebuilt from the journal.
+//! The protocol forks a session only at its end. So a result notes the session's last message, and a fork is used only
+//! if a replay of the original still ends with that. Otherwise the conversation is rebuilt from the journal.
 
 use agent_client_protocol_schema::v1 as acp;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use crate::{
 const LAST_MESSAGE: &str = "last_message";
 
 #[derive(Default)]
-pub(super) struct Lending {
+pub(super) struct SessionReuse {
     /// The pool keeps agents for other tasks.
     is_wanted: bool,
     can_fork: bool,
@@ -30,7 +30,7 @@ pub(super) struct Lending {
     pub(super) fork: Option<Value>,
 }
 
-impl Lending {
+impl SessionReuse {
     pub(super) fn of(launch: &Launch<'_>) -> Self {
         let original = launch.resume().filter(|resume| resume.has_grown).and_then(|resume| {
             Some((resume.transcript.clone(), resume.state[LAST_MESSAGE].owned()?))
@@ -39,13 +39,13 @@ impl Lending {
         Self { is_wanted, original, ..Self::default() }
     }
 
-    pub(super) fn meet(&mut self, agent: &acp::AgentCapabilities) {
+    pub(super) fn note_agent(&mut self, agent: &acp::AgentCapabilities) {
         let sessions = &agent.session_capabilities;
         (self.can_fork, self.can_close) = (sessions.fork.is_some(), sessions.close.is_some());
         self.can_replay = agent.load_session;
     }
 
-    pub(super) fn hear(&mut self, update: &Value) {
+    pub(super) fn on_update(&mut self, update: &Value) {
         match update["sessionUpdate"].text() {
             "agent_message_chunk" => self.last_message = update["messageId"].owned(),
             "user_message_chunk" | "tool_call" => self.last_message = None,

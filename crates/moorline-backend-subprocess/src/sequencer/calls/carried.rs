@@ -1,13 +1,13 @@
-//! The calls that waited for a person when an earlier session ended.
+//! Handles *carried* calls: those that waited for a person when an earlier session ended.
 //!
-//! No agent can be handed a call, so its model must make such a one again. Until it has, its other calls with effects are
-//! held back and its turn does not end. If it will not, the turn fails.
+//! No agent can be handed a call, so its model must make such a one again. Until it has, its other calls with effects
+//! are held back and its turn does not end. If it will not, the turn fails.
 
 use std::collections::VecDeque;
 
 use moorline_backend::{Action, Approval, Event, ToolCall, ToolOutput};
 
-use super::{OpenCall, Request, Turn};
+use super::{ApprovalWait, OpenCall, Turn};
 use crate::{
     dialect::Effect,
     resume::{Reminder, as_parked, folder_of},
@@ -19,12 +19,13 @@ const HELD: &str = "This call has not run. First make again the call that was wa
 
 /// What has been done in a turn to have its model make the carried calls again.
 #[derive(Default)]
-pub(in crate::transcript) struct Insistence {
+pub(in crate::sequencer) struct CarriedCallCounts {
     reminders: u32,
     held: u32,
 }
 
-/// An agent that is started again has a new shell, which may have to go back to where the call was made.
+/// Whether the call is a bare `cd`, which is let through: an agent that is started again has a new shell, and may have
+/// to go back to where the carried call was made.
 fn only_changes_folder(call: &ToolCall) -> bool {
     matches!(&call.action, Action::Run { command, .. }
         if command.starts_with("cd ") && !command.contains(|it| ";&|<>$`\n".contains(it)))
@@ -48,7 +49,8 @@ impl OpenCall {
         self.is_carried() && self.answered().is_none()
     }
 
-    /// A model that repeats a command may describe it in other words.
+    /// Whether `call` repeats this carried call. Commands and questions are compared by their action, since a model
+    /// that repeats one may describe it in other words.
     pub(super) fn is_made_again_by(&self, call: &ToolCall) -> bool {
         let is_same = match call.action {
             // Its folder may not be known until it asks.
@@ -63,7 +65,8 @@ impl OpenCall {
         self.is_carried() && self.call.name == call.name && is_same
     }
 
-    /// A command may get a `cd` before it, and a long edit may come out a little different.
+    /// Whether `call` is this one in another form: the command with more around it, such as a `cd`, or an edit of the
+    /// same files.
     fn is_varied_by(&self, call: &ToolCall) -> bool {
         match (&self.call.action, &call.action) {
             (Action::Run { command: old, .. }, Action::Run { command: new, .. }) => {
@@ -77,9 +80,9 @@ impl OpenCall {
 
 impl Turn {
     /// Takes over a call that waited for approval as `shown`.
-    pub(in crate::transcript) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
+    pub(in crate::sequencer) fn carry(&mut self, call: ToolCall, shown: ToolCall) {
         let call = as_parked(&call, &shown);
-        let request = Some(Request { shown, ticket: None, answer: None });
+        let request = Some(ApprovalWait { shown, ticket: None, answer: None });
         self.calls.push(OpenCall { request, ..OpenCall::new(call) });
     }
 
@@ -94,7 +97,7 @@ impl Turn {
         let reason = format!("This call has not run. It is to run {}.", folder_of(&parked));
         (open.call, open.has_asked) = (parked, false);
         self.activities.finish(&open.agents_id.take()?);
-        self.insistence.held += 1;
+        self.carried_counts.held += 1;
         Some(reason)
     }
 
@@ -124,21 +127,21 @@ impl Turn {
             return None;
         }
         self.calls.iter().find(|open| open.is_due())?;
-        self.insistence.held += 1;
+        self.carried_counts.held += 1;
         Some(Approval::Deny { reason: HELD.into() })
     }
 
     /// What to tell a model that has stopped with carried calls left, unless it has been told often enough.
-    pub(in crate::transcript) fn remind(
+    pub(in crate::sequencer) fn remind(
         &mut self,
         events: &mut VecDeque<Event>,
     ) -> Option<Reminder> {
-        if self.insistence.reminders == MAX_REMINDERS
+        if self.carried_counts.reminders == MAX_REMINDERS
             || !self.calls.iter().any(OpenCall::is_carried)
         {
             return None;
         }
-        self.insistence.reminders += 1;
+        self.carried_counts.reminders += 1;
         let mut finished = Vec::new();
         while let Some((place, output)) =
             self.calls.iter().enumerate().find_map(|(place, open)| Some((place, open.answered()?)))
@@ -150,16 +153,16 @@ impl Turn {
         Some(Reminder { finished, due: due.collect() })
     }
 
-    pub(in crate::transcript) fn was_reminded(&self) -> bool {
-        self.insistence.reminders > 0
+    pub(in crate::sequencer) fn was_reminded(&self) -> bool {
+        self.carried_counts.reminders > 0
     }
 
-    pub(in crate::transcript) fn has_held_too_many(&self) -> bool {
-        self.insistence.held > MAX_HELD
+    pub(in crate::sequencer) fn has_held_too_many(&self) -> bool {
+        self.carried_counts.held > MAX_HELD
     }
 
     /// Why the turn cannot count as a success, if a carried call is still to be made.
-    pub(in crate::transcript) fn left_undone(&self) -> Option<String> {
+    pub(in crate::sequencer) fn left_undone(&self) -> Option<String> {
         let ToolCall { id, name, .. } = &self.calls.iter().find(|open| open.is_due())?.call;
         Some(format!(
             "call {id} ({name}) never ran: it waited for the user when the agent was stopped, and the model would not make it again"

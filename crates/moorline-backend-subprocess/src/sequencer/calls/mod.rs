@@ -1,4 +1,4 @@
-//! The way of one call through a turn: announced, judged, perhaps approved, started and finished.
+//! Follows each call through a turn: announced, judged, perhaps approved, started and finished.
 
 mod carried;
 
@@ -11,10 +11,10 @@ use moorline_backend::{
 use serde_json::Value;
 use tracing::{Span, debug, info_span};
 
-pub(super) use self::carried::Insistence;
-use super::{Duty, Turn, push};
+pub(super) use self::carried::CarriedCallCounts;
+use super::{DriverAction, Turn, push};
 use crate::{
-    activity::Start,
+    activity::StartSignal,
     dialect::{Effect, Verdict},
     policy::Policy,
 };
@@ -23,31 +23,32 @@ use crate::{
 const MAX_FINISHED: usize = 16;
 
 pub(super) struct OpenCall {
-    /// `None` for one that waited for approval when its session ended, until the model makes it again.
+    /// The agent's own id for it. `None` for a call that waited for approval when its session ended, until the model
+    /// makes it again.
     agents_id: Option<CallId>,
     call: ToolCall,
     effect: Effect,
     started: bool,
     refused: bool,
     has_asked: bool,
-    /// The agent has said so, though its result may be yet to come.
+    /// The agent has said that it ran, though its result may be yet to come.
     has_run: bool,
     batch: Option<u64>,
     doubt: Option<String>,
-    request: Option<Request>,
+    request: Option<ApprovalWait>,
     /// Lasts from the agent's announcing the call to its result.
     span: Span,
 }
 
 /// A request for a person's approval.
-struct Request {
+struct ApprovalWait {
     shown: ToolCall,
     /// Set while the agent waits.
     ticket: Option<Value>,
     answer: Option<Approval>,
 }
 
-impl Request {
+impl ApprovalWait {
     fn is_for(&self, call: &ToolCall) -> bool {
         match (&self.shown.action, &call.action) {
             (Action::Run { .. } | Action::Ask { .. }, action) => self.shown.action == *action,
@@ -57,7 +58,7 @@ impl Request {
 }
 
 /// A call that is over.
-pub(crate) struct Ended {
+pub(crate) struct EndedCall {
     pub(crate) call: ToolCall,
     pub(crate) output: ToolOutput,
     pub(crate) effect: Effect,
@@ -68,28 +69,29 @@ pub(crate) struct Ended {
 impl OpenCall {
     fn new(call: ToolCall) -> Self {
         let span = info_span!("call", id = %call.id, tool = call.name);
-        let (agents_id, started, refused, has_asked, doubt, request) = Default::default();
         Self {
-            agents_id,
+            agents_id: None,
             call,
             effect: Effect::Unknown,
-            started,
-            refused,
-            has_asked,
+            started: false,
+            refused: false,
+            has_asked: false,
             has_run: false,
             batch: None,
-            doubt,
-            request,
+            doubt: None,
+            request: None,
             span,
         }
     }
 }
 
 impl Turn {
+    /// The position of the open call that the agent knows by this id.
     pub(super) fn find(&self, agents_id: &CallId) -> Option<usize> {
         self.calls.iter().position(|open| open.agents_id.as_ref() == Some(agents_id))
     }
 
+    /// The position of the open call that has this id in our events.
     fn find_ours(&self, id: &CallId) -> Option<usize> {
         self.calls.iter().position(|open| open.call.id == *id)
     }
@@ -132,7 +134,7 @@ impl Turn {
     /// announced.
     pub(super) fn correct(&mut self, call: ToolCall, folder: &Path) {
         let Some(open) = self.find(&call.id).map(|place| &mut self.calls[place]) else { return };
-        // A permission that was given without knowing what the call does is no answer to a request that says so.
+        // A call whose action has only now become known must be judged again, even if it was permitted before.
         let is_known_now = open.call.action == Action::Other && call.action != Action::Other;
         if is_known_now || (!open.has_asked && !open.started) {
             (open.call.arguments, open.call.action) = (call.arguments, call.action.within(folder));
@@ -147,7 +149,9 @@ impl Turn {
     }
 
     pub(super) fn put_in_batch(&mut self, agents_id: &CallId, batch: u64) {
-        self.find(agents_id).into_iter().for_each(|place| self.calls[place].batch = Some(batch));
+        if let Some(place) = self.find(agents_id) {
+            self.calls[place].batch = Some(batch);
+        }
     }
 
     /// Whether a call of this one's batch waits for a person.
@@ -157,7 +161,8 @@ impl Turn {
         batch.is_some() && self.calls.iter().any(|open| open.batch == batch && waits(open))
     }
 
-    /// A permitted call changes nothing for as long as its batch is held.
+    /// Marks the permitted calls of a batch as stopped while one of the batch waits for a person, and as running again
+    /// afterwards. The agent begins none of them meanwhile.
     fn hold_or_release_batches(&mut self, events: &mut VecDeque<Event>) {
         for place in 0..self.calls.len() {
             let open = &self.calls[place];
@@ -166,7 +171,7 @@ impl Turn {
             {
                 let activity = match self.is_held(place) {
                     true => self.activities.park(id),
-                    false => self.activities.start(id, Start::Permitted),
+                    false => self.activities.start(id, StartSignal::Permitted),
                 };
                 push(events, None, activity);
             }
@@ -180,27 +185,27 @@ impl Turn {
         ticket: Value,
         policy: Policy,
         events: &mut VecDeque<Event>,
-    ) -> Duty {
+    ) -> DriverAction {
         let Some(place) = self.find(agents_id) else {
-            return Duty::deny(ticket, "The call was never announced.");
+            return DriverAction::deny(ticket, "The call was never announced.");
         };
         self.commit_calls(events);
         self.stop_those_that_ran(events);
         let open = &mut self.calls[place];
         if let Verdict::Deny(reason) = policy.verdict(open.effect) {
-            return Duty::deny(ticket, reason);
+            return DriverAction::deny(ticket, reason);
         }
         // Codex asks in our hook, and then in its protocol.
         if mem::replace(&mut open.has_asked, true) && open.started {
-            return Duty::Answer { ticket, approval: Approval::Allow };
+            return DriverAction::Answer { ticket, approval: Approval::Allow };
         }
         let call = open.call.clone();
         if let Some(reason) = self.turn_back_if_moved(place) {
-            return Duty::deny(ticket, &reason);
+            return DriverAction::deny(ticket, &reason);
         }
         match self.hold_for_carried(place, events) {
             Some(denial) => self.settle(place, ticket, denial, events),
-            None => Duty::Judge { call, ticket },
+            None => DriverAction::Judge { call, ticket },
         }
     }
 
@@ -211,7 +216,7 @@ impl Turn {
         ticket: Value,
         policy: Policy,
         events: &mut VecDeque<Event>,
-    ) -> Option<Duty> {
+    ) -> Option<DriverAction> {
         let place = self.find_ours(&shown.id)?;
         let open = &mut self.calls[place];
         let verdict = verdict.and(open.doubt.take().map(GuardVerdict::Doubt).unwrap_or_default());
@@ -221,9 +226,9 @@ impl Turn {
             earlier,
         ) {
             (Clearance::Deny(reason), _) => Approval::Deny { reason },
-            (_, Some(Request { answer: Some(answer), .. })) => answer,
+            (_, Some(ApprovalWait { answer: Some(answer), .. })) => answer,
             (_, Some(request)) => {
-                open.request = Some(Request { ticket: Some(ticket), ..request });
+                open.request = Some(ApprovalWait { ticket: Some(ticket), ..request });
                 self.hold_or_release_batches(events);
                 return None;
             }
@@ -231,11 +236,11 @@ impl Turn {
             (Clearance::Ask(reason), None) => {
                 let parked = open.agents_id.as_ref().and_then(|id| self.activities.park(id));
                 let request = EventKind::approval_request_for(shown.clone(), reason);
-                let duty = Duty::Ask(shown.id.clone());
-                open.request = Some(Request { shown, ticket: Some(ticket), answer: None });
+                let action = DriverAction::Ask(shown.id.clone());
+                open.request = Some(ApprovalWait { shown, ticket: Some(ticket), answer: None });
                 self.hold_or_release_batches(events);
                 push(events, Some(request), parked);
-                return Some(duty);
+                return Some(action);
             }
         };
         Some(self.settle(place, ticket, approval, events))
@@ -247,7 +252,7 @@ impl Turn {
         id: &CallId,
         approval: Approval,
         events: &mut VecDeque<Event>,
-    ) -> Option<Duty> {
+    ) -> Option<DriverAction> {
         let place = self.find_ours(id)?;
         let request = self.calls[place].request.as_mut()?;
         request.answer = Some(approval.clone());
@@ -261,24 +266,27 @@ impl Turn {
         ticket: Value,
         approval: Approval,
         events: &mut VecDeque<Event>,
-    ) -> Duty {
+    ) -> DriverAction {
         if self.calls[place].call.action.is_question() {
             // Its result is the answer, whatever words the agent then puts around that.
             self.finish(place, ToolOutput::of_answer(&approval), events);
         } else {
             self.calls[place].refused = approval != Approval::Allow;
-            self.start(place, Start::Permitted, events);
+            self.start(place, StartSignal::Permitted, events);
         }
         self.hold_or_release_batches(events);
-        Duty::Answer { ticket, approval }
+        DriverAction::Answer { ticket, approval }
     }
 
-    /// Does nothing for a call that was refused.
-    pub(super) fn start(&mut self, place: usize, start: Start, events: &mut VecDeque<Event>) {
+    /// Reports a call as started, once. A question is never started, and a refused call only if its result shows that
+    /// it ran anyway.
+    pub(super) fn start(&mut self, place: usize, start: StartSignal, events: &mut VecDeque<Event>) {
         self.commit_calls(events);
         let is_held = self.is_held(place);
         let open = &mut self.calls[place];
-        if open.call.action.is_question() || (open.refused && !matches!(start, Start::Implied)) {
+        if open.call.action.is_question()
+            || (open.refused && !matches!(start, StartSignal::Implied))
+        {
             return;
         }
         let (call_id, repeatable) = (open.call.id.clone(), open.effect == Effect::Read);
@@ -293,15 +301,15 @@ impl Turn {
         place: usize,
         mut output: ToolOutput,
         events: &mut VecDeque<Event>,
-    ) -> Ended {
+    ) -> EndedCall {
         self.commit_calls(events);
         let open = &self.calls[place];
-        // To an agent, a tool that was taken away is merely unknown.
+        // An agent reports a call to a tool that we took away as an ordinary error, but it is a denial.
         output.denied |= output.is_error && open.refused;
         // One that fails with no start may have had bad arguments.
         let has_run = !output.denied && (open.started || !output.is_error);
         if !output.denied && !output.interrupted && open.agents_id.is_some() {
-            self.start(place, Start::Implied, events);
+            self.start(place, StartSignal::Implied, events);
         }
         let OpenCall { call, agents_id, span, effect, has_asked, .. } = self.calls.remove(place);
         let ToolOutput { is_error, denied, interrupted, .. } = output;
@@ -312,7 +320,7 @@ impl Turn {
             self.finished.push_front((agents_id, call.clone(), output.clone()));
             self.finished.truncate(MAX_FINISHED);
         }
-        Ended { call, output, effect, has_run, has_asked }
+        EndedCall { call, output, effect, has_run, has_asked }
     }
 
     /// Gives each call that is still open its result, since the turn is over.
@@ -345,7 +353,9 @@ impl Turn {
         output: ToolOutput,
         events: &mut VecDeque<Event>,
     ) -> Option<(ToolCall, ToolOutput)> {
-        self.find(agents_id).into_iter().for_each(|place| self.calls[place].has_run = true);
+        if let Some(place) = self.find(agents_id) {
+            self.calls[place].has_run = true;
+        }
         if self.calls.iter().any(|open| open.has_asked && !open.has_run) {
             self.stop_those_that_ran(events);
         }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::SubprocessBackend;
 
 #[derive(PartialEq)]
-pub(super) struct Setting {
+pub(super) struct StartSettings {
     dialect: String,
     command: Vec<OsString>,
     environment: Arc<BTreeMap<String, OsString>>,
@@ -39,8 +39,8 @@ pub(super) struct Setting {
     guard: Option<[bool; 5]>,
 }
 
-impl Setting {
-    /// Blocks.
+impl StartSettings {
+    /// It blocks, to read the folder's inode.
     pub(super) fn of(backend: &SubprocessBackend, spec: &SessionSpec) -> Self {
         Self {
             dialect: backend.dialect.name().into(),
@@ -69,6 +69,7 @@ impl Setting {
     }
 }
 
+/// The guard's answers to the questions that dialects put to it at launch. The guard itself may differ between turns.
 fn what_dialects_ask(guard: &dyn Guard) -> [bool; 5] {
     let kinds = [
         Action::read([""; 0]),

@@ -1,4 +1,4 @@
-//! What passes between the loop, its reader and its control handles.
+//! Hands events from the tool loop to the session's reader, and commands from its control handles to the loop.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -14,23 +14,31 @@ const MAX_WAITING_MESSAGES: usize = 1024;
 
 pub(crate) struct Control {
     mode: SessionMode,
-    state: Mutex<State>,
+    state: Mutex<ControlState>,
     reader: AtomicWaker,
 }
 
 #[derive(Default)]
-struct State {
+struct ControlState {
     /// The event that the loop has stopped at.
     event: Option<EventKind>,
-    /// Each with whether it was offered to the running turn.
-    messages: VecDeque<(UserMessage, bool)>,
+    /// The messages that the loop has not taken yet.
+    messages: VecDeque<(UserMessage, Delivery)>,
     asked: Option<CallId>,
     answer: Option<Approval>,
     status: Option<ExitStatus>,
 }
 
+/// How a message reaches the model.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Delivery {
+    OwnTurn,
+    /// To the running turn, if that takes another step.
+    Steer,
+}
+
 impl Control {
-    pub(super) fn new(mode: SessionMode) -> Self {
+    pub(crate) fn new(mode: SessionMode) -> Self {
         Self { mode, state: Mutex::default(), reader: AtomicWaker::new() }
     }
 
@@ -41,57 +49,60 @@ impl Control {
     }
 
     /// Needs no waker of its own: the reader polls the loop, and every command wakes the reader.
-    async fn until<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+    async fn until<T>(&self, mut ready: impl FnMut(&mut ControlState) -> Option<T>) -> T {
         poll_fn(|_| ready(&mut self.state.lock()).map_or(Poll::Pending, Poll::Ready)).await
     }
 
-    pub(super) async fn next_message(&self) -> UserMessage {
-        self.until(|state| state.messages.pop_front()).await.0
+    pub(crate) async fn next_message(&self) -> UserMessage {
+        let (message, _) = self.until(|state| state.messages.pop_front()).await;
+        message
     }
 
-    pub(super) fn take_steering(&self) -> Option<UserMessage> {
+    pub(crate) fn take_steering(&self) -> Option<UserMessage> {
         let messages = &mut self.state.lock().messages;
-        let at = messages.iter().position(|(_, steers)| *steers)?;
+        let at = messages.iter().position(|(_, delivery)| *delivery == Delivery::Steer)?;
         messages.remove(at).map(|(message, _)| message)
     }
 
     /// Call this before the request is emitted, so that an answer can come at once.
-    pub(super) fn expect_approval(&self, call: &CallId) {
+    pub(crate) fn expect_approval(&self, call: &CallId) {
         self.state.lock().asked = Some(call.clone());
     }
 
-    pub(super) async fn approval(&self) -> Approval {
+    pub(crate) async fn approval(&self) -> Approval {
         self.until(|state| state.answer.take()).await
     }
 
-    /// The first status stands.
-    pub(super) fn end(&self, status: ExitStatus) {
+    /// Ends the session. One that has already ended keeps its status.
+    pub(crate) fn end(&self, status: ExitStatus) {
         self.state.lock().status.get_or_insert(status);
         self.reader.wake();
     }
 
-    pub(super) fn status(&self) -> Option<ExitStatus> {
+    pub(crate) fn status(&self) -> Option<ExitStatus> {
         self.state.lock().status
     }
 
-    pub(super) fn wake_on_command(&self, reader: &Waker) {
+    pub(crate) fn wake_on_command(&self, reader: &Waker) {
         self.reader.register(reader);
     }
 
-    pub(super) fn take_event(&self) -> Option<EventKind> {
+    pub(crate) fn take_event(&self) -> Option<EventKind> {
         let mut state = self.state.lock();
         state.event.take().filter(|_| state.status != Some(ExitStatus::Aborted))
     }
 
-    fn queue(&self, message: UserMessage, steers: bool) -> Result<(), BackendError> {
+    fn queue(&self, message: UserMessage, delivery: Delivery) -> Result<(), BackendError> {
         let mut state = self.state.lock();
-        if state.status.is_some() || (!steers && self.mode == SessionMode::SingleShot) {
+        if state.status.is_some()
+            || (delivery == Delivery::OwnTurn && self.mode == SessionMode::SingleShot)
+        {
             return Err(BackendError::Closed);
         }
         if state.messages.len() == MAX_WAITING_MESSAGES {
             return Err(BackendError::QueueFull(MAX_WAITING_MESSAGES));
         }
-        state.messages.push_back((message, steers));
+        state.messages.push_back((message, delivery));
         drop(state);
         self.reader.wake();
         Ok(())
@@ -100,11 +111,11 @@ impl Control {
 
 impl SessionControl for Control {
     fn send(&self, message: UserMessage) -> Result<(), BackendError> {
-        self.queue(message, false)
+        self.queue(message, Delivery::OwnTurn)
     }
 
     fn steer(&self, message: UserMessage) -> Result<(), BackendError> {
-        self.queue(message, true)
+        self.queue(message, Delivery::Steer)
     }
 
     fn approve(&self, call: &CallId, approval: Approval) -> Result<(), BackendError> {
