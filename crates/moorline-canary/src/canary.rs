@@ -1,3 +1,5 @@
+//! The four checks that a runtime keeps a conversation together.
+
 use std::fmt;
 
 use uuid::Uuid;
@@ -30,12 +32,13 @@ pub enum Verdict {
     Failed(String),
 }
 
-enum Stop {
+/// Why a canary ends early.
+enum EarlyEnd {
     Failed(String),
     Fault(Error),
 }
 
-impl From<Error> for Stop {
+impl From<Error> for EarlyEnd {
     fn from(error: Error) -> Self {
         Self::Fault(error)
     }
@@ -47,11 +50,17 @@ impl Canary {
         &[Self::NameRecall, Self::FileOnly, Self::FileWithRequest, Self::Memory];
 
     /// Runs the canary with fresh values.
+    ///
+    /// # Errors
+    /// If the runtime cannot be reached or breaks the protocol, which says nothing about continuity.
     pub async fn run(self, runtime: &Simulator) -> Result<Verdict, Error> {
         self.run_with(runtime, async || {}).await
     }
 
     /// As [`run`](Self::run), calling `between_turns` after each call but the last.
+    ///
+    /// # Errors
+    /// As [`run`](Self::run).
     pub async fn run_with(
         self,
         runtime: &Simulator,
@@ -59,8 +68,8 @@ impl Canary {
     ) -> Result<Verdict, Error> {
         match self.play(runtime, between_turns).await {
             Ok(()) => Ok(Verdict::Passed),
-            Err(Stop::Failed(why)) => Ok(Verdict::Failed(why)),
-            Err(Stop::Fault(error)) => Err(error),
+            Err(EarlyEnd::Failed(why)) => Ok(Verdict::Failed(why)),
+            Err(EarlyEnd::Fault(error)) => Err(error),
         }
     }
 
@@ -68,7 +77,7 @@ impl Canary {
         self,
         runtime: &Simulator,
         mut between_turns: impl AsyncFnMut(),
-    ) -> Result<(), Stop> {
+    ) -> Result<(), EarlyEnd> {
         let (context, secret) = (fresh("canary"), fresh("heron"));
         let file = File::new(
             fresh("note") + ".txt",
@@ -77,21 +86,21 @@ impl Canary {
         );
         match self {
             Self::NameRecall => {
-                answered(
+                require_answer(
                     &runtime
                         .send_text(&format!("Hello, my name is {secret}."), &context, None)
                         .await?,
                 )?;
                 between_turns().await;
-                recalls(
+                require_secret(
                     &runtime.send_text("What is my name? Give it exactly.", &context, None).await?,
                     &secret,
                 )
             }
             Self::FileOnly => {
-                answered(&runtime.send_file(&file, None, &context, None).await?)?;
+                require_answer(&runtime.send_file(&file, None, &context, None).await?)?;
                 between_turns().await;
-                recalls(
+                require_secret(
                     &runtime
                         .send_text("What is the code word in the file that I sent?", &context, None)
                         .await?,
@@ -100,23 +109,29 @@ impl Canary {
             }
             Self::FileWithRequest => {
                 let request = "Summarize this file, quoting its code word exactly.";
-                recalls(&runtime.send_file(&file, Some(request), &context, None).await?, &secret)
+                require_secret(
+                    &runtime.send_file(&file, Some(request), &context, None).await?,
+                    &secret,
+                )
             }
             Self::Memory => {
                 let key = fresh("key");
                 let commit = format!(
                     "Use the commit_memory tool to store the value {secret} under the key {key}."
                 );
-                answered(&runtime.send_text(&commit, &context, None).await?)?;
+                require_answer(&runtime.send_text(&commit, &context, None).await?)?;
                 between_turns().await;
                 let recall = format!(
                     "Use the recall_memory tool to read the key {key}, and give its value exactly."
                 );
-                recalls(&runtime.send_text(&recall, &fresh("canary"), None).await?, &secret)?;
+                require_secret(
+                    &runtime.send_text(&recall, &fresh("canary"), None).await?,
+                    &secret,
+                )?;
                 between_turns().await;
                 match runtime.probe_memory(&key).await? {
                     Some(value) if value.contains(&secret) => Ok(()),
-                    found => Err(Stop::Failed(format!(
+                    found => Err(EarlyEnd::Failed(format!(
                         "the MCP probe gave {found:?} for {key}, not {secret}"
                     ))),
                 }
@@ -125,29 +140,30 @@ impl Canary {
     }
 }
 
+/// A random word that no model can guess.
 fn fresh(prefix: &str) -> String {
     format!("{prefix}-{:08x}", Uuid::new_v4().as_fields().0)
 }
 
 /// The reply's text in lower case, if it is an answer at all.
-fn answered(reply: &Reply) -> Result<String, Stop> {
+fn require_answer(reply: &Reply) -> Result<String, EarlyEnd> {
     let text = reply.text().to_lowercase();
     if let Some(state) =
         reply.state().filter(|state| !matches!(*state, "completed" | "input-required"))
     {
-        Err(Stop::Failed(format!("the task is {state}: {}", excerpt(reply))))
+        Err(EarlyEnd::Failed(format!("the task is {state}: {}", excerpt(reply))))
     } else if text.trim().is_empty() || DROPPED.iter().any(|phrase| text.contains(phrase)) {
-        Err(Stop::Failed(format!("the message was dropped; the reply was {}", excerpt(reply))))
+        Err(EarlyEnd::Failed(format!("the message was dropped; the reply was {}", excerpt(reply))))
     } else {
         Ok(text)
     }
 }
 
-fn recalls(reply: &Reply, secret: &str) -> Result<(), Stop> {
-    if answered(reply)?.contains(secret) {
+fn require_secret(reply: &Reply, secret: &str) -> Result<(), EarlyEnd> {
+    if require_answer(reply)?.contains(secret) {
         Ok(())
     } else {
-        Err(Stop::Failed(format!("expected {secret} in the reply {}", excerpt(reply))))
+        Err(EarlyEnd::Failed(format!("expected {secret} in the reply {}", excerpt(reply))))
     }
 }
 

@@ -1,3 +1,5 @@
+//! A minimal A2A and MCP client that stands in for a control plane.
+
 use std::{fmt, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -97,6 +99,9 @@ pub struct Simulator {
 
 impl Simulator {
     /// A simulator for the runtime at `url`, with or without its `/a2a`. A call times out after 60 s.
+    ///
+    /// # Errors
+    /// [`Error::BadUrl`] unless it is an `http://` or `https://` URL, and [`Error::Transport`] if TLS cannot be set up.
     pub fn new(url: &str) -> Result<Self, Error> {
         let base =
             Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -131,6 +136,9 @@ impl Simulator {
     }
 
     /// Sends text and waits for the reply.
+    ///
+    /// # Errors
+    /// [`Error::Transport`] if no whole reply arrives in time, and [`Error::Envelope`] if it is not a JSON-RPC result.
     pub async fn send_text(
         &self,
         text: &str,
@@ -141,6 +149,9 @@ impl Simulator {
     }
 
     /// Sends a file, with or without text, and waits for the reply.
+    ///
+    /// # Errors
+    /// As [`send_text`](Self::send_text).
     pub async fn send_file(
         &self,
         file: &File,
@@ -149,18 +160,15 @@ impl Simulator {
         task: Option<&str>,
     ) -> Result<Reply, Error> {
         let file = json!({"name": file.name, "mimeType": file.media_type, "bytes": STANDARD.encode(&file.bytes)});
-        self.send(
-            text.map(text_part)
-                .into_iter()
-                .chain([json!({"kind": "file", "file": file})])
-                .collect(),
-            context,
-            task,
-        )
-        .await
+        let mut parts = Vec::from_iter(text.map(text_part));
+        parts.push(json!({"kind": "file", "file": file}));
+        self.send(parts, context, task).await
     }
 
     /// Reads the runtime's memory over MCP, with no handshake. `None` if it has no such key.
+    ///
+    /// # Errors
+    /// As [`send_text`](Self::send_text).
     pub async fn probe_memory(&self, key: &str) -> Result<Option<String>, Error> {
         let result = self
             .call("mcp", "tools/call", json!({"name": "recall_memory", "arguments": {"key": key}}))

@@ -7,36 +7,54 @@ use serde_json::Value;
 use crate::{
     Engine, EngineError,
     engine::check_message,
-    mailbox::{Mail, Mailbox},
+    inbox::{InboxRecord, InboxState},
 };
+
+/// Whether an answer also stands for later calls that do the same.
+#[derive(Clone, Copy, PartialEq)]
+enum Applies {
+    Once,
+    Always,
+}
 
 impl Engine {
     /// Durably answers an approval request, whether or not the task is being driven. The first answer counts.
+    ///
+    /// # Errors
+    /// [`EngineError::NotPending`] if the call is not waiting, or another answer came first.
+    /// [`EngineError::IsQuestion`] for [`Approval::Allow`] on a question. Also if the task cannot be read or its inbox
+    /// written.
     pub async fn approve(
         &self,
         id: TaskId,
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, false, Value::Null).await
+        self.answer_request(id, call, approval, Applies::Once, Value::Null).await
     }
 
     /// As [`approve`](Self::approve), and gives the same answer whenever this task asks to do the same again: to run
     /// that command, to touch those files, or to use that tool of a server or of the host.
+    ///
+    /// # Errors
+    /// As [`approve`](Self::approve).
     pub async fn approve_always(
         &self,
         id: TaskId,
         call: &CallId,
         approval: Approval,
     ) -> Result<(), EngineError> {
-        self.answer_request(id, call, approval, true, Value::Null).await
+        self.answer_request(id, call, approval, Applies::Always, Value::Null).await
     }
 
     /// Has the latest 128 answers that were given [for always](Self::approve_always) in the task `from` stand in the task
     /// `to` as well.
+    ///
+    /// # Errors
+    /// If the inbox of `from` cannot be read, or that of `to` is closed or cannot be written.
     pub async fn carry_answers(&self, from: TaskId, to: TaskId) -> Result<(), EngineError> {
-        for (call, approval) in Mailbox::new(from).read(&*self.store).await?.standing {
-            Mail::Approval { call, approval, always: true, annotations: Value::Null }
+        for (call, approval) in InboxState::new(from).read(&*self.store).await?.always_answers {
+            InboxRecord::Approval { call, approval, always: true, annotations: Value::Null }
                 .post(&*self.store, to)
                 .await?;
         }
@@ -45,6 +63,10 @@ impl Engine {
 
     /// Durably answers a question, whether or not the task is being driven. The first answer counts. To give none,
     /// deny the call with [`approve`](Self::approve).
+    ///
+    /// # Errors
+    /// [`EngineError::NotAsked`] if the call is no question that waits, or another answer came first. Also if the text
+    /// is blank or too large, or the task cannot be read or its inbox written.
     pub async fn answer(
         &self,
         id: TaskId,
@@ -56,6 +78,9 @@ impl Engine {
 
     /// As [`approve`](Self::approve), or with [`Approval::Answer`] as [`answer`](Self::answer), and stores
     /// [`Received::annotations`](crate::Received::annotations), which the agent never sees.
+    ///
+    /// # Errors
+    /// As [`approve`](Self::approve) or [`answer`](Self::answer).
     pub async fn approve_annotated(
         &self,
         id: TaskId,
@@ -66,7 +91,7 @@ impl Engine {
         if let Approval::Answer { text } = &approval {
             check_message(&text.as_str().into())?;
         }
-        self.answer_request(id, call, approval, false, annotations).await
+        self.answer_request(id, call, approval, Applies::Once, annotations).await
     }
 
     async fn answer_request(
@@ -74,7 +99,7 @@ impl Engine {
         id: TaskId,
         call: &CallId,
         approval: Approval,
-        always: bool,
+        applies: Applies,
         annotations: Value,
     ) -> Result<(), EngineError> {
         let is_answer = matches!(approval, Approval::Answer { .. });
@@ -89,10 +114,17 @@ impl Engine {
         if pending.action.is_question() && approval == Approval::Allow {
             return Err(EngineError::IsQuestion(id, call.clone()));
         }
-        Mail::Approval { call: pending.clone(), approval: approval.clone(), always, annotations }
-            .post(&*self.store, id)
-            .await?;
-        let won = Mailbox::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);
+        let always = applies == Applies::Always;
+        InboxRecord::Approval {
+            call: pending.clone(),
+            approval: approval.clone(),
+            always,
+            annotations,
+        }
+        .post(&*self.store, id)
+        .await?;
+        let won =
+            InboxState::new(id).read(&*self.store).await?.answer_to(&pending) == Some(&approval);
         if won { Ok(()) } else { Err(not_waiting()) }
     }
 }

@@ -1,7 +1,8 @@
-//! How much waits for a task, which is what was posted less what its agent has taken.
+//! Counts the messages that wait for a task, so that a full inbox can refuse more.
 //!
-//! Senders keep the count in a blob, with the places in the inbox and the journal that it reaches to, so each reads only
-//! what is new. The blob is a cache: without it the count starts again from the beginning.
+//! The count is what was posted less what the agent has taken. Senders cache it in a blob, with the positions in the
+//! inbox and the journal that it reaches to, so each reads only what is new. Without the blob the count starts again
+//! from the beginning.
 
 use moorline_backend::{EventKind, UserMessage};
 use moorline_store::{Position, StoreError, TaskId};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Engine, EngineError, Entry, Record,
     error::encode,
-    mailbox::{Mail, size_of_message},
+    inbox::{InboxRecord, size_of_message},
 };
 
 /// A driver holds the messages that wait in memory. There is no limit on those that have been answered.
@@ -73,7 +74,7 @@ impl Backlog {
         self.inbox_read_to
     }
 
-    /// Senders that race may each take the last place.
+    /// Fails if the task takes no more messages. Senders that race may overshoot the limit by one each.
     pub(crate) fn require_room(&self, task: TaskId) -> Result<(), EngineError> {
         if self.is_completed {
             Err(StoreError::Closed(task).into())
@@ -101,13 +102,13 @@ impl Backlog {
             }
             for record in &page.records {
                 read.add(record.json().len());
-                if let Some(Mail::Message(letter)) = Mail::read(task, record)? {
-                    self.posted.add(size_of_message(&letter.message));
+                if let Some(InboxRecord::Message(sent)) = InboxRecord::read(task, record)? {
+                    self.posted.add(size_of_message(&sent.message));
                 }
             }
             self.inbox_read_to = page.next;
         }
-        // What the agent has taken matters only if it makes the difference.
+        // The journal is read only if the inbox would be full without what the agent has taken.
         while self.is_full() {
             let page = engine.store.read_journal(task, self.journal_read_to).await?;
             if page.records.is_empty() {

@@ -1,8 +1,8 @@
-//! Deleting tasks: those that nothing needs any more, or one by name.
+//! Deletes tasks: those that nothing needs any more, or one by name.
 //!
-//! A collection must not take a conversation that someone is just continuing. In a context, the store decides who comes
-//! first. Otherwise the spawner leaves a claim on the old task and then looks at its attach lock, while the collector
-//! takes that lock and then looks for a claim, so at least one of them sees the other.
+//! A collection must not delete a task just as someone spawns another that continues it. In a context, the store
+//! decides who comes first. Otherwise the spawner leaves a claim on the old task and then looks at its attach lock,
+//! while the collector takes that lock and then looks for a claim, so at least one of them sees the other.
 
 use std::{
     cmp::Reverse,
@@ -54,29 +54,43 @@ pub struct Collection {
 
 impl Engine {
     /// The tasks of [`plan_collection`](Self::plan_collection).
+    ///
+    /// # Errors
+    /// If the store cannot be listed or read. A task that cannot be read is kept, and is no error.
     pub async fn expired(&self, age: Duration) -> Result<Vec<TaskId>, EngineError> {
         Ok(self.plan_collection(age).await?.tasks)
     }
 
     /// The tasks, in all workspaces, that settled at least `age` ago and that nothing needs. A task is spared while one
     /// that is kept continues it, or while its parent is unsettled. Nothing is deleted.
+    ///
+    /// # Errors
+    /// If the store cannot be listed or read. A task that cannot be read is kept, and is no error.
     pub async fn plan_collection(&self, age: Duration) -> Result<Collection, EngineError> {
         self.plan_collection_sparing(age, &HashSet::new()).await
     }
 
     /// As [`plan_collection`](Self::plan_collection), but these tasks are kept too, with all that they continue.
+    ///
+    /// # Errors
+    /// As [`plan_collection`](Self::plan_collection).
     pub async fn plan_collection_sparing(
         &self,
         age: Duration,
         kept: &HashSet<TaskId>,
     ) -> Result<Collection, EngineError> {
-        Ok(self.plan(age, kept).await?.0)
+        let (collection, _links) = self.plan(age, kept).await?;
+        Ok(collection)
     }
 
     /// Deletes what [`plan_collection`](Self::plan_collection) finds, but for tasks that come into use meanwhile.
     ///
     /// `clean_up` removes whatever the caller keeps for a task. It runs just before that task is deleted, so after a
     /// crash in between, the next collection finds the task again.
+    ///
+    /// # Errors
+    /// If the store fails. A task that cannot be read or cleaned up after is kept, and listed in
+    /// [`Collection::problems`].
     pub async fn collect<F, E>(
         &self,
         age: Duration,
@@ -90,6 +104,9 @@ impl Engine {
     }
 
     /// As [`collect`](Self::collect), but these tasks are kept too, with all that they continue.
+    ///
+    /// # Errors
+    /// As [`collect`](Self::collect).
     pub async fn collect_sparing<F, E>(
         &self,
         age: Duration,
@@ -136,7 +153,8 @@ impl Engine {
     /// without it, with a notice.
     ///
     /// # Errors
-    /// [`EngineError::Attached`] while someone holds its attach lock.
+    /// [`EngineError::Attached`] while someone holds its attach lock, [`EngineError::NotDescendant`] if `caller` may not
+    /// name it, and [`EngineError::CleanUp`] if `clean_up` fails. Also if it does not exist or the store fails.
     pub async fn remove<F, E>(
         &self,
         id: TaskId,
@@ -208,7 +226,8 @@ impl Engine {
                 let links = Links { parent, continues, context: task.context, created_ms };
                 let settlement = self.settlement(id).await?;
                 if settlement.as_ref().is_some_and(|settlement| settlement.ended_ms <= cutoff) {
-                    // Damage is no reason to keep it, but a later release's record is an error here, and so spares it.
+                    // Reading it whole fails on a record of a later release, and such a task must be kept. Mere damage
+                    // is no error here, so a damaged task is collected.
                     self.damage(id).await?;
                 }
                 Ok::<_, EngineError>((links, settlement))
@@ -225,10 +244,14 @@ impl Engine {
             };
             links.insert(id, its_links);
             match settlement {
-                Some(settlement) if settlement.ended_ms <= cutoff => old.insert(id),
-                Some(_) => false,
-                None => unsettled.insert(id),
-            };
+                Some(settlement) if settlement.ended_ms <= cutoff => {
+                    old.insert(id);
+                }
+                Some(_) => {}
+                None => {
+                    unsettled.insert(id);
+                }
+            }
         }
         old.retain(|id| !kept.contains(id));
         old.retain(|id| !links[id].parent.is_some_and(|parent| unsettled.contains(&parent)));
@@ -283,7 +306,8 @@ impl Engine {
             .await
             .map_err(|error| EngineError::CleanUp { task: id, source: error.into() })?;
         self.store.delete(id).await?;
-        // Else its claim would pass for that of a spawn that is still under way.
+        // Clear the claim that this task left on the one before it, which would otherwise look like that of a spawn in
+        // progress.
         if let Some(previous) = links.continues
             && if_found(self.claim_on(previous).await)?
                 .flatten()
@@ -321,6 +345,9 @@ impl Engine {
     }
 
     /// A workspace's tasks, newest first.
+    ///
+    /// # Errors
+    /// If the store cannot list them.
     pub async fn tasks(
         &self,
         workspace: WorkspaceKey,
@@ -347,7 +374,8 @@ impl Engine {
     }
 }
 
-/// Those of `old` that no kept task continues, each after all that continue it. Timestamps could tie or disagree.
+/// The tasks of `old` that no kept task continues, each after all that continue it. The order follows the links, since
+/// timestamps could tie or disagree.
 fn in_safe_order(old: &HashSet<TaskId>, links: &HashMap<TaskId, Links>) -> Vec<TaskId> {
     let mut continuers = HashMap::<TaskId, usize>::new();
     for previous in links.values().filter_map(|links| links.continues) {

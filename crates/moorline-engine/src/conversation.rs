@@ -91,7 +91,7 @@ impl Conversation {
         Ok((conversation, notice))
     }
 
-    /// Gives the journal's size.
+    /// Adds what a task's journal holds, and returns its size in bytes.
     pub(crate) async fn read_journal(
         &mut self,
         engine: &Engine,
@@ -109,7 +109,8 @@ impl Conversation {
         Ok(bytes)
     }
 
-    /// What a task did after the damage in its journal is unknown, so the model must not take it for not done.
+    /// Tells the model that a journal is damaged here. Its open calls are marked as started, so that the model does not
+    /// take them for not done.
     fn mark_gap(&mut self) {
         self.history.abandon_reply();
         let mut open = Vec::new();
@@ -158,11 +159,12 @@ impl Conversation {
         self.shorten_at = 2 * self.history.events().len() + SHORTEN_AFTER_EVENTS;
     }
 
-    /// What one backend may drop, another may need.
+    /// Each backend has a cache of its own, since what one has dropped from the history another may need.
     fn cache_name(&self) -> String {
         format!("conversation for {}", self.backend.name())
     }
 
+    /// Starts from the cache that `task` holds, and says whether it had a usable one.
     async fn start_from_cache(
         &mut self,
         engine: &Engine,

@@ -8,8 +8,8 @@ use moorline_store::{Attachment, Interest, Store, TaskId};
 use crate::{
     Engine, EngineError, Settlement,
     error::{decode, encode, if_found},
+    inbox::InboxState,
     ledger::Ledger,
-    mailbox::Mailbox,
     signals::Halt,
     wait::Waiter,
 };
@@ -37,7 +37,7 @@ pub(crate) async fn unless_given_up(
     Err(error)
 }
 
-fn record(settlement: &mut Settlement, damage: String) {
+fn note_damage(settlement: &mut Settlement, damage: String) {
     settlement.notices.push(format!(
         "{damage}; what the task did from there on is not in its transcript, and may not be in its usage"
     ));
@@ -45,24 +45,30 @@ fn record(settlement: &mut Settlement, damage: String) {
 }
 
 /// All that can be read of a task.
-struct Remains {
+struct ReadableParts {
     ledger: Ledger,
-    mailbox: Mailbox,
+    inbox: InboxState,
     damage: Option<String>,
 }
 
 impl Engine {
     /// Reads all of a task, and says what is wrong with it if something is damaged.
+    ///
+    /// # Errors
+    /// If the task does not exist, is of a later release, or the store fails. Damage is no error.
     pub async fn damage(&self, id: TaskId) -> Result<Option<String>, EngineError> {
         match self.settlement(id).await {
             Ok(Some(Settlement { damage: Some(damage), .. })) => Ok(Some(damage)),
             Err(error) if error.is_damage() => Ok(Some(error.to_string())),
             Err(error) => Err(error),
-            Ok(_) => Ok(self.remains(id).await?.damage),
+            Ok(_) => Ok(self.readable_parts(id).await?.damage),
         }
     }
 
     /// Every task in the store that this version cannot read whole, and why. This reads everything.
+    ///
+    /// # Errors
+    /// If the store cannot be listed or read.
     pub async fn damaged_tasks(&self) -> Result<Vec<(TaskId, String)>, EngineError> {
         let mut damaged = Vec::new();
         for id in self.all_tasks().await? {
@@ -75,21 +81,22 @@ impl Engine {
         Ok(damaged)
     }
 
-    /// For a driver that is cancelled. It read the task when it attached, and so has not met damage that came since.
+    /// Notes any damage in the settlement of a cancelled task. Its driver read the task when it attached, and would
+    /// miss damage that has come since.
     pub(crate) async fn record_any_damage(&self, id: TaskId, settlement: &mut Settlement) {
-        match self.remains(id).await {
-            Ok(Remains { damage: Some(damage), .. }) => record(settlement, damage),
+        match self.readable_parts(id).await {
+            Ok(ReadableParts { damage: Some(damage), .. }) => note_damage(settlement, damage),
             Ok(_) => {}
             Err(error) => tracing::warn!(%error, "cannot check a cancelled task for damage"),
         }
     }
 
-    async fn remains(&self, id: TaskId) -> Result<Remains, EngineError> {
-        let (mut ledger, mut mailbox, mut damage) = (Ledger::default(), Mailbox::new(id), None);
+    async fn readable_parts(&self, id: TaskId) -> Result<ReadableParts, EngineError> {
+        let (mut ledger, mut inbox, mut damage) = (Ledger::default(), InboxState::new(id), None);
         let reads = [
             self.task(id).await.map(drop),
             self.follower(id).drain(|entry| ledger.apply(&entry)).await,
-            mailbox.refresh(&*self.store).await,
+            inbox.refresh(&*self.store).await,
         ];
         for read in reads {
             match read {
@@ -97,7 +104,7 @@ impl Engine {
                 read => read?,
             }
         }
-        Ok(Remains { ledger, mailbox, damage })
+        Ok(ReadableParts { ledger, inbox, damage })
     }
 }
 
@@ -105,10 +112,12 @@ impl Waiter {
     /// Settles a task as cancelled if it is damaged and someone has asked for that. Says whether it has now settled.
     pub(crate) async fn give_up_if_cancelled(&self, id: TaskId) -> Result<bool, Halt> {
         let store = &self.engine.store;
-        let Remains { mailbox, damage: Some(damage), .. } = self.engine.remains(id).await? else {
+        let ReadableParts { inbox, damage: Some(damage), .. } =
+            self.engine.readable_parts(id).await?
+        else {
             return Ok(false);
         };
-        if !mailbox.cancelled && store.blob(id, CANCEL_NOTE).await?.is_none() {
+        if !inbox.cancelled && store.blob(id, CANCEL_NOTE).await?.is_none() {
             return Ok(false);
         }
         let mut changes = store.subscribe(id, Interest::Progress);
@@ -137,18 +146,19 @@ impl Waiter {
         }
         held.close_inbox(None).await?;
         // Read again, now that no child can register.
-        let Remains { ledger, mailbox, .. } = self.engine.remains(id).await?;
+        let ReadableParts { ledger, inbox, .. } = self.engine.readable_parts(id).await?;
         // The inbox may be what is damaged, and then it does not tell of them all.
         let unlisted = self.engine.store.scan_for_children(id).await?;
-        let mut children = [mailbox.children, unlisted].concat();
+        let mut children = [inbox.children, unlisted].concat();
         children.retain(|&child| child != id);
-        self.settle_children(&children, true).await?;
+        self.cancel_children(&children).await?;
+        self.settle_children(&children).await?;
         let mut settlement = ledger.sum_up(Settlement::cancelled(), self.engine.now_ms());
         if let Ok(task) = self.engine.task(id).await {
             settlement.backend = self.engine.backend_name(&task, ledger.agents.current());
         }
-        record(&mut settlement, damage);
-        self.engine.add_up_totals(&mut settlement, &children, &mailbox.removed_children).await?;
+        note_damage(&mut settlement, damage);
+        self.engine.add_up_totals(&mut settlement, &children, &inbox.removed_children).await?;
         Ok(held.settle(&encode(&settlement)?).await?)
     }
 }

@@ -1,4 +1,6 @@
-//! One attach: run the turns that are due, then settle.
+//! Drives a task for one attach: runs the turns that are due, and then settles it.
+//!
+//! Other modules add methods to [`Driver`] for turns, checks, budgets, failover and flows.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -10,13 +12,14 @@ use crate::{
     conversation::Conversation,
     engine::check_message,
     error::{encode, if_found},
-    host::Host,
+    host::TaskToolHost,
     journal::Journal,
     signals::{Halt, Signals},
     spending::Budget,
-    wait::{Goal, Waiter},
+    wait::{WaitGoal, Waiter},
 };
 
+/// Holds a task's attach lock, and is the only writer of its journal.
 pub(crate) struct Driver<'a> {
     pub(crate) waiter: &'a Waiter,
     pub(crate) task: &'a Task,
@@ -24,15 +27,32 @@ pub(crate) struct Driver<'a> {
     pub(crate) options: TaskOptions,
     /// Its cost budget and those above it, once they have been looked up.
     pub(crate) budgets: Option<Vec<Budget>>,
-    pub(crate) goal: &'a Goal,
+    pub(crate) goal: &'a WaitGoal,
     pub(crate) journal: Journal,
     pub(crate) signals: Signals,
     rig: Option<Rig>,
 }
 
-pub(crate) enum Work {
+/// The turn to run next.
+pub(crate) enum NextTurn {
     Fresh(UserMessage),
+    /// The journal's open turn.
     Resume,
+}
+
+/// What a rig is needed for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RigUse {
+    RunTurns,
+    /// The task is already stopping, and only has to close its open turn. No signal interrupts that.
+    CloseTurn,
+}
+
+/// What becomes of a task once its rig is taken down.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Afterwards {
+    Settles,
+    GoesOn,
 }
 
 impl<'a> Driver<'a> {
@@ -40,7 +60,7 @@ impl<'a> Driver<'a> {
         waiter: &'a Waiter,
         task: &'a Task,
         attachment: Box<dyn Attachment>,
-        goal: &'a Goal,
+        goal: &'a WaitGoal,
     ) -> Result<(), Halt> {
         let engine = &waiter.engine;
         let read = async {
@@ -64,8 +84,9 @@ impl<'a> Driver<'a> {
                     None => task.options.clone(),
                 };
                 let journal = Journal::new(waiter, task, attachment, ledger);
-                let (budgets, rig) = (None, None);
-                Self { waiter, task, options, budgets, goal, journal, signals, rig }.run().await
+                Self { waiter, task, options, budgets: None, goal, journal, signals, rig: None }
+                    .run()
+                    .await
             }
             nothing_to_drive => {
                 attachment.detach().await;
@@ -76,14 +97,15 @@ impl<'a> Driver<'a> {
 
     async fn run(mut self) -> Result<(), Halt> {
         let completion = self.complete().await;
-        self.take_down_rig(completion.is_ok()).await;
+        let afterwards = if completion.is_ok() { Afterwards::Settles } else { Afterwards::GoesOn };
+        self.take_down_rig(afterwards).await;
         let mut halt = match completion {
             Ok(completion) => self.settle(completion).await,
             Err(halt) => Err(halt),
         };
         match &mut halt {
             Ok(()) => {}
-            Err(Halt::Lost) => tracing::warn!("lost the attach lock"),
+            Err(Halt::LockLost) => tracing::warn!("lost the attach lock"),
             Err(halt) => {
                 // This may fail for the very reason that we halt, and the next attach does without it.
                 if let Err(error) = self.record_halt(halt).await {
@@ -96,8 +118,9 @@ impl<'a> Driver<'a> {
     }
 
     /// Stops the agent and the tools. The next turn gets a new rig.
-    pub(crate) async fn take_down_rig(&mut self, is_over: bool) {
+    pub(crate) async fn take_down_rig(&mut self, afterwards: Afterwards) {
         if let Some(rig) = self.rig.take() {
+            let is_over = afterwards == Afterwards::Settles;
             rig.backend.let_go(&self.task.id.to_string().into(), is_over).await;
             if let Some(teardown) = rig.teardown {
                 teardown.teardown().await;
@@ -139,9 +162,9 @@ impl<'a> Driver<'a> {
 
     async fn sum_up(&mut self, ending: Result<Settlement, Halt>) -> Result<Settlement, Halt> {
         let ending = match ending {
-            // A task that has to stop needs nothing that a pause would wait for.
-            Err(Halt::Pause(pause)) => match self.signals.read_mail().await {
-                Err(stop @ (Halt::Cancel | Halt::Trip(_))) => {
+            // If the task has been cancelled or is past its deadline, it settles as that instead of pausing.
+            Err(Halt::Pause(pause)) => match self.signals.read_inbox().await {
+                Err(stop @ (Halt::Cancel | Halt::BoundReached(_))) => {
                     tracing::debug!(%pause, "stopping instead of pausing");
                     Err(stop)
                 }
@@ -151,8 +174,8 @@ impl<'a> Driver<'a> {
         };
         let ending = match ending {
             Err(Halt::Cancel) => Settlement::cancelled(),
-            Err(Halt::Trip(Bound::Attempts)) => self.out_of_attempts(),
-            Err(Halt::Trip(bound)) => Settlement::tripped(bound),
+            Err(Halt::BoundReached(Bound::Attempts)) => self.out_of_attempts(),
+            Err(Halt::BoundReached(bound)) => Settlement::at_bound(bound),
             other => other?,
         };
         self.journal.abandon_partial_reply()?;
@@ -178,13 +201,13 @@ impl<'a> Driver<'a> {
             return Ok(Settlement::failed(refusal.to_string()));
         }
         loop {
-            if let Some(work) = self.next_work() {
+            if let Some(next) = self.next_turn() {
                 if self.goal_is_met() {
                     return Err(Halt::Detach);
                 }
-                self.be_ready_for_turn().await?;
-                match self.run_turn(work).await {
-                    Err(Halt::Pause(pause)) => self.get_past(pause).await?,
+                self.wait_and_move_if_due().await?;
+                match self.run_turn(next).await {
+                    Err(Halt::Pause(pause)) => self.fail_over_or_wait(pause).await?,
                     Err(Halt::Move) => {}
                     ended => ended?,
                 }
@@ -196,28 +219,29 @@ impl<'a> Driver<'a> {
                     .clone()
                     .unwrap_or_else(|| Settlement::failed("no turn ran")));
             }
-            self.signals.mailbox.refresh(&*self.waiter.engine.store).await?;
+            self.signals.inbox.refresh(&*self.waiter.engine.store).await?;
         }
     }
 
-    /// False if more mail has come.
+    /// Closes the inbox, unless something has been posted since it was last read. Says whether it did.
     async fn close_inbox(&mut self) -> Result<bool, Halt> {
-        // A closed inbox takes no cancel, so no later attach may find a turn still to be ended.
+        // Commit first. Once the inbox is closed the task can no longer be cancelled, so a later attach must not find a
+        // turn still open.
         self.journal.commit().await?;
-        Ok(self.journal.attachment.close_inbox(Some(self.signals.mailbox.read_to)).await?)
+        Ok(self.journal.attachment.close_inbox(Some(self.signals.inbox.read_to)).await?)
     }
 
-    fn next_work(&mut self) -> Option<Work> {
-        let (ledger, letters) = (&self.journal.ledger, &mut self.signals.mailbox.letters);
-        while letters.pop_front_if(|letter| ledger.taken.contains(&letter.id)).is_some() {}
+    fn next_turn(&mut self) -> Option<NextTurn> {
+        let (ledger, messages) = (&self.journal.ledger, &mut self.signals.inbox.messages);
+        while messages.pop_front_if(|sent| ledger.taken.contains(&sent.id)).is_some() {}
         if ledger.open_turn.is_some() {
-            Some(Work::Resume)
+            Some(NextTurn::Resume)
         } else if let Some((prompt, _)) = &ledger.go_on {
-            Some(Work::Fresh(prompt.as_str().into()))
+            Some(NextTurn::Fresh(prompt.as_str().into()))
         } else if ledger.turns == 0 {
-            Some(Work::Fresh(self.task.first_message()))
+            Some(NextTurn::Fresh(self.task.first_message()))
         } else {
-            letters.front().map(|letter| Work::Fresh(letter.for_agent()))
+            messages.front().map(|sent| NextTurn::Fresh(sent.for_agent()))
         }
     }
 
@@ -237,22 +261,26 @@ impl<'a> Driver<'a> {
         self.journal.append(Record::Moved { workspace })
     }
 
-    /// The rig, built on first use. `guarded` is off when the task is already stopping and only tidies up.
-    pub(crate) async fn rig(&mut self, guarded: bool) -> Result<Rig, Halt> {
+    /// The rig, which is built on first use.
+    pub(crate) async fn rig(&mut self, purpose: RigUse) -> Result<Rig, Halt> {
         if let Some(rig) = &self.rig {
             return Ok(rig.clone());
         }
-        if guarded {
+        let is_stopping = purpose == RigUse::CloseTurn;
+        if !is_stopping {
             self.wait_for_predecessors().await?;
             if let Some(preparation) = &self.waiter.preparation {
-                self.signals.guard(preparation.before_attach(self.task)).await??;
+                self.signals.unless_halted(preparation.before_attach(self.task)).await??;
             }
         }
-        let site = self.site(!guarded).await?;
+        let site = self.site(is_stopping).await?;
         let (workspace, provisioning) =
             (site.workspace.clone(), self.waiter.engine.provisioner.provision(site));
-        let rig =
-            if guarded { self.signals.guard(provisioning).await?? } else { provisioning.await? };
+        let rig = if is_stopping {
+            provisioning.await?
+        } else {
+            self.signals.unless_halted(provisioning).await??
+        };
         let rig = rig.fitted_to_backend();
         self.rig = Some(rig.clone());
         rig.require_folder(rig.folder.as_ref().unwrap_or(&workspace)).await?;
@@ -277,25 +305,29 @@ impl<'a> Driver<'a> {
             self.journal.append(Record::Pinned { configuration: configuration.clone() })?;
         }
         self.journal.note(&rig.notices)?;
-        if let (true, Some(preparation), Some(folder)) =
-            (guarded, &self.waiter.preparation, &rig.folder)
+        if !is_stopping
+            && let Some(preparation) = &self.waiter.preparation
+            && let Some(folder) = &rig.folder
         {
-            self.signals.guard(preparation.in_private_folder(self.task, folder, None)).await??;
+            self.signals
+                .unless_halted(preparation.in_private_folder(self.task, folder, None))
+                .await??;
         }
         Ok(rig)
     }
 
     async fn site(&self, stopping: bool) -> Result<Site, EngineError> {
-        let host = Host {
+        let host = TaskToolHost {
             waiter: self.waiter.clone(),
             task: self.task.id,
             options: self.options.clone(),
             workspace: self.workspace(),
-            earlier_children: self.signals.mailbox.children.iter().copied().collect(),
+            earlier_children: self.signals.inbox.children.iter().copied().collect(),
             pauses: self.signals.child_pause_sender.clone(),
         };
         let pinned = match (&self.journal.ledger.pinned, self.task.parent) {
-            // Else an agent could rewrite its guards and have a child act for it.
+            // A child takes its parent's pinned configuration. Otherwise an agent could rewrite its guards' files and
+            // have a child act for it.
             (None, Some(parent)) => self.pinned_by_parent(parent).await?,
             (pinned, _) => pinned.clone(),
         };
@@ -325,7 +357,7 @@ impl<'a> Driver<'a> {
     async fn wait_for_predecessors(&mut self) -> Result<(), Halt> {
         for id in self.waiter.engine.unsettled_predecessors(self.task).await?.into_iter().rev() {
             self.signals
-                .guard(self.waiter.settle_relative(id, self.goal.workspace.clone()))
+                .unless_halted(self.waiter.settle_relative(id, self.goal.workspace.clone()))
                 .await??;
         }
         Ok(())
@@ -341,37 +373,44 @@ impl<'a> Driver<'a> {
         let reading = async {
             let (mut conversation, notice) =
                 Conversation::before(engine, task, Arc::clone(&rig.backend)).await?;
-            // What this attach has appended so far says nothing to the model.
+            // The task's own journal matters only if a turn has begun. Nothing that this attach has appended so far is
+            // for the model.
             if has_begun {
                 conversation.read_journal(engine, task.id).await?;
             }
             Ok::<_, EngineError>((conversation, notice))
         };
-        let (conversation, notice) = self.signals.guard(reading).await??;
+        let (conversation, notice) = self.signals.unless_halted(reading).await??;
         self.journal.conversation = Some(conversation);
         Ok(self.journal.note(notice.as_slice())?)
     }
 
-    /// Children first, the terminal record last.
+    /// Settles the children, and then writes the terminal record.
     async fn settle(&mut self, mut completion: Settlement) -> Result<(), Halt> {
         let engine = &self.waiter.engine;
         self.journal.attachment.close_inbox(None).await?;
-        self.signals.mailbox.refresh(&*engine.store).await?;
-        let children = engine.children(self.task, &self.signals.mailbox).await?;
+        self.signals.inbox.refresh(&*engine.store).await?;
+        let children = engine.children(self.task, &self.signals.inbox).await?;
         if !children.is_empty() {
             self.journal.commit().await?;
         }
         // A flow waits for each child that it wants, so it has given up on any that is left.
         let cancel = completion.state != Ending::Succeeded
-            || self.signals.mailbox.cancelled
+            || self.signals.inbox.cancelled
             || self.task.flow.is_some();
+        let settling = async {
+            if cancel {
+                self.waiter.cancel_children(&children).await?;
+            }
+            self.waiter.settle_children(&children).await
+        };
         tokio::select! {
             biased;
-            () = self.signals.lost.clone() => return Err(Halt::Lost),
-            settled = self.waiter.settle_children(&children, cancel) => settled?,
+            () = self.signals.lost.clone() => return Err(Halt::LockLost),
+            settled = settling => settled?,
         }
         engine
-            .add_up_totals(&mut completion, &children, &self.signals.mailbox.removed_children)
+            .add_up_totals(&mut completion, &children, &self.signals.inbox.removed_children)
             .await?;
         self.journal.attachment.settle(&encode(&completion)?).await?;
         tracing::info!(state = %completion.state, "settled");

@@ -1,4 +1,4 @@
-//! The engine, and the verbs that need no attach.
+//! The engine, and what it does without attaching to a task: spawning, cancelling and memory.
 
 use std::{
     fmt,
@@ -12,8 +12,8 @@ use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, Task
 use crate::{
     EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest, TraceParent,
     error::{decode, encode},
-    mailbox::{Mail, size_of_message},
-    record::Body,
+    inbox::{InboxRecord, size_of_message},
+    record::TimedRecord,
     signals::Halt,
 };
 
@@ -81,11 +81,20 @@ impl Engine {
     }
 
     /// Records a task durably. Nothing runs until someone waits for it.
+    ///
+    /// # Errors
+    /// If the prompt is blank or too large, or the request cannot be stored; if its parent or the task that it
+    /// continues does not exist; or if the store fails. A child is also refused if its parent has begun to settle, or
+    /// as [`EngineError::TooDeep`] or [`EngineError::WiderCapability`].
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, EngineError> {
-        Ok(self.record_task(request).await?.0.id)
+        let (task, _) = self.record_task(request).await?;
+        Ok(task.id)
     }
 
     /// As [`spawn`](Self::spawn), and gives the task as it is stored.
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn).
     pub async fn spawn_task(&self, request: TaskRequest) -> Result<Task, EngineError> {
         match self.record_task(request).await? {
             (task, Created::New) => Ok(task),
@@ -105,9 +114,10 @@ impl Engine {
         let now = self.now_ms();
         let mut task = Task {
             format: None,
-            id: request
-                .id
-                .map_or_else(|| TaskId::random(WorkspaceKey::of(&request.workspace)), Ok)?,
+            id: match request.id {
+                Some(id) => id,
+                None => TaskId::random(WorkspaceKey::of(&request.workspace))?,
+            },
             parent: request.parent,
             detached: request.parent.is_none(),
             workspace: request.workspace,
@@ -146,7 +156,7 @@ impl Engine {
         tracing::debug!(task = %task.id, ?created, "spawned");
         let Some(parent) = task.parent else { return Ok((task, created)) };
         // Registered last, so that a parent never waits for a child that does not exist.
-        let registered = Mail::Child { task: task.id }.post(&*self.store, parent).await;
+        let registered = InboxRecord::Child { task: task.id }.post(&*self.store, parent).await;
         if created == Created::New
             && matches!(registered, Err(EngineError::Store(StoreError::Closed(_))))
         {
@@ -183,6 +193,9 @@ impl Engine {
 
     /// Saves the files of a task that has not begun, so that it can begin on another machine. It does nothing to a task
     /// that someone has already attached to, since a driver saves them itself.
+    ///
+    /// # Errors
+    /// If `snapshots` cannot save them, or the task's journal cannot be read or written.
     pub async fn save_files(&self, id: TaskId, snapshots: &dyn Snapshots) -> Result<(), Pause> {
         let mut name = None;
         loop {
@@ -195,7 +208,7 @@ impl Engine {
                     name = snapshots.capture().await?;
                 }
                 let Some(name) = name.clone() else { return Ok(()) };
-                let body = Body { record: Record::Snapshot { name }, at_ms: self.now_ms() };
+                let body = TimedRecord { record: Record::Snapshot { name }, at_ms: self.now_ms() };
                 attachment.append(&encode(&body)?)?;
                 Ok(attachment.commit().await?)
             };
@@ -212,11 +225,17 @@ impl Engine {
     }
 
     /// A task's request.
+    ///
+    /// # Errors
+    /// If the task does not exist, or its request is damaged or of a later release, or the store fails.
     pub async fn task(&self, id: TaskId) -> Result<Task, EngineError> {
         Task::decode(id, &self.store.meta(id).await?)
     }
 
     /// A task's terminal record, once it has one.
+    ///
+    /// # Errors
+    /// If the task does not exist, or that record is damaged, or the store fails.
     pub async fn settlement(&self, id: TaskId) -> Result<Option<Settlement>, EngineError> {
         self.store
             .terminal(id)
@@ -226,6 +245,9 @@ impl Engine {
     }
 
     /// Asks a task and its descendants to stop. A `caller` may name only itself and its descendants.
+    ///
+    /// # Errors
+    /// [`EngineError::NotDescendant`] if `caller` may not name it. Also if it does not exist or the store fails.
     pub async fn cancel(
         &self,
         id: TaskId,
@@ -241,6 +263,9 @@ impl Engine {
     }
 
     /// Durably sets a value in a workspace's memory.
+    ///
+    /// # Errors
+    /// [`EngineError::TooLarge`] above [`MAX_MEMORY_BYTES`], or if the store cannot be written.
     pub async fn commit_memory(
         &self,
         workspace: WorkspaceKey,
@@ -252,6 +277,9 @@ impl Engine {
     }
 
     /// Reads a value from a workspace's memory.
+    ///
+    /// # Errors
+    /// If the store cannot be read. A key that is not set is `None`.
     pub async fn recall_memory(
         &self,
         workspace: WorkspaceKey,

@@ -1,3 +1,5 @@
+//! The engine's errors, and the JSON helpers that produce them.
+
 use std::{fmt, io::ErrorKind};
 
 use moorline_backend::{CallId, Capability};

@@ -6,27 +6,29 @@ use moorline_backend::EventKind;
 use moorline_store::TaskId;
 
 use crate::{
-    Engine, EngineError, Entry, Pause, Record, Task, TaskOptions, driver::Driver, mailbox::Mail,
+    Engine, EngineError, Entry, Pause, Record, Task, TaskOptions,
+    driver::{Afterwards, Driver},
+    inbox::InboxRecord,
     signals::Halt,
 };
 
 /// A provider that keeps naming a time that has passed is not asked more often than this.
 const SHORTEST_WAIT_MS: u64 = 1000;
 
-/// The fold of which agent a task has, and of which have let it down.
+/// Which agent a task has now, and which have failed it, as its journal tells.
 #[derive(Debug, Default)]
-pub(crate) struct Agents {
+pub(crate) struct AgentHistory {
     current: Option<Box<TaskOptions>>,
     /// The one that the task was last told to move to, and the number of that order.
     ordered: Option<(Box<TaskOptions>, u64)>,
-    /// By name, those that have failed since a model last replied or the task last rested.
+    /// By name, the agents that have failed since a model last replied or the task last waited or paused.
     failed: Vec<(Option<String>, Pause)>,
     pub(crate) wakes_at_ms: Option<u64>,
     /// When the first wait since a model last replied began.
     waits_since_ms: Option<u64>,
 }
 
-impl Agents {
+impl AgentHistory {
     /// `None` while it has the agent that it was spawned with.
     pub(crate) fn current(&self) -> Option<&TaskOptions> {
         self.current.as_deref()
@@ -71,24 +73,24 @@ impl Engine {
     /// [`EngineError::IsFlow`].
     pub async fn move_to_agent(&self, id: TaskId, agent: TaskOptions) -> Result<(), EngineError> {
         self.require_agent(id).await?;
-        Mail::Agent { options: Box::new(agent) }.post(&*self.store, id).await
+        InboxRecord::Agent { options: Box::new(agent) }.post(&*self.store, id).await
     }
 }
 
 impl Driver<'_> {
     pub(crate) fn is_told_to_move(&self) -> bool {
         let obeyed = self.journal.ledger.agents.ordered.as_ref().map_or(0, |(_, order)| *order);
-        self.signals.mailbox.chosen_agent.as_ref().is_some_and(|(_, order)| *order > obeyed)
+        self.signals.inbox.chosen_agent.as_ref().is_some_and(|(_, order)| *order > obeyed)
     }
 
     /// Sits out a wait that is recorded, and obeys an order to move, which also ends such a wait.
-    pub(crate) async fn be_ready_for_turn(&mut self) -> Result<(), Halt> {
+    pub(crate) async fn wait_and_move_if_due(&mut self) -> Result<(), Halt> {
         let now_ms = self.waiter.engine.now_ms();
         if let Some(at_ms) = self.journal.ledger.agents.wakes_at_ms.filter(|&at_ms| at_ms > now_ms)
         {
             Box::pin(self.sleep(Duration::from_millis(at_ms - now_ms))).await?;
         }
-        let order = self.signals.mailbox.chosen_agent.as_ref().filter(|_| self.is_told_to_move());
+        let order = self.signals.inbox.chosen_agent.as_ref().filter(|_| self.is_told_to_move());
         if let Some((agent, order)) = order.cloned() {
             Box::pin(self.change_agent(&agent, None, Some(order))).await?;
         }
@@ -105,17 +107,18 @@ impl Driver<'_> {
                 signal = self.signals.next() => signal?,
                 () = &mut alarm => break,
             }
-            self.signals.read_mail().await?;
+            self.signals.read_inbox().await?;
         }
-        self.signals.guard(self.waiter.take_place()).await
+        self.signals.unless_halted(self.waiter.take_place()).await
     }
 
-    /// Returns `Ok` if the turn is to be tried again, and else the pause.
-    pub(crate) async fn get_past(&mut self, mut pause: Pause) -> Result<(), Halt> {
+    /// Tries to avoid a pause: with an agent that has not failed yet, or else by waiting for the limit that ends first.
+    /// Returns `Ok` if the turn is to be tried again, and otherwise the pause.
+    pub(crate) async fn fail_over_or_wait(&mut self, mut pause: Pause) -> Result<(), Halt> {
         if !pause.is_about_the_agent() {
             return Err(pause.into());
         }
-        // A child has had the same fallbacks.
+        // The trouble is a child's, which has already tried the same fallbacks.
         if pause.origin.is_some() {
             return Err(self.with_advice(pause).await.into());
         }
@@ -139,14 +142,14 @@ impl Driver<'_> {
         };
         match agent {
             Some(agent) => self.change_agent(agent, Some(pause), None).await?,
-            None => self.take_down_rig(false).await,
+            None => self.take_down_rig(Afterwards::GoesOn).await,
         }
         tracing::info!(until_ms, error = because.error, "waiting for a limit to end");
         self.journal.append(Record::Waiting { until_ms, because })?;
         Ok(self.journal.commit().await?)
     }
 
-    /// A sub-agent moves with its parent, so the advice is the parent's to give.
+    /// Adds the provisioner's advice to a pause. A sub-agent gets none, since it changes agent only with its parent.
     async fn with_advice(&mut self, mut pause: Pause) -> Pause {
         let options = TaskOptions { fallbacks: self.other_agents(), ..self.options.clone() };
         let (engine, task) = (&self.waiter.engine, Task { options, ..self.task.clone() });
@@ -187,7 +190,7 @@ impl Driver<'_> {
         because: Option<Pause>,
         order: Option<u64>,
     ) -> Result<(), Halt> {
-        self.take_down_rig(false).await;
+        self.take_down_rig(Afterwards::GoesOn).await;
         let options = self.task.options.moved_to(agent);
         let instead_of = std::mem::replace(&mut self.options, options.clone()).agent;
         let name = options
@@ -201,7 +204,7 @@ impl Driver<'_> {
         self.journal.abandon_partial_reply()?;
         self.journal.append(Record::AgentChosen { options, instead_of, because, order })?;
         self.journal.note(notice.as_slice())?;
-        // What one backend has dropped from it, the next may need.
+        // The conversation is read afresh, since the next backend may need what this one has dropped from it.
         self.journal.conversation = None;
         Ok(self.journal.commit().await?)
     }

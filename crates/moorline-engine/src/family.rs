@@ -7,7 +7,7 @@ use moorline_store::{StoreError, TaskId};
 use crate::{
     Ending, Engine, EngineError, Relation, Task, damage,
     error::if_found,
-    mailbox::{Mail, Mailbox},
+    inbox::{InboxRecord, InboxState},
 };
 
 /// Follows one kind of link from task to task.
@@ -56,12 +56,18 @@ impl Engine {
     }
 
     /// The earlier tasks of a task's conversation, newest first.
+    ///
+    /// # Errors
+    /// If one of them cannot be read. One that has been removed only ends the list.
     pub async fn predecessors(&self, task: &Task) -> Result<Vec<TaskId>, EngineError> {
         self.chain(task, |task| task.continues).await
     }
 
     /// The earlier tasks of a task's conversation that it still has to wait for, newest first. Unlike
     /// [`predecessors`](Self::predecessors), this does not grow with the conversation.
+    ///
+    /// # Errors
+    /// If one of them cannot be read. One that has been removed only ends the list.
     pub async fn unsettled_predecessors(&self, task: &Task) -> Result<Vec<TaskId>, EngineError> {
         let (mut unsettled, mut walk) = (Vec::new(), self.walk(task, |task| task.continues));
         while let Some((id, Some(_))) = walk.next().await? {
@@ -75,6 +81,7 @@ impl Engine {
         Ok(unsettled)
     }
 
+    /// Checks that `parent` may have this child, and gives the child its parent's limits and trace.
     pub(crate) async fn inherit(
         &self,
         parent: TaskId,
@@ -132,14 +139,17 @@ impl Engine {
 
     /// A task and all below it, each after its parent. It reads no journal. A descendant that is gone is left out, and
     /// one that cannot be read counts as having no children.
+    ///
+    /// # Errors
+    /// If `root` does not exist or cannot be read, or the store fails.
     pub async fn family(&self, root: TaskId) -> Result<Vec<TaskId>, EngineError> {
         let (mut family, mut seen) = (Vec::new(), HashSet::from([root]));
         let mut queue = VecDeque::from([root]);
         while let Some(id) = queue.pop_front() {
             let reading = async {
-                let (task, mailbox) =
-                    (self.task(id).await?, Mailbox::new(id).read(&*self.store).await?);
-                self.children(&task, &mailbox).await
+                let (task, inbox) =
+                    (self.task(id).await?, InboxState::new(id).read(&*self.store).await?);
+                self.children(&task, &inbox).await
             };
             match reading.await {
                 Ok(children) => {
@@ -159,9 +169,9 @@ impl Engine {
     pub(crate) async fn children(
         &self,
         task: &Task,
-        mailbox: &Mailbox,
+        inbox: &InboxState,
     ) -> Result<Vec<TaskId>, EngineError> {
-        let mut children = mailbox.children.clone();
+        let mut children = inbox.children.clone();
         if task.format.is_none() {
             children.extend(self.store.scan_for_children(task.id).await?);
         }
@@ -182,28 +192,28 @@ impl Engine {
 
     /// Gives the task's children, as far as they can be read.
     async fn cancel_one(&self, id: TaskId) -> Result<Vec<TaskId>, EngineError> {
-        let mut mailbox = Mailbox::new(id);
-        let posted = Mail::Cancel.post(&*self.store, id).await;
-        for outcome in [posted, mailbox.refresh(&*self.store).await] {
+        let mut inbox = InboxState::new(id);
+        let posted = InboxRecord::Cancel.post(&*self.store, id).await;
+        for outcome in [posted, inbox.refresh(&*self.store).await] {
             match outcome {
                 // Its outcome is decided, but it may still be waiting for its children.
                 Err(EngineError::Store(StoreError::Closed(_))) => {}
                 Err(error) if error.is_damage() => {
                     tracing::warn!(%error, "cancelling a damaged task");
-                    mailbox.children = self.store.scan_for_children(id).await?;
+                    inbox.children = self.store.scan_for_children(id).await?;
                 }
                 outcome => outcome?,
             }
         }
-        if !mailbox.cancelled && self.store.terminal(id).await?.is_none() {
+        if !inbox.cancelled && self.store.terminal(id).await?.is_none() {
             damage::note_cancel(&*self.store, id).await?;
         }
         match self.task(id).await {
             Err(error) if error.is_damage() => {
                 tracing::warn!(%error, "cancelling a damaged task");
-                Ok(mailbox.children)
+                Ok(inbox.children)
             }
-            task => self.children(&task?, &mailbox).await,
+            task => self.children(&task?, &inbox).await,
         }
     }
 }

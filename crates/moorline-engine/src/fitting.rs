@@ -9,7 +9,8 @@ use crate::{Pause, PauseCode, Rig};
 const NOT_CONFINED: &str = "the agent uses its own tools, which follow the workspace's rules and hooks but run outside its sandbox";
 
 impl Rig {
-    /// An agent CLI takes no tools in place of its own.
+    /// An agent CLI cannot take tools in place of its own. So the rig's tools become a guard on the agent's, or else
+    /// are added beside them.
     pub(crate) fn fitted_to_backend(mut self) -> Self {
         if self.backend.features().has(Feature::HostTools) {
             return self;

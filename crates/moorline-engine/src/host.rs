@@ -1,4 +1,4 @@
-//! What the engine gives to tools.
+//! The engine's [`ToolHost`]: lets a task's tools spawn children and use the workspace's memory.
 
 use std::{collections::HashSet, path::PathBuf};
 
@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use crate::{Engine, EngineError, Outcome, Pause, TaskOptions, TaskRequest, wait::Waiter};
 
-pub(crate) struct Host {
+pub(crate) struct TaskToolHost {
     pub(crate) waiter: Waiter,
     pub(crate) task: TaskId,
     pub(crate) options: TaskOptions,
@@ -18,7 +18,13 @@ pub(crate) struct Host {
     pub(crate) pauses: mpsc::Sender<Pause>,
 }
 
-impl Host {
+#[derive(Clone, Copy, PartialEq)]
+enum ChildFolder {
+    Parents,
+    Private,
+}
+
+impl TaskToolHost {
     fn engine(&self) -> &Engine {
         &self.waiter.engine
     }
@@ -37,10 +43,10 @@ impl Host {
         call: &CallId,
         prompt: &str,
         capability: Option<Capability>,
-        isolate: bool,
+        folder: ChildFolder,
     ) -> Result<String, HostError> {
         let id = child_of_call(self.task, call);
-        // Making it again would repeat its effects.
+        // A child that has been removed is not made again, since that would repeat its effects.
         if self.earlier_children.contains(&id)
             && self.engine().task(id).await.is_err_and(|error| error.is_not_found())
         {
@@ -48,7 +54,7 @@ impl Host {
         }
         let options = TaskOptions {
             capability,
-            isolate,
+            isolate: folder == ChildFolder::Private,
             from: None,
             output_schema: None,
             deadline_ms: None,
@@ -89,14 +95,14 @@ impl Host {
 }
 
 #[async_trait]
-impl ToolHost for Host {
+impl ToolHost for TaskToolHost {
     async fn spawn_child(
         &self,
         call: &CallId,
         prompt: &str,
         capability: Option<Capability>,
     ) -> Result<String, HostError> {
-        self.run_child(call, prompt, capability, false).await
+        self.run_child(call, prompt, capability, ChildFolder::Parents).await
     }
 
     async fn spawn_isolated_child(
@@ -108,9 +114,9 @@ impl ToolHost for Host {
         if !self.engine().provisioner.isolates() {
             return Err(HostError::Refused("this engine cannot isolate a child".into()));
         }
-        let answer = self.run_child(call, prompt, capability, true).await;
+        let answer = self.run_child(call, prompt, capability, ChildFolder::Private).await;
         if let Err(HostError::Failed(why)) = answer {
-            // Nothing of it lands, but its folder can go.
+            // A failed child's changes are not merged, but this call lets its folder be removed.
             let told = self.land_child(call).await.unwrap_or_else(|error| error.to_string());
             return Err(HostError::Failed(format!("{why}\n\n{told}")));
         }
@@ -152,6 +158,7 @@ fn removed(child: TaskId) -> HostError {
     ))
 }
 
+/// The handle of the child that a call spawns. It is derived, so that the call finds the same child after a crash.
 pub(crate) fn child_of_call(parent: TaskId, call: &CallId) -> TaskId {
     TaskId::derived(parent.workspace(), &[parent.to_string().as_bytes(), call.as_str().as_bytes()])
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::{
     Engine, EngineError, Entry, MessageId, Pause, Record, Settlement, State, Task, TaskOptions,
-    damage, host::child_of_call, ledger::Ledger, mailbox::Mailbox,
+    damage, host::child_of_call, inbox::InboxState, ledger::Ledger,
 };
 
 /// A task as it stands now.
@@ -90,6 +90,9 @@ pub struct MessageView {
 impl Engine {
     /// Where a task stands. Cheaper than [`inspect`](Self::inspect), and it reads only the journal's
     /// end: damage there counts as a pause, and earlier damage shows when the task is next read whole.
+    ///
+    /// # Errors
+    /// If the task does not exist or is of a later release, or the store fails.
     pub async fn state(&self, id: TaskId) -> Result<State, EngineError> {
         // Asked first: a driver that is gone by now has already written its terminal record, if it had one.
         let attached = self.store.is_attached(id).await?;
@@ -103,7 +106,9 @@ impl Engine {
                 tracing::debug!(%error, "a damaged task counts as paused");
                 Ok(State::Paused)
             }
-            read => read.map(|is_paused| unsettled_state(false, is_paused)),
+            Err(error) => Err(error),
+            Ok(true) => Ok(State::Paused),
+            Ok(false) => Ok(State::Resumable),
         }
     }
 
@@ -126,6 +131,9 @@ impl Engine {
     }
 
     /// Folds a task's journal and inbox.
+    ///
+    /// # Errors
+    /// If the task does not exist or cannot be read.
     pub async fn inspect(&self, id: TaskId) -> Result<TaskView, EngineError> {
         let task = self.task(id).await?;
         let attached = self.store.is_attached(id).await?;
@@ -137,34 +145,34 @@ impl Engine {
             }
         };
         self.follower(id).drain(fold).await?;
-        let mailbox = Mailbox::new(id).with_letters_except([]).read(&*self.store).await?;
+        let inbox = InboxState::new(id).with_messages_except([]).read(&*self.store).await?;
         if let Some(old) = settlement.as_mut().filter(|it| it.is_of_first_release()) {
-            self.add_what_is_new(old, &task, &ledger);
+            self.fill_in_newer_fields(old, &task, &ledger);
         }
 
-        let state =
-            settlement.as_ref().map_or(unsettled_state(attached, ledger.pause.is_some()), |done| {
-                State::Settled(done.state)
-            });
+        let state = match &settlement {
+            Some(done) => State::Settled(done.state),
+            None if attached => State::Running,
+            None if ledger.pause.is_some() => State::Paused,
+            None => State::Resumable,
+        };
         let waiting = ledger
             .open_turn
             .iter()
             .filter(|_| ledger.completion.is_none() && settlement.is_none())
             .flat_map(|turn| &turn.awaiting_approval)
-            .filter(|call| mailbox.answer_to(call).is_none());
+            .filter(|call| inbox.answer_to(call).is_none());
         let (pending_questions, pending_approvals) =
             waiting.cloned().partition(|call| call.action.is_question());
-        let messages = mailbox.letters.iter().map(|letter| MessageView {
-            id: letter.id.clone(),
-            message: letter.message.clone(),
-            steer: letter.steer,
-            annotations: letter.annotations.clone(),
-            delivered: ledger.taken.contains(&letter.id),
-            reply: replies
-                .remove(&letter.id)
-                .or(settlement.as_ref().map(Settlement::for_unanswered)),
+        let messages = inbox.messages.iter().map(|sent| MessageView {
+            id: sent.id.clone(),
+            message: sent.message.clone(),
+            steer: sent.steer,
+            annotations: sent.annotations.clone(),
+            delivered: ledger.taken.contains(&sent.id),
+            reply: replies.remove(&sent.id).or(settlement.as_ref().map(Settlement::for_unanswered)),
         });
-        let children = self.children(&task, &mailbox).await?;
+        let children = self.children(&task, &inbox).await?;
         let open_calls = ledger.open_turn.iter().flat_map(|turn| turn.open_calls.keys());
         Ok(TaskView {
             running_child: open_calls
@@ -173,7 +181,7 @@ impl Engine {
             state,
             pause: ledger.pause.clone().filter(|_| state == State::Paused),
             workspace: ledger.moved_to.clone().unwrap_or(task.workspace.clone()),
-            options: match &mailbox.chosen_agent {
+            options: match &inbox.chosen_agent {
                 Some((agent, _)) => task.options.moved_to(agent),
                 None => task.options.clone(),
             },
@@ -193,7 +201,7 @@ impl Engine {
             pinned: ledger.pinned.clone(),
             pending_approvals,
             pending_questions,
-            cancel_requested: mailbox.cancelled,
+            cancel_requested: inbox.cancelled,
             children,
             snapshots: ledger.snapshots,
             snapshots_before_turns: ledger.snapshots_before_turns,
@@ -208,7 +216,8 @@ impl Engine {
         self.provisioner.backend_name(options)
     }
 
-    fn add_what_is_new(&self, old: &mut Settlement, task: &Task, ledger: &Ledger) {
+    /// Adds to a terminal record the fields that the first release did not store.
+    fn fill_in_newer_fields(&self, old: &mut Settlement, task: &Task, ledger: &Ledger) {
         old.backend = self.backend_name(task, ledger.agents.current());
         old.denials.clone_from(&ledger.denials.of_task);
     }
@@ -220,10 +229,10 @@ impl Engine {
         mut terminal: Settlement,
     ) -> Result<Settlement, EngineError> {
         if terminal.is_of_first_release() {
-            match async { Ok::<_, EngineError>((self.task(id).await?, self.ledger(id).await?)) }
-                .await
-            {
-                Ok((task, ledger)) => self.add_what_is_new(&mut terminal, &task, &ledger),
+            let reading =
+                async { Ok::<_, EngineError>((self.task(id).await?, self.ledger(id).await?)) };
+            match reading.await {
+                Ok((task, ledger)) => self.fill_in_newer_fields(&mut terminal, &task, &ledger),
                 Err(error) if error.is_about_one_task() => {
                     tracing::debug!(%error, "giving the terminal record alone")
                 }
@@ -251,14 +260,6 @@ impl Engine {
     }
 }
 
-fn unsettled_state(attached: bool, is_paused: bool) -> State {
-    match (attached, is_paused) {
-        (true, _) => State::Running,
-        (false, true) => State::Paused,
-        (false, false) => State::Resumable,
-    }
-}
-
 /// Replays and follows a journal. It never drives the task. Its methods are cancel-safe.
 pub struct Follower {
     engine: Engine,
@@ -272,6 +273,10 @@ pub struct Follower {
 
 impl Follower {
     /// The next entry, if it is already there.
+    ///
+    /// # Errors
+    /// If the task has been removed, a record is damaged or of a later release, or the store fails. In a task that was
+    /// cancelled because of damage, the journal just ends there.
     pub async fn try_next(&mut self) -> Result<Option<Entry>, EngineError> {
         if self.is_at_damage {
             return Ok(None);
@@ -295,6 +300,9 @@ impl Follower {
     }
 
     /// Waits for the next entry. `None` once the task has settled and every entry has been given.
+    ///
+    /// # Errors
+    /// As [`try_next`](Self::try_next).
     pub async fn next(&mut self) -> Result<Option<Entry>, EngineError> {
         if self.changes.is_none() {
             self.changes = Some(self.engine.store.subscribe(self.task, Interest::Progress));

@@ -1,4 +1,5 @@
-//! The driver's side of the journal: each record goes to the store, the folds and the observer together.
+//! Writes a task's journal for its driver. Each record goes to the store, the ledger, the conversation and the
+//! observer.
 
 use moorline_backend::{EventKind, Secrets};
 use moorline_store::{Attachment, TaskId};
@@ -8,7 +9,7 @@ use crate::{
     conversation::Conversation,
     error::{decode, encode},
     ledger::Ledger,
-    record::{Body, for_format_1},
+    record::{TimedRecord, for_format_1},
     wait::Waiter,
 };
 
@@ -56,7 +57,7 @@ impl Journal {
 
     /// Buffers a record. Records that are appended together reach the store together.
     pub(crate) fn append(&mut self, record: Record) -> Result<(), EngineError> {
-        let mut body = Body { record, at_ms: self.waiter.engine.now_ms() };
+        let mut body = TimedRecord { record, at_ms: self.waiter.engine.now_ms() };
         let mut json = match body.record {
             Record::Agent(EventKind::Spent { .. }) if self.is_format_1 => {
                 encode(&for_format_1(&body))?
@@ -89,6 +90,7 @@ impl Journal {
         Ok(())
     }
 
+    /// Appends those of these notices that the task does not have yet.
     pub(crate) fn note(&mut self, notices: &[String]) -> Result<(), EngineError> {
         for text in notices {
             if !self.ledger.notices.contains(text) {
@@ -111,6 +113,7 @@ impl Journal {
         self.unflushed > MAX_UNFLUSHED_BYTES
     }
 
+    /// Makes the buffered records visible to readers. A power loss may still take them.
     pub(crate) async fn flush(&mut self) -> Result<(), EngineError> {
         self.unflushed = 0;
         self.attachment.flush().await?;
@@ -118,6 +121,7 @@ impl Journal {
         Ok(())
     }
 
+    /// Makes the buffered records durable.
     pub(crate) async fn commit(&mut self) -> Result<(), EngineError> {
         self.unflushed = 0;
         self.attachment.commit().await?;
@@ -127,7 +131,9 @@ impl Journal {
 
     fn show_unobserved(&mut self) {
         if let Some(observer) = &self.waiter.observer {
-            self.unobserved.drain(..).for_each(|entry| observer(self.task, &entry));
+            for entry in self.unobserved.drain(..) {
+                observer(self.task, &entry);
+            }
         }
     }
 }

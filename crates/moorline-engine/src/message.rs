@@ -12,7 +12,7 @@ use crate::{
     backlog::Backlog,
     engine::check_message,
     error::encode,
-    mailbox::{self, Letter, Mail},
+    inbox::{self, InboxMessage, InboxRecord},
 };
 
 pub(crate) const MAX_ID_BYTES: usize = 1024;
@@ -99,6 +99,10 @@ impl Message {
 
 impl Engine {
     /// Puts a message in a task's inbox. Once accepted it gets a reply; a task that has begun to settle refuses it.
+    ///
+    /// # Errors
+    /// If the message is blank or too large; if the task does not exist, is a flow or has begun to settle;
+    /// [`EngineError::InboxFull`]; or if the store fails.
     pub async fn send(
         &self,
         id: TaskId,
@@ -111,8 +115,8 @@ impl Engine {
     /// As [`send`](Self::send), for a message that may have its sender's id. It costs the same however many came before.
     ///
     /// # Errors
-    /// [`StoreError::Closed`] once the task has begun to settle, [`EngineError::InboxFull`], and
-    /// [`EngineError::MessageIdTaken`] if a message with other content has the id.
+    /// As [`send`](Self::send), with [`StoreError::Closed`] once the task has begun to settle. Also
+    /// [`EngineError::BadMessageId`], and [`EngineError::MessageIdTaken`] if a message with other content has the id.
     pub async fn send_message(
         &self,
         task: TaskId,
@@ -124,18 +128,21 @@ impl Engine {
         }
         self.require_agent(task).await?;
         let may_be_a_copy = message.id.is_some();
-        let letter = Letter {
-            id: message.id.map_or_else(MessageId::random, Ok)?,
+        let sent = InboxMessage {
+            id: match message.id {
+                Some(id) => id,
+                None => MessageId::random()?,
+            },
             message: message.content,
             steer: message.delivery == Delivery::Steer,
             annotations: message.annotations,
         };
-        let (id, backlog) = (letter.id.clone(), Backlog::count(self, task).await?);
+        let (id, backlog) = (sent.id.clone(), Backlog::count(self, task).await?);
         if may_be_a_copy {
-            self.post_once(task, letter, &backlog).await?;
+            self.post_once(task, sent, &backlog).await?;
         } else {
             backlog.require_room(task)?;
-            Mail::Message(letter).post(&*self.store, task).await?;
+            InboxRecord::Message(sent).post(&*self.store, task).await?;
         }
         tracing::debug!(%task, message = %id, "accepted a message");
         Ok(id)
@@ -155,27 +162,29 @@ impl Engine {
     async fn post_once(
         &self,
         task: TaskId,
-        letter: Letter,
+        sent: InboxMessage,
         backlog: &Backlog,
     ) -> Result<(), EngineError> {
-        let note = format!("where message {} is", letter.id);
+        let note = format!("where message {} is", sent.id);
         let noted = self.store.blob(task, &note).await?;
         let from = match noted {
             Some(noted) => {
                 let from = serde_json::from_slice(&noted).unwrap_or(Position::START);
-                if self.has_copy(task, &letter, from).await? {
+                if self.has_copy(task, &sent, from).await? {
                     return Ok(());
                 }
-                backlog.require_room(task).map(|()| from)?
+                backlog.require_room(task)?;
+                from
             }
             None => {
                 backlog.require_room(task)?;
                 let from = backlog.inbox_end();
-                self.store.put_blob(task, &note, encode(&from)?).await.map(|()| from)?
+                self.store.put_blob(task, &note, encode(&from)?).await?;
+                from
             }
         };
-        let posted = Mail::Message(letter.clone()).post(&*self.store, task).await;
-        match self.has_copy(task, &letter, from).await {
+        let posted = InboxRecord::Message(sent.clone()).post(&*self.store, task).await;
+        match self.has_copy(task, &sent, from).await {
             // Ours, or one that got in before the inbox closed.
             Ok(true) => Ok(()),
             Ok(false) => posted,
@@ -191,19 +200,19 @@ impl Engine {
     async fn has_copy(
         &self,
         task: TaskId,
-        letter: &Letter,
+        sent: &InboxMessage,
         from: Position,
     ) -> Result<bool, EngineError> {
-        let first = match mailbox::find_letter(&*self.store, task, &letter.id, from).await {
+        let first = match inbox::find_message(&*self.store, task, &sent.id, from).await {
             // A power loss can leave a noted place in the middle of a later record.
             Err(error) if error.is_damage() && from != Position::START => {
                 tracing::debug!(%task, %error, "looking for a message from the start instead");
-                mailbox::find_letter(&*self.store, task, &letter.id, Position::START).await?
+                inbox::find_message(&*self.store, task, &sent.id, Position::START).await?
             }
             found => found?,
         };
         match first {
-            Some(first) if first.message != letter.message => {
+            Some(first) if first.message != sent.message => {
                 Err(EngineError::MessageIdTaken(task, first.id))
             }
             first => Ok(first.is_some()),

@@ -1,3 +1,5 @@
+//! How a task, a turn or a wait ends: settled, paused or unfinished.
+
 use std::fmt;
 
 use moorline_backend::{BoundaryError, Trouble, TurnResult, Usage};
@@ -124,7 +126,7 @@ impl Settlement {
         }
     }
 
-    /// For a terminal record.
+    /// Whether this terminal record was written by the first release, which stored no totals.
     pub(crate) fn is_of_first_release(&self) -> bool {
         self.total_usage.is_none()
     }
@@ -137,7 +139,7 @@ impl Settlement {
         Self { error: Some("the task was cancelled".into()), ..Self::new(Ending::Cancelled) }
     }
 
-    pub(crate) fn tripped(bound: Bound) -> Self {
+    pub(crate) fn at_bound(bound: Bound) -> Self {
         let error = match bound {
             Bound::Deadline => "the deadline passed",
             Bound::ToolBudget => "the tool budget is spent",

@@ -1,7 +1,8 @@
-//! The questions and the requests for approval that an agent with tools of its own had open when it was stopped.
+//! Waits for the answers to the questions and approvals that an agent CLI had open when it was stopped.
 //!
 //! Such an agent cannot be handed a call, and its model might not ask again in the same words. So it is started only
-//! once all are answered. An answer or a denial then is the call's result already, and the backend tells the model of it.
+//! once all are answered. An answer or a denial then is the call's result already, and the backend tells the model of
+//! it.
 
 use moorline_backend::{Approval, EventKind, ToolCall, ToolOutput};
 
@@ -15,7 +16,8 @@ impl Driver<'_> {
         if unanswered.is_empty() {
             return Ok(());
         }
-        // For whoever watches this attach, such as a person at its terminal.
+        // The requests are journalled again, so that whoever watches this attach sees them, such as a person at its
+        // terminal.
         for call in unanswered {
             let turn = self.journal.ledger.open_turn.as_ref();
             let reason = turn.and_then(|turn| turn.reasons.get(&call.id).cloned());
@@ -26,10 +28,10 @@ impl Driver<'_> {
         while !self.unanswered_calls().is_empty() {
             self.journal.flush().await?;
             self.signals.next().await?;
-            self.signals.read_mail().await?;
+            self.signals.read_inbox().await?;
             self.record_answers()?;
         }
-        self.signals.guard(self.waiter.take_place()).await
+        self.signals.unless_halted(self.waiter.take_place()).await
     }
 
     fn waiting_calls(&self) -> impl Iterator<Item = &ToolCall> {
@@ -37,13 +39,13 @@ impl Driver<'_> {
     }
 
     fn unanswered_calls(&self) -> Vec<ToolCall> {
-        let is_open = |call: &&ToolCall| self.signals.mailbox.answer_to(call).is_none();
+        let is_open = |call: &&ToolCall| self.signals.inbox.answer_to(call).is_none();
         self.waiting_calls().filter(is_open).cloned().collect()
     }
 
     fn record_answers(&mut self) -> Result<(), Halt> {
         for call in Vec::from_iter(self.waiting_calls().cloned()) {
-            let Some(approval) = self.signals.mailbox.answer_to(&call).cloned() else { continue };
+            let Some(approval) = self.signals.inbox.answer_to(&call).cloned() else { continue };
             let output = match &approval {
                 _ if call.action.is_question() => ToolOutput::of_answer(&approval),
                 Approval::Deny { reason } => ToolOutput::denied(reason),

@@ -20,8 +20,9 @@ pub struct Entry {
     stored: moorline_store::Record,
 }
 
+/// A record with its time, as the two are stored.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Body<R> {
+pub(crate) struct TimedRecord<R> {
     #[serde(flatten)]
     pub(crate) record: R,
     #[serde(default)]
@@ -66,7 +67,7 @@ pub(crate) fn read<T: DeserializeOwned>(
 
 /// The first release takes a record of a new type for damage. So in a task of format 1 a `spent` record has the type
 /// `other`, which that release reads past.
-pub(crate) fn for_format_1(spent: &Body<Record>) -> Value {
+pub(crate) fn for_format_1(spent: &TimedRecord<Record>) -> Value {
     let mut json = serde_json::json!(spent);
     json["type"] = "other".into();
     json
@@ -88,10 +89,10 @@ impl Entry {
         stored: moorline_store::Record,
     ) -> Result<Self, EngineError> {
         let (record, at_ms) = match read(task, "record", &stored)? {
-            Read::Known(Body { record: Record::Agent(EventKind::Other), at_ms }) => {
+            Read::Known(TimedRecord { record: Record::Agent(EventKind::Other), at_ms }) => {
                 (Record::Agent(spent_in_format_1(stored.json()).unwrap_or(EventKind::Other)), at_ms)
             }
-            Read::Known(Body { record, at_ms }) => (record, at_ms),
+            Read::Known(TimedRecord { record, at_ms }) => (record, at_ms),
             Read::Skipped(Envelope { kind, at_ms, .. }) => (Record::Unknown { kind }, at_ms),
         };
         Ok(Self { at_ms, record, stored })

@@ -16,15 +16,54 @@ use serde_json::Value;
 
 use crate::{Checker, Engine, FlowBody, Pause, Task, TaskOptions};
 
-/// Builds the [`Rig`] for a task, once an attach has a turn to run. Settling and cancelling need none.
+/// Builds the [`Rig`] that a task runs on. If every task can have the same one, a `Rig` is itself a provisioner.
+///
+/// A task may be driven by many processes in turn, and each builds the rig anew from the [`Site`]. So whatever must
+/// stay the same belongs in the task's options or in [`Rig::pin`]. Only [`provision`](Self::provision) has no default.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use moorline_backend::{AgentBackend, async_trait};
+/// use moorline_engine::{Pause, PauseCode, Provisioner, Rig, Site};
+///
+/// struct ByAgentName {
+///     reviewer: Arc<dyn AgentBackend>,
+///     coder: Arc<dyn AgentBackend>,
+/// }
+///
+/// #[async_trait]
+/// impl Provisioner for ByAgentName {
+///     async fn provision(&self, site: Site) -> Result<Rig, Pause> {
+///         match site.task.options.agent.as_deref() {
+///             Some("reviewer") => Ok(Rig::new(self.reviewer.clone())),
+///             Some("coder") | None => Ok(Rig::new(self.coder.clone())),
+///             Some(other) => Err(Pause::new(PauseCode::Program, format!("there is no agent `{other}`"))),
+///         }
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Provisioner: Send + Sync {
-    /// An error pauses the task.
+    /// Builds a rig. It is called at each attach that has a turn to run or to close, and again whenever the task
+    /// changes agent or has waited for a limit to end. An attach that only settles the task needs no rig.
+    ///
+    /// The future is dropped if the task is cancelled, its deadline passes or the wait ends. No [`Teardown`] runs then,
+    /// so dropping must stop whatever has been started.
+    ///
+    /// # Errors
+    /// The task pauses with this reason, and the next attach calls again. If the pause is [about the
+    /// agent](Pause::is_about_the_agent), the task's fallbacks are tried first.
     async fn provision(&self, site: Site) -> Result<Rig, Pause>;
 
-    /// Told when the `spawn` tool's isolated `child` has settled, perhaps more than once. If it succeeded, its changes
-    /// are to be merged into the folder of its parent, whose [workspace](Site::workspace) is given. Either text is for
-    /// the parent's model. A pause stops the parent, which asks again when it goes on.
+    /// Called when the `spawn` tool's isolated `child` has settled. If it succeeded, merge its changes into the folder
+    /// of its parent, whose [workspace](Site::workspace) is given. It may be dropped and called again for the same
+    /// child, and must merge only once.
+    ///
+    /// The inner result is for the parent's model: what has landed, or why nothing has.
+    ///
+    /// # Errors
+    /// The parent pauses with this reason, and calls again when it goes on.
     async fn land_child(
         &self,
         _engine: &Engine,
@@ -44,8 +83,9 @@ pub trait Provisioner: Send + Sync {
         None
     }
 
-    /// Told when a wait begins to drive a task, or finds at its first look that it has settled. What it gives is dropped
-    /// when that attach is over. It is for following the journal in the background, and must not block.
+    /// Called when a wait begins to drive a task, or finds at its first look that the task has settled. It is for
+    /// following the journal in the background, and must not block. The value that it returns is dropped when that
+    /// attach is over.
     fn observe_attach(&self, _engine: &Engine, _task: &Task) -> Option<Box<dyn Send>> {
         None
     }
@@ -63,6 +103,9 @@ pub trait Provisioner: Send + Sync {
 
     /// Asked at each attach to a flow, which is to work in `folder`. If files follow their tasks between machines, it
     /// brings them there, and gives what saves them after each step.
+    ///
+    /// # Errors
+    /// If the files cannot be brought. The flow pauses. The future may be dropped, as that of `provision` may.
     async fn files_of_flow(
         &self,
         _engine: &Engine,
@@ -193,18 +236,64 @@ impl Provisioner for Rig {
     }
 }
 
-/// Lets a task's files follow it to another machine.
+/// Saves a task's files, so that they can follow it to another machine. Put one in [`Rig::snapshots`].
+///
+/// The engine journals the name of each snapshot. At a later attach, the provisioner finds the names in
+/// [`Site::snapshots`] and restores the files from them.
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_engine::{Pause, PauseCode, Snapshots};
+/// # async fn upload_changed_files() -> std::io::Result<Option<String>> { Ok(None) }
+///
+/// struct Uploader;
+///
+/// #[async_trait]
+/// impl Snapshots for Uploader {
+///     async fn capture(&self) -> Result<Option<String>, Pause> {
+///         upload_changed_files().await.map_err(|error| Pause::new(PauseCode::Storage, error))
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Snapshots: Send + Sync {
-    /// Durably saves the files and names what was saved; `None` if nothing changed. The name is committed together
-    /// with the result of the call or turn.
+    /// Durably saves the files and names what was saved; `None` if nothing changed.
+    ///
+    /// It is called before and after each turn, and after each call with effects unless the agent runs its own tools.
+    /// The name is committed together with the result of that call or turn. After a crash in between, the snapshot is
+    /// never used.
+    ///
+    /// # Errors
+    /// If the files cannot be saved. The task pauses, and the call or turn does not count as done.
     async fn capture(&self) -> Result<Option<String>, Pause>;
 }
 
-/// Stops what a rig started.
+/// Stops what a rig started. Put one in [`Rig::teardown`].
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_engine::Teardown;
+/// use tokio_util::{sync::CancellationToken, task::TaskTracker};
+///
+/// struct Helpers {
+///     stop: CancellationToken,
+///     running: TaskTracker,
+/// }
+///
+/// #[async_trait]
+/// impl Teardown for Helpers {
+///     async fn teardown(&self) {
+///         self.stop.cancel();
+///         self.running.close();
+///         self.running.wait().await;
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Teardown: Send + Sync {
-    /// Returns once its processes are gone.
+    /// Returns once the rig's processes are gone. It is called once for each rig: before the attach ends, or when the
+    /// task changes agent or begins to wait for a limit. It is not called if the wait is dropped or the process is
+    /// killed.
     async fn teardown(&self);
 }
 

@@ -10,7 +10,7 @@ use moorline_store::{Attachment, Changes, Interest, StoreError};
 use tokio::sync::mpsc;
 
 use crate::{
-    Bound, Engine, EngineError, Pause, Task, ledger::Ledger, mailbox::Mailbox, wait::Waiter,
+    Bound, Engine, EngineError, Pause, Task, inbox::InboxState, ledger::Ledger, wait::Waiter,
 };
 
 /// Why a driver stops short.
@@ -18,13 +18,16 @@ use crate::{
 pub(crate) enum Halt {
     /// The wait is over; the task goes on at the next.
     Detach,
-    /// Someone else may be driving.
-    Lost,
+    /// The attach lock is gone, so someone else may be driving and nothing more may be written.
+    LockLost,
+    /// Trouble in the surroundings; the task goes on at the next attach.
     Pause(Pause),
     /// A later release wrote something that this one may not skip.
     Newer(EngineError),
+    /// The task settles as cancelled.
     Cancel,
-    Trip(Bound),
+    /// The task settles as failed.
+    BoundReached(Bound),
     /// The turn is to go on with another agent.
     Move,
 }
@@ -32,7 +35,7 @@ pub(crate) enum Halt {
 impl From<EngineError> for Halt {
     fn from(error: EngineError) -> Self {
         match error {
-            EngineError::Store(StoreError::Lost(_)) => Self::Lost,
+            EngineError::Store(StoreError::Lost(_)) => Self::LockLost,
             error if error.is_newer() => Self::Newer(error),
             error => Self::Pause(error.into()),
         }
@@ -68,8 +71,8 @@ pub(crate) struct Signals {
     deadline: Signal,
     child_pauses: mpsc::Receiver<Pause>,
     pub(crate) child_pause_sender: mpsc::Sender<Pause>,
-    inbox: Box<dyn Changes>,
-    pub(crate) mailbox: Mailbox,
+    inbox_changes: Box<dyn Changes>,
+    pub(crate) inbox: InboxState,
 }
 
 impl Signals {
@@ -80,9 +83,9 @@ impl Signals {
         ledger: &Ledger,
     ) -> Result<Self, EngineError> {
         let engine = waiter.engine.clone();
-        let inbox = engine.store.subscribe(task.id, Interest::Inbox);
-        let mailbox = Mailbox::new(task.id).with_letters_except(ledger.taken.iter().cloned());
-        let mailbox = mailbox.read(&*engine.store).await?;
+        let inbox_changes = engine.store.subscribe(task.id, Interest::Inbox);
+        let inbox = InboxState::new(task.id).with_messages_except(ledger.taken.iter().cloned());
+        let inbox = inbox.read(&*engine.store).await?;
         let time_left =
             task.deadline_at_ms.map(|at| Duration::from_millis(at.saturating_sub(engine.now_ms())));
         let (child_pause_sender, child_pauses) = mpsc::channel(1);
@@ -94,41 +97,45 @@ impl Signals {
             deadline: after(time_left).shared(),
             child_pauses,
             child_pause_sender,
+            inbox_changes,
             inbox,
-            mailbox,
         })
     }
 
-    /// Returns `Ok` when there may be mail. Cancel-safe.
+    /// Waits for the next signal. `Ok` means that the inbox may have changed. Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<(), Halt> {
         tokio::select! {
             biased;
-            () = self.lost.clone() => Err(Halt::Lost),
+            () = self.lost.clone() => Err(Halt::LockLost),
             () = self.stop.clone() => Err(Halt::Detach),
-            () = self.deadline.clone() => Err(Halt::Trip(Bound::Deadline)),
+            () = self.deadline.clone() => Err(Halt::BoundReached(Bound::Deadline)),
             Some(pause) = self.child_pauses.recv() => Err(pause.into()),
-            () = self.inbox.changed() => Ok(()),
+            () = self.inbox_changes.changed() => Ok(()),
         }
     }
 
-    pub(crate) async fn read_mail(&mut self) -> Result<(), Halt> {
-        self.mailbox.refresh(&*self.engine.store).await?;
+    /// Reads what is new in the inbox, and then [checks](Self::check) whether the task may go on.
+    pub(crate) async fn read_inbox(&mut self) -> Result<(), Halt> {
+        self.inbox.refresh(&*self.engine.store).await?;
         self.check()
     }
 
     /// Whether the task may go on, by what is known now.
     pub(crate) fn check(&self) -> Result<(), Halt> {
-        if self.mailbox.cancelled {
+        if self.inbox.cancelled {
             Err(Halt::Cancel)
         } else if self.deadline_at_ms.is_some_and(|at| at <= self.engine.now_ms()) {
-            Err(Halt::Trip(Bound::Deadline))
+            Err(Halt::BoundReached(Bound::Deadline))
         } else {
             Ok(())
         }
     }
 
     /// Runs `work`, and drops it if the driver must halt.
-    pub(crate) async fn guard<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Halt> {
+    pub(crate) async fn unless_halted<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Halt> {
         let mut work = pin!(work);
         loop {
             tokio::select! {
@@ -136,7 +143,7 @@ impl Signals {
                 signal = self.next() => signal?,
                 done = &mut work => return Ok(done),
             }
-            self.read_mail().await?;
+            self.read_inbox().await?;
         }
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     Bound, Engine, EngineError, Follower, Settlement, Task,
     driver::Driver,
     error::if_found,
+    inbox::{InboxRecord, InboxState},
     ledger::Ledger,
-    mailbox::{Mail, Mailbox},
     signals::Halt,
 };
 
@@ -49,32 +49,32 @@ impl Spend {
 }
 
 /// The spending of a task and its descendants. Each look reads only what is new.
-pub(crate) struct Tally {
-    unsettled: Vec<Member>,
+pub(crate) struct FamilySpend {
+    unsettled: Vec<FamilyMember>,
     seen: HashSet<TaskId>,
     settled: Spend,
     has_unpriced: bool,
 }
 
-struct Member {
+struct FamilyMember {
     id: TaskId,
     journal: Follower,
     ledger: Ledger,
-    mailbox: Mailbox,
+    inbox: InboxState,
     /// What its parent was told, if it had been removed by the time that it was found.
     left_behind: Option<Spend>,
 }
 
-impl Member {
+impl FamilyMember {
     fn new(engine: &Engine, id: TaskId, left_behind: Option<Spend>) -> Self {
         let (journal, ledger) = (engine.follower(id), Ledger::default());
-        Self { id, journal, ledger, mailbox: Mailbox::new(id), left_behind }
+        Self { id, journal, ledger, inbox: InboxState::new(id), left_behind }
     }
 
     /// Gives its own spending, and whether that is final.
     async fn catch_up(&mut self, engine: &Engine) -> Result<(Spend, bool), EngineError> {
         let settlement = engine.settlement(self.id).await?;
-        self.mailbox.refresh(&*engine.store).await?;
+        self.inbox.refresh(&*engine.store).await?;
         if let Some(Settlement { usage, cost_usd, .. }) = settlement {
             return Ok((Spend { usage, cost_usd }, true));
         }
@@ -83,9 +83,10 @@ impl Member {
     }
 }
 
-impl Tally {
+impl FamilySpend {
     fn new(engine: &Engine, root: TaskId) -> Self {
-        let (unsettled, seen) = (vec![Member::new(engine, root, None)], HashSet::from([root]));
+        let (unsettled, seen) =
+            (vec![FamilyMember::new(engine, root, None)], HashSet::from([root]));
         Self { unsettled, seen, settled: Spend::default(), has_unpriced: false }
     }
 
@@ -97,11 +98,12 @@ impl Tally {
             let (own, is_final) = if_found(member.catch_up(engine).await)?
                 .unwrap_or_else(|| (member.left_behind.unwrap_or(member.ledger.spend()), true));
             self.has_unpriced |= member.ledger.has_unpriced || own.is_unpriced();
-            let children = std::mem::take(&mut member.mailbox.children);
+            let children = std::mem::take(&mut member.inbox.children);
             let new = children.into_iter().filter(|&child| self.seen.insert(child));
-            let removed = std::mem::take(&mut member.mailbox.removed_children);
-            self.unsettled
-                .extend(new.map(|child| Member::new(engine, child, removed.get(&child).copied())));
+            let removed = std::mem::take(&mut member.inbox.removed_children);
+            self.unsettled.extend(
+                new.map(|child| FamilyMember::new(engine, child, removed.get(&child).copied())),
+            );
             if is_final {
                 self.settled.add(own.usage, own.cost_usd);
                 self.unsettled.swap_remove(next);
@@ -115,25 +117,27 @@ impl Tally {
     }
 }
 
-/// The tallies of one wait, so that a flow's many agents do not each read all the others' journals.
+/// The totals that one wait has cached, so that a flow's many agents do not each read all the others' journals.
 #[derive(Clone, Default)]
-pub(crate) struct Tallies(Arc<parking_lot::Mutex<HashMap<TaskId, Weak<Mutex<Tally>>>>>);
+pub(crate) struct FamilySpends {
+    by_root: Arc<parking_lot::Mutex<HashMap<TaskId, Weak<Mutex<FamilySpend>>>>>,
+}
 
-impl Tallies {
-    fn of(&self, engine: &Engine, root: TaskId) -> Arc<Mutex<Tally>> {
-        let mut all = self.0.lock();
-        all.retain(|_, tally| tally.strong_count() > 0);
+impl FamilySpends {
+    fn of(&self, engine: &Engine, root: TaskId) -> Arc<Mutex<FamilySpend>> {
+        let mut all = self.by_root.lock();
+        all.retain(|_, family_spend| family_spend.strong_count() > 0);
         all.get(&root).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let tally = Arc::new(Mutex::new(Tally::new(engine, root)));
-            all.insert(root, Arc::downgrade(&tally));
-            tally
+            let family_spend = Arc::new(Mutex::new(FamilySpend::new(engine, root)));
+            all.insert(root, Arc::downgrade(&family_spend));
+            family_spend
         })
     }
 }
 
 /// Whether a session's provider tells what its replies use.
 #[derive(Default)]
-pub(crate) struct Metering {
+pub(crate) struct UsageWatch {
     has_counted: bool,
     replies_with_calls: u32,
     // These three are of the latest request.
@@ -142,8 +146,8 @@ pub(crate) struct Metering {
     has_call: bool,
 }
 
-impl Metering {
-    /// Every request has input. Output alone may be the placeholder that opens a reply.
+impl UsageWatch {
+    /// Only a figure with input tokens counts. Output alone may be the placeholder that opens a reply.
     fn count(&mut self, usage: Usage) {
         self.is_counted |= usage.total() > usage.output_tokens;
         self.has_counted |= self.is_counted;
@@ -152,17 +156,20 @@ impl Metering {
 
 pub(crate) struct Budget {
     usd: f64,
-    tally: Arc<Mutex<Tally>>,
+    family_spend: Arc<Mutex<FamilySpend>>,
 }
 
 impl Engine {
     /// What a task and all its descendants have spent so far.
+    ///
+    /// # Errors
+    /// If one of the tasks cannot be read, or `id` does not exist.
     pub async fn total_spend(&self, id: TaskId) -> Result<Spend, EngineError> {
         match self.settlement(id).await? {
             Some(Settlement { total_usage: Some(usage), total_cost_usd: cost_usd, .. }) => {
                 Ok(Spend { usage, cost_usd })
             }
-            _ => Tally::new(self, id).total(self).await,
+            _ => FamilySpend::new(self, id).total(self).await,
         }
     }
 
@@ -178,7 +185,8 @@ impl Engine {
         Ok(budgets)
     }
 
-    /// So that removing a child gives no money back. A task of format 1 has no budget, and can take no such record.
+    /// Records in the parent's inbox what a child that is being removed has spent, so that it still counts against the
+    /// budget. A parent of format 1 has no budget, and can take no such record.
     pub(crate) async fn leave_spend_with(
         &self,
         parent: TaskId,
@@ -189,7 +197,9 @@ impl Engine {
                 return Ok(());
             }
             let Spend { usage, cost_usd } = self.total_spend(child).await?;
-            Mail::ChildRemoved { task: child, usage, cost_usd }.post(&*self.store, parent).await
+            InboxRecord::ChildRemoved { task: child, usage, cost_usd }
+                .post(&*self.store, parent)
+                .await
         };
         match leaving.await {
             Err(EngineError::Store(StoreError::Closed(_) | StoreError::NotFound(_))) => Ok(()),
@@ -240,12 +250,12 @@ impl Driver<'_> {
         };
         self.journal.flush().await?;
         for budget in budgets {
-            let mut tally = budget.tally.lock().await;
-            let spent = tally.total(&self.waiter.engine).await?.cost_usd.unwrap_or_default();
-            if tally.has_unpriced {
+            let mut family_spend = budget.family_spend.lock().await;
+            let spent = family_spend.total(&self.waiter.engine).await?.cost_usd.unwrap_or_default();
+            if family_spend.has_unpriced {
                 self.journal.note(&[UNPRICED.into()])?;
             }
-            if tally.has_unpriced || spent + ROUNDING_USD >= budget.usd {
+            if family_spend.has_unpriced || spent + ROUNDING_USD >= budget.usd {
                 return Ok(true);
             }
         }
@@ -254,39 +264,45 @@ impl Driver<'_> {
 
     async fn find_budgets(&self) -> Result<Vec<Budget>, EngineError> {
         let engine = &self.waiter.engine;
-        let budget = |owner, usd| Budget { usd, tally: self.waiter.tallies.of(engine, owner) };
+        let budget =
+            |owner, usd| Budget { usd, family_spend: self.waiter.family_spends.of(engine, owner) };
         let own = self.options.cost_budget.map(|usd| (self.task.id, usd));
         let all = own.into_iter().chain(engine.budgets_above(self.task).await?);
         Ok(all.map(|(owner, usd)| budget(owner, usd)).collect())
     }
 
-    /// Under a budget, says when a reply has gone uncounted, and stops the task if all of them do.
-    pub(crate) fn mind_metering(
+    /// Under a budget, adds a notice when a reply has gone uncounted, and stops the task if all of them do.
+    ///
+    /// This is for any backend, so it has to allow for counts that come late. A backend that can tell at once that a
+    /// request went uncounted, as the HTTP one can, fails the turn before this.
+    pub(crate) fn check_usage_is_told(
         &mut self,
-        metering: &mut Metering,
+        usage_watch: &mut UsageWatch,
         event: &EventKind,
     ) -> Result<(), Halt> {
         if !self.has_budget() {
             return Ok(());
         }
         match event {
-            EventKind::Spent { usage, .. } => metering.count(*usage),
-            EventKind::ReplyComplete(reply) => metering.count(reply.usage),
-            EventKind::ToolUse { .. } => (metering.has_output, metering.has_call) = (true, true),
-            EventKind::TextDelta { .. } | EventKind::Text { .. } | EventKind::Reasoning { .. } => {
-                metering.has_output = true
+            EventKind::Spent { usage, .. } => usage_watch.count(*usage),
+            EventKind::ReplyComplete(reply) => usage_watch.count(reply.usage),
+            EventKind::ToolUse { .. } => {
+                (usage_watch.has_output, usage_watch.has_call) = (true, true)
             }
-            EventKind::Retry { .. } if metering.has_output && !metering.is_counted => {
+            EventKind::TextDelta { .. } | EventKind::Text { .. } | EventKind::Reasoning { .. } => {
+                usage_watch.has_output = true
+            }
+            EventKind::Retry { .. } if usage_watch.has_output && !usage_watch.is_counted => {
                 self.journal.note(&[UNCOUNTED.into()])?
             }
             EventKind::Requesting => {
-                metering.replies_with_calls += u32::from(metering.has_call);
-                (metering.has_output, metering.has_call, metering.is_counted) =
+                usage_watch.replies_with_calls += u32::from(usage_watch.has_call);
+                (usage_watch.has_output, usage_watch.has_call, usage_watch.is_counted) =
                     (false, false, false);
                 // One such reply may be from before the session, or have its count still to come.
-                if !metering.has_counted && metering.replies_with_calls > 1 {
+                if !usage_watch.has_counted && usage_watch.replies_with_calls > 1 {
                     self.journal.note(&[UNMETERED.into()])?;
-                    return Err(Halt::Trip(Bound::CostBudget));
+                    return Err(Halt::BoundReached(Bound::CostBudget));
                 }
             }
             _ => {}

@@ -44,7 +44,7 @@ pub struct Task {
     pub continues: Option<TaskId>,
     /// Set where it takes only its files from that task, and its conversation from elsewhere.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) thread: Option<Thread>,
+    pub(crate) thread: Option<ConversationSource>,
     /// Set if a [flow](crate::FlowBody) does its work, and no agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flow: Option<FlowCall>,
@@ -79,7 +79,7 @@ pub struct Task {
 
 /// Where a task's conversation comes from.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Thread {
+pub(crate) struct ConversationSource {
     /// `None` for a new one.
     after: Option<TaskId>,
 }
@@ -111,7 +111,9 @@ impl Task {
 
     /// Its prompt, with any pictures.
     pub fn first_message(&self) -> UserMessage {
-        self.images.iter().cloned().fold(UserMessage::new(&self.prompt), UserMessage::with_image)
+        let mut message = UserMessage::new(&self.prompt);
+        message.images.clone_from(&self.images);
+        message
     }
 
     /// The task that its agent heard from last. That is the one which it [continues](Self::continues), unless it has
@@ -135,7 +137,8 @@ impl Task {
         self.parent.is_some() && self.step.is_none()
     }
 
-    /// The oldest format that can hold it. The first release would pass over the rest, and run it in the user's own folder.
+    /// The oldest format that can hold it. The first release would ignore a private folder, a flow or a separate
+    /// conversation, and run the task wrongly, so those need format 2.
     pub(crate) fn oldest_format(&self) -> u64 {
         let is_plain = self.private_folder.is_none() && self.thread.is_none();
         if is_plain && self.flow.is_none() && self.step.is_none() {
@@ -151,7 +154,7 @@ impl Task {
     }
 }
 
-/// Another tool may have written it, with a byte-order mark.
+/// Reads a request. It may start with a byte-order mark, if another tool wrote it.
 pub(crate) fn decode_request<T: DeserializeOwned>(
     id: TaskId,
     json: &[u8],
@@ -190,7 +193,7 @@ pub struct TaskOptions {
     /// [`Rig::checker`](crate::Rig::checker).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub check: Option<String>,
-    /// How many answers in a row may fail the check before the task does; 3 if `None`.
+    /// How many answers in a row may fail the check before the task does; [3](Self::DEFAULT_ATTEMPTS) if `None`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
     /// The name of the agent that these options describe, if it has one.
@@ -222,6 +225,9 @@ pub struct TaskOptions {
 }
 
 impl TaskOptions {
+    /// How many [`attempts`](Self::attempts) a task has if it names none.
+    pub const DEFAULT_ATTEMPTS: u32 = 3;
+
     /// The oldest format that can hold a task with these options.
     pub(crate) fn format(&self) -> u64 {
         let is_unattended = self.check.is_some()
@@ -259,7 +265,7 @@ pub struct TaskRequest {
     pub(crate) options: TaskOptions,
     pub(crate) parent: Option<TaskId>,
     pub(crate) continues: Option<TaskId>,
-    pub(crate) thread: Option<Thread>,
+    pub(crate) thread: Option<ConversationSource>,
     pub(crate) flow: Option<FlowCall>,
     pub(crate) step: Option<String>,
     pub(crate) context: Option<String>,
@@ -325,7 +331,7 @@ impl TaskRequest {
     /// one that came before it, or with `None` begins a new one.
     #[must_use]
     pub fn in_conversation_of(self, earlier: Option<TaskId>) -> Self {
-        Self { thread: Some(Thread { after: earlier }), ..self }
+        Self { thread: Some(ConversationSource { after: earlier }), ..self }
     }
 
     /// Makes it the [child](Self::child_of) that a flow asks for in this step.

@@ -14,11 +14,11 @@ use crate::{
     Preparation, Settlement, Task, damage,
     driver::Driver,
     error::if_found,
+    inbox,
     ledger::Ledger,
-    mailbox,
     runner::Place,
     signals::{Halt, Signal, after},
-    spending::Tallies,
+    spending::FamilySpends,
 };
 
 /// Every wait is bounded, so that a cycle of waits ends.
@@ -110,13 +110,18 @@ impl Engine {
     /// Attaches and drives the task if nobody does, else waits for whoever does and takes over if they stop.
     ///
     /// The future may be dropped, and the process killed, at any moment: a later wait goes on from the journal.
+    ///
+    /// # Errors
+    /// If the task does not exist or is of a later release, or has no message with the id that is waited for. A task
+    /// that fails is a settled [`Outcome`], and a store that fails is a pause.
     pub async fn wait(&self, id: TaskId, options: WaitOptions) -> Result<Outcome, EngineError> {
         let stop = select(after(Some(options.timeout)), options.until).map(drop).boxed().shared();
         let (observer, place, preparation) = (options.observer, options.place, options.preparation);
-        let tallies = Tallies::default();
-        let waiter = Waiter { engine: self.clone(), stop, observer, place, preparation, tallies };
+        let family_spends = FamilySpends::default();
+        let waiter =
+            Waiter { engine: self.clone(), stop, observer, place, preparation, family_spends };
         let WaitOptions { message, workspace, flow, .. } = options;
-        waiter.wait(id, Goal { message, workspace, flow }).await
+        waiter.wait(id, WaitGoal { message, workspace, flow }).await
     }
 }
 
@@ -129,10 +134,11 @@ pub(crate) struct Waiter {
     /// A runner's place, which is given back for as long as the task only waits.
     pub(crate) place: Option<Arc<Place>>,
     pub(crate) preparation: Option<Arc<dyn Preparation>>,
-    pub(crate) tallies: Tallies,
+    pub(crate) family_spends: FamilySpends,
 }
 
-pub(crate) struct Goal {
+/// What one wait asks of its own task, and does not pass on to relatives.
+pub(crate) struct WaitGoal {
     pub(crate) flow: Option<Arc<dyn FlowBody>>,
     pub(crate) message: Option<MessageId>,
     pub(crate) workspace: Option<PathBuf>,
@@ -146,28 +152,30 @@ impl Waiter {
         workspace: Option<PathBuf>,
     ) -> BoxFuture<'_, Result<Outcome, EngineError>> {
         Box::pin(async move {
-            let outcome = self.wait(id, Goal { message: None, workspace, flow: None }).await;
+            let outcome = self.wait(id, WaitGoal { message: None, workspace, flow: None }).await;
             self.take_place().await;
             outcome
         })
     }
 
-    /// Waits until all of `children` have settled, having asked them to stop if `cancel` is set.
-    pub(crate) async fn settle_children(
-        &self,
-        children: &[TaskId],
-        cancel: bool,
-    ) -> Result<(), Halt> {
-        for &child in children.iter().filter(|_| cancel) {
+    /// Asks `children` and their descendants to stop.
+    pub(crate) async fn cancel_children(&self, children: &[TaskId]) -> Result<(), Halt> {
+        for &child in children {
             self.engine.cancel_tree(child).await?;
         }
+        Ok(())
+    }
+
+    /// Waits until all of `children` have settled.
+    pub(crate) async fn settle_children(&self, children: &[TaskId]) -> Result<(), Halt> {
         for &child in children {
             self.settle_relative(child, None).await?;
         }
         Ok(())
     }
 
-    /// A relative that has been removed holds nobody up.
+    /// Waits until a child or an earlier task has settled, driving it if need be. One that has been removed counts as
+    /// settled.
     pub(crate) async fn settle_relative(
         &self,
         id: TaskId,
@@ -184,7 +192,9 @@ impl Waiter {
     }
 
     pub(crate) fn leave_place(&self) {
-        self.place.iter().for_each(|place| place.leave());
+        if let Some(place) = &self.place {
+            place.leave();
+        }
     }
 
     /// Returns once this wait has its place, if it needs one, or is to stop.
@@ -194,7 +204,7 @@ impl Waiter {
         }
     }
 
-    async fn wait(&self, id: TaskId, goal: Goal) -> Result<Outcome, EngineError> {
+    async fn wait(&self, id: TaskId, goal: WaitGoal) -> Result<Outcome, EngineError> {
         let outcome = paused_by_storage(self.attach_or_follow(id, &goal).await)?;
         if !matches!(&outcome, Outcome::Paused(pause) if pause.code == PauseCode::Corrupt) {
             return Ok(outcome);
@@ -208,7 +218,7 @@ impl Waiter {
         }
     }
 
-    async fn attach_or_follow(&self, id: TaskId, goal: &Goal) -> Result<Outcome, EngineError> {
+    async fn attach_or_follow(&self, id: TaskId, goal: &WaitGoal) -> Result<Outcome, EngineError> {
         let store = &self.engine.store;
         let task = match self.engine.task(id).await {
             Ok(task) => task,
@@ -218,12 +228,12 @@ impl Waiter {
                 return given_up.map(Outcome::Settled).ok_or(StoreError::NotFound(id).into());
             }
         };
-        let mut finish = Finish::new(&self.engine, id, goal.message.as_ref()).await?;
+        let mut awaited_end = AwaitedEnd::new(&self.engine, id, goal.message.as_ref()).await?;
         let mut changes = store.subscribe(id, Interest::Progress);
         let mut is_first_look = true;
         loop {
             let is_first_look = std::mem::take(&mut is_first_look);
-            if let Some(settlement) = finish.reached().await? {
+            if let Some(settlement) = awaited_end.reached().await? {
                 if is_first_look && goal.message.is_none() {
                     // Its driver may have been killed just after settling it.
                     drop(self.engine.provisioner.observe_attach(&self.engine, &task));
@@ -254,7 +264,7 @@ impl Waiter {
         &self,
         task: &Task,
         attachment: Box<dyn Attachment>,
-        goal: &Goal,
+        goal: &WaitGoal,
     ) -> Result<(), Halt> {
         let _observed = self.engine.provisioner.observe_attach(&self.engine, task);
         // Boxed, so that a task that only waits does not carry a driver's state.
@@ -278,20 +288,20 @@ fn paused_by_storage(outcome: Result<Outcome, EngineError>) -> Result<Outcome, E
 }
 
 /// Looks for what a wait is waiting for.
-struct Finish<'a> {
+struct AwaitedEnd<'a> {
     engine: &'a Engine,
     task: TaskId,
     message: Option<(&'a MessageId, Follower, Ledger)>,
 }
 
-impl<'a> Finish<'a> {
+impl<'a> AwaitedEnd<'a> {
     async fn new(
         engine: &'a Engine,
         task: TaskId,
         message: Option<&'a MessageId>,
     ) -> Result<Self, EngineError> {
         if let Some(id) = message {
-            match mailbox::find_letter(&*engine.store, task, id, Position::START).await {
+            match inbox::find_message(&*engine.store, task, id, Position::START).await {
                 Ok(Some(_)) => {}
                 Ok(None) => return Err(EngineError::UnknownMessage(task, id.clone())),
                 Err(error) => damage::unless_given_up(&*engine.store, task, error).await?,

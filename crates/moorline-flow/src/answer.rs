@@ -44,13 +44,13 @@ impl Answer {
 }
 
 /// The output schema for a type.
-pub(crate) struct Shape {
+pub(crate) struct AnswerSchema {
     pub(crate) schema: Value,
     /// Providers and agent CLIs want an object, so anything else is asked for as the member `value` of one.
     is_wrapped: bool,
 }
 
-impl Shape {
+impl AnswerSchema {
     pub(crate) fn of<T: JsonSchema>() -> Self {
         let mut settings = SchemaSettings::draft2020_12();
         (settings.inline_subschemas, settings.meta_schema) = (true, None);

@@ -9,7 +9,7 @@ use moorline_store::TaskId;
 use crate::{
     Flow, Result,
     races::BRANCHES,
-    step::{Begun, describe},
+    step::{Begun, FlowFolder, StepKind, describe},
 };
 
 impl Flow {
@@ -23,7 +23,8 @@ impl Flow {
         limit: usize,
         work: impl AsyncFn(Flow, T) -> Result<R>,
     ) -> Vec<Result<R>> {
-        // All the scopes now, so that an item which is new is told from one that was renamed, whatever their order.
+        // All scopes are visited before any work begins, so that a new item can be told from a renamed one, whatever
+        // their order.
         let items = Vec::from_iter(items.into_iter().map(|item| (self.scope(&item), item)));
         for (flow, _) in &items {
             self.attach.state.lock().replay.note_item(&flow.scope);
@@ -68,7 +69,7 @@ impl Flow {
             running
         };
 
-        let mut step = match self.attach.begin_as(start, true).await {
+        let mut step = match self.attach.begin_as(start, StepKind::Race).await {
             Begun::Replayed(seq, winner) => {
                 let winner: usize = winner?;
                 // The losers run as far as they got, since the winner and later steps may have seen what they did.
@@ -81,8 +82,8 @@ impl Flow {
                     }
                 };
                 drop(running);
-                self.end_race(winner, &branches);
-                self.attach.turn_of(seq).await;
+                self.end_race(Some(winner), &branches);
+                self.attach.wait_until_next(seq).await;
                 return won;
             }
             Begun::Live(step) => step,
@@ -94,31 +95,31 @@ impl Flow {
                 match result {
                     Ok(won) => {
                         drop(running);
-                        return Ok((place, won, self.end_race(place, &branches)));
+                        return Ok((place, won, self.end_race(Some(place), &branches)));
                     }
                     Err(error) if place == 0 => first_error = Some(error),
                     Err(error) => tracing::debug!(%error, "a branch of a race has failed"),
                 }
             }
-            self.end_race(usize::MAX, &branches);
+            self.end_race(None, &branches);
             Err(first_error.unwrap_or_else(|| "a race needs at least one item".into()))
         };
         // Side by side, since in a replay too the branches begin at once.
-        let (started, finished) = future::join(step.start(true), finish).await;
-        let ((), (place, won, losers)) = (started?, finished?);
+        let ((), finished) = future::join(step.start_repeatable(), finish).await;
+        let (place, won, losers) = finished?;
         future::join_all(losers.into_iter().map(|child| self.cancel_child(child))).await;
-        step.end(Ok(place), false).await.1?;
+        step.end(Ok(place), FlowFolder::Untouched).await?;
         Ok(won)
     }
 
     /// Gives the children that were still at work for the losers.
-    fn end_race(&self, winner: usize, branches: &[Flow]) -> Vec<TaskId> {
+    fn end_race(&self, winner: Option<usize>, branches: &[Flow]) -> Vec<TaskId> {
         let (mut state, mut children) = (self.attach.state.lock(), Vec::new());
         for (place, branch) in branches.iter().enumerate() {
             let is_its = state.races.leave(&branch.scope);
             // An error in the code stands, whichever branch has it.
             state.pauses.retain(|(step, pause)| pause.code == PauseCode::Program || !is_its(step));
-            if place != winner {
+            if Some(place) != winner {
                 children.extend(state.replay.abandon(is_its));
             }
         }
@@ -127,7 +128,7 @@ impl Flow {
         children
     }
 
-    /// If this does not work, the end of the flow cancels it.
+    /// Cancels a loser's child. A failure is only logged, since the end of the flow cancels it too.
     async fn cancel_child(&self, child: TaskId) {
         let site = &self.attach.site;
         let settled = match site.engine().cancel(child, None).await {

@@ -6,7 +6,7 @@ use moorline_engine::{Pause, StepStart};
 use moorline_store::TaskId;
 use serde::{Deserialize, Serialize};
 
-use crate::step::{Attach, Step, StepResult, describe};
+use crate::step::{Attach, Repeat, Step, StepResult, describe};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -15,14 +15,14 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 #[must_use]
 pub struct Command {
     line: String,
-    is_repeatable: bool,
+    repeat: Repeat,
     timeout: Duration,
 }
 
 impl Command {
     /// A line for the shell. Add any text that is not your own with [`arg`](Self::arg).
     pub fn new(line: impl Into<String>) -> Self {
-        Self { line: line.into(), is_repeatable: false, timeout: DEFAULT_TIMEOUT }
+        Self { line: line.into(), repeat: Repeat::Never, timeout: DEFAULT_TIMEOUT }
     }
 
     /// Adds one argument, quoted so that it stays text.
@@ -35,7 +35,7 @@ impl Command {
 
     /// Says that it does no harm twice, so that it runs again if it was cut off.
     pub fn repeatable(self) -> Self {
-        Self { is_repeatable: true, ..self }
+        Self { repeat: Repeat::Allowed, ..self }
     }
 
     /// Kills it after this long, which counts as a failure. The default is an hour.
@@ -43,12 +43,12 @@ impl Command {
         Self { timeout: timeout.max(Duration::from_millis(1)), ..self }
     }
 
-    pub(crate) fn describe(&self, step: String, in_private_folder: bool) -> StepStart {
-        describe(
-            step,
-            &format!("run {}", self.line),
-            if in_private_folder { "private" } else { "" },
-        )
+    pub(crate) fn describe(&self, step: String) -> StepStart {
+        describe(step, &format!("run {}", self.line), "")
+    }
+
+    pub(crate) fn describe_in_private_folder(&self, step: String) -> StepStart {
+        describe(step, &format!("run {}", self.line), "private")
     }
 }
 
@@ -96,7 +96,7 @@ pub(crate) async fn run(
 ) -> Result<StepResult<Output>, Pause> {
     // Before the step begins, so that a shell that cannot be had does not count as a command that was cut off.
     let mut shell = attach.host.shell(&attach.site, beside).await?;
-    let result = match step.start(command.is_repeatable).await {
+    let result = match step.start(command.repeat).await {
         Ok(()) => Ok(shell.run(&command.line, command.timeout).await),
         Err(cut_off) => Err(cut_off),
     };

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Answer, Ask, Changes, Command, Flow, Landed, Landing, Output, StepError,
-    answer::{Shape, outline},
+    answer::{AnswerSchema, outline},
     command,
-    step::{Begun, Step, StepResult, describe},
+    step::{Begun, FlowFolder, Step, StepResult, describe},
 };
 
 /// How often an agent is told that its answer is not of the type.
@@ -39,8 +39,8 @@ struct PrivateFolder {
     forked_from: Option<TaskId>,
     /// The task that last worked in it, and the number of the record that says so.
     latest: Mutex<Option<(u64, TaskId)>>,
-    /// Its steps go one at a time.
-    turn: tokio::sync::Mutex<()>,
+    /// Held by the step that is working in it.
+    in_use: tokio::sync::Mutex<()>,
 }
 
 impl PrivateFolder {
@@ -48,7 +48,8 @@ impl PrivateFolder {
         self.latest.lock().map(|(_, task)| task)
     }
 
-    /// By the journal's order, since branches are replayed in any.
+    /// Notes that `task` has worked here. The record's number decides which is the latest, since branches are replayed
+    /// in any order.
     fn note(&self, seq: u64, task: TaskId) {
         let mut latest = self.latest.lock();
         *latest = (*latest).max(Some((seq, task)));
@@ -122,10 +123,10 @@ impl Conversation {
         step: &str,
         prompt: impl AsRef<str>,
     ) -> Result<T, StepError> {
-        let (shape, mut repairs) = (Shape::of::<T>(), 0);
-        let mut answer = self.ask_with(step, prompt.as_ref(), Some(&shape.schema)).await;
+        let (answer_schema, mut repairs) = (AnswerSchema::of::<T>(), 0);
+        let mut answer = self.ask_with(step, prompt.as_ref(), Some(&answer_schema.schema)).await;
         loop {
-            let fault = match answer.and_then(|answer| shape.read(&answer)) {
+            let fault = match answer.and_then(|answer| answer_schema.read(&answer)) {
                 Err(StepError::BadAnswer { message, .. }) if repairs < MAX_REPAIRS => message,
                 result => return result,
             };
@@ -134,26 +135,36 @@ impl Conversation {
                 "Your answer cannot be used: {fault}\n\nDo no more work, and give it again in the form that is asked for."
             );
             answer = self
-                .ask_with(&format!("{step} (repair {repairs})"), &prompt, Some(&shape.schema))
+                .ask_with(
+                    &format!("{step} (repair {repairs})"),
+                    &prompt,
+                    Some(&answer_schema.schema),
+                )
                 .await;
         }
     }
 
     /// As [`Flow::run`], in this agent's folder. What it changes in a private one lands with the agent's work.
+    ///
+    /// # Errors
+    /// As [`Flow::run`].
     pub async fn run(&self, step: &str, command: impl Into<Command>) -> Result<Output, StepError> {
         let Some(folder) = &self.folder else { return self.flow.run(step, command).await };
         let (command, attach) = (command.into(), &*self.flow.attach);
-        let step = match attach.begin(command.describe(self.flow.full_name(step), true)).await {
-            Begun::Replayed(_, result) => return result,
-            Begun::Live(step) => step,
+        let step =
+            match attach.begin(command.describe_in_private_folder(self.flow.full_name(step))).await
+            {
+                Begun::Replayed(_, result) => return result,
+                Begun::Live(step) => step,
+            };
+        let in_use = folder.in_use.lock().await;
+        let running = async {
+            command::run(attach, &step, &command, Some(self.last_task_in_folder()?)).await
         };
-        let turn = folder.turn.lock().await;
-        let running =
-            async { command::run(attach, &step, &command, Some(self.folders_task()?)).await };
         match running.await {
-            Ok(result) => step.end(result, false).await.1,
+            Ok(result) => step.end(result, FlowFolder::Untouched).await,
             Err(pause) => {
-                drop(turn);
+                drop(in_use);
                 match step.pause(pause).await {}
             }
         }
@@ -172,14 +183,15 @@ impl Conversation {
             match attach.begin(start).await {
                 Begun::Replayed(seq, result) => (seq, result),
                 Begun::Live(step) => {
-                    let turns = (self.take_turn().await, attach.landing.lock().await);
+                    let locks = (self.lock_folder().await, attach.landing.lock().await);
                     match self.land_now(&step, &landing).await {
                         Ok((task, landed)) => {
                             let shown = landed.as_ref().err().map(ToString::to_string);
-                            step.end_showing(Ok((task, landed)), shown, true).await
+                            step.end_numbered(Ok((task, landed)), shown, FlowFolder::MayHaveChanged)
+                                .await
                         }
                         Err(pause) => {
-                            drop(turns);
+                            drop(locks);
                             match step.pause(pause).await {}
                         }
                     }
@@ -198,10 +210,8 @@ impl Conversation {
         step: &Step<'_>,
         landing: &Landing,
     ) -> Result<(TaskId, StepResult<Landed>), Pause> {
-        let (attach, mut task) = (&self.flow.attach, self.folders_task()?);
-        if let Err(error) = step.start(true).await {
-            return Ok((task, Err(error)));
-        }
+        let (attach, mut task) = (&self.flow.attach, self.last_task_in_folder()?);
+        step.start_repeatable().await;
         let changes = Changes {
             task,
             author: self.last.unwrap_or(task),
@@ -212,11 +222,11 @@ impl Conversation {
         Ok((task, landed.map_err(StepError::from)))
     }
 
-    async fn take_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        Some(self.folder.as_ref()?.turn.lock().await)
+    async fn lock_folder(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        Some(self.folder.as_ref()?.in_use.lock().await)
     }
 
-    fn folders_task(&self) -> Result<TaskId, Pause> {
+    fn last_task_in_folder(&self) -> Result<TaskId, Pause> {
         let why = match &self.folder {
             Some(_) => "has no folder until it has been asked something",
             None => "works in the flow's own folder, so it has nothing to land; use `isolated`",
@@ -246,16 +256,21 @@ impl Conversation {
         let (seq, answer) = match self.flow.attach.begin(start).await {
             Begun::Replayed(seq, answer) => (seq, answer),
             Begun::Live(step) => {
-                let turn = self.take_turn().await;
-                let ask = self.ask_of(id, step.name(), prompt, schema);
+                let in_use = self.lock_folder().await;
+                let ask = self.make_ask(id, step.name(), prompt, schema);
                 match self.join_child(&step, &ask).await {
                     Ok(answer) => {
-                        let (seq, answer) = step.end(answer, !ask.is_private).await;
+                        let folder = if ask.is_private {
+                            FlowFolder::Untouched
+                        } else {
+                            FlowFolder::MayHaveChanged
+                        };
+                        let (seq, answer) = step.end_numbered(answer, None, folder).await;
                         self.note_in_folder(seq, id, &answer);
                         (seq, answer)
                     }
                     Err(pause) => {
-                        drop(turn);
+                        drop(in_use);
                         match step.pause(pause).await {}
                     }
                 }
@@ -274,7 +289,7 @@ impl Conversation {
         }
     }
 
-    fn ask_of(&self, id: TaskId, step: &str, prompt: &str, schema: Option<&Value>) -> Ask {
+    fn make_ask(&self, id: TaskId, step: &str, prompt: &str, schema: Option<&Value>) -> Ask {
         let in_folder = self.folder.as_ref().and_then(|folder| folder.latest());
         let forked_from = self.folder.as_ref().and_then(|folder| folder.forked_from);
         Ask {
@@ -303,9 +318,7 @@ impl Conversation {
         if step.began_ms.is_none() && !is_removed {
             host.spawn(site, ask).await?;
         }
-        if let Err(error) = step.start(true).await {
-            return Ok(Err(error));
-        }
+        step.start_repeatable().await;
         if !is_removed {
             host.before_wait(site, ask.id).await?;
         }

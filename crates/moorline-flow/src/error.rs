@@ -1,3 +1,5 @@
+//! The errors of a step, and of a whole run.
+
 use std::path::PathBuf;
 
 use moorline_engine::{Bound, EngineError, Pause, Settlement};

@@ -1,3 +1,5 @@
+//! The handle that a flow's code is given, and its basic steps.
+
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use moorline_backend::Approval;
@@ -9,7 +11,7 @@ use crate::{
     Command, Conversation, Output, Result, StepError, command,
     error::with_sources,
     name,
-    step::{Attach, Begun, WITHIN_STEP, describe},
+    step::{Attach, Begun, FlowFolder, Repeat, WITHIN_STEP, describe},
 };
 
 /// What a flow's code is given. Every effect goes through one of its steps, each of which has a name of its own.
@@ -65,16 +67,19 @@ impl Flow {
         name: &str,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T, StepError> {
-        self.run_closure(name, work, false).await
+        self.run_closure(name, work, Repeat::Never).await
     }
 
     /// As [`step`](Self::step), for work that does no harm twice. If it was cut off, it runs again.
+    ///
+    /// # Errors
+    /// [`StepError::Failed`] with the words of its error.
     pub async fn repeatable_step<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T, StepError> {
-        self.run_closure(name, work, true).await
+        self.run_closure(name, work, Repeat::Allowed).await
     }
 
     /// Runs a shell command in the flow's folder, in the sandbox, and records how it ended. A command that fails is
@@ -84,10 +89,10 @@ impl Flow {
     /// [`StepError::CutOff`] if its process stopped meanwhile, unless it is [repeatable](Command::repeatable).
     pub async fn run(&self, name: &str, command: impl Into<Command>) -> Result<Output, StepError> {
         let command = command.into();
-        match self.attach.begin(command.describe(self.full_name(name), false)).await {
+        match self.attach.begin(command.describe(self.full_name(name))).await {
             Begun::Replayed(_, result) => result,
             Begun::Live(step) => match command::run(&self.attach, &step, &command, None).await {
-                Ok(result) => step.end(result, true).await.1,
+                Ok(result) => step.end(result, FlowFolder::MayHaveChanged).await,
                 Err(pause) => match step.pause(pause).await {},
             },
         }
@@ -99,16 +104,13 @@ impl Flow {
     /// # Errors
     /// [`StepError::Refused`] if they deny the call instead.
     pub async fn ask_person(&self, name: &str, question: &str) -> Result<String, StepError> {
-        let mut step = match self
-            .attach
-            .begin(describe(self.full_name(name), &format!("ask a person: {question}"), ""))
-            .await
-        {
+        let start = describe(self.full_name(name), &format!("ask a person: {question}"), "");
+        let mut step = match self.attach.begin(start).await {
             Begun::Replayed(_, result) => return result,
             Begun::Live(step) => step,
         };
         step.only_waits();
-        step.start(true).await?;
+        step.start_repeatable().await;
         let result = match self.attach.site.ask_person(step.name(), question).await {
             Approval::Answer { text } => Ok(text),
             Approval::Deny { reason } if !reason.trim().is_empty() => {
@@ -116,7 +118,7 @@ impl Flow {
             }
             _ => Err(StepError::Refused { reason: "the question was declined".into() }),
         };
-        step.end(result, false).await.1
+        step.end(result, FlowFolder::Untouched).await
     }
 
     /// Waits this long from when the step first began, however often the flow is restarted meanwhile.
@@ -124,11 +126,11 @@ impl Flow {
         let start = describe(self.full_name(name), &format!("sleep for {time:?}"), "");
         let Begun::<()>::Live(mut step) = self.attach.begin(start).await else { return };
         step.only_waits();
-        let started = step.start(true).await;
+        step.start_repeatable().await;
         let slept_ms =
             step.began_ms.map_or(0, |began| self.attach.site.now_ms().saturating_sub(began));
         tokio::time::sleep(time.saturating_sub(Duration::from_millis(slept_ms))).await;
-        let (seq, _) = step.end(started, false).await;
+        let (seq, _) = step.end_numbered(Ok(()), None, FlowFolder::Untouched).await;
         tracing::trace!(seq, "a flow has woken");
     }
 
@@ -140,21 +142,21 @@ impl Flow {
         &self,
         name: &str,
         work: impl Future<Output = Result<T>>,
-        is_repeatable: bool,
+        repeat: Repeat,
     ) -> Result<T, StepError> {
         let step =
             match self.attach.begin(describe(self.full_name(name), "run a closure", "")).await {
                 Begun::Replayed(_, result) => return result,
                 Begun::Live(step) => step,
             };
-        let result = match step.start(is_repeatable).await {
+        let result = match step.start(repeat).await {
             Ok(()) => WITHIN_STEP
                 .scope(step.name().into(), work)
                 .await
                 .map_err(|error| StepError::Failed { message: with_sources(&error) }),
             Err(cut_off) => Err(cut_off),
         };
-        step.end(result, true).await.1
+        step.end(result, FlowFolder::MayHaveChanged).await
     }
 }
 

@@ -9,24 +9,69 @@ use serde_json::Value;
 
 use crate::{Landed, Landing, Obstacle, Output};
 
-/// Knows the agents by name, the sandbox and the private folders, so that a flow need not.
+/// What a flow needs of the program around it: agents by name, shells and landing. The `moorline` crate has one, so
+/// implement this only to run flows without that.
 ///
-/// Any method may be dropped, and asked again for the same thing after a crash. An error pauses the flow.
+/// Any method may be dropped, and called again for the same thing after a crash.
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_engine::{FlowSite, Pause, PauseCode, TaskOptions};
+/// use moorline_flow::{Ask, Changes, Host, Landed, Landing, Obstacle, Shell};
+/// use moorline_store::TaskId;
+///
+/// /// Runs agents, and has neither shells nor landing.
+/// struct AgentsOnly;
+///
+/// #[async_trait]
+/// impl Host for AgentsOnly {
+///     async fn spawn(&self, site: &FlowSite, ask: &Ask) -> Result<(), Pause> {
+///         let mut options = TaskOptions::default();
+///         options.agent = Some(ask.agent.clone());
+///         options.isolate = ask.isolate;
+///         options.capability = ask.capability;
+///         (options.check, options.attempts) = ask.check.clone().unzip();
+///         site.engine().spawn(ask.request(options)).await?;
+///         Ok(())
+///     }
+///
+///     async fn shell(&self, _: &FlowSite, _: Option<TaskId>) -> Result<Box<dyn Shell>, Pause> {
+///         Err(Pause::new(PauseCode::Program, "this host runs no commands"))
+///     }
+///
+///     async fn land(&self, _: &FlowSite, _: Changes, _: &Landing) -> Result<Result<Landed, Obstacle>, Pause> {
+///         Ok(Err(Obstacle::Refused("this host lands nothing".into())))
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Host: Send + Sync {
     /// Records the task that [`Ask::request`] gives for the named agent. The flow then drives it.
+    ///
+    /// # Errors
+    /// If there is no such agent, or the task cannot be stored. The flow pauses before the step has begun.
     async fn spawn(&self, site: &FlowSite, ask: &Ask) -> Result<(), Pause>;
 
     /// Told before the flow drives a child, new or not, so that it can be given to another agent.
+    ///
+    /// # Errors
+    /// If the child cannot be made ready. The flow pauses.
     async fn before_wait(&self, _site: &FlowSite, _child: TaskId) -> Result<(), Pause> {
         Ok(())
     }
 
     /// A shell in the private folder of the task `beside`, or else in the flow's own.
+    ///
+    /// # Errors
+    /// If the folder or its sandbox cannot be had. The flow pauses, and the command does not count as begun.
     async fn shell(&self, site: &FlowSite, beside: Option<TaskId>)
     -> Result<Box<dyn Shell>, Pause>;
 
-    /// Merges changes into the flow's folder, once however often it is asked.
+    /// Merges changes into the flow's folder, once however often it is asked. An [`Obstacle`] is recorded as the step's
+    /// error.
+    ///
+    /// # Errors
+    /// Trouble that a later try may not meet. The flow pauses, and asks again when it goes on.
     async fn land(
         &self,
         site: &FlowSite,
@@ -35,18 +80,46 @@ pub trait Host: Send + Sync {
     ) -> Result<Result<Landed, Obstacle>, Pause>;
 
     /// The task that last worked on the changes of `task`: itself, or one that a landing gave them to.
+    ///
+    /// # Errors
+    /// If the tasks cannot be read. The flow pauses.
     async fn last_resolver(&self, _site: &FlowSite, task: TaskId) -> Result<TaskId, Pause> {
         Ok(task)
     }
 }
 
-/// Runs a flow's command. Dropping it stops that and all that it started.
+/// Runs one command of a flow. The flow gets a shell from [`Host::shell`], calls [`run`](Self::run) at most once, and
+/// then [`close`](Self::close). Dropping it must stop the command and all that it started.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use moorline_backend::async_trait;
+/// use moorline_engine::Pause;
+/// use moorline_flow::{Output, Shell};
+///
+/// struct DryRun;
+///
+/// #[async_trait]
+/// impl Shell for DryRun {
+///     async fn run(&mut self, line: &str, _timeout: Duration) -> Output {
+///         Output::new(Some(0), format!("would run: {line}"))
+///     }
+///
+///     async fn close(self: Box<Self>) -> Result<(), Pause> {
+///         Ok(())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Shell: Send {
-    /// Runs a line to its end, or kills it after `timeout`.
+    /// Runs a line to its end, or kills it after `timeout`. A line that is killed or cannot be run has no exit code.
     async fn run(&mut self, line: &str, timeout: Duration) -> Output;
 
     /// Stops what the line has left running, and keeps what it has changed.
+    ///
+    /// # Errors
+    /// If the changes cannot be kept. The flow pauses with no result for the command, which then counts as cut off.
     async fn close(self: Box<Self>) -> Result<(), Pause>;
 }
 

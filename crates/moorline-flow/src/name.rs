@@ -1,4 +1,4 @@
-//! A step's full name is its scopes and its own name, joined by slashes.
+//! Builds and takes apart step names. A full name is the step's scopes and its own name, joined by slashes.
 
 use sha2::{Digest, Sha256};
 
@@ -29,8 +29,7 @@ pub(crate) fn is_within(step: &str, scope: &str) -> bool {
 }
 
 pub(crate) fn digest(text: &str) -> String {
-    let start = Sha256::digest(text).into_iter().take(16);
-    format!("{:032x}", start.fold(0u128, |number, byte| number << 8 | u128::from(byte)))
+    Sha256::digest(text).iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::{
     Flow, Host, Result, RunError,
     error::with_sources,
     replay::Replay,
-    step::{Attach, State, recordable},
+    step::{Attach, AttachState, recordable},
 };
 
 type Ended = Result<Value, String>;
@@ -82,6 +82,10 @@ impl FlowBody for Relay {
 }
 
 /// For a [`FlowBody`]: replays the flow's record through `code`, and goes on from there.
+///
+/// # Errors
+/// The words of the error that `code` returned, or why its result cannot be recorded. If the flow has to pause, this
+/// never returns.
 pub async fn run_attached<T: Serialize, F: Future<Output = Result<T>>>(
     site: FlowSite,
     host: Arc<dyn Host>,
@@ -98,14 +102,14 @@ pub async fn run_attached<T: Serialize, F: Future<Output = Result<T>>>(
     let attach = Arc::new(Attach {
         site,
         host,
-        state: Mutex::new(State { replay, ..State::default() }),
+        state: Mutex::new(AttachState { replay, ..AttachState::default() }),
         changed: Notify::new(),
-        conductor: Default::default(),
+        order_waker: Default::default(),
         landing: Default::default(),
     });
     let flow = Flow { attach: Arc::clone(&attach), scope: "".into() };
     let mut code = std::pin::pin!(code(flow));
-    let result = match attach.conduct(code.as_mut()).await {
+    let result = match attach.run_in_order(code.as_mut()).await {
         Ok(result) => result.map_err(|error| with_sources(&error)).and_then(|result| {
             recordable(&result)
                 .map_err(|why| format!("the flow's result cannot be recorded: {why}"))

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use crate::{
     Host, StepError, name,
-    order::Queue,
+    order::ResultQueue,
     races::Races,
     replay::{Replay, no_longer_matches},
 };
@@ -31,19 +31,19 @@ pub(crate) type StepResult<T> = Result<T, StepError>;
 pub(crate) struct Attach {
     pub(crate) site: FlowSite,
     pub(crate) host: Arc<dyn Host>,
-    pub(crate) state: Mutex<State>,
+    pub(crate) state: Mutex<AttachState>,
     /// Wakes the steps that a pause keeps from beginning.
     pub(crate) changed: Notify,
-    /// Wakes [`Attach::conduct`], for a step that runs in another Tokio task.
-    pub(crate) conductor: AtomicWaker,
+    /// Wakes [`Attach::run_in_order`], for a step that runs in another Tokio task.
+    pub(crate) order_waker: AtomicWaker,
     /// Landings go one at a time, so that none has to merge and check again because of another.
     pub(crate) landing: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub(crate) struct AttachState {
     pub(crate) replay: Replay,
-    pub(crate) queue: Queue,
+    pub(crate) queue: ResultQueue,
     pub(crate) races: Races,
     /// The steps that the code waits for and that have no result yet.
     pub(crate) open: HashSet<String>,
@@ -57,6 +57,27 @@ pub(crate) enum Begun<'a, T> {
     /// With the number of its last record.
     Replayed(u64, StepResult<T>),
     Live(Step<'a>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StepKind {
+    Plain,
+    /// A recorded race is given to the code at once, since its branches have to be replayed before its result is due.
+    Race,
+}
+
+/// Whether a step that was cut off may run again.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Repeat {
+    Allowed,
+    Never,
+}
+
+/// What a step has done to the flow's own folder, whose files are saved with its result if they may have changed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FlowFolder {
+    MayHaveChanged,
+    Untouched,
 }
 
 /// A step that has no result yet.
@@ -75,16 +96,17 @@ pub(crate) fn describe(name: String, does: &str, options: &str) -> StepStart {
 }
 
 impl Attach {
+    /// Finds a step's recorded result, or else waits until the step may begin.
     pub(crate) async fn begin<T: DeserializeOwned>(&self, start: StepStart) -> Begun<'_, T> {
-        self.begin_as(start, false).await
+        self.begin_as(start, StepKind::Plain).await
     }
 
-    /// A recorded race is given at once, since its branches have to be replayed before its result is due.
     pub(crate) async fn begin_as<T: DeserializeOwned>(
         &self,
         start: StepStart,
-        is_race: bool,
+        kind: StepKind,
     ) -> Begun<'_, T> {
+        let is_race = kind == StepKind::Race;
         let name = &start.step;
         if let Ok(outer) = WITHIN_STEP.try_with(String::clone) {
             let why = format!(
@@ -94,24 +116,24 @@ impl Attach {
         }
         let (reached, has_lost) = {
             let mut state = self.state.lock();
-            (state.replay.reach(&start), state.races.meet(name))
+            (state.replay.reach(&start), state.races.note_step(name))
         };
         let recorded = match reached {
             Ok(recorded) => recorded,
-            Err(why) => match self.wrong_code(name, why).await {},
+            Err(why) => match self.pause_for_wrong_code(name, why).await {},
         };
-        self.conductor.wake();
+        self.order_waker.wake();
         let began_ms = recorded.as_ref().map(|step| step.started_ms);
         if let Some((seq, result)) = recorded.and_then(|step| step.end) {
             if !is_race {
-                self.turn_of(seq).await;
+                self.wait_until_next(seq).await;
             }
             match serde_json::from_value(result) {
                 Ok(result) => return Begun::Replayed(seq, result),
                 Err(error) => {
                     let how =
                         format!("the result of the step `{name}` is of another type: {error}");
-                    match self.wrong_code(name, no_longer_matches(&how)).await {}
+                    match self.pause_for_wrong_code(name, no_longer_matches(&how)).await {}
                 }
             }
         }
@@ -128,14 +150,15 @@ impl Attach {
         Begun::Live(step)
     }
 
-    /// For after a change that may decide whether the flow pauses.
+    /// Wakes everything that waits on whether the flow is to pause.
     pub(crate) fn reconsider(&self) {
         self.changed.notify_waiters();
-        self.conductor.wake();
+        self.order_waker.wake();
     }
 
-    /// It pauses and does not fail, so that mended code can go on. The code is not told, and so cannot pass over it.
-    pub(crate) async fn wrong_code(&self, step: &str, why: String) -> Infallible {
+    /// Pauses the flow because its code is wrong, and never returns. A pause lets corrected code go on, and code that
+    /// is not told cannot ignore the error.
+    pub(crate) async fn pause_for_wrong_code(&self, step: &str, why: String) -> Infallible {
         self.state.lock().pauses.push((step.to_owned(), Pause::new(PauseCode::Program, why)));
         self.reconsider();
         std::future::pending().await
@@ -149,7 +172,7 @@ impl Step<'_> {
         if self.began_ms.is_none() {
             let room = attach.state.lock().replay.require_room_for(&self.start);
             if let Err(why) = room {
-                match attach.wrong_code(self.name(), why).await {}
+                match attach.pause_for_wrong_code(self.name(), why).await {}
             }
         }
         // This step may show that a rival of a paused one is still in the race.
@@ -158,7 +181,7 @@ impl Step<'_> {
             let changed = attach.changed.notified();
             {
                 let mut state = attach.state.lock();
-                self.is_at_work = state.binding_pause().is_none();
+                self.is_at_work = state.pause_in_force().is_none();
                 state.at_work += usize::from(self.is_at_work);
             }
             if !self.is_at_work {
@@ -175,16 +198,34 @@ impl Step<'_> {
     pub(crate) fn only_waits(&mut self) {
         if std::mem::take(&mut self.is_at_work) {
             self.attach.state.lock().at_work -= 1;
-            self.attach.conductor.wake();
+            self.attach.order_waker.wake();
         }
     }
 
-    /// Records that it begins. One that is not repeatable has an error instead if it has begun before.
-    pub(crate) async fn start(&self, is_repeatable: bool) -> StepResult<()> {
-        match self.began_ms {
-            None => self.attach.site.start_step(self.start.clone(), !is_repeatable).await,
-            Some(_) if is_repeatable => {}
-            Some(_) => return Err(self.cut_off()),
+    /// Records that a step begins which may run again if it is cut off.
+    pub(crate) async fn start_repeatable(&self) {
+        if self.began_ms.is_none() {
+            // Losing this record to a power cut only repeats the step.
+            let sync = false;
+            self.attach.site.start_step(self.start.clone(), sync).await;
+        }
+    }
+
+    /// Durably records that a step begins which must run at most once. Fails if an earlier attach has begun it.
+    async fn start_once(&self) -> StepResult<()> {
+        if self.began_ms.is_some() {
+            return Err(self.cut_off());
+        }
+        let sync = true;
+        self.attach.site.start_step(self.start.clone(), sync).await;
+        Ok(())
+    }
+
+    /// Records that it begins. Fails if it has begun before and may not run again.
+    pub(crate) async fn start(&self, repeat: Repeat) -> StepResult<()> {
+        match repeat {
+            Repeat::Allowed => self.start_repeatable().await,
+            Repeat::Never => self.start_once().await?,
         }
         Ok(())
     }
@@ -193,23 +234,25 @@ impl Step<'_> {
         StepError::CutOff { step: self.name().into() }
     }
 
-    /// Records its result. Gives the record's number and the result as a replay will, so that the two never differ.
+    /// Records its result, and gives that back as a replay will, so that the two never differ.
     pub(crate) async fn end<T: Serialize + DeserializeOwned>(
         self,
         result: StepResult<T>,
-        may_change_files: bool,
-    ) -> (u64, StepResult<T>) {
-        self.end_showing(result, None, may_change_files).await
+        folder: FlowFolder,
+    ) -> StepResult<T> {
+        let (_seq, result) = self.end_numbered(result, None, folder).await;
+        result
     }
 
-    /// As [`end`](Self::end), for a result that holds a failure of its own, with these words.
-    pub(crate) async fn end_showing<T: Serialize + DeserializeOwned>(
+    /// As [`end`](Self::end), and also gives the number of the record. `failure` is shown to a person for a result that
+    /// is `Ok` but holds a failure of its own.
+    pub(crate) async fn end_numbered<T: Serialize + DeserializeOwned>(
         self,
         result: StepResult<T>,
         failure: Option<String>,
-        may_change_files: bool,
+        folder: FlowFolder,
     ) -> (u64, StepResult<T>) {
-        let (value, result) = there_and_back(result).unwrap_or_else(|why| {
+        let (value, result) = round_trip(result).unwrap_or_else(|why| {
             let message = format!(
                 "the step `{}` has run, but its result cannot be recorded: {why}",
                 self.name()
@@ -222,9 +265,9 @@ impl Step<'_> {
             value,
             result.as_ref().err().map(ToString::to_string).or(failure),
         );
-        let seq = self.attach.site.end_step(end, may_change_files).await;
+        let seq = self.attach.site.end_step(end, folder == FlowFolder::MayHaveChanged).await;
         self.attach.state.lock().replay.finish(self.name());
-        self.attach.turn_of(seq).await;
+        self.attach.wait_until_next(seq).await;
         (seq, result)
     }
 
@@ -243,11 +286,11 @@ impl Drop for Step<'_> {
     fn drop(&mut self) {
         self.attach.state.lock().open.remove(self.name());
         self.only_waits();
-        self.attach.conductor.wake();
+        self.attach.order_waker.wake();
     }
 }
 
-fn there_and_back<T: Serialize + DeserializeOwned>(result: T) -> Result<(Value, T), String> {
+fn round_trip<T: Serialize + DeserializeOwned>(result: T) -> Result<(Value, T), String> {
     let value = recordable(&result)?;
     let result = T::deserialize(&value).map_err(|error| error.to_string())?;
     Ok((value, result))

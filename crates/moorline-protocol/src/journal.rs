@@ -1,3 +1,5 @@
+//! One line of a journal, as it is printed.
+
 use moorline_engine::Record;
 use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Serialize};

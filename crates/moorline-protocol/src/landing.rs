@@ -45,15 +45,14 @@ pub struct Landed {
 impl Landed {
     /// A landing that changed nothing. Set the other fields directly.
     pub fn new(task: TaskId, state: LandState) -> Self {
-        let (branch, commit, resolved_by) = (None, None, None);
         Self {
             task,
             state,
             dry_run: false,
             paths: Vec::new(),
-            branch,
-            commit,
-            resolved_by,
+            branch: None,
+            commit: None,
+            resolved_by: None,
             notices: Vec::new(),
         }
     }

@@ -1,3 +1,5 @@
+//! Builds the JSON Schema of all the public objects.
+
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 

@@ -16,7 +16,7 @@ use tokio::{
 
 const LONGEST_IDLE: Duration = Duration::from_hours(365 * 24);
 /// After the tasks have stopped, how long clients get to read their last reply.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LAST_REPLY_TIME: Duration = Duration::from_secs(1);
 /// Out of descriptors, accepting fails at once until one is closed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const TOO_MANY: &str = "the server has too many open connections; try again later\n";
@@ -87,14 +87,14 @@ impl Connections {
                 }
                 continue;
             };
-            let conversation = converse(stream, routes.clone(), self.idle, closing.clone());
+            let serving = serve_client(stream, routes.clone(), self.idle, closing.clone());
             tokio::spawn(async move {
-                conversation.await;
+                serving.await;
                 drop(place);
             });
         }
         drop((listener, close));
-        if tokio::time::timeout(FAREWELL, places.acquire_many(self.limit)).await.is_err() {
+        if tokio::time::timeout(LAST_REPLY_TIME, places.acquire_many(self.limit)).await.is_err() {
             tracing::debug!("some clients have not read their last reply");
         }
     }
@@ -112,7 +112,7 @@ async fn refuse(mut stream: TcpStream) -> io::Result<()> {
 }
 
 /// A connection's errors are its client's, and end only that connection.
-async fn converse(
+async fn serve_client(
     stream: TcpStream,
     routes: Router,
     idle: Duration,

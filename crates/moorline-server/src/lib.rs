@@ -1,8 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod a2a;
+mod access;
 mod connections;
-mod guard;
 mod mcp;
 mod metrics;
 mod review;

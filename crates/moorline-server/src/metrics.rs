@@ -32,7 +32,9 @@ impl Metrics {
         let counter = |name, help| add(registry, IntCounter::new(name, help)?);
         let labelled = |name, help, label, values: &[&str]| {
             let counters = IntCounterVec::new(Opts::new(name, help), &[label])?;
-            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
+            for value in values {
+                counters.with_label_values(&[value]).reset();
+            }
             add(registry, counters)
         };
         Ok(Self {

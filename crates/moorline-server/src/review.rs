@@ -9,13 +9,41 @@ use moorline_protocol::{
 use moorline_store::{ListQuery, TaskId, WorkspaceKey};
 use serde::{Deserialize, Serialize};
 
-/// Looks at tasks' work, takes it back and lands it. `Moorline::server` gives one.
+/// Looks at tasks' work, takes it back and lands it, for the MCP tools that do so. `Moorline::server` gives one, so
+/// implement this only for a workspace of your own.
 ///
-/// The server has checked that each task is its own, and that the served agent's capability allows the change. A
-/// future is dropped if its client cancels the call.
+/// Each method is called once for a client's call, and several may run at once. The server has checked that the task is
+/// its own, and that the served agent's capability allows the change. A future is dropped if its client cancels the
+/// call. A [`ReviewRefusal`] goes to the client as the tool's error, and must mean that nothing was changed.
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_protocol::{Diff, Failure, Landed, Rewound, TaskDetails, TaskList};
+/// use moorline_server::{DiffCall, LandCall, Review, ReviewRefusal, RewindCall};
+/// use moorline_store::{ListQuery, TaskId, WorkspaceKey};
+///
+/// /// For agents that change no files.
+/// struct NoFiles;
+///
+/// fn refused<T>() -> Result<T, ReviewRefusal> {
+///     Err(ReviewRefusal::Other(Failure::new("refused", "this server does not offer that")))
+/// }
+///
+/// #[async_trait]
+/// impl Review for NoFiles {
+///     async fn diff(&self, call: DiffCall) -> Result<Diff, ReviewRefusal> { Ok(Diff::new(call.task, Vec::new())) }
+///     async fn list(&self, _: WorkspaceKey, _: ListQuery) -> Result<TaskList, ReviewRefusal> { refused() }
+///     async fn show(&self, _: TaskId, _: usize) -> Result<TaskDetails, ReviewRefusal> { refused() }
+///     async fn rewind(&self, _: RewindCall) -> Result<Rewound, ReviewRefusal> { refused() }
+///     async fn land(&self, _: LandCall) -> Result<Landed, ReviewRefusal> { refused() }
+/// }
+/// ```
 #[async_trait]
 pub trait Review: Send + Sync {
     /// A page of tasks.
+    ///
+    /// # Errors
+    /// If the store cannot be listed.
     async fn list(
         &self,
         workspace: WorkspaceKey,
@@ -23,15 +51,27 @@ pub trait Review: Send + Sync {
     ) -> Result<TaskList, ReviewRefusal>;
 
     /// A task, with as much of its transcript's end as fits in `max_bytes`.
+    ///
+    /// # Errors
+    /// If the task does not exist or cannot be read.
     async fn show(&self, task: TaskId, max_bytes: usize) -> Result<TaskDetails, ReviewRefusal>;
 
     /// What a task changed.
+    ///
+    /// # Errors
+    /// If the task or its checkpoints cannot be read.
     async fn diff(&self, call: DiffCall) -> Result<Diff, ReviewRefusal>;
 
     /// Puts a task's files back.
+    ///
+    /// # Errors
+    /// [`ReviewRefusal::Rewind`] if later changes are in the way, and `Other` for any other reason.
     async fn rewind(&self, call: RewindCall) -> Result<Rewound, ReviewRefusal>;
 
     /// Lands an isolated task's changes.
+    ///
+    /// # Errors
+    /// [`ReviewRefusal::Land`] for a conflict or a failed check, and `Other` for any other reason.
     async fn land(&self, call: LandCall) -> Result<Landed, ReviewRefusal>;
 }
 

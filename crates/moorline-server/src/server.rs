@@ -1,3 +1,5 @@
+//! The server, its builder and its routes.
+
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{
@@ -14,7 +16,7 @@ use prometheus::Registry;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    Review, a2a, guard, mcp,
+    Review, a2a, access, mcp,
     service::{Config, Service},
 };
 
@@ -52,13 +54,13 @@ impl ServerBuilder {
 
     /// Requires this bearer token on all routes but the card and the health check.
     pub fn token(mut self, token: &str) -> Self {
-        self.config.token_hash = Some(guard::hash(token));
+        self.config.token_hash = Some(access::hash(token));
         self
     }
 
     /// Accepts this name, on any port, in `Host` and `Origin`. Loopback names are always accepted.
     pub fn allow_host(mut self, name: &str) -> Self {
-        self.config.hosts.push(guard::host_name(name));
+        self.config.hosts.push(access::host_name(name));
         self
     }
 
@@ -89,6 +91,9 @@ impl ServerBuilder {
     }
 
     /// Starts the server's work, beginning with the tasks that an earlier one left unsettled.
+    ///
+    /// # Errors
+    /// [`ServerError::Metrics`] if the registry already has metrics of these names, as another server's.
     ///
     /// # Panics
     /// Outside a Tokio runtime.
@@ -149,15 +154,18 @@ impl Server {
             .route("/mcp", any(mcp.clone()))
             .route("/mcp/", any(mcp))
             .route("/metrics", get(metrics))
-            .route_layer(middleware::from_fn_with_state(service(), guard::require_token))
+            .route_layer(middleware::from_fn_with_state(service(), access::require_token))
             .route("/.well-known/agent-card.json", get(a2a::card))
             .route("/agent-card", get(a2a::card))
             .route("/healthz", get(health))
-            .route_layer(middleware::from_fn_with_state(service(), guard::require_known_host))
+            .route_layer(middleware::from_fn_with_state(service(), access::require_known_host))
             .with_state(service())
     }
 
     /// Offers the MCP tools over a pair of streams, such as stdin and stdout, until the peer leaves.
+    ///
+    /// # Errors
+    /// [`ServerError::Mcp`] if the peer does not complete the handshake, or the connection fails.
     pub async fn serve_mcp(
         &self,
         input: impl AsyncRead + Send + Unpin + 'static,

@@ -1,4 +1,4 @@
-//! What both protocols ask for, in the engine's terms.
+//! The state that the A2A and MCP routes share, and the operations that both need.
 
 use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Review,
     metrics::{Metrics, RunnerMetrics},
-    uploads::{self, Fetcher, Upload},
+    uploads::{self, Upload, UploadFetcher},
 };
 
 pub(crate) struct Config {
@@ -76,7 +76,7 @@ impl From<StoreError> for Refusal {
 /// What the server keeps with the tasks and messages that it made. Having it is what makes a task the server's to resume.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Origin {
+pub(crate) struct ServerNote {
     pub(crate) message_id: String,
     /// Paths in the workspace.
     pub(crate) files: Vec<String>,
@@ -90,7 +90,7 @@ pub(crate) struct Origin {
     pub(crate) reply: Option<String>,
 }
 
-impl Origin {
+impl ServerNote {
     pub(crate) fn of(task: &Task) -> Option<Self> {
         Self::in_annotations(&task.annotations)
     }
@@ -112,7 +112,7 @@ pub(crate) struct Submission {
     pub(crate) context: Option<String>,
     pub(crate) message: UserMessage,
     pub(crate) uploads: Vec<Upload>,
-    pub(crate) origin: Origin,
+    pub(crate) note: ServerNote,
     pub(crate) trace_parent: Option<TraceParent>,
 }
 
@@ -140,11 +140,11 @@ impl Service {
             runner = runner.among_peers();
         }
         let fetcher =
-            Fetcher::new(engine.clone(), config.is_replica.then(|| config.workspace.clone()));
+            UploadFetcher::new(engine.clone(), config.is_replica.then(|| config.workspace.clone()));
         runner = runner.preparation(Arc::new(fetcher));
         let runner = runner.build();
         RunnerMetrics::register(&config.registry, runner.clone())?;
-        runner.adopt(config.key, |task| Origin::of(task).is_some());
+        runner.adopt(config.key, |task| ServerNote::of(task).is_some());
         let (started, stopped) = (SystemTime::now(), CancellationToken::new());
         Ok(Arc::new(Self { engine, config, runner, started, stopped }))
     }
@@ -162,16 +162,18 @@ impl Service {
 
     /// Makes a task, or finds the one that an earlier copy of the submission made, and sees that it is driven.
     pub(crate) async fn submit(&self, submission: Submission) -> Result<Run, Refusal> {
-        let (Submission { id, context, message, uploads, origin, trace_parent }, config) =
+        let (Submission { id, context, message, uploads, note, trace_parent }, config) =
             (submission, &self.config);
         let mut request = TaskRequest::new(&config.workspace, message)
             .options(config.options.clone())
             .with_id(id)
-            .annotated(origin.to_annotations());
+            .annotated(note.to_annotations());
         if let Some(context) = context {
             request = request.in_context(context);
         }
-        request = trace_parent.into_iter().fold(request, TaskRequest::trace_parent);
+        if let Some(parent) = trace_parent {
+            request = request.trace_parent(parent);
+        }
         // A full server writes no files.
         if !uploads.is_empty() && self.runner.get(id).is_none() {
             self.runner.require_room()?;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::service::{Origin, Refusal};
+use crate::service::{Refusal, ServerNote};
 
 pub(crate) const FOLDER: &str = ".moorline/uploads";
 const MAX_NAME_BYTES: usize = 100;
@@ -42,10 +42,10 @@ fn safe_name(name: &str) -> String {
     let plain = last.replace(|c: char| !c.is_alphanumeric() && !matches!(c, '.' | '-' | '_'), "_");
     // The end is kept, for its extension.
     let tail = &plain[plain.ceil_char_boundary(plain.len().saturating_sub(MAX_NAME_BYTES))..];
-    Some(tail.trim_start_matches(['.', '-']))
-        .filter(|name| !name.is_empty())
-        .unwrap_or("file")
-        .to_owned()
+    match tail.trim_start_matches(['.', '-']) {
+        "" => "file".to_owned(),
+        name => name.to_owned(),
+    }
 }
 
 /// Writes the files durably and hands them back.
@@ -58,10 +58,10 @@ pub(crate) async fn keep(workspace: &Path, uploads: Vec<Upload>) -> Result<Vec<U
         // Through a directory handle, so that a link planted in the workspace cannot lead out of it.
         let root = Dir::open_ambient_dir(workspace, ambient_authority())?;
         write(&root, Path::new(FOLDER).join(".gitignore").as_path(), b"*\n")?;
-        uploads
-            .iter()
-            .try_for_each(|upload| write(&root, upload.path.as_ref(), &upload.bytes))
-            .map(|()| uploads)
+        for upload in &uploads {
+            write(&root, upload.path.as_ref(), &upload.bytes)?;
+        }
+        Ok(uploads)
     };
     let written = tokio::task::spawn_blocking(write_all).await.map_err(io::Error::other).flatten();
     written.map_err(Refusal::Uploads)
@@ -82,15 +82,15 @@ fn write(root: &Dir, path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Brings in the files of a conversation that other replicas received, or that are for a private folder.
-pub(crate) struct Fetcher {
+pub(crate) struct UploadFetcher {
     engine: Engine,
-    /// That of a replica. Any other server writes uploads there as they arrive.
+    /// The workspace, if this server is a replica. Any other server has written its uploads there as they arrived.
     workspace: Option<PathBuf>,
     /// Settled tasks whose files are here, as are those of all the tasks before them.
     fetched: Mutex<HashSet<TaskId>>,
 }
 
-impl Fetcher {
+impl UploadFetcher {
     pub(crate) fn new(engine: Engine, workspace: Option<PathBuf>) -> Self {
         Self { engine, workspace, fetched: Mutex::default() }
     }
@@ -117,17 +117,14 @@ impl Fetcher {
         Ok(())
     }
 
-    /// Gives the task that this one continues.
+    /// Fetches the files of a task's prompt, messages and answers. Returns the task that this one continues.
     async fn fetch_task(&self, folder: &Path, id: TaskId) -> Result<Option<TaskId>, Refusal> {
-        let view = self.engine.inspect(id).await?;
-        self.fetch_files(folder, id, &view.task.annotations).await?;
-        for message in &view.messages {
-            self.fetch_files(folder, id, &message.annotations).await?;
+        let task = self.engine.task(id).await?;
+        self.fetch_files(folder, id, &task.annotations).await?;
+        for annotations in self.engine.received_annotations(id).await? {
+            self.fetch_files(folder, id, &annotations).await?;
         }
-        for answer in self.engine.received(id).await?.iter().filter(|it| it.id.is_none()) {
-            self.fetch_files(folder, id, &answer.annotations).await?;
-        }
-        Ok(view.task.continues)
+        Ok(task.continues)
     }
 
     async fn fetch_files(
@@ -136,12 +133,14 @@ impl Fetcher {
         task: TaskId,
         annotations: &Value,
     ) -> Result<(), Refusal> {
-        for path in Origin::in_annotations(annotations).unwrap_or_default().files {
+        for path in ServerNote::in_annotations(annotations).unwrap_or_default().files {
             if tokio::fs::try_exists(folder.join(&path)).await.map_err(Refusal::Uploads)? {
                 continue;
             }
             match self.engine.store().blob(task, &path).await? {
-                Some(bytes) => drop(keep(folder, vec![Upload { path, bytes }]).await?),
+                Some(bytes) => {
+                    keep(folder, vec![Upload { path, bytes }]).await?;
+                }
                 None => tracing::warn!(%task, path, "an upload never reached the store"),
             }
         }
@@ -150,7 +149,7 @@ impl Fetcher {
 }
 
 #[async_trait]
-impl Preparation for Fetcher {
+impl Preparation for UploadFetcher {
     async fn before_attach(&self, task: &Task) -> Result<(), Pause> {
         let Some(folder) = self.shared_folder(task) else { return Ok(()) };
         self.fetch_conversation(folder, task.id).await.map_err(pause)

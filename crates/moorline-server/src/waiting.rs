@@ -1,4 +1,4 @@
-//! The calls that wait for a client.
+//! Finds the calls that wait for a client's approval or answer.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use moorline_store::TaskId;
 
 use crate::service::{Refusal, Service};
 
-/// A child's request for approval is in the child's journal, which nothing here follows.
+/// How often to look again. A child's request for approval is in the child's journal, which nothing here follows.
 pub(crate) const POLL: Duration = Duration::from_secs(1);
 
 /// A call that a task cannot go on without.
-pub(crate) struct Holdup {
+pub(crate) struct BlockingCall {
     /// The task that made it.
     pub(crate) task: TaskId,
     pub(crate) call: ToolCall,
@@ -42,29 +42,32 @@ impl Service {
         Ok(pending)
     }
 
-    /// The first of those.
-    pub(crate) async fn pending_approval(
+    /// The first of the [pending calls](Self::pending_calls).
+    pub(crate) async fn first_pending_call(
         &self,
         root: TaskId,
     ) -> Result<Option<(TaskId, ToolCall)>, Refusal> {
         Ok(self.pending_calls(root).await?.into_iter().next())
     }
 
-    pub(crate) async fn holdup(&self, task: &Task) -> Result<Option<Holdup>, Refusal> {
-        if let Some((task, call)) = self.pending_approval(task.id).await? {
-            return Ok(Some(Holdup { task, call, behind: None }));
+    /// The first call that blocks the task: its own, a descendant's, or one of an earlier task that it is queued
+    /// behind.
+    pub(crate) async fn blocking_call(&self, task: &Task) -> Result<Option<BlockingCall>, Refusal> {
+        if let Some((task, call)) = self.first_pending_call(task.id).await? {
+            return Ok(Some(BlockingCall { task, call, behind: None }));
         }
         for earlier in self.engine.unsettled_predecessors(task).await? {
-            if let Some((task, call)) = self.pending_approval(earlier).await? {
-                return Ok(Some(Holdup { task, call, behind: Some(earlier) }));
+            if let Some((task, call)) = self.first_pending_call(earlier).await? {
+                return Ok(Some(BlockingCall { task, call, behind: Some(earlier) }));
             }
         }
         Ok(None)
     }
 
-    /// Waits until there is one.
-    pub(crate) async fn next_holdup(&self, task: &Task) -> Holdup {
-        // Any task may ask, by a rule or a guard. One that seldom does is not read unless it takes a while.
+    /// Waits until a call blocks the task.
+    pub(crate) async fn next_blocking_call(&self, task: &Task) -> BlockingCall {
+        // Any task may ask, because of a rule. But one with neither prompts nor questions seldom does, so a short run
+        // of it is spared the reading.
         if task.options.approve != ApprovalMode::Prompt && !task.options.questions {
             tokio::time::sleep(POLL).await;
         }
@@ -72,16 +75,16 @@ impl Service {
         loop {
             let looking = async {
                 while follower.try_next().await?.is_some() {}
-                let holdup = self.holdup(task).await?;
-                if holdup.is_none() {
+                let blocking_call = self.blocking_call(task).await?;
+                if blocking_call.is_none() {
                     next_look(&mut follower).await?;
                 }
-                Ok::<_, Refusal>(holdup)
+                Ok::<_, Refusal>(blocking_call)
             };
             match looking.await {
-                Ok(Some(holdup)) => return holdup,
+                Ok(Some(blocking_call)) => return blocking_call,
                 Ok(None) => {}
-                // The runner meets whatever lasts, and says so.
+                // If the trouble lasts, the runner meets it too and pauses the task.
                 Err(error) => {
                     tracing::warn!(%error, "cannot look for a request for approval");
                     tokio::time::sleep(POLL).await;

@@ -15,6 +15,10 @@ use crate::{Error, error::require_shared_store, workflow::MoorlineTask};
 /// Hands a stored task to the workers of `queue`. Doing so twice is harmless.
 ///
 /// `moorline` has the task's store, and its [lease](Moorline::lease) says how soon a silent worker counts as dead.
+///
+/// # Errors
+/// [`Error::StoreNotShared`] with the file store, and [`Error::Start`] if Temporal does not start the workflow. Also if
+/// the task cannot be read or the lease is not valid.
 pub async fn submit(
     moorline: &Moorline,
     client: &Client,
@@ -35,6 +39,9 @@ pub async fn submit(
 }
 
 /// Cancels a task's workflow. A worker then cancels the task.
+///
+/// # Errors
+/// [`Error::Cancel`] if Temporal cannot be reached or has no such workflow.
 pub async fn cancel(client: &Client, task: TaskId) -> Result<(), Error> {
     let workflow = client.get_workflow_handle::<MoorlineTask>(task.to_string());
     let cancelled = workflow.cancel(WorkflowCancelOptions::default()).await;
@@ -50,6 +57,10 @@ pub struct Submission {
 
 impl Submission {
     /// Waits until a worker has settled the task. Unlike [`Engine::wait`], it never drives the task itself.
+    ///
+    /// # Errors
+    /// [`Error::Workflow`] or [`Error::NotSettled`] if the wait for the workflow ends and the task has not settled.
+    /// Also if the store cannot be read.
     pub async fn settled(&self) -> Result<Settlement, Error> {
         let workflow = self.client.get_workflow_handle::<MoorlineTask>(self.task.to_string());
         let ended = workflow.get_result(WorkflowGetResultOptions::default()).await;

@@ -1,3 +1,5 @@
+//! The errors of hosting, submitting and cancelling tasks.
+
 use std::{io, path::PathBuf};
 
 use moorline::Moorline;

@@ -37,6 +37,10 @@ impl TaskHost {
 
     /// Creates the root, and adds the workflow `MoorlineTask` and the activities `Attacher::drive` and `Attacher::cancel`.
     /// No other option changes. Blocks.
+    ///
+    /// # Errors
+    /// [`Error::StoreNotShared`] with the file store, [`Error::Folder`] if the root cannot be made, [`Error::Moorline`]
+    /// if the `Moorline` has another root, and [`Error::Register`] if the worker has that workflow already.
     pub fn register(self, options: &mut WorkerOptions) -> Result<(), Error> {
         let Self(mut attacher) = self;
         require_shared_store(&attacher.moorline)?;

@@ -62,7 +62,8 @@ impl MoorlineTask {
 
 type PauseObserver = Box<dyn Fn(TaskId, &Pause) + Send + Sync>;
 
-/// Its name, as the workflow's, is in the histories of running workflows.
+/// The activities that drive a task on a worker. Do not rename it or the workflow: both names are in the histories of
+/// running workflows.
 pub struct Attacher {
     pub(crate) moorline: Moorline,
     /// Each task gets a folder here.

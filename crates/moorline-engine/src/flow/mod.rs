@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::site::{Request, Shared};
+use self::site::{FlowAttach, Request};
 pub use self::{
     site::FlowSite,
     step::{StepEnd, StepStart},
@@ -23,16 +23,39 @@ use crate::{
 /// How many requests may wait for the driver, and so share one sync.
 const MAX_REQUESTS: usize = 256;
 
-/// The code of a flow. Write one with `moorline-flow`, which replays the steps that are recorded.
+/// The code of a flow: a task that a program's own code carries out, and no agent. Write one with `moorline-flow`,
+/// which replays the steps that are recorded.
+///
+/// The engine gets it from [`WaitOptions::flow`](crate::WaitOptions::flow), or else from
+/// [`Provisioner::flow`](crate::Provisioner::flow).
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_engine::{FlowBody, FlowSite};
+/// use serde_json::Value;
+///
+/// struct ReturnsItsInput;
+///
+/// #[async_trait]
+/// impl FlowBody for ReturnsItsInput {
+///     async fn run(&self, site: FlowSite) -> Result<Value, String> {
+///         let call = site.task().flow.as_ref().ok_or("this task is no flow")?;
+///         Ok(call.input.clone())
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait FlowBody: Send + Sync {
-    /// Runs the flow from its beginning, at each attach. It is dropped when the attach ends. An error, in words for a
-    /// person, fails the task for good.
+    /// Runs the flow from its beginning, at each attach. It is dropped when the attach ends. The value becomes the
+    /// task's answer.
+    ///
+    /// # Errors
+    /// Words for a person, which fail the task for good. To go on later instead, call [`FlowSite::pause`].
     async fn run(&self, site: FlowSite) -> Result<Value, String>;
 }
 
 /// The driver's side of a [`FlowSite`].
-struct Desk {
+struct FlowRequests {
     requests: mpsc::Receiver<Request>,
     questions: Vec<(Box<ToolCall>, oneshot::Sender<Approval>)>,
     snapshots: Option<Arc<dyn Snapshots>>,
@@ -52,10 +75,10 @@ impl Driver<'_> {
         };
         let folder = self.workspace();
         let arriving = engine.provisioner.files_of_flow(engine, self.task, &folder);
-        let snapshots = self.signals.guard(arriving).await??;
+        let snapshots = self.signals.unless_halted(arriving).await??;
         self.note_workspace(folder.clone())?;
         if self.journal.ledger.turns == 0 {
-            // Its one turn holds its questions.
+            // A flow has a single turn, which its questions to a person belong to.
             let (message, context) = (self.task.first_message(), Vec::new());
             self.journal.append(Record::TurnStarted {
                 turn: 1,
@@ -64,30 +87,32 @@ impl Driver<'_> {
                 blocked: None,
             })?;
         }
-        // Also keeps the tally from one child to the next.
+        // Called to look up the budgets. Holding them keeps their totals cached from one child to the next.
         self.is_over_budget().await?;
         self.journal.flush().await?;
 
         let (sender, requests) = mpsc::channel(MAX_REQUESTS);
         let (children, stop_children) = (TaskTracker::new(), CancellationToken::new());
         let stop_on_drop = stop_children.clone().drop_guard();
-        let site = FlowSite(Arc::new(Shared {
-            waiter: self.waiter.clone(),
-            task: self.task.clone(),
-            folder,
-            earlier_children: self.signals.mailbox.children.iter().copied().collect(),
-            requests: sender,
-            children: children.clone(),
-            stop_children,
-        }));
-        let mut desk = Desk { requests, questions: Vec::new(), snapshots };
-        let ended = self.serve(&mut desk, body.run(site.clone())).await;
+        let site = FlowSite {
+            attach: Arc::new(FlowAttach {
+                waiter: self.waiter.clone(),
+                task: self.task.clone(),
+                folder,
+                earlier_children: self.signals.inbox.children.iter().copied().collect(),
+                requests: sender,
+                children: children.clone(),
+                stop_children,
+            }),
+        };
+        let mut pending = FlowRequests { requests, questions: Vec::new(), snapshots };
+        let ended = self.serve(&mut pending, body.run(site.clone())).await;
         drop(stop_on_drop);
-        desk.requests.close();
-        // A step that has just finished must not count as cut off.
+        pending.requests.close();
+        // Write the records that are still queued, so that a step which has just finished does not count as cut off.
         let last_records = match &ended {
-            Err(Halt::Lost) => Ok(()),
-            _ => self.take_requests(&mut desk, None).await,
+            Err(Halt::LockLost) => Ok(()),
+            _ => self.take_requests(&mut pending, None).await,
         };
         children.close();
         children.wait().await;
@@ -98,7 +123,7 @@ impl Driver<'_> {
 
     async fn serve<T>(
         &mut self,
-        desk: &mut Desk,
+        pending: &mut FlowRequests,
         body: impl Future<Output = T>,
     ) -> Result<T, Halt> {
         let mut body = std::pin::pin!(body);
@@ -107,20 +132,24 @@ impl Driver<'_> {
                 biased;
                 signal = self.signals.next() => {
                     signal?;
-                    self.signals.read_mail().await?;
+                    self.signals.read_inbox().await?;
                 }
-                Some(request) = desk.requests.recv() => self.take_requests(desk, Some(request)).await?,
+                Some(request) = pending.requests.recv() => self.take_requests(pending, Some(request)).await?,
                 result = &mut body => return Ok(result),
             }
-            self.answer_questions(desk).await?;
+            self.answer_questions(pending).await?;
         }
     }
 
     /// Takes `first` and all that wait behind it, with one sync.
-    async fn take_requests(&mut self, desk: &mut Desk, first: Option<Request>) -> Result<(), Halt> {
-        let waiting = std::iter::from_fn(|| desk.requests.try_recv().ok()).take(MAX_REQUESTS);
+    async fn take_requests(
+        &mut self,
+        pending: &mut FlowRequests,
+        first: Option<Request>,
+    ) -> Result<(), Halt> {
+        let waiting = std::iter::from_fn(|| pending.requests.try_recv().ok()).take(MAX_REQUESTS);
         let requests = Vec::from_iter(first.into_iter().chain(waiting));
-        if let Some(snapshots) = &desk.snapshots
+        if let Some(snapshots) = &pending.snapshots
             && requests.iter().any(|it| matches!(it, Request::Append { save_files: true, .. }))
             && let Some(name) = snapshots.capture().await?
         {
@@ -137,7 +166,7 @@ impl Driver<'_> {
                 Request::Ask { call, answer } => {
                     self.journal
                         .append(Record::Agent(EventKind::approval_request((*call).clone())))?;
-                    desk.questions.push((call, answer));
+                    pending.questions.push((call, answer));
                     self.waiter.leave_place();
                     must_sync = true;
                 }
@@ -158,23 +187,23 @@ impl Driver<'_> {
     }
 
     /// Passes on the answers that have come, and withdraws the questions that the flow no longer waits for.
-    async fn answer_questions(&mut self, desk: &mut Desk) -> Result<(), Halt> {
-        for (call, asker) in std::mem::take(&mut desk.questions) {
-            let answer = self.signals.mailbox.answer_to(&call).cloned();
+    async fn answer_questions(&mut self, pending: &mut FlowRequests) -> Result<(), Halt> {
+        for (call, asker) in std::mem::take(&mut pending.questions) {
+            let answer = self.signals.inbox.answer_to(&call).cloned();
             let output = match &answer {
                 Some(answer) => ToolOutput::of_answer(answer),
                 None if asker.is_closed() => {
                     ToolOutput::error("The flow has gone on without an answer.")
                 }
                 None => {
-                    desk.questions.push((call, asker));
+                    pending.questions.push((call, asker));
                     continue;
                 }
             };
             self.journal
                 .append(Record::Agent(EventKind::ToolResult { call_id: call.id, output }))?;
             self.journal.flush().await?;
-            self.signals.guard(self.waiter.take_place()).await?;
+            self.signals.unless_halted(self.waiter.take_place()).await?;
             if answer.is_some_and(|answer| asker.send(answer).is_err()) {
                 tracing::debug!("an answer came just as the flow went on without it");
             }
@@ -190,7 +219,7 @@ impl Driver<'_> {
             }
             Err(error) => {
                 // Its children see a cancel or the deadline too, and the flow may have failed for that.
-                self.signals.read_mail().await?;
+                self.signals.read_inbox().await?;
                 let stopped_by = self.is_over_budget().await?.then_some(Bound::CostBudget);
                 Ok(Settlement { stopped_by, ..Settlement::failed(error) })
             }

@@ -36,9 +36,11 @@ pub(super) enum Request {
 
 /// One attach to a flow's task. Once that has ended, its async methods never return, so that no more of the flow runs.
 #[derive(Clone)]
-pub struct FlowSite(pub(super) Arc<Shared>);
+pub struct FlowSite {
+    pub(super) attach: Arc<FlowAttach>,
+}
 
-pub(super) struct Shared {
+pub(super) struct FlowAttach {
     pub(super) waiter: Waiter,
     pub(super) task: Task,
     pub(super) folder: PathBuf,
@@ -52,17 +54,17 @@ pub(super) struct Shared {
 impl FlowSite {
     /// The engine.
     pub fn engine(&self) -> &Engine {
-        &self.0.waiter.engine
+        &self.attach.waiter.engine
     }
 
     /// The flow's request.
     pub fn task(&self) -> &Task {
-        &self.0.task
+        &self.attach.task
     }
 
     /// The folder to work in, which is no longer the request's if the flow has moved.
     pub fn folder(&self) -> &Path {
-        &self.0.folder
+        &self.attach.folder
     }
 
     /// The time by the engine's clock, in Unix milliseconds.
@@ -72,18 +74,20 @@ impl FlowSite {
 
     /// Whether this child had been spawned before this attach began.
     pub fn had_child(&self, child: TaskId) -> bool {
-        self.0.earlier_children.contains(&child)
+        self.attach.earlier_children.contains(&child)
     }
 
     /// Records that a step begins. With `sync`, the record survives a power loss by the time this returns.
     pub async fn start_step(&self, start: StepStart, sync: bool) {
-        self.append(Record::StepStarted(start), sync, false).await;
+        let record = Box::new(Record::StepStarted(start));
+        self.request(|done| Request::Append { record, sync, save_files: false, done }).await;
     }
 
     /// Durably records a step's result and gives the record's number. With `save_files`, what has changed in the folder
     /// is recorded with it, where files follow their tasks between machines.
     pub async fn end_step(&self, end: StepEnd, save_files: bool) -> u64 {
-        self.append(Record::StepEnded(end), true, save_files).await
+        let record = Box::new(Record::StepEnded(end));
+        self.request(|done| Request::Append { record, sync: true, save_files, done }).await
     }
 
     /// Waits for [`Engine::answer`], or for a denial through [`Engine::approve`]. The step's name is the call's id.
@@ -103,15 +107,15 @@ impl FlowSite {
         &self,
         child: TaskId,
     ) -> Result<Result<Settlement, Pause>, EngineError> {
-        let stop = self.0.stop_children.child_token();
+        let stop = self.attach.stop_children.child_token();
         let waiter = Waiter {
             stop: stop.clone().cancelled_owned().boxed().shared(),
-            ..self.0.waiter.clone()
+            ..self.attach.waiter.clone()
         };
-        let (folder, _stop_on_drop) = (self.0.folder.clone(), stop.drop_guard());
+        let (folder, _stop_on_drop) = (self.attach.folder.clone(), stop.drop_guard());
         // A task of its own, so that the agent is stopped in good order even when the flow's future is just dropped.
         let waiting = async move { waiter.wait_in(child, Some(folder)).await };
-        match self.0.children.spawn(waiting.in_current_span()).await {
+        match self.attach.children.spawn(waiting.in_current_span()).await {
             Ok(Ok(Outcome::Settled(settlement))) => Ok(Ok(settlement)),
             Ok(Ok(Outcome::Paused(pause))) => Ok(Err(pause.passed_up_from(child))),
             Ok(Err(error)) => Err(error),
@@ -126,11 +130,6 @@ impl FlowSite {
         std::future::pending().await
     }
 
-    async fn append(&self, record: Record, sync: bool, save_files: bool) -> u64 {
-        self.request(|done| Request::Append { record: Box::new(record), sync, save_files, done })
-            .await
-    }
-
     async fn request<T>(&self, make: impl FnOnce(oneshot::Sender<T>) -> Request) -> T {
         let (reply, replied) = oneshot::channel();
         self.send(make(reply)).await;
@@ -141,7 +140,7 @@ impl FlowSite {
     }
 
     async fn send(&self, request: Request) {
-        if self.0.requests.send(request).await.is_err() {
+        if self.attach.requests.send(request).await.is_err() {
             tracing::debug!("a flow goes no further, since its attach has ended");
         }
     }
@@ -149,6 +148,6 @@ impl FlowSite {
 
 impl fmt::Debug for FlowSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FlowSite").field("task", &self.0.task.id).finish_non_exhaustive()
+        f.debug_struct("FlowSite").field("task", &self.attach.task.id).finish_non_exhaustive()
     }
 }

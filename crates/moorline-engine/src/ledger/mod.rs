@@ -1,4 +1,5 @@
-//! Folds over the journal. Nothing here is stored, so nothing here can reset or disagree with it.
+//! Works out a task's state by applying its journal's records in order. None of it is stored, so it cannot disagree
+//! with the journal.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,9 +11,10 @@ use serde_json::Value;
 
 use crate::{
     CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, denials::Denials,
-    failover::Agents,
+    failover::AgentHistory,
 };
 
+/// A turn that has begun and has not ended.
 #[derive(Debug, Default)]
 pub(crate) struct OpenTurn {
     /// The messages that this turn answers.
@@ -38,6 +40,7 @@ pub(crate) struct LastCheck {
     pub(crate) output: String,
 }
 
+/// The state of a task, as far as its journal has been read.
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     /// How many turns have begun.
@@ -62,7 +65,7 @@ pub(crate) struct Ledger {
     /// Set while the last record is a pause.
     pub(crate) pause: Option<Pause>,
     pub(crate) completion: Option<Settlement>,
-    pub(crate) agents: Agents,
+    pub(crate) agents: AgentHistory,
     /// The latest run of the check, unless it passed and another turn has begun.
     pub(crate) check: Option<LastCheck>,
     /// Whether a request had no price, so that the cost is too low.
@@ -133,9 +136,15 @@ impl Ledger {
                 });
                 self.take_message(message.id.as_deref());
             }
-            Record::ReplyAbandoned => self.open_turn.iter_mut().for_each(OpenTurn::abandon_reply),
+            Record::ReplyAbandoned => {
+                if let Some(turn) = &mut self.open_turn {
+                    turn.abandon_reply();
+                }
+            }
             Record::Approval { call_id, .. } => {
-                self.open_turn.iter_mut().for_each(|turn| turn.stop_asking(call_id))
+                if let Some(turn) = &mut self.open_turn {
+                    turn.stop_asking(call_id);
+                }
             }
             Record::Snapshot { name } => {
                 self.snapshots.push(name.clone());

@@ -1,3 +1,5 @@
+//! Tests of what the ledger makes of a journal.
+
 use serde_json::json;
 
 use super::*;

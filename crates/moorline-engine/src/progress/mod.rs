@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::update::Update;
 use crate::{
-    Engine, EngineError, Entry, Follower, Record, Spend, error::if_found, ledger::Ledger,
-    mailbox::Mailbox,
+    Engine, EngineError, Entry, Follower, Record, Spend, error::if_found, inbox::InboxState,
+    ledger::Ledger,
 };
 
 /// How far a [`Progress`] has come. Store it as JSON to go on from there, in any process.
@@ -46,8 +46,8 @@ pub struct Progress {
     total: Spend,
     seen: HashSet<TaskId>,
     /// Those that have yet to be looked up.
-    new: Vec<(TaskId, Origin)>,
-    sources: HashMap<TaskId, Source>,
+    new: Vec<(TaskId, FoundAs)>,
+    sources: HashMap<TaskId, FollowedTask>,
     /// Those that may have more to give.
     stale: Vec<TaskId>,
     /// By the time of their next record, or of their spawn if none has been read.
@@ -58,16 +58,16 @@ pub struct Progress {
 type Subscriptions = [Box<dyn Changes>; 2];
 
 #[derive(Clone)]
-enum Origin {
+enum FoundAs {
     Named,
     /// It was found as the child of a task that works for this step.
     Child(Option<String>),
 }
 
-struct Source {
+struct FollowedTask {
     step: Option<String>,
     journal: Follower,
-    mailbox: Mailbox,
+    inbox: InboxState,
     ledger: Ledger,
     open_calls: HashMap<CallId, ToolCall>,
     is_opened: bool,
@@ -88,7 +88,9 @@ impl Engine {
             due: BinaryHeap::new(),
             watchers: FuturesUnordered::new(),
         };
-        tasks.into_iter().for_each(|task| progress.add(task));
+        for task in tasks {
+            progress.add(task);
+        }
         progress
     }
 }
@@ -102,7 +104,7 @@ impl Progress {
     /// Follows one more task.
     pub fn add(&mut self, task: TaskId) {
         if self.seen.insert(task) {
-            self.new.push((task, Origin::Named));
+            self.new.push((task, FoundAs::Named));
         }
     }
 
@@ -129,6 +131,9 @@ impl Progress {
     }
 
     /// The next update, if it is already there. Unlike [`next`](Self::next), this looks at every task that is followed.
+    ///
+    /// # Errors
+    /// As [`next`](Self::next).
     pub async fn try_next(&mut self) -> Result<Option<Update>, EngineError> {
         if let Some(update) = self.next_known().await? {
             return Ok(Some(update));
@@ -170,8 +175,8 @@ impl Progress {
     /// Each task leaves its list only once it has been dealt with, so that nothing is lost if this is dropped.
     async fn catch_up(&mut self) -> Result<(), EngineError> {
         loop {
-            if let Some((task, origin)) = self.new.last().cloned() {
-                self.look_up(task, origin).await?;
+            if let Some((task, found_as)) = self.new.last().cloned() {
+                self.look_up(task, found_as).await?;
                 self.new.pop();
             } else if let Some(&task) = self.stale.last() {
                 if if_found(self.read_on(task).await)?.is_none() {
@@ -184,16 +189,16 @@ impl Progress {
         }
     }
 
-    async fn look_up(&mut self, id: TaskId, origin: Origin) -> Result<(), EngineError> {
-        let (task, step_above) = match (self.engine.task(id).await, origin) {
-            (Err(error), Origin::Child(_)) if error.is_not_found() => return Ok(()),
-            (task, Origin::Child(step)) => (task?, step),
-            (task, Origin::Named) => (task?, None),
+    async fn look_up(&mut self, id: TaskId, found_as: FoundAs) -> Result<(), EngineError> {
+        let (task, step_above) = match (self.engine.task(id).await, found_as) {
+            (Err(error), FoundAs::Child(_)) if error.is_not_found() => return Ok(()),
+            (task, FoundAs::Child(step)) => (task?, step),
+            (task, FoundAs::Named) => (task?, None),
         };
-        let source = Source {
+        let source = FollowedTask {
             step: task.step.or(step_above),
             journal: self.engine.follower(id),
-            mailbox: Mailbox::new(id),
+            inbox: InboxState::new(id),
             ledger: Ledger::default(),
             open_calls: HashMap::new(),
             is_opened: false,
@@ -224,9 +229,9 @@ impl Progress {
                 // It may have settled just before the subscription.
                 self.stale.insert(0, task);
             }
-            source.mailbox.refresh(&**store).await?;
-            let found = source.mailbox.children.drain(..).filter(|&child| self.seen.insert(child));
-            self.new.extend(found.map(|child| (child, Origin::Child(source.step.clone()))));
+            source.inbox.refresh(&**store).await?;
+            let found = source.inbox.children.drain(..).filter(|&child| self.seen.insert(child));
+            self.new.extend(found.map(|child| (child, FoundAs::Child(source.step.clone()))));
             source.next = source.journal.try_next().await?;
             if is_settled && source.next.is_none() {
                 self.sources.remove(&task);
@@ -256,7 +261,7 @@ impl Progress {
     }
 }
 
-impl Source {
+impl FollowedTask {
     fn call_of(&mut self, record: &Record) -> Option<ToolCall> {
         match record {
             Record::Agent(

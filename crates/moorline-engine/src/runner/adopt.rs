@@ -7,11 +7,12 @@ use std::{
 
 use moorline_store::{TaskId, WorkspaceKey};
 
-use super::{Runner, RunnerError, Shared};
+use super::{Runner, RunnerError, RunnerState};
 use crate::{EngineError, Task, error::if_found};
 
 const SOON: Duration = Duration::from_secs(1);
-/// Alone, a runner has no peer to clean up after, and the file store looks at every task to find the unsettled.
+/// How often a runner with no peers looks. Nobody abandons tasks to it, and looking is costly, since the file store
+/// opens every task.
 const SELDOM: Duration = Duration::from_secs(300);
 
 impl Runner {
@@ -39,7 +40,7 @@ impl Runner {
     }
 }
 
-impl Shared {
+impl RunnerState {
     /// False if some had to be left for later.
     async fn adopt_all(
         self: &Arc<Self>,
@@ -57,7 +58,9 @@ impl Shared {
         for id in unsettled.into_iter().rev().filter(|id| !self.runs.lock().contains_key(id)) {
             match self.abandoned(id, is_ours).await.inspect_err(report) {
                 Ok(Some(task)) => match self.ticket() {
-                    Ok(ticket) => drop(self.start(task, ticket)),
+                    Ok(ticket) => {
+                        self.start(task, ticket);
+                    }
                     Err(RunnerError::Draining) => return true,
                     Err(_) => return false,
                 },

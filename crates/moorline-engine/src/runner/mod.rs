@@ -62,12 +62,13 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
 /// ```
 #[derive(Clone)]
 pub struct Runner {
-    shared: Arc<Shared>,
+    shared: Arc<RunnerState>,
     _stop_on_drop: Arc<DropGuard>,
 }
 
-/// What the runner's own background work holds, which must not keep the runner from being dropped.
-struct Shared {
+/// The runner's state. Background work holds this and not the [`Runner`], so that dropping the last `Runner` still
+/// stops it.
+struct RunnerState {
     engine: Engine,
     workspace: Option<PathBuf>,
     observer: Option<Observer>,
@@ -86,20 +87,50 @@ struct Shared {
     stop: CancellationToken,
 }
 
-/// Brings to this machine what a task needs and another machine may have received, such as a client's files.
+/// Brings to this machine what a task needs and another machine may have received, such as a client's files. Give one
+/// to [`RunnerBuilder::preparation`].
 ///
-/// Either method may be called again for the same thing, and may be dropped. An error pauses the task.
+/// Any method may be called again for the same thing, and is dropped if the task is stopped.
+///
+/// ```
+/// use moorline_backend::async_trait;
+/// use moorline_engine::{Pause, PauseCode, Preparation, Task};
+/// use serde_json::Value;
+/// # async fn download(_: &Value) -> std::io::Result<()> { Ok(()) }
+///
+/// struct Attachments;
+///
+/// #[async_trait]
+/// impl Preparation for Attachments {
+///     async fn before_attach(&self, task: &Task) -> Result<(), Pause> {
+///         self.before_message(task, &task.annotations).await
+///     }
+///
+///     async fn before_message(&self, _task: &Task, annotations: &Value) -> Result<(), Pause> {
+///         download(&annotations["files"]).await.map_err(|error| Pause::new(PauseCode::Storage, error))
+///     }
+/// }
+/// ```
 #[async_trait]
 pub trait Preparation: Send + Sync {
     /// Called before an attach runs its first turn, once the earlier tasks of the conversation have settled.
+    ///
+    /// # Errors
+    /// If what the task needs cannot be fetched. The task pauses.
     async fn before_attach(&self, task: &Task) -> Result<(), Pause>;
 
     /// Called before a message that was [annotated](crate::Message::annotated) like this begins its turn, and before
     /// the agent hears [such an answer](Engine::approve_annotated).
+    ///
+    /// # Errors
+    /// If what the task needs cannot be fetched. The task pauses.
     async fn before_message(&self, task: &Task, annotations: &Value) -> Result<(), Pause>;
 
     /// Called after either of those for a task with a [private folder](crate::Rig::folder), once that is there. A
     /// message has its `annotations`.
+    ///
+    /// # Errors
+    /// If what the task needs cannot be fetched. The task pauses.
     async fn in_private_folder(
         &self,
         _task: &Task,
@@ -187,7 +218,7 @@ impl RunnerBuilder {
         let max_running = max_running.min(Semaphore::MAX_PERMITS);
         let capacity = max_running.saturating_add(max_queued).min(Semaphore::MAX_PERMITS);
         let stop = CancellationToken::new();
-        let shared = Shared {
+        let shared = RunnerState {
             engine,
             workspace,
             observer,
@@ -236,9 +267,10 @@ impl Runner {
             return Ok(run);
         }
         let (ticket, runner) = (self.shared.ticket_for_new_task()?, Arc::clone(&self.shared));
-        // Apart from the caller, who may leave between the task's being stored and its being driven.
+        // This runs as its own Tokio task, so that a caller who leaves cannot leave the task stored and not driven.
         let spawning = async move {
-            // Nothing that can fail follows the making of a new task, so one that is refused never runs.
+            // A new task is not read back, since an error after it is stored would report as refused a task that will
+            // run.
             let task = match runner.engine.record_task(request).await? {
                 (task, Created::New) => task,
                 (task, Created::Existing) => runner.engine.task(task.id).await?,
@@ -249,11 +281,17 @@ impl Runner {
     }
 
     /// Fails as [`spawn`](Self::spawn) would if it has no room, for a caller that has costly work to do before spawning.
+    ///
+    /// # Errors
+    /// [`RunnerError::Full`] or [`RunnerError::Draining`].
     pub fn require_room(&self) -> Result<(), RunnerError> {
         self.shared.ticket_for_new_task().map(drop)
     }
 
     /// Sees that a stored task is driven. If it is paused here, it is tried again now.
+    ///
+    /// # Errors
+    /// [`RunnerError::Full`] or [`RunnerError::Draining`], unless the runner has the task already.
     ///
     /// # Panics
     /// Outside a Tokio runtime.
@@ -271,6 +309,9 @@ impl Runner {
 
     /// Cancels a task and sees it settle, without its having to wait for a place. [`Cancellation::Requested`] if it has
     /// not stopped after 10 s.
+    ///
+    /// # Errors
+    /// If the task does not exist or is of a later release, or the store fails.
     pub async fn cancel(&self, task: TaskId) -> Result<Cancellation, RunnerError> {
         let runner = Arc::clone(&self.shared);
         let cancelling = async move {
@@ -279,7 +320,9 @@ impl Runner {
             }
             let options = runner.wait_options().timeout(CANCEL_TIMEOUT);
             let outcome = runner.engine.wait(task, options).await?;
-            runner.runs.lock().get(&task).inspect(|run| run.wake());
+            if let Some(run) = runner.runs.lock().get(&task) {
+                run.wake();
+            }
             Ok(match outcome {
                 Outcome::Settled(settlement) => Cancellation::Settled(Box::new(settlement)),
                 _ => Cancellation::Requested,
@@ -325,7 +368,7 @@ impl Runner {
     }
 }
 
-impl Shared {
+impl RunnerState {
     fn ticket(&self) -> Result<OwnedSemaphorePermit, RunnerError> {
         if self.draining.is_cancelled() {
             return Err(RunnerError::Draining);
@@ -363,7 +406,7 @@ impl Shared {
         runs.insert(id, run.clone());
         drop(runs);
         let (entry, driven) =
-            (Listed { runner: Arc::clone(self), task: id, _ticket: ticket }, run.clone());
+            (RunRegistration { runner: Arc::clone(self), task: id, _ticket: ticket }, run.clone());
         self.tracker.spawn(async move {
             driven.drive(&entry.runner, before, &publish).await;
             drop(entry);
@@ -373,13 +416,13 @@ impl Shared {
 }
 
 /// Takes a task off the runner's list when its loop ends, even by a panic.
-struct Listed {
-    runner: Arc<Shared>,
+struct RunRegistration {
+    runner: Arc<RunnerState>,
     task: TaskId,
     _ticket: OwnedSemaphorePermit,
 }
 
-impl Drop for Listed {
+impl Drop for RunRegistration {
     fn drop(&mut self) {
         self.runner.runs.lock().remove(&self.task);
     }

@@ -1,3 +1,5 @@
+//! Limits how many of a runner's tasks run at once.
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;

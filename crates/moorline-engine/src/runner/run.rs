@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use moorline_store::StoreError;
 use tokio::sync::{Notify, watch};
 
-use super::{Place, RunnerError, Shared};
+use super::{Place, RunnerError, RunnerState};
 use crate::{EngineError, Outcome, Pause, Settlement, Task};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
@@ -86,7 +86,7 @@ impl Run {
     /// `before` is the run of the task that this one continues.
     pub(super) async fn drive(
         self,
-        runner: &Shared,
+        runner: &RunnerState,
         before: Option<Self>,
         publish: &watch::Sender<Phase>,
     ) {

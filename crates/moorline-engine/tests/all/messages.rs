@@ -100,3 +100,22 @@ async fn sending_does_not_read_the_start_of_a_long_inbox() {
         fixture.engine.send_message(task, Message::new("hi").with_id("mine")).await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn annotations_are_read_from_further_back_than_messages_are() {
+    let fixture = Fixture::new([]);
+    let task = fixture.spawn(fixture.request("go")).await;
+    // Two of these are more than `received` keeps.
+    let large = "x".repeat(9 << 20);
+    let messages = [
+        Message::new(large.as_str()).annotated("first".into()),
+        Message::new("plain"),
+        Message::new(large.as_str()).annotated("last".into()),
+    ];
+    for message in messages {
+        fixture.engine.send_message(task, message).await.unwrap();
+    }
+
+    assert_eq!(fixture.engine.received(task).await.unwrap().len(), 2);
+    assert_eq!(fixture.engine.received_annotations(task).await.unwrap(), ["first", "last"]);
+}

@@ -9,7 +9,7 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use crate::{guard, service::Service};
+use crate::{access, service::Service};
 
 pub(crate) async fn card(
     State(service): State<Arc<Service>>,
@@ -25,7 +25,7 @@ pub(crate) async fn card(
     });
     let body = describe(&service, &format!("{}/a2a", base.trim_end_matches('/'))).to_string();
     let digest: String =
-        guard::hash(&body).iter().take(12).map(|byte| format!("{byte:02x}")).collect();
+        access::hash(&body).iter().take(12).map(|byte| format!("{byte:02x}")).collect();
     let tag = format!("\"{digest}\"");
     let is_fresh =
         header("if-none-match").is_some_and(|known| known.contains(&tag) || known == "*");

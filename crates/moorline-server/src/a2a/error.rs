@@ -1,3 +1,5 @@
+//! A2A's JSON-RPC errors, and which refusal becomes which.
+
 use axum::http::StatusCode;
 use moorline_engine::EngineError;
 use moorline_store::StoreError;

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::incoming::Content;
-use crate::service::{Origin, Refusal, Service};
+use crate::service::{Refusal, ServerNote, Service};
 
-/// The denial has all of a longer reply, and one record must hold both.
+/// A longer reply is cut in the annotations, since the denial holds all of it and both go in one record.
 const MAX_REPLY_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -37,12 +37,12 @@ pub(super) async fn deliver(
     service: &Service,
     task: &Task,
     fingerprint: TaskId,
-    mut origin: Origin,
+    mut note: ServerNote,
     content: Content,
 ) -> Result<(), Refusal> {
     let (engine, receipt) = (&service.engine, format!("received {fingerprint}"));
     // In this order: if a copy has just answered one call and the next is pending, that copy's receipt is there by now.
-    let pending = service.pending_approval(task.id).await?;
+    let pending = service.first_pending_call(task.id).await?;
     let task = task.id;
     let stored = engine.store().blob(task, &receipt).await?;
     let is_copy = stored.is_some();
@@ -71,7 +71,7 @@ pub(super) async fn deliver(
             purpose
         }
     };
-    origin.received_ms = Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+    note.received_ms = Some(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
     // Whatever the message is for, its text says where its files are saved.
     if !content.uploads.is_empty() {
         let reader = match purpose {
@@ -86,9 +86,9 @@ pub(super) async fn deliver(
     match purpose {
         Purpose::Answer { task, call } => {
             let reply = &content.message.text;
-            origin.reply = Some(reply[..reply.floor_char_boundary(MAX_REPLY_BYTES)].into());
+            note.reply = Some(reply[..reply.floor_char_boundary(MAX_REPLY_BYTES)].into());
             match engine
-                .approve_annotated(task, &call, approval(reply), origin.to_annotations())
+                .approve_annotated(task, &call, approval(reply), note.to_annotations())
                 .await
             {
                 Err(EngineError::NotPending(..)) if is_copy => Ok(()),
@@ -97,7 +97,7 @@ pub(super) async fn deliver(
         }
         Purpose::AnswerToQuestion { task, call } => {
             let answer = Approval::Answer { text: content.message.text };
-            match engine.approve_annotated(task, &call, answer, origin.to_annotations()).await {
+            match engine.approve_annotated(task, &call, answer, note.to_annotations()).await {
                 Err(EngineError::NotAsked(..)) if is_copy => Ok(()),
                 answered => Ok(answered?),
             }
@@ -105,7 +105,7 @@ pub(super) async fn deliver(
         Purpose::Turn => {
             let message = Message::new(content.message)
                 .with_id(fingerprint.to_string().replace('/', "-").as_str())
-                .annotated(origin.to_annotations());
+                .annotated(note.to_annotations());
             Ok(engine.send_message(task, message).await.map(drop)?)
         }
     }

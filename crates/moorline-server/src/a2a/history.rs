@@ -2,7 +2,7 @@
 
 use moorline_engine::{Engine, EngineError, Received, Task};
 
-use crate::service::Origin;
+use crate::service::ServerNote;
 
 pub(super) struct PastMessage {
     pub(super) id: String,
@@ -14,7 +14,7 @@ pub(super) async fn history(engine: &Engine, task: &Task, length: usize) -> Vec<
     if length == 0 {
         return Vec::new();
     }
-    let id = Origin::of(task).map(|origin| origin.message_id).filter(|id| !id.is_empty());
+    let id = ServerNote::of(task).map(|note| note.message_id).filter(|id| !id.is_empty());
     let mut history =
         vec![PastMessage { id: id.unwrap_or(task.id.to_string()), text: task.prompt.clone() }];
     match later_messages(engine, task).await {
@@ -30,14 +30,14 @@ async fn later_messages(engine: &Engine, task: &Task) -> Result<Vec<PastMessage>
     for member in engine.family(task.id).await? {
         let mut at_ms = 0;
         for Received { id, text, annotations, .. } in engine.received(member).await? {
-            let origin = Origin::in_annotations(&annotations).unwrap_or_default();
+            let note = ServerNote::in_annotations(&annotations).unwrap_or_default();
             // Never backwards, so that one inbox keeps its order whatever the replicas' clocks say.
-            at_ms = origin.received_ms.unwrap_or_default().max(at_ms);
+            at_ms = note.received_ms.unwrap_or_default().max(at_ms);
             if id.is_some() && member != task.id {
                 continue;
             }
-            let clients_id = Some(origin.message_id).filter(|id| !id.is_empty());
-            let message = clients_id.or(id.map(|id| id.to_string())).zip(text.or(origin.reply));
+            let clients_id = Some(note.message_id).filter(|id| !id.is_empty());
+            let message = clients_id.or(id.map(|id| id.to_string())).zip(text.or(note.reply));
             timed.extend(message.map(|(id, text)| (at_ms, PastMessage { id, text })));
         }
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::error::RpcError;
-use crate::{service::Origin, uploads::Upload};
+use crate::{service::ServerNote, uploads::Upload};
 
 const MAX_ID_BYTES: usize = 1024;
 const MAX_PARTS: usize = 256;
@@ -97,12 +97,12 @@ impl Message {
 }
 
 impl Content {
-    pub(super) fn origin(&self, message: &Message) -> Origin {
-        Origin {
+    pub(super) fn note(&self, message: &Message) -> ServerNote {
+        ServerNote {
             message_id: message.message_id.clone(),
             files: self.uploads.iter().map(|upload| upload.path.clone()).collect(),
             notices: self.notices.clone(),
-            ..Origin::default()
+            ..ServerNote::default()
         }
     }
 

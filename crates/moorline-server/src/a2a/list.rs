@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{
     error::RpcError,
     since::since_ms,
-    standing::Standing,
+    task_status::TaskStatus,
     wire::{Detail, Version},
 };
 use crate::service::{Refusal, Service};
@@ -63,8 +63,8 @@ pub(super) async fn list(
     };
     let mut tasks = Vec::new();
     for &id in ids.iter().skip(start).take(page_size) {
-        let Some((task, standing)) = open(service, id).await? else { continue };
-        tasks.push(version.task(&service.engine, &task, &standing, detail).await);
+        let Some((task, task_status)) = open(service, id).await? else { continue };
+        tasks.push(version.task(&service.engine, &task, &task_status, detail).await);
     }
     let next = ids.get(start + page_size).map(TaskId::to_string).unwrap_or_default();
     Ok(
@@ -73,11 +73,11 @@ pub(super) async fn list(
 }
 
 /// `None` for a task that is gone or cannot be read, which must not hide the others.
-async fn open(service: &Service, id: TaskId) -> Result<Option<(Task, Standing)>, Refusal> {
+async fn open(service: &Service, id: TaskId) -> Result<Option<(Task, TaskStatus)>, Refusal> {
     let read = async {
         let task = service.engine.task(id).await?;
-        let standing = Standing::of(service, &task).await?;
-        Ok((task, standing))
+        let task_status = TaskStatus::of(service, &task).await?;
+        Ok((task, task_status))
     };
     match read.await {
         Err(Refusal::NotFound) => Ok(None),
@@ -123,11 +123,12 @@ async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcEr
     }
     let mut matches = Vec::new();
     for id in ids.into_iter().take(MAX_FILTERED) {
-        let Some((task, standing)) = open(service, id).await? else { continue };
-        if state.as_ref().is_some_and(|state| state != standing.state()) {
+        let Some((task, task_status)) = open(service, id).await? else { continue };
+        if state.as_ref().is_some_and(|state| state != task_status.state()) {
             continue;
         }
-        if after_ms.is_none() || Some(since_ms(&service.engine, &task, &standing).await) >= after_ms
+        if after_ms.is_none()
+            || Some(since_ms(&service.engine, &task, &task_status).await) >= after_ms
         {
             matches.push(id);
         }

@@ -12,8 +12,8 @@ use super::{
     follow_up,
     incoming::{Content, Message},
     list,
-    standing::Standing,
-    updates::{self, Kind, Updates},
+    task_status::TaskStatus,
+    updates::{self, StreamKind, Updates},
     wire::{Detail, Version, context_of},
 };
 use crate::service::{Refusal, Service, Submission};
@@ -51,13 +51,13 @@ impl Method {
     }
 }
 
-pub(super) enum Answer {
+pub(super) enum RpcResult {
     One(Value),
     Stream(Updates),
 }
 
 #[derive(Deserialize)]
-struct Send {
+struct SendParams {
     message: Message,
     configuration: Option<Configuration>,
 }
@@ -101,28 +101,28 @@ pub(super) async fn call(
     method: Method,
     params: Value,
     caller: Option<TraceParent>,
-) -> Result<Answer, RpcError> {
+) -> Result<RpcResult, RpcError> {
     match method {
-        Method::Send => send(service, version, parse(params)?, false, caller).await,
-        Method::Stream => send(service, version, parse(params)?, true, caller).await,
+        Method::Send => send(service, version, parse(params)?, ReplyAs::Task, caller).await,
+        Method::Stream => send(service, version, parse(params)?, ReplyAs::Stream, caller).await,
         Method::Get => {
             let lookup: Lookup = parse(params)?;
             let (id, detail) = (service.task_id(&lookup.id)?, detail(lookup.history_length));
-            get(service, version, id, detail).await.map(Answer::One)
+            get(service, version, id, detail).await.map(RpcResult::One)
         }
-        Method::List => list::list(service, version, parse(params)?).await.map(Answer::One),
-        Method::Cancel => cancel(service, version, parse(params)?).await.map(Answer::One),
+        Method::List => list::list(service, version, parse(params)?).await.map(RpcResult::One),
+        Method::Cancel => cancel(service, version, parse(params)?).await.map(RpcResult::One),
         Method::Subscribe => {
             let task = service.task(&parse::<Lookup>(params)?.id).await?;
-            let standing = Standing::of(service, &task).await?;
-            if matches!(standing, Standing::Settled(_)) {
+            let task_status = TaskStatus::of(service, &task).await?;
+            if matches!(task_status, TaskStatus::Settled(_)) {
                 return Err(RpcError::finished());
             }
             let run = service.runner.drive(&task).map_err(Refusal::from)?;
-            let first = version.task(&service.engine, &task, &standing, detail(None)).await;
+            let first = version.task(&service.engine, &task, &task_status, detail(None)).await;
             let (first, kind) =
-                (version.wrapped("task", first), Kind::Subscription(standing.summary()));
-            Ok(Answer::Stream(
+                (version.wrapped("task", first), StreamKind::Subscription(task_status.summary()));
+            Ok(RpcResult::Stream(
                 updates::stream(Arc::clone(service), version, run, first, kind).await,
             ))
         }
@@ -144,8 +144,8 @@ async fn get(
 ) -> Result<Value, RpcError> {
     match service.engine.task(id).await {
         Ok(task) => {
-            let standing = Standing::of(service, &task).await?;
-            Ok(version.task(&service.engine, &task, &standing, detail).await)
+            let task_status = TaskStatus::of(service, &task).await?;
+            Ok(version.task(&service.engine, &task, &task_status, detail).await)
         }
         Err(error) if error.is_about_one_task() => {
             let settlement = service.engine.settlement(id).await?;
@@ -172,13 +172,19 @@ async fn cancel(service: &Service, version: Version, lookup: Lookup) -> Result<V
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum ReplyAs {
+    Task,
+    Stream,
+}
+
 async fn send(
     service: &Arc<Service>,
     version: Version,
-    request: Send,
-    streams: bool,
+    request: SendParams,
+    reply_as: ReplyAs,
     caller: Option<TraceParent>,
-) -> Result<Answer, RpcError> {
+) -> Result<RpcResult, RpcError> {
     let (mut message, configuration) = (request.message, request.configuration.unwrap_or_default());
     if configuration.push_notification_config.is_some() {
         return Err(RpcError::no_push());
@@ -191,31 +197,34 @@ async fn send(
     // The message is accepted and will run, so from here on the client must not be told that it failed.
     let is_new = message.task().is_none();
     drop(message);
-    let accepted = if is_new { Standing::Submitted } else { Standing::Working };
+    let accepted = if is_new { TaskStatus::Submitted } else { TaskStatus::Working };
     let detail = detail(configuration.history_length);
-    if streams {
+    if reply_as == ReplyAs::Stream {
         // Never final, so that the answer comes once, as an update.
         let first = version.task(&service.engine, run.task(), &accepted, detail).await;
-        let (first, kind) =
-            (version.wrapped("task", first), if is_new { Kind::NewTask } else { Kind::FollowUp });
+        let (first, kind) = (
+            version.wrapped("task", first),
+            if is_new { StreamKind::NewTask } else { StreamKind::FollowUp },
+        );
         let updates = updates::stream(Arc::clone(service), version, run, first, kind).await;
-        return Ok(Answer::Stream(updates));
+        return Ok(RpcResult::Stream(updates));
     }
-    let standing = if configuration.blocking == Some(false)
+    let task_status = if configuration.blocking == Some(false)
         || configuration.return_immediately == Some(true)
     {
-        Standing::of(service, run.task()).await.unwrap_or_else(|error| {
+        TaskStatus::of(service, run.task()).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "cannot read how an accepted task stands");
             accepted
         })
     } else {
         updates::next_stop(service, run.clone()).await?
     };
-    let task = version.task(&service.engine, run.task(), &standing, detail).await;
-    Ok(Answer::One(version.wrapped("task", task)))
+    let task = version.task(&service.engine, run.task(), &task_status, detail).await;
+    Ok(RpcResult::One(version.wrapped("task", task)))
 }
 
-/// The same for a message that is sent again.
+/// An id that is the same for every copy of a message, so that one which is sent again is taken only once. It takes the
+/// message's parts.
 fn fingerprint(service: &Service, context: &str, message: &mut Message) -> TaskId {
     let mut parts = Value::Array(std::mem::take(&mut message.parts));
     parts.sort_all_objects();
@@ -236,7 +245,7 @@ async fn begin(
     let submission = Submission {
         id: fingerprint(service, &context, message),
         context: Some(context),
-        origin: content.origin(message),
+        note: content.note(message),
         message: content.message,
         uploads: content.uploads,
         trace_parent,
@@ -256,7 +265,7 @@ async fn add_to_task(
         return Err(RpcError::invalid("the contextId is not that of the task"));
     }
     let run = service.runner.drive(&task).map_err(Refusal::from)?;
-    let (origin, fingerprint) = (content.origin(message), fingerprint(service, &context, message));
-    follow_up::deliver(service, &task, fingerprint, origin, content).await?;
+    let (note, fingerprint) = (content.note(message), fingerprint(service, &context, message));
+    follow_up::deliver(service, &task, fingerprint, note, content).await?;
     Ok(run)
 }

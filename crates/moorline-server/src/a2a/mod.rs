@@ -8,7 +8,7 @@ mod incoming;
 mod list;
 mod methods;
 mod since;
-mod standing;
+mod task_status;
 mod updates;
 mod wire;
 
@@ -29,11 +29,11 @@ use tracing::Instrument;
 pub(crate) use self::card::card;
 use self::{
     error::{Code, RpcError},
-    methods::{Answer, Method},
+    methods::{Method, RpcResult},
     wire::Version,
 };
 use crate::{
-    guard,
+    access,
     service::{Service, trace_parent},
 };
 
@@ -57,8 +57,10 @@ pub(crate) async fn handle(State(service): State<Arc<Service>>, request: Request
     let span = tracing::debug_span!("a2a", method = envelope["method"].as_str());
     let (params, caller) = (envelope["params"].take(), trace_parent(&head));
     match methods::call(&service, version, method, params, caller).instrument(span).await {
-        Ok(Answer::One(result)) => json_response(StatusCode::OK, &reply(&id, version, Ok(result))),
-        Ok(Answer::Stream(updates)) => {
+        Ok(RpcResult::One(result)) => {
+            json_response(StatusCode::OK, &reply(&id, version, Ok(result)))
+        }
+        Ok(RpcResult::Stream(updates)) => {
             let event = move |update| {
                 Ok::<_, Infallible>(Event::default().data(reply(&id, version, update).to_string()))
             };
@@ -84,7 +86,7 @@ fn claimed_version(head: &Parts) -> Option<Version> {
 }
 
 async fn read_envelope(head: &Parts, body: axum::body::Body) -> Result<Value, RpcError> {
-    let body = guard::read_body(body)
+    let body = access::read_body(body)
         .await
         .map_err(|(status, why)| RpcError::new(Code::InvalidRequest, why).with_status(status))?;
     let content_type =

@@ -6,11 +6,11 @@ use moorline_backend::{CallId, EventKind};
 use moorline_engine::{Engine, EngineError, Record, Task};
 use moorline_store::TaskId;
 
-use super::standing::Standing;
+use super::task_status::TaskStatus;
 
 /// In Unix milliseconds; 0 for never.
 #[derive(Default)]
-struct Changes {
+struct ChangeTimes {
     /// It began, or went on after a pause.
     started_ms: u64,
     paused_ms: u64,
@@ -19,16 +19,16 @@ struct Changes {
     asked_ms: HashMap<CallId, u64>,
 }
 
-impl Changes {
+impl ChangeTimes {
     async fn of(engine: &Engine, task: TaskId) -> Result<Self, EngineError> {
-        let (mut changes, mut follower, mut is_still) =
+        let (mut changes, mut follower, mut is_stopped) =
             (Self::default(), engine.follower(task), true);
         while let Some(entry) = follower.try_next().await? {
-            if std::mem::take(&mut is_still) {
+            if std::mem::take(&mut is_stopped) {
                 changes.started_ms = entry.at_ms;
             }
             match entry.record {
-                Record::Paused(_) => (changes.paused_ms, is_still) = (entry.at_ms, true),
+                Record::Paused(_) => (changes.paused_ms, is_stopped) = (entry.at_ms, true),
                 Record::Agent(EventKind::ApprovalRequest { call, .. }) => {
                     changes.asked_ms.entry(call.id).or_insert(entry.at_ms);
                 }
@@ -46,20 +46,20 @@ impl Changes {
 }
 
 /// In Unix milliseconds. A task that cannot be read is as of its spawn.
-pub(super) async fn since_ms(engine: &Engine, task: &Task, standing: &Standing) -> u64 {
+pub(super) async fn since_ms(engine: &Engine, task: &Task, task_status: &TaskStatus) -> u64 {
     let reading = async {
-        Ok::<_, EngineError>(match standing {
-            Standing::Submitted | Standing::Behind(_) => 0,
-            Standing::Settled(settlement) => settlement.ended_ms,
-            Standing::Paused(_) => Changes::of(engine, task.id).await?.paused_ms,
-            Standing::Asking(asker, call) => {
-                let changes = Changes::of(engine, *asker).await?;
+        Ok::<_, EngineError>(match task_status {
+            TaskStatus::Submitted | TaskStatus::Behind(_) => 0,
+            TaskStatus::Settled(settlement) => settlement.ended_ms,
+            TaskStatus::Paused(_) => ChangeTimes::of(engine, task.id).await?.paused_ms,
+            TaskStatus::Asking(asker, call) => {
+                let changes = ChangeTimes::of(engine, *asker).await?;
                 changes.asked_ms.get(&call.id).map_or(changes.answered_ms, |asked_ms| *asked_ms)
             }
-            Standing::Working => {
+            TaskStatus::Working => {
                 let mut latest_ms = 0;
                 for member in engine.family(task.id).await? {
-                    let changes = Changes::of(engine, member).await?;
+                    let changes = ChangeTimes::of(engine, member).await?;
                     let started_ms = if member == task.id { changes.started_ms } else { 0 };
                     // An answer is in the inbox a moment before it is in the journal.
                     let times =

@@ -11,42 +11,42 @@ use serde_json::Value;
 use super::{
     error::RpcError,
     since::since_ms,
-    standing::Standing,
-    wire::{ANSWER, Version},
+    task_status::TaskStatus,
+    wire::{ANSWER, Chunk, Version},
 };
 use crate::{
     service::{Refusal, Service},
-    waiting::{Holdup, next_look},
+    waiting::{BlockingCall, next_look},
 };
 
 /// Waits until a blocking send should return.
-pub(super) async fn next_stop(service: &Service, mut run: Run) -> Result<Standing, Refusal> {
+pub(super) async fn next_stop(service: &Service, mut run: Run) -> Result<TaskStatus, Refusal> {
     let watched = run.clone();
     tokio::select! {
         biased;
         stop = run.next_stop() => Ok(match stop? {
-            Outcome::Settled(settlement) => Standing::Settled(Box::new(settlement)),
-            Outcome::Paused(pause) => Standing::Paused(pause),
-            _ => Standing::Working,
+            Outcome::Settled(settlement) => TaskStatus::Settled(Box::new(settlement)),
+            Outcome::Paused(pause) => TaskStatus::Paused(pause),
+            _ => TaskStatus::Working,
         }),
-        Holdup { task, call, behind } = service.next_holdup(watched.task()) => {
-            Ok(behind.map_or(Standing::Asking(task, call), Standing::Behind))
+        BlockingCall { task, call, behind } = service.next_blocking_call(watched.task()) => {
+            Ok(behind.map_or(TaskStatus::Asking(task, call), TaskStatus::Behind))
         }
     }
 }
 
-/// Waits until the task's standing has another summary than `told`.
+/// Waits until the task's status has another summary than `told`.
 async fn next_change(
     service: Arc<Service>,
     mut run: Run,
     told: String,
-) -> Result<Standing, Refusal> {
+) -> Result<TaskStatus, Refusal> {
     let mut follower = service.engine.follower(run.task().id);
     loop {
         while follower.try_next().await?.is_some() {}
-        let standing = Standing::of(&service, run.task()).await?;
-        if standing.summary() != told {
-            return Ok(standing);
+        let task_status = TaskStatus::of(&service, run.task()).await?;
+        if task_status.summary() != told {
+            return Ok(task_status);
         }
         tokio::select! {
             stop = run.next_stop() => drop(stop?),
@@ -58,10 +58,10 @@ async fn next_change(
 pub(super) type Updates = BoxStream<'static, Result<Value, RpcError>>;
 
 /// What a stream was opened by. That of a message ends where a blocking send would return.
-pub(super) enum Kind {
+pub(super) enum StreamKind {
     NewTask,
     FollowUp,
-    /// It ends only with the task. This is the [summary](Standing::summary) of what the client was last told.
+    /// It ends only with the task. This is the [summary](TaskStatus::summary) of what the client was last told.
     Subscription(String),
 }
 
@@ -71,10 +71,10 @@ pub(super) async fn stream(
     version: Version,
     run: Run,
     first: Value,
-    kind: Kind,
+    kind: StreamKind,
 ) -> Updates {
-    let (task, is_new) = (run.task().clone(), matches!(kind, Kind::NewTask));
-    let mut state = Streaming {
+    let (task, is_new) = (run.task().clone(), matches!(kind, StreamKind::NewTask));
+    let mut state = UpdateStream {
         follower: service.engine.follower(task.id),
         service,
         version,
@@ -88,8 +88,9 @@ pub(super) async fn stream(
         reply_is_over: true,
     };
     if !is_new {
-        // What is passed over here has not been told.
-        let kind = std::mem::replace(&mut state.kind, Kind::FollowUp);
+        // The journal so far is read without being sent. The kind is swapped meanwhile, so that a subscription does not
+        // note those updates as told.
+        let kind = std::mem::replace(&mut state.kind, StreamKind::FollowUp);
         // The task is named first even so, since a message that came with this request has been accepted.
         if let Err(error) = state.catch_up().await {
             return futures_util::stream::iter([Ok(first), Err(error)]).boxed();
@@ -97,11 +98,11 @@ pub(super) async fn stream(
         state.kind = kind;
         state.queue.clear();
         if !state.reply.is_empty() {
-            state.push_chunk(&state.reply.clone(), false);
+            state.push_chunk(&state.reply.clone(), Chunk { append: false, is_last: false });
         }
     }
     state.queue.push_front(first);
-    let next = async |mut state: Streaming| {
+    let next = async |mut state: UpdateStream| {
         let update = state.next().await.transpose()?;
         state.is_over |= update.is_err();
         Some((update, state))
@@ -109,15 +110,15 @@ pub(super) async fn stream(
     futures_util::stream::unfold(state, next).boxed()
 }
 
-struct Streaming {
+struct UpdateStream {
     service: Arc<Service>,
     version: Version,
     task: Task,
     run: Run,
-    kind: Kind,
+    kind: StreamKind,
     follower: Follower,
-    /// Gives the next standing to tell. `None` until it is needed, and again when it is out of date.
-    stop: Option<BoxFuture<'static, Result<Standing, Refusal>>>,
+    /// Gives the next status to tell. `None` until it is needed, and again when it is out of date.
+    stop: Option<BoxFuture<'static, Result<TaskStatus, Refusal>>>,
     /// Whether the last update is queued.
     is_over: bool,
     queue: VecDeque<Value>,
@@ -126,21 +127,23 @@ struct Streaming {
     reply_is_over: bool,
 }
 
-impl Streaming {
+impl UpdateStream {
     async fn next(&mut self) -> Result<Option<Value>, RpcError> {
         while self.queue.is_empty() && !self.is_over {
             let mut stop = self.stop.take().unwrap_or_else(|| {
                 let (service, run) = (Arc::clone(&self.service), self.run.clone());
                 match &self.kind {
-                    Kind::Subscription(told) => Box::pin(next_change(service, run, told.clone())),
+                    StreamKind::Subscription(told) => {
+                        Box::pin(next_change(service, run, told.clone()))
+                    }
                     _ => Box::pin(async move { next_stop(&service, run).await }),
                 }
             });
             let entry = tokio::select! {
                 biased;
                 entry = self.follower.next() => entry?,
-                standing = &mut stop => {
-                    self.tell(standing?).await?;
+                task_status = &mut stop => {
+                    self.tell(task_status?).await?;
                     continue;
                 }
             };
@@ -163,25 +166,22 @@ impl Streaming {
     }
 
     fn tell_working(&mut self, at_ms: u64, tool: Option<&str>) {
-        self.queue.push_back(self.version.status_update(
-            &self.task,
-            &Standing::Working,
-            at_ms,
-            false,
-            tool,
-        ));
-        if let Kind::Subscription(told) = &mut self.kind
-            && *told != Standing::Working.summary()
+        let is_final = false;
+        let update =
+            self.version.status_update(&self.task, &TaskStatus::Working, at_ms, is_final, tool);
+        self.queue.push_back(update);
+        if let StreamKind::Subscription(told) = &mut self.kind
+            && *told != TaskStatus::Working.summary()
         {
             // If another call still waits, that has to be told again.
-            (*told, self.stop) = (Standing::Working.summary(), None);
+            (*told, self.stop) = (TaskStatus::Working.summary(), None);
         }
     }
 
     fn translate(&mut self, Entry { record, at_ms, .. }: Entry) {
         match record {
             Record::TurnStarted { .. } => self.tell_working(at_ms, None),
-            Record::Approval { .. } if matches!(self.kind, Kind::Subscription(_)) => {
+            Record::Approval { .. } if matches!(self.kind, StreamKind::Subscription(_)) => {
                 self.tell_working(at_ms, None)
             }
             Record::Agent(EventKind::ToolUse { call }) => {
@@ -193,7 +193,7 @@ impl Streaming {
                     self.reply.clear();
                 }
                 self.reply.push_str(&text);
-                self.push_chunk(&text, !is_first);
+                self.push_chunk(&text, Chunk { append: !is_first, is_last: false });
             }
             Record::ReplyAbandoned
             | Record::Agent(EventKind::ReplyComplete(_) | EventKind::Result(_)) => {
@@ -203,40 +203,36 @@ impl Streaming {
         }
     }
 
-    fn push_chunk(&mut self, text: &str, append: bool) {
-        let chunk = self.version.artifact(ANSWER, text);
-        self.queue.push_back(self.version.artifact_update(&self.task, chunk, append, false));
+    fn push_chunk(&mut self, text: &str, chunk: Chunk) {
+        let artifact = self.version.artifact(ANSWER, text);
+        self.queue.push_back(self.version.artifact_update(&self.task, artifact, chunk));
     }
 
-    async fn tell(&mut self, standing: Standing) -> Result<(), RpcError> {
+    async fn tell(&mut self, task_status: TaskStatus) -> Result<(), RpcError> {
         self.catch_up().await?;
-        if let Standing::Settled(settlement) = &standing {
+        if let TaskStatus::Settled(settlement) = &task_status {
             if let Some(answer) = settlement.result.as_deref() {
                 let is_streamed = answer == self.reply && !answer.is_empty();
                 let rest = if is_streamed { "" } else { answer };
                 let last = self.version.answer_artifact(rest, settlement.structured.as_ref());
-                self.queue.push_back(self.version.artifact_update(
-                    &self.task,
-                    last,
-                    is_streamed,
-                    true,
-                ));
+                let chunk = Chunk { append: is_streamed, is_last: true };
+                self.queue.push_back(self.version.artifact_update(&self.task, last, chunk));
             }
-            let notice = self.version.notice_artifact(&self.task);
-            self.queue.extend(
-                notice.map(|notice| self.version.artifact_update(&self.task, notice, false, true)),
-            );
+            if let Some(notice) = self.version.notice_artifact(&self.task) {
+                let whole = Chunk { append: false, is_last: true };
+                self.queue.push_back(self.version.artifact_update(&self.task, notice, whole));
+            }
         }
         match &mut self.kind {
-            Kind::Subscription(told) if !matches!(standing, Standing::Settled(_)) => {
-                *told = standing.summary()
+            StreamKind::Subscription(told) if !matches!(task_status, TaskStatus::Settled(_)) => {
+                *told = task_status.summary()
             }
             _ => self.is_over = true,
         }
-        let since_ms = since_ms(&self.service.engine, &self.task, &standing).await;
+        let since_ms = since_ms(&self.service.engine, &self.task, &task_status).await;
         self.queue.push_back(self.version.status_update(
             &self.task,
-            &standing,
+            &task_status,
             since_ms,
             self.is_over,
             None,

@@ -1,4 +1,4 @@
-//! The two versions' JSON.
+//! Renders tasks and updates as the JSON of A2A 0.3 or 1.0.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -6,8 +6,8 @@ use moorline_engine::{Engine, Settlement, Task};
 use moorline_store::TaskId;
 use serde_json::{Value, json};
 
-use super::{history::history, since::since_ms, standing::Standing};
-use crate::service::Origin;
+use super::{history::history, since::since_ms, task_status::TaskStatus};
+use crate::service::ServerNote;
 
 pub(super) const ANSWER: &str = "answer";
 /// The end of the year 9999, past which there is no timestamp.
@@ -25,6 +25,14 @@ pub(super) struct Detail {
     /// How many of its latest messages.
     pub(super) history: usize,
     pub(super) artifacts: bool,
+}
+
+/// How a piece of an artifact relates to the others.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    /// It goes after what the client has, and not in its place.
+    pub(super) append: bool,
+    pub(super) is_last: bool,
 }
 
 /// A task that joined no context is one by itself.
@@ -69,8 +77,8 @@ impl Version {
         }
     }
 
-    pub(super) fn state(self, standing: &Standing) -> String {
-        self.constant("TASK_STATE", standing.state())
+    pub(super) fn state(self, task_status: &TaskStatus) -> String {
+        self.constant("TASK_STATE", task_status.state())
     }
 
     fn parts(self, text: &str) -> Value {
@@ -84,18 +92,18 @@ impl Version {
         self.tagged("message", message)
     }
 
-    fn bare_status(self, standing: &Standing, since_ms: u64) -> Value {
+    fn bare_status(self, task_status: &TaskStatus, since_ms: u64) -> Value {
         let at = UNIX_EPOCH + Duration::from_millis(since_ms.min(LATEST_MS));
-        json!({"state": self.state(standing), "timestamp": humantime::format_rfc3339_millis(at).to_string()})
+        json!({"state": self.state(task_status), "timestamp": humantime::format_rfc3339_millis(at).to_string()})
     }
 
-    fn status(self, task: &Task, standing: &Standing, since_ms: u64) -> Value {
-        let mut status = self.bare_status(standing, since_ms);
-        if let Some(text) = standing.explanation() {
-            let about = if let Standing::Asking(_, call) = standing {
+    fn status(self, task: &Task, task_status: &TaskStatus, since_ms: u64) -> Value {
+        let mut status = self.bare_status(task_status, since_ms);
+        if let Some(text) = task_status.explanation() {
+            let about = if let TaskStatus::Asking(_, call) = task_status {
                 call.id.as_str()
             } else {
-                standing.state()
+                task_status.state()
             };
             status["message"] = self.message(task, "agent", &format!("{}/{about}", task.id), &text);
         }
@@ -119,7 +127,7 @@ impl Version {
     }
 
     pub(super) fn notice_artifact(self, task: &Task) -> Option<Value> {
-        let notices = Origin::of(task)?.notices;
+        let notices = ServerNote::of(task)?.notices;
         // Clients join the parts with nothing between them.
         (!notices.is_empty())
             .then(|| self.artifact("notice", &format!("\n\n{}", notices.join("\n"))))
@@ -129,10 +137,10 @@ impl Version {
         self,
         engine: &Engine,
         task: &Task,
-        standing: &Standing,
+        task_status: &TaskStatus,
         detail: Detail,
     ) -> Value {
-        let status = self.status(task, standing, since_ms(engine, task, standing).await);
+        let status = self.status(task, task_status, since_ms(engine, task, task_status).await);
         let mut object = json!({"id": task.id, "contextId": context_of(task), "status": status});
         let history = history(engine, task, detail.history).await;
         if !history.is_empty() {
@@ -140,7 +148,7 @@ impl Version {
                 history.iter().map(|past| self.message(task, "user", &past.id, &past.text));
             object["history"] = messages.collect();
         }
-        if let Standing::Settled(end) = standing {
+        if let TaskStatus::Settled(end) = task_status {
             let answer =
                 end.result.iter().map(|text| self.answer_artifact(text, end.structured.as_ref()));
             if detail.artifacts {
@@ -155,7 +163,7 @@ impl Version {
     pub(super) fn given_up_task(self, id: TaskId, settlement: Settlement) -> Value {
         let metadata = json!({"moorline": {"notices": settlement.notices}});
         let ended_ms = settlement.ended_ms;
-        let status = self.bare_status(&Standing::Settled(Box::new(settlement)), ended_ms);
+        let status = self.bare_status(&TaskStatus::Settled(Box::new(settlement)), ended_ms);
         self.tagged(
             "task",
             json!({"id": id, "contextId": id, "status": status, "metadata": metadata}),
@@ -165,18 +173,18 @@ impl Version {
     pub(super) fn status_update(
         self,
         task: &Task,
-        standing: &Standing,
+        task_status: &TaskStatus,
         since_ms: u64,
         is_final: bool,
         tool: Option<&str>,
     ) -> Value {
-        let mut update = json!({"taskId": task.id, "contextId": context_of(task), "status": self.status(task, standing, since_ms)});
+        let mut update = json!({"taskId": task.id, "contextId": context_of(task), "status": self.status(task, task_status, since_ms)});
         if self == Self::V0_3 {
             update["final"] = is_final.into();
         }
         if let Some(tool) = tool {
             update["metadata"] = json!({"moorline": {"tool": tool}});
-        } else if let Standing::Settled(end) = standing {
+        } else if let TaskStatus::Settled(end) = task_status {
             update["metadata"] = metadata(end);
         }
         self.wrapped("statusUpdate", self.tagged("status-update", update))
@@ -186,8 +194,7 @@ impl Version {
         self,
         task: &Task,
         artifact: Value,
-        append: bool,
-        is_last: bool,
+        Chunk { append, is_last }: Chunk,
     ) -> Value {
         let update = json!({"taskId": task.id, "contextId": context_of(task), "artifact": artifact, "append": append, "lastChunk": is_last});
         self.wrapped("artifactUpdate", self.tagged("artifact-update", update))

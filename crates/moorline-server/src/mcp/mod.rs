@@ -1,6 +1,6 @@
 //! Memory and tasks as MCP tools.
 
-mod steering;
+mod management;
 mod tools;
 
 use std::{pin::Pin, sync::Arc, time::Duration};
@@ -35,8 +35,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tracing::Instrument;
 
 use crate::{
-    guard,
-    service::{self, Origin, Refusal, Service, Submission},
+    access,
+    service::{self, Refusal, ServerNote, Service, Submission},
     waiting::POLL,
 };
 
@@ -75,12 +75,15 @@ enum Call {
 }
 
 #[derive(Clone)]
-struct Handler(Arc<Service>);
+struct Handler {
+    service: Arc<Service>,
+}
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_server_info(Implementation::new(&self.0.config.name, env!("CARGO_PKG_VERSION")))
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build()).with_server_info(
+            Implementation::new(&self.service.config.name, env!("CARGO_PKG_VERSION")),
+        )
     }
 
     async fn list_tools(
@@ -107,10 +110,10 @@ impl ServerHandler for Handler {
         call["arguments"] = request.arguments.unwrap_or_default().into();
         let running = async {
             let bad_arguments = |error| format!("bad arguments: {error}");
-            if steering::NAMES.contains(&&*request.name) {
-                Ok(steering::run(
-                    &self.0,
-                    steering::Call::deserialize(call).map_err(bad_arguments)?,
+            if management::NAMES.contains(&&*request.name) {
+                Ok(management::run(
+                    &self.service,
+                    management::Call::deserialize(call).map_err(bad_arguments)?,
                 )
                 .await)
             } else {
@@ -135,7 +138,7 @@ impl ServerHandler for Handler {
 
 impl Handler {
     fn tools(&self) -> Vec<Tool> {
-        let for_review = self.0.config.review.iter().flat_map(|_| tools::for_review());
+        let for_review = self.service.config.review.iter().flat_map(|_| tools::for_review());
         tools::for_running().into_iter().chain(for_review).collect()
     }
 
@@ -144,7 +147,7 @@ impl Handler {
         call: Call,
         trace_parent: Option<TraceParent>,
     ) -> Result<CallToolResult, Refusal> {
-        let service = &self.0;
+        let service = &self.service;
         let (engine, workspace) = (&service.engine, service.config.key);
         let object = match call {
             Call::CommitMemory { key, value } => {
@@ -165,7 +168,7 @@ impl Handler {
                         context,
                         message,
                         uploads: Vec::new(),
-                        origin: Origin::default(),
+                        note: ServerNote::default(),
                         trace_parent,
                     })
                     .await?;
@@ -186,26 +189,27 @@ impl Handler {
                 let timeout = timeout_s
                     .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
                     .unwrap_or(DEFAULT_WAIT);
-                let held_up = async {
+                let blocked = async {
                     // A client that only calls again must not spin.
-                    if matches!(service.holdup(&task).await, Ok(Some(_))) {
+                    if matches!(service.blocking_call(&task).await, Ok(Some(_))) {
                         tokio::time::sleep(POLL).await;
                     }
-                    service.next_holdup(&task).await
+                    service.next_blocking_call(&task).await
                 };
                 let waiting = tokio::time::timeout(
                     timeout.min(LONGEST_WAIT),
                     self.wait(&task, message.as_ref()),
                 );
-                let holdup = tokio::select! {
+                let blocking_call = tokio::select! {
                     biased;
                     found = waiting => match found {
                         Ok(found) => return found.map(CallToolResult::structured),
-                        Err(_) => service.holdup(&task).await?,
+                        Err(_) => service.blocking_call(&task).await?,
                     },
-                    holdup = held_up, if keep_waiting != Some(true) => Some(holdup),
+                    blocking_call = blocked, if keep_waiting != Some(true) => Some(blocking_call),
                 };
-                let pending = holdup.map(|holdup| (holdup.task, holdup.call));
+                let pending =
+                    blocking_call.map(|blocking_call| (blocking_call.task, blocking_call.call));
                 json!(TimedOut::new(task.id, engine.state(task.id).await?, pending))
             }
             Call::CancelTask { task } => {
@@ -221,7 +225,7 @@ impl Handler {
 
     /// A task that was paused is tried again, and the answer is how that went.
     async fn wait(&self, task: &Task, message: Option<&MessageId>) -> Result<Value, Refusal> {
-        let mut run = self.0.runner.drive(task)?;
+        let mut run = self.service.runner.drive(task)?;
         let outcome = match message {
             None => run.next_stop().await?,
             Some(message) => tokio::select! {
@@ -243,29 +247,23 @@ impl Handler {
         }
     }
 
-    /// Follows rather than waits, since a wait might become the driver and then end with its client.
+    /// Waits for a message's reply by following the journal. `Engine::wait` might become the task's driver, and the
+    /// task would then stop when this client leaves.
     async fn reply(&self, task: TaskId, id: &MessageId) -> Result<Settlement, Refusal> {
-        let mut follower = self.0.engine.follower(task);
+        let mut follower = self.service.engine.follower(task);
         while follower.try_next().await?.is_some() {}
         loop {
-            let message = self
-                .0
-                .engine
-                .inspect(task)
-                .await?
-                .messages
-                .into_iter()
-                .find(|message| message.id == *id);
-            if let Some(reply) =
-                message.ok_or_else(|| EngineError::UnknownMessage(task, id.clone()))?.reply
-            {
+            let messages = self.service.engine.inspect(task).await?.messages;
+            let Some(message) = messages.into_iter().find(|message| message.id == *id) else {
+                return Err(EngineError::UnknownMessage(task, id.clone()).into());
+            };
+            if let Some(reply) = message.reply {
                 return Ok(reply);
             }
-            while follower
-                .next()
-                .await?
-                .is_some_and(|entry| !matches!(entry.record, Record::TurnEnded { .. }))
-            {
+            while let Some(entry) = follower.next().await? {
+                if matches!(entry.record, Record::TurnEnded { .. }) {
+                    break;
+                }
             }
         }
     }
@@ -280,9 +278,9 @@ pub(crate) fn http(
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
         .with_json_response(true)
-        .with_max_request_body_bytes(guard::MAX_BODY_BYTES)
+        .with_max_request_body_bytes(access::MAX_BODY_BYTES)
         .with_cancellation_token(service.stopped.child_token());
-    let handler = Handler(service);
+    let handler = Handler { service };
     let transport = StreamableHttpService::new(
         move || Ok(handler.clone()),
         Arc::new(NeverSessionManager::default()),
@@ -297,7 +295,7 @@ pub(crate) fn http(
                 header::ACCEPT,
                 HeaderValue::from_static("application/json, text/event-stream"),
             );
-            match guard::read_body(body).await {
+            match access::read_body(body).await {
                 Ok(body) => transport
                     .handle(Request::from_parts(head, Body::from(body)))
                     .await
@@ -314,6 +312,6 @@ pub(crate) async fn over_streams(
     output: impl AsyncWrite + Send + Unpin + 'static,
 ) -> Result<(), String> {
     let connection =
-        Handler(service).serve((input, output)).await.map_err(|error| error.to_string())?;
+        Handler { service }.serve((input, output)).await.map_err(|error| error.to_string())?;
     connection.waiting().await.map(drop).map_err(|error| error.to_string())
 }

@@ -39,7 +39,9 @@ pub(crate) async fn run(
         Some(task) => moorline.engine().task(task).await?.id,
         None => {
             let agent = moorline.agent(&arguments.folder, arguments.settings)?;
-            agent.notices().iter().for_each(|notice| eprintln!("notice: {notice}"));
+            for notice in agent.notices() {
+                eprintln!("notice: {notice}");
+            }
             let prompt = moorline::argument_or_piped(
                 &arguments.prompt.unwrap_or_default(),
                 std::io::stdin(),

@@ -1,3 +1,5 @@
+//! The `worker` verb.
+
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, anyhow};

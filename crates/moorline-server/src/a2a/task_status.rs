@@ -1,4 +1,4 @@
-//! Where a task stands, in A2A's terms.
+//! Works out a task's status in A2A's terms.
 
 use moorline_backend::{Action, ToolCall};
 use moorline_engine::{Ending, Pause, PauseCode, Settlement, Task};
@@ -6,7 +6,7 @@ use moorline_store::TaskId;
 
 use crate::service::{Refusal, Service};
 
-pub(super) enum Standing {
+pub(super) enum TaskStatus {
     Submitted,
     /// Queued behind this earlier task of its context, which waits for approval.
     Behind(TaskId),
@@ -17,7 +17,7 @@ pub(super) enum Standing {
     Settled(Box<Settlement>),
 }
 
-impl Standing {
+impl TaskStatus {
     pub(super) async fn of(service: &Service, task: &Task) -> Result<Self, Refusal> {
         let is_attached = service.engine.store().is_attached(task.id).await?;
         if let Some(settlement) = service.engine.settlement(task.id).await? {
@@ -26,7 +26,7 @@ impl Standing {
         if let Some(pause) = service.runner.get(task.id).and_then(|run| run.pause()) {
             return Ok(Self::Paused(pause));
         }
-        if let Some((asker, call)) = service.pending_approval(task.id).await? {
+        if let Some((asker, call)) = service.first_pending_call(task.id).await? {
             return Ok(Self::Asking(asker, call));
         }
         let has_begun = is_attached || service.engine.follower(task.id).try_next().await?.is_some();
@@ -70,7 +70,7 @@ impl Standing {
         }
     }
 
-    /// Differs between two standings if a client should be told of the change.
+    /// Differs between two statuses if a client should be told of the change.
     pub(super) fn summary(&self) -> String {
         match self {
             Self::Asking(asker, call) => format!("{asker} {}", call.id),

@@ -1,9 +1,9 @@
-//! What other processes say to a task, and the fold over it.
+//! A task's inbox: the records that any process may post to it, and the state that reading them gives.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use moorline_backend::{Action, Approval, ToolCall, Usage, UserMessage};
-use moorline_store::{Position, Record, Store, TaskId};
+use moorline_store::{Position, Record as StoredRecord, Store, TaskId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -14,15 +14,16 @@ use crate::{
     record::{self, Read},
 };
 
-/// How many standing answers another task can take over.
-const MAX_STANDING: usize = 128;
+/// How many of a task's [standing answers](InboxState::always_answers) another task can take over.
+const MAX_ALWAYS_ANSWERS: usize = 128;
 
 pub(crate) fn size_of_message(message: &UserMessage) -> usize {
     message.text.len() + message.images.iter().map(|image| image.base64.len()).sum::<usize>()
 }
 
+/// A message as it is stored in the inbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Letter {
+pub(crate) struct InboxMessage {
     pub(crate) id: MessageId,
     pub(crate) message: UserMessage,
     pub(crate) steer: bool,
@@ -30,7 +31,7 @@ pub(crate) struct Letter {
     pub(crate) annotations: Value,
 }
 
-impl Letter {
+impl InboxMessage {
     pub(crate) fn for_agent(&self) -> UserMessage {
         self.message.clone().with_id(self.id.as_str())
     }
@@ -38,8 +39,8 @@ impl Letter {
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub(crate) enum Mail {
-    Message(Letter),
+pub(crate) enum InboxRecord {
+    Message(InboxMessage),
     Cancel,
     Approval {
         /// The whole call: if a power loss takes the request, the model may ask for another under the same id.
@@ -52,7 +53,7 @@ pub(crate) enum Mail {
         #[serde(default, skip_serializing_if = "Value::is_null")]
         annotations: Value,
     },
-    /// Children register by mail, so that closing the inbox also stops new ones.
+    /// Children register through the inbox, so that closing it also stops new ones.
     Child {
         task: TaskId,
     },
@@ -68,11 +69,11 @@ pub(crate) enum Mail {
     },
 }
 
-impl Mail {
+impl InboxRecord {
     /// `None` for a record of a later release that may be skipped.
-    pub(crate) fn read(task: TaskId, record: &Record) -> Result<Option<Self>, EngineError> {
+    pub(crate) fn read(task: TaskId, record: &StoredRecord) -> Result<Option<Self>, EngineError> {
         Ok(match record::read(task, "inbox record", record)? {
-            Read::Known(mail) => Some(mail),
+            Read::Known(posted) => Some(posted),
             Read::Skipped(_) => None,
         })
     }
@@ -83,20 +84,20 @@ impl Mail {
 }
 
 /// The first message with this id after `from`.
-pub(crate) async fn find_letter(
+pub(crate) async fn find_message(
     store: &dyn Store,
     task: TaskId,
     id: &MessageId,
     mut from: Position,
-) -> Result<Option<Letter>, EngineError> {
+) -> Result<Option<InboxMessage>, EngineError> {
     loop {
         let page = store.read_inbox(task, from).await?;
         if page.records.is_empty() {
             return Ok(None);
         }
         for record in &page.records {
-            match Mail::read(task, record)? {
-                Some(Mail::Message(letter)) if letter.id == *id => return Ok(Some(letter)),
+            match InboxRecord::read(task, record)? {
+                Some(InboxRecord::Message(sent)) if sent.id == *id => return Ok(Some(sent)),
                 _ => {}
             }
         }
@@ -115,12 +116,12 @@ pub(crate) fn digest(call: &ToolCall) -> CallDigest {
 fn digest_of_kind(call: &ToolCall) -> CallDigest {
     digest_of(match &call.action {
         Action::Other | Action::Spawn => json!(call.name),
-        _ if is_vague(call) => json!([call.name, call.arguments]),
+        _ if is_edit_without_paths(call) => json!([call.name, call.arguments]),
         action => json!(action),
     })
 }
 
-fn is_vague(call: &ToolCall) -> bool {
+fn is_edit_without_paths(call: &ToolCall) -> bool {
     matches!(&call.action, Action::Edit { paths, .. } if paths.is_empty())
 }
 
@@ -129,36 +130,38 @@ fn digest_of(mut value: Value) -> CallDigest {
     Sha256::digest(value.to_string()).into()
 }
 
-pub(crate) struct Mailbox {
+/// What a task's inbox says, as far as it has been read.
+pub(crate) struct InboxState {
     task: TaskId,
     pub(crate) read_to: Position,
-    pub(crate) letters: VecDeque<Letter>,
-    /// The messages that are not kept when they come, or come again. `None` if none is kept.
+    pub(crate) messages: VecDeque<InboxMessage>,
+    /// The ids of the messages to skip: those that were answered earlier, and those already read. `None` if this reader
+    /// keeps no messages at all.
     seen: Option<HashSet<MessageId>>,
     pub(crate) cancelled: bool,
     approvals: HashMap<CallDigest, Approval>,
     /// What was stored with answers, until the driver has prepared for them. Kept only where messages are.
     pub(crate) unprepared: VecDeque<Value>,
     /// The answers that stand for later calls too, the oldest first.
-    pub(crate) standing: VecDeque<(ToolCall, Approval)>,
+    pub(crate) always_answers: VecDeque<(ToolCall, Approval)>,
     pub(crate) children: Vec<TaskId>,
     pub(crate) removed_children: HashMap<TaskId, Spend>,
     /// The latest agent that the task was told to move to, and how many such orders there have been.
     pub(crate) chosen_agent: Option<(Box<TaskOptions>, u64)>,
 }
 
-impl Mailbox {
+impl InboxState {
     /// One that has read nothing yet, and that will keep no message.
     pub(crate) fn new(task: TaskId) -> Self {
         Self {
             task,
             read_to: Position::START,
-            letters: VecDeque::new(),
+            messages: VecDeque::new(),
             seen: None,
             cancelled: false,
             approvals: HashMap::new(),
             unprepared: VecDeque::new(),
-            standing: VecDeque::new(),
+            always_answers: VecDeque::new(),
             children: Vec::new(),
             removed_children: HashMap::new(),
             chosen_agent: None,
@@ -166,7 +169,7 @@ impl Mailbox {
     }
 
     /// Keeps the first copy of each message but these.
-    pub(crate) fn with_letters_except(self, ids: impl IntoIterator<Item = MessageId>) -> Self {
+    pub(crate) fn with_messages_except(self, ids: impl IntoIterator<Item = MessageId>) -> Self {
         Self { seen: Some(ids.into_iter().collect()), ..self }
     }
 
@@ -197,52 +200,52 @@ impl Mailbox {
                 return Ok(());
             }
             for record in &page.records {
-                if let Some(mail) = Mail::read(self.task, record)? {
-                    self.apply(mail);
+                if let Some(posted) = InboxRecord::read(self.task, record)? {
+                    self.apply(posted);
                 }
             }
             self.read_to = page.next;
         }
     }
 
-    fn apply(&mut self, mail: Mail) {
-        match mail {
-            Mail::Message(letter) => {
-                if self.seen.as_mut().is_some_and(|seen| seen.insert(letter.id.clone())) {
-                    self.letters.push_back(letter);
+    fn apply(&mut self, posted: InboxRecord) {
+        match posted {
+            InboxRecord::Message(sent) => {
+                if self.seen.as_mut().is_some_and(|seen| seen.insert(sent.id.clone())) {
+                    self.messages.push_back(sent);
                 }
             }
-            Mail::Cancel => self.cancelled = true,
-            Mail::Approval { call, approval, always, annotations } => {
+            InboxRecord::Cancel => self.cancelled = true,
+            InboxRecord::Approval { call, approval, always, annotations } => {
                 if self.seen.is_some() && !annotations.is_null() {
                     self.unprepared.push_back(annotations);
                 }
                 let first = self.approvals.entry(digest(&call)).or_insert(approval.clone());
                 if always && *first == approval {
                     self.approvals.entry(digest_of_kind(&call)).or_insert(approval.clone());
-                    self.keep_standing(call, approval);
+                    self.keep_always_answer(call, approval);
                 }
             }
-            Mail::Child { task } => self.children.push(task),
-            Mail::ChildRemoved { task, usage, cost_usd } => {
+            InboxRecord::Child { task } => self.children.push(task),
+            InboxRecord::ChildRemoved { task, usage, cost_usd } => {
                 self.removed_children.insert(task, Spend { usage, cost_usd });
             }
-            Mail::Agent { options } => {
+            InboxRecord::Agent { options } => {
                 let earlier = self.chosen_agent.as_ref().map_or(0, |(_, count)| *count);
                 self.chosen_agent = Some((options, earlier + 1));
             }
         }
     }
 
-    fn keep_standing(&mut self, mut call: ToolCall, approval: Approval) {
-        // They may be large, and seldom say what kind of call it is.
-        if !is_vague(&call) {
+    fn keep_always_answer(&mut self, mut call: ToolCall, approval: Approval) {
+        // The arguments may be large, and are needed only where the action does not say what the call does.
+        if !is_edit_without_paths(&call) {
             call.arguments = Value::Null;
         }
-        if self.standing.len() == MAX_STANDING {
-            self.standing.pop_front();
+        if self.always_answers.len() == MAX_ALWAYS_ANSWERS {
+            self.always_answers.pop_front();
         }
-        self.standing.push_back((call, approval));
+        self.always_answers.push_back((call, approval));
     }
 }
 
@@ -250,38 +253,47 @@ impl Mailbox {
 mod tests {
     use super::*;
 
-    fn mailbox() -> Mailbox {
-        Mailbox::new(TaskId::derived(moorline_store::WorkspaceKey::of("/".as_ref()), &[]))
+    fn inbox() -> InboxState {
+        InboxState::new(TaskId::derived(moorline_store::WorkspaceKey::of("/".as_ref()), &[]))
     }
 
-    fn letter(id: &str, text: &str) -> Mail {
+    fn message_record(id: &str, text: &str) -> InboxRecord {
         let annotations = Value::Null;
-        Mail::Message(Letter { id: id.into(), message: text.into(), steer: false, annotations })
+        InboxRecord::Message(InboxMessage {
+            id: id.into(),
+            message: text.into(),
+            steer: false,
+            annotations,
+        })
     }
 
     #[test]
     fn only_the_first_copy_of_an_unanswered_message_is_kept() {
-        let mut mailbox = mailbox().with_letters_except(["answered".into()]);
-        for mail in [letter("answered", "old"), letter("a", "first"), letter("a", "copy")] {
-            mailbox.apply(mail);
+        let mut inbox = inbox().with_messages_except(["answered".into()]);
+        for posted in [
+            message_record("answered", "old"),
+            message_record("a", "first"),
+            message_record("a", "copy"),
+        ] {
+            inbox.apply(posted);
         }
-        let texts: Vec<_> = mailbox.letters.iter().map(|letter| &letter.message.text).collect();
+        let texts: Vec<_> = inbox.messages.iter().map(|sent| &sent.message.text).collect();
         assert_eq!(texts, ["first"]);
     }
 
     #[test]
     fn the_first_answer_counts_and_only_for_the_very_same_call() {
         let call = |command| ToolCall::new("id", "shell", json!({"command": command}));
-        let mut mailbox = mailbox();
+        let mut inbox = inbox();
         for approval in [Approval::Allow, Approval::Deny { reason: "late".into() }] {
-            mailbox.apply(Mail::Approval {
+            inbox.apply(InboxRecord::Approval {
                 call: call("ls"),
                 approval,
                 always: false,
                 annotations: Value::Null,
             });
         }
-        assert_eq!(mailbox.answer_to(&call("ls")), Some(&Approval::Allow));
-        assert_eq!(mailbox.answer_to(&call("rm")), None);
+        assert_eq!(inbox.answer_to(&call("ls")), Some(&Approval::Allow));
+        assert_eq!(inbox.answer_to(&call("rm")), None);
     }
 }

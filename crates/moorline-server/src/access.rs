@@ -1,4 +1,4 @@
-//! Who may talk to the server, and how much they may say.
+//! Checks each request's host and token, and limits the size of its body.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -30,7 +30,8 @@ pub(crate) fn host_name(text: &str) -> String {
     uri.host().unwrap_or(text).trim_matches(['[', ']']).to_ascii_lowercase()
 }
 
-/// A page in a browser can reach a loopback server, by its own origin or by a name that it has rebound.
+/// Refuses a request whose `Host` or `Origin` is not one of the server's names. Otherwise a page in a browser could
+/// reach a loopback server, directly or by DNS rebinding.
 pub(crate) async fn require_known_host(
     State(service): State<Arc<Service>>,
     request: Request,
@@ -56,7 +57,7 @@ fn foreign_name(config: &Config, request: &Request) -> Option<String> {
         request.headers().get(header).map(|value| host_name(value.to_str().unwrap_or_default()))
     };
     let host = named(header::HOST).or(request.uri().host().map(host_name));
-    // An address cannot be rebound, and probes use one.
+    // With a token, a bare IP address is accepted as `Host`: it cannot be rebound, and health probes use one.
     let is_guarded_address =
         |name: &String| config.token_hash.is_some() && name.parse::<IpAddr>().is_ok();
     let foreign_host = host.filter(|name| !is_known(name) && !is_guarded_address(name));

@@ -28,7 +28,7 @@ pub(super) const NAMES: [&str; 7] = [
     "land_task",
 ];
 
-/// A misspelt `dry_run` or `deny` must not be passed over.
+/// Unknown fields are refused, so that a misspelt `dry_run` or `deny` is not ignored.
 #[derive(Deserialize)]
 #[serde(tag = "name", content = "arguments", deny_unknown_fields)]
 pub(super) enum Call {
@@ -98,10 +98,14 @@ async fn object(service: &Service, call: Call) -> Result<Value, ReviewRefusal> {
                 Some(why) => Approval::Deny { reason: format!("The user denied this call: {why}") },
                 None => Approval::Deny { reason: "The user denied this call.".into() },
             };
-            json!(answer(service, ours(task)?, call, approval, always).await?)
+            let applies = if always { Applies::Always } else { Applies::Once };
+            json!(answer(service, ours(task)?, call, approval, applies).await?)
         }
         Call::Answer { task, call, text } => {
-            json!(answer(service, ours(task)?, call, Approval::Answer { text }, false).await?)
+            json!(
+                answer(service, ours(task)?, call, Approval::Answer { text }, Applies::Once)
+                    .await?
+            )
         }
         Call::List { limit, after } => {
             let limit = limit.unwrap_or(50);
@@ -147,12 +151,20 @@ fn require_writable(service: &Service) -> Result<(), ReviewRefusal> {
     Err(ReviewRefusal::Other(Failure::new("refused", why)))
 }
 
+/// Whether an answer also stands for later calls that do the same.
+#[derive(Clone, Copy, PartialEq)]
+enum Applies {
+    Once,
+    Always,
+}
+
+/// Answers the `named` call of `root` or a task below it, or else the only one that waits.
 async fn answer(
     service: &Service,
     root: TaskId,
     named: Option<CallId>,
     approval: Approval,
-    always: bool,
+    applies: Applies,
 ) -> Result<Answered, ReviewRefusal> {
     let (state, awaited) = match approval {
         Approval::Allow => (Receipt::Approved, "approval"),
@@ -179,7 +191,9 @@ async fn answer(
     };
     let answered = match approval {
         Approval::Answer { text } => service.engine.answer(task, &call, text).await,
-        _ if always => service.engine.approve_always(task, &call, approval).await,
+        _ if applies == Applies::Always => {
+            service.engine.approve_always(task, &call, approval).await
+        }
         _ => service.engine.approve(task, &call, approval).await,
     };
     answered.map_err(Refusal::from)?;
