@@ -15,7 +15,7 @@ use crate::{
     create::graft,
     disk,
     error::{Result, refused},
-    journal::{Event, History, Start},
+    journal::{CheckoutEvent, History, Start},
 };
 
 /// A private copy of a project. Cheap to clone.
@@ -42,8 +42,8 @@ pub struct Stay {
     _lock: File,
 }
 
-/// A checkout that nobody else changes meanwhile.
-pub(crate) struct Open<'a> {
+/// A checkout that is locked against other changes, with its history as read from the journal.
+pub(crate) struct LockedCheckout<'a> {
     pub(crate) checkout: &'a Checkout,
     pub(crate) trees: Trees,
     pub(crate) history: History,
@@ -56,7 +56,8 @@ pub(crate) fn edits_of(
     changes.into_iter().map(|change| (change.path, change.new)).collect()
 }
 
-/// A tree from elsewhere has the copies of ignored files if its task has stopped ignoring them.
+/// `tree` less the ignored files that were copied into the folder. A tree from another machine has them if its task has
+/// stopped ignoring them.
 fn without_included(trees: &Trees, history: &History, tree: Id) -> Result<Id> {
     let included = BTreeSet::from_iter(&history.start.included);
     let is_included = |path: &RelPath| {
@@ -119,22 +120,32 @@ impl Checkout {
     }
 
     /// The tasks that have joined and not left, oldest first.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if the checkout has been deleted, and
+    /// [`Checkpoint`](crate::CheckoutError::Checkpoint) if its journal is damaged.
     pub fn tasks(&self) -> Result<Vec<String>> {
         let members = self.open()?.history.members.into_iter();
         Ok(members.filter(|member| !member.has_left).map(|member| member.task).collect())
     }
 
     /// Makes `task` the one that works here now, unless it has joined before.
+    ///
+    /// # Errors
+    /// As [`Checkout::tasks`], and if the folder cannot be checkpointed, as when it has grown too large.
     pub fn join(&self, task: &str) -> Result<()> {
         let mut open = self.open()?;
         if open.history.position(task).is_none() {
             open.save_latest()?;
-            open.record(Event::Joined { task: task.into() })?;
+            open.record(CheckoutEvent::Joined { task: task.into() })?;
         }
         Ok(())
     }
 
     /// Brings the folder back if it is away, from a spare one if there is any.
+    ///
+    /// # Errors
+    /// As [`tasks`](Self::tasks), and if the folder cannot be written or the checkpoints lack one of its files.
     pub fn enter(&self) -> Result<Stay> {
         let mut open = self.open()?;
         let _lock = disk::lock_shared(&self.state().join("staying"))?;
@@ -144,10 +155,13 @@ impl Checkout {
 
     /// Says that the [folder](Self::folder) was set up elsewhere, and then held the tree `files`. If no task has changed it
     /// here, changes are measured from that. Returns whether that is news.
+    ///
+    /// # Errors
+    /// As [`join`](Self::join), and if the checkpoints lack the tree `files`.
     pub fn begin_with(&self, files: Id) -> Result<bool> {
         let mut open = self.open()?;
         open.save_latest()?;
-        let Open { trees, history, .. } = &open;
+        let LockedCheckout { trees, history, .. } = &open;
         if history.is_used || !history.needs_set_up {
             return Ok(false);
         }
@@ -156,15 +170,18 @@ impl Checkout {
         if outputs.is_empty() {
             return Ok(false);
         }
-        open.record(Event::SetUpElsewhere { base, outputs }).map(|()| true)
+        open.record(CheckoutEvent::SetUpElsewhere { base, outputs }).map(|()| true)
     }
 
     /// Says that `task` went on elsewhere and has left the [folder](Self::folder) holding the tree `files`. Returns
     /// whether that is news. If so, the folder holds it at the next [`enter`](Self::enter).
+    ///
+    /// # Errors
+    /// As [`join`](Self::join), and if the checkpoints lack the tree `files`.
     pub fn catch_up(&self, task: &str, files: Id) -> Result<bool> {
         let mut open = self.open()?;
         open.save_latest()?;
-        let Open { trees, history, .. } = &open;
+        let LockedCheckout { trees, history, .. } = &open;
         let prefix = &history.start.prefix;
         let tree = without_included(trees, history, graft(trees, history.tree, prefix, files)?)?;
         let held = history.position(task).map_or(&[][..], |at| &history.members[at].trees);
@@ -174,11 +191,14 @@ impl Checkout {
                 return Ok(false);
             }
         }
-        open.record(Event::Replaced { task: task.into(), tree }).map(|()| true)
+        open.record(CheckoutEvent::Replaced { task: task.into(), tree }).map(|()| true)
     }
 
     /// Checkpoints the folder and gives it back, unless someone stays in it. Landing and [`enter`](Self::enter) work as
     /// before. Returns the large ignored paths that went with it, or `None` if it is in use.
+    ///
+    /// # Errors
+    /// As [`Checkout::tasks`], and if the folder cannot be checkpointed, as when it has grown too large.
     pub fn put_away(&self) -> Result<Option<Vec<PathBuf>>> {
         let mut open = self.open()?;
         let Some(_alone) = disk::try_lock(&self.state().join("staying"))? else { return Ok(None) };
@@ -186,11 +206,15 @@ impl Checkout {
     }
 
     /// Says that `task` has been deleted. The checkout goes with its last task, and so do any changes that did not land.
+    ///
+    /// # Errors
+    /// As [`tasks`](Self::tasks), and if an interrupted landing cannot be completed or the checkout's files cannot be
+    /// removed.
     pub fn leave(&self, task: &str) -> Result<()> {
         self.finish_interrupted_landing()?;
         let mut open = self.open()?;
         if open.history.position(task).is_some() {
-            open.record(Event::Left { task: task.into() })?;
+            open.record(CheckoutEvent::Left { task: task.into() })?;
         }
         let is_unused = open.history.latest().is_none();
         drop(open);
@@ -200,7 +224,7 @@ impl Checkout {
         Ok(())
     }
 
-    /// False if someone stays in it.
+    /// Deletes the checkout. False, with nothing done, if its folder is in use.
     pub(crate) fn discard(&self) -> Result<bool> {
         let mut open = self.open()?;
         let Some(_alone) = disk::try_lock(&self.state().join("staying"))? else { return Ok(false) };
@@ -210,10 +234,12 @@ impl Checkout {
         self.checkouts.erase(&self.key).map(|()| true)
     }
 
+    /// The folder of its locks and of what is [kept](Self::kept).
     pub(crate) fn state(&self) -> PathBuf {
         self.root.join("state").join(&self.key)
     }
 
+    /// Where its repository and ignored files wait while its folder is away.
     pub(crate) fn kept(&self) -> PathBuf {
         self.state().join("kept")
     }
@@ -224,28 +250,30 @@ impl Checkout {
         places.into_iter().find(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir()))
     }
 
-    pub(crate) fn open(&self) -> Result<Open<'_>> {
+    /// Locks it, and reads its journal.
+    pub(crate) fn open(&self) -> Result<LockedCheckout<'_>> {
         let trees = self.checkouts.checkpoints.trees()?;
         let _lock = disk::lock(&self.state().join("changing"))?;
         match History::of(trees.notes(&owner(&self.key))?) {
-            Some(history) => Ok(Open { checkout: self, trees, history, _lock }),
+            Some(history) => Ok(LockedCheckout { checkout: self, trees, history, _lock }),
             None => refused("the task's folder and its checkpoints have been deleted"),
         }
     }
 }
 
-impl Open<'_> {
-    pub(crate) fn record(&mut self, event: Event) -> Result<()> {
+impl LockedCheckout<'_> {
+    pub(crate) fn record(&mut self, event: CheckoutEvent) -> Result<()> {
         self.trees.add_note(&owner(&self.checkout.key), &event, event.trees())?;
         self.history.apply(event);
         Ok(())
     }
 
-    /// Lets others change it again.
+    /// Lets go of the lock.
     pub(crate) fn close(self) -> (Trees, History) {
         (self.trees, self.history)
     }
 
+    /// The position of `task` among those that have joined.
     pub(crate) fn member(&self, task: &str) -> Result<usize> {
         match self.history.position(task) {
             Some(at) => Ok(at),
@@ -253,6 +281,7 @@ impl Open<'_> {
         }
     }
 
+    /// Records what the folder holds, as the work of the latest task.
     pub(crate) fn save_latest(&mut self) -> Result<()> {
         let task = self.history.latest().map(|member| member.task.clone());
         self.save(task).map(drop)
@@ -277,6 +306,9 @@ impl Stay {
 
     /// Says that the folder has been set up. What the first set-up did will not land, and nor will what a later one does
     /// to the same files.
+    ///
+    /// # Errors
+    /// As [`Checkout::tasks`], and if the folder cannot be checkpointed, as when it has grown too large.
     pub fn mark_set_up(&self) -> Result<()> {
         let mut open = self.checkout.open()?;
         open.history.regenerated.clear();
@@ -287,10 +319,13 @@ impl Stay {
             outputs.retain(|change| generated.contains(&change.path));
         }
         let base = (!history.is_used).then_some(tree);
-        open.record(Event::SetUp { base, outputs })
+        open.record(CheckoutEvent::SetUp { base, outputs })
     }
 
     /// Records what the folder holds as the work of `task`, in case the folder is lost.
+    ///
+    /// # Errors
+    /// As [`Checkout::tasks`], and if the folder cannot be checkpointed, as when it has grown too large.
     pub fn save(&self, task: &str) -> Result<()> {
         self.checkout.open()?.save(Some(task.into())).map(drop)
     }

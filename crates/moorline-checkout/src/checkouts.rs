@@ -41,7 +41,10 @@ impl Checkouts {
         Self { home: Some(folder.into()), ..self }
     }
 
-    /// `None` if there is no checkout of this name.
+    /// The checkout of this name, or `None` if there is none.
+    ///
+    /// # Errors
+    /// [`Checkpoint`](crate::CheckoutError::Checkpoint) if its journal is unreadable or damaged.
     pub fn open(&self, name: &str) -> Result<Option<Checkout>> {
         match self.root.exists() {
             true => self.open_by_key(&self.checkpoints.trees()?, &disk::hashed(name)),
@@ -55,6 +58,9 @@ impl Checkouts {
     }
 
     /// Every checkout that can be read.
+    ///
+    /// # Errors
+    /// If the folder of checkouts or the store of checkpoints cannot be opened. A damaged checkout is only logged.
     pub fn all(&self) -> Result<Vec<Checkout>> {
         let mut found = Vec::new();
         for key in self.keys()? {
@@ -68,6 +74,9 @@ impl Checkouts {
 
     /// Deletes the spare folders, what crashes have left half made, and the git objects that no checkout borrows. It
     /// does nothing while a checkout is being made.
+    ///
+    /// # Errors
+    /// If any checkout's journal is damaged, or a file cannot be removed.
     pub fn tidy(&self) -> Result<()> {
         if !self.root.exists() {
             return Ok(());
@@ -91,10 +100,11 @@ impl Checkouts {
                 }
             }
         }
-        for source in disk::list(&root.join("objects"))?.into_iter().filter(|_| knows_all_borrowers)
-        {
-            for objects in disk::list(&source)?.iter().filter(|path| !borrowed.contains(path)) {
-                disk::remove(objects)?;
+        if knows_all_borrowers {
+            for source in disk::list(&root.join("objects"))? {
+                for objects in disk::list(&source)?.iter().filter(|path| !borrowed.contains(path)) {
+                    disk::remove(objects)?;
+                }
             }
         }
         for spares in disk::list(&root.join("spares"))? {
@@ -112,6 +122,9 @@ impl Checkouts {
     }
 
     /// Deletes a checkout without looking at it, for one whose journal is damaged. Any work in it is lost.
+    ///
+    /// # Errors
+    /// If one of its files cannot be removed.
     pub fn delete(&self, name: &str) -> Result<()> {
         self.erase(&disk::hashed(name))
     }
@@ -131,13 +144,13 @@ impl Checkouts {
         Ok(states.iter().filter_map(|path| Some(path.file_name()?.to_str()?.into())).collect())
     }
 
-    /// With no links in it. It is made if it is missing.
+    /// The folder of checkouts, with no links in its path. It is made if it is missing.
     pub(crate) fn root(&self) -> Result<PathBuf> {
         disk::create_folder(&self.root)?;
         self.root.canonicalize().at(&self.root)
     }
 
-    /// Keeps [`tidy`](Self::tidy) away.
+    /// A shared lock that keeps [`tidy`](Self::tidy) from running.
     pub(crate) fn hold(&self) -> Result<std::fs::File> {
         disk::lock_shared(&self.root()?.join("lock"))
     }
@@ -152,7 +165,7 @@ impl Checkouts {
     }
 }
 
-/// Whose notes a checkout's journal is, in the checkpoint store.
+/// The name under which a checkout's journal is kept, as notes in the checkpoint store.
 pub(crate) fn owner(key: &str) -> String {
     format!("checkout {key}")
 }

@@ -18,7 +18,7 @@ use crate::{
     error::{At, Result, list, refused},
     git::{self, Repo},
     include,
-    journal::{Event, Landing, Start},
+    journal::{CheckoutEvent, Landing, Start},
 };
 
 /// What a checkout starts from.
@@ -63,14 +63,14 @@ impl Origin {
     }
 }
 
-/// A folder as it is now.
-pub(crate) struct Survey {
+/// A snapshot, split into what it saved and what it skipped.
+pub(crate) struct SplitSnapshot {
     /// With nothing skipped in it.
     pub(crate) tree: Id,
     pub(crate) skipped: Vec<(RelPath, SkipReason)>,
 }
 
-impl Survey {
+impl SplitSnapshot {
     pub(crate) fn of(trees: &Trees, snapshot: Id) -> Result<Self> {
         let entries = trees.entries(snapshot)?.into_iter();
         let skipped: Vec<_> =
@@ -91,21 +91,23 @@ impl Survey {
         let nested = self.skipped_as(SkipReason::Repository);
         let nested: Vec<_> = nested.iter().filter_map(|git| git.ancestors().last()).collect();
         let unreadable = self.skipped_as(SkipReason::Unreadable);
-        let said = [
-            (
-                nested,
-                "the files of these submodules or nested repositories are copied without their history, so git takes them for plain folders",
-            ),
-            (unreadable, "these cannot be read, and are not in the task's folder"),
-        ];
-        let said = said.into_iter().filter(|(paths, _)| !paths.is_empty());
-        said.map(|(paths, what)| format!("{what}: {}", list(&paths))).collect()
+        let mut notices = Vec::new();
+        if !nested.is_empty() {
+            notices.push(format!("the files of these submodules or nested repositories are copied without their history, so git takes them for plain folders: {}", list(&nested)));
+        }
+        if !unreadable.is_empty() {
+            notices.push(format!(
+                "these cannot be read, and are not in the task's folder: {}",
+                list(&unreadable)
+            ));
+        }
+        notices
     }
 }
 
 /// `tree`, with what it has at `prefix` replaced by the tree `files`.
 pub(crate) fn graft(trees: &Trees, tree: Id, prefix: &RelPath, files: Id) -> Result<Id> {
-    let files = Survey::of(trees, files)?.tree;
+    let files = SplitSnapshot::of(trees, files)?.tree;
     let Some(old) = trees.lookup(tree, prefix)?.filter(|old| old.is_folder()) else {
         return refused(format_args!("the folder {} is missing", prefix.as_path().display()));
     };
@@ -120,6 +122,10 @@ pub(crate) fn graft(trees: &Trees, tree: Id, prefix: &RelPath, files: Id) -> Res
 
 impl Checkouts {
     /// The commit that a revision names in the repository around `folder`, as 40 hex digits.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if there is no repository that can be read, and
+    /// [`Invalid`](crate::CheckoutError::Invalid) if the revision names no commit.
     pub fn resolve(&self, folder: &Path, revision: &str) -> Result<String> {
         let (trees, folder) = (self.checkpoints.trees()?, folder.canonicalize().at(folder)?);
         let top = self.repository_above(&folder).unwrap_or(&folder);
@@ -128,11 +134,19 @@ impl Checkouts {
 
     /// Makes a checkout, or gives the one that has this name already. Let a task [join](Checkout::join) it soon, since
     /// [`tidy`](Self::tidy) deletes one that has none.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if the checkouts lie inside the project, or the origin has no such
+    /// folder or task to start from. [`Checkpoint`](crate::CheckoutError::Checkpoint) if the project is too large to
+    /// snapshot. For a revision, as [`resolve`](Self::resolve).
     pub fn create(&self, name: &str, origin: Origin) -> Result<Checkout> {
         self.create_for(name, origin, None)
     }
 
     /// As [`create`](Self::create), and lets a task join it in the same step.
+    ///
+    /// # Errors
+    /// As [`create`](Self::create).
     pub fn create_for(&self, name: &str, origin: Origin, task: Option<&str>) -> Result<Checkout> {
         let (key, _hold) = (disk::hashed(name), self.hold()?);
         let trees = self.checkpoints.trees()?;
@@ -143,13 +157,16 @@ impl Checkouts {
             None => {
                 let start = self.prepare(&trees, name, origin, &state.join("kept"))?;
                 let checkout = Checkout::new(self, &key, &start)?;
-                let event = Event::Created(Box::new(start));
+                let event = CheckoutEvent::Created(Box::new(start));
                 trees.add_note(&owner(&key), &event, event.trees())?;
                 checkout
             }
         };
         drop(changing);
-        task.map_or(Ok(()), |task| checkout.join(task)).map(|()| checkout)
+        if let Some(task) = task {
+            checkout.join(task)?;
+        }
+        Ok(checkout)
     }
 
     /// The top of what is copied for `folder`, and its snapshot.
@@ -170,6 +187,8 @@ impl Checkouts {
         Ok((folder.into(), snapshot(folder)?))
     }
 
+    /// Makes the first tree, and puts the repository and the included files in `kept`. Returns the journal's first
+    /// record.
     fn prepare(&self, trees: &Trees, name: &str, origin: Origin, kept: &Path) -> Result<Start> {
         let (root, project) = (self.root()?, origin.project.canonicalize().at(&origin.project)?);
         let source = origin.source.as_deref().unwrap_or(&project);
@@ -182,26 +201,26 @@ impl Checkouts {
         }
         let (top, snapshot) = self.look_at(trees, &source)?;
         let prefix = source.strip_prefix(&top).unwrap_or(&source);
-        let survey = Survey::of(trees, snapshot)?;
+        let split = SplitSnapshot::of(trees, snapshot)?;
         let mut start = Start {
             name: name.into(),
             project: project.ancestors().nth(prefix.iter().count()).unwrap_or(&project).into(),
             prefix: prefix.into(),
-            base: survey.tree,
-            tree: survey.tree,
+            base: split.tree,
+            tree: split.tree,
             commit: None,
             commit_in_folder: None,
             objects: None,
-            large: survey.skipped_as(SkipReason::TooLarge),
+            large: split.skipped_as(SkipReason::TooLarge),
             included: Vec::new(),
             landings: Vec::new(),
             conflicts: Vec::new(),
             generated: Vec::new(),
-            notices: survey.notices(),
+            notices: split.notices(),
         };
         disk::remove(kept)?;
         disk::create_folder(kept)?;
-        let ignored = survey.skipped_as(SkipReason::Ignored);
+        let ignored = split.skipped_as(SkipReason::Ignored);
         let (included, notice) = include::copy(&top, &start.prefix, &ignored, kept)?;
         start.included = included;
         start.notices.extend(notice);
@@ -260,7 +279,7 @@ impl Checkouts {
         }
         start.base = start.tree;
         let (root, made) = (self.root()?, repo.create_private(git_folder, at)?);
-        // After the refs were read, so that it has all that they name.
+        // The objects are lent after the refs were read, so that they include all that those name.
         let objects = repo.lend_objects(&root.join("objects"))?;
         git::borrow_from(git_folder, &objects)?;
         start.objects = objects.strip_prefix(&root).ok().map(RelPath::from);
@@ -272,6 +291,7 @@ impl Checkouts {
 }
 
 impl Checkout {
+    /// Has `fork` start from what `task` left here, with a copy of this repository.
     fn lend_to_fork(&self, task: &str, fork: &mut Start, git_folder: &Path) -> Result<()> {
         let mut open = self.open()?;
         open.save_latest()?;
@@ -294,7 +314,7 @@ impl Checkout {
         fork.commit_in_folder.clone_from(&history.start.commit_in_folder);
         (fork.conflicts, fork.generated) = (history.conflicts.clone(), history.generated.clone());
         match self.git_folder() {
-            Some(own) => disk::copy(&own, git_folder, &mut |_| true),
+            Some(own) => disk::copy(&own, git_folder),
             None => git::create_empty(&open.trees, git_folder),
         }
     }

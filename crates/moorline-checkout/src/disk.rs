@@ -25,7 +25,7 @@ pub(crate) fn hashed_path(path: &Path) -> String {
     hashed(path.as_os_str().as_encoded_bytes())
 }
 
-/// Private, since these hold the user's files.
+/// Makes a folder and its parents that only the user can read, since these hold the user's files.
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).at(path)
 }
@@ -73,13 +73,13 @@ pub(crate) fn try_lock(path: &Path) -> Result<Option<File>> {
     }
 }
 
-/// Of a file or folder, if it is there.
+/// Syncs a file or folder, if it is there.
 pub(crate) fn sync(path: &Path) -> Result<()> {
     fail_point(path)?;
     File::open(path).and_then(|file| file.sync_all()).if_present(path).map(drop)
 }
 
-/// Its content is durable, and its name once the folder is synced.
+/// Writes a new file in place of whatever is there. Its content is durable, and its name once the folder is synced.
 pub(crate) fn write_new(path: &Path, bytes: &[u8]) -> Result<()> {
     fail_point(path)?;
     remove(path)?;
@@ -107,12 +107,9 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
 }
 
 /// Copies files, links and folders, with their modes and times, and with reflinks where the file system has them.
-/// `wanted` is asked about each path.
-pub(crate) fn copy(from: &Path, to: &Path, wanted: &mut dyn FnMut(&Path) -> bool) -> Result<()> {
+pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
     let Some(found) = from.symlink_metadata().if_present(from)? else { return Ok(()) };
-    if !wanted(from) {
-        return Ok(());
-    }
+
     if found.is_symlink() {
         symlink(fs::read_link(from).at(from)?, to).at(to)
     } else if found.is_dir() {
@@ -121,9 +118,10 @@ pub(crate) fn copy(from: &Path, to: &Path, wanted: &mut dyn FnMut(&Path) -> bool
             .mode(found.permissions().mode() | 0o700)
             .create(to)
             .at(to)?;
-        list(from)?.iter().try_for_each(|child| {
-            copy(child, &to.join(child.file_name().unwrap_or_default()), wanted)
-        })
+        for child in list(from)? {
+            copy(&child, &to.join(child.file_name().unwrap_or_default()))?;
+        }
+        Ok(())
     } else if found.is_file() {
         fs::copy(from, to).at(from)?;
         File::open(to).and_then(|copy| copy.set_modified(found.modified()?)).at(to)

@@ -1,3 +1,5 @@
+//! The crate's error type, and helpers that turn the errors of the system and of git2 into it.
+
 use std::{
     error::Error,
     io,

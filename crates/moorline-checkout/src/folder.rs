@@ -1,4 +1,4 @@
-//! A checkout's folder comes and goes. Each step can be repeated after a crash.
+//! Fills a checkout's folder, saves what it holds, and puts it away. Each step can be repeated after a crash.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,20 +14,20 @@ use moorline_checkpoint::{
 };
 
 use crate::{
-    checkout::Open,
+    checkout::LockedCheckout,
     disk,
     error::{At, Result},
     git,
-    journal::{Event, Leftovers, Presence, Stamp},
+    journal::{CheckoutEvent, FolderPresence, Leftovers, Stamp},
 };
 
-/// Of each project.
+/// How many folders that were put away are kept for reuse, for each project.
 const MAX_SPARES: usize = 4;
 /// An ignored path up to this size may be work, and is kept. A larger one is taken for a build's output.
 const KEEP_IGNORED_UP_TO: u64 = 16 << 20;
 
-/// How the folder is now.
-pub(crate) struct Look {
+/// What the folder holds now.
+pub(crate) struct FolderState {
     pub(crate) tree: Id,
     unsaved: Vec<RelPath>,
     /// What lies in it outside the tree, but for unchanged large files.
@@ -52,12 +52,12 @@ fn skipped(changes: &[Change], side: fn(&Change) -> Option<Entry>) -> Vec<(RelPa
     found.into_iter().collect()
 }
 
-impl Open<'_> {
+impl LockedCheckout<'_> {
     fn is_here(&self) -> bool {
-        self.history.presence == Presence::Here && self.checkout.top.is_dir()
+        self.history.presence == FolderPresence::Here && self.checkout.top.is_dir()
     }
 
-    pub(crate) fn look(&self) -> Result<Look> {
+    pub(crate) fn look(&self) -> Result<FolderState> {
         let (Self { trees, history, .. }, top) = (self, &self.checkout.top);
         let mut changes = trees.changes(history.tree, trees.snapshot(top)?)?;
         let regenerated = BTreeMap::from_iter(history.regenerated.iter().map(|it| (&it.path, it)));
@@ -91,7 +91,7 @@ impl Open<'_> {
         let draft = trees.draft()?;
         let tree = draft.edit(history.tree, &edits)?;
         draft.save()?;
-        Ok(Look { tree, unsaved, left_out })
+        Ok(FolderState { tree, unsaved, left_out })
     }
 
     /// Takes out the copies of ignored paths that nothing ignores any more, such as `.env`, and returns those paths.
@@ -110,8 +110,8 @@ impl Open<'_> {
         exposed
     }
 
-    /// `None` if the folder is not here to be looked at.
-    pub(crate) fn save(&mut self, task: Option<String>) -> Result<Option<Look>> {
+    /// Records what the folder holds, as the work of `task`. `None` if the folder is away.
+    pub(crate) fn save(&mut self, task: Option<String>) -> Result<Option<FolderState>> {
         if !self.is_here() {
             return Ok(None);
         }
@@ -119,23 +119,30 @@ impl Open<'_> {
         let member = task.as_ref().and_then(|task| history.position(task));
         let is_known = member.is_none_or(|at| history.members[at].tree() == look.tree);
         if !is_known || look.tree != history.tree || look.unsaved != history.unsaved {
-            self.record(Event::Saved { task, tree: look.tree, unsaved: look.unsaved.clone() })?;
+            self.record(CheckoutEvent::Saved {
+                task,
+                tree: look.tree,
+                unsaved: look.unsaved.clone(),
+            })?;
         }
         Ok(Some(look))
     }
 
+    /// Makes the folder hold the latest tree, after finishing any step that a crash cut short.
     pub(crate) fn bring_back(&mut self) -> Result<()> {
         let (top, kept) = (&self.checkout.top, self.checkout.kept());
         match self.history.presence.clone() {
-            Presence::Leaving(leftovers) => self.finish_leaving(&leftovers)?,
-            Presence::Here | Presence::Behind if !top.is_dir() => self.record(Event::Gone)?,
+            FolderPresence::Leaving(leftovers) => self.finish_leaving(&leftovers)?,
+            FolderPresence::Here | FolderPresence::Behind if !top.is_dir() => {
+                self.record(CheckoutEvent::Gone)?
+            }
             _ => {}
         }
         match self.history.presence {
-            Presence::Away => self.fill()?,
-            Presence::Behind => {
+            FolderPresence::Away => self.fill()?,
+            FolderPresence::Behind => {
                 self.trees.restore(top, self.trees.snapshot(top)?, self.history.tree)?;
-                self.record(Event::Filled { large: self.history.large.clone() })?;
+                self.record(CheckoutEvent::Filled { large: self.history.large.clone() })?;
             }
             _ => {}
         }
@@ -149,7 +156,7 @@ impl Open<'_> {
         let is_new = !disk::exists(top) && !self.take_spare()?;
         disk::create_folder(top)?;
         fs::set_permissions(top, Permissions::from_mode(0o755)).at(top)?;
-        // First, since the snapshots go by its ignore rules.
+        // The repository comes back first, since snapshots go by its ignore rules.
         let (kept, git_folder) = (checkout.kept().join(".git"), top.join(".git"));
         if disk::exists(&kept) {
             disk::remove(&git_folder)?;
@@ -180,13 +187,13 @@ impl Open<'_> {
                 );
             } else if has_real_parent(&copy) {
                 disk::remove(&copy)?;
-                disk::copy(&checkout.project().join(path), &copy, &mut |_| true)?;
+                disk::copy(&checkout.project().join(path), &copy)?;
                 disk::sync(&copy)?;
                 large.extend(stamp(&copy).map(|at| (path.clone(), at)));
             }
         }
         top.ancestors().take(3).try_for_each(disk::sync)?;
-        self.record(Event::Filled { large })
+        self.record(CheckoutEvent::Filled { large })
     }
 
     fn spares(&self) -> PathBuf {
@@ -204,9 +211,9 @@ impl Open<'_> {
         Ok(false)
     }
 
-    /// Returns the ignored paths that were too large to keep.
+    /// Saves the folder and gives it up. Returns the ignored paths that were too large to keep.
     pub(crate) fn put_away(&mut self) -> Result<Vec<PathBuf>> {
-        if self.history.presence == Presence::Away {
+        if self.history.presence == FolderPresence::Away {
             return Ok(Vec::new());
         }
         self.bring_back()?;
@@ -214,8 +221,9 @@ impl Open<'_> {
         let Some(look) = self.save(task)? else { return Ok(Vec::new()) };
         let (keep, dropped): (Vec<_>, Vec<_>) =
             look.left_out.into_iter().partition(|(path, reason)| {
+                let mut budget = KEEP_IGNORED_UP_TO;
                 *reason != SkipReason::Ignored
-                    || disk::fits(&self.checkout.top.join(path), &mut { KEEP_IGNORED_UP_TO })
+                    || disk::fits(&self.checkout.top.join(path), &mut budget)
             });
         let paths =
             |found: Vec<(RelPath, _)>| Vec::from_iter(found.into_iter().map(|(path, _)| path));
@@ -223,7 +231,7 @@ impl Open<'_> {
         // The project still has these.
         let lent = self.history.large.keys().filter(|path| !keep.contains(path));
         let leftovers = Leftovers { delete: dropped.iter().chain(lent).cloned().collect(), keep };
-        self.record(Event::Leaving(leftovers.clone()))?;
+        self.record(CheckoutEvent::Leaving(leftovers.clone()))?;
         self.finish_leaving(&leftovers)?;
         Ok(dropped.iter().map(|path| path.as_path().into()).collect())
     }
@@ -249,7 +257,7 @@ impl Open<'_> {
         }
         self.trees.folder_moved(top, None);
         disk::remove(top.parent().unwrap_or(top))?;
-        self.record(Event::Gone)
+        self.record(CheckoutEvent::Gone)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The ignored files that a new folder gets all the same.
+//! Copies the ignored files that a new folder should have, such as `.env` and the user's settings for agents.
 
 use std::{
     os::unix::ffi::OsStrExt,
@@ -20,12 +20,12 @@ const ALWAYS: &str = "**/.claude/settings.local.json\n**/.claude/settings.json\n
                       **/.moorline/*\n!**/.moorline/uploads\nCLAUDE.local.md\nAGENTS.override.md\n.mcp.json";
 
 /// The lines of one list, which are about the paths below `folder`.
-struct List {
+struct IncludeList {
     folder: RelPath,
     patterns: Vec<Pattern>,
 }
 
-impl List {
+impl IncludeList {
     fn new(folder: RelPath, text: &[u8]) -> Self {
         let has_precious_files = false;
         let patterns = gix_ignore::parse(text, has_precious_files).map(|(pattern, ..)| pattern);
@@ -57,7 +57,8 @@ impl List {
     }
 }
 
-/// Git would match nothing with a line that is indented, starts with `./`, or has backslashes between its folders.
+/// A line as its writer meant it. Git would match nothing with one that is indented, starts with `./`, or has
+/// backslashes between its folders.
 fn as_meant(line: &str) -> String {
     let (line, mut meant) = (line.trim_start(), String::new());
     for (at, letter) in line.char_indices() {
@@ -74,10 +75,10 @@ fn as_meant(line: &str) -> String {
     }
 }
 
-struct Search<'a> {
+struct IncludeWalk<'a> {
     top: &'a Path,
     to: &'a Path,
-    lists: Vec<List>,
+    lists: Vec<IncludeList>,
     /// None of them lies in another.
     copied: Vec<RelPath>,
     environments: Vec<PathBuf>,
@@ -91,31 +92,35 @@ pub(crate) fn copy(
     ignored: &[RelPath],
     to: &Path,
 ) -> Result<(Vec<RelPath>, Option<String>)> {
-    let mut lists = Vec::from_iter(List::read(top, &RelPath::default())?);
+    let mut lists = Vec::from_iter(IncludeList::read(top, &RelPath::default())?);
     if *prefix != RelPath::default() {
-        lists.extend(List::read(top, prefix)?);
+        lists.extend(IncludeList::read(top, prefix)?);
     }
     let has_list = !lists.is_empty();
-    lists.insert(0, List::new(RelPath::default(), ALWAYS.as_bytes()));
-    let mut search = Search { top, to, lists, copied: Vec::new(), environments: Vec::new() };
+    lists.insert(0, IncludeList::new(RelPath::default(), ALWAYS.as_bytes()));
+    let mut walk = IncludeWalk { top, to, lists, copied: Vec::new(), environments: Vec::new() };
     for path in ignored {
-        let is_named =
-            path.ancestors().fold(false, |is_named, above| search.names(&above, true, is_named));
+        // The innermost folder that a list mentions decides.
+        let mut is_named = false;
+        for above in path.ancestors() {
+            let is_folder = true;
+            is_named = walk.names(&above, is_folder, is_named);
+        }
         let is_settings =
             [".claude", ".moorline"].iter().any(|name| path.as_path().iter().any(|it| it == *name));
         // With no list, there is no need to look through the likes of `node_modules`.
-        search.visit(path, is_named, has_list || is_settings)?;
+        walk.visit(path, is_named, has_list || is_settings)?;
     }
-    let notice = (!search.environments.is_empty()).then(|| {
+    let notice = (!walk.environments.is_empty()).then(|| {
         format!(
             "a Python virtual environment holds its own path, so it was not copied; make one with --setup: {}",
-            list(&search.environments)
+            list(&walk.environments)
         )
     });
-    Ok((search.copied, notice))
+    Ok((walk.copied, notice))
 }
 
-impl Search<'_> {
+impl IncludeWalk<'_> {
     fn names(&self, path: &RelPath, is_folder: bool, otherwise: bool) -> bool {
         self.lists.iter().rev().find_map(|list| list.names(path, is_folder)).unwrap_or(otherwise)
     }
@@ -130,7 +135,7 @@ impl Search<'_> {
         if !found.is_dir() {
             if is_named {
                 disk::create_parent(&copy)?;
-                disk::copy(&source, &copy, &mut |_| true)?;
+                disk::copy(&source, &copy)?;
             }
         } else if source.join("pyvenv.cfg").exists() {
             self.environments.extend(is_named.then(|| path.as_path().into()));

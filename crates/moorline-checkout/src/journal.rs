@@ -1,4 +1,4 @@
-//! What has happened to a checkout, and the fold that says how it stands.
+//! A checkout's journal: the events that are stored, and the state that they add up to.
 //!
 //! The trees named here hold nothing that a snapshot skipped. Paths start at the top of the checkout.
 
@@ -12,7 +12,7 @@ pub(crate) type Stamp = (u64, u64);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Event {
+pub(crate) enum CheckoutEvent {
     /// Its repository is ready, in the place where things are kept while the folder is away.
     Created(Box<Start>),
     /// The folder holds the latest tree, and these files that are too large for one.
@@ -57,11 +57,11 @@ pub(crate) enum Event {
     Gone,
     /// Written before a landing or its undoing touches anything.
     Landing(Box<Landing>),
-    /// It is over. It is not whole if someone changed one of its files at the last moment.
+    /// The landing is over. It is not whole if someone changed one of its files at the last moment.
     Landed {
         is_whole: bool,
     },
-    /// It never touched anything.
+    /// The landing was given up before it touched anything.
     Abandoned,
     /// The task has been deleted.
     Left {
@@ -69,8 +69,8 @@ pub(crate) enum Event {
     },
 }
 
-impl Event {
-    /// Those that must outlast a collection.
+impl CheckoutEvent {
+    /// The trees that it names, which a collection must keep.
     pub(crate) fn trees(&self) -> Vec<Id> {
         match self {
             Self::Created(start) => {
@@ -90,6 +90,7 @@ impl Event {
     }
 }
 
+/// What a checkout was made from.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Start {
     pub(crate) name: String,
@@ -123,6 +124,7 @@ pub(crate) struct Destination {
     pub(crate) branch: Option<String>,
 }
 
+/// The whole plan of a landing, or of its undoing.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Landing {
     pub(crate) task: String,
@@ -132,7 +134,7 @@ pub(crate) struct Landing {
     pub(crate) is_undo: bool,
     /// What the next landing there measures changes from.
     pub(crate) base_after: Id,
-    pub(crate) files: Option<Writing>,
+    pub(crate) files: Option<FileWrites>,
     pub(crate) branch: Option<BranchMove>,
     /// For the report.
     pub(crate) paths: Vec<Change>,
@@ -140,7 +142,7 @@ pub(crate) struct Landing {
 
 /// Files that go from one tree to another.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Writing {
+pub(crate) struct FileWrites {
     /// As an absolute path.
     pub(crate) top: RelPath,
     pub(crate) from: Id,
@@ -156,14 +158,16 @@ pub(crate) struct BranchMove {
     pub(crate) index: Option<(RelPath, Vec<Change>)>,
 }
 
+/// What becomes of the paths that lie in a folder outside its tree, when the folder is put away.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Leftovers {
     pub(crate) keep: Vec<RelPath>,
     pub(crate) delete: Vec<RelPath>,
 }
 
+/// Where a checkout's folder is.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Presence {
+pub(crate) enum FolderPresence {
     Away,
     Here,
     /// It is here, but does not hold the latest tree yet.
@@ -183,13 +187,14 @@ pub(crate) struct Member {
 
 /// A landing that has not been undone.
 #[derive(Clone)]
-pub(crate) struct Done {
+pub(crate) struct PastLanding {
     pub(crate) landing: Landing,
     /// Whether later landings measure their changes from it.
     pub(crate) moves_base: bool,
     pub(crate) is_inherited: bool,
 }
 
+/// A checkout's state after all of its events.
 pub(crate) struct History {
     pub(crate) start: Start,
     pub(crate) base: Id,
@@ -197,7 +202,7 @@ pub(crate) struct History {
     pub(crate) tree: Id,
     pub(crate) unsaved: Vec<RelPath>,
     pub(crate) large: BTreeMap<RelPath, Stamp>,
-    pub(crate) presence: Presence,
+    pub(crate) presence: FolderPresence,
     pub(crate) needs_set_up: bool,
     /// The files that the first set-up changed, and what the last one made of them anew.
     pub(crate) generated: Vec<RelPath>,
@@ -205,26 +210,26 @@ pub(crate) struct History {
     /// Whether it holds anything but its base.
     pub(crate) is_used: bool,
     pub(crate) members: Vec<Member>,
-    /// The position of the last member that was given a merge. It answers for all before it.
+    /// The position of the last member that was given a merge to resolve. Landing an earlier one lands this one.
     pub(crate) resolver: Option<usize>,
     pub(crate) conflicts: Vec<RelPath>,
-    pub(crate) done: Vec<Done>,
+    pub(crate) done: Vec<PastLanding>,
     pub(crate) pending: Option<Landing>,
 }
 
 impl History {
     /// `None` if the checkout was never made.
-    pub(crate) fn of(events: Vec<Event>) -> Option<Self> {
+    pub(crate) fn of(events: Vec<CheckoutEvent>) -> Option<Self> {
         let mut events = events.into_iter();
-        let Event::Created(start) = events.next()? else { return None };
-        let inherit = |landing| Done { landing, moves_base: true, is_inherited: true };
+        let CheckoutEvent::Created(start) = events.next()? else { return None };
+        let inherit = |landing| PastLanding { landing, moves_base: true, is_inherited: true };
         let mut history = Self {
             base: start.base,
             commit: start.commit.clone(),
             tree: start.tree,
             unsaved: Vec::new(),
             large: BTreeMap::new(),
-            presence: Presence::Away,
+            presence: FolderPresence::Away,
             needs_set_up: true,
             generated: start.generated.clone(),
             regenerated: Vec::new(),
@@ -240,52 +245,56 @@ impl History {
         Some(history)
     }
 
-    pub(crate) fn apply(&mut self, event: Event) {
+    pub(crate) fn apply(&mut self, event: CheckoutEvent) {
         match event {
-            Event::Created(_) => {}
-            Event::Filled { large } => {
-                self.needs_set_up |= self.presence == Presence::Away;
-                (self.presence, self.large) = (Presence::Here, large);
+            CheckoutEvent::Created(_) => {}
+            CheckoutEvent::Filled { large } => {
+                self.needs_set_up |= self.presence == FolderPresence::Away;
+                (self.presence, self.large) = (FolderPresence::Here, large);
             }
-            Event::SetUp { base: Some(base), outputs } => {
+            CheckoutEvent::SetUp { base: Some(base), outputs } => {
                 self.begin_with(base, outputs);
                 self.needs_set_up = false;
             }
-            Event::SetUpElsewhere { base, outputs } => {
+            CheckoutEvent::SetUpElsewhere { base, outputs } => {
                 self.begin_with(base, outputs);
                 self.fall_behind();
             }
-            Event::SetUp { base: None, outputs } => {
+            CheckoutEvent::SetUp { base: None, outputs } => {
                 (self.regenerated, self.needs_set_up) = (outputs, false);
             }
-            Event::Joined { task } => drop(self.join(task)),
-            Event::Saved { task, tree, unsaved } => {
+            CheckoutEvent::Joined { task } => drop(self.join(task)),
+            CheckoutEvent::Saved { task, tree, unsaved } => {
                 self.unsaved = unsaved;
                 self.hold(task, tree);
             }
-            Event::Replaced { task, tree } => {
+            CheckoutEvent::Replaced { task, tree } => {
                 self.hold(Some(task), tree);
                 self.fall_behind();
             }
-            Event::Rebased { resolver, base, tree, commit, conflicts } => {
+            CheckoutEvent::Rebased { resolver, base, tree, commit, conflicts } => {
                 (self.base, self.commit, self.conflicts) = (base, commit, conflicts);
                 self.done.iter_mut().for_each(|done| done.moves_base = false);
                 self.hold(Some(resolver.clone()), tree);
                 self.resolver = self.position(&resolver);
                 self.fall_behind();
             }
-            Event::Leaving(leftovers) => self.presence = Presence::Leaving(leftovers),
-            Event::Gone => self.presence = Presence::Away,
-            Event::Landing(landing) => self.pending = Some(*landing),
-            Event::Landed { is_whole } => match self.pending.take() {
+            CheckoutEvent::Leaving(leftovers) => self.presence = FolderPresence::Leaving(leftovers),
+            CheckoutEvent::Gone => self.presence = FolderPresence::Away,
+            CheckoutEvent::Landing(landing) => self.pending = Some(*landing),
+            CheckoutEvent::Landed { is_whole } => match self.pending.take() {
                 Some(undo) if undo.is_undo => drop(self.done.pop()),
                 Some(landing) => {
-                    self.done.push(Done { landing, moves_base: is_whole, is_inherited: false });
+                    self.done.push(PastLanding {
+                        landing,
+                        moves_base: is_whole,
+                        is_inherited: false,
+                    });
                 }
                 None => {}
             },
-            Event::Abandoned => self.pending = None,
-            Event::Left { task } => self.join(task).has_left = true,
+            CheckoutEvent::Abandoned => self.pending = None,
+            CheckoutEvent::Left { task } => self.join(task).has_left = true,
         }
     }
 
@@ -304,6 +313,7 @@ impl History {
         &mut self.members[at]
     }
 
+    /// Takes `tree` as what the folder holds, and as the latest work of `task`.
     fn hold(&mut self, task: Option<String>, tree: Id) {
         self.is_used |= tree != self.tree;
         self.tree = tree;
@@ -316,8 +326,8 @@ impl History {
     }
 
     fn fall_behind(&mut self) {
-        if self.presence == Presence::Here {
-            self.presence = Presence::Behind;
+        if self.presence == FolderPresence::Here {
+            self.presence = FolderPresence::Behind;
         }
     }
 

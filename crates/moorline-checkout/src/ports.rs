@@ -1,4 +1,4 @@
-//! Ten ports for each task that is at work, so that their servers do not collide.
+//! Gives each task that is at work ten ports of its own, so that their servers do not collide.
 
 use std::{
     fs::File,
@@ -33,6 +33,10 @@ impl Ports {
 
 impl Checkouts {
     /// Finds ports on which nothing listens. A task gets the same ones each time, unless they have been taken.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if every block of ten is in use, and [`Io`](crate::CheckoutError::Io)
+    /// if a lock file cannot be made.
     pub fn ports(&self, task: &str) -> Result<Ports> {
         let (folder, name) = (self.root()?.join("ports"), Id::of(task.as_bytes()));
         let own = u16::from_le_bytes([name.as_bytes()[0], name.as_bytes()[1]]) % BLOCKS;

@@ -1,4 +1,5 @@
-//! Writes a plan to the folder. Each file changes in one rename, and the whole is safe to repeat.
+//! Writes a list of changes to a folder. Each file changes in one rename, and the whole is safe to repeat after a
+//! crash.
 
 use std::{
     collections::BTreeMap,
@@ -51,12 +52,14 @@ pub(crate) fn finish(
     };
     let writes = UnsyncedWrites::begin(&store.root);
     let mut kept = Vec::new();
+    // Open the read-only folders, so that what lies in them can be changed.
     for change in changes {
         if let Some(folder) = change.old.filter(|old| old.is_folder() && old.mode & 0o700 != 0o700)
         {
             at(change, &|parent, name| set_folder_mode(parent, name, folder.mode | 0o700))?;
         }
     }
+    // Remove what goes or changes its kind, the deepest first.
     for change in changes.iter().rev() {
         let was_folder = is_folder(change.old);
         if change.old.is_none() || (change.new.is_some() && was_folder == is_folder(change.new)) {
@@ -72,6 +75,7 @@ pub(crate) fn finish(
             removed => removed?,
         }
     }
+    // Make the new folders, and then write the files and links.
     let sync_each = plan.len() <= SYNC_EACH_UP_TO;
     let mut files = Vec::new();
     for change in changes.iter().filter(|change| !kept.contains(&change.path)) {
@@ -92,13 +96,14 @@ pub(crate) fn finish(
         scratch.rename_to(change.path.split().1).at(&worktree.full(&change.path))
     };
     if sync_each {
-        // The disk then works on all of them while the first is waited for.
+        // All are written before any is synced, so that the disk works on them together.
         let written = files.iter().map(|&file| write(file)).collect::<Result<Vec<_>>>()?;
         files.iter().zip(written).try_for_each(|((change, _), scratch)| place(change, scratch))?;
     } else {
         let is_large = files.len() > SYNC_EACH_UP_TO;
         pool::run(files, || is_large, |file, _| place(file.0, write(file)?))?;
     }
+    // Give the folders their modes last, since those may forbid writing.
     for change in changes.iter().rev() {
         let state = if kept.contains(&change.path) { change.old } else { change.new };
         if let Some(folder) = state.filter(|state| state.is_folder()) {
@@ -166,7 +171,8 @@ pub(crate) fn remainder(
     Ok((left, changed))
 }
 
-/// The same on every attempt, so that the next one can clear up after a crash.
+/// The name under which a file is written before its rename. It is the same on every attempt, so that the next one can
+/// remove what a crash left.
 fn scratch_name(name: &[u8]) -> String {
     format!(".moorline-{:016x}.restoring", Id::of(name).short())
 }
@@ -204,7 +210,7 @@ fn set_folder_mode(parent: &OwnedFd, name: &[u8], bits: u16) -> io::Result<()> {
 struct Scratch {
     parent: Arc<OwnedFd>,
     name: Option<String>,
-    /// If it is to be synced first.
+    /// Still open, if it is to be synced before its rename.
     file: Option<File>,
 }
 
@@ -248,11 +254,13 @@ impl Scratch {
     }
 
     fn rename_to(mut self, name: &[u8]) -> io::Result<()> {
-        self.file.iter().try_for_each(disk::sync)?;
+        if let Some(file) = &self.file {
+            disk::sync(file)?;
+        }
         disk::fail_point()?;
-        self.name
-            .iter()
-            .try_for_each(|scratch| renameat(&self.parent, scratch, &self.parent, name))?;
+        if let Some(scratch) = &self.name {
+            renameat(&self.parent, scratch, &self.parent, name)?;
+        }
         self.name = None;
         Ok(())
     }

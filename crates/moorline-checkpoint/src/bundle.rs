@@ -1,4 +1,4 @@
-//! A bundle: a version, a JSON manifest, compressed objects, and the hash of all that, which is its name.
+//! The format of a bundle: a version, a JSON manifest, compressed objects, and the hash of all that, which is its name.
 
 use std::fmt;
 
@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::{
     disk::{Reader, put_field},
     error::{CheckpointError, Result},
-    ledger::Record,
+    ledger::LedgerRecord,
     objects::{self, Batch, Id},
 };
 
 const MAGIC: &[u8; 8] = b"MLBNDL01";
-/// Of a bundle with a [base](Manifest::base), which an earlier reader would take for whole.
+/// Starts a bundle that has a [base](Manifest::base). It differs so that an earlier release refuses such a bundle, and
+/// does not take it for a whole one.
 const MAGIC_WITH_BASE: &[u8; 8] = b"MLBNDL02";
 
 /// One step of a session's files and history, to be stored wherever other machines can get it.
@@ -41,13 +42,13 @@ pub(crate) struct Manifest {
     pub(crate) base: Option<Id>,
     /// The ledger is this many records of the parent's, and then `records`.
     pub(crate) keep: usize,
-    pub(crate) records: Vec<Record>,
+    pub(crate) records: Vec<LedgerRecord>,
     pub(crate) objects: Vec<Id>,
 }
 
-pub(crate) struct Writer(Vec<u8>);
+pub(crate) struct BundleWriter(Vec<u8>);
 
-impl Writer {
+impl BundleWriter {
     pub(crate) fn new(manifest: &Manifest) -> Result<Self> {
         let mut bytes = if manifest.base.is_some() { MAGIC_WITH_BASE } else { MAGIC }.to_vec();
         put_field(&mut bytes, &serde_json::to_vec(manifest).map_err(CheckpointError::corrupt)?);
@@ -68,7 +69,7 @@ impl Writer {
 }
 
 /// A bundle whose hash has been checked.
-pub(crate) struct Opened<'a> {
+pub(crate) struct BundleReader<'a> {
     pub(crate) name: Id,
     pub(crate) manifest: Manifest,
     objects: Reader<'a>,
@@ -78,7 +79,7 @@ fn damaged() -> CheckpointError {
     CheckpointError::corrupt("a bundle is damaged, or from a newer version")
 }
 
-impl<'a> Opened<'a> {
+impl<'a> BundleReader<'a> {
     pub(crate) fn new(bytes: &'a [u8]) -> Result<Self> {
         let open = || {
             let (body, name) =

@@ -1,4 +1,5 @@
-//! Lists of changed paths. A turn is stored as one, so a rewind never has to walk a tree.
+//! Changes to single paths, and lists of them. A stretch is stored as such a list, so a rewind never has to walk a
+//! tree.
 
 use std::fmt;
 
@@ -12,7 +13,8 @@ use crate::{
     path::RelPath,
 };
 
-/// Most calls change a few paths, and a list that is an object costs a pack and two syncs.
+/// A list up to this long is kept in its record. Most calls change a few paths, and a separate object costs a pack and
+/// two syncs.
 const MAX_INLINE: usize = 8;
 
 /// How one path differs.
@@ -42,12 +44,12 @@ impl Change {
 /// Changes as a record holds them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub(crate) enum List {
+pub(crate) enum ChangeList {
     Stored(Id),
     Inline(Vec<Change>),
 }
 
-impl List {
+impl ChangeList {
     pub(crate) fn new(batch: &Batch<'_>, changes: Vec<Change>) -> Result<Self> {
         if changes.len() <= MAX_INLINE {
             Ok(Self::Inline(changes))
@@ -56,7 +58,7 @@ impl List {
         }
     }
 
-    /// Equal for equal changes.
+    /// A hash of the changes, however they are stored.
     pub(crate) fn name(&self) -> Id {
         match self {
             Self::Stored(id) => *id,

@@ -1,11 +1,11 @@
-//! What a session's agent has changed.
+//! Lists what a session's agent has changed, file by file.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 use crate::{
     change::{Change, ChangeKind, join},
     error::Result,
-    ledger::{self, Attributed, Record, Stretch},
+    ledger::{self, Attributed, LedgerRecord, Stretch},
     patch::FileDiff,
     path::RelPath,
     timeline::Timeline,
@@ -55,11 +55,19 @@ pub struct DiffReport {
 impl Timeline {
     /// What the agent changed in the turns that have not been rewound, by path. The folder is read only if a
     /// turn is running or was cut off.
+    ///
+    /// # Errors
+    /// [`Corrupt`](crate::CheckpointError::Corrupt) if the history or a saved content is damaged, and
+    /// [`Git`](crate::CheckpointError::Git) if a file is too large to compare in memory.
     pub fn diff(&self) -> Result<Vec<FileDiff>> {
         Ok(self.diff_with(&DiffOptions::new())?.files)
     }
 
     /// As [`diff`](Self::diff), and says what that leaves out.
+    ///
+    /// # Errors
+    /// As [`diff`](Self::diff). [`OutsideFolder`](crate::CheckpointError::OutsideFolder) or
+    /// [`UnknownPath`](crate::CheckpointError::UnknownPath) for a bad path in `options`.
     pub fn diff_with(&self, options: &DiffOptions) -> Result<DiffReport> {
         let (state, mut report) = (self.state()?, DiffReport::default());
         if state.ledger.records.is_empty() {
@@ -72,13 +80,13 @@ impl Timeline {
         let mut unsaved = BTreeMap::new();
         for in_force in ledger::in_force(&records) {
             match in_force.record {
-                Record::Closed(stretch) if stretch.incomplete => {
+                LedgerRecord::Closed(stretch) if stretch.incomplete => {
                     report.gaps.extend(stretch.notes.clone())
                 }
-                Record::Missed { turn } => report.gaps.extend(Stretch::missed(*turn).notes),
+                LedgerRecord::Missed { turn } => report.gaps.extend(Stretch::missed(*turn).notes),
                 _ => {}
             }
-            if let Record::Closed(stretch) = in_force.record {
+            if let LedgerRecord::Closed(stretch) = in_force.record {
                 let skipped = stretch.skipped.iter();
                 unsaved.extend(
                     skipped.filter(|&(path, &why)| {
@@ -128,9 +136,9 @@ impl Timeline {
                 binary: false,
                 patch: Vec::new(),
             };
-            steps
-                .iter()
-                .try_for_each(|step| self.add_change(&mut diff, &path, step.old, step.new))?;
+            for step in &steps {
+                self.add_change(&mut diff, &path, step.old, step.new)?;
+            }
             report.files.push(diff);
         }
         Ok(report)

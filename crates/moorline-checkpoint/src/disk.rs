@@ -19,7 +19,7 @@ pub(crate) fn sync(file: &File) -> io::Result<()> {
     file.sync_data()
 }
 
-/// Has the disk begin on a file, so that a later [`sync`] waits less.
+/// Asks the kernel to start writing a file to the disk, so that a later [`sync`] waits less.
 pub(crate) fn start_writing(file: &File) {
     // This advice first writes out what is new, and does not wait for that.
     #[cfg(all(target_os = "linux", not(moorline_portable)))]
@@ -43,7 +43,7 @@ pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// Private, since checkpoints hold the user's files.
+/// Makes a folder and its parents that only the user can read, since checkpoints hold the user's files.
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
     fail_point().and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(path)).at(path)
 }
@@ -72,7 +72,7 @@ pub(crate) fn read_cache(path: &Path) -> Option<Vec<u8>> {
     fs::read(path).if_present(path).or_log("read a cache")?
 }
 
-/// Empty if the folder is missing.
+/// The paths in a folder; none if it is missing.
 pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).if_present(folder)?.into_iter().flatten();
     entries.map(|entry| Ok(entry.at(folder)?.path())).collect()
@@ -107,6 +107,7 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Appends `bytes` after their length.
 pub(crate) fn put_field(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend((bytes.len() as u32).to_le_bytes());
     out.extend_from_slice(bytes);

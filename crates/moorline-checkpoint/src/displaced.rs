@@ -1,4 +1,4 @@
-//! Copies of files that are about to be overwritten, and that no undo would bring back.
+//! Keeps copies of files that are about to be overwritten, and that no undo could bring back.
 
 use std::{
     fs, io,
@@ -21,10 +21,15 @@ impl Timeline {
         worktree: &Worktree,
         paths: &[&RelPath],
     ) -> Result<Option<PathBuf>> {
+        if paths.is_empty() {
+            return Ok(None);
+        }
         let all = self.store.session_file(&self.session, "displaced");
-        let mut numbers = (disk::now_ms()..).map(|number| all.join(number.to_string()));
-        let place = numbers.find(|place| !place.exists()).filter(|_| !paths.is_empty());
-        let Some(place) = place else { return Ok(None) };
+        let mut number = disk::now_ms();
+        while all.join(number.to_string()).exists() {
+            number += 1;
+        }
+        let place = all.join(number.to_string());
         for path in paths {
             let (source, copy) = (worktree.full(path), place.join(path));
             disk::create_folder(disk::parent(&copy))?;

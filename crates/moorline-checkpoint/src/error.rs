@@ -1,3 +1,5 @@
+//! The crate's error type, and helpers that add a path to an I/O error or log one.
+
 use std::{
     io,
     path::{Path, PathBuf},
@@ -86,6 +88,7 @@ impl CheckpointError {
     }
 }
 
+/// Adds the path to an I/O error.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
     /// `None` if the file does not exist.
@@ -107,7 +110,7 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
 
 /// For work that a checkpoint can do without, such as a cache or a shortcut.
 pub(crate) trait Optional<T> {
-    /// Logs an error as the reason why it `cannot` be done.
+    /// Logs an error under the message "cannot …", and gives `None` in its place.
     fn or_log(self, cannot: &str) -> Option<T>;
 }
 

@@ -1,4 +1,4 @@
-//! Decides what to write, looking only at the paths concerned.
+//! Decides what to write to reverse some changes, and finds the conflicts. It reads only the paths concerned.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use crate::{
 const NEW_FOLDER_MODE: u16 = 0o755;
 
 /// The net effect of several changes on one path.
-pub(crate) struct Net {
+pub(crate) struct NetChange {
     first: Option<Entry>,
     last: Option<Entry>,
     /// Someone else changed it between two of them.
@@ -24,19 +24,37 @@ pub(crate) struct Net {
     unsure: bool,
 }
 
+/// What a series of changes comes to, for each path.
 #[derive(Default)]
-pub(crate) struct History(pub(crate) BTreeMap<RelPath, Net>);
+pub(crate) struct NetChanges {
+    by_path: BTreeMap<RelPath, NetChange>,
+}
 
-impl History {
+impl NetChanges {
+    pub(crate) fn contains(&self, path: &RelPath) -> bool {
+        self.by_path.contains_key(path)
+    }
+
+    /// Adds a change that is known to be the session's own.
+    pub(crate) fn add_own(&mut self, change: Change) {
+        let unsure = false;
+        self.add(change, unsure);
+    }
+
     pub(crate) fn add(&mut self, Change { path, old, new }: Change, unsure: bool) {
-        let net =
-            self.0.entry(path).or_insert(Net { first: old, last: old, broken: false, unsure });
+        let net = self.by_path.entry(path).or_insert(NetChange {
+            first: old,
+            last: old,
+            broken: false,
+            unsure,
+        });
         net.unsure |= unsure;
         net.broken |= net.last != old;
         net.last = new;
     }
 }
 
+/// The changes that would be written, and what stands in their way.
 #[derive(Default)]
 pub(crate) struct FilePlan {
     /// From what is there now to what should be.
@@ -51,10 +69,10 @@ impl FilePlan {
     pub(crate) fn reverse(
         worktree: &Worktree,
         batch: &Batch<'_>,
-        history: History,
+        history: NetChanges,
     ) -> Result<Self> {
         let mut plan = Self::default();
-        for (path, Net { first, last, broken, unsure }) in history.0 {
+        for (path, NetChange { first, last, broken, unsure }) in history.by_path {
             // Nothing came of the turns here, or the old state was never saved.
             if (first == last && !broken) || first.and_then(Entry::skip_reason).is_some() {
                 continue;

@@ -17,7 +17,8 @@ pub(crate) struct Interval {
 }
 
 impl Interval {
-    /// For the beginning of a call: what it wrote at once may be stamped a tick earlier.
+    /// For a call that began at some time in `times`. The range is moved earlier, since the clock that stamps files
+    /// lags.
     pub(crate) fn beginning(times: &RangeInclusive<SystemTime>) -> Self {
         Self {
             earliest: nanos(*times.start()) - 2 * tick_ns(),
@@ -25,6 +26,7 @@ impl Interval {
         }
     }
 
+    /// For a call that ended at some time in `times`.
     pub(crate) fn end(times: &RangeInclusive<SystemTime>) -> Self {
         Self { earliest: nanos(*times.start()) + 1, latest: nanos(*times.end()) }
     }

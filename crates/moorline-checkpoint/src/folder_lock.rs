@@ -13,9 +13,10 @@ use std::{
 
 use crate::error::Optional;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Once a wait has been in vain. The holder is then some other program, as with `flock . make`.
-const SHORT_PATIENCE: Duration = Duration::from_millis(50);
+const MAX_WAIT: Duration = Duration::from_secs(10);
+/// The wait after one that timed out. The holder is then some other program, as with `flock . make`, and every edit
+/// would wait in vain.
+const WAIT_AFTER_TIMEOUT: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_micros(500);
 
 /// Keeps other sessions from editing by name in a folder, in any process, until it is dropped.
@@ -29,8 +30,9 @@ impl FolderLock {
     /// Goes on without a lock that cannot be had. `timed_out` remembers that from one call to the next.
     pub(crate) fn acquire(folder: &Path, timed_out: &AtomicBool) -> Self {
         let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
-        let patience = if timed_out.load(Ordering::Relaxed) { SHORT_PATIENCE } else { PATIENCE };
-        let deadline = Instant::now() + patience;
+        let max_wait =
+            if timed_out.load(Ordering::Relaxed) { WAIT_AFTER_TIMEOUT } else { MAX_WAIT };
+        let deadline = Instant::now() + max_wait;
         let (mut folders, mut all_free) = (Vec::new(), true);
         // From the top down, so that no two holders wait for each other.
         for path in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {

@@ -1,4 +1,4 @@
-//! Hunks: how the files that a session has touched differ from their baselines, and who made each difference.
+//! Lists, accepts and rejects hunks: the runs of lines in which a file differs from its baseline, each with its author.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,12 +15,12 @@ use crate::{
     entry::{Entry, Kind},
     error::{CheckpointError, Result, git_error},
     file_plan::FilePlan,
-    ledger::{self, Attributed, Record},
+    ledger::{self, Attributed, LedgerRecord},
     log::Survives,
     objects::Id,
     path::RelPath,
-    store::Access,
-    timeline::{State, Timeline},
+    store::StoreAccess,
+    timeline::{Timeline, TimelineState},
 };
 
 /// Who made a hunk. Where edits overlap or adjoin, it is whoever came last.
@@ -40,7 +40,7 @@ pub enum Author {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Hunk {
-    /// Stays the same while other hunks are accepted or rejected, unless they are its twins.
+    /// Stays the same while other hunks are accepted or rejected, unless they have the same text in the same file.
     pub id: String,
     /// Relative to the folder.
     pub path: PathBuf,
@@ -60,17 +60,25 @@ pub struct Hunk {
 ///
 /// It follows the files that the session's turns changed, and those named to [`track`](Self::track).
 #[derive(Clone, Debug)]
-pub struct HunkTracker(pub(crate) Timeline);
+pub struct HunkTracker {
+    timeline: Timeline,
+}
 
 /// A file's past as this session knows it.
-struct Past {
+struct FileHistory {
     baseline: Option<Entry>,
     first: Option<Entry>,
-    versions: Vec<(Option<Entry>, Author)>,
+    /// Oldest first.
+    versions: Vec<Version>,
+}
+
+struct Version {
+    entry: Option<Entry>,
+    author: Author,
 }
 
 /// A hunk, and what it takes to accept or reject it.
-struct Found {
+struct LocatedHunk {
     hunk: Hunk,
     path: RelPath,
     baseline: Option<Entry>,
@@ -79,7 +87,7 @@ struct Found {
     lines: Option<Edit>,
 }
 
-/// Line numbers from 0.
+/// The lines that a hunk replaces and those that it puts there, counted from 0.
 struct Edit {
     old: Range<usize>,
     new: Range<usize>,
@@ -88,65 +96,81 @@ struct Edit {
 impl Timeline {
     /// The session's hunks.
     pub fn hunk_tracker(&self) -> HunkTracker {
-        HunkTracker(self.clone())
+        HunkTracker { timeline: self.clone() }
     }
 }
 
 impl HunkTracker {
     /// The history that it reads.
     pub fn timeline(&self) -> &Timeline {
-        &self.0
+        &self.timeline
     }
 
     /// Follows one more file, from how it is now.
+    ///
+    /// # Errors
+    /// [`OutsideFolder`](CheckpointError::OutsideFolder) if the path leaves the folder or names `.git`, and
+    /// [`Io`](CheckpointError::Io) if the store cannot be written.
     pub fn track(&self, path: &Path) -> Result<()> {
         let outside = || CheckpointError::OutsideFolder(path.into());
-        let path = RelPath::inside(&self.0.folder, path).ok_or_else(outside)?;
-        let mut state = self.0.state()?;
-        let access = self.0.store.access()?;
-        if self.pasts(&access, &state)?.contains_key(&path) {
+        let path = RelPath::inside(&self.timeline.folder, path).ok_or_else(outside)?;
+        let mut state = self.timeline.state()?;
+        let access = self.timeline.store.access()?;
+        if self.histories(&access, &state)?.contains_key(&path) {
             return Ok(());
         }
-        let batch = self.0.store.objects.batch()?;
-        let baseline = self.0.worktree()?.save(&batch, &path, None)?;
+        let batch = self.timeline.store.objects.batch()?;
+        let baseline = self.timeline.worktree()?.save(&batch, &path, None)?;
         batch.commit()?;
-        state.ledger.append(vec![Record::Accepted { path, baseline }], Survives::PowerLoss)
+        state.ledger.append(vec![LedgerRecord::Accepted { path, baseline }], Survives::PowerLoss)
     }
 
     /// The hunks that are neither accepted nor rejected, by path and line.
+    ///
+    /// # Errors
+    /// [`Corrupt`](CheckpointError::Corrupt) if the history or a saved content is damaged, and
+    /// [`Io`](CheckpointError::Io) if the folder is gone.
     pub fn hunks(&self) -> Result<Vec<Hunk>> {
-        let state = self.0.state()?;
+        let state = self.timeline.state()?;
         if state.ledger.records.is_empty() {
             return Ok(Vec::new());
         }
-        let found = self.find(&self.0.store.access()?, &state)?;
+        let found = self.find(&self.timeline.store.access()?, &state)?;
         Ok(found.into_iter().map(|found| found.hunk).collect())
     }
 
     /// Makes a hunk part of the baseline. The file does not change, and a rewind still reverses it.
+    ///
+    /// # Errors
+    /// [`UnknownHunk`](CheckpointError::UnknownHunk) if no hunk has this id now. Otherwise as [`hunks`](Self::hunks).
     pub fn accept(&self, id: &str) -> Result<()> {
-        let mut state = self.0.state()?;
-        let access = self.0.store.access()?;
-        let Found { hunk, path, baseline, now, lines } = self.named(&access, &state, id)?;
+        let mut state = self.timeline.state()?;
+        let access = self.timeline.store.access()?;
+        let LocatedHunk { hunk, path, baseline, now, lines } = self.named(&access, &state, id)?;
         let baseline = match lines {
             Some(edit) => self.splice(baseline, edit.old, &hunk.new)?,
             None => now,
         };
-        state.ledger.append(vec![Record::Accepted { path, baseline }], Survives::PowerLoss)
+        state.ledger.append(vec![LedgerRecord::Accepted { path, baseline }], Survives::PowerLoss)
     }
 
     /// Takes a hunk out of the file. Not while a turn is running.
+    ///
+    /// # Errors
+    /// [`TurnRunning`](CheckpointError::TurnRunning) during a turn, [`UnknownHunk`](CheckpointError::UnknownHunk) if no
+    /// hunk has this id now, and [`Conflicts`](CheckpointError::Conflicts) if the file changes meanwhile or something
+    /// else is in its way.
     pub fn reject(&self, id: &str) -> Result<()> {
-        let mut state = self.0.idle_state()?;
-        let access = self.0.store.access()?;
-        self.0.close(&access, &mut state, None)?;
-        let _lock = self.0.lock_folder();
-        let Found { hunk, path, baseline, now, lines } = self.named(&access, &state, id)?;
+        let mut state = self.timeline.idle_state()?;
+        let access = self.timeline.store.access()?;
+        self.timeline.close(&access, &mut state, None)?;
+        let _lock = self.timeline.lock_folder();
+        let LocatedHunk { hunk, path, baseline, now, lines } = self.named(&access, &state, id)?;
         let new = match lines {
             Some(edit) => self.splice(now, edit.new, &hunk.old)?,
             None => baseline,
         };
-        let (objects, worktree) = (&self.0.store.objects, self.0.worktree()?);
+        let (objects, worktree) = (&self.timeline.store.objects, self.timeline.worktree()?);
         let mut plan = FilePlan::default();
         let (old, _) = worktree.read(&path)?;
         plan.changes.insert(path.clone(), Change { path: path.clone(), old, new });
@@ -154,84 +178,94 @@ impl HunkTracker {
         if old != now || !plan.conflicts.is_empty() {
             return Err(CheckpointError::Conflicts(vec![Conflict::Path(hunk.path)]));
         }
-        self.0.neighbours(&worktree).tell_edited(plan.changes.values())?;
-        apply(&worktree, &self.0.store, &plan.changes.into_values().collect::<Vec<_>>())?;
-        state.ledger.append(vec![Record::Rejected { path, old, new }], Survives::PowerLoss)
+        self.timeline.neighbours(&worktree).tell_edited(plan.changes.values())?;
+        apply(&worktree, &self.timeline.store, &plan.changes.into_values().collect::<Vec<_>>())?;
+        state.ledger.append(vec![LedgerRecord::Rejected { path, old, new }], Survives::PowerLoss)
     }
 
-    fn named(&self, access: &Access, state: &State, id: &str) -> Result<Found> {
+    fn named(&self, access: &StoreAccess, state: &TimelineState, id: &str) -> Result<LocatedHunk> {
         let found = self.find(access, state)?.into_iter().find(|found| found.hunk.id == id);
         found.ok_or_else(|| CheckpointError::UnknownHunk(id.into()))
     }
 
+    /// Stores a copy of `file` in which `text` takes the place of the lines in `range`.
     fn splice(
         &self,
         file: Option<Entry>,
         range: Range<usize>,
         text: &[u8],
     ) -> Result<Option<Entry>> {
-        let bytes = self.0.content(file)?;
+        let bytes = self.timeline.content(file)?;
         let mut lines = lines(&bytes);
         lines.splice(range, [text]);
-        let batch = self.0.store.objects.batch()?;
+        let batch = self.timeline.store.objects.batch()?;
         let id = batch.put(&lines.concat())?;
         batch.commit()?;
         Ok(file.map(|file| Entry { id, ..file }))
     }
 
-    fn pasts(&self, access: &Access, state: &State) -> Result<BTreeMap<RelPath, Past>> {
-        let mut pasts = BTreeMap::new();
-        let start = |first| Past { baseline: first, first, versions: Vec::new() };
-        let add = |pasts: &mut BTreeMap<_, Past>, Change { path, old, new }, author| {
-            let past = pasts.entry(path).or_insert_with(|| start(old));
-            past.versions.extend([(old, Author::SomeoneElse), (new, author)]);
+    fn histories(
+        &self,
+        access: &StoreAccess,
+        state: &TimelineState,
+    ) -> Result<BTreeMap<RelPath, FileHistory>> {
+        let mut histories = BTreeMap::new();
+        let start = |first| FileHistory { baseline: first, first, versions: Vec::new() };
+        let add = |histories: &mut BTreeMap<_, FileHistory>, Change { path, old, new }, author| {
+            let history = histories.entry(path).or_insert_with(|| start(old));
+            // If `old` differs from the last version, someone else has changed the file in between.
+            history.versions.push(Version { entry: old, author: Author::SomeoneElse });
+            history.versions.push(Version { entry: new, author });
         };
-        for in_force in ledger::in_force(&self.0.records_so_far(access, state)?) {
+        for in_force in ledger::in_force(&self.timeline.records_so_far(access, state)?) {
             match in_force.record.clone() {
-                Record::Closed(ledger::Stretch { turn, .. }) => {
-                    for Attributed { change, unsure } in in_force.changes(&self.0.store.objects)? {
+                LedgerRecord::Closed(ledger::Stretch { turn, .. }) => {
+                    for Attributed { change, unsure } in
+                        in_force.changes(&self.timeline.store.objects)?
+                    {
                         add(
-                            &mut pasts,
+                            &mut histories,
                             change,
                             if unsure { Author::SomeoneElse } else { Author::Agent { turn } },
                         );
                     }
                 }
-                Record::Rejected { path, old, new } => {
-                    add(&mut pasts, Change { path, old, new }, Author::SomeoneElse);
+                LedgerRecord::Rejected { path, old, new } => {
+                    add(&mut histories, Change { path, old, new }, Author::SomeoneElse);
                 }
-                Record::Accepted { path, baseline } => {
-                    pasts.entry(path).or_insert_with(|| start(baseline)).baseline = baseline;
+                LedgerRecord::Accepted { path, baseline } => {
+                    histories.entry(path).or_insert_with(|| start(baseline)).baseline = baseline;
                 }
                 _ => {}
             }
         }
-        Ok(pasts)
+        Ok(histories)
     }
 
-    fn find(&self, access: &Access, state: &State) -> Result<Vec<Found>> {
-        let mut pasts = self.pasts(access, state)?;
-        let (worktree, batch) = (self.0.worktree()?, self.0.store.objects.batch()?);
-        for (path, past) in &mut pasts {
-            let known = past.versions.last().map_or(past.first, |version| version.0);
-            past.versions.push((worktree.save(&batch, path, known)?, Author::SomeoneElse));
+    fn find(&self, access: &StoreAccess, state: &TimelineState) -> Result<Vec<LocatedHunk>> {
+        let mut histories = self.histories(access, state)?;
+        let (worktree, batch) = (self.timeline.worktree()?, self.timeline.store.objects.batch()?);
+        for (path, history) in &mut histories {
+            let known = history.versions.last().map_or(history.first, |version| version.entry);
+            let entry = worktree.save(&batch, path, known)?;
+            history.versions.push(Version { entry, author: Author::SomeoneElse });
         }
         batch.commit()?;
         let mut found = Vec::new();
-        for (path, past) in pasts {
-            found.extend(self.find_in(&path, &past)?);
+        for (path, history) in histories {
+            found.extend(self.find_in(&path, &history)?);
         }
         Ok(found)
     }
 
-    fn find_in(&self, path: &RelPath, past: &Past) -> Result<Vec<Found>> {
-        let now = past.versions.last().and_then(|version| version.0);
+    fn find_in(&self, path: &RelPath, history: &FileHistory) -> Result<Vec<LocatedHunk>> {
+        let now = history.versions.last().and_then(|version| version.entry);
         let [baseline, now] =
-            [past.baseline, now].map(|side| side.filter(|entry| !entry.is_folder()));
+            [history.baseline, now].map(|side| side.filter(|entry| !entry.is_folder()));
         if baseline == now || [baseline, now].iter().flatten().any(|e| e.content().is_none()) {
             return Ok(Vec::new());
         }
-        let (old, new) = (self.0.content(baseline)?, self.0.content(now)?);
+        let (old, new) = (self.timeline.content(baseline)?, self.timeline.content(now)?);
         let mut twins = HashMap::<Id, usize>::new();
         let mut found = |author, old: Vec<u8>, new: Vec<u8>, lines: Option<Edit>| {
             let text = Id::of(&[&path.0[..], &Id::of(&old).0, &Id::of(&new).0].concat());
@@ -240,23 +274,25 @@ impl HunkTracker {
             let line = lines.as_ref().map_or(0, |edit| edit.new.start) + 1;
             let kind = ChangeKind::of(baseline, now);
             let hunk = Hunk { id, path: path.to_path_buf(), kind, author, line, old, new };
-            Found { hunk, path: path.clone(), baseline, now, lines }
+            LocatedHunk { hunk, path: path.clone(), baseline, now, lines }
         };
         let is_file = |side: Option<Entry>| side.is_some_and(|entry| entry.kind == Kind::File);
         if !is_file(baseline) || !is_file(now) || old == new || old.contains(&0) || new.contains(&0)
         {
-            let earliest = past.versions.iter().rev().take_while(|version| version.0 == now).last();
-            let author = earliest.map_or(Author::SomeoneElse, |version| version.1);
+            let earliest =
+                history.versions.iter().rev().take_while(|version| version.entry == now).last();
+            let author = earliest.map_or(Author::SomeoneElse, |version| version.author);
             return Ok(vec![found(author, old, new, None)]);
         }
-        let blame = self.blame(past)?;
+        let blame = self.blame(history)?;
         let (old_lines, new_lines) = (lines(&old), lines(&new));
         let hunks = edits(&old, &new)?.into_iter().map(|edit| {
             let Range { start, end } = edit.new;
             let slots =
                 if start == end { 2 * start..2 * start + 1 } else { 2 * start + 1..2 * end };
             let latest = blame[slots].iter().flatten().max();
-            let author = latest.map_or(Author::SomeoneElse, |&version| past.versions[version].1);
+            let author =
+                latest.map_or(Author::SomeoneElse, |&version| history.versions[version].author);
             found(
                 author,
                 old_lines[edit.old.clone()].concat(),
@@ -268,11 +304,11 @@ impl HunkTracker {
     }
 
     /// For the last version, which version wrote each line (odd slots) or deleted between two (even slots).
-    fn blame(&self, past: &Past) -> Result<Vec<Option<usize>>> {
-        let mut text = self.0.content(past.first)?;
+    fn blame(&self, history: &FileHistory) -> Result<Vec<Option<usize>>> {
+        let mut text = self.timeline.content(history.first)?;
         let mut blame = vec![None; 2 * lines(&text).len() + 1];
-        for (version, (entry, _)) in past.versions.iter().enumerate() {
-            let next = self.0.content(*entry)?;
+        for (version, Version { entry, .. }) in history.versions.iter().enumerate() {
+            let next = self.timeline.content(*entry)?;
             for Edit { old, new } in edits(&text, &next)?.into_iter().rev() {
                 blame.splice(2 * old.start..=2 * old.end, vec![Some(version); 2 * new.len() + 1]);
             }

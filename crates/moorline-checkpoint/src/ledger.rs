@@ -1,12 +1,16 @@
-//! What a session has done to its folder, in order. Everything else is a fold over these records.
+//! The ledger: a session's records of what it has done to its folder, in order.
+//!
+//! A turn is recorded as *stretches*: one for each command, and one for each run of edits in between. A stretch opens
+//! with a checkpoint, and closes with the list of what changed since. Diffs, hunks and rewinds are all worked out from
+//! these records. A rewind deletes none; it adds one that cancels others, and the rest are *in force*.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    change::{Change, List},
-    entry::{Entry, SkipReason, Skips},
+    change::{Change, ChangeList},
+    entry::{Entry, Skips},
     error::Result,
     file_time::Interval,
     git::{GitChanges, GitState},
@@ -15,12 +19,13 @@ use crate::{
     tree,
 };
 
+/// Files that were moved in from a place with no checkpoints, each with the time at which it was made.
 pub(crate) type Arrivals = BTreeMap<RelPath, i64>;
 
-/// A turn is recorded as stretches: one for each command, and one for each run of edits in between.
+/// One line of a ledger.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Record {
+pub(crate) enum LedgerRecord {
     /// The checkpoint before a stretch.
     Opened(Box<Opening>),
     /// A path that is about to be edited by name, as it was.
@@ -61,6 +66,7 @@ pub(crate) enum Record {
     Noted { note: serde_json::Value, trees: Vec<Id> },
 }
 
+/// The checkpoint that a stretch starts from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Opening {
     pub(crate) turn: u32,
@@ -68,16 +74,16 @@ pub(crate) struct Opening {
     /// Only in format 1, as is `skipped`.
     pub(crate) git: Option<GitState>,
     pub(crate) skipped: Skips,
-    /// What follows is not synced, so it is only known to be whole until the machine restarts.
+    /// The id of the machine's boot. The records that follow are not synced, so after a restart some may be missing.
     pub(crate) boot: Option<String>,
     /// Absent in format 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) setting: Option<Setting>,
+    pub(crate) setting: Option<StretchSetting>,
 }
 
 /// What it takes to say whose a stretch's changes are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Setting {
+pub(crate) struct StretchSetting {
     pub(crate) cause: Cause,
     /// Holds a [`GitState`], which lists every branch and is the same for most stretches.
     pub(crate) git: Option<Id>,
@@ -87,7 +93,7 @@ pub(crate) struct Setting {
     pub(crate) at_ns: i64,
     /// When the work began, if that was between the checkpoint and this record.
     pub(crate) began: Option<Interval>,
-    /// The name under which other sessions leave word of their own work.
+    /// The file in which other sessions leave [notes](crate::neighbours) of their own work.
     pub(crate) pigeonhole: Option<String>,
 }
 
@@ -116,14 +122,15 @@ impl Opening {
     }
 }
 
+/// What a stretch changed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stretch {
     pub(crate) turn: u32,
     /// The agent's changes. A path is listed more than once if someone else changed it in between.
-    pub(crate) changes: Option<List>,
+    pub(crate) changes: Option<ChangeList>,
     /// Changes to other paths, which may be the agent's or someone else's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) unsure: Option<List>,
+    pub(crate) unsure: Option<ChangeList>,
     pub(crate) git: GitChanges,
     pub(crate) skipped: Skips,
     /// What cannot be put back.
@@ -159,6 +166,7 @@ impl Stretch {
     }
 }
 
+/// The whole plan of a rewind, an undo or a redo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rewinding {
     /// The folder, as an absolute path.
@@ -176,21 +184,21 @@ pub(crate) struct Rewinding {
     /// Unless this is empty, it concerns only these paths of those records, and what lies below them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) only: Vec<RelPath>,
-    pub(crate) changes: List,
+    pub(crate) changes: ChangeList,
     pub(crate) git: GitChanges,
     pub(crate) at_ms: u64,
 }
 
 /// A stretch that has no closing checkpoint yet.
-pub(crate) struct Open<'a> {
+pub(crate) struct OpenStretch<'a> {
     pub(crate) opening: &'a Opening,
     /// The records since.
-    pub(crate) records: &'a [Record],
+    pub(crate) records: &'a [LedgerRecord],
 }
 
-impl Open<'_> {
+impl OpenStretch<'_> {
     pub(crate) fn is_widened(&self) -> bool {
-        self.records.contains(&Record::Widened)
+        self.records.contains(&LedgerRecord::Widened)
     }
 
     /// Whether it is about named paths alone.
@@ -199,27 +207,34 @@ impl Open<'_> {
     }
 }
 
-pub(crate) fn open(records: &[Record]) -> Option<Open<'_>> {
-    let last = records.iter().rposition(|r| matches!(r, Record::Opened(_) | Record::Closed(_)))?;
-    let Record::Opened(opening) = &records[last] else { return None };
-    Some(Open { opening, records: &records[last + 1..] })
+/// The stretch that has been opened and not closed, if there is one.
+pub(crate) fn open(records: &[LedgerRecord]) -> Option<OpenStretch<'_>> {
+    let last = records
+        .iter()
+        .rposition(|r| matches!(r, LedgerRecord::Opened(_) | LedgerRecord::Closed(_)))?;
+    let LedgerRecord::Opened(opening) = &records[last] else { return None };
+    Some(OpenStretch { opening, records: &records[last + 1..] })
 }
 
-pub(crate) fn unfinished(records: &[Record]) -> Option<&Rewinding> {
-    records.iter().rev().find_map(|record| match record {
-        Record::Rewinding(rewinding) => Some(Some(rewinding)),
-        Record::Rewound => Some(None),
-        _ => None,
-    })?
+/// The rewind that was begun and not finished, if there is one.
+pub(crate) fn unfinished(records: &[LedgerRecord]) -> Option<&Rewinding> {
+    for record in records.iter().rev() {
+        match record {
+            LedgerRecord::Rewinding(rewinding) => return Some(rewinding),
+            LedgerRecord::Rewound => return None,
+            _ => {}
+        }
+    }
+    None
 }
 
 /// The rewinds that have not been undone, oldest first.
-pub(crate) fn rewinds(records: &[Record]) -> Vec<&Rewinding> {
+pub(crate) fn rewinds(records: &[LedgerRecord]) -> Vec<&Rewinding> {
     let mut stack = Vec::new();
     for record in records {
         match record {
-            Record::Rewinding(rewinding) if rewinding.undo => drop(stack.pop()),
-            Record::Rewinding(rewinding) => stack.push(rewinding),
+            LedgerRecord::Rewinding(rewinding) if rewinding.undo => drop(stack.pop()),
+            LedgerRecord::Rewinding(rewinding) => stack.push(rewinding),
             _ => {}
         }
     }
@@ -227,12 +242,12 @@ pub(crate) fn rewinds(records: &[Record]) -> Vec<&Rewinding> {
 }
 
 /// The latest undo that has not been redone.
-pub(crate) fn last_undo(records: &[Record]) -> Option<&Rewinding> {
+pub(crate) fn last_undo(records: &[LedgerRecord]) -> Option<&Rewinding> {
     let mut stack = Vec::new();
     for record in records {
         match record {
-            Record::Rewinding(rewinding) if rewinding.undo => stack.push(rewinding),
-            Record::Rewinding(rewinding) if rewinding.redo => drop(stack.pop()),
+            LedgerRecord::Rewinding(rewinding) if rewinding.undo => stack.push(rewinding),
+            LedgerRecord::Rewinding(rewinding) if rewinding.redo => drop(stack.pop()),
             _ => {}
         }
     }
@@ -242,7 +257,7 @@ pub(crate) fn last_undo(records: &[Record]) -> Option<&Rewinding> {
 /// A record that no rewind has cancelled as a whole.
 pub(crate) struct InForce<'a> {
     pub(crate) position: usize,
-    pub(crate) record: &'a Record,
+    pub(crate) record: &'a LedgerRecord,
     /// The paths that have been rewound on their own.
     rewound: Vec<&'a RelPath>,
 }
@@ -254,28 +269,30 @@ impl InForce<'_> {
 
     /// What it changed, if it is a stretch.
     pub(crate) fn changes(&self, objects: &Objects) -> Result<Vec<Attributed>> {
-        let Record::Closed(stretch) = self.record else { return Ok(Vec::new()) };
+        let LedgerRecord::Closed(stretch) = self.record else { return Ok(Vec::new()) };
         let mut changes = stretch.load(objects)?;
         changes.retain(|attributed| !self.is_rewound(&attributed.change.path));
         Ok(changes)
     }
 }
 
-pub(crate) fn in_force(records: &[Record]) -> Vec<InForce<'_>> {
+/// The records that no rewind has cancelled.
+pub(crate) fn in_force(records: &[LedgerRecord]) -> Vec<InForce<'_>> {
     in_force_after(records, rewinds(records))
 }
 
 /// As [`in_force`], as if only these `rewinds` had been made.
 pub(crate) fn in_force_after<'a>(
-    records: &'a [Record],
+    records: &'a [LedgerRecord],
     rewinds: Vec<&'a Rewinding>,
 ) -> Vec<InForce<'a>> {
     let (mut cancelled, mut in_part) = (HashSet::new(), HashMap::<_, Vec<_>>::new());
     for rewinding in rewinds {
         for &position in &rewinding.records {
-            match rewinding.only.is_empty() {
-                true => drop(cancelled.insert(position)),
-                false => in_part.entry(position).or_default().extend(&rewinding.only),
+            if rewinding.only.is_empty() {
+                cancelled.insert(position);
+            } else {
+                in_part.entry(position).or_default().extend(&rewinding.only);
             }
         }
     }
@@ -284,7 +301,7 @@ pub(crate) fn in_force_after<'a>(
         let rewound = in_part.remove(&position).unwrap_or_default();
         let in_force = InForce { position, record, rewound };
         let is_rewound = match record {
-            Record::Accepted { path, .. } | Record::Rejected { path, .. } => {
+            LedgerRecord::Accepted { path, .. } | LedgerRecord::Rejected { path, .. } => {
                 in_force.is_rewound(path)
             }
             _ => false,
@@ -297,19 +314,19 @@ pub(crate) fn in_force_after<'a>(
 }
 
 /// The records since the model last heard of rewinds.
-pub(crate) fn untold(records: &[Record]) -> &[Record] {
-    records.rsplit(|record| *record == Record::Told).next().unwrap_or_default()
+pub(crate) fn untold(records: &[LedgerRecord]) -> &[LedgerRecord] {
+    records.rsplit(|record| *record == LedgerRecord::Told).next().unwrap_or_default()
 }
 
 /// The lists of changed paths, oldest first.
-pub(crate) fn lists(records: &[Record]) -> Vec<List> {
+pub(crate) fn lists(records: &[LedgerRecord]) -> Vec<ChangeList> {
     let mut lists = Vec::new();
     for record in records {
         match record {
-            Record::Closed(stretch) => {
+            LedgerRecord::Closed(stretch) => {
                 lists.extend(stretch.changes.iter().chain(&stretch.unsure).cloned())
             }
-            Record::Rewinding(rewinding) => lists.push(rewinding.changes.clone()),
+            LedgerRecord::Rewinding(rewinding) => lists.push(rewinding.changes.clone()),
             _ => {}
         }
     }
@@ -317,9 +334,9 @@ pub(crate) fn lists(records: &[Record]) -> Vec<List> {
 }
 
 /// Adds the files' objects that `records` need to `found`, except what is `known`.
-pub(crate) fn reach(
+pub(crate) fn add_reachable(
     objects: &Objects,
-    records: &[Record],
+    records: &[LedgerRecord],
     known: &HashSet<Id>,
     found: &mut HashSet<Id>,
 ) -> Result<()> {
@@ -327,9 +344,11 @@ pub(crate) fn reach(
     if let Some(open) =
         open(records).filter(|open| !matches!(open.opening.cause(), Cause::Child(_)))
     {
-        tree::reach(objects, open.opening.tree, known, found)?;
+        tree::add_reachable(objects, open.opening.tree, known, found)?;
         for record in open.records {
-            if let Record::Touched { old: entry, .. } | Record::Edited { new: entry, .. } = record {
+            if let LedgerRecord::Touched { old: entry, .. }
+            | LedgerRecord::Edited { new: entry, .. } = record
+            {
                 entries.push(*entry);
             }
         }
@@ -338,21 +357,21 @@ pub(crate) fn reach(
     let mut noted = HashSet::new();
     for record in records {
         match record {
-            Record::Noted { trees, .. } => {
+            LedgerRecord::Noted { trees, .. } => {
                 for &root in trees {
                     let mut new = HashSet::new();
-                    tree::reach(objects, root, &noted, &mut new)?;
+                    tree::add_reachable(objects, root, &noted, &mut new)?;
                     found.extend(new.difference(known));
                     noted.extend(new);
                 }
             }
-            Record::Accepted { baseline, .. } => entries.push(*baseline),
-            Record::Rejected { old, new, .. } => entries.extend([*old, *new]),
+            LedgerRecord::Accepted { baseline, .. } => entries.push(*baseline),
+            LedgerRecord::Rejected { old, new, .. } => entries.extend([*old, *new]),
             _ => {}
         }
     }
     for list in lists(records) {
-        if let List::Stored(id) = list {
+        if let ChangeList::Stored(id) = list {
             if known.contains(&id) {
                 continue;
             }
@@ -366,16 +385,16 @@ pub(crate) fn reach(
 }
 
 /// The objects that hold git's state. They stay on the machine that has the repository.
-pub(crate) fn git_objects(objects: &Objects, records: &[Record]) -> Result<Vec<Id>> {
+pub(crate) fn git_objects(objects: &Objects, records: &[LedgerRecord]) -> Result<Vec<Id>> {
     let mut found = Vec::new();
     for record in records {
-        if let Record::Closed(Stretch { git, .. }) | Record::Rewinding(Rewinding { git, .. }) =
-            record
+        if let LedgerRecord::Closed(Stretch { git, .. })
+        | LedgerRecord::Rewinding(Rewinding { git, .. }) = record
         {
             found.extend(git.objects());
         }
     }
-    if let Some(Open { opening, .. }) = open(records) {
+    if let Some(OpenStretch { opening, .. }) = open(records) {
         found.extend(opening.setting.as_ref().and_then(|setting| setting.git));
         found.extend(opening.git_state(objects)?.iter().flat_map(GitState::objects));
     }

@@ -21,10 +21,12 @@ use crate::{
     error::{At, CheckpointError, Optional, Result},
 };
 
-/// A reader of version 1 would pass over the fields that it does not know, and its collection would delete what they name.
+/// Raised to 2 so that the first release refuses these logs. It would pass over the fields that it does not know, and
+/// its collection would delete the objects that they name.
 const VERSION: &str = "2";
 const READABLE: [&str; 2] = ["1", VERSION];
 
+/// What an append must outlast, and so whether it is synced.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Survives {
     Kill,

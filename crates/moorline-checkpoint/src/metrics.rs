@@ -1,9 +1,12 @@
+//! Prometheus metrics for snapshots, turns and rewinds.
+
 use std::time::Instant;
 
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
 
 use crate::error::{CheckpointError, Result};
 
+/// The part of a folder's state that a metric is about.
 #[derive(Clone, Copy)]
 pub(crate) enum Domain {
     Files,
@@ -25,6 +28,9 @@ pub struct CheckpointMetrics {
 
 impl CheckpointMetrics {
     /// Adds the metrics to `registry`, with every series present at zero.
+    ///
+    /// # Errors
+    /// If `registry` already has metrics of these names.
     pub fn register(registry: &Registry) -> prometheus::Result<Self> {
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("moorline_checkpoint");
         let counter = |opts, labels: [&str; 2], firsts: &[&str], seconds: &[&str]| {
@@ -66,7 +72,7 @@ impl CheckpointMetrics {
     }
 }
 
-/// Metrics, or nowhere to count.
+/// Counts into the metrics, if the store was given any.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Meter(pub(crate) Option<CheckpointMetrics>);
 

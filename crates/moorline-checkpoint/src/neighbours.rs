@@ -1,7 +1,8 @@
-//! Word between the sessions that work in one folder or repository, in any process.
+//! Lets the sessions that work in one folder or repository tell each other what they change, in any process.
 //!
-//! A session that is measuring the folder has a pigeonhole: a file that it keeps locked, and that the others append notes
-//! to. Its name starts with a hash of each part of the path, so one listing finds those above and below as well.
+//! A session that is measuring the folder has a *pigeonhole*: a file that it keeps locked, and that the others append
+//! notes to. Its name starts with a hash of each part of the folder's path, so one listing also finds the sessions
+//! above and below.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,31 +26,32 @@ use crate::{
     git::Repo,
     objects::{Id, Objects},
     path::RelPath,
-    scan::Point,
+    scan::SnapshotId,
     store::Store,
     tree,
 };
 
-/// A full pigeonhole takes no more, and its owner can then be sure of nothing.
+/// A pigeonhole of this size takes no more notes. Its owner then treats every change as unsure.
 const MAX_BYTES: u64 = 4 << 20;
-/// So that a name fits in 255 bytes. Folders that differ only further down count as one.
+/// How many parts of a path go into a name, which must fit in 255 bytes. Folders that differ only further down count as
+/// one.
 const MAX_PARTS: usize = 24;
 const WORKING: &str = "working";
 const WAITING: &str = "waiting";
 
-/// Paths are absolute.
+/// What one session tells another. Paths are absolute.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Note {
+pub(crate) enum NeighbourNote {
     /// A command or a background job of another session runs from this point, or from before the reader's began.
     Began {
         pigeonhole: String,
         folder: RelPath,
-        at: Option<Point>,
+        at: Option<SnapshotId>,
     },
     Ended {
         pigeonhole: String,
-        at: Option<Point>,
+        at: Option<SnapshotId>,
     },
     /// Another session is about to write a path by name.
     Editing {
@@ -64,7 +66,7 @@ pub(crate) enum Note {
     GitMoved,
 }
 
-/// One session's way to the others in its folder.
+/// One session's link to the others in its folder.
 pub(crate) struct Neighbours {
     pigeonholes: PathBuf,
     /// With no links in it.
@@ -73,10 +75,19 @@ pub(crate) struct Neighbours {
     session: String,
 }
 
-/// Others take it for abandoned once this is dropped.
+/// A session's own file of notes. Dropping it lets go of the lock, and the others then take it for abandoned.
 pub(crate) struct Pigeonhole {
     pub(crate) name: String,
     file: File,
+}
+
+/// What a pigeonhole's name tells the others about its session.
+#[derive(Clone, Copy)]
+pub(crate) enum OwnerState {
+    /// Changes in the folder may come from it.
+    Working,
+    /// It only listens, until its agent tells of a command.
+    Waiting,
 }
 
 impl Neighbours {
@@ -88,9 +99,12 @@ impl Neighbours {
         Self { pigeonholes, folder: folder.into(), place, session }
     }
 
-    /// `is_working` tells the others that changes may come from this session.
-    pub(crate) fn open(&self, is_working: bool) -> Result<Pigeonhole> {
-        let state = if is_working { WORKING } else { WAITING };
+    /// Makes a pigeonhole for this session, from which time on the others post their notes to it.
+    pub(crate) fn open(&self, owner: OwnerState) -> Result<Pigeonhole> {
+        let state = match owner {
+            OwnerState::Working => WORKING,
+            OwnerState::Waiting => WAITING,
+        };
         let name = format!(
             "{}.{}.{:x}.{state}",
             self.place,
@@ -146,8 +160,8 @@ impl Neighbours {
         Ok(found)
     }
 
-    /// `notes` is called only if there is someone to tell.
-    pub(crate) fn tell(&self, notes: impl FnOnce() -> Vec<Note>) -> Result<()> {
+    /// Posts to every other session here. `notes` is called only if there is one.
+    pub(crate) fn tell(&self, notes: impl FnOnce() -> Vec<NeighbourNote>) -> Result<()> {
         let others = self.others()?;
         if others.is_empty() { Ok(()) } else { self.post(&others, &notes()) }
     }
@@ -160,7 +174,7 @@ impl Neighbours {
         self.tell(|| changes.into_iter().map(|change| self.edited(change)).collect())
     }
 
-    fn post(&self, others: &[(String, File)], notes: &[Note]) -> Result<()> {
+    fn post(&self, others: &[(String, File)], notes: &[NeighbourNote]) -> Result<()> {
         let bytes = encode(notes)?;
         for (name, mut file) in others.iter().map(|(name, file)| (name, file)) {
             let path = self.pigeonholes.join(name);
@@ -172,32 +186,35 @@ impl Neighbours {
     }
 
     /// Tells the others that work has begun, and notes which of them are at work already.
-    pub(crate) fn begin_work(&self, own: &mut Pigeonhole, at: Point) -> Result<()> {
+    pub(crate) fn begin_work(&self, own: &mut Pigeonhole, at: SnapshotId) -> Result<()> {
         let (others, folder) = (self.others()?, self.folder.as_path().into());
-        self.post(&others, &[Note::Began { pigeonhole: own.name.clone(), folder, at: Some(at) }])?;
+        self.post(
+            &others,
+            &[NeighbourNote::Began { pigeonhole: own.name.clone(), folder, at: Some(at) }],
+        )?;
         let working = others.into_iter().filter(|(name, _)| name.ends_with(WORKING));
         let notes = working.map(|(pigeonhole, file)| {
             // If that cannot be read, it may be anywhere.
             let folder = first_line(&file).unwrap_or_else(|| Path::new("/").into());
-            Note::Began { pigeonhole, folder, at: None }
+            NeighbourNote::Began { pigeonhole, folder, at: None }
         });
         own.append(&encode(&notes.collect::<Vec<_>>())?)
     }
 
-    pub(crate) fn end_work(&self, pigeonhole: &str, at: Option<Point>) -> Result<()> {
-        self.tell(|| vec![Note::Ended { pigeonhole: pigeonhole.into(), at }])
+    pub(crate) fn end_work(&self, pigeonhole: &str, at: Option<SnapshotId>) -> Result<()> {
+        self.tell(|| vec![NeighbourNote::Ended { pigeonhole: pigeonhole.into(), at }])
     }
 
     pub(crate) fn absolute(&self, path: &RelPath) -> RelPath {
         self.folder.join(path.as_path()).as_path().into()
     }
 
-    pub(crate) fn edited(&self, Change { path, old, new }: &Change) -> Note {
-        Note::Edited { path: self.absolute(path), old: *old, new: *new }
+    pub(crate) fn edited(&self, Change { path, old, new }: &Change) -> NeighbourNote {
+        NeighbourNote::Edited { path: self.absolute(path), old: *old, new: *new }
     }
 
-    /// `None` if notes may be missing.
-    fn read(&self, name: &str) -> Option<Vec<(u64, Note)>> {
+    /// The notes in a pigeonhole, each with its offset. `None` if some may be missing.
+    fn read(&self, name: &str) -> Option<Vec<(u64, NeighbourNote)>> {
         let bytes = fs::read(self.pigeonholes.join(name)).or_log("read a pigeonhole")?;
         let (mut notes, mut offset) = (Vec::new(), 0);
         for line in log::whole_lines(&bytes) {
@@ -210,8 +227,9 @@ impl Neighbours {
         ((bytes.len() as u64) < MAX_BYTES).then_some(notes)
     }
 
-    /// Moves what `from` has heard since it had `length`, and what was under way then. False if notes may be missing.
-    pub(crate) fn hand_over(
+    /// Copies to `to` the notes that `from` has received past `length`, and those of commands that were still running
+    /// then. False if notes may be missing.
+    pub(crate) fn copy_notes(
         &self,
         from: &Pigeonhole,
         length: u64,
@@ -222,11 +240,11 @@ impl Neighbours {
         for (offset, note) in notes {
             match note {
                 note if offset >= length => kept.push(note),
-                Note::Began { pigeonhole, folder, .. } => {
-                    kept.push(Note::Began { pigeonhole, folder, at: None });
+                NeighbourNote::Began { pigeonhole, folder, .. } => {
+                    kept.push(NeighbourNote::Began { pigeonhole, folder, at: None });
                 }
-                Note::Ended { pigeonhole: ended, .. } => kept.retain(
-                    |note| !matches!(note, Note::Began { pigeonhole, .. } if *pigeonhole == ended),
+                NeighbourNote::Ended { pigeonhole: ended, .. } => kept.retain(
+                    |note| !matches!(note, NeighbourNote::Began { pigeonhole, .. } if *pigeonhole == ended),
                 ),
                 _ => {}
             }
@@ -235,31 +253,42 @@ impl Neighbours {
     }
 
     /// What the others did between the snapshots `from` and `to`.
-    pub(crate) fn heard(&self, objects: &Objects, name: &str, from: Point, to: Point) -> Heard {
+    pub(crate) fn heard(
+        &self,
+        objects: &Objects,
+        name: &str,
+        from: SnapshotId,
+        to: SnapshotId,
+    ) -> OthersChanges {
         let Some(notes) = self.read(name) else {
-            return Heard {
+            return OthersChanges {
                 overlapped: [RelPath::default()].into(),
                 git: true,
-                ..Heard::default()
+                ..OthersChanges::default()
             };
         };
-        let (mut heard, mut commands) = (Heard::default(), HashMap::new());
+        let (mut heard, mut commands) = (OthersChanges::default(), HashMap::new());
         for (_, note) in notes {
             match note {
-                Note::Began { pigeonhole, folder, at } => {
+                NeighbourNote::Began { pigeonhole, folder, at } => {
                     commands.entry(pigeonhole).or_insert((folder, at, None));
                 }
-                Note::Ended { pigeonhole, at } => {
-                    commands.entry(pigeonhole).and_modify(|command| command.2 = at);
+                NeighbourNote::Ended { pigeonhole, at } => {
+                    if let Some((_, _, ended)) = commands.get_mut(&pigeonhole) {
+                        *ended = at;
+                    }
                 }
-                Note::Editing { path } => {
-                    self.inside(&path).map(|path| heard.edits.entry(path).or_default());
+                NeighbourNote::Editing { path } => {
+                    if let Some(path) = self.inside(&path) {
+                        heard.edits.entry(path).or_default();
+                    }
                 }
-                Note::Edited { path, old, new } => {
-                    let edits = self.inside(&path).map(|path| heard.edits.entry(path).or_default());
-                    edits.into_iter().for_each(|edits| edits.push((old, new)));
+                NeighbourNote::Edited { path, old, new } => {
+                    if let Some(path) = self.inside(&path) {
+                        heard.edits.entry(path).or_default().push((old, new));
+                    }
                 }
-                Note::GitMoved => heard.git = true,
+                NeighbourNote::GitMoved => heard.git = true,
             }
         }
         for (folder, began, ended) in commands.into_values().collect::<BTreeSet<_>>() {
@@ -331,8 +360,8 @@ impl Pigeonhole {
         Ok(self.file.metadata().at(self.name.as_ref())?.len())
     }
 
-    /// A time that no later change of a file lies before. Since Linux 6.13 no earlier change has it either, because a
-    /// file whose times have been read is stamped by a finer clock.
+    /// The present time by the clock that stamps files: no later change gets an earlier one. Since Linux 6.13 no
+    /// earlier change has it either, because a file whose times have been read is stamped by a finer clock.
     pub(crate) fn file_time(&self) -> Result<i64> {
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
         let touch = || {
@@ -342,18 +371,19 @@ impl Pigeonhole {
             )?;
             self.file.metadata()
         };
+        // The first touch only has the times read, so that the second is stamped by the finer clock.
         Ok(file_time::ctime(&touch().and_then(|_| touch()).at(self.name.as_ref())?))
     }
 }
 
 /// What a path held before an edit, and after it.
-type Step = (Option<Entry>, Option<Entry>);
+type EditStep = (Option<Entry>, Option<Entry>);
 
 /// What other sessions did while one was measuring.
 #[derive(Default)]
-pub(crate) struct Heard {
+pub(crate) struct OthersChanges {
     /// Their edits by name, in order.
-    edits: HashMap<RelPath, Vec<Step>>,
+    edits: HashMap<RelPath, Vec<EditStep>>,
     /// The paths that changed while a command of theirs ran.
     changed: BTreeSet<RelPath>,
     /// The folders in which it is not known what changed meanwhile.
@@ -362,14 +392,19 @@ pub(crate) struct Heard {
     pub(crate) git: bool,
 }
 
-impl Heard {
+impl OthersChanges {
     /// Whether their edits by name make up the whole of this change.
     pub(crate) fn explains(&self, change: &Change) -> bool {
         let mut state = change.old;
-        self.edits.get(&change.path).into_iter().flatten().any(|&(old, new)| {
-            state = if old == state { new } else { state };
-            state == change.new
-        })
+        for &(old, new) in self.edits.get(&change.path).into_iter().flatten() {
+            if old == state {
+                state = new;
+            }
+            if state == change.new {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether they may have had a hand in it.

@@ -1,4 +1,4 @@
-//! One file's change, as a patch in git's format.
+//! Writes one file's change as a patch in git's format.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,8 @@ use crate::{
     timeline::Timeline,
 };
 
-/// libgit2 takes about a hundred bytes for each line, so of a larger text it is shown only the part that differs.
+/// From this size on, libgit2 is given only the part of a text that differs, since it takes about a hundred bytes for
+/// each line.
 const TRIM_FROM: usize = 1 << 20;
 const CONTEXT_LINES: usize = 3;
 /// As in git, text has no NUL among its first bytes.

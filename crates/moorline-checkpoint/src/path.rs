@@ -1,3 +1,5 @@
+//! Paths inside a checkpointed folder, as bytes.
+
 use std::{
     borrow::Borrow,
     ffi::OsStr,
@@ -35,6 +37,7 @@ impl RelPath {
         inside.is_safe().then_some(inside)
     }
 
+    /// Whether it stays inside the folder, and out of any `.git`.
     pub(crate) fn is_safe(&self) -> bool {
         self.names().all(|name| !matches!(name, b"" | b"." | b"..") && !is_git(name))
     }
@@ -89,7 +92,7 @@ pub(crate) fn list(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> St
     if more == 0 { names.join(", ") } else { format!("{} and {more} more", names.join(", ")) }
 }
 
-/// In any case, since some file systems ignore it.
+/// Whether a name is `.git`, in any case, since some file systems ignore case.
 pub(crate) fn is_git(name: &[u8]) -> bool {
     name.eq_ignore_ascii_case(b".git")
 }

@@ -1,4 +1,4 @@
-//! A work list that starts threads only once the work proves large.
+//! Runs jobs on the calling thread, and starts more threads only once the work proves large.
 
 use std::thread;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::{
     error::{CheckpointError, Result},
-    ledger::{self, Record},
+    ledger::{self, LedgerRecord},
     path::RelPath,
     timeline::Timeline,
 };
@@ -33,7 +33,7 @@ impl Timeline {
     pub(crate) fn select(
         &self,
         paths: &[impl AsRef<Path>],
-        records: &[Record],
+        records: &[LedgerRecord],
     ) -> Result<Selection> {
         let (mut selected, mut unknown) = (Vec::new(), Vec::new());
         for given in paths.iter().map(AsRef::as_ref) {

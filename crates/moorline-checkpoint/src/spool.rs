@@ -1,4 +1,4 @@
-//! What a session's edits have written, until their stretch closes.
+//! Holds the contents that a session's edits have written, until their stretch closes and they go into a pack.
 //!
 //! A pack costs two syncs, which is more than the edit itself. This file costs none, and outlasts a kill. After a power
 //! loss the folder as it is then has to stand in for what is missing here.

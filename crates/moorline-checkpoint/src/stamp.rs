@@ -7,6 +7,7 @@ use rustix::fs::Stat;
 /// A stamp that matches nothing.
 pub(crate) const UNSURE: u64 = 0;
 
+/// Adds a value to a hash. Stamps are stored, so the recipe must not change.
 pub(crate) fn mix(hash: u64, value: u64) -> u64 {
     let product = u128::from(hash ^ value ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
     (product >> 64) as u64 ^ product as u64

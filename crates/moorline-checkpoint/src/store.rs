@@ -1,3 +1,5 @@
+//! The store of checkpoints: where its files lie, and the lock that keeps a collection from running during other work.
+
 use std::{
     collections::HashMap,
     fmt,
@@ -14,7 +16,7 @@ use crate::{
     disk,
     error::{At, Result},
     folder_lock::FolderLock,
-    ledger::Record,
+    ledger::LedgerRecord,
     log::Log,
     objects::{Id, Objects},
     options::CheckpointOptions,
@@ -40,7 +42,9 @@ pub struct SnapshotStats {
 
 /// A store of checkpoints. Cheap to clone. Its calls, and those of its timelines, block.
 #[derive(Clone)]
-pub struct Checkpoints(pub(crate) Arc<Store>);
+pub struct Checkpoints {
+    pub(crate) store: Arc<Store>,
+}
 
 pub(crate) struct Store {
     pub(crate) options: CheckpointOptions,
@@ -54,7 +58,7 @@ pub(crate) struct Store {
     lock_timed_out: AtomicBool,
 }
 
-/// The store between two collections. A store that was deleted and made again is another one.
+/// Identifies the store between two collections. A store that was deleted and made again has another generation.
 struct Generation {
     /// The lock file's device, inode and length.
     identity: [u64; 3],
@@ -62,8 +66,8 @@ struct Generation {
     _lock_file: File,
 }
 
-/// While this lives, no collection runs.
-pub(crate) struct Access {
+/// A shared lock on the store. While it lives, no collection runs.
+pub(crate) struct StoreAccess {
     _lock: File,
     /// Differs once a collection has run.
     pub(crate) generation: [u64; 3],
@@ -73,20 +77,25 @@ impl Checkpoints {
     /// Touches no disk.
     pub fn new(options: CheckpointOptions) -> Self {
         let root = options.folder.join("v1");
-        Self(Arc::new(Store {
+        let store = Store {
             objects: Objects::new(&root),
             options,
             root,
             generation: Mutex::default(),
             scanners: Mutex::default(),
             lock_timed_out: AtomicBool::new(false),
-        }))
+        };
+        Self { store: Arc::new(store) }
     }
 
     /// Takes a snapshot that belongs to no session, which makes the next one quick.
+    ///
+    /// # Errors
+    /// [`TooLarge`](crate::CheckpointError::TooLarge) if the folder is over a limit, and
+    /// [`Io`](crate::CheckpointError::Io) if it is missing or the store cannot be written.
     pub fn snapshot(&self, folder: &Path) -> Result<SnapshotStats> {
-        let access = self.0.access()?;
-        let Snapshot { tree, examined, hashed, .. } = self.0.snapshot(&access, folder)?;
+        let access = self.store.access()?;
+        let Snapshot { tree, examined, hashed, .. } = self.store.snapshot(&access, folder)?;
         Ok(SnapshotStats { name: tree.to_string(), examined, hashed })
     }
 }
@@ -96,13 +105,13 @@ impl Store {
         self.root.join("sessions")
     }
 
-    /// An id is any text, so its files are named by its hash.
+    /// The path of one of a session's files. A session's name is any text, so they are named by its hash.
     pub(crate) fn session_file(&self, session: &str, extension: &str) -> PathBuf {
         self.sessions().join(format!("{}.{extension}", Id::of(session.as_bytes())))
     }
 
     /// A session's ledger, still unread.
-    pub(crate) fn ledger(&self, session: &str) -> Log<Record> {
+    pub(crate) fn ledger(&self, session: &str) -> Log<LedgerRecord> {
         Log::new(self.session_file(session, "ledger"))
     }
 
@@ -138,7 +147,7 @@ impl Store {
         self.root.join("lock")
     }
 
-    /// Its length counts the collections. It is made last, and so is whatever else has been deleted.
+    /// Opens the store's lock file, whose length counts the collections. Any missing folder of the store is made first.
     pub(crate) fn lock_file(&self) -> Result<File> {
         let path = self.lock_path();
         let folders = [&self.sessions(), &self.caches(), &self.objects.folder];
@@ -149,7 +158,7 @@ impl Store {
         };
         if let Some(mut file) = found.filter(|_| !self.objects.folder.is_dir()) {
             tracing::warn!(store = ?self.root, "the checkpoints' packs have been deleted");
-            // The caches vouch for objects in those packs, here and in other processes.
+            // The caches name objects in those packs. A longer lock file makes other processes drop theirs too.
             fs::remove_dir_all(self.caches()).if_present(&self.caches())?;
             file.write_all(b".").at(&path)?;
         }
@@ -162,7 +171,8 @@ impl Store {
         File::options().append(true).create(true).open(&path).at(&path)
     }
 
-    pub(crate) fn access(&self) -> Result<Access> {
+    /// Waits for any collection, and drops the caches in memory if one has run.
+    pub(crate) fn access(&self) -> Result<StoreAccess> {
         let lock = self.lock_file()?;
         let found = lock.lock_shared().and_then(|()| lock.metadata()).at(&self.root)?;
         let identity = [found.dev(), found.ino(), found.len()];
@@ -173,7 +183,7 @@ impl Store {
             let path = self.lock_path();
             *generation = Some(Generation { identity, _lock_file: File::open(&path).at(&path)? });
         }
-        Ok(Access { _lock: lock, generation: identity })
+        Ok(StoreAccess { _lock: lock, generation: identity })
     }
 
     pub(crate) fn scanner(&self, folder: &Path) -> Result<Arc<Scanner>> {
@@ -186,14 +196,14 @@ impl Store {
         Ok(Arc::clone(scanners.entry(folder).or_insert_with_key(new)))
     }
 
-    /// Both paths must be free of links.
+    /// Moves a folder's caches to its new path, or with `None` drops them. Both paths must be free of links.
     pub(crate) fn move_folder(&self, from: &Path, to: Option<&Path>) {
         self.scanners.lock().retain(|folder, _| folder != from && Some(&**folder) != to);
-        let heir = to.map(|to| self.new_scanner(to.into()));
-        self.new_scanner(from.into()).hand_over(heir.as_ref());
+        let successor = to.map(|to| self.new_scanner(to.into()));
+        self.new_scanner(from.into()).move_caches_to(successor.as_ref());
     }
 
-    pub(crate) fn snapshot(&self, _: &Access, folder: &Path) -> Result<Snapshot> {
+    pub(crate) fn snapshot(&self, _: &StoreAccess, folder: &Path) -> Result<Snapshot> {
         self.scanner(folder)?.snapshot(&self.options, &self.objects)
     }
 }
@@ -201,7 +211,7 @@ impl Store {
 impl fmt::Debug for Checkpoints {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Checkpoints")
-            .field("folder", &self.0.options.folder)
+            .field("folder", &self.store.options.folder)
             .finish_non_exhaustive()
     }
 }

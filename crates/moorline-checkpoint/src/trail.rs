@@ -1,4 +1,4 @@
-//! What this machine knows of a travelling session: its bundles, and the state that it left each folder in.
+//! The trail: this machine's log of a session's bundles, and of the state that the session left each folder in.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     bundle::Manifest,
     error::{At, CheckpointError, Result},
-    ledger::Record,
+    ledger::LedgerRecord,
     log::{Log, Survives},
     objects::{Id, Objects},
     tree,
@@ -20,13 +20,14 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Step {
+pub(crate) enum TrailRecord {
     Bundle { name: Id, manifest: Manifest },
-    Mark(Mark),
+    Mark(FolderMark),
 }
 
+/// The state that the session left a folder in.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct FolderMark {
     pub(crate) folder: Id,
     /// The last bundle exported from the folder or restored into it.
     pub(crate) bundle: Option<Id>,
@@ -39,13 +40,13 @@ pub(crate) struct Mark {
 pub(crate) struct Chain {
     pub(crate) tip: Option<Id>,
     pub(crate) tree: Option<Id>,
-    pub(crate) ledger: Vec<Record>,
+    pub(crate) ledger: Vec<LedgerRecord>,
     pub(crate) objects: HashSet<Id>,
     uncounted_base: Option<Id>,
 }
 
 pub(crate) struct Trail {
-    pub(crate) log: Log<Step>,
+    pub(crate) log: Log<TrailRecord>,
     /// The last one asked for, which the next usually extends by one.
     chain: Chain,
 }
@@ -57,8 +58,8 @@ impl Trail {
 
     fn bundles(&self) -> impl DoubleEndedIterator<Item = (Id, &Manifest)> {
         self.log.records.iter().filter_map(|step| match step {
-            Step::Bundle { name, manifest } => Some((*name, manifest)),
-            Step::Mark(_) => None,
+            TrailRecord::Bundle { name, manifest } => Some((*name, manifest)),
+            TrailRecord::Mark(_) => None,
         })
     }
 
@@ -74,12 +75,13 @@ impl Trail {
     pub(crate) fn whole_chain(&mut self, objects: &Objects, tip: Option<Id>) -> Result<&Chain> {
         self.chain(tip)?;
         if let Some(base) = self.chain.uncounted_base {
-            tree::reach(objects, base, &HashSet::new(), &mut self.chain.objects)?;
+            tree::add_reachable(objects, base, &HashSet::new(), &mut self.chain.objects)?;
             self.chain.uncounted_base = None;
         }
         Ok(&self.chain)
     }
 
+    /// What a bundle and its ancestors hold together.
     pub(crate) fn chain(&mut self, tip: Option<Id>) -> Result<&Chain> {
         if tip != self.chain.tip {
             let mut chain = std::mem::take(&mut self.chain);
@@ -115,43 +117,53 @@ impl Trail {
         lineage(one).find(|name| of_other.contains(name))
     }
 
-    pub(crate) fn last_mark(&self, folder: Id) -> Option<Mark> {
+    pub(crate) fn last_mark(&self, folder: Id) -> Option<FolderMark> {
         self.log.records.iter().rev().find_map(|step| match step {
-            Step::Mark(mark) if mark.folder == folder => Some(*mark),
+            TrailRecord::Mark(mark) if mark.folder == folder => Some(*mark),
             _ => None,
         })
     }
 
-    pub(crate) fn mark(&mut self, mark: Mark, survives: Survives) -> Result<()> {
-        let is_news = self.last_mark(mark.folder) != Some(mark);
-        self.log.append(is_news.then_some(Step::Mark(mark)).into_iter().collect(), survives)
+    pub(crate) fn mark(&mut self, mark: FolderMark, survives: Survives) -> Result<()> {
+        if self.last_mark(mark.folder) == Some(mark) {
+            return Ok(());
+        }
+        self.log.append(vec![TrailRecord::Mark(mark)], survives)
     }
 
-    /// The last mark on a folder, if the session travels at all.
-    pub(crate) fn standing(&mut self, folder: &Path) -> Result<Option<Mark>> {
+    /// The last mark on a folder. `None` also for a session that has never been exported or imported.
+    pub(crate) fn current_mark(&mut self, folder: &Path) -> Result<Option<FolderMark>> {
         self.log.refresh()?;
         if self.log.records.is_empty() { Ok(None) } else { Ok(self.last_mark(identity(folder)?)) }
     }
 
+    /// Notes that a turn is changing the folder, so that a restore after a crash knows the changes for the session's.
     pub(crate) fn mark_busy(&mut self, folder: &Path) -> Result<()> {
-        let mark = self.standing(folder)?;
-        mark.map_or(Ok(()), |mark| self.mark(Mark { tree: None, ..mark }, Survives::PowerLoss))
+        let mark = self.current_mark(folder)?;
+        mark.map_or(Ok(()), |mark| {
+            self.mark(FolderMark { tree: None, ..mark }, Survives::PowerLoss)
+        })
     }
 
-    pub(crate) fn reach(mut self, objects: &Objects, found: &mut HashSet<Id>) -> Result<()> {
+    /// Adds the objects that the trail needs to `found`.
+    pub(crate) fn add_reachable(
+        mut self,
+        objects: &Objects,
+        found: &mut HashSet<Id>,
+    ) -> Result<()> {
         self.log.refresh()?;
         let (mut trees, mut bases) = (HashMap::new(), Vec::new());
         for step in &self.log.records {
             match step {
-                Step::Bundle { manifest, .. } => {
+                TrailRecord::Bundle { manifest, .. } => {
                     found.extend(&manifest.objects);
                     bases.extend(manifest.base);
                 }
-                Step::Mark(mark) => drop(trees.insert(mark.folder, mark.tree)),
+                TrailRecord::Mark(mark) => drop(trees.insert(mark.folder, mark.tree)),
             }
         }
         let mut trees = trees.into_values().flatten().chain(bases);
-        trees.try_for_each(|root| tree::reach(objects, root, &HashSet::new(), found))
+        trees.try_for_each(|root| tree::add_reachable(objects, root, &HashSet::new(), found))
     }
 }
 

@@ -1,5 +1,6 @@
-//! A folder's listing as an object. Unlike git's, it keeps every permission bit, empty folders and
-//! the names of what was left out.
+//! Trees: the listings of folders, stored as objects.
+//!
+//! Unlike git's, they keep every permission bit, empty folders and the names of what was skipped.
 
 use std::{cmp::Ordering, collections::HashSet};
 
@@ -12,7 +13,7 @@ use crate::{
     path::RelPath,
 };
 
-/// Names must be pushed in order.
+/// Adds an entry to a tree's bytes. Names must be pushed in order.
 pub(crate) fn push(tree: &mut Vec<u8>, name: &[u8], entry: Entry) {
     tree.extend_from_slice(&entry.encode());
     put_field(tree, name);
@@ -26,7 +27,7 @@ pub(crate) fn entries(tree: &[u8]) -> impl Iterator<Item = (&[u8], Entry)> {
     })
 }
 
-/// What lies below a skipped folder is skipped too.
+/// What a tree has at `path`. What lies below a skipped folder is skipped too.
 pub(crate) fn lookup(objects: &Objects, root: Id, path: &RelPath) -> Result<Option<Entry>> {
     let mut entry = Entry { id: root, ..Entry::folder(0) };
     for name in path.names() {
@@ -102,7 +103,7 @@ pub(crate) fn all_paths(objects: &Objects, root: Id) -> Result<Vec<(RelPath, Ent
 }
 
 /// Adds a tree and all below it to `found`, except what is `known`. A known tree stands for all below it.
-pub(crate) fn reach(
+pub(crate) fn add_reachable(
     objects: &Objects,
     root: Id,
     known: &HashSet<Id>,

@@ -7,7 +7,7 @@ use crate::{
     entry::Skipped,
     error::Result,
     ledger,
-    timeline::{State, Summary, Timeline},
+    timeline::{Timeline, TimelineState, TurnSummary},
 };
 
 /// What [`Timeline::end_turn`] recorded.
@@ -26,6 +26,9 @@ pub struct TurnRecord {
 
 impl Timeline {
     /// Starts or resumes a turn. Unless a crash left something to finish, this only reads one small file.
+    ///
+    /// # Errors
+    /// If the session's history is unreadable or damaged, or what a crash left cannot be finished.
     pub fn begin_turn(&self, number: u32) -> Result<()> {
         let mut state = self.state()?;
         if ledger::unfinished(&state.ledger.records).is_some() {
@@ -45,6 +48,10 @@ impl Timeline {
 
     /// Ends whatever is being measured, and makes the turn's record durable. Call it whatever the outcome, and also when
     /// the turn is to be resumed later.
+    ///
+    /// # Errors
+    /// If the folder is gone, or the closing checkpoint cannot be saved. The turn is over all the same, and the next
+    /// one measures what was left open.
     pub fn end_turn(&self, completed: bool) -> Result<TurnRecord> {
         let mut state = self.state.lock();
         state.turn.get_or_insert_default();
@@ -61,7 +68,7 @@ impl Timeline {
         result
     }
 
-    fn close_turn(&self, state: &mut State) -> Result<()> {
+    fn close_turn(&self, state: &mut TimelineState) -> Result<()> {
         state.ledger.refresh()?;
         if ledger::open(&state.ledger.records).is_some() {
             self.close(&self.store.access()?, state, None)?;
@@ -75,7 +82,7 @@ impl Timeline {
     }
 }
 
-impl Summary {
+impl TurnSummary {
     fn into_record(self) -> TurnRecord {
         let changed = self.changed.iter().filter(|(_, [first, last])| first != last);
         TurnRecord {

@@ -1,4 +1,4 @@
-//! Single paths of the user's folder, reached through folder handles so that no link is followed.
+//! Reads single paths of the user's folder, through folder handles so that no link is followed.
 
 use std::{
     fs::File,
@@ -30,7 +30,7 @@ pub(crate) fn open_folder(
     openat(parent, path, flags, Mode::empty())
 }
 
-/// Sorted.
+/// The names in a folder, sorted.
 pub(crate) fn names(folder: &OwnedFd) -> rustix::io::Result<Vec<Vec<u8>>> {
     let mut names = Vec::new();
     for entry in Dir::read_from(folder)? {
@@ -77,6 +77,7 @@ pub(crate) fn is_about_the_path(error: &io::Error) -> bool {
     !matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
 }
 
+/// An open folder that is being checkpointed or restored.
 pub(crate) struct Worktree {
     pub(crate) path: PathBuf,
     pub(crate) root: Arc<OwnedFd>,

@@ -1,4 +1,4 @@
-//! Between a file as it lies in a working tree and as git stores it.
+//! Converts a file between its form in a working tree and the form that git stores.
 
 use git2::{AttrCheckFlags, AttrValue, ErrorClass, Index};
 use moorline_checkpoint::trees::{Draft, Entry, Kind, RelPath};
@@ -26,7 +26,7 @@ pub(crate) fn to_crlf(text: &[u8]) -> Vec<u8> {
 
 /// When git converts a file's line endings.
 #[derive(Clone, Copy, PartialEq)]
-enum Text {
+enum LineEndingRule {
     Never,
     /// Unless it is binary, or is stored with CRLF already.
     Auto,
@@ -44,21 +44,21 @@ impl Repo {
         Ok(AttrValue::from_bytes(value.in_git()?))
     }
 
-    fn text(&self, path: &RelPath) -> Result<Text> {
+    fn text(&self, path: &RelPath) -> Result<LineEndingRule> {
         let is_automatic = self.settings.flag("core.autocrlf") == Some(true)
             || self.settings.get("core.autocrlf") == Some("input");
         Ok(match (self.attribute(path, "text")?, self.attribute(path, "eol")?) {
-            (AttrValue::False, _) => Text::Never,
-            (AttrValue::String("auto"), _) => Text::Auto,
-            (AttrValue::True, _) | (_, AttrValue::String("lf" | "crlf")) => Text::Always,
-            _ if is_automatic => Text::Auto,
-            _ => Text::Never,
+            (AttrValue::False, _) => LineEndingRule::Never,
+            (AttrValue::String("auto"), _) => LineEndingRule::Auto,
+            (AttrValue::True, _) | (_, AttrValue::String("lf" | "crlf")) => LineEndingRule::Always,
+            _ if is_automatic => LineEndingRule::Auto,
+            _ => LineEndingRule::Never,
         })
     }
 
     /// Whether git takes CRLF and LF for the same in this file.
     pub(crate) fn converts_line_endings(&self, path: &RelPath) -> Result<bool> {
-        Ok(self.text(path)? != Text::Never)
+        Ok(self.text(path)? != LineEndingRule::Never)
     }
 
     /// The attribute that has git convert this file in a way that only git can.
@@ -97,12 +97,12 @@ impl Repo {
             _ => 0o644,
         };
         let text = self.text(path)?;
-        if text == Text::Never {
+        if text == LineEndingRule::Never {
             return Ok(Entry::file(file.id, mode));
         }
         let (bytes, stored) =
             (contents.read(file.id)?, stored.map(|it| contents.read(it.id)).transpose()?);
-        let stays = text == Text::Auto
+        let stays = text == LineEndingRule::Auto
             && (is_binary(&bytes) || stored.is_some_and(|stored| to_lf(&stored) != stored));
         Ok(Entry::file(if stays { file.id } else { contents.draft.put(&to_lf(&bytes))? }, mode))
     }
@@ -127,8 +127,8 @@ impl Repo {
             }
         };
         let converts = match self.text(path)? {
-            Text::Auto => !is_binary(&bytes) && !bytes.contains(&b'\r'),
-            text => text == Text::Always,
+            LineEndingRule::Auto => !is_binary(&bytes) && !bytes.contains(&b'\r'),
+            text => text == LineEndingRule::Always,
         };
         if wants_crlf && converts {
             bytes = to_crlf(&bytes);

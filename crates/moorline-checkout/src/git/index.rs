@@ -1,4 +1,4 @@
-//! Git's index. gitoxide reads it, since libgit2 knows neither split nor sparse ones.
+//! Reads and writes git's index, with gitoxide, since libgit2 knows neither split nor sparse ones.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -31,7 +31,7 @@ fn unusable(error: impl ToString) -> CheckoutError {
     CheckoutError::Git(format!("the index: {}", error.to_string()).into())
 }
 
-/// Empty if there is none. A task may have put anything in its place.
+/// The index, which is empty if there is none or a task has put something else in its place.
 fn read(file: &Path) -> Result<State> {
     if !file.symlink_metadata().is_ok_and(|found| found.is_file()) {
         return Ok(State::new(Kind::Sha1));
@@ -40,7 +40,7 @@ fn read(file: &Path) -> Result<State> {
     Ok(File::at(file, Kind::Sha1, skips_checksum, Default::default()).map_err(unusable)?.into())
 }
 
-/// With none of the caches, which git makes again.
+/// An index file with none of git's optional caches, which git makes again.
 fn encode(state: State) -> Result<Vec<u8>> {
     let (mut bytes, options) =
         (Vec::new(), Options { extensions: Extensions::None, skip_hash: false });
@@ -48,10 +48,11 @@ fn encode(state: State) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn push(state: &mut State, path: &RelPath, entry: Entry, stat: Stat) {
+/// Stages a path with no stat data, so that git compares the file's content.
+fn push(state: &mut State, path: &RelPath, entry: Entry) {
     let (id, mode) = (ObjectId::from_bytes_or_panic(entry.id.as_bytes()), mode_of(entry));
     state.dangerously_push_entry(
-        stat,
+        Stat::default(),
         id,
         Flags::empty(),
         Mode::from_bits_truncate(mode),
@@ -63,7 +64,7 @@ fn as_entry(staged: &gix_index::Entry) -> Entry {
     entry_of(staged.mode.bits(), Id::from_bytes(staged.id.as_bytes()).unwrap_or_default())
 }
 
-/// With none, git compares the file's content.
+/// Empty if the file cannot be looked at. Git then compares its content.
 fn stat_of(file: &Path) -> Stat {
     let found = Metadata::from_path_no_follow(file).ok();
     found.and_then(|found| Stat::from_fs(&found).ok()).unwrap_or_default()
@@ -71,7 +72,9 @@ fn stat_of(file: &Path) -> Stat {
 
 pub(super) fn create(file: &Path, files: &Files) -> Result<()> {
     let mut state = State::new(Kind::Sha1);
-    files.iter().for_each(|(path, entry)| push(&mut state, path, *entry, Stat::default()));
+    for (path, entry) in files {
+        push(&mut state, path, *entry);
+    }
     disk::write_new(file, &encode(state)?)
 }
 
@@ -151,7 +154,7 @@ impl Repo {
         }
         let paths: HashSet<_> = due.iter().map(|change| change.path.as_bytes()).collect();
         state.remove_entries(|_, path, _| paths.contains(&**path));
-        // Git would no longer see that these were written too close to the index to be judged by their times.
+        // Git does not trust the stat data of a file that is as new as the index. A newer index would hide that, so it goes.
         let written = state.timestamp().unix_seconds();
         for entry in
             state.entries_mut().iter_mut().filter(|it| i64::from(it.stat.mtime.secs) >= written)
@@ -159,7 +162,9 @@ impl Repo {
             entry.stat = Stat::default();
         }
         for Change { path, new, .. } in due {
-            new.iter().for_each(|&new| push(&mut state, path, new, Stat::default()));
+            if let Some(new) = new {
+                push(&mut state, path, *new);
+            }
         }
         state.sort_entries();
         disk::fail_point(&swap.ours)?;
@@ -168,7 +173,7 @@ impl Repo {
         Ok((swap, contested))
     }
 
-    /// Dropping it removes a lock that a crash has left.
+    /// The paths of a swap, with no lock taken. Dropping it removes a lock of ours that a crash has left.
     pub(crate) fn index_swap(&self) -> IndexSwap {
         let index = self.index_file();
         IndexSwap {

@@ -1,4 +1,4 @@
-//! The little that has to be known of Git LFS, whose filter is never run.
+//! Recognises the files of Git LFS, and lends its store to a checkout. Its filter is never run.
 
 use std::{fs, path::Path};
 
@@ -12,7 +12,7 @@ use crate::{
 /// As [`Repo::filter_of`](super::Repo::filter_of) names it.
 pub(super) const FILTER: &str = "filter=lfs";
 const OBJECTS: &str = "lfs/objects";
-/// How many folders lie between that and a file's content.
+/// How many folders lie between the store's top and a file's content.
 const DEPTH: usize = 2;
 /// The most files and folders of a store that are looked at. Each file costs a link in every checkout.
 const MAX_ENTRIES: usize = 250_000;

@@ -1,4 +1,4 @@
-//! Reading a repository. No hook, filter or other program is ever run.
+//! Reads a repository, and lands commits in it. No hook, filter or other program is ever run.
 
 mod branch;
 mod convert;
@@ -35,7 +35,7 @@ const SUBMODULE: u32 = 0o160_000;
 /// Marks a submodule among files, whose own modes have no such bit.
 const SUBMODULE_MODE: u16 = 0x8000;
 
-/// Names and values. Of two with one name, the later wins.
+/// Git's configuration, as names and values. Of two with one name, the later wins.
 pub(crate) struct Settings(Vec<(String, String)>);
 
 impl Settings {

@@ -31,7 +31,7 @@ impl Repo {
             let packs = packs_in(&sources)?;
             let names: PathBuf = packs.iter().map(|pack| name(pack)).collect();
             let (earlier, to) = (disk::list(&place)?, place.join(disk::hashed_path(&names)));
-            let mut lent = Lent { to: &to, earlier: &earlier, grown: Vec::new() };
+            let mut lent = ObjectLinks { to: &to, earlier: &earlier, grown: Vec::new() };
             disk::create_folder(&to.join("pack"))?;
             for index in &packs {
                 // A pack counts as present once its index is, so that comes second.
@@ -50,7 +50,7 @@ impl Repo {
                 }
             }
             lent.sync()?;
-            // Else git has packed objects meanwhile, and may have deleted some before they were linked.
+            // If the packs differ now, git has repacked, and may have deleted some objects before they were linked.
             if packs == packs_in(&sources)? {
                 return Ok(to);
             }
@@ -76,7 +76,7 @@ impl Repo {
     }
 }
 
-/// Their index files.
+/// The index files of the packs in these object folders.
 fn packs_in(sources: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut packs = Vec::new();
     for source in sources {
@@ -86,7 +86,7 @@ fn packs_in(sources: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(packs)
 }
 
-struct Lent<'a> {
+struct ObjectLinks<'a> {
     to: &'a Path,
     /// The folders for the repository's earlier packs.
     earlier: &'a [PathBuf],
@@ -94,7 +94,7 @@ struct Lent<'a> {
     grown: Vec<PathBuf>,
 }
 
-impl Lent<'_> {
+impl ObjectLinks<'_> {
     fn add(&mut self, file: &Path, folder: &Path) -> Result<()> {
         let (below, is_plain) = (folder.join(name(file)), |it: fs::Metadata| it.is_file());
         let target = self.to.join(&below);

@@ -1,4 +1,4 @@
-//! A checkout's own repository. It has the project's refs and index, and none of its remotes or hooks.
+//! Makes a checkout's own repository. It has the project's refs and index, and none of its remotes or hooks.
 
 use std::{fmt::Write, fs, path::Path};
 
@@ -28,13 +28,14 @@ const COPIED_SETTINGS: [&str; 12] = [
 ];
 const COPIED_REFS: [&str; 3] = ["refs/heads/", "refs/remotes/", "refs/tags/"];
 
-pub(crate) struct Made {
+pub(crate) struct PrivateRepo {
     /// What HEAD is at.
     pub(crate) commit: Option<Oid>,
     pub(crate) notices: Vec<String>,
 }
 
-/// For a project that has none. Without it, git would take any repository above the folder for the task's.
+/// Makes a repository for a project that has none. Without it, git would take any repository above the folder for the
+/// task's.
 pub(crate) fn create_empty(trees: &Trees, folder: &Path) -> Result<()> {
     let settings = Settings(trees.git_settings(None).unwrap_or_default());
     create(folder, &settings, "ref: refs/heads/main")
@@ -82,7 +83,7 @@ fn create(folder: &Path, settings: &Settings, head: &str) -> Result<()> {
         ("user.email", email),
         // The user's signing key is out of the task's reach.
         ("commit.gpgsign", "false"),
-        // It would go on in the background, and outlive the command.
+        // Git's maintenance would go on in the background, and outlive the command.
         ("gc.auto", "0"),
         ("maintenance.auto", "false"),
     ];
@@ -113,7 +114,7 @@ fn write_setting(config: &mut String, name: &str, value: &str) {
 
 impl Repo {
     /// Makes a repository like this one in `folder`, or one that is detached `at` a commit. It has no objects yet.
-    pub(crate) fn create_private(&self, folder: &Path, at: Option<Oid>) -> Result<Made> {
+    pub(crate) fn create_private(&self, folder: &Path, at: Option<Oid>) -> Result<PrivateRepo> {
         let mut refs = String::new();
         for reference in self.git.references().in_git()?.flatten() {
             if let (Ok(name), Some(target)) = (reference.name(), reference.target())
@@ -160,6 +161,6 @@ impl Repo {
         if self.settings.0.iter().any(|(name, _)| name.ends_with(".promisor")) {
             notices.push("the project is a partial clone, so the task's git cannot read what has not been fetched, and may be unable to commit".into());
         }
-        Ok(Made { commit, notices })
+        Ok(PrivateRepo { commit, notices })
     }
 }

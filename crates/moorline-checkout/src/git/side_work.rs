@@ -1,4 +1,4 @@
-//! What a task keeps in its repository and not in its files.
+//! Finds the work that a task has left in its repository and not in its files, such as other branches and the stash.
 
 use std::{ffi::OsStr, path::Path};
 
@@ -28,7 +28,7 @@ pub(crate) fn side_work(git_folder: &Path, borrowed: Option<&Path>) -> Vec<Strin
         for reference in repo.references()?.flatten() {
             if let Ok(name) = reference.shorthand()
                 && (reference.is_branch() || reference.is_tag() || name == STASH)
-                // The user's are many, and this spares reading them.
+                // The user's own refs are many, and are passed over here without reading their commits.
                 && reference.target().is_some_and(|target| !users.exists(target))
                 && let Ok(commit) = reference.peel_to_commit().map(|commit| commit.id())
                 && is_lacking(&head, commit)

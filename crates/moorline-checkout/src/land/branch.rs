@@ -6,7 +6,7 @@ use git2::Oid;
 use moorline_checkpoint::trees::{Change, RelPath, Trees};
 
 use super::{
-    files::{Work, files_in},
+    files::{ChangeSet, files_in},
     of_files,
 };
 use crate::{
@@ -40,7 +40,7 @@ fn outcome(ours: &Files, merged: Merged) -> (Vec<Change>, Vec<RelPath>) {
     (merged.edits.into_iter().map(change).collect(), merged.conflicts.into_keys().collect())
 }
 
-impl Work<'_> {
+impl ChangeSet<'_> {
     /// What the user had not committed is in the base, and so is no part of the changes.
     pub(super) fn merge_into_branch(
         &self,

@@ -1,7 +1,7 @@
-//! Carries a landing out, once, through crashes and beside other landers.
+//! Carries a landing out exactly once, despite crashes and other landings.
 //!
-//! Its record goes into the journal first. If it moves a branch, that swap decides: a landing that a crash stopped before
-//! it is dropped, and one stopped after it is completed. The index and the files follow.
+//! Its record goes into the journal first. If it moves a branch, that swap decides: a landing that a crash stopped
+//! before it is dropped, and one stopped after it is completed. The index and the files follow.
 
 use std::{
     fs::File,
@@ -17,11 +17,11 @@ use crate::{
     Checkout, CheckoutError, disk,
     error::{At, Result, list, refused},
     git::{self, Repo},
-    journal::{BranchMove, Event, Landing},
+    journal::{BranchMove, CheckoutEvent, Landing},
 };
 
-/// The right to land at one destination, and from one checkout.
-pub(super) struct Turn {
+/// The locks on one destination and one checkout that a landing holds.
+pub(super) struct LandingLock {
     /// It names the checkout that landed there last, so that the next lander can complete what that left.
     destination: File,
     path: PathBuf,
@@ -38,7 +38,8 @@ enum Outcome {
 }
 
 impl Checkout {
-    pub(super) fn take_turn(&self, top: &Path, dry_run: bool) -> Result<Turn> {
+    /// Waits for the locks, and completes any landing that a crash left at that destination or in this checkout.
+    pub(super) fn lock_for_landing(&self, top: &Path, dry_run: bool) -> Result<LandingLock> {
         let path = self.root.join("landing").join(disk::hashed_path(top));
         let (mut destination, mut last) = (disk::lock(&path)?, String::new());
         destination.read_to_string(&mut last).at(&path)?;
@@ -68,14 +69,13 @@ impl Checkout {
             }
             report
         });
-        Ok(Turn { destination, path, _checkout, completed, completed_an_undo })
+        Ok(LandingLock { destination, path, _checkout, completed, completed_an_undo })
     }
 
     pub(crate) fn finish_interrupted_landing(&self) -> Result<()> {
-        let pending = self.open()?.history.pending;
-        pending.map_or(Ok(()), |landing| {
-            self.take_turn(landing.destination.top.as_path(), false).map(drop)
-        })
+        let Some(landing) = self.open()?.history.pending else { return Ok(()) };
+        let dry_run = false;
+        self.lock_for_landing(landing.destination.top.as_path(), dry_run).map(drop)
     }
 
     pub(super) fn report_of(&self, landing: &Landing) -> Landed {
@@ -87,7 +87,12 @@ impl Checkout {
         }
     }
 
-    pub(super) fn carry_out(&self, trees: &Trees, turn: &Turn, landing: Landing) -> Result<()> {
+    pub(super) fn carry_out(
+        &self,
+        trees: &Trees,
+        landing_lock: &LandingLock,
+        landing: Landing,
+    ) -> Result<()> {
         let files = landing.files.as_ref();
         let _lock = files.map(|files| trees.lock_folder(files.top.as_path()));
         if let Some(files) = files
@@ -95,10 +100,10 @@ impl Checkout {
         {
             return Err(CheckoutError::Stale);
         }
-        disk::fail_point(&turn.path)?;
-        turn.destination.write_all_at(self.key.as_bytes(), 0).at(&turn.path)?;
-        turn.path.ancestors().take(2).try_for_each(disk::sync)?;
-        self.open()?.record(Event::Landing(Box::new(landing.clone())))?;
+        disk::fail_point(&landing_lock.path)?;
+        landing_lock.destination.write_all_at(self.key.as_bytes(), 0).at(&landing_lock.path)?;
+        landing_lock.path.ancestors().take(2).try_for_each(disk::sync)?;
+        self.open()?.record(CheckoutEvent::Landing(Box::new(landing.clone())))?;
 
         let has_moved =
             match landing.branch.as_ref().map(|moved| move_branch(trees, &landing, moved)) {
@@ -125,12 +130,12 @@ impl Checkout {
         }
     }
 
-    /// `None` if it was abandoned.
+    /// Records how a landing ended. Returns the paths that it had to leave, or `None` if it was abandoned.
     fn end(&self, outcome: Outcome) -> Result<Option<Vec<RelPath>>> {
         let (event, contested) = match outcome {
-            Outcome::Abandoned => (Event::Abandoned, None),
+            Outcome::Abandoned => (CheckoutEvent::Abandoned, None),
             Outcome::Done(contested) => {
-                (Event::Landed { is_whole: contested.is_empty() }, Some(contested))
+                (CheckoutEvent::Landed { is_whole: contested.is_empty() }, Some(contested))
             }
         };
         self.open()?.record(event).map(|()| contested)

@@ -1,7 +1,7 @@
 //! Judges what a task has done with the uncommitted work that its folder began with.
 //!
-//! Files are all there is to go by, so it goes by their lines: which of the user's are still written somewhere, which have
-//! a successor with most of the same words, and which are gone.
+//! Only the files can say, so it compares their lines: which of the user's are still written somewhere, which have a
+//! successor with most of the same words, and which are gone.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,7 @@ const MAX_PAIRS: usize = 4_000_000;
 
 pub(super) type Lines = HashSet<Vec<u8>>;
 
-/// Without blank lines and lone brackets, which any text has.
+/// A text's distinct lines, without the blank ones and lone brackets that any text has.
 pub(super) fn lines_of(contents: &Contents<'_>, file: Option<Entry>) -> Result<Lines> {
     let bytes = file.map(|file| contents.read(file.id)).transpose()?.unwrap_or_default();
     let lines = bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
@@ -59,7 +59,7 @@ pub(super) fn same(
 }
 
 /// A file that the task has changed, and that was not as committed. `None` is no file.
-pub(super) struct Dirty {
+pub(super) struct DirtyFile {
     pub(super) path: RelPath,
     pub(super) committed: Option<Entry>,
     pub(super) users: Option<Entry>,
@@ -71,15 +71,15 @@ pub(super) struct Dirty {
 
 /// What has become of the uncommitted work in the files that a task changed.
 #[derive(Default)]
-pub(super) struct Fate {
-    pub(super) dirty: Vec<Dirty>,
+pub(super) struct UncommittedWork {
+    pub(super) dirty: Vec<DirtyFile>,
     /// The added lines that the task has written nowhere.
     pub(super) lost: Lines,
     /// The contents that it has written, other than a file's committed one.
     pub(super) written: HashSet<Id>,
 }
 
-pub(super) enum Verdict {
+pub(super) enum Fate {
     /// The work is still there, edited or moved.
     LivesOn,
     /// The task went on from this version of the file, which lacks all or part of the work.
@@ -90,7 +90,7 @@ pub(super) enum Verdict {
     Replaced,
 }
 
-impl Dirty {
+impl DirtyFile {
     /// How many of the `lost` lines have no successor in the file.
     fn count_gone(&self, contents: &Contents<'_>, lost: &Lines) -> Result<usize> {
         let known = &lines_of(contents, self.committed)? | &lines_of(contents, self.users)?;
@@ -113,26 +113,27 @@ impl Dirty {
     }
 }
 
-impl Fate {
-    /// If the task `has_cleaned`, work that is gone is taken to have gone that way.
-    pub(super) fn verdict(
+impl UncommittedWork {
+    /// What became of one file's uncommitted work. If the task `has_cleaned`, as with `git stash`, work that is gone
+    /// counts as dropped.
+    pub(super) fn fate_of(
         &self,
         contents: &Contents<'_>,
-        file: &Dirty,
+        file: &DirtyFile,
         has_cleaned: bool,
-    ) -> Result<Verdict> {
-        let Dirty { path, committed, users, tasks, added, removed } = file;
+    ) -> Result<Fate> {
+        let DirtyFile { path, committed, users, tasks, added, removed } = file;
         let lost = added & &self.lost;
         let is_mostly_there = !added.is_empty() && lost.len() * 2 <= added.len();
         let has_moved = is_mostly_there && (lost.is_empty() || tasks.is_none());
         if has_moved || users.is_some_and(|users| self.written.contains(&users.id)) {
-            return Ok(Verdict::LivesOn);
+            return Ok(Fate::LivesOn);
         }
         if same(contents, path, [*committed, *tasks])? {
-            return Ok(Verdict::Dropped(*committed));
+            return Ok(Fate::Dropped(*committed));
         }
         if let Some(start) = file.without_reverted(contents)? {
-            return Ok(Verdict::Dropped(Some(start)));
+            return Ok(Fate::Dropped(Some(start)));
         }
         // No line can show that a binary file lives on.
         let is_opaque =
@@ -140,7 +141,7 @@ impl Fate {
         let is_back =
             removed.intersection(&lines_of(contents, *tasks)?).count() * 2 > removed.len();
         if added.is_empty() && !is_opaque && !is_back {
-            return Ok(Verdict::LivesOn);
+            return Ok(Fate::LivesOn);
         }
         let gone = file.count_gone(contents, &lost)?;
         let is_all_gone = gone == added.len();
@@ -150,10 +151,10 @@ impl Fate {
             || is_passage
             || tasks.is_none();
         Ok(match (is_dropped, is_all_gone) {
-            (true, true) => Verdict::Dropped(*committed),
-            (true, false) => Verdict::Tangled,
-            (false, _) if is_mostly_there && !has_cleaned => Verdict::LivesOn,
-            (false, _) => Verdict::Replaced,
+            (true, true) => Fate::Dropped(*committed),
+            (true, false) => Fate::Tangled,
+            (false, _) if is_mostly_there && !has_cleaned => Fate::LivesOn,
+            (false, _) => Fate::Replaced,
         })
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Changes, and the tree that they were made to.
-pub(super) struct Work<'a> {
+pub(super) struct ChangeSet<'a> {
     pub(super) base: Id,
     pub(super) changes: &'a [Change],
     /// An undo brings back empty folders and folders' modes. Otherwise, as in git, a folder comes only with its files.
@@ -26,6 +26,7 @@ pub(super) struct MergedTree {
     pub(super) conflicts: BTreeMap<RelPath, Conflict>,
 }
 
+/// The files and links of a tree.
 pub(super) fn files_in(trees: &Trees, tree: Id) -> Result<Files> {
     Ok(trees.entries(tree)?.into_iter().filter(|(_, entry)| entry.content().is_some()).collect())
 }
@@ -55,7 +56,7 @@ fn snapshot_for(trees: &Trees, top: &Path, changes: &[Change]) -> Result<Id> {
     Ok(tree)
 }
 
-impl Work<'_> {
+impl ChangeSet<'_> {
     pub(super) fn merge_into_folder(&self, trees: &Trees, top: &Path) -> Result<MergedTree> {
         let _lock = trees.lock_folder(top);
         let now = snapshot_for(trees, top, self.changes)?;

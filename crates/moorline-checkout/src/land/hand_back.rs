@@ -1,15 +1,15 @@
-//! Gives a merge that cannot land back to the task, to be mended in its own folder.
+//! Gives a merge that has conflicts back to the task, to be resolved in its own folder.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 use moorline_checkpoint::trees::{Entry, Id, RelPath, Trees};
 
-use super::{Plan, files::Work};
+use super::{Plan, files::ChangeSet};
 use crate::{
-    create::Survey,
+    create::SplitSnapshot,
     error::{Result, refused},
     git::Repo,
-    journal::{Event, History},
+    journal::{CheckoutEvent, History},
     merge::{Conflict, has_markers},
 };
 
@@ -25,10 +25,14 @@ impl Plan {
     /// A text with a conflict holds both sides between markers. Any other file is the destination's, and the task's
     /// version lies under the same path in [`CONFLICTS`](Self::CONFLICTS). Nothing lands while a marker or such a file
     /// is left. From then on, the earlier tasks [stand for](crate::Checkout::resolver_of) `resolver`.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if a later task has gone on in the same folder, and
+    /// [`Checkpoint`](crate::CheckoutError::Checkpoint) if the destination cannot be snapshotted.
     pub fn hand_back(self, resolver: &str) -> Result<Vec<PathBuf>> {
         let (trees, repo) = (&self.trees, Repo::open(&self.trees, self.top()));
         let base = self.destination_tree(&[])?;
-        let work = Work {
+        let work = ChangeSet {
             base: self.base,
             changes: &trees.changes(self.base, self.tree)?,
             takes_folders: true,
@@ -63,7 +67,13 @@ impl Plan {
             self.branch.as_ref().and_then(|branch| branch.parent).map(|commit| commit.to_string());
         let (commit, shown) =
             (parent.or(open.history.commit.clone()), self.checkout.all_shown(&conflicts));
-        open.record(Event::Rebased { resolver: resolver.into(), base, tree, commit, conflicts })?;
+        open.record(CheckoutEvent::Rebased {
+            resolver: resolver.into(),
+            base,
+            tree,
+            commit,
+            conflicts,
+        })?;
         Ok(shown)
     }
 
@@ -72,7 +82,7 @@ impl Plan {
         &self,
         changes: &[moorline_checkpoint::trees::Change],
     ) -> Result<Id> {
-        let now = Survey::of(&self.trees, self.trees.snapshot(self.top())?)?.tree;
+        let now = SplitSnapshot::of(&self.trees, self.trees.snapshot(self.top())?)?.tree;
         let Some(branch) = &self.branch else { return Ok(now) };
         let (repo, draft) = (Repo::require(&self.trees, self.top())?, self.trees.draft()?);
         let mut files = repo.files_of(branch.parent)?;

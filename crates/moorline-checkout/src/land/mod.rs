@@ -1,4 +1,7 @@
-//! Landing: a plan is made and may be checked, is written to the journal, and only then touches anything.
+//! Lands a task's changes: merges them into the project's files, or commits them on a branch.
+//!
+//! A [`Plan`] is worked out first, and may be checked in a [`Trial`]. It is then written to the journal, and only then
+//! touches anything.
 
 mod branch;
 mod carry_out;
@@ -129,13 +132,17 @@ impl Checkout {
     /// before does not land again. The folder is [put away](Self::put_away) once all of its changes have landed.
     ///
     /// # Errors
-    /// [`CheckoutError::Conflicts`] if the destination has changed the same things.
+    /// [`CheckoutError::Conflicts`] if the destination has changed the same things, and [`CheckoutError::Stale`] if it keeps
+    /// changing. Otherwise as [`plan`](Self::plan).
     pub fn land(&self, task: &str, options: &LandOptions) -> Result<Landed> {
         retrying(|| self.plan(task, options)?.commit())
     }
 
     /// Whether `task` is the latest here, and there are changes that have landed nowhere: in the folder, or only on
     /// another branch of its repository, on none, or in its stash.
+    ///
+    /// # Errors
+    /// As [`join`](Self::join).
     pub fn has_unlanded(&self, task: &str) -> Result<bool> {
         let is_latest = self.tasks()?.last().is_some_and(|latest| latest == task);
         Ok(self.has_unlanded_files(task)? || (is_latest && !self.side_work().is_empty()))
@@ -163,6 +170,9 @@ impl Checkout {
     }
 
     /// The files that have changed up to the end of `task`, whether they have landed or not.
+    ///
+    /// # Errors
+    /// [`CheckoutError::Refused`] if `task` has not joined. Otherwise as [`tasks`](Self::tasks).
     pub fn changed_paths(&self, task: &str) -> Result<Vec<PathBuf>> {
         let open = self.open()?;
         let tree = open.history.members[open.member(task)?].tree();
@@ -172,6 +182,9 @@ impl Checkout {
     }
 
     /// The task whose changes land for `task`: itself, or the last one that they were [handed back](Plan::hand_back) to.
+    ///
+    /// # Errors
+    /// [`CheckoutError::Refused`] if `task` has not joined. Otherwise as [`tasks`](Self::tasks).
     pub fn resolver_of(&self, task: &str) -> Result<String> {
         let open = self.open()?;
         let at = open.member(task)?.max(open.history.resolver.unwrap_or(0));
@@ -183,7 +196,7 @@ impl Checkout {
         self.folder().strip_prefix(&self.top).unwrap_or("".as_ref())
     }
 
-    /// As seen from the task's folder.
+    /// A path from the top, as seen from the task's folder.
     fn shown(&self, path: &RelPath) -> PathBuf {
         let (mut prefix, mut up) = (self.prefix(), PathBuf::new());
         loop {

@@ -12,15 +12,15 @@ use moorline_checkpoint::trees::{Change, Id, RelPath, Trees};
 use super::{
     LandOptions, Landed,
     branch::MergedBranch,
-    carry_out::Turn,
-    files::{MergedTree, Work},
+    carry_out::LandingLock,
+    files::{ChangeSet, MergedTree},
     of_files,
 };
 use crate::{
     Checkout, CheckoutError,
     error::{At, Result, list, refused},
     git::{self, Repo},
-    journal::{BranchMove, Destination, History, Landing, Writing},
+    journal::{BranchMove, Destination, FileWrites, History, Landing},
     merge::Contents,
 };
 
@@ -29,7 +29,7 @@ use crate::{
 pub struct Plan {
     pub(super) checkout: Checkout,
     pub(super) trees: Trees,
-    pub(super) turn: Turn,
+    pub(super) landing_lock: LandingLock,
     pub(super) task: String,
     pub(super) destination: Destination,
     /// The tree that the changes are measured from, and the task's.
@@ -51,6 +51,12 @@ pub struct Plan {
 impl Checkout {
     /// The first half of [`land`](Self::land), for a caller that wants to [check](Plan::trial) the outcome first. It
     /// waits for other landings at the destination, and completes one that was interrupted.
+    ///
+    /// # Errors
+    /// [`CheckoutError::Invalid`] for a bad path, folder or branch name in `options`. [`CheckoutError::Refused`] if the
+    /// project is gone, `task` has not joined, or its changes cannot land there; the text says why. On a branch,
+    /// [`CheckoutError::Uncommitted`] if the commit would hold the user's work, and [`CheckoutError::Conflicts`] if the
+    /// changes meet that work in the checked-out files. Other conflicts are [in the plan](Plan::conflicts).
     pub fn plan(&self, task: &str, options: &LandOptions) -> Result<Plan> {
         let top = match &options.folder {
             Some(folder) => self.top_of(folder)?,
@@ -64,7 +70,7 @@ impl Checkout {
                 }
             },
         };
-        let turn = self.take_turn(&top, options.dry_run)?;
+        let landing_lock = self.lock_for_landing(&top, options.dry_run)?;
         let task = self.resolver_of(task)?;
         let mut open = self.open()?;
         if open.history.latest().is_some_and(|latest| latest.task == task) {
@@ -72,7 +78,7 @@ impl Checkout {
         }
         let (at, (trees, history)) = (open.member(&task)?, open.close());
         let (tree, report) =
-            (history.members[at].tree(), turn.completed.clone().unwrap_or_default());
+            (history.members[at].tree(), landing_lock.completed.clone().unwrap_or_default());
         let mut plan = Plan {
             checkout: self.clone(),
             destination: Destination { top: top.as_path().into(), branch: options.branch.clone() },
@@ -86,7 +92,7 @@ impl Checkout {
             was_tried: AtomicBool::new(false),
             report: Landed { branch: options.branch.clone(), ..report },
             trees,
-            turn,
+            landing_lock,
             task,
             tree,
         };
@@ -125,7 +131,8 @@ impl Plan {
     }
 
     fn merge(&mut self, history: &History, changes: &[Change]) -> Result<()> {
-        let (trees, work) = (&self.trees, Work { base: self.base, changes, takes_folders: false });
+        let (trees, work) =
+            (&self.trees, ChangeSet { base: self.base, changes, takes_folders: false });
         let Some(branch) = &self.destination.branch else {
             let merged = work.merge_into_folder(trees, self.top())?;
             self.conflicts.extend(merged.conflicts.keys().cloned());
@@ -146,7 +153,7 @@ impl Plan {
         self.conflicts.extend(merged.conflicts.iter().cloned());
         if let Some(worktree) = merged.worktree.as_ref().filter(|_| self.conflicts.is_empty()) {
             let files = work.merge_into_folder(trees, &worktree.top)?;
-            // With the user's uncommitted work, which is not for the task's agent to resolve.
+            // These conflicts are with the user's uncommitted work, so they are not for the task's agent to resolve.
             let mut conflicts = Vec::from_iter(files.conflicts.keys().chain(&worktree.conflicts));
             conflicts.sort();
             conflicts.dedup();
@@ -177,13 +184,13 @@ impl Plan {
         Ok(BTreeMap::from_iter(all).into_values().collect())
     }
 
-    /// A person goes on typing while a check runs. Unlike a branch, their files cannot be held to what was checked.
+    /// A warning if the destination's files changed while a check ran. A branch cannot move unnoticed, but a person
+    /// goes on typing.
     fn changes_during_check(&self) -> Result<Option<String>> {
-        let (None, Some((top, files)), true) =
-            (&self.branch, &self.files, self.was_tried.load(Ordering::Relaxed))
-        else {
+        let Some((top, files)) = &self.files else { return Ok(None) };
+        if self.branch.is_some() || !self.was_tried.load(Ordering::Relaxed) {
             return Ok(None);
-        };
+        }
         let mut changes = self.trees.changes(files.from, self.trees.snapshot(top)?)?;
         changes.retain(|it| it.new.is_none_or(|new| new.skip_reason().is_none()));
         let paths = self.checkout.all_shown(of_files(&changes).iter().map(|it| &it.path));
@@ -221,7 +228,7 @@ impl Plan {
                     .unwrap_or_else(|| format!("landing {}", self.task)),
                 is_undo: false,
                 base_after: self.base_after,
-                files: self.files.as_ref().map(|(top, it)| Writing {
+                files: self.files.as_ref().map(|(top, it)| FileWrites {
                     top: top.as_path().into(),
                     from: it.from,
                     to: it.to,
@@ -230,10 +237,10 @@ impl Plan {
                 paths,
             };
             report.commit = landing.branch.as_ref().and_then(|moved| moved.new.clone());
-            self.checkout.carry_out(&self.trees, &self.turn, landing)?;
+            self.checkout.carry_out(&self.trees, &self.landing_lock, landing)?;
         }
-        let Self { checkout, task, turn, .. } = self;
-        drop(turn);
+        let Self { checkout, task, landing_lock, .. } = self;
+        drop(landing_lock);
         report.notices.extend(checkout.put_away_if_landed(&task));
         Ok(report)
     }
@@ -259,13 +266,12 @@ impl Plan {
 }
 
 impl Checkout {
-    /// The changes have landed either way, so trouble is only a notice.
+    /// Puts the folder away if nothing in it is left to land. The changes have landed either way, so a failure is only
+    /// a notice.
     fn put_away_if_landed(&self, task: &str) -> Option<String> {
-        let put_away = || match self.tasks()?.last().is_some_and(|last| last == task)
-            && !self.has_unlanded_files(task)?
-        {
-            true => self.put_away(),
-            false => Ok(None),
+        let put_away = || {
+            let is_latest = self.tasks()?.last().is_some_and(|last| last == task);
+            if is_latest && !self.has_unlanded_files(task)? { self.put_away() } else { Ok(None) }
         };
         match put_away() {
             Ok(deleted) => deleted.filter(|paths| !paths.is_empty()).map(|paths| {

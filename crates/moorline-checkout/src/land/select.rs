@@ -1,4 +1,4 @@
-//! Which of a task's changes a landing takes: those that have not landed there yet, among the paths asked for.
+//! Picks the changes that a landing takes: those that have not landed there yet, among the paths asked for.
 
 use std::path::{Component, Path};
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Checkout {
-    /// `path` starts at the task's folder.
+    /// Turns a path from the task's folder into one from the top.
     fn selected(&self, path: &Path) -> Result<RelPath> {
         let mut inside = self.prefix().to_owned();
         for component in path.components() {
@@ -34,7 +34,7 @@ impl Checkout {
     }
 }
 
-/// No paths stand for all.
+/// Whether `path` is among those `wanted`. An empty list wants all.
 fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
     wanted.is_empty() || wanted.iter().any(|it| path.is_within(it))
 }
@@ -119,7 +119,7 @@ impl Plan {
             draft.save()?;
         }
         self.keep_uncommitted(history, &own, &wanted)?;
-        if of_files(&own).is_empty() && self.turn.completed.is_none() {
+        if of_files(&own).is_empty() && self.landing_lock.completed.is_none() {
             let why = if self.base == history.base {
                 "the task changed nothing"
             } else {
@@ -130,7 +130,7 @@ impl Plan {
         self.changes_within(&wanted)
     }
 
-    /// The task's versions of conflicting files are only there for its agent to read.
+    /// The changes to the `wanted` paths, less the folder of conflicts, which is only there for the agent to read.
     fn changes_within(&self, wanted: &[RelPath]) -> Result<Vec<Change>> {
         let aside = RelPath::from(self.checkout.prefix().join(Self::CONFLICTS).as_path());
         let mut changes = self.trees.changes(self.base, self.tree)?;

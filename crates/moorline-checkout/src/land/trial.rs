@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::Plan;
 use crate::{
     Checkout, Origin, Stay,
-    create::Survey,
+    create::SplitSnapshot,
     error::{Result, refused},
 };
 
@@ -37,12 +37,16 @@ impl Drop for Discard {
 
 impl Plan {
     /// Makes a folder with the merged files. Nothing that happens in it lands.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::CheckoutError::Refused) if an earlier trial of this checkout is still in use. Otherwise as
+    /// [`Checkouts::create`](crate::Checkouts::create).
     pub fn trial(&self) -> Result<Trial> {
         self.was_tried.store(true, Ordering::Relaxed);
         let checkouts = &self.checkout.checkouts;
         let mut origin = Origin::new(self.top().join(self.checkout.prefix()));
         origin.whole = Some(match (&self.branch, &self.files) {
-            (None, Some((_, files))) => Survey::of(&self.trees, files.to)?.tree,
+            (None, Some((_, files))) => SplitSnapshot::of(&self.trees, files.to)?.tree,
             (branch, _) => {
                 self.destination_tree(branch.as_ref().map_or(&[], |branch| &branch.changes))?
             }

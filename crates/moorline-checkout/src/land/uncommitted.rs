@@ -1,8 +1,8 @@
-//! Keeps the user's uncommitted work out of harm's way.
+//! Keeps a landing from destroying the user's uncommitted work, or from committing it.
 //!
-//! A task's folder starts with that work, and to its git it is dirt: `git stash`, `git checkout .` and `git clean` all
-//! remove it. Landing that as the task's change would destroy the only copy. So where the task has gone back to a file
-//! as it was committed, its changes are measured from there, and the work meets them in the merge as anyone else's would.
+//! A task's folder starts with that work, and `git stash`, `git checkout .` and `git clean` all remove it there.
+//! Landing that as the task's change would destroy the only copy. So where the task has gone back to a file as it was
+//! committed, its changes are measured from there, and the user's work meets them in the merge as anyone else's would.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -12,7 +12,10 @@ use moorline_checkpoint::trees::{Change, Id, RelPath};
 use super::{
     Plan,
     branch::MergedBranch,
-    fate::{Dirty, Fate, LINES_OF_A_PASSAGE, Lines, Verdict, count_succeeded, lines_of, same},
+    fate::{
+        DirtyFile, Fate, LINES_OF_A_PASSAGE, Lines, UncommittedWork, count_succeeded, lines_of,
+        same,
+    },
     files::files_in,
     of_files,
 };
@@ -25,16 +28,17 @@ use crate::{
 };
 
 impl Plan {
-    /// Goes by the changes since `base`. `users` is the tree that holds the work which `commit` lacks. A file whose committed
+    /// Finds what became of the uncommitted work, going by the changes since `base`.
+    /// `users` is the tree that holds the work which `commit` lacks. A file whose committed
     /// version cannot be had, as with no commit or in a submodule, counts as all uncommitted if the task `has_cleaned`.
-    fn fate(
+    fn uncommitted_work(
         &self,
         contents: &Contents<'_>,
         [base, users]: [Id; 2],
         commit: Option<&String>,
         has_cleaned: bool,
-    ) -> Result<Fate> {
-        let (mut fate, mut versions) = (Fate::default(), Vec::new());
+    ) -> Result<UncommittedWork> {
+        let (mut work, mut versions) = (UncommittedWork::default(), Vec::new());
         let source = contents.repo.zip(git::parse(commit)?);
         for Change { path, old, new, .. } in of_files(&self.trees.changes(base, self.tree)?) {
             let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
@@ -44,7 +48,7 @@ impl Plan {
                 continue;
             };
             versions.push((committed, new));
-            fate.written.extend(
+            work.written.extend(
                 new.filter(|new| committed.is_none_or(|it| it.id != new.id)).map(|it| it.id),
             );
             if same(contents, &path, [committed, users])?
@@ -55,17 +59,17 @@ impl Plan {
             let [was, mine, start] = [committed, users, old].map(|file| lines_of(contents, file));
             let (was, mine, start) = (was?, mine?, start?);
             let (added, removed) = (&(&mine - &was) & &start, &(&was - &mine) - &start);
-            fate.lost.extend(added.iter().cloned());
-            fate.dirty.push(Dirty { path, committed, users, tasks: new, added, removed });
+            work.lost.extend(added.iter().cloned());
+            work.dirty.push(DirtyFile { path, committed, users, tasks: new, added, removed });
         }
         for (committed, new) in versions {
-            if fate.lost.is_empty() {
+            if work.lost.is_empty() {
                 break;
             }
             let written = &lines_of(contents, new)? - &lines_of(contents, committed)?;
-            fate.lost.retain(|line| !written.contains(line));
+            work.lost.retain(|line| !written.contains(line));
         }
-        Ok(fate)
+        Ok(work)
     }
 
     /// Moves the base back for the files among `wanted` whose uncommitted work the task has dropped. Those that are
@@ -83,16 +87,16 @@ impl Plan {
         let users = if has_stash { self.base } else { history.base };
         let has_cleaned = has_stash || self.options.after_cleaning;
         let commit = history.start.commit_in_folder.as_ref();
-        let fate = self.fate(&contents, [self.base, users], commit, has_cleaned)?;
+        let work = self.uncommitted_work(&contents, [self.base, users], commit, has_cleaned)?;
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for file in fate.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
+        for file in work.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
             // A resolver is meant to write something else in the place of a conflict.
             let is_suspect = has_cleaned && !history.conflicts.contains(&file.path);
-            let start = match fate.verdict(&contents, file, is_suspect)? {
-                Verdict::LivesOn => continue,
-                Verdict::Dropped(start) if !named.contains(&file.path) => start,
-                Verdict::Tangled if !named.contains(&file.path) => {
+            let start = match work.fate_of(&contents, file, is_suspect)? {
+                Fate::LivesOn => continue,
+                Fate::Dropped(start) if !named.contains(&file.path) => start,
+                Fate::Tangled if !named.contains(&file.path) => {
                     tangled.push(&file.path);
                     file.committed
                 }
@@ -160,7 +164,14 @@ impl Plan {
         let contents = Contents { draft: &draft, repo: Some(&repo) };
         let (mut lacking, mut files, mut found) = (Lines::new(), Vec::new(), Vec::new());
         let mut passages = Vec::new();
-        for file in self.fate(&contents, [history.base; 2], history.commit.as_ref(), false)?.dirty {
+        let has_cleaned = false;
+        let work = self.uncommitted_work(
+            &contents,
+            [history.base; 2],
+            history.commit.as_ref(),
+            has_cleaned,
+        )?;
+        for file in work.dirty {
             let on_branch = repo.plain_file_in(&draft, tip, &file.path)?.flatten();
             let added = &file.added - &lines_of(&contents, on_branch)?;
             let taken_out = &added - &lines_of(&contents, file.tasks)?;
@@ -173,7 +184,7 @@ impl Plan {
         for path in &merged.conflicts {
             let tasks = self.trees.lookup(self.tree, path)?.filter(|it| it.content().is_some());
             let is_this =
-                |file: &Dirty| file.path == *path || (tasks.is_some() && file.users == tasks);
+                |file: &DirtyFile| file.path == *path || (tasks.is_some() && file.users == tasks);
             if files.iter().any(is_this) || !lacking.is_disjoint(&lines_of(&contents, tasks)?) {
                 found.push(path.clone());
             }
@@ -183,7 +194,8 @@ impl Plan {
         for change in unnamed.iter().filter(|_| !passages.is_empty()) {
             let new = &lines_of(&contents, change.new)? - &lines_of(&contents, change.old)?;
             let is_most = |some: usize, all: usize| all >= LINES_OF_A_PASSAGE && some * 2 > all;
-            // What has left its place may have been edited on the way. What is still there has only been imitated then.
+            // Lines that were taken out of their file may have been edited as they were moved, so similar ones count. For
+            // lines that are still in their file, only exact copies do.
             let holds = |(added, taken_out): &(Lines, Lines)| {
                 is_most(added.intersection(&new).count(), added.len())
                     || is_most(count_succeeded(taken_out, &new, &Lines::new()), taken_out.len())

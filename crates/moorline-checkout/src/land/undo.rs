@@ -2,12 +2,12 @@
 
 use moorline_checkpoint::trees::{Change, Trees};
 
-use super::{Landed, files::Work, of_files, retrying};
+use super::{Landed, files::ChangeSet, of_files, retrying};
 use crate::{
     Checkout, CheckoutError,
     error::{Result, refused},
     git::{self, Repo},
-    journal::{BranchMove, Landing, Writing},
+    journal::{BranchMove, FileWrites, Landing},
 };
 
 fn reversed(changes: &[Change]) -> Vec<Change> {
@@ -19,7 +19,8 @@ impl Checkout {
     /// changed in other lines since then stays. A branch goes back only if nothing has been committed on top.
     ///
     /// # Errors
-    /// [`CheckoutError::Conflicts`] if what landed has been changed since.
+    /// [`CheckoutError::Conflicts`] if what landed has been changed since. [`CheckoutError::Refused`] if there is no landing
+    /// to undo, a later task has landed, or the branch has moved.
     pub fn undo(&self, task: &str, dry_run: bool) -> Result<Landed> {
         retrying(|| self.undo_once(task, dry_run))
     }
@@ -38,8 +39,10 @@ impl Checkout {
             }
         };
         let top = latest()?.destination.top;
-        let mut turn = self.take_turn(top.as_path(), dry_run)?;
-        if let Some(report) = turn.completed.take().filter(|_| turn.completed_an_undo) {
+        let mut landing_lock = self.lock_for_landing(top.as_path(), dry_run)?;
+        if let Some(report) =
+            landing_lock.completed.take().filter(|_| landing_lock.completed_an_undo)
+        {
             return Ok(report);
         }
         let (mut undo, trees) = (latest()?, self.checkouts.checkpoints.trees()?);
@@ -51,7 +54,7 @@ impl Checkout {
         self.reverse_files(&trees, &mut undo)?;
         let report = self.report_of(&undo);
         if !dry_run {
-            self.carry_out(&trees, &turn, undo)?;
+            self.carry_out(&trees, &landing_lock, undo)?;
         }
         Ok(report)
     }
@@ -93,8 +96,8 @@ impl Checkout {
     }
 
     fn reverse_files(&self, trees: &Trees, undo: &mut Landing) -> Result<()> {
-        let Some(Writing { top, from, to }) = undo.files.take() else { return Ok(()) };
-        let work = Work { base: to, changes: &trees.changes(to, from)?, takes_folders: true };
+        let Some(FileWrites { top, from, to }) = undo.files.take() else { return Ok(()) };
+        let work = ChangeSet { base: to, changes: &trees.changes(to, from)?, takes_folders: true };
         let merged = work.merge_into_folder(trees, top.as_path())?;
         if !merged.conflicts.is_empty() {
             return Err(CheckoutError::Conflicts(self.all_shown(merged.conflicts.keys())));
@@ -102,7 +105,7 @@ impl Checkout {
         if undo.branch.is_none() {
             undo.paths = of_files(&trees.changes(merged.from, merged.to)?);
         }
-        undo.files = Some(Writing { top, from: merged.from, to: merged.to });
+        undo.files = Some(FileWrites { top, from: merged.from, to: merged.to });
         Ok(())
     }
 }

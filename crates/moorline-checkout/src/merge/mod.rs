@@ -1,4 +1,4 @@
-//! A three-way merge of files, as git's. *Ours* is the destination, and *theirs* is the task.
+//! A three-way merge of many files, like git's. *Ours* is the destination, and *theirs* is the task.
 
 mod content;
 mod renames;
@@ -176,6 +176,8 @@ impl Merge<'_> {
             .filter(|(path, _)| is_blocked(path))
             .map(|(path, entry)| (path.clone(), entry))
             .collect();
-        blocked.iter().for_each(|(path, entry)| self.conflict(path, Some(*entry)));
+        for (path, entry) in blocked {
+            self.conflict(&path, Some(entry));
+        }
     }
 }

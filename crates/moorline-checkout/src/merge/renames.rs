@@ -1,4 +1,4 @@
-//! Finds the files that a side has moved.
+//! Finds the files that one side of a merge has moved.
 
 use std::{
     cmp::Reverse,
@@ -86,9 +86,10 @@ impl<'a> Side<'a> {
             let same = arrived.entry((entry.id, entry.kind == Kind::Link)).or_default();
             let namesake =
                 same.iter().position(|new| new.as_path().file_name() == path.as_path().file_name());
-            match same.is_empty() {
-                false => drop(self.moved.insert(path.clone(), same.remove(namesake.unwrap_or(0)))),
-                true => changed.push(path),
+            if same.is_empty() {
+                changed.push(path);
+            } else {
+                self.moved.insert(path.clone(), same.remove(namesake.unwrap_or(0)));
             }
         }
 

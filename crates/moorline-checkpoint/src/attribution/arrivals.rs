@@ -11,7 +11,8 @@ use crate::{
     objects::Objects,
 };
 
-/// The clock that stamps files lags, and a file that the agent made must never pass for an older one.
+/// How much older than a stretch a file must be. The clock that stamps files lags, and a file that the agent made must
+/// never pass for an older one.
 pub(crate) const MARGIN_NS: i64 = 20_000_000;
 
 /// The most that a stretch notes. Any others are still known by their age, unless they are written to.
@@ -42,7 +43,8 @@ pub(crate) fn of(
     Ok(arrivals.take(MAX_ARRIVALS).collect())
 }
 
-/// Copying or unpacking makes a new file, whatever mtime it gets.
+/// When a file was made and last written. A move keeps both; copying or unpacking makes a new file, whatever mtime it
+/// gets.
 pub(crate) struct Age {
     pub(crate) made_ns: i64,
     pub(crate) written_ns: i64,

@@ -1,24 +1,26 @@
-//! A child's work is its parent's too, so the parent takes over the child's stretches as they were recorded.
+//! Copies a child session's stretches into its parent's ledger, since a child's work is its parent's too.
 
-use super::{Closing, Measurer};
+use super::{Circumstances, Measurer};
 use crate::{
     error::Result,
-    ledger::{self, Record, Stretch},
-    store::Access,
+    ledger::{self, LedgerRecord, Stretch},
+    store::StoreAccess,
 };
 
 impl Measurer<'_> {
     /// The stretches of `child` that `own` records do not hold yet, as part of `turn`. There is always at least one.
     pub(super) fn stretches_of_child(
         &self,
-        access: &Access,
-        own: &[Record],
+        access: &StoreAccess,
+        own: &[LedgerRecord],
         turn: u32,
         child: &str,
         waits: bool,
     ) -> Result<Vec<Stretch>> {
         let taken = own.iter().rev().find_map(|record| match record {
-            Record::Closed(Stretch { from_child: Some((name, taken)), .. }) if name == child => {
+            LedgerRecord::Closed(Stretch { from_child: Some((name, taken)), .. })
+                if name == child =>
+            {
                 Some(*taken)
             }
             _ => None,
@@ -27,22 +29,23 @@ impl Measurer<'_> {
         childs_ledger.refresh()?;
         let records = &childs_ledger.records;
         // A stretch that was open last time was taken then, so its closing record is passed over.
-        let is_start =
-            |record: &Record| matches!(record, Record::Opened(_) | Record::Missed { .. });
+        let is_start = |record: &LedgerRecord| {
+            matches!(record, LedgerRecord::Opened(_) | LedgerRecord::Missed { .. })
+        };
         let first = (taken.unwrap_or(0)..records.len()).find(|&at| is_start(&records[at]));
 
         let mut stretches = Vec::new();
         if let Some(first) = first {
             for in_force in ledger::in_force(records).iter().filter(|r| r.position >= first) {
                 match in_force.record {
-                    Record::Closed(stretch) => stretches.push(stretch.clone()),
-                    Record::Missed { .. } => stretches.push(Stretch::missed(turn)),
+                    LedgerRecord::Closed(stretch) => stretches.push(stretch.clone()),
+                    LedgerRecord::Missed { .. } => stretches.push(Stretch::missed(turn)),
                     _ => {}
                 }
             }
-            let closing = Closing { waits, ..Closing::default() };
+            let circumstances = Circumstances { waits, ..Circumstances::default() };
             let measurer = Measurer { session: child, ..*self };
-            stretches.extend(measurer.measure(access, records, &closing)?.stretches);
+            stretches.extend(measurer.measure(access, records, &circumstances)?.stretches);
         }
         if stretches.is_empty() {
             stretches.push(Stretch::default());

@@ -1,8 +1,8 @@
-//! Follows each path that a stretch edited by name.
+//! Gathers a stretch's edits by name from its records, path by path.
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::{change::Change, entry::Entry, ledger::Record, objects::Id, path::RelPath};
+use crate::{change::Change, entry::Entry, ledger::LedgerRecord, objects::Id, path::RelPath};
 
 /// The edits of one stretch.
 #[derive(Default)]
@@ -21,11 +21,11 @@ pub(super) struct PathEdits {
 }
 
 impl Edits {
-    pub(super) fn of(records: &[Record]) -> Self {
+    pub(super) fn of(records: &[LedgerRecord]) -> Self {
         let mut edits = Self::default();
         for record in records {
             match record {
-                Record::Touched { path, old, intended } => {
+                LedgerRecord::Touched { path, old, intended } => {
                     edits.by_path.entry(path.clone()).or_default().under_way.get_or_insert(*old);
                     if let Some(intended) = intended {
                         // A move brings the content of another of the edit's paths.
@@ -33,7 +33,7 @@ impl Edits {
                         edits.expected.get_or_insert_default().extend(contents);
                     }
                 }
-                Record::Edited { path, new, unsure } => {
+                LedgerRecord::Edited { path, new, unsure } => {
                     let of_path = edits.by_path.entry(path.clone()).or_default();
                     if let Some(old) = of_path.under_way.take() {
                         of_path.done.push(Change { path: path.clone(), old, new: *new });
@@ -48,7 +48,7 @@ impl Edits {
     }
 
     /// Whether an edit of unknown content is under way.
-    pub(super) fn is_blind(&self) -> bool {
+    pub(super) fn has_edit_of_unknown_content(&self) -> bool {
         self.expected.is_none() && self.by_path.values().any(|edits| edits.under_way.is_some())
     }
 

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::dating::{Span, When};
+use super::dating::{CallSpan, Timing};
 use crate::{
     git::{self, GitChange, Repo},
     objects::Batch,
@@ -13,22 +13,22 @@ use crate::{
 
 /// One answer for each of `changes`.
 pub(super) fn date(
-    span: &Span,
+    span: &CallSpan,
     folder: &Path,
     batch: &Batch<'_>,
     changes: &[GitChange],
-) -> Vec<When> {
+) -> Vec<Timing> {
     if span.is_whole() {
-        return vec![When::During; changes.len()];
+        return vec![Timing::During; changes.len()];
     }
-    let Some(repo) = Repo::around(folder) else { return vec![When::Unclear; changes.len()] };
+    let Some(repo) = Repo::around(folder) else { return vec![Timing::Unclear; changes.len()] };
     let dater = Dater { span, repo, batch };
     let mut times: Vec<_> = changes.iter().map(|change| dater.of_moves(change)).collect();
     let of_references = changes.iter().zip(&times).filter(|(change, _)| change.is_reference());
     let of_references = of_references.map(|(_, &when)| when);
-    let others_move = of_references.reduce(When::agreed).filter(|when| when.is_outside());
+    let others_move = of_references.reduce(Timing::agreed).filter(|when| when.is_outside());
     for (change, when) in changes.iter().zip(&mut times) {
-        if change.item == git::INDEX && *when != When::Before {
+        if change.item == git::INDEX && *when != Timing::Before {
             *when = dater.of_staging(change, *when, others_move);
         }
     }
@@ -36,17 +36,17 @@ pub(super) fn date(
 }
 
 struct Dater<'a> {
-    span: &'a Span,
+    span: &'a CallSpan,
     repo: Repo,
     batch: &'a Batch<'a>,
 }
 
 impl Dater<'_> {
     /// When the item was last written, unless it was first moved on the other side of the call's beginning or end.
-    fn of_moves(&self, change: &GitChange) -> When {
+    fn of_moves(&self, change: &GitChange) -> Timing {
         let files = self.repo.files_of(&change.item);
-        let last = files.iter().find_map(|file| self.span.of_file(file)).unwrap_or(When::Unclear);
-        if last == When::Before || !change.is_between_commits() {
+        let last = files.iter().find_map(|file| self.span.of_file(file)).unwrap_or(Timing::Unclear);
+        if last == Timing::Before || !change.is_between_commits() {
             return last;
         }
         let first = match self.repo.first_move(change) {
@@ -56,27 +56,32 @@ impl Dater<'_> {
                 .span
                 .of_birth(&self.repo.loose_object(first.to))
                 .unwrap_or_else(|| self.span.of_second(first.second)),
-            None => When::Unclear,
+            None => Timing::Unclear,
         };
         match (first, last) {
             // The reflog's seconds are too coarse to doubt every move early in a call.
-            (When::Unclear, When::During) => When::During,
+            (Timing::Unclear, Timing::During) => Timing::During,
             (first, last) => first.agreed(last),
         }
     }
 
-    /// `others_move` is when someone else moved HEAD, if nobody else did.
-    fn of_staging(&self, change: &GitChange, written: When, others_move: Option<When>) -> When {
-        let Some(paths) = git::restaged(self.batch, change) else { return When::Unclear };
+    /// When the index was changed. `written` is the time of its file. `others_move` is when HEAD and the branches
+    /// moved, if all of them moved outside the call.
+    fn of_staging(
+        &self,
+        change: &GitChange,
+        written: Timing,
+        others_move: Option<Timing>,
+    ) -> Timing {
+        let Some(paths) = git::restaged(self.batch, change) else { return Timing::Unclear };
         let is_committed = self.repo.committed();
-        let of_path = |(path, blob): &(Vec<u8>, _)| {
-            let born =
-                Option::and_then(*blob, |blob| self.span.of_birth(&self.repo.loose_object(blob)));
+        let of_path = |(path, blob): &(Vec<u8>, Option<git2::Oid>)| {
+            let born = blob.and_then(|blob| self.span.of_birth(&self.repo.loose_object(blob)));
             others_move
                 .filter(|_| is_committed(path, *blob))
                 .or(born.filter(|when| when.is_outside()))
-                .unwrap_or(if written == When::During { written } else { When::Unclear })
+                .unwrap_or(if written == Timing::During { written } else { Timing::Unclear })
         };
-        paths.iter().map(of_path).reduce(When::agreed).unwrap_or(written)
+        paths.iter().map(of_path).reduce(Timing::agreed).unwrap_or(written)
     }
 }

@@ -2,13 +2,15 @@
 
 use std::{collections::VecDeque, fs, path::Path};
 
-use super::dating::Span;
+use super::dating::CallSpan;
 use crate::{entry::Skips, error::Optional};
 
-/// This runs after every command, and `node_modules` is large. A build shows near the top of its folder.
+/// The most paths that are looked at, since this runs after every command and `node_modules` is large. A build usually
+/// changes something near the top of its output folder.
 const MAX_LOOKS: usize = 1000;
 
-pub(super) fn touched(folder: &Path, left_out: &Skips, span: &Span) -> Skips {
+/// Those of the skipped paths in which the call may have changed something.
+pub(super) fn touched(folder: &Path, left_out: &Skips, span: &CallSpan) -> Skips {
     let mut found = Skips::new();
     let mut pending: VecDeque<_> =
         left_out.iter().map(|skip| (skip, folder.join(skip.0.as_path()))).collect();

@@ -1,63 +1,64 @@
-//! Whose change is it?
+//! Decides whose each change in a folder is.
 //!
 //! A stretch is measured by comparing its checkpoint with the folder now. Each difference is then the agent's, someone
-//! else's or unsure, going by what the agent was doing, by the [notes of other sessions](crate::neighbours), and, where the
-//! checkpoints do not mark the call's beginning and end, by [the times of the files](dating).
+//! else's or unsure. That goes by what the agent was doing, by the [notes of other sessions](crate::neighbours), and,
+//! where no checkpoint marks a call's beginning or end, by [the times of the files](dating).
 
 pub(crate) mod arrivals;
 mod children;
 mod dating;
 mod edits;
 mod git_dating;
-mod judge;
 mod left_out;
 pub(crate) mod process_log;
+mod sorter;
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
-pub(crate) use judge::Late;
+pub(crate) use sorter::LateChanges;
 
-use self::{dating::Span, edits::Edits, judge::Judge, process_log::Processes};
+use self::{dating::CallSpan, edits::Edits, process_log::Processes, sorter::ChangeSorter};
 use crate::{
     change::Change,
     entry::{Entry, SkipReason},
     error::{At, CheckpointError, Result},
     file_time::Interval,
     git::{GitChanges, Repo},
-    ledger::{self, Cause, Open, Opening, Record, Stretch},
+    ledger::{self, Cause, LedgerRecord, OpenStretch, Opening, Stretch},
     metrics::Domain,
-    neighbours::{Heard, Neighbours},
+    neighbours::{Neighbours, OthersChanges},
     objects::Batch,
-    scan::{Point, Snapshot},
-    store::{Access, Store},
+    scan::{Snapshot, SnapshotId},
+    store::{Store, StoreAccess},
     tree,
     worktree::Worktree,
 };
 
 /// The circumstances in which a stretch is measured.
 #[derive(Default)]
-pub(crate) struct Closing {
+pub(crate) struct Circumstances {
     /// This process opened it and has followed it since.
-    pub(crate) attended: bool,
+    pub(crate) is_opened_here: bool,
     /// It is to be closed, so processes that are being killed and edits that are under way get time to end.
     pub(crate) waits: bool,
     /// When the work ended, if that was some time ago.
     pub(crate) ended: Option<Interval>,
 }
 
+/// What a measurement found.
 #[derive(Default)]
-pub(crate) struct Measured {
+pub(crate) struct Measurement {
     /// Empty if no stretch is open, and several for a child's work.
     pub(crate) stretches: Vec<Stretch>,
     /// The folder now, if it had to be looked at as a whole.
     pub(crate) snapshot: Option<Snapshot>,
-    /// What changed after [`Closing::ended`], and so is in none of the stretches.
-    pub(crate) late: Late,
+    /// What changed after [`Circumstances::ended`], and so is in none of the stretches.
+    pub(crate) late: LateChanges,
 }
 
 /// How a stretch's work ended.
 #[derive(Clone, Copy, PartialEq)]
-enum Ending {
+enum WorkEnd {
     /// Just now, or not yet.
     Now,
     /// A moment ago, as the agent has told.
@@ -88,81 +89,90 @@ impl Measurer<'_> {
     /// What the open stretch of `records` has changed so far. The objects that it names are stored.
     pub(crate) fn measure(
         &self,
-        access: &Access,
-        records: &[Record],
-        closing: &Closing,
-    ) -> Result<Measured> {
-        let Some(open) = ledger::open(records) else { return Ok(Measured::default()) };
+        access: &StoreAccess,
+        records: &[LedgerRecord],
+        circumstances: &Circumstances,
+    ) -> Result<Measurement> {
+        let Some(open) = ledger::open(records) else { return Ok(Measurement::default()) };
         let Opening { turn, setting, .. } = open.opening;
         if let Cause::Child(child) = open.opening.cause() {
             let stretches =
-                self.stretches_of_child(access, records, *turn, child, closing.waits)?;
-            return Ok(Measured { stretches, ..Measured::default() });
+                self.stretches_of_child(access, records, *turn, child, circumstances.waits)?;
+            return Ok(Measurement { stretches, ..Measurement::default() });
         }
         let worktree = self.store.worktree(self.folder)?;
-        let has_restarted =
-            !closing.attended && (open.opening.boot != boot() || open.opening.boot.is_none());
-        let ending = self.ending(&open, closing, has_restarted)?;
+        let has_restarted = !circumstances.is_opened_here
+            && (open.opening.boot != boot() || open.opening.boot.is_none());
+        let ending = self.ending(&open, circumstances, has_restarted)?;
         let mut stretch =
             Stretch { turn: *turn, skipped: open.opening.skipped.clone(), ..Stretch::default() };
         // After a power loss the records of edits may be missing, so the whole folder is compared.
-        let is_wide = !open.is_edits() || has_restarted;
-        let found = match is_wide {
+        let compares_whole_folder = !open.is_edits() || has_restarted;
+        let found = match compares_whole_folder {
             true => self.compare(access, &worktree, open.opening, &mut stretch)?,
             false => Differences::default(),
         };
-        let span = Span {
+        let span = CallSpan {
             checkpoint_ns: setting.as_ref().map_or(0, |setting| setting.at_ns),
             began: setting.as_ref().and_then(|setting| setting.began),
             ended: match ending {
-                Ending::Told(ended) | Ending::Killed(ended) => Some(ended),
-                Ending::Now | Ending::Unknown => None,
+                WorkEnd::Told(ended) | WorkEnd::Killed(ended) => Some(ended),
+                WorkEnd::Now | WorkEnd::Unknown => None,
             },
         };
-        let heard = self.heard(&worktree, open.opening, &found, closing.waits);
-        let mut judge = Judge::new(&worktree, &open, ending, span, heard);
+        let heard = self.heard(&worktree, open.opening, &found, circumstances.waits);
+        let mut sorter = ChangeSorter::new(&worktree, &open, ending, span, heard);
         if let Some(snapshot) = found.snapshot.as_ref().filter(|_| !open.is_edits()) {
             stretch.skipped.extend(left_out::touched(&worktree.path, &snapshot.skipped, &span));
         }
         self.store.options.meter.capture(Domain::Hunks, || {
             let batch = self.store.objects.batch()?;
-            stretch.git = judge.git(&batch, found.git);
-            let files = is_wide.then_some(found.files);
-            judge.files(&batch, files, Edits::of(open.records), closing.attended)?;
-            judge.store(&batch, &self.store.spool(self.session), &mut stretch)?;
+            stretch.git = sorter.git(&batch, found.git);
+            let files = compares_whole_folder.then_some(found.files);
+            sorter.files(&batch, files, Edits::of(open.records), circumstances.is_opened_here)?;
+            sorter.store(&batch, &self.store.spool(self.session), &mut stretch)?;
             batch.commit()
         })?;
-        let late = judge.finish(&mut stretch, is_wide && !closing.attended && closing.waits);
-        Ok(Measured { stretches: vec![stretch], snapshot: found.snapshot, late })
+        let late = sorter.finish(
+            &mut stretch,
+            compares_whole_folder && !circumstances.is_opened_here && circumstances.waits,
+        );
+        Ok(Measurement { stretches: vec![stretch], snapshot: found.snapshot, late })
     }
 
-    fn ending(&self, open: &Open<'_>, closing: &Closing, has_restarted: bool) -> Result<Ending> {
-        if closing.attended {
-            return Ok(closing.ended.map_or(Ending::Now, Ending::Told));
+    /// Works out when the stretch's work ended. After a crash, only the log of its processes can say.
+    fn ending(
+        &self,
+        open: &OpenStretch<'_>,
+        circumstances: &Circumstances,
+        has_restarted: bool,
+    ) -> Result<WorkEnd> {
+        if circumstances.is_opened_here {
+            return Ok(circumstances.ended.map_or(WorkEnd::Now, WorkEnd::Told));
         }
-        let Some(setting) = &open.opening.setting else { return Ok(Ending::Unknown) };
+        let Some(setting) = &open.opening.setting else { return Ok(WorkEnd::Unknown) };
         if has_restarted || setting.inode != inode(self.folder)? {
-            return Ok(Ending::Unknown);
+            return Ok(WorkEnd::Unknown);
         }
         let neighbours = self.neighbours(&self.store.worktree(self.folder)?);
-        if !closing.waits
+        if !circumstances.waits
             && setting.pigeonhole.as_ref().is_some_and(|name| neighbours.is_in_use(name))
         {
-            return Ok(Ending::Now);
+            return Ok(WorkEnd::Now);
         }
         // A tool has no processes that keep the log, and an edit needs times only if its content is unknown.
-        let needs_times = !open.is_edits() || Edits::of(open.records).is_blind();
+        let needs_times = !open.is_edits() || Edits::of(open.records).has_edit_of_unknown_content();
         if setting.cause == Cause::Tool || !needs_times {
-            return Ok(Ending::Unknown);
+            return Ok(WorkEnd::Unknown);
         }
         if open.is_edits() && !self.store.process_log(self.session).exists() {
             // The caller edits with no processes, and so gives nothing to go by but the path's name.
-            return Ok(Ending::Now);
+            return Ok(WorkEnd::Now);
         }
-        Ok(match process_log::read(&self.store.process_log(self.session), closing.waits) {
-            Processes::Running => Ending::Now,
-            Processes::Gone(gone) => Ending::Killed(gone),
-            Processes::Unknown => Ending::Unknown,
+        Ok(match process_log::read(&self.store.process_log(self.session), circumstances.waits) {
+            Processes::Running => WorkEnd::Now,
+            Processes::Gone(gone) => WorkEnd::Killed(gone),
+            Processes::Unknown => WorkEnd::Unknown,
         })
     }
 
@@ -170,9 +180,10 @@ impl Measurer<'_> {
         Neighbours::new(self.store, self.session, &worktree.path)
     }
 
+    /// Takes a snapshot and compares it with the stretch's checkpoint. What cannot be compared is noted in `stretch`.
     fn compare(
         &self,
-        access: &Access,
+        access: &StoreAccess,
         worktree: &Worktree,
         before: &Opening,
         stretch: &mut Stretch,
@@ -231,24 +242,25 @@ impl Measurer<'_> {
         Ok(changes.into_values().collect())
     }
 
+    /// What other sessions say they did during the stretch.
     fn heard(
         &self,
         worktree: &Worktree,
         opening: &Opening,
         found: &Differences,
         waits: bool,
-    ) -> Heard {
-        let Some(setting) = &opening.setting else { return Heard::default() };
+    ) -> OthersChanges {
+        let Some(setting) = &opening.setting else { return OthersChanges::default() };
         let has_changes = !found.files.is_empty() || !found.git.items.is_empty();
         let Some(name) = setting.pigeonhole.as_ref().filter(|_| has_changes) else {
-            return Heard::default();
+            return OthersChanges::default();
         };
         if waits {
             // An edit that the snapshot has seen sends its note before it lets go of the folder.
             drop(self.store.lock_folder(self.folder));
         }
-        let from = Point { tree: opening.tree, git: setting.git };
-        let to = found.snapshot.as_ref().map_or(from, Snapshot::point);
+        let from = SnapshotId { tree: opening.tree, git: setting.git };
+        let to = found.snapshot.as_ref().map_or(from, Snapshot::id);
         self.neighbours(worktree).heard(&self.store.objects, name, from, to)
     }
 }
@@ -263,7 +275,8 @@ impl Stretch {
     }
 }
 
-/// Names this run of the machine, so that a later one can tell that unsynced records may be gone.
+/// The id of this boot of the machine. If a record has another, the machine has restarted, and unsynced records may be
+/// gone.
 pub(crate) fn boot() -> Option<String> {
     #[cfg(feature = "failpoints")]
     fail::fail_point!("boot", |name| name);

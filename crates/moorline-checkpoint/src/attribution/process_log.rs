@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A supervisor gives up on a tree of processes after about as long.
-const PATIENCE: Duration = Duration::from_secs(15);
+const MAX_WAIT: Duration = Duration::from_secs(15);
 const MAX_BYTES: u64 = 16 << 20;
 
 pub(super) enum Processes {
@@ -48,7 +48,7 @@ pub(super) fn read(path: &Path, waits: bool) -> Processes {
     let Some(log) = File::open(path).or_log("open the process log") else {
         return Processes::Unknown;
     };
-    let deadline = Instant::now() + if waits { PATIENCE } else { Duration::ZERO };
+    let deadline = Instant::now() + if waits { MAX_WAIT } else { Duration::ZERO };
     if !lock_by(&log, File::try_lock, deadline) {
         return if waits { Processes::Unknown } else { Processes::Running };
     }

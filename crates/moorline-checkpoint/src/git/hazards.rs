@@ -1,5 +1,7 @@
-//! libgit2 opens a repository's files without looking. A pipe there would block it for ever, and a device or a huge
-//! file would fill the memory.
+//! Checks that a repository is safe for libgit2 to open.
+//!
+//! libgit2 reads a repository's files without looking at what they are. A pipe there would block it for ever, and a
+//! device or a huge file would fill the memory.
 
 use std::{
     fs,
@@ -7,7 +9,7 @@ use std::{
 };
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// Of folders in a branch's name.
+/// How many folders deep a branch's name may go.
 const MAX_DEPTH: usize = 64;
 const FILES_READ: [&str; 12] = [
     "HEAD",
@@ -24,7 +26,7 @@ const FILES_READ: [&str; 12] = [
     "shallow",
 ];
 
-/// Whether the repository whose working tree starts at `top` holds nothing of the kind where libgit2 reads.
+/// Whether every file that libgit2 reads, in the repository whose working tree starts at `top`, is an ordinary one.
 pub(super) fn is_safe_to_open(top: &Path) -> bool {
     let dot_git = top.join(".git");
     let own = follow(&dot_git, "gitdir:").unwrap_or(dot_git);

@@ -1,4 +1,5 @@
-//! Keeps the commits and staged blobs that a rewind lets go of, so that an undo finds them whatever git has pruned.
+//! Saves the commits and staged blobs that a rewind makes unreachable, so that an undo finds them even if git has
+//! pruned them.
 
 use std::io::Write;
 
@@ -14,7 +15,7 @@ use crate::{
 /// More than this is a fetched history rather than an agent's work, and is left to the reflog.
 const MAX_SAVED_OBJECTS: usize = 20_000;
 
-/// A checkpoint names a file's bytes as git does.
+/// A blob from the checkpoints, which name a file's bytes as git does.
 fn saved_blob(batch: &Batch<'_>, id: Oid) -> Result<Option<Vec<u8>>> {
     id.as_bytes().try_into().map_or(Ok(None), |id| batch.try_read(Id(id)))
 }
@@ -63,16 +64,22 @@ impl Repo {
         pack.map_or(Ok(()), |_| self.sync_packs())
     }
 
+    /// A git pack of what only the old values of `items` reach. `None` if that is nothing, too much or unreadable.
     pub(super) fn pack_left_behind(&self, batch: &Batch<'_>, items: &[GitChange]) -> Option<Buf> {
         const SAVE: &str = "save the objects that a rewind leaves behind";
         let mut walk = self.git.revwalk().or_log(SAVE)?;
         for GitChange { old, new, .. } in items {
-            old.as_ref().and_then(Value::commit).map(|old| walk.push(old).or_log(SAVE));
-            new.as_ref().and_then(Value::commit).map(|new| walk.hide(new).or_log(SAVE));
+            if let Some(old) = old.as_ref().and_then(Value::commit) {
+                walk.push(old).or_log(SAVE);
+            }
+            if let Some(new) = new.as_ref().and_then(Value::commit) {
+                walk.hide(new).or_log(SAVE);
+            }
         }
         for other in self.git.references().or_log(SAVE)?.filter_map(|other| other.or_log(SAVE)) {
-            if !items.iter().any(|change| change.item.as_bytes() == other.name_bytes()) {
-                other.target().map(|kept| walk.hide(kept).or_log(SAVE));
+            let is_moved = items.iter().any(|change| change.item.as_bytes() == other.name_bytes());
+            if !is_moved && let Some(kept) = other.target() {
+                walk.hide(kept).or_log(SAVE);
             }
         }
         let (mut builder, mut pack) = (self.git.packbuilder().or_log(SAVE)?, Buf::new());
@@ -82,7 +89,9 @@ impl Repo {
                 builder.insert_object(blob, None).or_log(SAVE);
             }
         }
-        (1..=MAX_SAVED_OBJECTS).contains(&builder.object_count()).then_some(())?;
+        if !(1..=MAX_SAVED_OBJECTS).contains(&builder.object_count()) {
+            return None;
+        }
         builder.write_buf(&mut pack).or_log(SAVE).map(|()| pack)
     }
 

@@ -25,7 +25,7 @@ use crate::{
 /// The attributes under which a blob can differ from its file and yet have the same size.
 const CONVERSIONS: [&str; 2] = ["filter", "working-tree-encoding"];
 
-pub(crate) struct Lender<'a> {
+pub(crate) struct BorrowedPacks<'a> {
     repo: &'a Repo,
     pub(crate) blobs: Blobs<'a>,
     may_convert: bool,
@@ -39,17 +39,18 @@ pub(crate) struct Blobs<'a> {
 
 const BORROW: &str = "borrow the repository's objects";
 
-impl<'a> Lender<'a> {
-    /// `worth` is how many bytes would otherwise be read.
+impl<'a> BorrowedPacks<'a> {
+    /// Links or copies the repository's packs into the store. `worth` is how many bytes would otherwise be read, and no
+    /// more are copied. `None` if there is no pack to use.
     pub(crate) fn new(
         repo: &'a Repo,
         staged: &'a Staged,
         objects: &Objects,
-        worth: u64,
+        copy_budget: u64,
     ) -> Option<Self> {
         staged.read()?;
         let (from, to) = (repo.git.commondir().join("objects/pack"), objects.borrowed.join("pack"));
-        let taken = take_packs(&from, &to, worth).or_log(BORROW)?;
+        let taken = take_packs(&from, &to, copy_budget).or_log(BORROW)?;
         let packs: Vec<_> =
             taken.iter().filter_map(|index| Bundle::at(index, Kind::Sha1).or_log(BORROW)).collect();
         if packs.is_empty() {
@@ -154,8 +155,8 @@ impl FileStat {
     }
 }
 
-/// Returns their index files, in the new place.
-fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<Vec<PathBuf>> {
+/// Links or copies the packs in `from` to `to`, and returns their index files there.
+fn take_packs(from: &Path, to: &Path, mut copy_budget: u64) -> Result<Vec<PathBuf>> {
     let mut taken = Vec::new();
     for index in
         disk::list(from)?.iter().filter(|path| path.extension().is_some_and(|e| e == "idx"))
@@ -164,7 +165,7 @@ fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<Vec<PathBuf>> {
         // A pack counts as present once its index is, so that comes second.
         let mut files = [index.with_extension("pack"), index.clone()].into_iter();
         if files.all(|file| {
-            file.is_file() && take(&file, to, &mut worth).or_log(BORROW).unwrap_or(false)
+            file.is_file() && take(&file, to, &mut copy_budget).or_log(BORROW).unwrap_or(false)
         }) {
             taken.push(to.join(index.file_name().unwrap_or_default()));
         }
@@ -175,15 +176,18 @@ fn take_packs(from: &Path, to: &Path, mut worth: u64) -> Result<Vec<PathBuf>> {
     Ok(taken)
 }
 
-fn take(file: &Path, folder: &Path, worth: &mut u64) -> Result<bool> {
+/// False if the file would have to be copied, and is larger than what is left of `worth`.
+fn take(file: &Path, folder: &Path, copy_budget: &mut u64) -> Result<bool> {
     let target = folder.join(file.file_name().unwrap_or_default());
     if target.exists() || fs::hard_link(file, &target).is_ok() {
         return Ok(true);
     }
     // On another disk, a long history would cost more to copy than the files cost to read.
     let mut source = File::open(file).at(file)?;
-    let Some(left) = worth.checked_sub(source.metadata().at(file)?.len()) else { return Ok(false) };
-    *worth = left;
+    let Some(left) = copy_budget.checked_sub(source.metadata().at(file)?.len()) else {
+        return Ok(false);
+    };
+    *copy_budget = left;
     let mut copy = disk::scratch_file(folder)?;
     io::copy(&mut source, copy.as_file_mut()).at(&target)?;
     disk::publish(copy, &target).map(|()| true)

@@ -1,4 +1,5 @@
-//! The git domain: HEAD, the branch, the index and the operation in progress. Only a rewind ever writes to the repository.
+//! Reads and restores git's state: HEAD, the branch, the index and the operation in progress. Only a rewind ever writes
+//! to the repository.
 
 mod hazards;
 mod left_behind;
@@ -20,14 +21,14 @@ use std::{
 };
 
 use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
-pub(crate) use lender::{FileStat, Lender, Packed};
+pub(crate) use lender::{BorrowedPacks, FileStat, Packed};
 pub(crate) use patterns::Patterns;
 pub(crate) use restore::{apply, plan};
 use serde::{Deserialize, Serialize};
 pub(crate) use staged::Staged;
 pub use status::{GitStatus, IndexWatch};
 pub(crate) use unstage::restaged;
-pub(crate) use user_config::{Ignoring, UserConfig};
+pub(crate) use user_config::{IgnoreSettings, UserConfig};
 
 use self::operation::Operation;
 use crate::{
@@ -67,6 +68,7 @@ fn same(a: Option<&Value>, b: Option<&Value>) -> bool {
     a.map(|value| &value.text) == b.map(|value| &value.text)
 }
 
+/// A repository's state at one snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GitState {
     /// The git folder, as an absolute path.
@@ -78,6 +80,7 @@ pub(crate) struct GitState {
     operation: Option<Value>,
 }
 
+/// How one item of git's state changed. Its `Debug` form is hashed into the names of checkpoints.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GitChange {
     /// `HEAD`, `index`, `operation in progress` or a branch's full name.
@@ -101,6 +104,7 @@ impl GitChange {
     }
 }
 
+/// What a stretch or a rewind changed in one repository.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GitChanges {
     pub(crate) repository: RelPath,
@@ -113,7 +117,8 @@ pub(crate) struct GitChanges {
 }
 
 impl GitChanges {
-    /// Other branches are left out, since other worktrees may be moving them.
+    /// What differs between two states, or `None` if they are of different repositories. Only the branches that HEAD
+    /// pointed to count, since other worktrees may be moving the rest.
     pub(crate) fn between(old: &GitState, new: &GitState) -> Option<Self> {
         let mut names: Vec<_> =
             [old, new].iter().filter_map(|s| s.head.strip_prefix(SYMBOLIC)).collect();
@@ -172,7 +177,7 @@ impl GitState {
     }
 }
 
-/// Spares reading an index that has not changed.
+/// What the index held when it had this stamp, so that an unchanged one is not read again.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct IndexMemo {
     stamp: u64,
@@ -205,7 +210,9 @@ impl Repo {
     /// `None` also for a repository in a format that libgit2 cannot read.
     pub(crate) fn around(folder: &Path) -> Option<Self> {
         let top = Self::top_above(folder)?;
-        hazards::is_safe_to_open(top).then_some(())?;
+        if !hazards::is_safe_to_open(top) {
+            return None;
+        }
         let git = open(top).or_log("open the repository")?;
         Some(Self { git, top: top.into(), prefix: folder.strip_prefix(top).ok()?.into() })
     }
@@ -246,6 +253,7 @@ impl Repo {
         Staged::new(self.index_file(), self.prefix.clone())
     }
 
+    /// Reads the repository's state, and puts the index and any operation in progress into `batch`.
     pub(crate) fn capture(
         &self,
         batch: &Batch<'_>,

@@ -1,4 +1,5 @@
-//! A merge, rebase, cherry-pick or revert that has been begun and not finished. Git keeps it as files in its own folder.
+//! Saves and restores a merge, rebase, cherry-pick or revert that is in progress. Git keeps one as files in its own
+//! folder.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +24,7 @@ pub(super) const MARKERS: [&str; 7] = [
     "rebase-merge",
     "sequencer",
 ];
-/// These belong to it, though git leaves some behind when it is over.
+/// The other files of an operation. Git leaves some of them behind when it is over.
 const COMPANIONS: [&str; 6] =
     ["AUTO_MERGE", "MERGE_AUTOSTASH", "MERGE_MODE", "MERGE_MSG", "MERGE_RR", "REBASE_HEAD"];
 const MAX_BYTES: u64 = 256 << 20;

@@ -1,5 +1,6 @@
-//! The lines of one ignore file, in git's own dialect of globs. Other dialects differ: git has `[[:digit:]]` but no
-//! `{a,b}`, and an unclosed `[` matches nothing.
+//! Matches paths against one ignore file, in git's own dialect of globs.
+//!
+//! Other dialects differ: git has `[[:digit:]]` but no `{a,b}`, and an unclosed `[` matches nothing.
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 

@@ -1,4 +1,4 @@
-//! Moves HEAD, branches, the index and the operation in progress.
+//! Plans and carries out a rewind of git's state: HEAD, branches, the index and the operation in progress.
 
 use std::{
     collections::BTreeSet,
@@ -151,7 +151,8 @@ pub(crate) fn apply(folder: &Path, objects: &Objects, changes: &GitChanges) -> R
 }
 
 impl Repo {
-    /// A lock would stop the rewind halfway, with the files back and git's state not.
+    /// Fails if git has locked one of the items. That would stop the rewind halfway, with the files restored and git's
+    /// state not.
     fn require_unlocked(&self, items: &[GitChange]) -> Result<()> {
         let mut locks = items
             .iter()
@@ -165,7 +166,7 @@ impl Repo {
         }
     }
 
-    /// Branches are shared by all of a repository's worktrees.
+    /// The git folder that holds an item. Branches are shared by all of a repository's worktrees.
     fn folder_of(&self, item: &str) -> &Path {
         if item.starts_with("refs/") { self.git.commondir() } else { self.git.path() }
     }
@@ -205,7 +206,7 @@ impl Repo {
         }
     }
 
-    /// False, with nothing changed, if someone has begun another.
+    /// Replaces the operation in progress. False, with nothing changed, if someone has begun another.
     fn set_operation(
         &self,
         objects: &Objects,
@@ -219,10 +220,14 @@ impl Repo {
         };
         let new = load(new)?;
         let is_ours = Operation::read(self.git.path())?.lies_between(&load(old)?, &new);
-        is_ours.then(|| new.write(self.git.path())).transpose().map(|written| written.is_some())
+        if is_ours {
+            new.write(self.git.path())?;
+        }
+        Ok(is_ours)
     }
 
-    /// The lock is taken as a link to a finished file of ours, so one left by a crash is known to be ours.
+    /// Replaces the index under git's own lock. The lock is a hard link to a finished file of ours, so one that a crash
+    /// leaves is known to be ours.
     fn set_index(&self, objects: &Objects, content: Option<Id>) -> Result<()> {
         let index = self.index_file();
         let Some(content) = content else { return fs::remove_file(&index).at(&index) };

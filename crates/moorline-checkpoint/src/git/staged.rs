@@ -1,4 +1,4 @@
-//! A repository's index. gitoxide reads it, since libgit2 knows neither split nor sparse ones.
+//! Reads a repository's index, with gitoxide, since libgit2 knows neither split nor sparse ones.
 
 use std::{
     fs,
@@ -23,7 +23,7 @@ use crate::{
 const READ: &str = "read git's index";
 const LARGE_INDEX: usize = 256 << 10;
 
-/// Read only when first needed.
+/// A repository's index, which is read only when first needed.
 pub(crate) struct Staged {
     file: PathBuf,
     prefix: RelPath,
@@ -64,16 +64,19 @@ impl Staged {
         Ok((object, Some(digest)))
     }
 
-    /// Also says whether it is split.
+    /// The index, and whether it is a split one.
     fn parse(&self, bytes: &[u8]) -> Option<(State, bool)> {
         let state = decode(bytes)?;
         let Some(link) = state.link() else { return Some((state, false)) };
         // A pipe there would block.
         let shared =
             self.file.with_file_name(format!("sharedindex.{}", link.shared_index_checksum));
-        shared.is_file().then_some(())?;
-        let whole =
-            gix_index::File::at(&self.file, Kind::Sha1, true, Default::default()).or_log(READ)?;
+        if !shared.is_file() {
+            return None;
+        }
+        let skips_checksum = true;
+        let whole = gix_index::File::at(&self.file, Kind::Sha1, skips_checksum, Default::default())
+            .or_log(READ)?;
         Some((whole.into(), true))
     }
 
@@ -132,7 +135,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<State> {
     Some(State::from_bytes(bytes, time, Kind::Sha1, Default::default()).or_log(READ)?.0)
 }
 
-/// With none of the caches, which git makes again.
+/// An index file with none of git's optional caches, which git makes again.
 pub(super) fn encode(state: State) -> Result<Vec<u8>> {
     let (mut bytes, options) =
         (Vec::new(), Options { extensions: Extensions::None, skip_hash: false });
@@ -147,7 +150,8 @@ pub(super) fn stored_flags(entry: &Entry) -> u32 {
     entry.flags.bits() & 0x6000_f000
 }
 
-/// Names what is staged, without the stat data that `git status` rewrites. Stored histories hold such names.
+/// A hash of what is staged, without the stat data that `git status` rewrites. Stored histories hold these hashes, so
+/// the recipe must not change.
 pub(super) fn digest(state: &State) -> Id {
     let mut bytes = Vec::with_capacity(state.entries().len() * 32 + state.path_backing().len());
     for entry in state.entries() {

@@ -1,5 +1,6 @@
-//! What a repository looks like, for telling an agent. Nothing here runs a program or reads the
-//! working tree's attributes, since the repository may be a stranger's.
+//! Describes a repository, for telling an agent.
+//!
+//! Nothing here runs a program or reads the working tree's attributes, since the repository may be a stranger's.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -90,7 +91,7 @@ fn changed(repo: &Repo, commit: Option<Oid>) -> Option<Vec<PathBuf>> {
     let staged = repo.git.diff_tree_to_index(tree.as_ref(), Some(&index), None).or_log(COMPARE)?;
     let mut paths: BTreeSet<_> =
         staged.deltas().filter_map(|delta| Some(delta.new_file().path()?.to_owned())).collect();
-    let mut files = Files::open(&repo.top)?;
+    let mut files = FileComparer::open(&repo.top)?;
     for entry in index.iter().filter(is_checked_out) {
         if !files.matches(&entry)? {
             paths.insert(RelPath(entry.path).to_path_buf());
@@ -104,14 +105,14 @@ fn is_checked_out(entry: &IndexEntry) -> bool {
     entry.mode != SUBMODULE_MODE && !flags.is_skip_worktree()
 }
 
-/// A working tree, of which only so much is read.
-struct Files<'a> {
+/// Compares a working tree's files with the index, and reads no more than a fixed number of bytes to do so.
+struct FileComparer<'a> {
     top: &'a Path,
     handle: OwnedFd,
     bytes_left: u64,
 }
 
-impl<'a> Files<'a> {
+impl<'a> FileComparer<'a> {
     fn open(top: &'a Path) -> Option<Self> {
         let handle = worktree::open_folder(CWD, top).or_log("open the working tree")?;
         Some(Self { top, handle, bytes_left: MAX_HASHED_BYTES })
@@ -179,7 +180,7 @@ impl IndexWatch {
         let Some(entries) = self.entries_if_changed() else { return Vec::new() };
         let now = entries.iter().map(|entry| (entry.path.clone(), entry.id)).collect();
         let before = std::mem::replace(&mut self.outside, now);
-        let Some(mut files) = Files::open(&self.top) else { return Vec::new() };
+        let Some(mut files) = FileComparer::open(&self.top) else { return Vec::new() };
         let mut paths = BTreeSet::new();
         for entry in &entries {
             let has_changed = before.get(&entry.path) != self.outside.get(&entry.path);

@@ -1,4 +1,4 @@
-//! What a repository shows of when, and in how many steps, its state changed.
+//! Reads the evidence that a repository keeps of when its state changed: its files, loose objects and reflog.
 
 use std::path::PathBuf;
 

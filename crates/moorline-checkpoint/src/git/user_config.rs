@@ -1,4 +1,4 @@
-//! What the user's git configuration says, above all about ignoring files.
+//! Reads the user's git configuration, above all for its rules on ignoring files.
 
 use std::{
     ffi::OsString,
@@ -26,7 +26,7 @@ pub(crate) struct UserConfig {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Ignoring {
+pub(crate) struct IgnoreSettings {
     /// The text of the global ignore file.
     pub(crate) patterns: Vec<u8>,
     pub(crate) ignores_case: bool,
@@ -68,7 +68,7 @@ impl UserConfig {
         settings.entries
     }
 
-    pub(crate) fn ignoring(&self, repo: Option<&Repo>) -> Ignoring {
+    pub(crate) fn ignoring(&self, repo: Option<&Repo>) -> IgnoreSettings {
         let (mut ignore_file, mut ignores_case) = (self.default_ignore_file.clone(), false);
         for (name, value) in self.entries(repo) {
             if name == "core.excludesfile" {
@@ -80,7 +80,7 @@ impl UserConfig {
         let patterns = ignore_file
             .filter(|file| is_small_file(file))
             .and_then(|file| fs::read(file).or_log("read an ignore file"));
-        Ignoring { patterns: patterns.unwrap_or_default(), ignores_case }
+        IgnoreSettings { patterns: patterns.unwrap_or_default(), ignores_case }
     }
 
     /// Takes a file's entries in order, since the last one wins, even over a file that was included before it.
@@ -138,7 +138,7 @@ fn is_match(pattern: &str, ignores_case: bool, git_folder: &Path) -> bool {
     folders.any(|folder| patterns.ignores(folder, true, ignores_case) == Some(true))
 }
 
-/// A pipe would block, and a device never end.
+/// Whether a file is safe to read whole. A pipe would block, and a device never end.
 fn is_small_file(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() <= MAX_BYTES)
 }

@@ -1,6 +1,6 @@
-//! An object that is stored as its difference from another, which is stored whole.
+//! Stores an object as its difference from another, which is stored whole.
 //!
-//! The layout is a mark that no length of a whole object has, the base's id, and a zstd frame made with the base as its
+//! The layout is a mark that no whole object starts with, the base's id, and a zstd frame made with the base as its
 //! prefix.
 
 use std::io::{self, Read, Write};

@@ -1,3 +1,5 @@
+//! The names of objects.
+
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

@@ -1,4 +1,4 @@
-//! Content-addressed bytes: our own packs, and behind them the packs borrowed from repositories.
+//! Stores bytes by their hash, in our own packs. What those lack is looked for in the packs borrowed from repositories.
 //!
 //! A pack never changes once it has its name, so any number of processes may read and add at once.
 
@@ -14,7 +14,7 @@ use std::{
 
 use git2::{Odb, Oid};
 pub use id::Id;
-pub(crate) use pack::{Pack, PackWriter, Place};
+pub(crate) use pack::{Pack, PackSpan, PackWriter};
 use parking_lot::Mutex;
 
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 /// Above this many small packs, they are merged.
 const MAX_SMALL_PACKS: usize = 32;
 const SMALL_PACK: u64 = 32 << 20;
-/// LZ4 cannot shrink anything by more.
+/// LZ4 cannot shrink anything by more than this, so an object that claims more is damaged.
 const MAX_RATIO: usize = 256;
 
 pub(crate) struct Objects {
@@ -52,6 +52,7 @@ impl Objects {
         *self.odb.lock() = None;
     }
 
+    /// Lists the packs again, since other processes add and merge them. The smallest comes first.
     pub(crate) fn refresh(&self) -> Result<Arc<[Arc<Pack>]>> {
         let mut known = self.packs.lock();
         let mut packs = Vec::new();

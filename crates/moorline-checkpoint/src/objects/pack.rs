@@ -1,4 +1,5 @@
-//! A pack: compressed objects, their sorted index, a table of where each first byte ends in it, and a version.
+//! The format of a pack: compressed objects, their sorted index, a table of where each first byte ends in that, and a
+//! version.
 
 use std::{
     collections::BTreeMap,
@@ -21,8 +22,9 @@ const MAGIC: &[u8; 8] = b"MLPACK01";
 const ROW: usize = 32;
 const TRAILER: usize = 256 * 4 + MAGIC.len();
 
+/// Where an object's stored bytes lie in a pack.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct PackSpan {
     offset: u64,
     pub(crate) length: u32,
 }
@@ -50,21 +52,22 @@ impl Pack {
         Ok(index.map(|index| Self { path: path.into(), size, file, index, ends }))
     }
 
-    fn rows(&self, rows: Range<u32>) -> Result<Vec<(Id, Place)>> {
+    fn rows(&self, rows: Range<u32>) -> Result<Vec<(Id, PackSpan)>> {
         let mut bytes = vec![0; rows.len() * ROW];
         let start = self.index + u64::from(rows.start) * ROW as u64;
         self.file.read_exact_at(&mut bytes, start).at(&self.path)?;
         let mut reader = Reader(&bytes);
-        let next =
-            || Some((Id(reader.array()?), Place { offset: reader.u64()?, length: reader.u32()? }));
+        let next = || {
+            Some((Id(reader.array()?), PackSpan { offset: reader.u64()?, length: reader.u32()? }))
+        };
         Ok(std::iter::from_fn(next).collect())
     }
 
-    pub(crate) fn all(&self) -> Result<Vec<(Id, Place)>> {
+    pub(crate) fn all(&self) -> Result<Vec<(Id, PackSpan)>> {
         self.rows(0..self.ends[255])
     }
 
-    pub(crate) fn find(&self, id: Id) -> Result<Option<Place>> {
+    pub(crate) fn find(&self, id: Id) -> Result<Option<PackSpan>> {
         let first = usize::from(id.0[0]);
         let start = first.checked_sub(1).map_or(0, |before| self.ends[before]);
         let rows = self.rows(start..self.ends[first])?;
@@ -72,14 +75,14 @@ impl Pack {
     }
 
     /// The object that this one is stored as a difference from.
-    pub(crate) fn base_of(&self, place: Place) -> Result<Option<Id>> {
+    pub(crate) fn base_of(&self, place: PackSpan) -> Result<Option<Id>> {
         let head =
-            self.read(Place { length: place.length.min(delta::HEAD_BYTES as u32), ..place })?;
+            self.read(PackSpan { length: place.length.min(delta::HEAD_BYTES as u32), ..place })?;
         Ok(delta::split(&head).map(|(base, _)| base))
     }
 
     /// Still compressed.
-    pub(crate) fn read(&self, place: Place) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, place: PackSpan) -> Result<Vec<u8>> {
         if place.offset.saturating_add(place.length.into()) > self.index {
             return Err(CheckpointError::corrupt(self.path.display()));
         }
@@ -93,7 +96,7 @@ pub(crate) struct PackWriter {
     file: BufWriter<NamedTempFile>,
     folder: PathBuf,
     written: u64,
-    rows: BTreeMap<Id, Place>,
+    rows: BTreeMap<Id, PackSpan>,
 }
 
 impl PackWriter {
@@ -118,7 +121,8 @@ impl PackWriter {
     pub(crate) fn add(&mut self, id: Id, compressed: &[u8]) -> Result<()> {
         if !self.has(id) {
             self.file.write_all(compressed).at(&self.folder)?;
-            self.rows.insert(id, Place { offset: self.written, length: compressed.len() as u32 });
+            self.rows
+                .insert(id, PackSpan { offset: self.written, length: compressed.len() as u32 });
             self.written += compressed.len() as u64;
         }
         Ok(())

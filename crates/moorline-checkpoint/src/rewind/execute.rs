@@ -5,27 +5,27 @@ use std::collections::BTreeSet;
 use super::{RewindOptions, RewindReport, request::Request};
 use crate::{
     apply,
-    change::{Change, List},
+    change::{Change, ChangeList},
     conflict::Conflict,
     disk,
     entry::{Entry, SkipReason, Skipped},
     error::{CheckpointError, Result},
     file_plan::FilePlan,
     git,
-    ledger::{self, Record, Rewinding},
+    ledger::{self, LedgerRecord, Rewinding},
     log::Survives,
     metrics::Domain,
-    neighbours::Note,
-    store::Access,
-    timeline::{State, Timeline},
+    neighbours::NeighbourNote,
+    store::StoreAccess,
+    timeline::{Timeline, TimelineState},
     worktree::Worktree,
 };
 
 impl Timeline {
     pub(super) fn carry_out(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         request: Request,
         options: RewindOptions,
     ) -> Result<RewindReport> {
@@ -39,8 +39,8 @@ impl Timeline {
 
     fn plan_and_apply(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         request: Request,
         options: RewindOptions,
     ) -> Result<RewindReport> {
@@ -81,7 +81,7 @@ impl Timeline {
         }
         let rewinding = Rewinding {
             folder: worktree.path.as_path().into(),
-            changes: List::new(&batch, changes.clone())?,
+            changes: ChangeList::new(&batch, changes.clone())?,
             git: git.changes,
             at_ms: disk::now_ms(),
             forced: !conflicts.is_empty(),
@@ -95,7 +95,9 @@ impl Timeline {
         if !options.dry_run && !rewinding.records.is_empty() {
             notes.extend(self.set_aside_unsaved(&worktree, &changes)?);
             batch.commit()?;
-            state.ledger.append(vec![Record::Rewinding(rewinding.clone())], Survives::PowerLoss)?;
+            state
+                .ledger
+                .append(vec![LedgerRecord::Rewinding(rewinding.clone())], Survives::PowerLoss)?;
             report = self.write(state, &worktree, &rewinding, &changes)?;
         }
         (report.forced, report.incomplete) = (conflicts, incomplete || git.incomplete);
@@ -117,9 +119,10 @@ impl Timeline {
         }))
     }
 
+    /// Writes what is left of a recorded rewind, which is `changes` and git's state, and records that it is done.
     fn write(
         &self,
-        state: &mut State,
+        state: &mut TimelineState,
         worktree: &Worktree,
         rewinding: &Rewinding,
         changes: &[Change],
@@ -128,7 +131,7 @@ impl Timeline {
         let plan = rewinding.changes.load(objects)?;
         // A command that another session is running here must not be taken for the author of all this.
         let neighbours = self.neighbours(worktree);
-        let git_moves = (!rewinding.git.items.is_empty()).then_some(Note::GitMoved);
+        let git_moves = (!rewinding.git.items.is_empty()).then_some(NeighbourNote::GitMoved);
         neighbours.tell(|| {
             changes.iter().map(|change| neighbours.edited(change)).chain(git_moves).collect()
         })?;
@@ -140,7 +143,7 @@ impl Timeline {
             error => error,
         })?;
         // If this is lost, the next call finds nothing left to do.
-        state.ledger.append(vec![Record::Rewound], Survives::Kill)?;
+        state.ledger.append(vec![LedgerRecord::Rewound], Survives::Kill)?;
         let mut report = RewindReport::of(rewinding, changes);
         let kept: BTreeSet<_> = kept.iter().map(|path| path.as_path()).collect();
         report.paths.retain(|change| !kept.contains(&*change.path));
@@ -152,7 +155,12 @@ impl Timeline {
         Ok(report)
     }
 
-    pub(crate) fn finish_rewind(&self, _: &Access, state: &mut State) -> Result<RewindReport> {
+    /// Completes the rewind that a crash interrupted, if there is one.
+    pub(crate) fn finish_rewind(
+        &self,
+        _: &StoreAccess,
+        state: &mut TimelineState,
+    ) -> Result<RewindReport> {
         let Some(rewinding) = ledger::unfinished(&state.ledger.records).cloned() else {
             return Ok(RewindReport::default());
         };
@@ -163,7 +171,8 @@ impl Timeline {
         let _lock = self.lock_folder();
         let (left, changed) = apply::remainder(&worktree, changes)?;
         let result = self.write(state, &worktree, &rewinding, &left);
-        self.count(&result, true);
+        let has_records = true;
+        self.count(&result, has_records);
         let mut report = result?;
         report.notes.push("an interrupted rewind was completed".into());
         let changed = changed.iter().map(|path| path.as_path().display());
@@ -179,6 +188,7 @@ impl Timeline {
         Ok(report)
     }
 
+    /// Counts the outcome in the metrics.
     fn count(&self, result: &Result<RewindReport>, has_records: bool) {
         let did = |changed| if changed { "restored" } else { "unchanged" };
         let [files, hunks, git] = match result {

@@ -1,4 +1,7 @@
-//! Rewind, undo and redo. The whole plan is durable before the first path is touched.
+//! Rewind, undo and redo.
+//!
+//! A [request] is gathered from the ledger and turned into a plan. The whole plan is made durable before the first path
+//! is touched, so whoever finds it after a crash can finish it.
 
 mod execute;
 mod moved_in;
@@ -14,19 +17,29 @@ use self::request::Request;
 use crate::{
     error::{CheckpointError, Result},
     ledger::{self, Rewinding},
-    store::Access,
-    timeline::{State, Timeline},
+    store::StoreAccess,
+    timeline::{Timeline, TimelineState},
 };
 
 impl Timeline {
     /// Takes back what the agent did to files, hunks and git's state from turn `to_turn` on. What others changed stays.
     /// An interrupted rewind is completed first.
+    ///
+    /// # Errors
+    /// [`Conflicts`](CheckpointError::Conflicts) if someone else has changed what would be restored, or may have, and
+    /// `options` do not force it. [`TurnRunning`](CheckpointError::TurnRunning) during a turn,
+    /// [`Corrupt`](CheckpointError::Corrupt) if a saved content is damaged, and [`Git`](CheckpointError::Git) if the
+    /// repository is locked. If writing fails halfway, the next call finishes the rewind.
     pub fn rewind(&self, to_turn: u32, options: RewindOptions) -> Result<RewindReport> {
         self.rewind_paths(to_turn, &[] as &[&Path], options)
     }
 
     /// As [`rewind`](Self::rewind), for these paths and all below them, unless there are none. They are relative to the
     /// folder. Git's state is then left alone.
+    ///
+    /// # Errors
+    /// As [`rewind`](Self::rewind). [`OutsideFolder`](CheckpointError::OutsideFolder) or
+    /// [`UnknownPath`](CheckpointError::UnknownPath) for a bad path.
     pub fn rewind_paths(
         &self,
         to_turn: u32,
@@ -59,7 +72,7 @@ impl Timeline {
             Request::rewind(&self.store.objects, in_force, to_turn, selection.clone(), options)
         };
         let mut request = request_for(ledger::in_force(&records))?;
-        // A rewind of another copy has done nothing for this one.
+        // The work may have been rewound in another copy of the folder, and still be here. If so, rewind it here too.
         let here = self.worktree()?.path;
         let (in_this_copy, elsewhere): (Vec<_>, Vec<_>) = ledger::rewinds(&records)
             .into_iter()
@@ -75,6 +88,9 @@ impl Timeline {
     }
 
     /// Reverses the latest rewind that has not been undone. If there is none, it takes back an undo that was forced.
+    ///
+    /// # Errors
+    /// [`NothingToUndo`](CheckpointError::NothingToUndo) if there is neither. Otherwise as [`rewind`](Self::rewind).
     pub fn undo(&self, options: RewindOptions) -> Result<RewindReport> {
         let is_undo = |unfinished: &Rewinding| unfinished.undo;
         self.reverse(options, CheckpointError::NothingToUndo, is_undo, |records| {
@@ -85,6 +101,10 @@ impl Timeline {
     }
 
     /// Reverses the latest undo, which also brings back whatever that overwrote by force.
+    ///
+    /// # Errors
+    /// [`NothingToRedo`](CheckpointError::NothingToRedo) if there is no such undo. Otherwise as
+    /// [`rewind`](Self::rewind).
     pub fn redo(&self, options: RewindOptions) -> Result<RewindReport> {
         self.reverse(
             options,
@@ -99,7 +119,7 @@ impl Timeline {
         options: RewindOptions,
         if_none: CheckpointError,
         is_same: impl FnOnce(&Rewinding) -> bool,
-        choose: impl FnOnce(&[ledger::Record]) -> Option<&Rewinding>,
+        choose: impl FnOnce(&[ledger::LedgerRecord]) -> Option<&Rewinding>,
     ) -> Result<RewindReport> {
         let mut state = self.idle_state()?;
         if state.ledger.records.is_empty() {
@@ -119,6 +139,9 @@ impl Timeline {
     }
 
     /// Whether there is a rewind that [`undo`](Self::undo) would reverse.
+    ///
+    /// # Errors
+    /// If the session's history is unreadable or damaged.
     pub fn can_undo(&self) -> Result<bool> {
         Ok(!ledger::rewinds(&self.state()?.ledger.records).is_empty())
     }
@@ -126,8 +149,8 @@ impl Timeline {
     /// Completes an interrupted rewind. `is_same` says whether that was all that is being asked for.
     fn complete_first(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         options: RewindOptions,
         is_same: impl FnOnce(&Rewinding) -> bool,
     ) -> Result<Interrupted> {

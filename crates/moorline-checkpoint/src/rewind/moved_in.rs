@@ -1,5 +1,7 @@
-//! Finds the files that the agent moved here from a place that the rewind does not restore, such as an ignored path or
-//! another folder. Each looks like a file that the agent made, but deleting it would delete someone's only copy.
+//! Keeps a rewind from deleting the files that the agent moved here from a place that is not restored.
+//!
+//! Such a place may be an ignored path or another folder. Each file looks like one that the agent made, but it may be
+//! someone's only copy.
 
 use std::collections::HashSet;
 
@@ -11,7 +13,7 @@ use crate::{
     file_plan::FilePlan,
     ledger::{Arrivals, Stretch},
     path::{self, RelPath},
-    store::Access,
+    store::StoreAccess,
     timeline::Timeline,
     tree,
     worktree::Worktree,
@@ -25,15 +27,15 @@ impl Timeline {
     /// Takes those files out of the plan, and returns what to tell of them. The work to be rewound began at `began_ns`.
     pub(super) fn spare_moved_in(
         &self,
-        access: &Access,
+        access: &StoreAccess,
         worktree: &Worktree,
         plan: &mut FilePlan,
         began_ns: i64,
-        trail: &Trail,
+        moved_in: &MovedInFiles,
     ) -> Result<Vec<String>> {
         let before_ns = began_ns - MARGIN_NS;
         let arrived =
-            |path: &RelPath| trail.here.get(path).is_some_and(|&made_ns| made_ns < before_ns);
+            |path: &RelPath| moved_in.here.get(path).is_some_and(|&made_ns| made_ns < before_ns);
         let is_older = |path: &RelPath| {
             let is_untouched = |age: Age| age.made_ns.max(age.written_ns) < before_ns;
             arrived(path) || Age::of(&worktree.full(path)).is_some_and(is_untouched)
@@ -67,7 +69,7 @@ impl Timeline {
             plan.unsure.remove(path);
             plan.conflicts.remove(path);
         }
-        let lost = trail.lost.iter().filter(|&(_, &made_ns)| made_ns < before_ns);
+        let lost = moved_in.lost.iter().filter(|&(_, &made_ns)| made_ns < before_ns);
         let lost = lost.map(|(path, _)| path.clone()).collect();
         let notes = [(KEPT, spared), (OVERWRITTEN, overwritten), (LOST, lost)];
         let notes = notes.into_iter().filter(|(_, paths)| !paths.is_empty());
@@ -77,14 +79,14 @@ impl Timeline {
 
 /// Follows those files through the work that is to be rewound.
 #[derive(Default)]
-pub(super) struct Trail {
+pub(super) struct MovedInFiles {
     /// By their present names.
     here: Arrivals,
     /// Those that went on to a place that is not known, by their last names.
     lost: Arrivals,
 }
 
-impl Trail {
+impl MovedInFiles {
     pub(super) fn follow(&mut self, stretch: &Stretch, changes: &[Change]) {
         let has_new_names = changes.iter().any(|change| change.old.is_none());
         for left in changes.iter().filter(|change| change.new.is_none()) {

@@ -1,9 +1,9 @@
-//! What the model is told of rewinds.
+//! Puts rewinds into words for the model, and remembers which it has been told of.
 
 use super::{PathChange, RewindNote, RewindReport};
 use crate::{
     error::Result,
-    ledger::{self, Record, Rewinding},
+    ledger::{self, LedgerRecord, Rewinding},
     log::Survives,
     timeline::Timeline,
 };
@@ -12,35 +12,54 @@ const MAX_PATHS_TOLD: usize = 40;
 
 impl Timeline {
     /// Every rewind and undo of this session, oldest first, and those that it [inherited](Self::inherit_rewind_notes).
+    ///
+    /// # Errors
+    /// If the session's history is unreadable or damaged.
     pub fn rewind_notes(&self) -> Result<Vec<RewindNote>> {
         self.notes(&self.state()?.ledger.records)
     }
 
     /// Those since they were last [marked as told](Self::mark_rewind_notes_told).
+    ///
+    /// # Errors
+    /// If the session's history is unreadable or damaged.
     pub fn untold_rewind_notes(&self) -> Result<Vec<RewindNote>> {
         self.notes(ledger::untold(&self.state()?.ledger.records))
     }
 
     /// Call this once the model is sure to have heard the notes, so that a prompt which never reaches it loses none.
+    ///
+    /// # Errors
+    /// If the session's history is damaged, or cannot be added to.
     pub fn mark_rewind_notes_told(&self) -> Result<()> {
         let mut state = self.state()?;
-        let is_note =
-            |record: &Record| matches!(record, Record::Rewinding(_) | Record::Inherited { .. });
+        let is_note = |record: &LedgerRecord| {
+            matches!(record, LedgerRecord::Rewinding(_) | LedgerRecord::Inherited { .. })
+        };
         let has_untold = ledger::untold(&state.ledger.records).iter().any(is_note);
-        state.ledger.append(Vec::from_iter(has_untold.then_some(Record::Told)), Survives::Kill)
+        if has_untold {
+            state.ledger.append(vec![LedgerRecord::Told], Survives::Kill)?;
+        }
+        Ok(())
     }
 
     /// Returns the [untold](Self::untold_rewind_notes) notes, and marks them as told.
+    ///
+    /// # Errors
+    /// If the session's history is damaged, or cannot be added to.
     pub fn take_rewind_notes(&self) -> Result<Vec<RewindNote>> {
         let notes = self.untold_rewind_notes()?;
         self.mark_rewind_notes_told().map(|()| notes)
     }
 
     /// Makes the notes of a session whose conversation this one continues its own. It takes none twice.
+    ///
+    /// # Errors
+    /// If the session's history is damaged, or cannot be added to.
     pub fn inherit_rewind_notes(&self, notes: Vec<RewindNote>) -> Result<()> {
         let (mut state, mut new) = (self.state()?, Vec::new());
         for RewindNote { at_ms, text } in notes {
-            let record = Record::Inherited { at_ms, text };
+            let record = LedgerRecord::Inherited { at_ms, text };
             if !state.ledger.records.contains(&record) && !new.contains(&record) {
                 new.push(record);
             }
@@ -52,14 +71,14 @@ impl Timeline {
         state.ledger.append(new, Survives::PowerLoss)
     }
 
-    fn notes(&self, records: &[Record]) -> Result<Vec<RewindNote>> {
+    fn notes(&self, records: &[LedgerRecord]) -> Result<Vec<RewindNote>> {
         let mut notes = Vec::new();
         for record in records {
             notes.push(match record {
-                Record::Rewinding(rewinding) => {
+                LedgerRecord::Rewinding(rewinding) => {
                     RewindNote { at_ms: rewinding.at_ms, text: self.in_words(rewinding)? }
                 }
-                Record::Inherited { at_ms, text } => {
+                LedgerRecord::Inherited { at_ms, text } => {
                     RewindNote { at_ms: *at_ms, text: text.clone() }
                 }
                 _ => continue,

@@ -1,3 +1,5 @@
+//! The options of a rewind, and its report.
+
 use std::path::PathBuf;
 
 use crate::{

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{RewindOptions, moved_in::Trail};
+use super::{RewindOptions, moved_in::MovedInFiles};
 use crate::{
     change::Change,
     entry::{Entry, Skips},
     error::Result,
-    file_plan::History,
+    file_plan::NetChanges,
     git::GitChanges,
-    ledger::{Attributed, InForce, Record, Rewinding, Stretch},
+    ledger::{Attributed, InForce, LedgerRecord, Rewinding, Stretch},
     objects::Objects,
     path,
     selection::Selection,
@@ -25,14 +25,14 @@ pub(super) struct Request {
     pub(super) redo: bool,
     pub(super) records: Vec<usize>,
     pub(super) selection: Selection,
-    pub(super) files: History,
+    pub(super) files: NetChanges,
     pub(super) git: Vec<GitChanges>,
     pub(super) skipped: Skips,
     pub(super) notes: Vec<String>,
     pub(super) incomplete: bool,
     /// The time of files when the work began, if it is a rewind and that is known.
     pub(super) began_ns: Option<i64>,
-    pub(super) moved_in: Trail,
+    pub(super) moved_in: MovedInFiles,
     /// The unsure changes that the caller wants left alone.
     passed_over: BTreeSet<String>,
     /// Whether the agent left a merge or the like in progress, which a rewind of some paths does not end.
@@ -51,25 +51,25 @@ impl Request {
         let mut request = Self { to_turn, selection, began_ns, ..Self::default() };
         for in_force in in_force {
             let is_reversed = match in_force.record {
-                Record::Closed(stretch) if stretch.turn >= to_turn => {
+                LedgerRecord::Closed(stretch) if stretch.turn >= to_turn => {
                     request.add_caveats(stretch);
                     request.add_stretch(objects, &in_force, stretch, options)?
                 }
-                Record::Missed { turn } if *turn >= to_turn => {
+                LedgerRecord::Missed { turn } if *turn >= to_turn => {
                     request.add_caveats(&Stretch::missed(*turn));
                     false
                 }
-                Record::Rejected { path, old, new } if request.files.0.contains_key(path) => {
-                    request.files.add(Change { path: path.clone(), old: *old, new: *new }, false);
+                LedgerRecord::Rejected { path, old, new } if request.files.contains(path) => {
+                    request.files.add_own(Change { path: path.clone(), old: *old, new: *new });
                     true
                 }
-                Record::Accepted { path, .. } => request.files.0.contains_key(path),
+                LedgerRecord::Accepted { path, .. } => request.files.contains(path),
                 _ => false,
             };
             request.records.extend(is_reversed.then_some(in_force.position));
         }
         let Self { skipped, files, selection, .. } = &mut request;
-        skipped.retain(|path, _| !files.0.contains_key(path) && selection.overlaps(path));
+        skipped.retain(|path, _| !files.contains(path) && selection.overlaps(path));
         if !request.passed_over.is_empty() {
             let names = path::list(request.passed_over.iter());
             request.notes.push(format!("left alone, since they may be someone else's: {names}"));
@@ -95,7 +95,7 @@ impl Request {
             request.skipped.extend(
                 change.old.and_then(Entry::skip_reason).map(|why| (change.path.clone(), why)),
             );
-            request.files.add(change, false);
+            request.files.add_own(change);
         }
         Ok(request)
     }
@@ -135,7 +135,7 @@ impl Request {
         let mut is_reversed = !reversed.is_empty();
         if self.selection.is_everything() {
             let mut git = stretch.git.clone();
-            // Its items hang together: half of a merge, or a branch without its index, is a state that nobody made.
+            // If one item is unsure, all are passed over: half of a merge, or a branch without its index, is of no use.
             let is_passed_over =
                 options.skip_unsure && git.items.iter().any(|change| change.unsure);
             let passed_over = git.items.extract_if(.., |_| is_passed_over);
@@ -149,12 +149,17 @@ impl Request {
     }
 }
 
-/// Neither a child's stretch nor one of format 1 has a time.
+/// When the work from `turn` on began. `None` if its first stretch is a child's or of format 1, since those have no
+/// time.
 fn beginning(in_force: &[InForce<'_>], turn: u32) -> Option<i64> {
-    let first = in_force.iter().find_map(|in_force| match in_force.record {
-        Record::Opened(opening) if opening.turn >= turn => Some(opening.setting.as_ref()),
-        Record::Closed(stretch) if stretch.turn >= turn => Some(None),
-        _ => None,
-    });
-    Some(first??.at_ns).filter(|&at_ns| at_ns > 0)
+    for in_force in in_force {
+        match in_force.record {
+            LedgerRecord::Opened(opening) if opening.turn >= turn => {
+                return Some(opening.setting.as_ref()?.at_ns).filter(|&at_ns| at_ns > 0);
+            }
+            LedgerRecord::Closed(stretch) if stretch.turn >= turn => return None,
+            _ => {}
+        }
+    }
+    None
 }

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::walk::{ChangedFile, Draft};
+use super::walk::{ChangedFile, FolderDraft};
 use crate::{
     error::Optional,
-    git::{Lender, Packed, Repo, Staged},
+    git::{BorrowedPacks, Packed, Repo, Staged},
     objects::Objects,
     pool,
 };
@@ -20,7 +20,7 @@ pub(super) fn resolve(
     staged: &Staged,
     objects: &Objects,
     is_first: bool,
-    drafts: &mut [Draft],
+    drafts: &mut [FolderDraft],
 ) {
     let files = || drafts.iter().flat_map(|draft| &draft.files);
     let is_many = files().count() >= BORROW_FROM;
@@ -28,7 +28,7 @@ pub(super) fn resolve(
         return;
     }
     let bytes = files().map(|file| file.stat.size).sum();
-    let Some(lender) = Lender::new(repo, staged, objects, bytes) else { return };
+    let Some(lender) = BorrowedPacks::new(repo, staged, objects, bytes) else { return };
     let blobs = &lender.blobs;
 
     let found = pool::run(
@@ -37,19 +37,20 @@ pub(super) fn resolve(
         |draft, _| {
             let mut find = blobs.finder();
             let files = draft.files.iter_mut();
-            let found = files.filter_map(|file| Some((find(&file.gap.path, &file.stat)?, file)));
+            let found =
+                files.filter_map(|file| Some((find(&file.pending_entry.path, &file.stat)?, file)));
             Ok(found.collect::<Vec<_>>())
         },
     );
     let mut found: Vec<_> = found.or_log(BORROW).into_iter().flatten().flatten().collect();
-    found.retain(|(_, file)| !lender.is_converted(&file.gap.path));
+    found.retain(|(_, file)| !lender.is_converted(&file.pending_entry.path));
     found.sort_unstable_by_key(|(blob, _)| Reverse(*blob));
 
     let take_if_same_size = |found: &mut [(Packed, &mut ChangedFile)], _: &mut Vec<_>| {
         let mut size_of = blobs.sizer();
         for (blob, file) in found {
             if size_of(*blob) == Some(file.stat.size) {
-                (file.gap.entry.id, file.resolved) = (blob.id, true);
+                (file.pending_entry.entry.id, file.resolved) = (blob.id, true);
             }
         }
         Ok(())

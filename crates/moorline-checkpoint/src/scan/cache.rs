@@ -14,8 +14,9 @@ use crate::{
     tree,
 };
 
+/// What the last snapshot saw of one folder.
 #[derive(Default, PartialEq)]
-pub(super) struct Node {
+pub(super) struct FolderNode {
     /// The folder's own stamp. While it holds, so does the list of names.
     pub(super) listing: u64,
     /// The ignore rules that reached the folder, and those in force inside it.
@@ -24,7 +25,7 @@ pub(super) struct Node {
     /// The tracked paths that overrode those rules; 0 if no rule matched.
     pub(super) tracked: u64,
     pub(super) has_skips: bool,
-    /// Whether it can change without a watcher hearing of it.
+    /// Whether it can change with no event from the watcher, and so must be visited every time.
     pub(super) volatile: bool,
     pub(super) id: Id,
     pub(super) tree: Vec<u8>,
@@ -32,7 +33,7 @@ pub(super) struct Node {
     pub(super) stamps: Vec<[u8; 8]>,
 }
 
-impl Node {
+impl FolderNode {
     pub(super) fn entries(&self) -> impl Iterator<Item = (&[u8], Entry, u64)> {
         let stamped = tree::entries(&self.tree).zip(&self.stamps);
         stamped.map(|((name, entry), stamp)| (name, entry, u64::from_le_bytes(*stamp)))
@@ -76,7 +77,7 @@ impl Node {
 }
 
 pub(super) struct Cache {
-    pub(super) nodes: HashMap<RelPath, Node>,
+    pub(super) nodes: HashMap<RelPath, FolderNode>,
     path: PathBuf,
     /// `None` if the file cannot be added to.
     length: Option<usize>,
@@ -86,7 +87,7 @@ impl Cache {
     pub(super) fn load(path: PathBuf) -> Self {
         let bytes = disk::read_cache(&path).unwrap_or_default();
         let (mut reader, mut nodes, mut read) = (Reader(&bytes), HashMap::new(), 0);
-        while let Some((folder, node)) = Node::decode(&mut reader) {
+        while let Some((folder, node)) = FolderNode::decode(&mut reader) {
             nodes.insert(folder, node);
             read = bytes.len() - reader.0.len();
         }
@@ -109,7 +110,7 @@ impl Cache {
     }
 
     /// Appends the changed nodes, or starts afresh once a third of the file is stale.
-    pub(super) fn update(&mut self, changed: Vec<(RelPath, Node)>) {
+    pub(super) fn update(&mut self, changed: Vec<(RelPath, FolderNode)>) {
         if changed.is_empty() {
             return;
         }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{
-    cache::{Cache, Node},
-    walk::{ChangedFile, Draft, Gap},
+    cache::{Cache, FolderNode},
+    walk::{ChangedFile, FolderDraft, PendingEntry},
 };
 use crate::{
     entry::{Entry, SkipReason},
@@ -25,7 +25,7 @@ pub(super) fn read_files(
     worktree: &Worktree,
     options: &CheckpointOptions,
     batch: &Batch<'_>,
-    drafts: &mut [Draft],
+    drafts: &mut [FolderDraft],
 ) -> Result<usize> {
     let files = drafts.iter_mut().flat_map(|draft| &mut draft.files);
     let mut files: Vec<_> = files.filter(|file| !file.resolved).collect();
@@ -43,7 +43,7 @@ pub(super) fn read_files(
 }
 
 fn read_file(worktree: &Worktree, batch: &Batch<'_>, file: &mut ChangedFile) -> Result<()> {
-    let Gap { path, entry, .. } = &mut file.gap;
+    let PendingEntry { path, entry, .. } = &mut file.pending_entry;
     match worktree::content(&worktree.root, &path.0, entry.kind, file.stat.size) {
         Err(error) if worktree::is_about_the_path(&error) => {
             tracing::debug!(%error, "skipping a file that cannot be read");
@@ -62,7 +62,7 @@ fn read_file(worktree: &Worktree, batch: &Batch<'_>, file: &mut ChangedFile) -> 
 
 pub(super) struct Built {
     pub(super) root: Id,
-    pub(super) changed: Vec<(RelPath, Node)>,
+    pub(super) changed: Vec<(RelPath, FolderNode)>,
     pub(super) removed: Vec<RelPath>,
 }
 
@@ -70,7 +70,7 @@ pub(super) struct Built {
 pub(super) fn build_trees(
     cache: &Cache,
     batch: &Batch<'_>,
-    drafts: Vec<Draft>,
+    drafts: Vec<FolderDraft>,
     unvisited: impl Fn(&RelPath) -> bool + Sync,
 ) -> Result<Built> {
     let mut built = Built { root: Id::default(), changed: Vec::new(), removed: Vec::new() };
@@ -101,7 +101,7 @@ pub(super) fn build_trees(
 
 struct Finished {
     path: RelPath,
-    node: Node,
+    node: FolderNode,
     /// The subfolders that it no longer has.
     removed: Vec<RelPath>,
 }
@@ -110,18 +110,19 @@ struct Finished {
 fn build_tree(
     cache: &Cache,
     batch: &Batch<'_>,
-    Draft { path, mut node, mut folders, files }: Draft,
+    FolderDraft { path, mut node, mut folders, files }: FolderDraft,
     id_of: impl Fn(&RelPath) -> Option<Id>,
 ) -> Result<Finished> {
-    for Gap { path, entry, .. } in &mut folders {
+    for PendingEntry { path, entry, .. } in &mut folders {
         match id_of(path) {
             Some(id) => entry.id = id,
             None => *entry = Entry::skipped(SkipReason::Unreadable),
         }
     }
-    for gap in folders.iter().chain(files.iter().map(|file| &file.gap)) {
-        node.tree[gap.offset..][..Entry::SIZE].copy_from_slice(&gap.entry.encode());
-        let unreadable = gap.entry.skip_reason().is_some();
+    for pending_entry in folders.iter().chain(files.iter().map(|file| &file.pending_entry)) {
+        node.tree[pending_entry.offset..][..Entry::SIZE]
+            .copy_from_slice(&pending_entry.entry.encode());
+        let unreadable = pending_entry.entry.skip_reason().is_some();
         node.has_skips |= unreadable;
         node.volatile |= unreadable;
     }
@@ -130,9 +131,9 @@ fn build_tree(
         node.id = old.id;
         return Ok(Finished { path, node, removed: Vec::new() });
     }
-    let olds = old.into_iter().flat_map(Node::entries).filter(|old| old.1.is_folder());
+    let olds = old.into_iter().flat_map(FolderNode::entries).filter(|old| old.1.is_folder());
     let removed = olds.map(|(name, ..)| path.join(name)).filter(|path| {
-        let found = folders.binary_search_by(|gap| gap.path.cmp(path));
+        let found = folders.binary_search_by(|pending_entry| pending_entry.path.cmp(path));
         !found.is_ok_and(|found| folders[found].entry.is_folder())
     });
     let removed = removed.collect();

@@ -1,4 +1,8 @@
 //! Takes snapshots of one folder, for all of the sessions in it.
+//!
+//! A snapshot has three steps. [`walk`] stats every path and compares it with the [`cache`]. [`borrow`] names the
+//! changed files that git's packs already hold. [`finish`] reads the rest and builds the trees. In a large folder,
+//! [`watch`] lets the walk pass over the folders in which nothing has happened.
 
 mod borrow;
 mod cache;
@@ -54,22 +58,22 @@ pub(crate) struct Snapshot {
     pub(crate) hashed: usize,
 }
 
-/// A snapshot, as another session can look it up.
+/// The ids of a snapshot's tree and git state, by which another session can look it up.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Point {
+pub(crate) struct SnapshotId {
     pub(crate) tree: Id,
     pub(crate) git: Option<Id>,
 }
 
 impl Snapshot {
-    pub(crate) fn point(&self) -> Point {
-        Point { tree: self.tree, git: self.git_object }
+    pub(crate) fn id(&self) -> SnapshotId {
+        SnapshotId { tree: self.tree, git: self.git_object }
     }
 }
 
 /// The paths that ignore rules do not apply to.
 struct Tracked<'a> {
-    /// Equal for equal sets, and never 0.
+    /// A hash of the set, which is never 0.
     key: u64,
     staged: Option<&'a Staged>,
     objects: &'a Objects,
@@ -90,21 +94,27 @@ pub(crate) struct Scanner {
     folder: PathBuf,
     /// Its cache files are this with an extension.
     stem: PathBuf,
+    /// The file that names the tree last given to [`carry`](Self::carry).
     carried: PathBuf,
     excluded: Vec<RelPath>,
+    /// A hash of `excluded`.
     salt: u64,
+    /// How many snapshots have begun.
     begun: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<ScannerState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ScannerState {
     cache: Option<Cache>,
     index: Option<IndexMemo>,
     /// With the inode of the folder that it watches.
     watcher: Option<(TreeWatcher, u64)>,
+    /// Some folder could not be watched, so no more watchers are made.
     cannot_watch: bool,
+    /// The latest snapshot, with its number.
     last: Option<(u64, Snapshot)>,
+    /// When the folder last proved too large, and by which limit.
     refused: Option<(Instant, String)>,
 }
 
@@ -145,19 +155,22 @@ impl Scanner {
                 pending.extend(entry.subtree().map(|id| (path.join(name), id)));
                 stamps.push(UNSURE.to_le_bytes());
             }
-            nodes.push((path, cache::Node { id, tree, stamps, ..cache::Node::default() }));
+            nodes.push((
+                path,
+                cache::FolderNode { id, tree, stamps, ..cache::FolderNode::default() },
+            ));
         }
         let mut cache = Cache::load(self.stem.with_extension("stat"));
         cache.nodes = nodes.into_iter().collect();
-        *self.state.lock() = State { cache: Some(cache), ..State::default() };
+        *self.state.lock() = ScannerState { cache: Some(cache), ..ScannerState::default() };
         Ok(())
     }
 
-    /// Gives what is known of this folder to its new place, if it has one.
-    pub(crate) fn hand_over(&self, heir: Option<&Self>) {
+    /// Gives this folder's stat cache to the scanner of its new place, if it has one, and removes its other caches.
+    pub(crate) fn move_caches_to(&self, successor: Option<&Self>) {
         let stat = self.stem.with_extension("stat");
-        if let Some(heir) = heir {
-            fs::rename(&stat, heir.stem.with_extension("stat")).or_log("move a stat cache");
+        if let Some(successor) = successor {
+            fs::rename(&stat, successor.stem.with_extension("stat")).or_log("move a stat cache");
         }
         for file in [&stat, &self.stem.with_extension("index"), &self.carried] {
             fs::remove_file(file).if_present(file).or_log("remove a cache");
@@ -171,7 +184,7 @@ impl Scanner {
     ) -> Result<Snapshot> {
         let asked = self.begun.load(Ordering::SeqCst);
         let mut state = self.state.lock();
-        // One that began while this call waited is as good as its own.
+        // A snapshot that began while this call waited for the lock is recent enough to share.
         if let Some((_, snapshot)) = state.last.as_ref().filter(|(number, _)| *number > asked) {
             return Ok(snapshot.clone());
         }
@@ -203,7 +216,7 @@ impl Scanner {
         &self,
         options: &CheckpointOptions,
         objects: &Objects,
-        state: &mut State,
+        state: &mut ScannerState,
     ) -> Result<Snapshot> {
         let (meter, batch) = (&options.meter, objects.batch()?);
         let (repo, rules, base) = self.repository(options);
@@ -226,7 +239,7 @@ impl Scanner {
         let index = memo.as_ref().map(|memo| Id::of(memo.value.text.as_bytes()));
         let key = [index, carried].into_iter().map(|id| id.map_or(0, Id::short)).fold(0, mix) | 1;
         let tracked = Tracked { key, staged: staged.as_ref(), objects, carried };
-        let source = Source { repo: repo.as_ref(), rules, base, tracked };
+        let source = GitContext { repo: repo.as_ref(), rules, base, tracked };
         let git_object = git.as_ref().map(|git| git.store(&batch)).transpose()?;
         let snapshot =
             meter.capture(Domain::Files, || self.scan(options, objects, state, batch, &source))?;
@@ -259,19 +272,19 @@ impl Scanner {
         &self,
         options: &CheckpointOptions,
         objects: &Objects,
-        state: &mut State,
+        state: &mut ScannerState,
         batch: Batch<'_>,
-        source: &Source<'_>,
+        source: &GitContext<'_>,
     ) -> Result<Snapshot> {
         let worktree = Worktree::open(&self.folder, options.max_file_size)?;
         let cache =
             state.cache.get_or_insert_with(|| Cache::load(self.stem.with_extension("stat")));
         let inode = rustix::fs::fstat(&worktree.root).at(&self.folder)?.st_ino;
-        // Taken, so that a scan which fails does not leave a watcher whose news is spent.
-        let (watcher, mut dirty) = match state.watcher.take() {
+        // Taken, so that a scan which fails drops the watcher: the events that it has drained cannot be read again.
+        let (watcher, mut changed_folders) = match state.watcher.take() {
             Some((watcher, was)) => {
-                let dirty = watcher.drain().filter(|_| was == inode);
-                (Some(watcher), dirty)
+                let changed_folders = watcher.drain().filter(|_| was == inode);
+                (Some(watcher), changed_folders)
             }
             None => {
                 let entries = match cache.nodes.is_empty() {
@@ -282,15 +295,15 @@ impl Scanner {
                 (wanted.then(TreeWatcher::new).flatten(), None)
             }
         };
-        if let Some(dirty) = &mut dirty {
+        if let Some(changed_folders) = &mut changed_folders {
             for (path, node) in &cache.nodes {
                 // What git tracks overrides the ignore rules, and changes with no event in the folder.
                 if node.volatile || ![0, source.tracked.key].contains(&node.tracked) {
-                    dirty.add(path);
+                    changed_folders.add(path);
                 }
             }
         }
-        let walk = |dirty: Option<&ChangedFolders>| {
+        let walk = |changed_folders: Option<&ChangedFolders>| {
             let walk = Walk {
                 worktree: &worktree,
                 options,
@@ -299,18 +312,18 @@ impl Scanner {
                 excluded: &self.excluded,
                 base: &source.base,
                 watcher: watcher.as_ref(),
-                dirty,
+                changed_folders,
                 clock: Clock::now(),
                 examined: AtomicUsize::new(0),
             };
             walk.run(source.rules.clone()).map(|drafts| (drafts, walk.examined.into_inner()))
         };
-        let (mut drafts, mut examined) = walk(dirty.as_ref())?;
+        let (mut drafts, mut examined) = walk(changed_folders.as_ref())?;
         // A new hard link may have a twin in a folder that is believed to be unchanged.
-        if dirty.is_some()
+        if changed_folders.is_some()
             && drafts.iter().flat_map(|d| &d.files).any(|file| file.stat.has_other_names)
         {
-            dirty = None;
+            changed_folders = None;
             (drafts, examined) = walk(None)?;
         }
 
@@ -319,7 +332,9 @@ impl Scanner {
         }
         let hashed = finish::read_files(&worktree, options, &batch, &mut drafts)?;
         let unvisited = |path: &RelPath| {
-            dirty.as_ref().is_some_and(|d| !d.folders.contains(path) && !d.replaced.contains(path))
+            changed_folders
+                .as_ref()
+                .is_some_and(|d| !d.folders.contains(path) && !d.replaced.contains(path))
         };
         let built = finish::build_trees(cache, &batch, drafts, unvisited)?;
         batch.commit()?;
@@ -339,18 +354,18 @@ impl Scanner {
 }
 
 /// What a scan needs to know of git.
-struct Source<'a> {
+struct GitContext<'a> {
     repo: Option<&'a Repo>,
     rules: Rules,
     base: BaseRules,
     tracked: Tracked<'a>,
 }
 
-/// Only of folders that the root still leads to, since the cache file may remember others.
+/// The skipped paths to report. Only folders that the root still leads to count, since the cache may remember others.
 fn skips(cache: &Cache) -> Skips {
     let is_listed = |path: &RelPath| {
         let (parent, name) = path.split();
-        let mut entries = cache.nodes.get(&parent).into_iter().flat_map(cache::Node::entries);
+        let mut entries = cache.nodes.get(&parent).into_iter().flat_map(cache::FolderNode::entries);
         entries.any(|(found, entry, _)| found == name && entry.is_folder())
     };
     let folders = cache.nodes.iter().filter(|(_, node)| node.has_skips);

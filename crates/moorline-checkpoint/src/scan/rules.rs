@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    git::{Ignoring, Patterns},
+    git::{IgnoreSettings, Patterns},
     objects::Id,
     stamp::mix,
 };
@@ -18,7 +18,7 @@ pub(crate) struct Rules {
     /// Inside an ignored folder that was entered for the sake of its tracked files.
     everything: bool,
     ignores_case: bool,
-    /// Equal for equal rules.
+    /// A hash of all the rules.
     pub(super) hash: u64,
 }
 
@@ -32,14 +32,14 @@ struct Layer {
 /// What the rules of every repository in a folder start from.
 #[derive(Clone)]
 pub(super) struct BaseRules {
-    /// Decisions cached under another one are not reused.
+    /// Goes into every hash of rules, so that what was cached under other base rules is judged again.
     salt: u64,
-    user: Ignoring,
+    user: IgnoreSettings,
 }
 
 impl BaseRules {
-    pub(super) fn new(salt: u64, user: Ignoring) -> Self {
-        // So that folders which a watcher vouches for are judged again when the user's file changes.
+    pub(super) fn new(salt: u64, user: IgnoreSettings) -> Self {
+        // The watcher does not see the user's ignore file, so a change to that must change the salt.
         let salt =
             if user.patterns.is_empty() { salt } else { mix(salt, Id::of(&user.patterns).short()) };
         Self { salt: if user.ignores_case { mix(salt, 2) } else { salt }, user }
@@ -52,8 +52,8 @@ impl BaseRules {
     pub(super) fn in_repository(&self, top: &Path, exclude_file: &Path) -> Rules {
         let rules = Rules { ignores_case: self.user.ignores_case, ..self.outside_repository() };
         let patterns = self.user.patterns.clone();
-        if patterns.is_empty() { rules } else { rules.with(top, patterns) }
-            .with_file(top, exclude_file)
+        let rules = if patterns.is_empty() { rules } else { rules.with(top, patterns) };
+        rules.with_file(top, exclude_file)
     }
 }
 
@@ -97,7 +97,10 @@ impl Rules {
 
     pub(super) fn ignores(&self, path: &Path, is_folder: bool) -> bool {
         let mut verdicts = self.layers().filter_map(|(layer, patterns)| {
-            let below = (!patterns.is_empty()).then(|| path.strip_prefix(&layer.folder).ok())??;
+            if patterns.is_empty() {
+                return None;
+            }
+            let below = path.strip_prefix(&layer.folder).ok()?;
             patterns.ignores(below, is_folder, self.ignores_case)
         });
         self.everything || verdicts.next().unwrap_or(false)

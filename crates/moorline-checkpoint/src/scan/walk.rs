@@ -14,7 +14,7 @@ use rustix::{
 
 use super::{
     Tracked,
-    cache::{Cache, Node},
+    cache::{Cache, FolderNode},
     rules::{BaseRules, Rules},
     watch::{ChangedFolders, TreeWatcher},
 };
@@ -37,22 +37,22 @@ const MAX_IGNORE_FILE: u64 = 1 << 20;
 const FORCED: u64 = 1;
 
 /// A folder's node, still without the ids of its subfolders and changed files.
-pub(super) struct Draft {
+pub(super) struct FolderDraft {
     pub(super) path: RelPath,
-    pub(super) node: Node,
-    pub(super) folders: Vec<Gap>,
+    pub(super) node: FolderNode,
+    pub(super) folders: Vec<PendingEntry>,
     pub(super) files: Vec<ChangedFile>,
 }
 
-/// An entry to fill in.
-pub(super) struct Gap {
+/// An entry whose id is not known yet, and its offset in the folder's tree.
+pub(super) struct PendingEntry {
     pub(super) path: RelPath,
     pub(super) entry: Entry,
     pub(super) offset: usize,
 }
 
 pub(super) struct ChangedFile {
-    pub(super) gap: Gap,
+    pub(super) pending_entry: PendingEntry,
     pub(super) stat: FileStat,
     pub(super) before: Option<Entry>,
     pub(super) resolved: bool,
@@ -61,7 +61,7 @@ pub(super) struct ChangedFile {
 struct Job {
     path: RelPath,
     rules: Rules,
-    /// Whether the watcher can vouch for subfolders.
+    /// Whether a subfolder for which the watcher has no event may be passed over.
     watched: bool,
 }
 
@@ -73,14 +73,14 @@ pub(super) struct Walk<'a> {
     pub(super) excluded: &'a [RelPath],
     pub(super) base: &'a BaseRules,
     pub(super) watcher: Option<&'a TreeWatcher>,
-    pub(super) dirty: Option<&'a ChangedFolders>,
+    pub(super) changed_folders: Option<&'a ChangedFolders>,
     pub(super) clock: Clock,
     pub(super) examined: AtomicUsize,
 }
 
 impl Walk<'_> {
-    pub(super) fn run(&self, rules: Rules) -> Result<Vec<Draft>> {
-        let root = Job { path: RelPath::default(), rules, watched: self.dirty.is_some() };
+    pub(super) fn run(&self, rules: Rules) -> Result<Vec<FolderDraft>> {
+        let root = Job { path: RelPath::default(), rules, watched: self.changed_folders.is_some() };
         let is_large = || self.examined.load(Ordering::Relaxed) > PARALLEL_FROM;
         let drafts = pool::run(vec![root], is_large, |job, more| match self.visit(&job, more) {
             // With no draft, its parent lists it as unreadable.
@@ -95,7 +95,7 @@ impl Walk<'_> {
         Ok(drafts.into_iter().flatten().collect())
     }
 
-    fn visit(&self, job: &Job, more: &mut Vec<Job>) -> Result<Draft> {
+    fn visit(&self, job: &Job, more: &mut Vec<Job>) -> Result<FolderDraft> {
         let Job { path, .. } = job;
         let full = self.worktree.full(path);
         let name = if path.is_root() { &b"."[..] } else { &path.0 };
@@ -104,7 +104,7 @@ impl Walk<'_> {
             watcher.add(&folder, &full, path);
         }
         let listing = self.clock.stamp(&fstat(&folder).at(&full)?);
-        let unknown = Node::default();
+        let unknown = FolderNode::default();
         let old = self.cache.nodes.get(path).unwrap_or(&unknown);
         let same_names = listing != UNSURE && listing == old.listing;
         let listed = if same_names { Vec::new() } else { worktree::names(&folder).at(&full)? };
@@ -116,16 +116,17 @@ impl Walk<'_> {
         let rules = self.rules_inside(job, &folder, &full, &names);
         let same_rules =
             rules.hash == old.rules && (old.tracked == 0 || old.tracked == self.tracked.key);
-        let node = Node {
+        let node = FolderNode {
             listing,
             inherited: job.rules.hash,
             rules: rules.hash,
             tracked: if same_rules { old.tracked } else { 0 },
             tree: Vec::with_capacity(old.tree.len()),
             stamps: Vec::with_capacity(names.len()),
-            ..Node::default()
+            ..FolderNode::default()
         };
-        let mut draft = Draft { path: path.clone(), node, folders: Vec::new(), files: Vec::new() };
+        let mut draft =
+            FolderDraft { path: path.clone(), node, folders: Vec::new(), files: Vec::new() };
         if old.stamps.is_empty() {
             draft.files.reserve(names.len());
         }
@@ -159,11 +160,16 @@ impl Walk<'_> {
             match entry.kind {
                 Kind::Skipped(reason) => draft.skip(name, reason),
                 Kind::Folder => {
-                    let gap = draft.gap(name, entry, if forced { FORCED } else { UNSURE });
+                    let pending_entry =
+                        draft.pending_entry(name, entry, if forced { FORCED } else { UNSURE });
                     let rules = if forced { rules.ignoring_everything() } else { rules.clone() };
                     let was_folder = before.is_some_and(|(entry, _)| entry.is_folder());
-                    more.extend(self.descend(&gap.path, rules, job.watched && was_folder));
-                    draft.folders.push(gap);
+                    more.extend(self.descend(
+                        &pending_entry.path,
+                        rules,
+                        job.watched && was_folder,
+                    ));
+                    draft.folders.push(pending_entry);
                 }
                 Kind::File | Kind::Link => {
                     draft.file(name, entry, &stat, self.clock.stamp(&stat), before)
@@ -200,7 +206,7 @@ impl Walk<'_> {
     /// Whether a name is kept only because it is tracked, or else why it is left out.
     fn admit(
         &self,
-        draft: &mut Draft,
+        draft: &mut FolderDraft,
         rules: &Rules,
         name: &[u8],
         stat: &Stat,
@@ -232,14 +238,17 @@ impl Walk<'_> {
 
     /// `None` if the watcher says that nothing below `path` has changed.
     fn descend(&self, path: &RelPath, rules: Rules, watched: bool) -> Option<Job> {
-        let dirty = self.dirty.filter(|dirty| watched && !dirty.replaced.contains(path));
-        let unchanged = dirty.is_some_and(|dirty| !dirty.folders.contains(path))
+        let changed_folders = self
+            .changed_folders
+            .filter(|changed_folders| watched && !changed_folders.replaced.contains(path));
+        let unchanged = changed_folders
+            .is_some_and(|changed_folders| !changed_folders.folders.contains(path))
             && self.cache.nodes.get(path).is_some_and(|node| node.inherited == rules.hash);
-        (!unchanged).then(|| Job { path: path.clone(), rules, watched: dirty.is_some() })
+        (!unchanged).then(|| Job { path: path.clone(), rules, watched: changed_folders.is_some() })
     }
 }
 
-impl Draft {
+impl FolderDraft {
     fn push(&mut self, name: &[u8], entry: Entry, stamp: u64) {
         tree::push(&mut self.node.tree, name, entry);
         self.node.stamps.push(stamp.to_le_bytes());
@@ -250,10 +259,10 @@ impl Draft {
         self.push(name, Entry::skipped(reason), UNSURE);
     }
 
-    fn gap(&mut self, name: &[u8], entry: Entry, stamp: u64) -> Gap {
+    fn pending_entry(&mut self, name: &[u8], entry: Entry, stamp: u64) -> PendingEntry {
         let offset = self.node.tree.len();
         self.push(name, entry, stamp);
-        Gap { path: self.path.join(name), entry, offset }
+        PendingEntry { path: self.path.join(name), entry, offset }
     }
 
     fn file(
@@ -271,9 +280,10 @@ impl Draft {
                 self.push(name, known, stamp);
             }
             _ => {
-                let (gap, before) = (self.gap(name, entry, stamp), before.map(|(entry, _)| entry));
+                let (pending_entry, before) =
+                    (self.pending_entry(name, entry, stamp), before.map(|(entry, _)| entry));
                 self.files.push(ChangedFile {
-                    gap,
+                    pending_entry,
                     stat: FileStat::of(stat),
                     before,
                     resolved: false,

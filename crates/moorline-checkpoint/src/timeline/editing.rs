@@ -1,19 +1,19 @@
-//! Edits of known paths. They are the agent's whatever else goes on in the folder, and cost no sync.
+//! Records edits of known paths. They are the agent's whatever else goes on in the folder, and cost no sync.
 
 use std::{collections::BTreeMap, path::Path, time::SystemTime};
 
-use super::{State, Timeline};
+use super::{Timeline, TimelineState};
 use crate::{
     change::Change,
     entry::Entry,
     error::Result,
     file_time,
-    ledger::{Cause, Record},
+    ledger::{Cause, LedgerRecord},
     log::Survives,
-    neighbours::Note,
+    neighbours::NeighbourNote,
     objects::Id,
     path::RelPath,
-    store::Access,
+    store::StoreAccess,
     tree,
 };
 
@@ -21,13 +21,18 @@ impl Timeline {
     /// Saves these paths ahead of an edit, even if they are ignored; those outside the folder are passed over. The edit
     /// lasts until [`after_edits`](Self::after_edits), or else until the turn's end. Outside a turn it does nothing.
     ///
-    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded.
+    /// # Errors
+    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded. After any
+    /// other error the paths have not been saved, so do not edit them.
     pub fn before_edits<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
         self.touch(paths.into_iter().map(|path| (path, None)))
     }
 
     /// As [`before_edits`](Self::before_edits), with the bytes that each path is to hold. Give none for a path that is
     /// removed, or that another of them is moved to. After a crash, any other content found there is unsure.
+    ///
+    /// # Errors
+    /// As [`before_edits`](Self::before_edits).
     pub fn before_writes<'a>(
         &self,
         writes: impl IntoIterator<Item = (&'a Path, &'a [u8])>,
@@ -52,7 +57,7 @@ impl Timeline {
         }
         let access = self.store.access()?;
         self.open_for_edits(&access, &mut state)?;
-        let State { ledger, turn, .. } = &mut *state;
+        let TimelineState { ledger, turn, .. } = &mut *state;
         let Some(live) = turn.as_mut().and_then(|turn| turn.stretch.as_mut()) else {
             return Ok(());
         };
@@ -70,13 +75,14 @@ impl Timeline {
             if old != known {
                 survives = Survives::PowerLoss;
             }
-            records.push(Record::Touched { path: path.clone(), old, intended });
+            records.push(LedgerRecord::Touched { path: path.clone(), old, intended });
             olds.push((path, old));
         }
         batch.commit()?;
         ledger.append(records, survives)?;
         let neighbours = self.neighbours(&worktree);
-        let editing = |(path, _): &(RelPath, _)| Note::Editing { path: neighbours.absolute(path) };
+        let editing =
+            |(path, _): &(RelPath, _)| NeighbourNote::Editing { path: neighbours.absolute(path) };
         let told = neighbours.tell(|| olds.iter().map(editing).collect());
         live.under_way.extend(olds);
         told
@@ -84,18 +90,28 @@ impl Timeline {
 
     /// Records what the paths of [`before_edits`](Self::before_edits) hold now, whether or not the edit worked. What
     /// changes them later is no longer the agent's.
+    ///
+    /// # Errors
+    /// If the folder is gone, or the session's history is damaged or cannot be added to.
     pub fn after_edits(&self) -> Result<()> {
         self.record_edits(None)
     }
 
     /// As [`after_edits`](Self::after_edits), for an edit that `ended` a moment ago. A path that has changed again since
     /// is unsure.
+    ///
+    /// # Errors
+    /// If the folder is gone, or the session's history is damaged or cannot be added to.
     pub fn after_edits_since(&self, ended: SystemTime) -> Result<()> {
         self.record_edits(Some(file_time::nanos(ended)))
     }
 
     /// Puts all that finished edits have written into packs and closed stretches, where another machine can use it.
-    pub(crate) fn close_edits(&self, access: &Access, state: &mut State) -> Result<()> {
+    pub(crate) fn close_edits(
+        &self,
+        access: &StoreAccess,
+        state: &mut TimelineState,
+    ) -> Result<()> {
         match state.turn.as_ref().and_then(|turn| turn.stretch.as_ref()) {
             Some(live)
                 if live.cause == Cause::Edits && !live.is_widened && live.under_way.is_empty() =>
@@ -109,7 +125,7 @@ impl Timeline {
     fn record_edits(&self, ended_ns: Option<i64>) -> Result<()> {
         let mut state = self.state()?;
         state.notice_lost_checkpoint();
-        let State { ledger, turn, .. } = &mut *state;
+        let TimelineState { ledger, turn, .. } = &mut *state;
         let live = turn.as_mut().and_then(|turn| turn.stretch.as_mut());
         let Some(live) = live.filter(|live| !live.under_way.is_empty()) else { return Ok(()) };
         let (_access, worktree, spool) = (self.store.access()?, self.worktree()?, self.spool());
@@ -127,7 +143,7 @@ impl Timeline {
                     .is_ok_and(|file| file_time::ctime(&file) > ended)
             };
             let unsure = content.is_some() && new != old && ended_ns.is_some_and(is_later);
-            records.push(Record::Edited { path: path.clone(), new, unsure });
+            records.push(LedgerRecord::Edited { path: path.clone(), new, unsure });
             changes.push(Change { path: path.clone(), old, new });
         }
         ledger.append(records, Survives::Kill)?;

@@ -1,4 +1,4 @@
-//! A session's turns, recorded as they run.
+//! The [`Timeline`], which records a session's work as it happens.
 
 mod editing;
 mod stretches;
@@ -15,19 +15,19 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 pub use work::Work;
 
-use self::{stretches::LiveStretch, unannounced::Unannounced};
+use self::{stretches::LiveStretch, unannounced::Baselines};
 use crate::{
-    attribution::{Closing, Measurer},
+    attribution::{Circumstances, Measurer},
     entry::{Entry, Skips},
     error::{CheckpointError, Result},
     folder_lock::FolderLock,
-    ledger::{self, Record},
+    ledger::{self, LedgerRecord},
     log::{Log, Survives},
     neighbours::Neighbours,
     path::RelPath,
     spool::Spool,
-    store::{Access, Checkpoints, Store},
-    trail::{Mark, Trail},
+    store::{Checkpoints, Store, StoreAccess},
+    trail::{FolderMark, Trail},
     worktree::Worktree,
 };
 
@@ -45,29 +45,30 @@ pub struct Timeline {
     pub(crate) store: Arc<Store>,
     pub(crate) session: Arc<str>,
     pub(crate) folder: Arc<Path>,
-    state: Arc<Mutex<State>>,
+    pub(crate) state: Arc<Mutex<TimelineState>>,
 }
 
-pub(crate) struct State {
-    pub(crate) ledger: Log<Record>,
+pub(crate) struct TimelineState {
+    pub(crate) ledger: Log<LedgerRecord>,
     pub(crate) trail: Trail,
-    pub(crate) turn: Option<Turn>,
+    pub(crate) turn: Option<RunningTurn>,
 }
 
+/// The turn that this process is running.
 #[derive(Default)]
-pub(crate) struct Turn {
+pub(crate) struct RunningTurn {
     number: u32,
     /// The stretch that this process has open.
     stretch: Option<LiveStretch>,
-    unannounced: Option<Unannounced>,
+    unannounced: Option<Baselines>,
     /// The folder is too large, so the turn runs with no checkpoint.
     missed: bool,
     /// What its closed stretches come to.
-    pub(crate) summary: Summary,
+    pub(crate) summary: TurnSummary,
 }
 
 #[derive(Default)]
-pub(crate) struct Summary {
+pub(crate) struct TurnSummary {
     /// Whether any record was written.
     pub(crate) has_records: bool,
     pub(crate) checkpoint: Option<String>,
@@ -81,13 +82,13 @@ impl Checkpoints {
     /// The history of `session`, applied to `folder`, which need not be where it was recorded.
     /// Touches no disk. Only one process at a time may change a session's history.
     pub fn timeline(&self, session: &str, folder: impl Into<PathBuf>) -> Timeline {
-        Timeline::new(Arc::clone(&self.0), session, folder.into())
+        Timeline::new(Arc::clone(&self.store), session, folder.into())
     }
 }
 
 impl Timeline {
     pub(crate) fn new(store: Arc<Store>, session: &str, folder: PathBuf) -> Self {
-        let state = State {
+        let state = TimelineState {
             ledger: store.ledger(session),
             trail: Trail::new(store.session_file(session, "trail")),
             turn: None,
@@ -130,13 +131,15 @@ impl Timeline {
         Neighbours::new(&self.store, &self.session, &worktree.path)
     }
 
-    pub(crate) fn state(&self) -> Result<MutexGuard<'_, State>> {
+    /// Locks the session's state, and takes in what other processes have added to the ledger.
+    pub(crate) fn state(&self) -> Result<MutexGuard<'_, TimelineState>> {
         let mut state = self.state.lock();
         state.ledger.refresh()?;
         Ok(state)
     }
 
-    pub(crate) fn idle_state(&self) -> Result<MutexGuard<'_, State>> {
+    /// As [`state`](Self::state), but it fails during a turn.
+    pub(crate) fn idle_state(&self) -> Result<MutexGuard<'_, TimelineState>> {
         let state = self.state()?;
         if state.turn.is_some() { Err(CheckpointError::TurnRunning) } else { Ok(state) }
     }
@@ -146,20 +149,29 @@ impl Timeline {
     }
 
     /// Notes how a turn left the folder, so that a restore can tell that from other work.
-    pub(crate) fn mark_idle(&self, access: &Access, state: &mut State) -> Result<()> {
-        let Some(mark) = state.trail.standing(&self.folder)? else { return Ok(()) };
+    pub(crate) fn mark_idle(&self, access: &StoreAccess, state: &mut TimelineState) -> Result<()> {
+        let Some(mark) = state.trail.current_mark(&self.folder)? else { return Ok(()) };
         match self.store.snapshot(access, &self.folder) {
             Err(CheckpointError::TooLarge { .. }) => Ok(()),
-            left => state.trail.mark(Mark { tree: Some(left?.tree), ..mark }, Survives::PowerLoss),
+            left => {
+                state.trail.mark(FolderMark { tree: Some(left?.tree), ..mark }, Survives::PowerLoss)
+            }
         }
     }
 
     /// The session's records, as if a stretch that is still open ended now.
-    pub(crate) fn records_so_far(&self, access: &Access, state: &State) -> Result<Vec<Record>> {
+    pub(crate) fn records_so_far(
+        &self,
+        access: &StoreAccess,
+        state: &TimelineState,
+    ) -> Result<Vec<LedgerRecord>> {
         let mut records = state.ledger.records.clone();
         if self.folder.is_dir() {
-            let open = self.measurer().measure(access, &records, &state.glance())?.stretches;
-            records.extend(open.into_iter().map(Record::Closed));
+            let open = self
+                .measurer()
+                .measure(access, &records, &state.circumstances_if_left_open())?
+                .stretches;
+            records.extend(open.into_iter().map(LedgerRecord::Closed));
         }
         Ok(records)
     }
@@ -185,21 +197,21 @@ impl Timeline {
     }
 }
 
-impl State {
+impl TimelineState {
     /// A stretch that this process still has open passes to the new turn, which is about to close it.
     pub(crate) fn start_turn(&mut self, number: u32) {
         let stretch = self.turn.take().and_then(|turn| turn.stretch);
-        self.turn = Some(Turn { number, stretch, ..Turn::default() });
+        self.turn = Some(RunningTurn { number, stretch, ..RunningTurn::default() });
     }
 
-    /// For a look at the open stretch that leaves it open.
-    pub(crate) fn glance(&self) -> Closing {
-        let attended = self.turn.as_ref().is_some_and(|turn| turn.stretch.is_some());
-        Closing { attended, ..Closing::default() }
+    /// The circumstances for measuring the open stretch without closing it.
+    pub(crate) fn circumstances_if_left_open(&self) -> Circumstances {
+        let is_opened_here = self.turn.as_ref().is_some_and(|turn| turn.stretch.is_some());
+        Circumstances { is_opened_here, ..Circumstances::default() }
     }
 }
 
-impl Turn {
+impl RunningTurn {
     fn is_widened(&self) -> bool {
         self.stretch.as_ref().is_some_and(|stretch| stretch.is_widened)
     }

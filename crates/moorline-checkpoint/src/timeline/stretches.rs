@@ -2,24 +2,24 @@
 
 use std::collections::HashMap;
 
-use super::{State, Timeline};
+use super::{Timeline, TimelineState};
 use crate::{
-    attribution::{self, Closing, Measured, arrivals},
+    attribution::{self, Circumstances, Measurement, arrivals},
     entry::Entry,
     error::{CheckpointError, Result},
     file_time::{self, Interval},
-    ledger::{self, Cause, Opening, Record, Setting, Stretch},
+    ledger::{self, Cause, LedgerRecord, Opening, Stretch, StretchSetting},
     log::Survives,
     neighbours::Pigeonhole,
     objects::Id,
     path::RelPath,
     scan::Snapshot,
-    store::Access,
+    store::StoreAccess,
 };
 
 /// What the process that opened a stretch knows of it.
 pub(super) struct LiveStretch {
-    /// Of its opening record.
+    /// Where its opening record is in the ledger.
     pub(super) position: usize,
     pub(super) cause: Cause,
     pub(super) tree: Id,
@@ -44,17 +44,27 @@ pub(super) struct Start {
 
 impl Timeline {
     /// Takes a checkpoint. If the folder is too large, the rest of the turn goes unrecorded.
-    pub(super) fn checkpoint(&self, access: &Access, state: &mut State) -> Result<Snapshot> {
+    pub(super) fn checkpoint(
+        &self,
+        access: &StoreAccess,
+        state: &mut TimelineState,
+    ) -> Result<Snapshot> {
         let snapshot = self.store.snapshot(access, &self.folder);
         if let (Err(CheckpointError::TooLarge { .. }), Some(turn)) = (&snapshot, &mut state.turn) {
-            state.ledger.append(vec![Record::Missed { turn: turn.number }], Survives::Kill)?;
+            state
+                .ledger
+                .append(vec![LedgerRecord::Missed { turn: turn.number }], Survives::Kill)?;
             turn.missed = true;
         }
         snapshot
     }
 
     /// Opens a stretch for edits by name, unless one that can hold them is open.
-    pub(super) fn open_for_edits(&self, access: &Access, state: &mut State) -> Result<()> {
+    pub(super) fn open_for_edits(
+        &self,
+        access: &StoreAccess,
+        state: &mut TimelineState,
+    ) -> Result<()> {
         state.notice_lost_checkpoint();
         match state.turn.as_ref().and_then(|turn| turn.stretch.as_ref()) {
             Some(LiveStretch { cause: Cause::Child(_), .. }) => {
@@ -69,11 +79,11 @@ impl Timeline {
         self.open(state, Cause::Edits, Start { snapshot, at_ns, ..Start::default() })
     }
 
-    pub(super) fn open(&self, state: &mut State, cause: Cause, start: Start) -> Result<()> {
-        let State { ledger, trail, turn: Some(turn) } = state else { return Ok(()) };
+    pub(super) fn open(&self, state: &mut TimelineState, cause: Cause, start: Start) -> Result<()> {
+        let TimelineState { ledger, trail, turn: Some(turn) } = state else { return Ok(()) };
         let Start { snapshot, at_ns, began, pigeonhole } = start;
         let tree = snapshot.as_ref().map(|snapshot| snapshot.tree).unwrap_or_default();
-        let setting = Setting {
+        let setting = StretchSetting {
             cause: cause.clone(),
             git: snapshot.and_then(|snapshot| snapshot.git_object),
             inode: attribution::inode(&self.folder)?,
@@ -91,7 +101,7 @@ impl Timeline {
         };
         trail.mark_busy(&self.folder)?;
         self.spool().clear()?;
-        ledger.append(vec![Record::Opened(opening.into())], Survives::PowerLoss)?;
+        ledger.append(vec![LedgerRecord::Opened(opening.into())], Survives::PowerLoss)?;
         turn.summary.has_records = true;
         turn.stretch = Some(LiveStretch {
             position: ledger.records.len() - 1,
@@ -108,27 +118,28 @@ impl Timeline {
     /// Closes the stretch that is open, whichever process opened it. `ended` says when its work did, if not just now.
     pub(crate) fn close(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         ended: Option<Interval>,
-    ) -> Result<Measured> {
+    ) -> Result<Measurement> {
         state.notice_lost_checkpoint();
-        let closing = Closing { waits: true, ended, ..state.glance() };
-        self.close_as(access, state, &closing)
+        let circumstances =
+            Circumstances { waits: true, ended, ..state.circumstances_if_left_open() };
+        self.close_as(access, state, &circumstances)
     }
 
     pub(crate) fn close_as(
         &self,
-        access: &Access,
-        state: &mut State,
-        closing: &Closing,
-    ) -> Result<Measured> {
+        access: &StoreAccess,
+        state: &mut TimelineState,
+        circumstances: &Circumstances,
+    ) -> Result<Measurement> {
         let Some(open) = ledger::open(&state.ledger.records) else {
-            return Ok(Measured::default());
+            return Ok(Measurement::default());
         };
         let setting = open.opening.setting.as_ref();
         let pigeonhole = setting.and_then(|setting| setting.pigeonhole.clone());
-        let mut measured = self.measurer().measure(access, &state.ledger.records, closing)?;
+        let mut measured = self.measurer().measure(access, &state.ledger.records, circumstances)?;
         if let Some(setting) = setting {
             for stretch in &mut measured.stretches {
                 stretch.arrivals.extend(arrivals::of(
@@ -147,26 +158,30 @@ impl Timeline {
         }
         if let Some(name) = pigeonhole {
             let neighbours = self.neighbours(&self.worktree()?);
-            neighbours.end_work(&name, measured.snapshot.as_ref().map(Snapshot::point))?;
+            neighbours.end_work(&name, measured.snapshot.as_ref().map(Snapshot::id))?;
             neighbours.remove(&name);
         }
         drop(live);
         Ok(measured)
     }
 
-    /// Not synced: if it is lost, the stretch is still open and is measured again.
-    pub(super) fn record(&self, state: &mut State, stretches: Vec<Stretch>) -> Result<()> {
-        state
-            .ledger
-            .append(stretches.iter().cloned().map(Record::Closed).collect(), Survives::Kill)?;
+    /// Adds closed stretches to the ledger and to the turn's summary. They are not synced: if one is lost, its stretch
+    /// is still open and is measured again.
+    pub(super) fn record(&self, state: &mut TimelineState, stretches: Vec<Stretch>) -> Result<()> {
+        state.ledger.append(
+            stretches.iter().cloned().map(LedgerRecord::Closed).collect(),
+            Survives::Kill,
+        )?;
         let Some(turn) = &mut state.turn else { return Ok(()) };
         let summary = &mut turn.summary;
         summary.has_records = true;
         for stretch in stretches {
             for attributed in stretch.load(&self.store.objects)? {
                 let change = attributed.change;
-                summary.changed.entry(change.path).or_insert([change.old; 2])[1] = change.new;
+                let [_first, last] = summary.changed.entry(change.path).or_insert([change.old; 2]);
+                *last = change.new;
             }
+            // A stretch that changed no file is named after its first change in git.
             let git =
                 stretch.git.items.first().map(|change| Id::of(format!("{change:?}").as_bytes()));
             let list = stretch.changes.or(stretch.unsure);
@@ -183,12 +198,12 @@ impl Timeline {
     }
 }
 
-impl State {
+impl TimelineState {
     /// If the store was deleted in mid-turn, the rest of the turn starts from a new checkpoint.
     pub(super) fn notice_lost_checkpoint(&mut self) {
         let Some(turn) = &mut self.turn else { return };
         let is_lost = |live: &LiveStretch| {
-            !matches!(self.ledger.records.get(live.position), Some(Record::Opened(_)))
+            !matches!(self.ledger.records.get(live.position), Some(LedgerRecord::Opened(_)))
         };
         if turn.stretch.take_if(|live| is_lost(live)).is_some() {
             tracing::warn!(turn = turn.number, "the turn's checkpoint is gone");

@@ -1,34 +1,35 @@
-//! For an agent that tells of a command only once it has begun.
+//! Keeps recent snapshots for an agent that tells of a command only once it has begun.
 //!
-//! A checkpoint taken then would be too late, so recent ones are kept in memory. The command's stretch starts from the
-//! last that was taken before it began.
+//! A checkpoint taken then would be too late. The command's stretch starts from the last snapshot that was taken before
+//! it began.
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::{State, Timeline, stretches::Start};
+use super::{Timeline, TimelineState, stretches::Start};
 use crate::{
-    attribution::{self, Late},
+    attribution::{self, LateChanges},
     entry::Entry,
     error::{Optional, Result},
     file_time::{self, Interval},
     ledger::Stretch,
-    neighbours::Pigeonhole,
+    neighbours::{OwnerState, Pigeonhole},
     path::RelPath,
     scan::Snapshot,
-    store::Access,
+    store::StoreAccess,
     tree,
 };
 
-/// The first, and the latest few.
+/// How many snapshots are kept: the first, and the latest few.
 const MAX_BASELINES: usize = 6;
 
-pub(super) struct Unannounced {
+/// What is kept between an agent's calls, for the next one to start from.
+pub(super) struct Baselines {
     pigeonhole: Pigeonhole,
     /// Oldest first, and never empty.
-    baselines: VecDeque<Baseline>,
+    snapshots: VecDeque<Baseline>,
     /// What the last call's closing checkpoint showed beyond that call.
-    late: Late,
-    /// A collection deletes the objects of snapshots that no record names.
+    late: LateChanges,
+    /// The store's generation when the baselines were taken. No record names them, so a collection deletes their objects.
     generation: [u64; 3],
 }
 
@@ -41,11 +42,22 @@ struct Baseline {
     heard: u64,
 }
 
+/// Whether the agent's next call was under way when the checkpoint after the last one was taken.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum NextCall {
+    HadBegun,
+    NotYet,
+}
+
 impl Timeline {
     /// During [`Work::Unannounced`], takes a checkpoint for the next command to start from. Called every second or so, it
     /// keeps a person's edit to a file apart from what the command then does to the same file.
     ///
     /// [`Work::Unannounced`]: crate::Work::Unannounced
+    ///
+    /// # Errors
+    /// [`TooLarge`](crate::CheckpointError::TooLarge) if the folder has outgrown a limit, and
+    /// [`Io`](crate::CheckpointError::Io) if it is gone or the store cannot be written.
     pub fn look(&self) -> Result<()> {
         let mut state = self.state()?;
         let Some(waiting) = state.turn.as_mut().and_then(|turn| turn.unannounced.as_mut()) else {
@@ -56,35 +68,32 @@ impl Timeline {
         let snapshot = self.store.snapshot(&access, &self.folder)?;
         let baseline = Baseline { snapshot, begun_ns, taken_ns: now_ns(), heard };
         if waiting.generation != access.generation {
-            waiting.baselines.clear();
-            (waiting.generation, waiting.late) = (access.generation, Late::default());
-        } else if waiting.baselines.len() == MAX_BASELINES {
-            waiting.baselines.remove(1);
+            waiting.snapshots.clear();
+            (waiting.generation, waiting.late) = (access.generation, LateChanges::default());
+        } else if waiting.snapshots.len() == MAX_BASELINES {
+            waiting.snapshots.remove(1);
         }
-        waiting.baselines.push_back(baseline);
+        waiting.snapshots.push_back(baseline);
         Ok(())
     }
 
+    /// Closes the open stretch, and starts to keep snapshots for the next call.
     pub(super) fn begin_waiting(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         ended: Option<Interval>,
     ) -> Result<()> {
         let neighbours = self.neighbours(&self.worktree()?);
-        let pigeonhole = neighbours.open(false)?;
+        let pigeonhole = neighbours.open(OwnerState::Waiting)?;
         let begun_ns = pigeonhole.file_time()?;
         let measured = self.close(access, state, ended)?;
         let snapshot = measured.snapshot.map_or_else(|| self.checkpoint(access, state), Ok);
         let snapshot = snapshot.inspect_err(|_| neighbours.remove(&pigeonhole.name))?;
         attribution::process_log::create(&self.process_log())?;
-        let baselines = [Baseline { snapshot, begun_ns, taken_ns: now_ns(), heard: 0 }].into();
-        let waiting = Unannounced {
-            pigeonhole,
-            baselines,
-            late: measured.late,
-            generation: access.generation,
-        };
+        let snapshots = [Baseline { snapshot, begun_ns, taken_ns: now_ns(), heard: 0 }].into();
+        let waiting =
+            Baselines { pigeonhole, snapshots, late: measured.late, generation: access.generation };
         if let Some(turn) = &mut state.turn {
             turn.unannounced = Some(waiting);
         }
@@ -94,8 +103,8 @@ impl Timeline {
     /// The start for a command that `began` a moment ago. `None` if it has yet to begin, or nothing was kept.
     pub(super) fn start_from_waiting(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         began: Option<Interval>,
         pigeonhole: &mut Pigeonhole,
     ) -> Result<Option<Start>> {
@@ -109,10 +118,10 @@ impl Timeline {
             return self.record(state, vec![lost]).map(|()| None);
         }
         let earlier =
-            waiting.baselines.iter().rposition(|baseline| baseline.taken_ns <= began.earliest);
-        let baseline = &waiting.baselines[earlier.unwrap_or(0)];
+            waiting.snapshots.iter().rposition(|baseline| baseline.taken_ns <= began.earliest);
+        let baseline = &waiting.snapshots[earlier.unwrap_or(0)];
         let neighbours = self.neighbours(&self.worktree()?);
-        if !neighbours.hand_over(&waiting.pigeonhole, baseline.heard, pigeonhole)? {
+        if !neighbours.copy_notes(&waiting.pigeonhole, baseline.heard, pigeonhole)? {
             began.latest = now_ns();
         }
         let snapshot = Some(baseline.snapshot.clone());
@@ -121,22 +130,27 @@ impl Timeline {
         if earlier.is_none() {
             // This call had begun before the last one's closing checkpoint was taken.
             let late = std::mem::take(&mut waiting.late);
-            self.settle_late(state, late, true)?;
+            self.settle_late(state, late, NextCall::HadBegun)?;
         }
         Ok(Some(start))
     }
 
-    /// Records what the closing checkpoint of a call showed beyond that call. If the next call `had_begun`, all of it is
+    /// Records what the closing checkpoint of a call showed beyond that call. If the next call had begun, all of it is
     /// the agent's.
-    pub(super) fn settle_late(&self, state: &mut State, late: Late, had_begun: bool) -> Result<()> {
-        let Late { mut unclear, after, mut git } = late;
+    pub(super) fn settle_late(
+        &self,
+        state: &mut TimelineState,
+        late: LateChanges,
+        next: NextCall,
+    ) -> Result<()> {
+        let LateChanges { mut unclear, after, mut git } = late;
         if unclear.is_empty() && after.is_empty() && git.items.is_empty() {
             return Ok(());
         }
         let turn = state.turn.as_ref().map_or(0, |turn| turn.number);
         let (mut stretch, batch) =
             (Stretch { turn, ..Stretch::default() }, self.store.objects.batch()?);
-        if had_begun {
+        if next == NextCall::HadBegun {
             unclear.extend(after);
             stretch.changes = stretch.store(&batch, unclear)?;
             git.items.iter_mut().for_each(|change| change.unsure = false);
@@ -150,7 +164,7 @@ impl Timeline {
     }
 
     /// As [`end_waiting`](Self::end_waiting), with a snapshot of its own if it needs one.
-    pub(crate) fn stop_waiting(&self, state: &mut State) -> Result<()> {
+    pub(crate) fn stop_waiting(&self, state: &mut TimelineState) -> Result<()> {
         if state.turn.as_ref().is_none_or(|turn| turn.unannounced.is_none()) {
             return Ok(());
         }
@@ -160,13 +174,17 @@ impl Timeline {
     }
 
     /// Notes what changed between the last call and `now`, in case the agent did it and never said so.
-    pub(super) fn end_waiting(&self, state: &mut State, now: Option<&Snapshot>) -> Result<()> {
+    pub(super) fn end_waiting(
+        &self,
+        state: &mut TimelineState,
+        now: Option<&Snapshot>,
+    ) -> Result<()> {
         let Some(turn) = &mut state.turn else { return Ok(()) };
         let (number, Some(waiting)) = (turn.number, turn.unannounced.take()) else { return Ok(()) };
         self.neighbours(&self.worktree()?).remove(&waiting.pigeonhole.name);
-        self.settle_late(state, waiting.late, false)?;
+        self.settle_late(state, waiting.late, NextCall::NotYet)?;
         let trees =
-            waiting.baselines.front().zip(now).map(|(first, now)| (first.snapshot.tree, now.tree));
+            waiting.snapshots.front().zip(now).map(|(first, now)| (first.snapshot.tree, now.tree));
         let changes = trees
             .and_then(|(old, new)| tree::diff(&self.store.objects, old, new).or_log("compare"));
         let is_saved =

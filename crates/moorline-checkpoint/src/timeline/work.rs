@@ -1,15 +1,16 @@
-//! What the agent is doing, which decides whose the changes in its folder are.
+//! Follows what the agent is doing, which decides whose the changes in its folder are.
 
 use std::{ops::RangeInclusive, time::SystemTime};
 
-use super::{State, Timeline, stretches::Start};
+use super::{Timeline, TimelineState, stretches::Start, unannounced::NextCall};
 use crate::{
     attribution::process_log,
     error::Result,
     file_time::Interval,
-    ledger::{Cause, Record},
+    ledger::{Cause, LedgerRecord},
     log::Survives,
-    store::Access,
+    neighbours::OwnerState,
+    store::StoreAccess,
 };
 
 /// What an agent is doing to its folder, apart from edits by name.
@@ -38,13 +39,18 @@ impl Timeline {
     /// Says what the agent does from now on. It takes the checkpoints before and after a command. Outside a turn it
     /// does nothing.
     ///
-    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded.
+    /// # Errors
+    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded. After any other
+    /// error the checkpoint has not been saved, so the work that follows could not be rewound.
     pub fn set_work(&self, work: Work) -> Result<()> {
         self.change_work(work, None)
     }
 
     /// As [`set_work`](Self::set_work), for a command that began or ended a moment ago, at some time in `since`. The
     /// times of the files then decide what falls within it. A beginning counts only after [`Work::Unannounced`].
+    ///
+    /// # Errors
+    /// As [`set_work`](Self::set_work).
     pub fn set_work_since(&self, work: Work, since: RangeInclusive<SystemTime>) -> Result<()> {
         self.change_work(work, Some(since))
     }
@@ -53,7 +59,9 @@ impl Timeline {
     /// turn's end. After a crash that lasts until the session is next opened. It is for a caller that cannot tell when
     /// the agent acts. Outside a turn it does nothing.
     ///
-    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded.
+    /// # Errors
+    /// [`TooLarge`](crate::CheckpointError::TooLarge) comes once a turn, which may then go on unrecorded. After any other
+    /// error the checkpoint has not been saved, so the work that follows could not be rewound.
     pub fn before_effects(&self) -> Result<()> {
         let mut state = self.state()?;
         state.notice_lost_checkpoint();
@@ -63,12 +71,10 @@ impl Timeline {
         let access = self.store.access()?;
         self.close(&access, &mut state, None)?;
         self.open_for_edits(&access, &mut state)?;
-        state.ledger.append(vec![Record::Widened], Survives::PowerLoss)?;
-        state
-            .turn
-            .iter_mut()
-            .flat_map(|turn| &mut turn.stretch)
-            .for_each(|live| live.is_widened = true);
+        state.ledger.append(vec![LedgerRecord::Widened], Survives::PowerLoss)?;
+        if let Some(live) = state.turn.as_mut().and_then(|turn| turn.stretch.as_mut()) {
+            live.is_widened = true;
+        }
         Ok(())
     }
 
@@ -100,7 +106,7 @@ impl Timeline {
             None if work == Work::Unannounced => self.begin_waiting(&access, &mut state, ended),
             None => {
                 let measured = self.close(&access, &mut state, ended)?;
-                self.settle_late(&mut state, measured.late, false)?;
+                self.settle_late(&mut state, measured.late, NextCall::NotYet)?;
                 self.stop_waiting(&mut state)
             }
         }
@@ -108,8 +114,8 @@ impl Timeline {
 
     fn begin_work(
         &self,
-        access: &Access,
-        state: &mut State,
+        access: &StoreAccess,
+        state: &mut TimelineState,
         cause: Cause,
         began: Option<Interval>,
     ) -> Result<()> {
@@ -119,8 +125,8 @@ impl Timeline {
             return self.open(state, cause, Start::default());
         }
         let neighbours = self.neighbours(&self.worktree()?);
-        // Before the snapshot, so that word comes of all that follows it.
-        let mut pigeonhole = neighbours.open(true)?;
+        // Opened before the snapshot, so that the others post a note of every change after it.
+        let mut pigeonhole = neighbours.open(OwnerState::Working)?;
         let name = pigeonhole.name.clone();
         let begin = || {
             let now_ns = pigeonhole.file_time()?;
@@ -132,7 +138,7 @@ impl Timeline {
             let snapshot =
                 start.snapshot.take().map_or_else(|| self.checkpoint(access, state), Ok)?;
             self.end_waiting(state, Some(&snapshot))?;
-            neighbours.begin_work(&mut pigeonhole, snapshot.point())?;
+            neighbours.begin_work(&mut pigeonhole, snapshot.id())?;
             process_log::create(&self.process_log())?;
             self.open(
                 state,

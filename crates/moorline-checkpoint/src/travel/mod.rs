@@ -1,4 +1,4 @@
-//! Lets a session's files and history follow it to another machine.
+//! Exports a session's files and history as bundles, and imports them on another machine.
 
 mod restore;
 
@@ -7,13 +7,13 @@ use std::collections::HashSet;
 pub use restore::Restored;
 
 use crate::{
-    bundle::{Bundle, Manifest, Opened, Writer},
+    bundle::{Bundle, BundleReader, BundleWriter, Manifest},
     error::{CheckpointError, Result},
-    ledger::{self, Record},
+    ledger::{self, LedgerRecord},
     log::{Log, Survives},
     objects::Id,
-    timeline::{State, Timeline},
-    trail::{Mark, Step, identity},
+    timeline::{Timeline, TimelineState},
+    trail::{FolderMark, TrailRecord, identity},
     tree,
 };
 
@@ -30,17 +30,27 @@ impl Timeline {
     ///
     /// `after` is the last bundle that the caller has stored for good, so one that was exported and
     /// then lost does no harm.
+    ///
+    /// # Errors
+    /// [`UnknownBundle`](CheckpointError::UnknownBundle) if this store does not know `after`, and
+    /// [`TooLarge`](CheckpointError::TooLarge) if the folder is over a limit or the bundle would be over 900 MiB.
     pub fn export(&self, after: Option<&str>) -> Result<Option<Bundle>> {
         self.export_bundle(after.map(parse).transpose()?, None)
     }
 
     /// As [`export`](Self::export) for a session's first bundle, but it leaves out what `base` holds, as do the later
     /// ones. That is [the tree](Self::tree_of) of another session's bundle, which must be imported before this one.
+    ///
+    /// # Errors
+    /// [`Corrupt`](CheckpointError::Corrupt) if the store lacks `base`. Otherwise as [`export`](Self::export).
     pub fn export_beyond(&self, base: Id) -> Result<Option<Bundle>> {
         self.export_bundle(None, Some(base))
     }
 
     /// The files of a bundle that this store has exported or imported.
+    ///
+    /// # Errors
+    /// [`UnknownBundle`](CheckpointError::UnknownBundle) if it has done neither.
     pub fn tree_of(&self, name: &str) -> Result<Id> {
         let mut state = self.state()?;
         state.trail.log.refresh()?;
@@ -51,29 +61,32 @@ impl Timeline {
         let mut state = self.state()?;
         let (access, objects) = (self.store.access()?, &self.store.objects);
         self.close_edits(&access, &mut state)?;
-        let State { ledger, trail, turn } = &mut *state;
+        let TimelineState { ledger, trail, turn } = &mut *state;
         trail.log.refresh()?;
         let chain = trail.whole_chain(objects, parent)?;
         let tree = self.store.snapshot(&access, &self.folder)?.tree;
         let is_idle = turn.is_none() && ledger::open(&ledger.records).is_none();
-        let mark =
-            Mark { folder: identity(&self.folder)?, bundle: parent, tree: is_idle.then_some(tree) };
+        let mark = FolderMark {
+            folder: identity(&self.folder)?,
+            bundle: parent,
+            tree: is_idle.then_some(tree),
+        };
         if chain.tree == Some(tree) && chain.ledger == ledger.records {
             return trail.mark(mark, Survives::Kill).map(|()| None);
         }
         let (mut in_base, mut new) = (HashSet::new(), HashSet::new());
         if let Some(base) = base {
-            tree::reach(objects, base, &HashSet::new(), &mut in_base)?;
+            tree::add_reachable(objects, base, &HashSet::new(), &mut in_base)?;
         }
         let known = if base.is_some() { &in_base } else { &chain.objects };
-        tree::reach(objects, tree, known, &mut new)?;
-        ledger::reach(objects, &ledger.records, known, &mut new)?;
+        tree::add_reachable(objects, tree, known, &mut new)?;
+        ledger::add_reachable(objects, &ledger.records, known, &mut new)?;
         let keep = chain.ledger.iter().zip(&ledger.records).take_while(|(a, b)| a == b).count();
         let (session, records) = (self.session.to_string(), ledger.records[keep..].to_vec());
         let mut manifest =
             Manifest { session, parent, tree, base, keep, records, objects: Vec::from_iter(new) };
         manifest.objects.sort_unstable();
-        let mut writer = Writer::new(&manifest)?;
+        let mut writer = BundleWriter::new(&manifest)?;
         for &id in &manifest.objects {
             if writer.add(&objects.read(id)?) > MAX_BUNDLE {
                 let limit = format!("it has over {} MiB to send", MAX_BUNDLE >> 20);
@@ -82,13 +95,18 @@ impl Timeline {
         }
         let (name, bundle) = writer.finish();
         // If this is lost, the bundle can be imported again.
-        let steps =
-            vec![Step::Bundle { name, manifest }, Step::Mark(Mark { bundle: Some(name), ..mark })];
+        let steps = vec![
+            TrailRecord::Bundle { name, manifest },
+            TrailRecord::Mark(FolderMark { bundle: Some(name), ..mark }),
+        ];
         trail.log.append(steps, Survives::Kill)?;
         Ok(Some(bundle))
     }
 
     /// Whether this store has exported or imported the bundle, and so has all before it too.
+    ///
+    /// # Errors
+    /// If the session's history or its list of bundles is unreadable or damaged.
     pub fn has_bundle(&self, name: &str) -> Result<bool> {
         let mut state = self.state()?;
         state.trail.log.refresh()?;
@@ -97,15 +115,21 @@ impl Timeline {
 
     /// Takes this session's bundles, oldest first, into the store; the folder is not touched. Known
     /// ones are passed over. If any is new, the session's history becomes that of the last new one.
+    ///
+    /// # Errors
+    /// [`Corrupt`](CheckpointError::Corrupt) for a bundle that is damaged or another session's,
+    /// [`UnknownBundle`](CheckpointError::UnknownBundle) or [`MissingBase`](CheckpointError::MissingBase) for one whose
+    /// parent or base has not been imported, and [`TurnRunning`](CheckpointError::TurnRunning) during a turn. None of
+    /// the bundles is then taken.
     pub fn import(&self, bundles: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<()> {
         let mut state = self.idle_state()?;
         let _access = self.store.access()?;
-        let State { ledger, trail, .. } = &mut *state;
+        let TimelineState { ledger, trail, .. } = &mut *state;
         trail.log.refresh()?;
         let batch = self.store.objects.batch()?;
         let (mut steps, mut names, mut last) = (Vec::new(), HashSet::new(), None);
         for bytes in bundles {
-            let mut bundle = Opened::new(bytes.as_ref())?;
+            let mut bundle = BundleReader::new(bytes.as_ref())?;
             let known = |name| names.contains(&name) || trail.has(name);
             if bundle.manifest.session != *self.session {
                 let owner = &bundle.manifest.session;
@@ -125,7 +149,7 @@ impl Timeline {
                 bundle.unpack(&batch)?;
                 names.insert(bundle.name);
                 last = Some(bundle.name);
-                steps.push(Step::Bundle { name: bundle.name, manifest: bundle.manifest });
+                steps.push(TrailRecord::Bundle { name: bundle.name, manifest: bundle.manifest });
             }
         }
         if last.is_none() {
@@ -141,6 +165,6 @@ impl Timeline {
     }
 }
 
-fn adopt(ledger: &mut Log<Record>, records: &[Record]) -> Result<()> {
+fn adopt(ledger: &mut Log<LedgerRecord>, records: &[LedgerRecord]) -> Result<()> {
     if ledger.records == records { Ok(()) } else { ledger.replace(records) }
 }

@@ -11,9 +11,9 @@ use crate::{
     file_plan,
     log::Survives,
     objects::Id,
-    store::Access,
-    timeline::{State, Timeline},
-    trail::{Mark, identity},
+    store::StoreAccess,
+    timeline::{Timeline, TimelineState},
+    trail::{FolderMark, identity},
     worktree::Worktree,
 };
 
@@ -33,15 +33,19 @@ impl Timeline {
     /// Brings what the session did elsewhere, up to an imported bundle, into a folder that others may work in too. It
     /// reverts nothing that was changed here, and keeps copies of what it replaces. Safe to repeat after a crash.
     ///
-    /// The folder must be missing, empty, equal to the bundle, or one that this session has worked in; any other is
-    /// [`Occupied`](CheckpointError::Occupied). A file that was changed both here and elsewhere makes it
-    /// [`Diverged`](CheckpointError::Diverged).
+    /// # Errors
+    /// [`Occupied`](CheckpointError::Occupied) unless the folder is missing, empty, equal to the bundle, or one that this
+    /// session has worked in. [`Diverged`](CheckpointError::Diverged) if a file was changed both here and elsewhere, and
+    /// [`UnknownBundle`](CheckpointError::UnknownBundle) if the bundle has not been imported.
     pub fn resume(&self, name: &str) -> Result<Restored> {
         self.catch_up(parse(name)?, None)
     }
 
     /// As [`resume`](Self::resume), taking a folder that the session has never worked in to descend from the bundle
     /// `base`. It is for a child, whose first bundle holds its parent's files.
+    ///
+    /// # Errors
+    /// As [`resume`](Self::resume).
     pub fn resume_from(&self, base: &str, name: &str) -> Result<Restored> {
         self.catch_up(parse(name)?, Some(parse(base)?))
     }
@@ -49,7 +53,7 @@ impl Timeline {
     fn catch_up(&self, bundle: Id, assumed_base: Option<Id>) -> Result<Restored> {
         let mut state = self.idle_state()?;
         let access = self.store.access()?;
-        let State { ledger, trail, .. } = &mut *state;
+        let TimelineState { ledger, trail, .. } = &mut *state;
         trail.log.refresh()?;
         let target = trail.chain(Some(bundle))?.tree.unwrap_or_default();
         let (folder, is_empty) = self.make_folder()?;
@@ -85,12 +89,14 @@ impl Timeline {
         let mut restored = Restored { changed: changes.len(), ..Restored::default() };
         if !changes.is_empty() {
             restored.displaced = self.keep_copies(&worktree, &changes)?;
-            trail.mark(Mark { folder, bundle: base, tree: None }, Survives::PowerLoss)?;
+            trail.mark(FolderMark { folder, bundle: base, tree: None }, Survives::PowerLoss)?;
             self.write_tree(&worktree, target, changes)?;
         }
         adopt(ledger, &trail.chain(Some(bundle))?.ledger)?;
-        trail
-            .mark(Mark { folder, bundle: Some(bundle), tree: Some(target) }, Survives::PowerLoss)?;
+        trail.mark(
+            FolderMark { folder, bundle: Some(bundle), tree: Some(target) },
+            Survives::PowerLoss,
+        )?;
         Ok(restored)
     }
 
@@ -101,12 +107,16 @@ impl Timeline {
     ///
     /// The folder must be missing, empty, equal to the bundle, or as this session left it on this
     /// machine, even in the middle of a turn. One that had this very bundle and has been edited since
-    /// is left as it is. Any other is [`Occupied`](CheckpointError::Occupied).
+    /// is left as it is.
+    ///
+    /// # Errors
+    /// [`Occupied`](CheckpointError::Occupied) for any other folder, and
+    /// [`UnknownBundle`](CheckpointError::UnknownBundle) if the bundle has not been imported.
     pub fn restore(&self, name: &str) -> Result<Restored> {
         let bundle = Some(parse(name)?);
         let mut state = self.idle_state()?;
         let access = self.store.access()?;
-        let State { ledger, trail, .. } = &mut *state;
+        let TimelineState { ledger, trail, .. } = &mut *state;
         trail.log.refresh()?;
         let target = trail.chain(bundle)?.tree.unwrap_or_default();
         let (folder, is_empty) = self.make_folder()?;
@@ -116,28 +126,27 @@ impl Timeline {
         let changes = worktree.differences(&self.store.objects, now, target)?;
         let is_ours = match mark {
             _ if is_empty || changes.is_empty() => true,
-            Some(Mark { tree: Some(left), .. }) => {
+            Some(FolderMark { tree: Some(left), .. }) => {
                 worktree.differences(&self.store.objects, now, left)?.is_empty()
             }
             mark => mark.is_some(),
         };
         if !is_ours {
-            let kept = Restored { kept_edits: true, ..Restored::default() };
-            return mark
-                .filter(|mark| mark.bundle == bundle)
-                .map(|_| kept)
-                .ok_or_else(|| self.occupied());
+            if mark.is_some_and(|mark| mark.bundle == bundle) {
+                return Ok(Restored { kept_edits: true, ..Restored::default() });
+            }
+            return Err(self.occupied());
         }
         let mut restored = Restored { changed: changes.len(), ..Restored::default() };
         if !changes.is_empty() {
             if mark.is_some_and(|mark| mark.tree.is_none()) {
                 restored.displaced = self.keep_copies(&worktree, &changes)?;
             }
-            trail.mark(Mark { folder, bundle, tree: None }, Survives::PowerLoss)?;
+            trail.mark(FolderMark { folder, bundle, tree: None }, Survives::PowerLoss)?;
             self.write_tree(&worktree, target, changes)?;
         }
         adopt(ledger, &trail.chain(bundle)?.ledger)?;
-        trail.mark(Mark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;
+        trail.mark(FolderMark { folder, bundle, tree: Some(target) }, Survives::PowerLoss)?;
         Ok(restored)
     }
 
@@ -154,7 +163,7 @@ impl Timeline {
         Ok((identity(&self.folder)?, disk::list(&self.folder)?.is_empty()))
     }
 
-    fn tree_now(&self, access: &Access) -> Result<Id> {
+    fn tree_now(&self, access: &StoreAccess) -> Result<Id> {
         match self.store.snapshot(access, &self.folder) {
             Err(CheckpointError::TooLarge { .. }) => Err(self.occupied()),
             now => Ok(now?.tree),

@@ -1,4 +1,4 @@
-//! The quick way to fill a new folder: copy the files of another, and then check them.
+//! Fills a new folder quickly: copies the files of a similar one, and then corrects what differs.
 
 use std::{fs::File, io, os::fd::OwnedFd, path::Path, thread};
 
@@ -21,6 +21,10 @@ const FILES_A_JOB: usize = 128;
 impl Trees {
     /// Durably fills a new folder with `tree`. It is quick as far as `model` holds the same files, whose blocks it
     /// shares where the file system can. `meanwhile` runs once the files are there, while they go to the disk.
+    ///
+    /// # Errors
+    /// [`Io`](crate::CheckpointError::Io) if `folder` is missing, is not empty or cannot be written, and
+    /// [`Corrupt`](crate::CheckpointError::Corrupt) if the store lacks part of `tree`.
     pub fn fill<T>(
         &self,
         folder: &Path,
@@ -102,7 +106,7 @@ fn copy_file(
             false => fchmod(&copy, mode)?,
         }
     }
-    // Build tools go by it, and their outputs may be copied too.
+    // The mtime is kept, since build tools go by it and their outputs may be copied too.
     copy.set_modified(found.modified()?)
 }
 

@@ -29,22 +29,36 @@ struct Edits<'a> {
 
 impl Draft<'_> {
     /// Adds the bytes of a file or link. With none, they are also the empty tree.
+    ///
+    /// # Errors
+    /// [`Io`](CheckpointError::Io) if the store cannot be written.
     pub fn put(&self, bytes: &[u8]) -> Result<Id> {
         self.batch.put(bytes)
     }
 
     /// `None` if neither the draft nor the store has them.
+    ///
+    /// # Errors
+    /// If a pack cannot be read.
     pub fn read(&self, id: Id) -> Result<Option<Vec<u8>>> {
         self.batch.try_read(id)
     }
 
     /// Adds what is at one path of a folder now, ignored or not.
+    ///
+    /// # Errors
+    /// [`OutsideFolder`](CheckpointError::OutsideFolder) if `path` leaves the folder, and [`Io`](CheckpointError::Io)
+    /// if the folder is missing.
     pub fn put_path(&self, folder: &Path, path: &RelPath) -> Result<Option<Entry>> {
         self.store.worktree(folder)?.save(&self.batch, path, None)
     }
 
     /// A tree like `tree`, but for these paths. `None` removes one, though a folder only if nothing is left in it. The
     /// folders above a new path are made as needed.
+    ///
+    /// # Errors
+    /// [`OutsideFolder`](CheckpointError::OutsideFolder) if a new path has `..` or `.git` in it, and
+    /// [`Corrupt`](CheckpointError::Corrupt) if part of `tree` is missing.
     pub fn edit(&self, tree: Id, edits: &BTreeMap<RelPath, Option<Entry>>) -> Result<Id> {
         if let Some(path) = edits.keys().find(|path| {
             // A `.git` is named in a tree, and may be taken out of it.
@@ -103,6 +117,9 @@ impl Draft<'_> {
     }
 
     /// Makes it all durable, and readable through [`Trees`](super::Trees).
+    ///
+    /// # Errors
+    /// [`Io`](CheckpointError::Io) if the store cannot be written.
     pub fn save(self) -> Result<()> {
         self.batch.commit()
     }

@@ -2,7 +2,6 @@
 
 mod git;
 mod hunks;
-mod layers;
 mod losses;
 mod property;
 mod store;

@@ -1,21 +1,21 @@
-//! Sorts the differences that a stretch shows into the agent's, someone else's and unsure.
+//! Sorts the differences that a stretch shows into three kinds: the agent's, someone else's and unsure.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
-    Ending,
-    dating::{Span, When},
+    WorkEnd,
+    dating::{CallSpan, Timing},
     edits::{Edits, PathEdits},
     git_dating,
 };
 use crate::{
     apply::is_scratch,
-    change::{Change, List, join},
+    change::{Change, ChangeList, join},
     entry::{Entry, SkipReason},
     error::Result,
     git::GitChanges,
-    ledger::{Cause, Open, Stretch},
-    neighbours::Heard,
+    ledger::{Cause, OpenStretch, Stretch},
+    neighbours::OthersChanges,
     objects::Batch,
     path::{self, RelPath},
     spool::Spool,
@@ -25,7 +25,7 @@ use crate::{
 const MAX_SKIPS_LISTED: usize = 400;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
+enum Owner {
     Agent,
     Unsure,
     /// It is someone else's.
@@ -38,7 +38,7 @@ enum Verdict {
 
 /// Changes that a call's closing checkpoint shows, but that may have come after it.
 #[derive(Default)]
-pub(crate) struct Late {
+pub(crate) struct LateChanges {
     /// Those that may be the call's own, and those that are not.
     pub(crate) unclear: Vec<Change>,
     pub(crate) after: Vec<Change>,
@@ -46,28 +46,29 @@ pub(crate) struct Late {
     pub(crate) git: GitChanges,
 }
 
-pub(super) struct Judge<'a> {
+/// Sorts the changes of one stretch.
+pub(super) struct ChangeSorter<'a> {
     worktree: &'a Worktree,
     cause: &'a Cause,
     /// Everything counts as the agent's, as the caller asked and as format 1 had it.
     takes_all: bool,
-    ending: Ending,
-    span: Span,
-    heard: Heard,
+    ending: WorkEnd,
+    span: CallSpan,
+    heard: OthersChanges,
     agents: Vec<Change>,
     unsure: Vec<Change>,
-    late: Late,
+    late: LateChanges,
     /// Someone else's, going by their times.
     left_alone: Vec<RelPath>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> ChangeSorter<'a> {
     pub(super) fn new(
         worktree: &'a Worktree,
-        open: &Open<'a>,
-        ending: Ending,
-        span: Span,
-        heard: Heard,
+        open: &OpenStretch<'a>,
+        ending: WorkEnd,
+        span: CallSpan,
+        heard: OthersChanges,
     ) -> Self {
         let takes_all = open.opening.setting.is_none() || open.is_widened();
         let (agents, unsure, late, left_alone) = Default::default();
@@ -76,29 +77,30 @@ impl<'a> Judge<'a> {
     }
 
     /// `is_shared` says that another session may have had a hand in it.
-    fn verdict(&self, when: When, is_shared: bool) -> Verdict {
+    fn owner(&self, when: Timing, is_shared: bool) -> Owner {
         let is_call = matches!(self.cause, Cause::Command | Cause::Tool);
         match (when, self.ending) {
-            _ if self.takes_all => Verdict::Agent,
-            (When::After, Ending::Told(_)) if !is_shared => Verdict::Late { unsure: false },
-            (When::Unclear, Ending::Told(_)) if !is_shared => Verdict::Late { unsure: true },
-            (When::Before | When::After, _) => Verdict::Other,
-            (When::Unclear, _) | (_, Ending::Unknown) => Verdict::Unsure,
-            (When::During, _) if is_call && !is_shared => Verdict::Agent,
-            (When::During, _) => Verdict::Unsure,
+            _ if self.takes_all => Owner::Agent,
+            (Timing::After, WorkEnd::Told(_)) if !is_shared => Owner::Late { unsure: false },
+            (Timing::Unclear, WorkEnd::Told(_)) if !is_shared => Owner::Late { unsure: true },
+            (Timing::Before | Timing::After, _) => Owner::Other,
+            (Timing::Unclear, _) | (_, WorkEnd::Unknown) => Owner::Unsure,
+            (Timing::During, _) if is_call && !is_shared => Owner::Agent,
+            (Timing::During, _) => Owner::Unsure,
         }
     }
 
+    /// Returns the changes to git's state that belong to the stretch.
     pub(super) fn git(&mut self, batch: &Batch<'_>, found: GitChanges) -> GitChanges {
         let mut kept = GitChanges { repository: found.repository.clone(), ..GitChanges::default() };
         self.late.git = kept.clone();
         let times = git_dating::date(&self.span, &self.worktree.path, batch, &found.items);
         for (mut change, when) in found.items.into_iter().zip(times) {
-            let (list, unsure) = match self.verdict(when, self.heard.git) {
-                Verdict::Agent => (&mut kept, false),
-                Verdict::Unsure => (&mut kept, true),
-                Verdict::Late { unsure } => (&mut self.late.git, unsure),
-                Verdict::Other => continue,
+            let (list, unsure) = match self.owner(when, self.heard.git) {
+                Owner::Agent => (&mut kept, false),
+                Owner::Unsure => (&mut kept, true),
+                Owner::Late { unsure } => (&mut self.late.git, unsure),
+                Owner::Other => continue,
             };
             change.unsure = unsure;
             list.items.push(change);
@@ -106,15 +108,16 @@ impl<'a> Judge<'a> {
         kept
     }
 
-    /// `found` is how the whole folder differs, if it was compared.
+    /// Sorts the changes to files: first the paths that were edited by name, then the rest. `found` is how the whole
+    /// folder differs, if it was compared.
     pub(super) fn files(
         &mut self,
         batch: &Batch<'_>,
         found: Option<Vec<Change>>,
         mut edits: Edits,
-        attended: bool,
+        is_opened_here: bool,
     ) -> Result<()> {
-        let is_wide = found.is_some();
+        let compares_whole_folder = found.is_some();
         let mut found: BTreeMap<_, _> =
             found.into_iter().flatten().map(|change| (change.path.clone(), change)).collect();
         for (path, PathEdits { mut done, under_way, mut unsure }) in
@@ -122,58 +125,61 @@ impl<'a> Judge<'a> {
         {
             let whole = found.remove(&path);
             let known = under_way.or(done.last().map(|edit| edit.new)).flatten();
-            let needs_look = is_wide || under_way.is_some();
+            let needs_look = compares_whole_folder || under_way.is_some();
             let now = if needs_look { self.worktree.save(batch, &path, None)? } else { known };
             if let Some(old) = under_way.filter(|&old| old != now) {
                 let change = Change { path: path.clone(), old, new: now };
-                unsure |=
-                    !attended && !self.takes_all && !self.is_from_cut_off_edit(&edits, &change);
+                unsure |= !is_opened_here
+                    && !self.takes_all
+                    && !self.is_from_cut_off_edit(&edits, &change);
                 done.push(change);
             }
-            if is_wide {
+            if compares_whole_folder {
                 let first = done.first().map_or(now, |edit| edit.old);
                 let first =
                     whole.map(|whole| whole.old).filter(|old| is_saved(*old)).unwrap_or(first);
                 (done, unsure) = self.with_gaps(&path, [first, now], done, unsure);
             }
-            if unsure { &mut self.unsure } else { &mut self.agents }.extend(join(done));
+            let list = if unsure { &mut self.unsure } else { &mut self.agents };
+            list.extend(join(done));
         }
         let found: Vec<_> = found.into_values().collect();
         let times = self.span.of_changes(&self.worktree.path, &found);
         for (change, when) in found.into_iter().zip(times) {
-            match self.verdict_at(&change, when) {
-                Verdict::Agent => self.agents.push(change),
-                Verdict::Unsure => self.unsure.push(change),
-                Verdict::Late { unsure: true } => self.late.unclear.push(change),
-                Verdict::Late { unsure: false } => self.late.after.push(change),
-                Verdict::Other if self.heard.explains(&change) => {}
-                Verdict::Other => self.left_alone.push(change.path),
+            match self.owner_at(&change, when) {
+                Owner::Agent => self.agents.push(change),
+                Owner::Unsure => self.unsure.push(change),
+                Owner::Late { unsure: true } => self.late.unclear.push(change),
+                Owner::Late { unsure: false } => self.late.after.push(change),
+                Owner::Other if self.heard.explains(&change) => {}
+                Owner::Other => self.left_alone.push(change.path),
             }
         }
         Ok(())
     }
 
-    fn verdict_on(&self, change: &Change) -> Verdict {
-        self.verdict_at(change, self.span.of_change(&self.worktree.path, change))
+    fn owner_of(&self, change: &Change) -> Owner {
+        self.owner_at(change, self.span.of_change(&self.worktree.path, change))
     }
 
-    fn verdict_at(&self, change: &Change, when: When) -> Verdict {
+    fn owner_at(&self, change: &Change, when: Timing) -> Owner {
         if !self.takes_all && self.heard.explains(change) {
-            return Verdict::Other;
+            return Owner::Other;
         }
-        self.verdict(when, self.heard.may_share(change))
+        self.owner(when, self.heard.may_share(change))
     }
 
     /// Whether an edit that a crash cut short is all that has changed the path.
     fn is_from_cut_off_edit(&self, edits: &Edits, change: &Change) -> bool {
         let by_its_time = || {
-            self.ending != Ending::Unknown
-                && self.span.of_change(&self.worktree.path, change) == When::During
+            self.ending != WorkEnd::Unknown
+                && self.span.of_change(&self.worktree.path, change) == Timing::During
         };
         edits.expects(change.new).unwrap_or_else(by_its_time)
     }
 
-    /// Adds to a path's edits what else changed it from `first` to `now`, unless that is someone else's.
+    /// Fills the gaps between a path's edits. A gap is a change that no edit explains, on the way from `first` to
+    /// `now`. It is left out if it is someone else's. Also returns whether the path is now unsure.
     fn with_gaps(
         &self,
         path: &RelPath,
@@ -188,16 +194,15 @@ impl<'a> Judge<'a> {
                 old: state,
                 new: edit.as_ref().map_or(now, |edit| edit.old),
             };
-            let verdict = match &edit {
-                _ if gap.old == gap.new => Verdict::Other,
-                None => self.verdict_on(&gap),
+            let owner = match &edit {
+                _ if gap.old == gap.new => Owner::Other,
+                None => self.owner_of(&gap),
                 // The file's time is that of the edit that followed.
-                Some(_) if !self.takes_all && self.heard.explains(&gap) => Verdict::Other,
-                Some(_) => self.verdict(When::During, self.heard.may_share(&gap)),
+                Some(_) if !self.takes_all && self.heard.explains(&gap) => Owner::Other,
+                Some(_) => self.owner(Timing::During, self.heard.may_share(&gap)),
             };
-            if matches!(verdict, Verdict::Agent | Verdict::Unsure | Verdict::Late { unsure: true })
-            {
-                unsure |= verdict != Verdict::Agent;
+            if matches!(owner, Owner::Agent | Owner::Unsure | Owner::Late { unsure: true }) {
+                unsure |= owner != Owner::Agent;
                 all.push(gap);
             }
             state = edit.as_ref().map_or(now, |edit| edit.new);
@@ -222,16 +227,16 @@ impl<'a> Judge<'a> {
         Ok(())
     }
 
-    /// `was_cut_off` says that the stretch is being closed after a crash.
-    pub(super) fn finish(self, stretch: &mut Stretch, was_cut_off: bool) -> Late {
+    /// Adds the remarks for the user to `stretch`. `was_cut_off` says that it is being closed after a crash.
+    pub(super) fn finish(self, stretch: &mut Stretch, was_cut_off: bool) -> LateChanges {
         let turn = stretch.turn;
         if was_cut_off && self.takes_all {
             let note =
                 "was cut off, so all that changed until it was next opened counts as its work";
             stretch.notes.push(format!("turn {turn} {note}"));
         }
-        if matches!(self.ending, Ending::Killed(_)) && !self.left_alone.is_empty() {
-            // Only a file's last change has a time.
+        if matches!(self.ending, WorkEnd::Killed(_)) && !self.left_alone.is_empty() {
+            // A file's time tells only of its last change, so an earlier one by the killed call cannot be seen.
             let paths = path::list(self.left_alone.iter());
             let remark =
                 "was killed, and so left alone whole, even if its last call had changed them too";
@@ -253,7 +258,7 @@ impl Stretch {
         &mut self,
         batch: &Batch<'_>,
         mut changes: Vec<Change>,
-    ) -> Result<Option<List>> {
+    ) -> Result<Option<ChangeList>> {
         changes.sort_by(|a, b| a.path.cmp(&b.path));
         let mut kept = Vec::new();
         for change in changes {
@@ -275,10 +280,10 @@ impl Stretch {
                 }
             }
         }
-        (!kept.is_empty()).then(|| List::new(batch, kept)).transpose()
+        (!kept.is_empty()).then(|| ChangeList::new(batch, kept)).transpose()
     }
 
-    /// Where times decide, a person should see what they decided.
+    /// Tells the user which changes were put down to someone else only because of their times.
     pub(crate) fn note_left_alone<'a>(&mut self, paths: impl Iterator<Item = &'a RelPath>) {
         let paths: BTreeSet<_> = paths.filter(|path| !is_scratch(path)).collect();
         if !paths.is_empty() {
