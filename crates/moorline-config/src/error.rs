@@ -1,3 +1,5 @@
+//! The error that names a file, a line and a column.
+
 use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};

@@ -1,3 +1,5 @@
+//! Finds Moorline's data and configuration folders.
+
 use std::{ffi::OsString, path::PathBuf};
 
 /// The environment names no place for a folder.
@@ -10,6 +12,9 @@ pub struct NoHome {
 /// `MOORLINE_DATA_DIR`, else `moorline` under `XDG_DATA_HOME`, else `~/.local/share/moorline`.
 ///
 /// `env` looks up a variable; an empty one counts as unset. The folder is not created.
+///
+/// # Errors
+/// If none of those variables is set, nor `HOME`.
 pub fn data_dir<V: Into<OsString>>(env: impl Fn(&str) -> Option<V>) -> Result<PathBuf, NoHome> {
     locate(env, "MOORLINE_DATA_DIR", "XDG_DATA_HOME", ".local/share")
 }
@@ -17,6 +22,9 @@ pub fn data_dir<V: Into<OsString>>(env: impl Fn(&str) -> Option<V>) -> Result<Pa
 /// `MOORLINE_CONFIG_DIR`, else `moorline` under `XDG_CONFIG_HOME`, else `~/.config/moorline`.
 ///
 /// `env` looks up a variable; an empty one counts as unset. The folder is not created.
+///
+/// # Errors
+/// If none of those variables is set, nor `HOME`.
 pub fn config_dir<V: Into<OsString>>(env: impl Fn(&str) -> Option<V>) -> Result<PathBuf, NoHome> {
     locate(env, "MOORLINE_CONFIG_DIR", "XDG_CONFIG_HOME", ".config")
 }

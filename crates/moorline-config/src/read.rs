@@ -1,3 +1,5 @@
+//! Reads text, JSON and TOML files as people type them.
+
 use std::{fs, io::ErrorKind, path::Path};
 
 use jsonc_parser::ParseOptions;
@@ -8,6 +10,9 @@ use crate::ConfigError;
 const MAX_BYTES: u64 = 16 << 20;
 
 /// Reads a text file of up to 16 MiB, in UTF-8 or marked UTF-16, without its byte-order mark.
+///
+/// # Errors
+/// If it is unreadable, is no regular file, is larger, or is in another encoding. A missing file is `None`.
 pub fn read_text(path: impl AsRef<Path>) -> Result<Option<String>, ConfigError> {
     let path = path.as_ref();
     // Looked at before it is opened: opening a pipe would block.
@@ -32,17 +37,26 @@ fn decode(path: &Path, bytes: &[u8]) -> Result<String, ConfigError> {
 }
 
 /// Reads a JSON file as [`parse_json`] does. A missing or blank file is `None`.
+///
+/// # Errors
+/// As [`read_text`] and [`parse_json`].
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>, ConfigError> {
     read_text(&path)?.map_or(Ok(None), |text| parse_json(path, &text))
 }
 
 /// Reads a TOML file. A missing file is `None`.
+///
+/// # Errors
+/// As [`read_text`] and [`parse_toml`].
 pub fn read_toml<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>, ConfigError> {
     read_text(&path)?.map(|text| parse_toml(path, &text)).transpose()
 }
 
 /// Parses JSON that may have comments, trailing commas, single quotes and bare keys.
 /// `path` is only for the error.
+///
+/// # Errors
+/// If the text is malformed or is no `T`. The error gives the place in the text.
 pub fn parse_json<T: DeserializeOwned>(
     path: impl AsRef<Path>,
     text: &str,
@@ -57,13 +71,17 @@ pub fn parse_json<T: DeserializeOwned>(
     })
 }
 
-/// The parser places an unknown key at the start of its object, which may be a page away.
+/// The quoted key that an "unknown field" error names. The parser gives only the start of its object, which may be a
+/// page away.
 fn unknown_key(message: &str) -> Option<String> {
     let (key, _) = message.strip_prefix("unknown field `")?.split_once('`')?;
     Some(format!("\"{key}\""))
 }
 
 /// Parses TOML. `path` is only for the error.
+///
+/// # Errors
+/// If the text is malformed or is no `T`. The error gives the place in the text.
 pub fn parse_toml<T: DeserializeOwned>(
     path: impl AsRef<Path>,
     text: &str,

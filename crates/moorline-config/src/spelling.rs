@@ -1,4 +1,6 @@
-/// The one of the `known` names that `typed` is a slip of the keys away from. `None` if it is itself known.
+//! Suggests the name that a misspelt one stands for.
+
+/// The `known` name that `typed` misspells, by its case or by one letter. `None` if it is itself known, or is like none.
 ///
 /// ```
 /// assert_eq!(moorline_config::meant_by("PreToolUSe", ["PreToolUse", "Stop"]), Some("PreToolUse"));

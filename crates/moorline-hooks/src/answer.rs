@@ -1,4 +1,4 @@
-//! What a hook's exit status and output mean.
+//! Reads a hook's exit status and output, and adds what they say to the outcome of its event.
 
 use moorline_process::Output;
 use serde_json::{Map, Value};
@@ -60,7 +60,11 @@ impl HookOutcome {
     }
 
     /// Takes in one run, and returns the tool input that the hook asks for instead, if any.
-    pub(crate) fn absorb(&mut self, hook: &Hook, output: &Output) -> Option<Map<String, Value>> {
+    pub(crate) fn add_answer(
+        &mut self,
+        hook: &Hook,
+        output: &Output,
+    ) -> Option<Map<String, Value>> {
         let (stdout, stderr) = (output.stdout.text(), output.stderr.text());
         let (stdout, stderr) = (stdout.trim_start_matches('\u{feff}').trim(), stderr.trim());
         let answer = parse(stdout);
@@ -71,17 +75,20 @@ impl HookOutcome {
             self.stop = Some(format!("stopped by hook `{}`: {reason}", hook.name));
         }
         self.wants_more |= is_claudes && (objection.is_some() || output.status.code() == Some(2));
-        let asks = answer.as_ref().and_then(verdict).is_some_and(|verdict| verdict == "ask");
+        let asks = answer
+            .as_ref()
+            .and_then(decision_word)
+            .is_some_and(|decision_word| decision_word == "ask");
         let ended = || format!("failed ({}) {stderr}", output.status).trim_end().to_owned();
         match (output.status.code(), objection) {
             _ if output.timed_out => {
                 self.fail(hook, &format!("timed out after {:?}", hook.timeout))
             }
-            (Some(0), _) => return self.absorb_success(hook, stdout, answer),
+            (Some(0), _) => return self.add_successful_answer(hook, stdout, answer),
             (_, Some(reason)) => self.deny(hook, reason),
             (Some(2), None) => self.deny(hook, stderr),
             (Some(..126), None) if is_claudes && asks => {
-                return self.absorb_success(hook, stdout, answer);
+                return self.add_successful_answer(hook, stdout, answer);
             }
             // To Claude Code other codes are mere warnings. A shell gives 126 and above for a
             // program that could not start or was killed.
@@ -93,7 +100,7 @@ impl HookOutcome {
         None
     }
 
-    fn absorb_success(
+    fn add_successful_answer(
         &mut self,
         hook: &Hook,
         stdout: &str,
@@ -109,7 +116,7 @@ impl HookOutcome {
         };
         self.context.extend(text(&answer, &["additionalContext", "context"]).map(Into::into));
         self.notices.extend(text(&answer, &["systemMessage"]).map(Into::into));
-        match (objection(&answer), verdict(&answer).as_deref()) {
+        match (objection(&answer), decision_word(&answer).as_deref()) {
             (Some(reason), _) => self.deny(hook, reason),
             _ if hook.is_in_background() => return None,
             (None, None) => {}
@@ -137,7 +144,7 @@ fn text<'a>(answer: &'a Value, keys: &[&str]) -> Option<&'a str> {
     keys.iter().find_map(|&key| answer["hookSpecificOutput"][key].as_str().or(answer[key].as_str()))
 }
 
-fn verdict(answer: &Value) -> Option<String> {
+fn decision_word(answer: &Value) -> Option<String> {
     text(answer, &["permissionDecision", "decision"]).map(str::to_lowercase)
 }
 
@@ -145,7 +152,8 @@ fn reason(answer: &Value) -> &str {
     text(answer, &["permissionDecisionReason", "reason", "stopReason"]).unwrap_or("no reason given")
 }
 
+/// The reason, if the answer denies or stops.
 fn objection(answer: &Value) -> Option<&str> {
-    let objects = matches!(verdict(answer).as_deref(), Some("deny" | "block"));
+    let objects = matches!(decision_word(answer).as_deref(), Some("deny" | "block"));
     (objects || answer["continue"] == false).then(|| reason(answer))
 }

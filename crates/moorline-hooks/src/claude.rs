@@ -1,11 +1,12 @@
-//! Shows a call as the Claude Code tool calls that would do the same.
+//! Translates a call into the Claude Code tool calls that would do the same, for hooks that were written for Claude
+//! Code.
 
 use std::path::Path;
 
 use moorline_backend::{Action, ToolCall, without_dots};
 use serde_json::{Map, Value, json};
 
-use crate::{HookEvent, input::Call};
+use crate::{HookEvent, input::HookCall};
 
 /// Pairs of our argument name and theirs.
 type Fields = &'static [(&'static str, &'static str)];
@@ -19,7 +20,7 @@ const EDIT: Fields = &[
 ];
 
 /// A call, or one operation of a `files` call, as a hook sees it.
-pub(crate) struct View {
+pub(crate) struct CallView {
     /// The tool's name, then other names that a matcher may know it by.
     pub(crate) names: Vec<String>,
     pub(crate) input: Value,
@@ -29,8 +30,8 @@ pub(crate) struct View {
     fields: Option<Fields>,
 }
 
-impl View {
-    pub(crate) fn unchanged(call: &Call) -> Self {
+impl CallView {
+    pub(crate) fn unchanged(call: &HookCall) -> Self {
         let (names, input) = (vec![call.tool.clone()], call.arguments.clone());
         Self { names, input, at: String::new(), fields: None }
     }
@@ -86,7 +87,7 @@ impl View {
     }
 }
 
-pub(crate) fn views(call: &Call, cwd: &Path) -> Vec<View> {
+pub(crate) fn views(call: &HookCall, cwd: &Path) -> Vec<CallView> {
     let (names, fields): (&[&str], Fields) = match call.tool.as_str() {
         "files" => return file_views(call, cwd),
         "shell" => (&["Bash"], &[("command", "command"), ("background", "run_in_background")]),
@@ -98,24 +99,24 @@ pub(crate) fn views(call: &Call, cwd: &Path) -> Vec<View> {
         "skill" => (&["Skill"], &[("name", "skill")]),
         "task_output" => (&["TaskOutput", "BashOutput"], &[("task_ids", "task_ids")]),
         "kill_task" => (&["TaskStop", "KillShell"], &[("task_id", "task_id")]),
-        _ => return vec![View::unchanged(call)],
+        _ => return vec![CallView::unchanged(call)],
     };
-    vec![View::renamed(names, &call.arguments, fields, cwd)]
+    vec![CallView::renamed(names, &call.arguments, fields, cwd)]
 }
 
 /// Claude Code has no tool to delete or move, so those appear as a `Write` to each path touched:
 /// a guard on a file then covers them too.
-fn file_views(call: &Call, cwd: &Path) -> Vec<View> {
+fn file_views(call: &HookCall, cwd: &Path) -> Vec<CallView> {
     let mut views = Vec::new();
     for (index, operation) in
         call.arguments["operations"].as_array().into_iter().flatten().enumerate()
     {
         let mut show = |names, fields| {
-            let mut view = View::renamed(names, operation, fields, cwd);
+            let mut view = CallView::renamed(names, operation, fields, cwd);
             if fields != EDIT && view.input["content"].is_null() {
                 view.input["content"] = json!("");
             }
-            views.push(View { at: format!("/operations/{index}"), ..view });
+            views.push(CallView { at: format!("/operations/{index}"), ..view });
         };
         match operation["op"].as_str().unwrap_or_default() {
             "replace" => show(&["Edit", "MultiEdit"], EDIT),
@@ -130,7 +131,7 @@ fn file_views(call: &Call, cwd: &Path) -> Vec<View> {
     views
 }
 
-/// Without `..`, so that a guard which compares prefixes is not led astray.
+/// An absolute path without `..`, so that a guard which compares prefixes sees where it really leads.
 fn absolute(cwd: &Path, path: &str) -> String {
     without_dots(&cwd.join(path)).to_string_lossy().into_owned()
 }

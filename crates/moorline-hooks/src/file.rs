@@ -1,5 +1,6 @@
-//! The two file formats. Both keep their hooks under `hooks`: Moorline's as a list, Claude Code's
-//! as an object keyed by event.
+//! Reads files of hooks.
+//!
+//! Both formats keep their hooks under `hooks`: Moorline's as a list, and Claude Code's as an object keyed by event.
 
 use std::{collections::BTreeMap, fmt, path::Path, time::Duration};
 
@@ -26,7 +27,7 @@ const EVENTS: [&str; 7] = [
     "Stop",
 ];
 
-/// Those of Claude Code that never happen here.
+/// Claude Code's events that never happen here.
 #[rustfmt::skip]
 const CLAUDES_EVENTS: &[&str] = &[
     "ConfigChange", "CwdChanged", "Elicitation", "ElicitationResult", "FileChanged", "InstructionsLoaded", "Notification",
@@ -41,6 +42,7 @@ pub(crate) struct Contents {
     pub(crate) faults: Vec<Fault>,
 }
 
+/// A part of a file that cannot be used.
 pub(crate) struct Fault {
     pub(crate) error: ConfigError,
     pub(crate) loses: Loss,
@@ -50,7 +52,7 @@ pub(crate) struct Fault {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Loss {
     NoGuard,
-    /// Or what may have been one.
+    /// A guard, or something that may have been one.
     Guard,
     /// A guard that only Claude Code can run.
     ClaudesGuard,
@@ -65,7 +67,7 @@ pub(crate) fn read(path: &Path) -> Contents {
         Err(error) => return unreadable(error),
     };
     let misspelt = others.keys().find(|key| {
-        moorline_config::meant_by(key, ["hooks"]).is_some() || EVENTS.contains(&&***key)
+        moorline_config::meant_by(key, ["hooks"]).is_some() || EVENTS.contains(&key.as_str())
     });
     let entries = match (schema, hooks, misspelt) {
         (Some(schema @ (0 | 2..)), ..) => Err(format!("schema {schema} is unknown; use 1")),

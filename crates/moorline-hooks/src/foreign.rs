@@ -1,11 +1,12 @@
-//! Shows a call of any agent as the call of Moorline's own tools that would do the same.
+//! Translates a call of any agent into the call of Moorline's own tools that would do the same.
 
 use moorline_backend::{Action, ToolCall};
 use serde_json::{Value, json};
 
-use crate::{HookEvent, HookSet, claude, input::Call};
+use crate::{HookEvent, HookSet, claude, input::HookCall};
 
-/// The tool's name and its arguments, so that one hook serves every backend.
+/// The name and arguments of the Moorline tool that would do what `call` does. Hooks are shown these, so that one hook
+/// serves every backend.
 pub fn as_own_call(call: &ToolCall) -> (String, Value) {
     let (given, path) = (&call.arguments, call.action.paths().first());
     let (tool, arguments) = match &call.action {
@@ -27,7 +28,8 @@ pub fn as_own_call(call: &ToolCall) -> (String, Value) {
     (tool.into(), arguments)
 }
 
-/// The agents agree on the names of these arguments. A patch comes as `changes`, each with the file's `diff`.
+/// One operation of a `files` call. The agents agree on the names of these arguments. A patch comes as `changes`, each
+/// with the file's `diff`.
 fn operation(path: &str, given: &Value) -> Value {
     if given["old_string"].is_string() {
         return json!({"op": "replace", "path": path, "old": given["old_string"], "new": given["new_string"]});
@@ -55,7 +57,7 @@ impl HookSet {
             _ => json!({}),
         };
         let call = ToolCall::new("", "", Value::Null).with_action(kind.clone());
-        let call = Call {
+        let call = HookCall {
             id: String::new(),
             tool: as_own_call(&call).0,
             arguments: example,
@@ -67,6 +69,7 @@ impl HookSet {
             .hooks()
             .iter()
             .filter(|hook| hook.event == HookEvent::BeforeTool && !hook.is_in_background());
+        // A matcher that also takes a made-up name takes every tool, and so is aimed at none.
         let mut matchers = guards
             .filter_map(|hook| hook.matcher.as_ref())
             .filter(|it| !it.matches("any other tool"));

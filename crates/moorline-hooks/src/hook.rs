@@ -1,3 +1,5 @@
+//! One hook: its command, its event and whose it is.
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,

@@ -1,3 +1,5 @@
+//! What hooks are told of an event, and where they run.
+
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -31,11 +33,11 @@ impl HookContext {
 pub struct HookInput {
     pub(crate) event: HookEvent,
     pub(crate) detail: Option<(&'static str, Value)>,
-    pub(crate) call: Option<Call>,
+    pub(crate) call: Option<HookCall>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Call {
+pub(crate) struct HookCall {
     pub(crate) id: String,
     pub(crate) tool: String,
     pub(crate) arguments: Value,
@@ -71,14 +73,14 @@ impl HookInput {
 
     /// A tool is about to be called.
     pub fn before_tool(call_id: &str, tool: &str, arguments: Value) -> Self {
-        let call = Call { id: call_id.into(), tool: tool.into(), arguments, result: None };
+        let call = HookCall { id: call_id.into(), tool: tool.into(), arguments, result: None };
         Self { event: HookEvent::BeforeTool, detail: None, call: Some(call) }
     }
 
     /// A tool has been called.
     pub fn after_tool(id: &str, tool: &str, arguments: Value, output: &str, failed: bool) -> Self {
         let result = Some((output.to_owned(), failed));
-        let call = Call { id: id.into(), tool: tool.into(), arguments, result };
+        let call = HookCall { id: id.into(), tool: tool.into(), arguments, result };
         Self { event: HookEvent::AfterTool, detail: None, call: Some(call) }
     }
 

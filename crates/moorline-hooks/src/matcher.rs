@@ -1,7 +1,10 @@
+//! Picks the tools that a hook is for, by name.
+
 use std::{str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+/// The names that a matcher is checked against for misspellings.
 const GUARDED_TOOLS: [&str; 10] = [
     "Bash",
     "Edit",
@@ -61,7 +64,7 @@ impl Matcher {
             })
         };
         let mut names = self.pattern.split(['|', ',']).map(str::trim);
-        // `Bash|bash` is someone making sure.
+        // In `Bash|bash` the misspelling does no harm, since the right name is there too.
         names.find_map(|name| Some((name, meant(name).filter(|meant| !self.matches(meant))?)))
     }
 }

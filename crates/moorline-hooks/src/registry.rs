@@ -1,3 +1,5 @@
+//! Gathers hooks into a set that can be stored and run.
+
 use std::{fs, io::ErrorKind, path::Path, sync::Arc};
 
 use moorline_config::ConfigError;
@@ -65,10 +67,9 @@ impl HookRegistry {
             Err(error) if error.kind() == ErrorKind::NotFound => return,
             Err(error) if error.kind() == ErrorKind::NotADirectory => vec![source.to_owned()],
             Err(error) => {
-                return self.note(
-                    Fault { error: ConfigError::new(source, error), loses: Loss::Guard },
-                    false,
-                );
+                let fault = Fault { error: ConfigError::new(source, error), loses: Loss::Guard };
+                let is_in_claude_settings = false;
+                return self.add_fault(fault, is_in_claude_settings);
             }
         };
         files.sort();
@@ -85,11 +86,13 @@ impl HookRegistry {
                     ..hook
                 });
             }
-            contents.faults.into_iter().for_each(|fault| self.note(fault, is_in_claude_settings));
+            for fault in contents.faults {
+                self.add_fault(fault, is_in_claude_settings);
+            }
         }
     }
 
-    fn note(&mut self, Fault { error, loses }: Fault, is_in_claude_settings: bool) {
+    fn add_fault(&mut self, Fault { error, loses }: Fault, is_in_claude_settings: bool) {
         if loses != Loss::NoGuard {
             let claude_runs_it = loses == Loss::ClaudesGuard && is_in_claude_settings;
             self.set.lost_guards.push(LostGuard { why: error.to_string(), claude_runs_it });
@@ -150,8 +153,7 @@ impl HookSet {
     #[must_use]
     pub fn with_only_guards_of_claude_settings(mut self) -> Self {
         Arc::make_mut(&mut self.hooks).retain(|hook| {
-            let is_guard = matches!(hook.event, HookEvent::PromptSubmit | HookEvent::BeforeTool);
-            !hook.is_in_claude_settings || (is_guard && !hook.is_in_background())
+            !hook.is_in_claude_settings || (hook.event.is_guard() && !hook.is_in_background())
         });
         self
     }
@@ -184,6 +186,7 @@ impl HookSet {
     }
 }
 
+/// The version of a stored set. Any other than 1 fails to deserialise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 struct Format;

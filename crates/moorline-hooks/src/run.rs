@@ -1,3 +1,5 @@
+//! Runs the hooks of an event, each as a child process with JSON on its stdin.
+
 use std::{borrow::Cow, future::ready, path::PathBuf};
 
 use moorline_policy::Place;
@@ -7,7 +9,7 @@ use tracing::{Instrument, debug, info_span, warn};
 
 use crate::{
     Decision, Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin,
-    claude::{self, View},
+    claude::{self, CallView},
     file,
     hook::Dialect,
 };
@@ -53,7 +55,7 @@ impl HookSet {
                 let updated = match ran {
                     Ok(output) => {
                         debug!(status = %output.status, output.timed_out, "the hook has ended");
-                        outcome.absorb(hook, &output)
+                        outcome.add_answer(hook, &output)
                     }
                     Err(why) => {
                         warn!(why, "the hook could not start");
@@ -63,7 +65,7 @@ impl HookSet {
                 };
                 if let (Some(updated), Some(view), HookEvent::BeforeTool) = (updated, view, event) {
                     if hook.origin == Origin::Project {
-                        // It would get to choose what runs, outside its own tighter sandbox.
+                        // Otherwise an untrusted hook could choose a command that runs outside its own, tighter sandbox.
                         outcome.fail(hook, "may not rewrite a call until `moorline trust`");
                     } else if let Some(call) = &mut input.to_mut().call {
                         view.write_back(&updated, &mut call.arguments);
@@ -81,7 +83,7 @@ impl HookSet {
 }
 
 /// One entry for each time the hook must run; `None` when the event has no tool call.
-fn matching_views(hook: &Hook, input: &HookInput, context: &HookContext) -> Vec<Option<View>> {
+fn matching_views(hook: &Hook, input: &HookInput, context: &HookContext) -> Vec<Option<CallView>> {
     let matches = |name: &str| hook.matcher.as_ref().is_none_or(|matcher| matcher.matches(name));
     let Some(call) = &input.call else {
         let wanted = match &input.detail {
@@ -91,15 +93,16 @@ fn matching_views(hook: &Hook, input: &HookInput, context: &HookContext) -> Vec<
         return if wanted { vec![None] } else { Vec::new() };
     };
     let mut views = claude::views(call, &context.cwd);
-    let named = |view: &View| view.names.iter().any(|name| matches(name));
+    let named = |view: &CallView| view.names.iter().any(|name| matches(name));
     match &hook.dialect {
         Dialect::Moorline if matches(&call.tool) || views.iter().any(named) => {
-            views = vec![View::unchanged(call)];
+            views = vec![CallView::unchanged(call)];
         }
         Dialect::Moorline => views.clear(),
         Dialect::Claude { on_failure, condition, .. } => {
             let failed = call.result.as_ref().is_some_and(|&(_, failed)| failed);
-            let meets = |view: &View| condition.as_ref().is_none_or(|c| c.matches(&view.as_rule()));
+            let meets =
+                |view: &CallView| condition.as_ref().is_none_or(|c| c.matches(&view.as_rule()));
             views.retain(|view| failed == *on_failure && named(view) && meets(view));
         }
     }
@@ -107,7 +110,7 @@ fn matching_views(hook: &Hook, input: &HookInput, context: &HookContext) -> Vec<
 }
 
 /// Whether the call is one that the hook's `if` names.
-async fn meets_rule(hook: &Hook, view: Option<&View>, context: &HookContext) -> bool {
+async fn meets_rule(hook: &Hook, view: Option<&CallView>, context: &HookContext) -> bool {
     let (Dialect::Claude { rule: Some(rule), .. }, Some(view)) = (&hook.dialect, view) else {
         return true;
     };
@@ -117,14 +120,19 @@ async fn meets_rule(hook: &Hook, view: Option<&View>, context: &HookContext) -> 
     tokio::task::spawn_blocking(move || rule.catches(&call, &place)).await.unwrap_or(true)
 }
 
-fn payload(hook: &Hook, input: &HookInput, view: Option<&View>, context: &HookContext) -> Value {
+fn payload(
+    hook: &Hook,
+    input: &HookInput,
+    view: Option<&CallView>,
+    context: &HookContext,
+) -> Value {
     let on_failure = matches!(hook.dialect, Dialect::Claude { on_failure: true, .. });
     let mut payload = json!({
         "event": input.event,
         "hook_event_name": claude::event_name(input.event, on_failure),
         "session_id": context.session_id,
         "cwd": context.cwd.to_string_lossy(),
-        // Hooks index these without checking. An empty transcript is one that they can open.
+        // Hooks read these keys without checking that they exist, and open the transcript.
         "transcript_path": "/dev/null",
         "permission_mode": "default",
     });
@@ -160,14 +168,11 @@ async fn launch<Prepared: Future<Output = Result<Command, String>>>(
     let project = hook.project.as_ref().unwrap_or(&context.project);
     // With `args` there is no shell to expand these.
     let fill_in = |word: &String| {
-        let folders = [
-            ("${CLAUDE_PROJECT_DIR}", Some(project)),
-            ("${CLAUDE_PLUGIN_ROOT}", hook.plugin.as_ref()),
-        ];
-        let folders = folders.into_iter().filter_map(|(name, folder)| Some((name, folder?)));
-        folders.fold(word.clone(), |word, (name, folder)| {
-            word.replace(name, &folder.to_string_lossy())
-        })
+        let word = word.replace("${CLAUDE_PROJECT_DIR}", &project.to_string_lossy());
+        match &hook.plugin {
+            Some(plugin) => word.replace("${CLAUDE_PLUGIN_ROOT}", &plugin.to_string_lossy()),
+            None => word,
+        }
     };
     let has_args = hook.dialect != Dialect::Moorline
         && !hook.command.iter().any(|word| word == file::BASH_OR_SH);

@@ -1,3 +1,5 @@
+//! The settings of one server.
+
 use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 /// How to reach one server.

@@ -1,3 +1,5 @@
+//! What a hub tells its observer.
+
 /// Something that happened to a hub's servers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -1,3 +1,5 @@
+//! Reads `.mcp.json` in the forms that the various clients write.
+
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use moorline_config::ConfigError;
@@ -157,6 +159,7 @@ fn read_env_file(path: &Path) -> Result<Variables, String> {
     Ok(pairs.collect())
 }
 
+/// Fills in the `${…}` references of an entry.
 struct Expander<'a> {
     project: &'a Path,
     env: &'a Variables,
@@ -195,7 +198,7 @@ impl Expander<'_> {
                 return Ok(self.project.to_string_lossy().into_owned());
             }
             "userHome" => "HOME".to_owned(),
-            // Nobody is there to be asked, so a variable answers: `api-key` is `API_KEY`.
+            // An editor would prompt for an `input:`. Here it is read from a variable: `api-key` from `API_KEY`.
             name => name
                 .strip_prefix("input:")
                 .map_or(name.into(), |id| id.to_uppercase().replace('-', "_")),

@@ -1,4 +1,5 @@
-//! Which words of the common file commands name files. Some agents read and edit with nothing else.
+//! Finds the words of common commands, such as `cat` and `rm`, that name files. Some agents read and edit with nothing
+//! else.
 
 use crate::wrappers::program;
 

@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 
-mod deeds;
 mod file_words;
+mod operations;
 mod path_pattern;
 mod place;
 mod rule;
@@ -9,7 +9,7 @@ mod rules;
 mod shell;
 mod wrappers;
 
-pub use deeds::git_commands;
+pub use operations::git_commands;
 pub use place::Place;
 pub use rule::{InvalidRule, Rule};
 pub use rules::Rules;

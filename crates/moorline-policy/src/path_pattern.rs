@@ -1,11 +1,11 @@
-//! The paths in `Read` and `Edit` rules, which are written as in a `.gitignore`.
+//! Matches the paths in `Read` and `Edit` rules, which are written as in a `.gitignore`.
 
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobMatcher};
 use moorline_backend::without_dots;
 
-use crate::{Place, deeds::real};
+use crate::{Place, operations::real};
 
 #[derive(Clone, Debug)]
 pub(crate) struct PathPattern {
@@ -56,8 +56,8 @@ impl PathPattern {
         Ok(Self { start, ups, glob, anywhere })
     }
 
-    /// Whether it means this absolute path or a folder above it. Blocks.
-    pub(crate) fn means(&self, path: &Path, project: &Path, place: &Place) -> bool {
+    /// Whether it names this absolute path or a folder above it. Allow rules go by this. Blocks.
+    pub(crate) fn matches_strictly(&self, path: &Path, project: &Path, place: &Place) -> bool {
         let start = match self.start {
             Start::Root => Some(Path::new("/")),
             Start::Home => place.home.as_deref(),
@@ -67,8 +67,9 @@ impl PathPattern {
         start.is_some_and(|start| self.matches_from(start, &self.glob, path))
     }
 
-    /// As [`means`](Self::means), and also in the ways that its writer may have had in mind.
-    pub(crate) fn may_mean(&self, path: &Path, project: &Path, place: &Place) -> bool {
+    /// As [`matches_strictly`](Self::matches_strictly), and also from any other start that its writer may have meant.
+    /// Ask and deny rules go by this.
+    pub(crate) fn matches_loosely(&self, path: &Path, project: &Path, place: &Place) -> bool {
         let starts: &[&Path] = match self.start {
             Start::Root | Start::Home => &[],
             Start::Project => &[project, &place.folder, Path::new("/")],
@@ -76,12 +77,13 @@ impl PathPattern {
         };
         let glob = self.anywhere.as_ref().unwrap_or(&self.glob);
         // `secrets/**` is about the folder too, which a search or a `rm -r` may name.
-        let inside = path.join("\0");
         let is_about_contents = glob.glob().glob().ends_with("/**");
-        [Some(path), is_about_contents.then_some(&*inside)].into_iter().flatten().any(|path| {
-            self.means(path, project, place)
+        let matches = |path: &Path| {
+            self.matches_strictly(path, project, place)
                 || starts.iter().any(|start| self.matches_from(start, glob, path))
-        })
+        };
+        // No real name is a NUL, so only a wildcard matches this one.
+        matches(path) || (is_about_contents && matches(&path.join("\0")))
     }
 
     fn matches_from(&self, start: &Path, glob: &GlobMatcher, path: &Path) -> bool {

@@ -1,3 +1,5 @@
+//! The folders that a call's paths start from.
+
 use std::path::PathBuf;
 
 /// Where a call is made.

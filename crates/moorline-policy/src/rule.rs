@@ -12,7 +12,7 @@ use wildmatch::WildMatchPattern;
 
 use crate::{
     Place,
-    deeds::{Deed, Deeds},
+    operations::{Operation, Operations},
     path_pattern::PathPattern,
 };
 
@@ -21,19 +21,19 @@ type Wildcard = WildMatchPattern<'*', '\0'>;
 
 /// Claude Code's names for each kind of tool, and Moorline's.
 #[rustfmt::skip]
-const TOOLS: &[(Kind, &[&str])] = &[
-    (Kind::Run, &["Bash", "shell"]),
-    (Kind::Read, &["Read", "read"]),
-    (Kind::Search, &["Grep", "Glob", "LS"]),
-    (Kind::Edit, &["Edit", "Write", "MultiEdit", "NotebookEdit", "files"]),
-    (Kind::Fetch, &["WebFetch"]),
-    (Kind::WebSearch, &["WebSearch"]),
-    (Kind::Spawn, &["Agent", "Task", "spawn"]),
-    (Kind::Named, &["Skill", "skill", "SlashCommand", "PowerShell", "Monitor"]),
+const TOOLS: &[(ToolKind, &[&str])] = &[
+    (ToolKind::Run, &["Bash", "shell"]),
+    (ToolKind::Read, &["Read", "read"]),
+    (ToolKind::Search, &["Grep", "Glob", "LS"]),
+    (ToolKind::Edit, &["Edit", "Write", "MultiEdit", "NotebookEdit", "files"]),
+    (ToolKind::Fetch, &["WebFetch"]),
+    (ToolKind::WebSearch, &["WebSearch"]),
+    (ToolKind::Spawn, &["Agent", "Task", "spawn"]),
+    (ToolKind::Named, &["Skill", "skill", "SlashCommand", "PowerShell", "Monitor"]),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum ToolKind {
     Run,
     Read,
     Search,
@@ -52,7 +52,7 @@ enum Kind {
 pub struct Rule {
     text: String,
     tool: String,
-    kind: Kind,
+    kind: ToolKind,
     subject: Subject,
 }
 
@@ -71,7 +71,7 @@ pub enum InvalidRule {
     /// It does not have a rule's form.
     #[error("the rule `{0}` must be `Tool` or `Tool(pattern)`, such as `Bash(git push *)`")]
     Malformed(String),
-    /// Its tool is a slip away from a known one, and so would match nothing.
+    /// Its tool is a misspelling of a known one, and so would match nothing.
     #[error("the rule `{0}` names no tool; did you mean `{1}`?")]
     Misspelt(String, &'static str),
     /// It has a pattern, and its tool is none that takes one.
@@ -96,13 +96,7 @@ impl FromStr for Rule {
             }
             None => (&*text, "*"),
         };
-        let is_a_list = TOOLS.iter().flat_map(|(_, names)| *names).any(|name| {
-            pattern
-                .split(')')
-                .skip(1)
-                .any(|rest| rest.trim_start_matches([',', ' ']).starts_with(&format!("{name}(")))
-        });
-        if is_a_list
+        if holds_another_rule(pattern)
             || tool.is_empty()
             || !tool.chars().all(|c| c.is_alphanumeric() || "_-*.".contains(c))
         {
@@ -113,36 +107,45 @@ impl FromStr for Rule {
         if let Some(meant) = moorline_config::meant_by(tool, names) {
             return Err(InvalidRule::Misspelt(text, meant));
         }
-        // Other tools edit more than notebooks.
+        // A bare `NotebookEdit` names that one tool, and not every edit.
         let known = known.filter(|_| tool != "NotebookEdit" || pattern != "*");
         let subject = match (known, pattern) {
             (_, "" | "*") => Subject::Any,
-            (None | Some(Kind::WebSearch), _) => return Err(InvalidRule::UnknownTool(text)),
-            (Some(Kind::Read | Kind::Search | Kind::Edit), path) => {
+            (None | Some(ToolKind::WebSearch), _) => return Err(InvalidRule::UnknownTool(text)),
+            (Some(ToolKind::Read | ToolKind::Search | ToolKind::Edit), path) => {
                 let path =
                     PathPattern::new(path).map_err(|error| InvalidRule::Path(text.clone(), error));
                 Subject::Path(path?.into())
             }
-            (Some(Kind::Fetch), host) => {
+            (Some(ToolKind::Fetch), host) => {
                 Subject::Text(host.strip_prefix("domain:").unwrap_or(host).trim().to_lowercase())
             }
-            (_, words) => {
-                let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
-                Subject::Text(
-                    words
-                        .strip_suffix(":*")
-                        .or(words.strip_suffix(": *"))
-                        .map_or(words.clone(), |start| format!("{} *", start.trim_end())),
-                )
-            }
+            (_, words) => Subject::Text(command_pattern(words)),
         };
-        Ok(Self { tool: tool.into(), kind: known.unwrap_or(Kind::Named), subject, text })
+        Ok(Self { tool: tool.into(), kind: known.unwrap_or(ToolKind::Named), subject, text })
+    }
+}
+
+/// Whether several rules were written as one, as in `Bash(ls), Read(a)`. `pattern` is all between the outer parentheses.
+fn holds_another_rule(pattern: &str) -> bool {
+    let starts_rule = |text: &str| {
+        TOOLS.iter().flat_map(|(_, names)| *names).any(|name| text.starts_with(&format!("{name}(")))
+    };
+    pattern.split(')').skip(1).any(|rest| starts_rule(rest.trim_start_matches([',', ' '])))
+}
+
+/// With single spaces, and with the older ending `:*` written as ` *`.
+fn command_pattern(words: &str) -> String {
+    let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
+    match words.strip_suffix(":*").or(words.strip_suffix(": *")) {
+        Some(start) => format!("{} *", start.trim_end()),
+        None => words,
     }
 }
 
 /// What the paths of a rule start from.
 #[derive(Clone, Copy)]
-pub(crate) struct Origin<'a> {
+pub(crate) struct PathBases<'a> {
     pub(crate) project: &'a Path,
     pub(crate) place: &'a Place,
 }
@@ -150,40 +153,47 @@ pub(crate) struct Origin<'a> {
 impl Rule {
     /// Whether a call does anything that this names, as a deny rule sees it. Blocks, since it follows links.
     pub fn catches(&self, call: &ToolCall, place: &Place) -> bool {
-        self.catches_any(&Deeds::of(call, place), Origin { project: &place.folder, place })
+        self.catches_any(&Operations::of(call, place), PathBases { project: &place.folder, place })
     }
 
-    pub(crate) fn catches_any(&self, deeds: &Deeds<'_>, origin: Origin<'_>) -> bool {
-        deeds.main.iter().chain(&deeds.incidental).any(|deed| {
-            match (deed, self.kind, &self.subject) {
+    pub(crate) fn catches_any(&self, operations: &Operations<'_>, bases: PathBases<'_>) -> bool {
+        operations.main.iter().chain(&operations.incidental).any(|operation| {
+            match (operation, self.kind, &self.subject) {
                 // What may not be read may not be edited, since an edit shows it.
-                (Deed::Read(paths), Kind::Read | Kind::Search, Subject::Path(pattern))
-                | (Deed::Edit(paths), Kind::Edit | Kind::Read, Subject::Path(pattern)) => {
-                    paths.iter().any(|path| pattern.may_mean(path, origin.project, origin.place))
-                }
+                (
+                    Operation::Read(paths),
+                    ToolKind::Read | ToolKind::Search,
+                    Subject::Path(pattern),
+                )
+                | (
+                    Operation::Edit(paths),
+                    ToolKind::Edit | ToolKind::Read,
+                    Subject::Path(pattern),
+                ) => paths
+                    .iter()
+                    .any(|path| pattern.matches_loosely(path, bases.project, bases.place)),
                 // With no path, the rule is about the tool and not about commands that do the like.
-                (Deed::Read(_) | Deed::Edit(_), ..) => false,
-                _ => self.covers(deed, origin),
+                (Operation::Read(_) | Operation::Edit(_), ..) => false,
+                _ => self.covers(operation, bases),
             }
         })
     }
 
-    /// Whether it vouches for a deed, as an allow rule.
-    pub(crate) fn covers(&self, deed: &Deed<'_>, origin: Origin<'_>) -> bool {
+    /// Whether it matches the whole of an operation, as an allow rule must.
+    pub(crate) fn covers(&self, operation: &Operation<'_>, bases: PathBases<'_>) -> bool {
         let all_of = |paths: &[PathBuf; 2]| match &self.subject {
             Subject::Path(pattern) => {
-                paths.iter().all(|path| pattern.means(path, origin.project, origin.place))
+                paths.iter().all(|path| pattern.matches_strictly(path, bases.project, bases.place))
             }
             _ => true,
         };
-        match (deed, self.kind) {
-            (Deed::Run(spellings), Kind::Run) => {
+        match (operation, self.kind) {
+            (Operation::Run(spellings), ToolKind::Run) => {
                 spellings.iter().any(|command| self.has_text(command))
             }
-            (Deed::Read(paths), Kind::Read | Kind::Search) | (Deed::Edit(paths), Kind::Edit) => {
-                all_of(paths)
-            }
-            (Deed::Call(call), _) => self.names(call),
+            (Operation::Read(paths), ToolKind::Read | ToolKind::Search)
+            | (Operation::Edit(paths), ToolKind::Edit) => all_of(paths),
+            (Operation::Call(call), _) => self.names(call),
             _ => false,
         }
     }
@@ -194,11 +204,11 @@ impl Rule {
             keys.iter().find_map(|key| call.arguments[key].as_str()).unwrap_or_default()
         };
         match (&call.action, self.kind) {
-            (Action::Run { command, .. }, Kind::Run) => match &self.subject {
+            (Action::Run { command, .. }, ToolKind::Run) => match &self.subject {
                 Subject::Text(text) => text == command.trim(),
                 _ => true,
             },
-            (Action::Fetch { url: Some(url), .. }, Kind::Fetch) => {
+            (Action::Fetch { url: Some(url), .. }, ToolKind::Fetch) => {
                 let url = url::Url::parse(url).ok();
                 self.has_text(
                     url.as_ref()
@@ -207,17 +217,17 @@ impl Rule {
                         .trim_end_matches('.'),
                 )
             }
-            (Action::Spawn, Kind::Spawn) => {
+            (Action::Spawn, ToolKind::Spawn) => {
                 self.has_text(argument(&["subagent_type", "agent_name"]))
             }
-            (Action::Mcp { server, tool, .. }, Kind::Named) => {
+            (Action::Mcp { server, tool, .. }, ToolKind::Named) => {
                 self.has_name(&format!("mcp__{server}"))
                     || self.has_name(&format!("mcp__{server}__{tool}"))
             }
-            (Action::Ask { .. }, Kind::Named) => {
+            (Action::Ask { .. }, ToolKind::Named) => {
                 ["ask_user", "AskUserQuestion", &call.name].iter().any(|name| self.has_name(name))
             }
-            (_, Kind::Named) => {
+            (_, ToolKind::Named) => {
                 self.has_name(&call.name) && self.has_text(argument(&["skill", "name", "command"]))
             }
             (action, _) => matches!(self.subject, Subject::Any) && self.is_for(action),
@@ -228,11 +238,11 @@ impl Rule {
     pub(crate) fn may_catch(&self, action: &Action) -> bool {
         let is_by_path = matches!(self.subject, Subject::Path(_));
         match (action, self.kind) {
-            (Action::Run { .. } | Action::Edit { .. }, Kind::Read)
-            | (Action::Run { .. }, Kind::Edit) => is_by_path,
-            (Action::Mcp { .. }, Kind::Named) if self.tool.starts_with("mcp__") => true,
-            (Action::Other, Kind::Named) => true,
-            (_, Kind::Named) => self.tool == "*",
+            (Action::Run { .. } | Action::Edit { .. }, ToolKind::Read)
+            | (Action::Run { .. }, ToolKind::Edit) => is_by_path,
+            (Action::Mcp { .. }, ToolKind::Named) if self.tool.starts_with("mcp__") => true,
+            (Action::Other, ToolKind::Named) => true,
+            (_, ToolKind::Named) => self.tool == "*",
             _ => self.is_for(action),
         }
     }
@@ -240,13 +250,13 @@ impl Rule {
     fn is_for(&self, action: &Action) -> bool {
         matches!(
             (action, self.kind),
-            (Action::Run { .. }, Kind::Run)
-                | (Action::Read { .. } | Action::Search { .. }, Kind::Read)
-                | (Action::Search { .. }, Kind::Search)
-                | (Action::Edit { .. }, Kind::Edit)
-                | (Action::Fetch { url: Some(_), .. }, Kind::Fetch)
-                | (Action::Fetch { url: None, .. }, Kind::WebSearch)
-                | (Action::Spawn, Kind::Spawn)
+            (Action::Run { .. }, ToolKind::Run)
+                | (Action::Read { .. } | Action::Search { .. }, ToolKind::Read)
+                | (Action::Search { .. }, ToolKind::Search)
+                | (Action::Edit { .. }, ToolKind::Edit)
+                | (Action::Fetch { url: Some(_), .. }, ToolKind::Fetch)
+                | (Action::Fetch { url: None, .. }, ToolKind::WebSearch)
+                | (Action::Spawn, ToolKind::Spawn)
         )
     }
 
@@ -260,12 +270,10 @@ impl Rule {
     fn has_text(&self, text: &str) -> bool {
         let Subject::Text(pattern) = &self.subject else { return true };
         let unquoted = shlex::split(pattern).map(|words| words.join(" "));
-        [Some(pattern), unquoted.as_ref()].into_iter().flatten().any(|pattern| {
-            [Some(&**pattern), pattern.strip_suffix(" *")]
-                .into_iter()
-                .flatten()
-                .any(|it| Wildcard::new(it).matches(text))
-        })
+        let matches = |pattern: &str| Wildcard::new(pattern).matches(text);
+        let matches_or_bare =
+            |pattern: &str| matches(pattern) || pattern.strip_suffix(" *").is_some_and(matches);
+        matches_or_bare(pattern) || unquoted.is_some_and(|unquoted| matches_or_bare(&unquoted))
     }
 }
 

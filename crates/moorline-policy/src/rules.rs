@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Place, Rule,
-    deeds::{Deed, Deeds},
-    rule::Origin,
+    operations::{Operation, Operations},
+    rule::PathBases,
 };
 
 /// Allow, ask and deny rules. Deny beats ask, which beats allow. It can be stored.
@@ -81,26 +81,29 @@ impl Rules {
         if self.is_empty() {
             return Verdict::Pass;
         }
-        let deeds = Deeds::of(call, place);
-        let find = |effect, matches: &dyn Fn(&Rule, Origin<'_>) -> bool| {
+        let operations = Operations::of(call, place);
+        let find = |effect, matches: &dyn Fn(&Rule, PathBases<'_>) -> bool| {
             let mut entries = self.0.iter().filter(|entry| entry.effect == effect);
             let found = entries.find(|entry| {
-                matches(&entry.rule, Origin { project: &place.folder.join(&entry.project), place })
+                matches(
+                    &entry.rule,
+                    PathBases { project: &place.folder.join(&entry.project), place },
+                )
             });
             found.map(|entry| &entry.rule)
         };
-        let catches = |rule: &Rule, origin: Origin<'_>| rule.catches_any(&deeds, origin);
+        let catches = |rule: &Rule, bases: PathBases<'_>| rule.catches_any(&operations, bases);
         if let Some(rule) = find(Effect::Deny, &catches) {
             return Verdict::Deny(format!("Denied by the rule `{rule}`."));
         }
         if let Some(rule) = find(Effect::Ask, &catches) {
             return Verdict::Ask(format!("the rule `{rule}` asks for it"));
         }
-        let is_allowed = |deed: &Deed<'_>| {
-            find(Effect::Allow, &|rule, origin| rule.covers(deed, origin)).is_some()
+        let is_allowed = |operation: &Operation<'_>| {
+            find(Effect::Allow, &|rule, bases| rule.covers(operation, bases)).is_some()
         };
-        let is_whole_allowed = is_allowed(&Deed::Call(call))
-            || (!deeds.is_obscure && deeds.main.iter().all(is_allowed));
+        let is_whole_allowed = is_allowed(&Operation::Call(call))
+            || (!operations.is_partly_unknown && operations.main.iter().all(is_allowed));
         // A question is for a person to answer.
         if is_whole_allowed && !call.action.is_question() { Verdict::Allow } else { Verdict::Pass }
     }

@@ -2,7 +2,7 @@
 
 use tree_sitter::{Node, Parser};
 
-use crate::wrappers::{self, Inner};
+use crate::wrappers::{self, InnerScript};
 
 /// How deep `bash -c` and `eval` are followed.
 const MAX_NESTING: usize = 8;
@@ -11,8 +11,8 @@ const MAX_NESTING: usize = 8;
 pub(crate) struct Script {
     /// In the order in which they are written.
     pub(crate) steps: Vec<Step>,
-    /// Some of it could not be made out, so no rule can vouch for it.
-    pub(crate) is_obscure: bool,
+    /// Some of it could not be understood, so allowing each of its commands does not allow the whole.
+    pub(crate) is_partly_unknown: bool,
 }
 
 #[derive(Debug)]
@@ -60,9 +60,10 @@ impl Script {
         }
     }
 
-    /// A shell runs the lines before a syntax error, and the grammar may not know all that a shell does.
+    /// For a line that does not parse: takes every piece between separators for a command. A shell runs the lines
+    /// before a syntax error, and the grammar may not know all that a shell does.
     fn add_fragments(&mut self, line: &str) {
-        self.is_obscure = true;
+        self.is_partly_unknown = true;
         for fragment in line.split(['\n', ';', '&', '|', '(', ')', '`', '\'', '"']) {
             let words = fragment.split_whitespace().map(Into::into).collect();
             self.steps.push(Step::Command(wrappers::unwrap(words).0));
@@ -77,7 +78,7 @@ impl Script {
                 self.steps.push(Step::Command(vec![words]));
             }
             "variable_assignment" => {
-                self.is_obscure |= wrappers::changes_programs(text(node, line))
+                self.is_partly_unknown |= wrappers::changes_programs(text(node, line))
             }
             "file_redirect" => self.add_redirection(node, line),
             _ => {}
@@ -94,12 +95,12 @@ impl Script {
         let words = nodes.chain(later).map(|node| unquoted(node, line)).collect();
         let (layers, inner) = wrappers::unwrap(words);
         let program = layers.last().and_then(|words| words.first());
-        self.is_obscure |= program.is_some_and(|program| program.contains(['$', '`']))
+        self.is_partly_unknown |= program.is_some_and(|program| program.contains(['$', '`']))
             || layers.iter().flatten().any(|word| wrappers::changes_programs(word));
         let script = match inner {
-            Inner::Nothing => None,
-            Inner::Script(script) => Some(script),
-            Inner::Input => {
+            InnerScript::Nothing => None,
+            InnerScript::Script(script) => Some(script),
+            InnerScript::Input => {
                 let mut inputs = redirections.into_iter().chain(children(command, "redirect"));
                 inputs.find_map(|redirection| inline_input(redirection, line))
             }

@@ -1,4 +1,4 @@
-//! The programs that run another command, such as `sudo`, `timeout` and `bash -c`.
+//! Looks through the programs that run another command, such as `sudo`, `timeout` and `bash -c`.
 
 /// How many wrappers in a row are looked through.
 const MAX_LAYERS: usize = 16;
@@ -25,7 +25,7 @@ const WRAPPERS: &[(&str, &[&str], usize)] = &[
 ];
 
 /// What the innermost command has a shell run.
-pub(crate) enum Inner {
+pub(crate) enum InnerScript {
     Nothing,
     Script(String),
     /// Whatever comes on its standard input.
@@ -33,10 +33,10 @@ pub(crate) enum Inner {
 }
 
 /// The command's words, then those of each command that it wraps.
-pub(crate) fn unwrap(words: Vec<String>) -> (Vec<Vec<String>>, Inner) {
+pub(crate) fn unwrap(words: Vec<String>) -> (Vec<Vec<String>>, InnerScript) {
     let layers: Vec<_> =
         std::iter::successors(Some(words), |words| wrapped(words)).take(MAX_LAYERS).collect();
-    let inner = layers.last().map_or(Inner::Nothing, |words| script_of(words));
+    let inner = layers.last().map_or(InnerScript::Nothing, |words| script_of(words));
     (layers, inner)
 }
 
@@ -76,23 +76,25 @@ fn wrapped(words: &[String]) -> Option<Vec<String>> {
     (!command.is_empty()).then_some(command)
 }
 
-fn script_of(words: &[String]) -> Inner {
+fn script_of(words: &[String]) -> InnerScript {
     let arguments = words.get(1..).unwrap_or_default();
     let is_dash_c =
         |word: &String| word.starts_with('-') && !word.starts_with("--") && word.contains('c');
     match program(words) {
-        "eval" => Inner::Script(arguments.join(" ")),
-        "watch" => Inner::Script(after_options(arguments, &["-n", "--interval"]).join(" ")),
+        "eval" => InnerScript::Script(arguments.join(" ")),
+        "watch" => InnerScript::Script(after_options(arguments, &["-n", "--interval"]).join(" ")),
         shell if SHELLS.contains(&shell) => {
             let operands = after_options(arguments, &["-o", "-eo", "-euo", "-O"]);
             let options = &arguments[..arguments.len() - operands.len()];
             match operands.first() {
-                Some(script) if options.iter().any(is_dash_c) => Inner::Script(script.clone()),
-                Some(_) => Inner::Nothing,
-                None => Inner::Input,
+                Some(script) if options.iter().any(is_dash_c) => {
+                    InnerScript::Script(script.clone())
+                }
+                Some(_) => InnerScript::Nothing,
+                None => InnerScript::Input,
             }
         }
-        _ => Inner::Nothing,
+        _ => InnerScript::Nothing,
     }
 }
 

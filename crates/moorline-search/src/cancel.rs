@@ -1,3 +1,5 @@
+//! A flag that stops a search from another thread.
+
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering},

@@ -1,3 +1,5 @@
+//! Searches the text of files for a regular expression, with ripgrep's libraries.
+
 use std::{
     io,
     path::{Path, PathBuf},
@@ -140,6 +142,10 @@ impl ContentSearch {
     }
 
     /// Searches on every core, and blocks until done. `sink` gets each batch as it is found.
+    ///
+    /// # Errors
+    /// [`SearchError::Pattern`] if the pattern or a glob is malformed, and [`SearchError::Cancelled`]. A file that
+    /// cannot be read is only counted in the totals.
     pub fn run(
         &self,
         scope: &Scope,
@@ -148,13 +154,13 @@ impl ContentSearch {
     ) -> Result<Totals, SearchError> {
         let matcher = self.matcher()?;
         let globs = self.globs(scope.root()).map_err(|e| SearchError::Pattern(e.to_string()))?;
-        // As the walk's own overrides, globs would also bring back ignored files.
+        // The globs are a filter and not the walk's overrides, which would also bring back ignored files.
         let walk = scope.walk(self.visibility, move |entry| {
             !globs.matched(entry.path(), scope::is_folder(entry)).is_ignore()
         });
         let sink = Mutex::new(sink);
         let deliver = |batch| sink.lock()(batch);
-        let run = &Run { search: self, cancel, deliver: &deliver, counts: Counts::default() };
+        let run = &SearchRun { search: self, cancel, deliver: &deliver, counts: Counts::default() };
         let span = &tracing::Span::current();
         walk.build_parallel().run(|| {
             let (matcher, mut searcher) = (matcher.clone(), self.searcher());
@@ -162,12 +168,17 @@ impl ContentSearch {
                 let is_readable = match entry {
                     Ok(entry) if scope::is_file(&entry) => {
                         let path = entry.path();
-                        run.file(scope, path, &matcher, &mut searcher)
-.inspect_err(|error| tracing::debug!(parent: span, ?path, %error, "cannot search")).is_ok()
+                        let searched = run.file(scope, path, &matcher, &mut searcher);
+                        if let Err(error) = &searched {
+                            tracing::debug!(parent: span, ?path, %error, "cannot search");
+                        }
+                        searched.is_ok()
                     }
-                    other => other
-                        .inspect_err(|error| tracing::debug!(parent: span, %error, "cannot walk"))
-                        .is_ok(),
+                    Ok(_) => true,
+                    Err(error) => {
+                        tracing::debug!(parent: span, %error, "cannot walk");
+                        false
+                    }
                 };
                 if !is_readable {
                     run.counts.unreadable.fetch_add(1, Relaxed);
@@ -226,14 +237,14 @@ struct Counts {
 }
 
 /// What the threads of one search share.
-struct Run<'a> {
+struct SearchRun<'a> {
     search: &'a ContentSearch,
     cancel: &'a Cancel,
     deliver: &'a (dyn Fn(ContentBatch) + Sync),
     counts: Counts,
 }
 
-impl Run<'_> {
+impl SearchRun<'_> {
     fn is_over(&self) -> bool {
         self.cancel.is_cancelled() || self.counts.truncated.load(Relaxed)
     }
@@ -271,7 +282,7 @@ impl io::Read for Interruptible<'_> {
 }
 
 struct FileSink<'a> {
-    run: &'a Run<'a>,
+    run: &'a SearchRun<'a>,
     scope: &'a Scope,
     path: &'a Path,
     matcher: &'a RegexMatcher,
@@ -306,7 +317,7 @@ impl Sink for FileSink<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
-        let Run { search, counts, cancel, .. } = self.run;
+        let SearchRun { search, counts, cancel, .. } = self.run;
         if counts.lines.fetch_add(1, Relaxed) >= search.limit {
             counts.truncated.store(true, Relaxed);
             return Ok(false);

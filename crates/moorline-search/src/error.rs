@@ -1,3 +1,5 @@
+//! The crate's error type.
+
 use std::{io, path::PathBuf};
 
 use crate::SearchId;

@@ -1,3 +1,5 @@
+//! Finds paths by fuzzy name.
+
 use std::{
     cmp::Reverse,
     collections::BinaryHeap,
@@ -95,19 +97,22 @@ pub struct Found {
 ///
 /// Each word of the query must match, in any case. As in fzf, `'word` is exact, `^word` a prefix,
 /// `word$` a suffix and `!word` must be absent. An empty query matches everything.
+///
+/// # Errors
+/// [`SearchError::Cancelled`] if `cancel` is raised first.
 pub fn find(
     scope: &Scope,
     query: &str,
     options: &FindOptions,
     cancel: &Cancel,
 ) -> Result<Found, SearchError> {
-    let mut finder = Finder::new(scope.clone(), options.clone());
-    finder.set_query(query);
-    while !finder.is_done() {
+    let mut ranker = PathRanker::new(scope.clone(), options.clone());
+    ranker.set_query(query);
+    while !ranker.is_done() {
         cancel.check()?;
-        finder.step();
+        ranker.step();
     }
-    Ok(finder.found())
+    Ok(ranker.found())
 }
 
 /// Ordered best first.
@@ -120,7 +125,7 @@ struct Rank {
 }
 
 /// Lists a tree once and ranks it for one query after another, a short step at a time.
-pub(crate) struct Finder {
+pub(crate) struct PathRanker {
     scope: Scope,
     options: FindOptions,
     walk: Option<ignore::Walk>,
@@ -133,7 +138,7 @@ pub(crate) struct Finder {
     best: BinaryHeap<Rank>,
 }
 
-impl Finder {
+impl PathRanker {
     pub(crate) fn new(scope: Scope, options: FindOptions) -> Self {
         let folders_only = options.folders_only;
         let wanted = move |entry: &_| !folders_only || scope::is_folder(entry);
@@ -189,14 +194,20 @@ impl Finder {
 
     fn list_more(&mut self) {
         for _ in 0..STEP {
-            match self.walk.as_mut().filter(|_| self.paths.len() < MAX_PATHS).and_then(|w| w.next())
-            {
+            let next = match &mut self.walk {
+                Some(walk) if self.paths.len() < MAX_PATHS => walk.next(),
+                _ => None,
+            };
+            match next {
                 Some(Ok(entry)) if entry.depth() > 0 || !scope::is_folder(&entry) => {
                     let path = self.scope.relative(entry.path());
                     self.paths.push((path.into(), scope::is_folder(&entry)));
                 }
                 Some(_) => {}
-                None => return self.walk = None,
+                None => {
+                    self.walk = None;
+                    return;
+                }
             }
         }
     }

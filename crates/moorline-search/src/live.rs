@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{FindOptions, Found, Scope, SearchError, fuzzy::Finder};
+use crate::{FindOptions, Found, Scope, SearchError, fuzzy::PathRanker};
 
 const MAX_OPEN: usize = 64;
 /// How often a query that is still being answered gives what it has so far.
@@ -63,7 +63,9 @@ type BatchSink = Arc<dyn Fn(&FileBatch) + Send + Sync>;
 
 /// Up to 64 live searches. Each has a thread, and lists its tree once however often its query
 /// changes. Dropping this closes them all.
-pub struct FileSearches(Arc<Shared>);
+pub struct FileSearches {
+    shared: Arc<Shared>,
+}
 
 struct Shared {
     state: Mutex<State>,
@@ -90,7 +92,7 @@ impl Default for FileSearches {
     fn default() -> Self {
         let idle_limit = Duration::from_secs(300);
         let state = State { open: HashMap::new(), last_id: 0, sink: None, idle_limit };
-        Self(Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() }))
+        Self { shared: Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() }) }
     }
 }
 
@@ -103,31 +105,34 @@ impl FileSearches {
     /// Sends every batch to `sink` as well, on its search's thread. A batch can cross with a newer
     /// query on its way, so compare generations.
     pub fn set_sink(&self, sink: impl Fn(&FileBatch) + Send + Sync + 'static) {
-        self.0.state.lock().sink = Some(Arc::new(sink));
+        self.shared.state.lock().sink = Some(Arc::new(sink));
     }
 
     /// How long a search may go without a query or a poll before it closes. Five minutes at first.
     pub fn set_idle_limit(&self, limit: Duration) {
-        self.0.state.lock().idle_limit = limit;
-        self.0.changed.notify_all();
+        self.shared.state.lock().idle_limit = limit;
+        self.shared.changed.notify_all();
     }
 
     /// Opens a search and begins to list its tree. There are no batches until it has a query.
+    ///
+    /// # Errors
+    /// [`SearchError::TooManySearches`] if 64 are open, and [`SearchError::Thread`] if no thread can be started.
     pub fn open(
         &self,
         scope: Scope,
         options: FindOptions,
         owner: SearchOwner,
     ) -> Result<SearchId, SearchError> {
-        let mut state = self.0.state.lock();
+        let mut state = self.shared.state.lock();
         if state.open.len() >= MAX_OPEN {
             return Err(SearchError::TooManySearches(MAX_OPEN));
         }
         state.last_id += 1;
-        let (id, shared) = (SearchId(state.last_id), Arc::clone(&self.0));
+        let (id, shared) = (SearchId(state.last_id), Arc::clone(&self.shared));
         thread::Builder::new()
             .name("moorline-find".into())
-            .spawn(move || shared.serve(id, Finder::new(scope, options)))
+            .spawn(move || shared.serve(id, PathRanker::new(scope, options)))
             .map_err(SearchError::Thread)?;
         let (query, last_used) = (String::new(), Instant::now());
         state.open.insert(id, Search { owner, query, generation: 0, latest: None, last_used });
@@ -136,37 +141,43 @@ impl FileSearches {
 
     /// Sets the query, as for [`find`](crate::find), and returns its generation. Work on older
     /// queries stops, and their batches are never polled again.
+    ///
+    /// # Errors
+    /// [`SearchError::UnknownSearch`] if the search has been closed or has expired.
     pub fn set_query(&self, id: SearchId, query: impl Into<String>) -> Result<u64, SearchError> {
         let generation = self.touch(id, |search| {
             (search.query, search.latest) = (query.into(), None);
             search.generation += 1;
             search.generation
         })?;
-        self.0.changed.notify_all();
+        self.shared.changed.notify_all();
         Ok(generation)
     }
 
     /// The latest batch for the present query, if there is one yet.
+    ///
+    /// # Errors
+    /// [`SearchError::UnknownSearch`] if the search has been closed or has expired.
     pub fn poll(&self, id: SearchId) -> Result<Option<FileBatch>, SearchError> {
         self.touch(id, |search| search.latest.clone())
     }
 
     /// Closes a search. Returns whether it was open.
     pub fn close(&self, id: SearchId) -> bool {
-        let was_open = self.0.state.lock().open.remove(&id).is_some();
-        self.0.changed.notify_all();
+        let was_open = self.shared.state.lock().open.remove(&id).is_some();
+        self.shared.changed.notify_all();
         was_open
     }
 
     /// Closes every search whose owner is `unwanted`, which must not call back into this.
     pub fn close_where(&self, unwanted: impl Fn(&SearchOwner) -> bool) {
-        self.0.state.lock().open.retain(|_, search| !unwanted(&search.owner));
-        self.0.changed.notify_all();
+        self.shared.state.lock().open.retain(|_, search| !unwanted(&search.owner));
+        self.shared.changed.notify_all();
     }
 
     /// How many searches are open.
     pub fn open_count(&self) -> usize {
-        self.0.state.lock().open.len()
+        self.shared.state.lock().open.len()
     }
 
     fn touch<T>(
@@ -174,7 +185,7 @@ impl FileSearches {
         id: SearchId,
         with: impl FnOnce(&mut Search) -> T,
     ) -> Result<T, SearchError> {
-        let mut state = self.0.state.lock();
+        let mut state = self.shared.state.lock();
         let search = state.open.get_mut(&id).ok_or(SearchError::UnknownSearch(id))?;
         search.last_used = Instant::now();
         Ok(with(search))
@@ -194,19 +205,19 @@ impl fmt::Debug for FileSearches {
 }
 
 impl Shared {
-    fn serve(&self, id: SearchId, mut finder: Finder) {
+    fn serve(&self, id: SearchId, mut ranker: PathRanker) {
         let (mut generation, mut reported) = (0, Instant::now());
-        while self.wait_for_work(id, &mut generation, &mut finder) {
-            finder.step();
-            if generation > 0 && (finder.is_done() || reported.elapsed() >= PROGRESS_INTERVAL) {
-                self.publish(id, generation, finder.found(), finder.is_done());
+        while self.wait_for_work(id, &mut generation, &mut ranker) {
+            ranker.step();
+            if generation > 0 && (ranker.is_done() || reported.elapsed() >= PROGRESS_INTERVAL) {
+                self.publish(id, generation, ranker.found(), ranker.is_done());
                 reported = Instant::now();
             }
         }
     }
 
     /// Takes up a newer query if there is one. Returns false once the search has closed or expired.
-    fn wait_for_work(&self, id: SearchId, generation: &mut u64, finder: &mut Finder) -> bool {
+    fn wait_for_work(&self, id: SearchId, generation: &mut u64, ranker: &mut PathRanker) -> bool {
         let mut state = self.state.lock();
         while let Some(search) = state.open.get(&id) {
             let left = state.idle_limit.saturating_sub(search.last_used.elapsed());
@@ -214,9 +225,9 @@ impl Shared {
                 state.open.remove(&id);
             } else if search.generation != *generation {
                 *generation = search.generation;
-                finder.set_query(&search.query);
+                ranker.set_query(&search.query);
                 return true;
-            } else if finder.is_done() {
+            } else if ranker.is_done() {
                 self.changed.wait_for(&mut state, left);
             } else {
                 return true;

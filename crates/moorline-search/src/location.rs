@@ -1,3 +1,5 @@
+//! Places in source files, and reading those files.
+
 use std::{
     io::{self, Read},
     path::{Path, PathBuf},
@@ -5,7 +7,7 @@ use std::{
 
 use crate::{content::excerpt, scope};
 
-/// Larger source files are as good as always generated.
+/// A larger source file is not read. Nearly all such files are generated.
 const MAX_SOURCE_BYTES: u64 = 2 << 20;
 
 /// A place in a file.

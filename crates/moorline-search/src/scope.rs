@@ -1,3 +1,5 @@
+//! What may be searched, and how it is walked.
+
 use std::{
     fs::File,
     io,
@@ -27,6 +29,9 @@ pub(crate) struct Visibility {
 
 impl Scope {
     /// Everything under `root`.
+    ///
+    /// # Errors
+    /// [`SearchError::Io`] if `root` does not exist.
     pub fn new(root: impl AsRef<Path>) -> Result<Self, SearchError> {
         let root = root.as_ref().canonicalize().map_err(SearchError::io(root.as_ref()))?;
         Ok(Self { start: root.clone(), root, excluded: Vec::new() })
@@ -40,6 +45,10 @@ impl Scope {
     }
 
     /// Looks only in one file or folder of the scope, even if that is hidden or ignored.
+    ///
+    /// # Errors
+    /// [`SearchError::Io`] if it does not exist, and [`SearchError::OutOfScope`] if it lies outside the root or is
+    /// excluded.
     pub fn within(mut self, path: impl AsRef<Path>) -> Result<Self, SearchError> {
         self.start = self.resolve(path.as_ref())?;
         Ok(self)
@@ -82,7 +91,7 @@ impl Scope {
         walk.standard_filters(!visibility.ignored)
             .hidden(!visibility.hidden)
             .git_global(false)
-            // A tree with no repository still means its `.gitignore`, but not one from above it.
+            // With no repository, the tree's own `.gitignore` files still count, but none from above it.
             .require_git(in_repository)
             .parents(!visibility.ignored && (in_repository || self.start != self.root))
             .filter_entry(move |entry| {

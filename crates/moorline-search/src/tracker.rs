@@ -110,7 +110,7 @@ impl Tracker {
         Ok(changes)
     }
 
-    /// Returns whether the events tell the whole story.
+    /// Notes the known files that events name. False if the events are not enough, and the tree must be listed again.
     fn absorb_events(&mut self) -> bool {
         let Some(watcher) = &self.watcher else { return false };
         let mut is_whole = true;
@@ -160,7 +160,8 @@ impl Tracker {
         Ok(std::mem::replace(&mut self.files, files))
     }
 
-    /// A checkout rewrites `HEAD`; a commit or a reset adds to its log.
+    /// The stamps of git's `HEAD` and its log. A checkout rewrites the first, and a commit or a reset adds to the
+    /// second.
     fn head_now(&self) -> [Option<Stamp>; 2] {
         let git = self.scope.dot_git().map(|git| linked_git_folder(&git).unwrap_or(git));
         ["HEAD", "logs/HEAD"].map(|name| Stamp::of(&git.as_ref()?.join(name)))

@@ -1,4 +1,7 @@
-//! The lease and the writes that it fences.
+//! The attach lock, as a lease.
+//!
+//! Each attach raises the task's epoch, and every write names the epoch that it was given. So a driver whose lease has
+//! passed to another can write nothing.
 
 use std::{
     future::poll_fn,
@@ -50,7 +53,8 @@ const SETTLE: &str = "
     UPDATE moorline_tasks SET terminal = coalesce(terminal, $3), inbox_closed = true
     WHERE number = $1 AND epoch = $2 RETURNING terminal = $3, pg_notify('moorline_progress', id)::text";
 
-/// Renewals have connections in reserve, so that a crowd of ordinary statements cannot starve a lease.
+/// Takes, renews and releases leases. Renewals have connections in reserve, so that a crowd of ordinary statements
+/// cannot starve them.
 #[derive(Clone)]
 pub(crate) struct Leases {
     pub(crate) work: Database,
@@ -58,6 +62,7 @@ pub(crate) struct Leases {
     pub(crate) length: Duration,
 }
 
+/// A task's row, and the epoch at which this driver attached.
 #[derive(Clone, Copy)]
 struct Fence {
     number: i64,
@@ -98,7 +103,7 @@ impl Leases {
         Ok(Some(Box::new(attachment)))
     }
 
-    /// Ends, and so closes the channel, when the lease is lost.
+    /// Renews the lease until it is lost. It then ends, which closes the channel and so tells the holder.
     async fn keep_renewing(self, fence: Fence, trusted_until: watch::Sender<Instant>) {
         loop {
             sleep(self.length / 4).await;
@@ -115,7 +120,7 @@ impl Leases {
         }
     }
 
-    /// If this fails, the lease runs out by itself.
+    /// Gives the lease up. If this fails, it runs out by itself.
     async fn release(self, fence: Fence) {
         let parameters: Parameters = &[&fence.number, &fence.epoch];
         let released = timeout(RELEASE_TIMEOUT, self.renewals.rows(RELEASE, parameters)).await;
@@ -159,7 +164,7 @@ impl Attachment for Lease {
         Ok(record)
     }
 
-    /// A commit too: records that a database restart could drop would leave a gap before the next ones.
+    /// Commits, since records that a restart of the database dropped would leave a gap before the next ones.
     async fn flush(&mut self) -> Result<(), StoreError> {
         self.commit().await
     }
@@ -222,7 +227,9 @@ impl Attachment for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.renewal.abort();
-        if let (true, Ok(runtime)) = (self.held, Handle::try_current()) {
+        if self.held
+            && let Ok(runtime) = Handle::try_current()
+        {
             runtime.spawn(self.leases.clone().release(self.fence));
         }
     }

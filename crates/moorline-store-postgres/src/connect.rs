@@ -1,4 +1,4 @@
-//! From a URL to connection settings. An option that psql takes works here, or is refused by name.
+//! Turns a URL into connection settings. An option that psql takes works here, or is refused by name.
 
 use std::{
     path::{Path, PathBuf},
@@ -41,7 +41,7 @@ impl Endpoint {
         let file = options.take("passfile").map(PathBuf::from);
         if options.get("password").is_none()
             && let Some(file) = file.or_else(|| Some(home?.join(".pgpass")))
-            && let Some(password) = filed_password(&file, &hosts, &options, variables)
+            && let Some(password) = password_from_file(&file, &hosts, &options, variables)
         {
             options.set("password", password);
         }
@@ -56,7 +56,7 @@ fn hosts(options: &Options) -> Vec<String> {
     listed.split(',').map(|host| if host.is_empty() { local() } else { host }.to_owned()).collect()
 }
 
-fn filed_password(
+fn password_from_file(
     file: &Path,
     hosts: &[String],
     options: &Options,

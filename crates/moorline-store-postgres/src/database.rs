@@ -1,4 +1,6 @@
-//! Pooled statements that ride out a restart. Every statement must be safe to send twice.
+//! Runs statements on pooled connections, and sends them again while the database restarts.
+//!
+//! So every statement must be safe to send twice.
 
 use std::{error::Error, time::Duration};
 
@@ -27,16 +29,16 @@ pub(crate) struct Database {
     pool: Pool,
     /// Connections of its own for statements that must not queue behind the others. It opens one only when needed.
     reserve: Option<Pool>,
-    patience: Duration,
+    retry_for: Duration,
 }
 
 impl Database {
     pub(crate) fn new(
         endpoint: &Endpoint,
         connections: usize,
-        patience: Duration,
+        retry_for: Duration,
     ) -> Result<Self, StoreError> {
-        Ok(Self { pool: pool(endpoint, connections)?, reserve: None, patience })
+        Ok(Self { pool: pool(endpoint, connections)?, reserve: None, retry_for })
     }
 
     /// The same pool, and more connections for when it has none idle.
@@ -48,7 +50,7 @@ impl Database {
         Ok(Self { reserve: Some(pool(endpoint, connections)?), ..self.clone() })
     }
 
-    /// Waits only for a full server, so that a wrong URL is reported at once.
+    /// Connects once. It waits only if the server has no connection left, so that a wrong URL is reported at once.
     pub(crate) async fn first_connection(&self, wait: Duration) -> Result<Object, StoreError> {
         let (give_up, mut is_first_try) = (Instant::now() + wait, true);
         loop {
@@ -75,13 +77,13 @@ impl Database {
             _ => &self.pool,
         };
         match pool.get().await {
-            // The connections that this process has are soon free again, and the server's may not be.
+            // The server is full. One of this process's own connections will be free sooner, so wait for that.
             Err(error) if is_full(&error) && self.pool.status().size > 0 => {
                 tracing::debug!(
                     error = with_causes(&error),
                     "sharing the connections that are open"
                 );
-                // By then the server may have room again.
+                // After this long the server is asked again, since it may have room by then.
                 let ask_again = Instant::now() + LONGEST_RETRY;
                 while self.pool.status().available == 0
                     && self.pool.status().size > 0
@@ -127,7 +129,7 @@ impl Database {
     ) -> Result<(Vec<Row>, Instant), StoreError> {
         let parameters: &Vec<_> =
             &parameters.iter().map(|parameter| &**parameter as &(dyn ToSql + Sync)).collect();
-        let (give_up, mut delay) = (Instant::now() + self.patience, FIRST_RETRY);
+        let (give_up, mut delay) = (Instant::now() + self.retry_for, FIRST_RETRY);
         let attempt = async || {
             let connection = self.connection().await?;
             let statement = connection.prepare_cached(sql).await?;
@@ -138,13 +140,13 @@ impl Database {
             let Ok(attempt) = timeout_at(give_up, attempt()).await else {
                 return Err(StoreError::Unavailable(format!(
                     "PostgreSQL did not answer in {:?}",
-                    self.patience
+                    self.retry_for
                 )));
             };
             match attempt {
                 Ok(rows) => return Ok(rows),
                 Err(PoolError::Backend(error))
-                    if is_passing(&error) && Instant::now() + delay < give_up =>
+                    if is_transient(&error) && Instant::now() + delay < give_up =>
                 {
                     tracing::debug!(error = with_causes(&error), "sending a statement again");
                 }
@@ -182,8 +184,9 @@ pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T
     row.try_get(index).map_err(unavailable)
 }
 
-/// A broken connection (class 08), a rolled-back deadlock (40), a server going down or up (57), or a full or demoted one.
-fn is_passing(error: &tokio_postgres::Error) -> bool {
+/// Whether trying again may help: a broken connection (class 08), a rolled-back deadlock (40), a server going down or
+/// up (57), or a full or demoted one.
+fn is_transient(error: &tokio_postgres::Error) -> bool {
     match error.code() {
         Some(state) => {
             ["08", "40", "57"].iter().any(|class| state.code().starts_with(class))
@@ -196,7 +199,11 @@ fn is_passing(error: &tokio_postgres::Error) -> bool {
 
 pub(crate) fn with_causes(error: &dyn Error) -> String {
     let causes = std::iter::successors(error.source(), |&error| error.source());
-    causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
+    let mut text = error.to_string();
+    for cause in causes {
+        text += &format!(": {cause}");
+    }
+    text
 }
 
 pub(crate) fn unavailable(error: impl Error) -> StoreError {

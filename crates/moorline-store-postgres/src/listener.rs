@@ -1,4 +1,4 @@
-//! One LISTEN connection a store, opened by the first subscriber, with polling behind it.
+//! Wakes subscribers through one `LISTEN` connection for each store, which the first subscriber opens. They poll too.
 
 use std::{
     collections::HashMap,
@@ -61,7 +61,7 @@ impl Listener {
                             "not listening; polling instead"
                         );
                     }
-                    // A full server is not pestered, which would only keep others out.
+                    // Backs off, since asking a full server again and again would keep others out.
                     let has_worked = began.elapsed() > LONGEST_RECONNECT;
                     delay =
                         if has_worked { FIRST_RECONNECT } else { LONGEST_RECONNECT.min(delay * 2) };
@@ -75,7 +75,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.task.get().inspect(|task| task.abort());
+        if let Some(task) = self.task.get() {
+            task.abort();
+        }
     }
 }
 
@@ -129,7 +131,7 @@ impl Changes for Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut topics = self.listener.topics.lock();
-        // Swapped out so that it is counted off under the lock.
+        // Drops the receiver now, under the lock, so that the last subscriber sees the channel closed.
         self.wakes = watch::channel(()).1;
         if topics.get(&self.topic).is_some_and(watch::Sender::is_closed) {
             topics.remove(&self.topic);

@@ -1,4 +1,4 @@
-//! Versioned migrations. A released one is never edited; add the next.
+//! Creates and upgrades the tables. A released migration is never edited; add the next.
 
 use moorline_store::StoreError;
 use tokio_postgres::{Client, error::SqlState};
@@ -24,7 +24,7 @@ pub(crate) async fn run(client: &Client) -> Result<(), StoreError> {
         )));
     }
     for (version, sql) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > found) {
-        // One message and so one transaction: the lock never waits for this client to say more.
+        // Sent as one message, and so one transaction, so that a client which freezes cannot keep the lock.
         let script = format!(
             "SELECT pg_advisory_xact_lock({LOCK});
              CREATE TABLE IF NOT EXISTS moorline_migrations (version integer PRIMARY KEY);

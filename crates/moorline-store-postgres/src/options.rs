@@ -37,7 +37,7 @@ const DEFAULTS: [(&str, &str); 28] = [
     ("PGUSER", "user"),
 ];
 
-/// What is needed of an environment.
+/// The environment variables that libpq reads.
 #[derive(Default)]
 pub(crate) struct Variables(BTreeMap<&'static str, String>);
 
@@ -163,7 +163,7 @@ fn decode(option: &str, text: &str) -> Result<String, StoreError> {
     Ok(decoded.map_err(|error| refusal(option, format!("is not UTF-8: {error}")))?.into_owned())
 }
 
-/// What was there is not shown, for it may be part of a password.
+/// The error does not quote the text, which may be part of a password.
 fn not_a_pair() -> StoreError {
     StoreError::Unavailable(
         "the PostgreSQL URL cannot be used: each option must read name=value".into(),

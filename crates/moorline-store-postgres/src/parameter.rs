@@ -1,4 +1,4 @@
-//! The values of a statement, which can be copied for the task that runs it.
+//! Copies a statement's borrowed parameters, so that it can run in a Tokio task of its own.
 
 use tokio_postgres::types::ToSql;
 

@@ -1,3 +1,5 @@
+//! The store, its builder, and the statements behind each of its methods.
+
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
@@ -91,6 +93,10 @@ impl PostgresStoreBuilder {
     }
 
     /// Connects and brings the tables up to date.
+    ///
+    /// # Errors
+    /// [`StoreError::Unavailable`] if the lease's length is out of range, the URL has an option that cannot be used,
+    /// the server cannot be reached or refuses, or its tables are from a newer release.
     pub async fn connect(self) -> Result<PostgresStore, StoreError> {
         if !LEASE_RANGE.contains(&self.lease) {
             return Err(StoreError::Unavailable(format!(
@@ -166,9 +172,9 @@ impl PostgresStore {
     }
 }
 
-/// A workspace's memory keys are values in the same table, under this name. A new column would need a migration, after
-/// which earlier releases refuse the whole database.
-fn keys_of(workspace: WorkspaceKey) -> String {
+/// The name under which a workspace's memory keys are kept, as values in the memory's own table. A new column would
+/// need a migration, after which earlier releases refuse the whole database.
+fn key_list_name(workspace: WorkspaceKey) -> String {
     format!("{workspace}/keys")
 }
 
@@ -345,7 +351,7 @@ impl Store for PostgresStore {
             &workspace.to_string(),
             &key.as_bytes(),
             &value.as_bytes(),
-            &keys_of(workspace),
+            &key_list_name(workspace),
             &is_listed,
         ];
         self.database().rows(sql, parameters).await.map(drop)
@@ -355,7 +361,7 @@ impl Store for PostgresStore {
         let sql = "SELECT (SELECT count(*) FROM moorline_memory WHERE workspace = $1),
                    ARRAY (SELECT value FROM moorline_memory WHERE workspace = $2 ORDER BY value LIMIT $3)";
         let limit = MemoryKeys::MAX_LISTED as i64;
-        let parameters: Parameters = &[&workspace.to_string(), &keys_of(workspace), &limit];
+        let parameters: Parameters = &[&workspace.to_string(), &key_list_name(workspace), &limit];
         let rows = self.database().rows(sql, parameters).await?;
         let Some(row) = rows.first() else { return Ok(MemoryKeys::default()) };
         let keys = column::<Vec<&[u8]>>(row, 1)?.into_iter().map(String::from_utf8_lossy);

@@ -1,4 +1,4 @@
-//! libpq's `ssl` options, on rustls.
+//! Sets up rustls from libpq's `ssl` options.
 
 use std::{
     path::{Path, PathBuf},

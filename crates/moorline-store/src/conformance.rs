@@ -1,4 +1,4 @@
-//! The behaviour that every store must show. Like any test, a case panics when the store is wrong.
+//! A test suite of the behaviour that every store must show. Like any test, a case panics when the store is wrong.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,12 +9,16 @@ use crate::{
     StoreError, TaskId, WorkspaceKey,
 };
 
-/// Only bounds a failure.
+/// Ends a case that hangs. A store that works never waits for it.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 type Checked<T = ()> = Result<T, StoreError>;
 
 /// Runs every case. `store` and `other` must reach the same data as two processes would; it need not be empty.
+///
+/// # Errors
+/// The first error that the store gives where it should succeed, or [`StoreError::Unavailable`] if the cases take over
+/// two minutes.
 pub async fn run(store: Arc<dyn Store>, other: Arc<dyn Store>) -> Result<(), StoreError> {
     let cases = async {
         creation_is_once(&*store, &*other).await?;
@@ -38,6 +42,9 @@ pub async fn run(store: Arc<dyn Store>, other: Arc<dyn Store>) -> Result<(), Sto
 
 /// Runs the cases for the methods whose defaults do less than a store can: [`Store::release_context`] and
 /// [`Store::memory_keys`].
+///
+/// # Errors
+/// The first error that the store gives where it should succeed.
 pub async fn run_optional(store: &dyn Store) -> Result<(), StoreError> {
     a_context_is_released_only_by_its_head(store).await?;
     memory_keys_are_listed(store).await

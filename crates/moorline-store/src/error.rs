@@ -1,3 +1,5 @@
+//! The error type of every store.
+
 use std::path::PathBuf;
 
 use crate::{Damage, MAX_RECORD_BYTES, TaskId};

@@ -1,3 +1,5 @@
+//! The names of tasks and workspaces.
+
 use std::{fmt, path::Path, str::FromStr};
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +28,9 @@ pub struct TaskId {
 
 impl TaskId {
     /// A fresh handle.
+    ///
+    /// # Errors
+    /// [`StoreError::Unavailable`] if the system gives no random bytes.
     pub fn random(workspace: WorkspaceKey) -> Result<Self, StoreError> {
         Ok(Self { workspace, number: random()? })
     }

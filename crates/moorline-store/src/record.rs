@@ -1,3 +1,5 @@
+//! The records of journals and inboxes, and the pages in which they are read.
+
 use serde::{Deserialize, Serialize};
 
 use crate::{StoreError, TaskId};
@@ -20,6 +22,10 @@ pub struct Record {
 
 impl Record {
     /// Numbers and checksums `body`, a non-empty JSON object on one line.
+    ///
+    /// # Errors
+    /// [`StoreError::TooLarge`] if it is over [`MAX_RECORD_BYTES`], and [`StoreError::NotARecord`] if it is no such
+    /// object.
     pub fn seal(seq: u64, body: &[u8]) -> Result<Self, StoreError> {
         if body.len() > MAX_RECORD_BYTES {
             return Err(StoreError::TooLarge(body.len()));

@@ -1,4 +1,4 @@
-//! The one way in which this crate's async code does file I/O.
+//! Runs file I/O off the async threads. All of this crate's async code does its file work through here.
 
 use std::io;
 

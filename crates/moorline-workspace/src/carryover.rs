@@ -1,7 +1,8 @@
-//! What a model takes for granted, kept for the session that goes on with its conversation.
+//! Keeps what a model believes about its workspace, for the session that goes on with its conversation.
 //!
-//! It is a file of JSON lines in the home, never synced. Losing it costs a check or a warning, and
-//! none of the user's work, so a failure here is only logged.
+//! That is the facts that it was told, the files that it has seen, and the state of its shell. They are kept as JSON
+//! lines in the home, and never synced. Losing them costs a check or a warning, and none of the user's work, so a
+//! failure here is only logged.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -24,6 +25,9 @@ const MAX_LINES: usize = 2 * MAX_FILES_SEEN;
 
 /// Deletes what a session [for a model](crate::SessionOptions::for_model) has left in the
 /// [home](crate::WorkspaceOptions::home) for later ones. Blocks.
+///
+/// # Errors
+/// [`WorkspaceError::Io`] if the file is there and cannot be removed.
 pub fn forget_session(home: &Path, session: &SessionId) -> Result<(), WorkspaceError> {
     let path = file_of(home, session);
     match fs::remove_file(&path) {
@@ -40,7 +44,7 @@ fn file_of(home: &Path, session: &SessionId) -> PathBuf {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Entry {
+pub(crate) enum CarryoverLine {
     Beginning(Beginning),
     Seen { path: String, content: Fingerprint },
     Terminal(TerminalState),
@@ -61,8 +65,9 @@ pub(crate) struct TerminalState {
     pub(crate) running: Vec<String>,
 }
 
+/// What the lines of a carryover add up to.
 #[derive(Default)]
-pub(crate) struct Known {
+pub(crate) struct Beliefs {
     pub(crate) beginning: Option<Beginning>,
     pub(crate) terminal: TerminalState,
     /// Each file's content as the model last saw it, the oldest first.
@@ -71,13 +76,13 @@ pub(crate) struct Known {
     lines: Option<usize>,
 }
 
-/// All of its methods but the constructors block.
+/// One session's carryover, which is read when first needed. All of its methods but the constructors block.
 #[derive(Default)]
 pub(crate) struct Carryover {
     /// `None` if it is kept in memory alone.
     file: Option<PathBuf>,
     previous: Option<PathBuf>,
-    known: Mutex<Option<Known>>,
+    known: Mutex<Option<Beliefs>>,
     /// The changed files that calls of the present reply have read, of which its other calls knew nothing. `None` if
     /// nobody says where replies begin.
     pub(crate) reread_in_reply: Mutex<Option<HashSet<PathBuf>>>,
@@ -97,11 +102,11 @@ impl Carryover {
         self.reread_in_reply.lock().as_ref().is_some_and(|paths| paths.contains(path))
     }
 
-    pub(crate) fn known(&self) -> MappedMutexGuard<'_, Known> {
+    pub(crate) fn known(&self) -> MappedMutexGuard<'_, Beliefs> {
         MutexGuard::map(self.known.lock(), |known| known.get_or_insert_with(|| self.load()))
     }
 
-    fn load(&self) -> Known {
+    fn load(&self) -> Beliefs {
         let read = |file: &Option<PathBuf>| {
             let file = file.as_ref()?;
             fs::read(file).or_log("read a session's carryover", file)
@@ -109,7 +114,7 @@ impl Carryover {
         let own = read(&self.file);
         let inherited = if own.is_none() { read(&self.previous) } else { None };
         let bytes = own.as_deref().or(inherited.as_deref()).unwrap_or_default();
-        let mut known = Known::default();
+        let mut known = Beliefs::default();
         for line in log::whole_lines(bytes) {
             match serde_json::from_slice(line) {
                 Ok(entry) => known.apply(entry),
@@ -117,13 +122,13 @@ impl Carryover {
             }
         }
         if inherited.is_some() {
-            // Now, since this session may add nothing and still be continued.
+            // Saved at once, since this session may add nothing and still be continued by another.
             self.save(&mut known, None);
         }
         known
     }
 
-    pub(crate) fn record(&self, entry: Entry) {
+    pub(crate) fn record(&self, entry: CarryoverLine) {
         let mut known = self.known();
         if !known.has(&entry) {
             known.apply(entry.clone());
@@ -131,15 +136,15 @@ impl Carryover {
         }
     }
 
-    fn save(&self, known: &mut Known, latest: Option<Entry>) {
+    fn save(&self, known: &mut Beliefs, latest: Option<CarryoverLine>) {
         let Some(file) = &self.file else { return };
-        if let (Some(lines @ ..MAX_LINES), Some(entry)) = (known.lines, latest) {
+        if let Some(entry) = latest
+            && let Some(lines) = known.lines
+            && lines < MAX_LINES
+        {
             let opened = File::options().append(true).open(file);
-            if opened
-                .and_then(|mut file| write(&mut file, &[entry]))
-                .or_log("append", file)
-                .is_some()
-            {
+            let appended = opened.and_then(|mut file| write(&mut file, &[entry]));
+            if appended.or_log("append", file).is_some() {
                 known.lines = Some(lines + 1);
                 return;
             }
@@ -150,11 +155,11 @@ impl Carryover {
     }
 }
 
-fn write(file: &mut impl Write, entries: &[Entry]) -> io::Result<()> {
+fn write(file: &mut impl Write, entries: &[CarryoverLine]) -> io::Result<()> {
     file.write_all(&log::json_lines(entries)?)
 }
 
-fn replace(path: &Path, entries: &[Entry]) -> io::Result<()> {
+fn replace(path: &Path, entries: &[CarryoverLine]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
@@ -162,25 +167,27 @@ fn replace(path: &Path, entries: &[Entry]) -> io::Result<()> {
     Ok(file.persist(path).map(drop)?)
 }
 
-impl Known {
+impl Beliefs {
     pub(crate) fn last_seen(&self, path: &Path) -> Option<Fingerprint> {
         let path = path.to_string_lossy();
         self.seen.iter().find(|(seen, _)| *seen == path).map(|(_, content)| *content)
     }
 
-    fn has(&self, entry: &Entry) -> bool {
+    fn has(&self, entry: &CarryoverLine) -> bool {
         match entry {
-            Entry::Beginning(beginning) => self.beginning.as_ref() == Some(beginning),
-            Entry::Seen { path, content } => self.last_seen(path.as_ref()) == Some(*content),
-            Entry::Terminal(terminal) => self.terminal == *terminal,
+            CarryoverLine::Beginning(beginning) => self.beginning.as_ref() == Some(beginning),
+            CarryoverLine::Seen { path, content } => {
+                self.last_seen(path.as_ref()) == Some(*content)
+            }
+            CarryoverLine::Terminal(terminal) => self.terminal == *terminal,
         }
     }
 
-    fn apply(&mut self, entry: Entry) {
+    fn apply(&mut self, entry: CarryoverLine) {
         match entry {
-            Entry::Beginning(beginning) => self.beginning = Some(beginning),
-            Entry::Terminal(terminal) => self.terminal = terminal,
-            Entry::Seen { path, content } => {
+            CarryoverLine::Beginning(beginning) => self.beginning = Some(beginning),
+            CarryoverLine::Terminal(terminal) => self.terminal = terminal,
+            CarryoverLine::Seen { path, content } => {
                 self.seen.retain(|(seen, _)| *seen != path);
                 if self.seen.len() == MAX_FILES_SEEN {
                     self.seen.pop_front();
@@ -190,9 +197,14 @@ impl Known {
         }
     }
 
-    fn entries(&self) -> Vec<Entry> {
-        let seen = self.seen.iter().cloned().map(|(path, content)| Entry::Seen { path, content });
-        let beginning = self.beginning.clone().map(Entry::Beginning);
-        beginning.into_iter().chain([Entry::Terminal(self.terminal.clone())]).chain(seen).collect()
+    fn entries(&self) -> Vec<CarryoverLine> {
+        let seen =
+            self.seen.iter().cloned().map(|(path, content)| CarryoverLine::Seen { path, content });
+        let beginning = self.beginning.clone().map(CarryoverLine::Beginning);
+        beginning
+            .into_iter()
+            .chain([CarryoverLine::Terminal(self.terminal.clone())])
+            .chain(seen)
+            .collect()
     }
 }

@@ -61,6 +61,15 @@ pub(crate) struct ConfinedPath {
     given: PathBuf,
 }
 
+/// What a path means if its last name is a link.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LastLink {
+    /// What the link leads to.
+    Follow,
+    /// The link itself, as for deleting or moving it.
+    Keep,
+}
+
 impl Confinement {
     pub(crate) fn within(root: PathBuf) -> Self {
         Self {
@@ -74,16 +83,16 @@ impl Confinement {
     }
 
     pub(crate) fn resolve(&self, given: &Path) -> Result<ConfinedPath, PathError> {
-        self.admit(given, true)
+        self.admit(given, LastLink::Follow)
     }
 
-    /// With `follow` off, a link at the very end stands for itself.
+    /// As [`resolve`](Self::resolve), and refuses the configuration that can make a program run.
     pub(crate) fn resolve_for_write(
         &self,
         given: &Path,
-        follow: bool,
+        last_link: LastLink,
     ) -> Result<ConfinedPath, PathError> {
-        let path = self.admit(given, follow)?;
+        let path = self.admit(given, last_link)?;
         let named = |path: &Path| is_configuration(path.strip_prefix(&self.root).unwrap_or(path));
         let linked = |name: &&str| {
             let link = self.root.join(name);
@@ -99,17 +108,17 @@ impl Confinement {
         Ok(path)
     }
 
-    fn admit(&self, given: &Path, follow: bool) -> Result<ConfinedPath, PathError> {
+    fn admit(&self, given: &Path, last_link: LastLink) -> Result<ConfinedPath, PathError> {
         if given.as_os_str().is_empty() {
             return Err(PathError::Empty);
         }
         let mut walk = Walk { real: self.folder.clone(), links: 0, dangling: false };
-        match given.file_name().zip(given.parent()).filter(|_| !follow) {
+        match given.file_name().zip(given.parent()).filter(|_| last_link == LastLink::Keep) {
             Some((name, parent)) => {
-                walk.descend(parent, false);
+                walk.descend(parent);
                 walk.real.push(name);
             }
-            None => walk.descend(given, false),
+            None => walk.descend(given),
         }
         // A root that itself lies in a hidden folder is meant to be used.
         let hides = |hidden: &PathBuf| {
@@ -135,8 +144,8 @@ impl Confinement {
     }
 }
 
-/// At any depth, since a subfolder may be opened as a workspace later, and in any case, since some
-/// file systems ignore it.
+/// Whether a path is in git's, a hook's or an MCP server's configuration. It may be at any depth, since a subfolder may
+/// be opened as a workspace later, and in any case, since some file systems ignore case.
 fn is_configuration(path: &Path) -> bool {
     let path = format!("/{}/", path.to_string_lossy().to_lowercase());
     PROJECT_CONFIGURATION.iter().chain(&[".git"]).any(|name| path.contains(&format!("/{name}/")))
@@ -144,6 +153,7 @@ fn is_configuration(path: &Path) -> bool {
         || path.ends_with("/.claude/")
 }
 
+/// Resolves a path name by name, following its links.
 struct Walk {
     real: PathBuf,
     links: u32,
@@ -151,7 +161,13 @@ struct Walk {
 }
 
 impl Walk {
-    fn descend(&mut self, path: &Path, in_link: bool) {
+    fn descend(&mut self, path: &Path) {
+        let in_link = false;
+        self.descend_from(path, in_link);
+    }
+
+    /// `in_link` says that `path` is the target of a link, so that a missing name makes that link dangle.
+    fn descend_from(&mut self, path: &Path, in_link: bool) {
         for component in path.components() {
             match component {
                 _ if self.links > MAX_LINKS => return,
@@ -163,7 +179,8 @@ impl Walk {
                         Ok(target) => {
                             self.links += 1;
                             self.real.pop();
-                            self.descend(&target, true);
+                            let in_link = true;
+                            self.descend_from(&target, in_link);
                         }
                         Err(error) => {
                             self.dangling |= in_link && error.kind() == io::ErrorKind::NotFound
@@ -178,7 +195,7 @@ impl Walk {
 /// An absolute path with its links resolved, whether or not it exists.
 pub(crate) fn real_path(path: &Path) -> PathBuf {
     let mut walk = Walk { real: PathBuf::new(), links: 0, dangling: false };
-    walk.descend(&std::path::absolute(path).unwrap_or_else(|_| path.into()), false);
+    walk.descend(&std::path::absolute(path).unwrap_or_else(|_| path.into()));
     walk.real
 }
 

@@ -1,4 +1,4 @@
-//! The variables that tools are given: those that find toolchains, and no provider keys.
+//! Chooses the variables that tools are given: those that find toolchains, and no provider keys.
 
 use std::{collections::BTreeMap, env, path::Path};
 
@@ -57,6 +57,7 @@ pub(crate) fn secret_values(environment: &Variables) -> impl Iterator<Item = Str
     SECRET_VARIABLES.iter().filter_map(|&name| environment.get(name).cloned())
 }
 
+/// Removes the secret variables, and any other whose value holds a secret.
 pub(crate) fn scrub(environment: &mut Variables, secrets: &Secrets) {
     environment.retain(|name, value| {
         // With the task's id a command could act as the task.

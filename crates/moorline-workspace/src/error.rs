@@ -1,3 +1,5 @@
+//! The crate's error type, and a helper that logs an error which can be lived with.
+
 use std::{
     io,
     path::{Path, PathBuf},

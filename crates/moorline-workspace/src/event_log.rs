@@ -1,4 +1,4 @@
-//! A session's `events.jsonl`, written off the async threads.
+//! Writes a session's `events.jsonl`, off the async threads.
 
 use std::{
     fs::{DirBuilder, File},

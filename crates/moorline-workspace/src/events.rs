@@ -1,3 +1,5 @@
+//! The events that a workspace's sessions report.
+
 use moorline_backend::{CallId, SessionId};
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! What a model is told about the place where it works.
+//! Describes the workspace to a model: the system, the date, git's state and the sandbox.
 
 use std::{env::consts, path::Path, time::SystemTime};
 
@@ -6,7 +6,7 @@ use moorline_checkpoint::GitStatus;
 
 use crate::{
     SandboxMode,
-    carryover::{Beginning, Carryover, Entry},
+    carryover::{Beginning, Carryover, CarryoverLine},
     confine::Confinement,
     jail::Enforcement,
     setup::Setup,
@@ -26,7 +26,7 @@ pub(crate) fn describe(
     let known = carryover.known().beginning.clone().filter(|known| known.folder == folder);
     let beginning = known.unwrap_or_else(|| {
         let beginning = Beginning { folder, facts: as_it_is_now(&place.folder) };
-        carryover.record(Entry::Beginning(beginning.clone()));
+        carryover.record(CarryoverLine::Beginning(beginning.clone()));
         beginning
     });
     let mut lines = vec![
@@ -118,7 +118,7 @@ fn sandbox(setup: &Setup, root: &Path) -> String {
     )
 }
 
-/// Names come from the repository, so none may start a line of its own.
+/// A name that is safe to put in a prompt. Names come from the repository, so none may start a line of its own.
 fn shown(name: impl AsRef<Path>) -> String {
     let name = name.as_ref().to_string_lossy().replace(char::is_control, "?");
     match name.floor_char_boundary(MAX_LIST_BYTES) {

@@ -1,3 +1,5 @@
+//! The [`WorkspaceHandle`], which opens a workspace and holds its sessions.
+
 use std::{
     fmt,
     path::Path,
@@ -49,6 +51,10 @@ impl Activity {
 
 impl WorkspaceHandle {
     /// Reads the configuration. A bad file is listed in [`load_errors`](Self::load_errors).
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Folder`] if the root is no folder, and [`WorkspaceError::Io`] if a temporary home is needed
+    /// and cannot be made.
     pub fn open(options: WorkspaceOptions) -> Result<Self, WorkspaceError> {
         let sessions = Arc::default();
         Ok(Self { shared: Shared::open(options, Arc::downgrade(&sessions))?, sessions })
@@ -70,6 +76,9 @@ impl WorkspaceHandle {
     }
 
     /// Names another root, such as a worktree, for [`SessionOptions::root`].
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Folder`] if it is no folder.
     pub fn add_root(&self, name: impl Into<String>, folder: &Path) -> Result<(), WorkspaceError> {
         self.shared.roots.lock().insert(name.into(), real_folder(folder)?);
         Ok(())
@@ -93,12 +102,22 @@ impl WorkspaceHandle {
     }
 
     /// Creates a primary session.
+    ///
+    /// # Errors
+    /// If the id is [empty](WorkspaceError::EmptyId) or [in use](WorkspaceError::DuplicateId), or the workspace is
+    /// [draining](WorkspaceError::Draining). If `options` name a root, a folder or a tool that is not there, or a
+    /// folder outside the root. [`WorkspaceError::Process`] if it has a shell, and a sandbox is required and
+    /// unavailable.
     pub fn create_session(&self, options: SessionOptions) -> Result<Session, WorkspaceError> {
         self.insert(None, options)
     }
 
     /// Creates a session from copies of its parent's settings, except where `options` differs.
     /// It gets a terminal of its own, and can never have a wider capability.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::UnknownParent`], [`WorkspaceError::WiderCapability`] or [`WorkspaceError::ForkBudget`] if
+    /// there is no such parent or it cannot give what is asked. Otherwise as [`create_session`](Self::create_session).
     pub fn fork_session(
         &self,
         parent: &SessionId,
@@ -138,6 +157,10 @@ impl WorkspaceHandle {
     }
 
     /// [Ends](Session::end) `target` at the request of `caller`, who must be that same session.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::NotOwner`] if the two differ, and [`WorkspaceError::UnknownSession`] if there is no such
+    /// session.
     pub async fn drop_session(
         &self,
         caller: &SessionId,

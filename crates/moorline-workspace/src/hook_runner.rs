@@ -1,4 +1,4 @@
-//! Runs a session's hooks, each as far confined as its origin asks.
+//! Runs a session's hooks. Those of a project that is not trusted run in a sandbox.
 
 use std::{path::PathBuf, sync::Arc};
 

@@ -1,3 +1,5 @@
+//! Prometheus metrics for sessions, calls and denials.
+
 use moorline_checkpoint::CheckpointMetrics;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, core::Collector};
 
@@ -19,6 +21,9 @@ pub struct WorkspaceMetrics {
 
 impl WorkspaceMetrics {
     /// Adds the metrics to `registry`, with every series present at zero.
+    ///
+    /// # Errors
+    /// If `registry` already has metrics of these names, or those of checkpoints.
     pub fn register(registry: &Registry) -> prometheus::Result<Self> {
         fn add<M: Collector + Clone + 'static>(to: &Registry, metric: M) -> prometheus::Result<M> {
             to.register(Box::new(metric.clone())).map(|()| metric)

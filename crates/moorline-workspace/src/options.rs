@@ -1,3 +1,5 @@
+//! The settings of a workspace.
+
 use std::{collections::BTreeMap, ffi::OsString, fmt, path::PathBuf, str::FromStr};
 
 use moorline_process::HostRule;

@@ -9,13 +9,14 @@ use std::{
 };
 
 use crate::{
-    confine::{ConfinedPath, Confinement},
+    confine::{ConfinedPath, Confinement, LastLink},
     scratch::Scratch,
     setup::Setup,
     terminal::Terminal,
     tools::ToolError,
 };
 
+/// Resolves the paths in one session's calls.
 pub(crate) struct Paths {
     pub(crate) setup: Arc<Setup>,
     pub(crate) place: Confinement,
@@ -47,7 +48,7 @@ impl Paths {
         self.terminal.folder().filter(|folder| *folder != self.place.folder)
     }
 
-    /// Says where a relative path led, if the shell would have taken it elsewhere.
+    /// A remark on where a relative path led, if the shell would have taken it elsewhere.
     pub(crate) fn doubt_about(&self, given: &Path) -> Option<String> {
         let shell = self.shell_elsewhere().filter(|_| given.is_relative())?;
         let whole: PathBuf = self.place.folder.join(given).components().collect();
@@ -80,17 +81,18 @@ impl Paths {
     pub(crate) fn resolve_for_write(
         &self,
         given: &Path,
-        follow: bool,
+        last_link: LastLink,
     ) -> Result<ConfinedPath, ToolError> {
         self.refuse_shell_syntax(given)?;
-        Ok(self.with_scratch().resolve_for_write(given, follow)?)
+        Ok(self.with_scratch().resolve_for_write(given, last_link)?)
     }
 
     fn with_scratch(&self) -> Confinement {
         Confinement { scratch: self.scratch.path_if_made(), ..self.place.clone() }
     }
 
-    /// A name that exists is taken as it is, however odd. Blocks.
+    /// Refuses a path with a wildcard, a variable or the like. A name that exists is taken as it is, however odd.
+    /// Blocks.
     pub(crate) fn refuse_shell_syntax(&self, given: &Path) -> Result<(), ToolError> {
         let is_set = |name: &str| self.terminal.has_variable(name);
         if shell_syntax(&given.to_string_lossy(), is_set).is_none() {
@@ -110,7 +112,8 @@ impl Paths {
     }
 }
 
-/// Names such as `[slug].tsx`, `$id.tsx`, `{{name}}` and `Outer$Inner.class` are in real use, and pass.
+/// What in a path only a shell would understand. Names such as `[slug].tsx`, `$id.tsx`, `{{name}}` and
+/// `Outer$Inner.class` are in real use, and pass.
 fn shell_syntax(path: &str, is_set: impl Fn(&str) -> bool) -> Option<&'static str> {
     let is_variable = |rest: &str| {
         let end = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');

@@ -1,4 +1,4 @@
-//! Where a session's events and notices go.
+//! Passes a session's events to its log and to subscribers, and queues its notices for the user.
 
 use std::{
     mem,
@@ -17,7 +17,7 @@ use crate::{WorkspaceEvent, WorkspaceEventKind, event_log::EventLog, setup::Setu
 const BUS_CAPACITY: usize = 4096;
 const MAX_LISTED: usize = 256;
 
-/// What concerns the whole workspace.
+/// The events and notices of the whole workspace.
 #[derive(Default)]
 pub(crate) struct Bus {
     events: OnceLock<broadcast::Sender<WorkspaceEvent>>,
@@ -45,7 +45,7 @@ impl Bus {
     }
 }
 
-/// What concerns one session.
+/// The events and notices of one session.
 pub(crate) struct Recorder {
     session: SessionId,
     setup: Arc<Setup>,

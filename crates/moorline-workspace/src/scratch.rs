@@ -1,4 +1,4 @@
-//! A session's `$TMPDIR`, which also holds the whole of its long outputs.
+//! Makes a session's `$TMPDIR`, which also holds the whole of its long outputs.
 
 use std::{
     collections::VecDeque,

@@ -1,4 +1,4 @@
-//! A handle's options, settled once when it is opened.
+//! A workspace's options with their paths resolved and defaults filled in, which is done once when it is opened.
 
 use std::{
     path::{Path, PathBuf},
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::{
     SandboxMode, WorkspaceError, WorkspaceMetrics, WorkspaceOptions,
     confine::{Confinement, real_folder, real_path},
-    edits::NoteFolder,
+    edits::EditNoteFolder,
     environment::{FIXED_PATH, Variables, scrub, secret_values},
     jail::{self, Enforcement},
     options::PrivateCopy,
@@ -30,7 +30,7 @@ pub(crate) struct Setup {
     pub(crate) enforcement: Enforcement,
     pub(crate) home: PathBuf,
     /// For a temporary home, which the next process would not find.
-    pub(crate) note_folder: Option<Arc<NoteFolder>>,
+    pub(crate) note_folder: Option<Arc<EditNoteFolder>>,
     /// What the user should hear of these settings.
     pub(crate) notices: Vec<String>,
     _temporary_home: Option<TempDir>,
@@ -61,14 +61,14 @@ impl Setup {
 
         let mut notices = Vec::new();
         let temp = temporary_home.as_ref().and_then(|home| home.path().parent());
-        let note_folder = temp.map(NoteFolder::under).transpose().unwrap_or_else(|error| {
+        let note_folder = temp.map(EditNoteFolder::under).transpose().unwrap_or_else(|error| {
             notices
                 .push(format!("an edit that a crash cuts short will not be taken back: {error}"));
             None
         });
 
         let own = [
-            note_folder.as_ref().map(NoteFolder::path),
+            note_folder.as_ref().map(EditNoteFolder::path),
             temporary_home.as_ref().map(TempDir::path),
             options.trust.as_ref().map(|grants| &*grants.folder),
         ];
@@ -130,6 +130,8 @@ impl Setup {
     }
 
     pub(crate) fn count(&self, update: impl FnOnce(&WorkspaceMetrics)) {
-        self.options.metrics.as_ref().map(update);
+        if let Some(metrics) = &self.options.metrics {
+            update(metrics);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What a handle and its sessions have in common.
+//! The state that a handle and its sessions share.
 
 use std::{
     collections::BTreeMap,
@@ -16,11 +16,11 @@ use parking_lot::Mutex;
 
 use crate::{
     Session, WorkspaceError, WorkspaceOptions,
-    config::{Configuration, Sources},
+    config::{Configuration, LoadedFiles},
     edits::EditLock,
     navigation::Navigation,
     recorder::Bus,
-    session::State,
+    session::SessionState,
     setup::Setup,
 };
 
@@ -38,7 +38,7 @@ pub(crate) struct Shared {
     /// Weak, because sessions hold this.
     pub(crate) sessions: Weak<Sessions>,
     /// Who follows MCP changes. Apart from `sessions`, since a session may outlive its handle.
-    pub(crate) followers: Mutex<Vec<Weak<State>>>,
+    pub(crate) followers: Mutex<Vec<Weak<SessionState>>>,
     pub(crate) draining: AtomicBool,
 }
 
@@ -48,10 +48,13 @@ impl Shared {
         sessions: Weak<Sessions>,
     ) -> Result<Arc<Self>, WorkspaceError> {
         let mut setup = Setup::new(options)?;
-        let Sources { config, variables, servers, navigation, notices } = Sources::load(&setup);
+        let LoadedFiles { config, variables, servers, navigation, notices } =
+            LoadedFiles::load(&setup);
         setup.add_variables(variables);
         let (options, bus) = (&setup.options, Arc::new(Bus::default()));
-        setup.notices.iter().cloned().chain(notices).for_each(|notice| bus.notice(notice));
+        for notice in setup.notices.iter().cloned().chain(notices) {
+            bus.notice(notice);
+        }
         for folder in options.writable.iter().filter(|folder| !folder.exists()) {
             let what = if options.names_flags { "--allow-write" } else { "the writable folder" };
             bus.notice(format!("{what} {}: it does not exist", folder.display()));
@@ -81,7 +84,9 @@ impl Shared {
             }
         });
         shared.mcp.add_root(&shared.setup.options.root);
-        servers.into_iter().for_each(|server| shared.mcp.add(server));
+        for server in servers {
+            shared.mcp.add(server);
+        }
         Ok(shared)
     }
 
@@ -96,7 +101,9 @@ impl Shared {
             _ => {
                 let followers: Vec<_> =
                     self.followers.lock().iter().filter_map(Weak::upgrade).collect();
-                followers.into_iter().for_each(|state| Session(state).rebuild_tools());
+                for state in followers {
+                    Session { state }.rebuild_tools();
+                }
             }
         }
     }

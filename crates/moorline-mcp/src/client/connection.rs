@@ -1,3 +1,5 @@
+//! Starts or reaches one server, and agrees on a revision of the protocol with it.
+
 use std::{collections::BTreeMap, error::Error, path::PathBuf, sync::Arc, time::Duration};
 
 use moorline_process::{Child, Command};
@@ -19,17 +21,19 @@ use tracing::{Instrument, debug, warn};
 use super::http;
 use crate::{ServerConfig, config::Transport};
 
+/// How long a server has to exit before it is killed.
 const GRACE: Duration = Duration::from_millis(300);
 
-pub(crate) type Service = RunningService<RoleClient, Listener>;
+pub(crate) type Service = RunningService<RoleClient, Handler>;
 
-pub(crate) struct Listener {
+/// Answers the server's own requests and notifications.
+pub(crate) struct Handler {
     list_changed: Arc<Notify>,
     roots: Vec<PathBuf>,
 }
 
 #[allow(deprecated, reason = "roots are leaving the protocol, but today's servers ask for them")]
-impl ClientHandler for Listener {
+impl ClientHandler for Handler {
     fn get_info(&self) -> ClientConfig {
         let mut info = ClientConfig::default();
         info.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
@@ -105,8 +109,8 @@ impl Connection {
         let follow = async move {
             let mut filter = SubscriptionFilter::default();
             filter.tools_list_changed = Some(true);
-            let mut changes = peer.listen(filter).await.map_err(|error| explain(&error))?;
-            while changes.next().await.map_err(|error| explain(&error))?.is_some() {
+            let mut changes = peer.listen(filter).await.map_err(|error| with_causes(&error))?;
+            while changes.next().await.map_err(|error| with_causes(&error))?.is_some() {
                 changed.notify_one();
             }
             Ok(())
@@ -127,8 +131,8 @@ impl Connection {
         env: &BTreeMap<String, String>,
         mode: ClientLifecycleMode,
     ) -> Result<Service, Failure> {
-        let listener =
-            Listener { list_changed: Arc::clone(&self.list_changed), roots: self.roots.clone() };
+        let handler =
+            Handler { list_changed: Arc::clone(&self.list_changed), roots: self.roots.clone() };
         let started = match &config.transport {
             Transport::Stdio { program, args } => {
                 let mut command = Command::new(program).args(args).envs(env).envs(&config.env);
@@ -137,23 +141,23 @@ impl Connection {
                 }
                 let child = self.child.insert(command.spawn().map_err(|error| error.to_string())?);
                 let pipes = child.take_stdout().zip(child.take_stdin());
-                serve(listener, pipes.ok_or("it has no pipes".to_owned())?, mode).await
+                serve(handler, pipes.ok_or("it has no pipes".to_owned())?, mode).await
             }
             Transport::Http(url) => {
                 let settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 let client = http::client(config, url, env).await?;
-                serve(listener, StreamableHttpClientTransport::with_client(client, settings), mode)
+                serve(handler, StreamableHttpClientTransport::with_client(client, settings), mode)
                     .await
             }
             Transport::Sse(url) => {
                 let (stream, bridge) =
                     http::bridge_sse(http::client(config, url, env).await?, url).await?;
                 self.helper = Some(bridge);
-                serve(listener, tokio::io::split(stream), mode).await
+                serve(handler, tokio::io::split(stream), mode).await
             }
         };
         started.map_err(|error| {
-            let cause = without_query(explain(&error), &config.transport);
+            let cause = without_query(with_causes(&error), &config.transport);
             match (&error, &config.transport) {
                 (ClientInitializeError::JsonRpcError(_), _) | (_, Transport::Http(_)) => {
                     Failure::Rejected(cause)
@@ -174,8 +178,8 @@ impl Connection {
     }
 }
 
-/// An error with its causes.
-pub(crate) fn explain(error: &dyn Error) -> String {
+/// An error's text, followed by that of each cause.
+pub(crate) fn with_causes(error: &dyn Error) -> String {
     let mut text = error.to_string();
     // rmcp prefixes a transport's error with that transport's whole type name.
     if let Some((_, cause)) = text.split_once(">] error: ") {
@@ -190,7 +194,7 @@ pub(crate) fn explain(error: &dyn Error) -> String {
     text
 }
 
-/// Errors quote the URL, whose query may hold a token.
+/// Takes the URL's query out of an error's message, since it may hold a token.
 pub(crate) fn without_query(message: String, transport: &Transport) -> String {
     let Transport::Http(url) = transport else { return message };
     match reqwest::Url::parse(url).ok().as_ref().and_then(reqwest::Url::query) {

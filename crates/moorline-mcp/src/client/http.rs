@@ -1,3 +1,5 @@
+//! The HTTP client for remote servers, and the older SSE transport.
+
 use std::{collections::BTreeMap, io};
 
 use futures_util::StreamExt;
@@ -12,7 +14,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, warn};
 
-use super::connection::explain;
+use super::connection::with_causes;
 use crate::ServerConfig;
 
 const MAX_EVENT: usize = 16 << 20;
@@ -35,7 +37,7 @@ pub(crate) async fn client(
     let mut roots = rustls::RootCertStore::empty();
     if url.scheme() == "https" {
         let loaded = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await;
-        let loaded = loaded.map_err(|error| explain(&error))?;
+        let loaded = loaded.map_err(|error| with_causes(&error))?;
         for error in &loaded.errors {
             warn!(%error, "cannot read some of the system's certificates");
         }
@@ -46,7 +48,7 @@ pub(crate) async fn client(
         rustls::crypto::ring::default_provider().into(),
     )
     .with_safe_default_protocol_versions()
-    .map_err(|error| explain(&error))?
+    .map_err(|error| with_causes(&error))?
     .with_root_certificates(roots)
     .with_no_client_auth();
 
@@ -65,10 +67,10 @@ pub(crate) async fn client(
     if let Some(proxy) = variable(&format!("{}_proxy", url.scheme())).filter(|p| !p.is_empty()) {
         let direct =
             format!("localhost,127.0.0.0/8,::1,{}", variable("no_proxy").map_or("", |v| v));
-        let proxy = Proxy::all(proxy).map_err(|error| explain(&error))?;
+        let proxy = Proxy::all(proxy).map_err(|error| with_causes(&error))?;
         builder = builder.proxy(proxy.no_proxy(NoProxy::from_string(&direct)));
     }
-    builder.build().map_err(|error| explain(&error))
+    builder.build().map_err(|error| with_causes(&error))
 }
 
 /// Presents a server on the older SSE transport, which rmcp lacks, as a stream of JSON lines.
@@ -78,7 +80,7 @@ pub(crate) async fn bridge_sse(
 ) -> Result<(DuplexStream, AbortOnDropHandle<()>), String> {
     let response = client.get(url).header("accept", "text/event-stream").send().await;
     let response =
-        response.and_then(|r| r.error_for_status()).map_err(|e| explain(&e.without_url()))?;
+        response.and_then(|r| r.error_for_status()).map_err(|e| with_causes(&e.without_url()))?;
     let base = response.url().clone();
     let mut pending = 0;
     // Without the URL, whose query may hold a token.
@@ -92,7 +94,8 @@ pub(crate) async fn bridge_sse(
     let mut events = Box::pin(SseStream::from_bytes_stream(bounded));
     let endpoint = loop {
         let event = events.next().await.ok_or("it named no endpoint")?;
-        let event = event.map_err(|error| format!("it named no endpoint: {}", explain(&error)))?;
+        let event =
+            event.map_err(|error| format!("it named no endpoint: {}", with_causes(&error)))?;
         if event.event.as_deref() == Some("endpoint") {
             let endpoint = base.join(event.data.unwrap_or_default().trim()).ok();
             break endpoint
@@ -128,7 +131,7 @@ pub(crate) async fn bridge_sse(
     let bridge = async move {
         let ended: io::Result<()> = tokio::select! { end = receive => end, end = send => end };
         if let Err(error) = ended {
-            debug!(cause = explain(&error), "the event stream broke");
+            debug!(cause = with_causes(&error), "the event stream broke");
         }
     };
     Ok((near, AbortOnDropHandle::new(tokio::spawn(bridge.in_current_span()))))

@@ -1,3 +1,5 @@
+//! The hub, which starts and restarts servers and offers their tools as one list.
+
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use moorline_backend::{ToolDefinition, ToolOutput};
@@ -12,7 +14,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, debug, info_span, warn};
 
 use super::{
-    connection::{Connection, explain, without_query},
+    connection::{Connection, with_causes, without_query},
     listing::{Listing, list_tools},
     tools,
 };
@@ -46,7 +48,7 @@ struct Server {
     /// Cancelled when the server is removed or replaced.
     stop: CancellationToken,
     /// Cancelled once the current start has worked or failed. None while a start is due.
-    settled: Option<CancellationToken>,
+    start_ended: Option<CancellationToken>,
     restarts: u32,
     peer: Option<Peer<RoleClient>>,
     /// Each with the name that the server knows it by.
@@ -74,18 +76,22 @@ impl McpHub {
         let server = Server {
             config: Arc::new(config),
             stop: self.stop.child_token(),
-            settled: None,
+            start_ended: None,
             restarts: 0,
             peer: None,
             tools: Vec::new(),
         };
         let old = self.shared.change(|all| all.insert(server.config.name.clone(), server));
-        old.inspect(|old| old.stop.cancel());
+        if let Some(old) = old {
+            old.stop.cancel();
+        }
     }
 
     /// Stops a server and withdraws its tools. Returns whether there was one of that name.
     pub fn remove(&self, name: &str) -> bool {
-        self.shared.change(|all| all.remove(name)).inspect(|old| old.stop.cancel()).is_some()
+        let Some(old) = self.shared.change(|all| all.remove(name)) else { return false };
+        old.stop.cancel();
+        true
     }
 
     /// The names of the servers, running or not.
@@ -97,22 +103,22 @@ impl McpHub {
     /// ran and then died is due again, up to three times.
     pub async fn connect(&self) {
         let start = |server: &mut Server| {
-            let settled = server.settled.get_or_insert_with(|| {
-                let run = Run {
+            let start_ended = server.start_ended.get_or_insert_with(|| {
+                let run = ServerRun {
                     shared: Arc::clone(&self.shared),
                     config: Arc::clone(&server.config),
-                    settled: CancellationToken::new(),
+                    start_ended: CancellationToken::new(),
                 };
-                let settled = run.settled.clone();
+                let start_ended = run.start_ended.clone();
                 let span = info_span!("mcp_server", name = server.config.name);
-                self.tasks.spawn(run.until(server.stop.clone()).instrument(span));
-                settled
+                self.tasks.spawn(run.run_until(server.stop.clone()).instrument(span));
+                start_ended
             });
-            settled.clone()
+            start_ended.clone()
         };
         let starts: Vec<_> = self.shared.state.lock().servers.values_mut().map(start).collect();
-        for settled in starts {
-            settled.cancelled().await;
+        for start_ended in starts {
+            start_ended.cancelled().await;
         }
     }
 
@@ -153,7 +159,7 @@ impl McpHub {
         };
         let cause = match timeout(config.call_timeout, peer.call_tool(request)).await {
             Ok(Ok(result)) => return tools::output(&result),
-            Ok(Err(error)) => without_query(explain(&error), &config.transport),
+            Ok(Err(error)) => without_query(with_causes(&error), &config.transport),
             Err(_) => format!("the call timed out after {:?}", config.call_timeout),
         };
         debug!(server = config.name, tool, cause, "an MCP call failed");
@@ -187,7 +193,7 @@ impl Shared {
         let result = edit(&mut state.servers);
         let all = state.servers.values().flat_map(|server| &server.tools);
         let mut offered: Vec<_> = all.map(|(definition, _)| definition.clone()).collect();
-        // A steady order keeps providers' prompt caches warm.
+        // Sorted, since a list in another order would miss the providers' prompt caches.
         offered.sort_by(|a, b| a.name.cmp(&b.name));
         offered.dedup_by(|a, b| a.name == b.name);
         if *state.offered != offered {
@@ -199,28 +205,28 @@ impl Shared {
     }
 }
 
-/// One life of one server.
-struct Run {
+/// One run of one server, from its start until it is lost or stopped.
+struct ServerRun {
     shared: Arc<Shared>,
     config: Arc<ServerConfig>,
-    settled: CancellationToken,
+    start_ended: CancellationToken,
 }
 
-impl Run {
-    async fn until(self, stop: CancellationToken) {
-        let _settled = self.settled.drop_guard_ref();
+impl ServerRun {
+    async fn run_until(self, stop: CancellationToken) {
+        let _settled = self.start_ended.drop_guard_ref();
         let mut connection = Connection::new(self.shared.state.lock().roots.clone());
         let lost = stop.run_until_cancelled(self.serve(&mut connection)).await;
         let stderr = connection.close().await;
         self.update(|server| {
             if server.peer.take().is_some() && server.restarts < MAX_RESTARTS {
                 server.restarts += 1;
-                server.settled = None;
+                server.start_ended = None;
             }
             server.tools.clear();
         });
         if let Some(cause) = lost {
-            // Without its stderr, which may hold its own tokens.
+            // The log leaves out the server's stderr, which may hold its tokens.
             warn!(cause, "the server is lost");
             let cause =
                 if stderr.is_empty() { cause } else { format!("{cause}; it said: {stderr}") };
@@ -231,27 +237,27 @@ impl Run {
         }
     }
 
-    /// Returns why the server was lost.
+    /// Starts the server and follows changes to its tools. Returns why it was lost.
     async fn serve(&self, connection: &mut Connection) -> String {
-        let patience = self.config.start_timeout;
+        let limit = self.config.start_timeout;
         let start = async {
             let service = connection.open(&self.config, &self.shared.env).await?;
             self.publish(service.peer(), list_tools(service.peer(), &self.config).await?);
             Ok::<_, String>(service)
         };
-        let service = match timeout(patience, start).await {
+        let service = match timeout(limit, start).await {
             Ok(Ok(service)) => service,
             Ok(Err(cause)) => return format!("did not start: {cause}"),
-            Err(_) => return format!("did not start within {patience:?}"),
+            Err(_) => return format!("did not start within {limit:?}"),
         };
-        self.settled.cancel();
+        self.start_ended.cancel();
 
         let peer = service.peer().clone();
         let follow_changes = async {
             loop {
                 connection.list_changed.notified().await;
                 // On a failure the last list stands.
-                match timeout(patience, list_tools(&peer, &self.config)).await {
+                match timeout(limit, list_tools(&peer, &self.config)).await {
                     Ok(Ok(listing)) => self.publish(&peer, listing),
                     Ok(Err(cause)) => warn!(cause, "cannot list the server's tools again"),
                     Err(_) => warn!("the server did not list its tools again in time"),
@@ -287,7 +293,11 @@ impl Run {
         self.shared.change(|all| {
             let server = all.get_mut(&self.config.name);
             // Its name may have gone to a replacement.
-            server.filter(|server| Arc::ptr_eq(&server.config, &self.config)).map(edit)
+            if let Some(server) = server
+                && Arc::ptr_eq(&server.config, &self.config)
+            {
+                edit(server);
+            }
         });
     }
 }

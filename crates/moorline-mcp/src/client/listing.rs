@@ -7,7 +7,7 @@ use rmcp::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::connection::{explain, without_query};
+use super::connection::{with_causes, without_query};
 use crate::ServerConfig;
 
 const MAX_TOOLS: usize = 512;
@@ -37,7 +37,9 @@ pub(crate) async fn list_tools(
     }
     for _ in 0..MAX_PAGES {
         let page = fetch_page(peer, config, cursor).await?;
-        page.tools.into_iter().for_each(|tool| listing.add(tool, config));
+        for tool in page.tools {
+            listing.add(tool, config);
+        }
         if listing.tools.len() + listing.left_out.len() > MAX_TOOLS {
             return Err(format!(
                 "it has over {MAX_TOOLS} tools; list the ones you need in `tools`"
@@ -59,7 +61,7 @@ async fn fetch_page(
     let request =
         ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
     let result = peer.send_request(ClientRequest::ListToolsRequest(request)).await;
-    let result = result.map_err(|error| without_query(explain(&error), &config.transport))?;
+    let result = result.map_err(|error| without_query(with_causes(&error), &config.transport))?;
     Page::deserialize(json!(result)).map_err(|error| format!("its list of tools is wrong: {error}"))
 }
 

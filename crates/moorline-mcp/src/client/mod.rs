@@ -1,4 +1,4 @@
-//! All that talks to a server.
+//! The client: everything that talks to a server.
 
 mod connection;
 mod http;

@@ -1,3 +1,5 @@
+//! The code index: where names are defined and used, kept up to date as files change.
+
 mod languages;
 mod outline;
 
@@ -18,8 +20,8 @@ use crate::{
     tracker::{Change, Tracker},
 };
 
-/// At 16 bytes each.
-const MAX_MARKS: usize = 16 << 20;
+/// The most occurrences that are indexed, at 16 bytes each.
+const MAX_NAME_USES: usize = 16 << 20;
 const MAX_THREADS: usize = 8;
 
 /// Where names are defined and used, by syntax alone: two things with one name are not told apart.
@@ -33,7 +35,7 @@ pub struct CodeIndex {
     stale: BTreeSet<PathBuf>,
     /// None for a file that was passed over.
     files: BTreeMap<PathBuf, Option<Outline>>,
-    marks: usize,
+    name_uses: usize,
     is_listed: bool,
 }
 
@@ -85,16 +87,20 @@ impl CodeIndex {
     pub fn new(scope: Scope) -> Self {
         let tracker = Tracker::new(scope.clone(), languages::extensions());
         let (stale, files) = Default::default();
-        Self { scope, tracker, stale, files, marks: 0, is_listed: false }
+        Self { scope, tracker, stale, files, name_uses: 0, is_listed: false }
     }
 
     /// Takes in the file and HEAD events since the last refresh, and parses the files that changed.
     /// Blocks. The first one parses everything, starts to watch the tree and reports no change.
+    ///
+    /// # Errors
+    /// [`SearchError::Cancelled`], after which the next refresh goes on with the work, and [`SearchError::Grammar`] if
+    /// a language's grammar does not load.
     pub fn refresh(&mut self, cancel: &Cancel) -> Result<IndexChanges, SearchError> {
         let changes = self.tracker.changes(cancel)?;
         let mut report = IndexChanges { files: Vec::new(), head_moved: changes.head_moved };
         for (path, change) in changes.files {
-            self.marks -= self.files.remove(&path).flatten().map_or(0, |old| old.len());
+            self.name_uses -= self.files.remove(&path).flatten().map_or(0, |old| old.len());
             if self.is_listed {
                 report.files.push(self.scope.relative(&path).into());
             }
@@ -120,12 +126,12 @@ impl CodeIndex {
             loop {
                 cancel.check()?;
                 let Some(path) = index.lock().stale.pop_first() else { return Ok(()) };
-                let has_room = index.lock().marks < MAX_MARKS;
+                let has_room = index.lock().name_uses < MAX_NAME_USES;
                 let grammar = languages::grammar(&path)?.filter(|_| has_room);
                 let outline =
                     grammar.and_then(|grammar| Outline::read(&path, grammar, &mut parser));
                 let mut index = index.lock();
-                index.marks += outline.as_ref().map_or(0, Outline::len);
+                index.name_uses += outline.as_ref().map_or(0, Outline::len);
                 index.files.insert(path, outline);
             }
         };
@@ -139,7 +145,9 @@ impl CodeIndex {
                         .inspect_err(|error| tracing::debug!(%error, "cannot start a thread"))
                 })
                 .collect();
-            work().and(helpers.into_iter().flat_map(|helper| helper.join()).collect())
+            let own = work();
+            let others = helpers.into_iter().flat_map(|helper| helper.join()).collect();
+            own.and(others)
         })
     }
 
@@ -166,8 +174,10 @@ impl CodeIndex {
             if count > 0 && room > 0 {
                 let source = source_if_readable(path).unwrap_or_default();
                 let (path, lines) = (self.scope.relative(path), Vec::from_iter(source.lines()));
-                let marks = outline.select(name, role).take(room);
-                found.symbols.extend(marks.map(|mark| outline.symbol(mark, path, &lines)));
+                let name_uses = outline.select(name, role).take(room);
+                found
+                    .symbols
+                    .extend(name_uses.map(|name_use| outline.symbol(name_use, path, &lines)));
             }
         }
         found

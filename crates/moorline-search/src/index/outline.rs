@@ -1,4 +1,4 @@
-//! The names in one file.
+//! Parses one file into the names that occur in it.
 
 use std::{
     hash::{DefaultHasher, Hasher},
@@ -15,7 +15,7 @@ const MAX_LINE: usize = 10_000;
 
 /// One occurrence. Its text stays on disk.
 #[derive(Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct NameUse {
     name: u64,
     line: u32,
     offset: u16,
@@ -23,10 +23,10 @@ pub(super) struct Mark {
     kind: Option<u8>,
 }
 
-/// In the order of the file.
+/// The names in one file, in order.
 pub(super) struct Outline {
     grammar: &'static TagsConfiguration,
-    marks: Box<[Mark]>,
+    name_uses: Box<[NameUse]>,
 }
 
 impl Outline {
@@ -40,36 +40,38 @@ impl Outline {
         let parsed = parser.generate_tags(grammar, source.as_bytes(), None);
         let (tags, _) =
             parsed.inspect_err(|error| tracing::debug!(?path, %error, "cannot parse")).ok()?;
-        let marks = tags.map_while(Result::ok).filter_map(|tag| {
-            Some(Mark {
+        let name_uses = tags.map_while(Result::ok).filter_map(|tag| {
+            Some(NameUse {
                 name: hash(source.get(tag.name_range)?),
                 line: tag.span.start.row.try_into().ok()?,
                 offset: tag.span.start.column.try_into().ok()?,
                 kind: tag.syntax_type_id.try_into().ok().filter(|_| tag.is_definition),
             })
         });
-        let mut marks: Vec<_> = marks.collect();
-        marks.sort_by_key(|mark| (mark.line, mark.offset, mark.kind.is_none()));
-        marks.dedup_by_key(|mark| (mark.line, mark.offset));
-        Some(Self { grammar, marks: marks.into() })
+        let mut name_uses: Vec<_> = name_uses.collect();
+        name_uses.sort_by_key(|name_use| (name_use.line, name_use.offset, name_use.kind.is_none()));
+        name_uses.dedup_by_key(|name_use| (name_use.line, name_use.offset));
+        Some(Self { grammar, name_uses: name_uses.into() })
     }
 
     pub(super) fn len(&self) -> usize {
-        self.marks.len()
+        self.name_uses.len()
     }
 
-    pub(super) fn select(&self, name: Option<u64>, role: Role) -> impl Iterator<Item = &Mark> {
-        self.marks.iter().filter(move |mark| {
-            name.is_none_or(|name| name == mark.name)
-                && mark.kind.is_some() == (role == Role::Definition)
+    pub(super) fn select(&self, name: Option<u64>, role: Role) -> impl Iterator<Item = &NameUse> {
+        self.name_uses.iter().filter(move |name_use| {
+            name.is_none_or(|name| name == name_use.name)
+                && name_use.kind.is_some() == (role == Role::Definition)
         })
     }
 
-    pub(super) fn symbol(&self, mark: &Mark, path: &Path, lines: &[&str]) -> Symbol {
-        let line = lines.get(mark.line as usize).unwrap_or(&"");
+    pub(super) fn symbol(&self, name_use: &NameUse, path: &Path, lines: &[&str]) -> Symbol {
+        let line = lines.get(name_use.line as usize).unwrap_or(&"");
         Symbol {
-            kind: mark.kind.map_or("reference", |kind| self.grammar.syntax_type_name(kind.into())),
-            location: Location::new(path, mark.line, line, mark.offset.into()),
+            kind: name_use
+                .kind
+                .map_or("reference", |kind| self.grammar.syntax_type_name(kind.into())),
+            location: Location::new(path, name_use.line, line, name_use.offset.into()),
         }
     }
 }

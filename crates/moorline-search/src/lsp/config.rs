@@ -1,3 +1,5 @@
+//! The settings of one language server, as `lsp.json` gives them.
+
 use std::{collections::BTreeMap, fmt, path::Path, time::Duration};
 
 use moorline_config::ConfigError;

@@ -1,4 +1,6 @@
-//! JSON-RPC with one server process. Tasks own the pipes, so a dropped request tears no message.
+//! Speaks JSON-RPC with one server process.
+//!
+//! A Tokio task owns the pipes, so a request that is dropped never leaves half a message in them.
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -35,7 +37,7 @@ const NEVER_NULL: [&str; 2] = ["identifier", "previousResultId"];
 
 /// The diagnostics that a server last sent for an open document.
 #[derive(Default)]
-pub(super) struct Published {
+pub(super) struct DocumentDiagnostics {
     /// The version that the server has been given.
     pub(super) version: i32,
     pub(super) items: Option<Vec<answers::Diagnostic>>,
@@ -43,15 +45,16 @@ pub(super) struct Published {
     pub(super) is_fresh: bool,
 }
 
-/// Dropping it kills the server.
+/// Owns a server's process. Dropping it kills the server.
 pub(super) struct Connection {
-    pub(super) link: Arc<Link>,
+    pub(super) channel: Arc<Channel>,
     killer: Killer,
 }
 
-pub(super) struct Link {
+/// Sends messages to a server and takes in its own. The task that owns the pipes shares it.
+pub(super) struct Channel {
     pub(super) config: LanguageServerConfig,
-    pub(super) published: watch::Sender<HashMap<PathBuf, Published>>,
+    pub(super) published: watch::Sender<HashMap<PathBuf, DocumentDiagnostics>>,
     outbox: mpsc::Sender<Value>,
     requests: Mutex<Requests>,
     /// Why the server is gone, once it is.
@@ -72,17 +75,17 @@ impl Connection {
         let child = command.spawn()?;
         let (outbox, queue) = mpsc::channel(MAX_QUEUED);
         let (published, requests, ending) = Default::default();
-        let link = Arc::new(Link { config, published, outbox, requests, ending });
+        let channel = Arc::new(Channel { config, published, outbox, requests, ending });
         let killer = child.killer();
-        let span = info_span!("language_server", name = link.config.name);
-        tokio::spawn(Arc::clone(&link).run(child, queue).instrument(span));
-        Ok(Self { link, killer })
+        let span = info_span!("language_server", name = channel.config.name);
+        tokio::spawn(Arc::clone(&channel).run(child, queue).instrument(span));
+        Ok(Self { channel, killer })
     }
 
     /// Kills the server, and waits until it is gone.
     pub(super) async fn stop(&self) {
         self.killer.kill();
-        self.link.ended().await;
+        self.channel.ended().await;
     }
 }
 
@@ -92,7 +95,7 @@ impl Drop for Connection {
     }
 }
 
-impl Link {
+impl Channel {
     async fn run(self: Arc<Self>, mut child: Child, mut queue: mpsc::Receiver<Value>) {
         let (stdin, stdout) = (child.take_stdin(), child.take_stdout());
         let write = async {
@@ -157,7 +160,7 @@ impl Link {
         }
     }
 
-    /// A request to edit files, like any other that is not listed, is refused.
+    /// The result for one of the server's requests. `None` refuses it, as for a request to edit files.
     fn answer(&self, method: &str, params: &Value) -> Option<Value> {
         let setting = |item: &Value| {
             let keys = item["section"].as_str().unwrap_or_default().split_terminator('.');
@@ -194,7 +197,7 @@ impl Link {
         message["jsonrpc"] = "2.0".into();
         match self.outbox.try_send(message) {
             Err(mpsc::error::TrySendError::Full(_)) => Err(self.error("does not read its input")),
-            // Whoever waits for an answer hears why the server has gone.
+            // A closed queue is no error here. Whoever waits for an answer is told why the server has gone.
             _ => Ok(()),
         }
     }
@@ -232,14 +235,14 @@ impl Link {
     async fn exchange(&self, method: &str, params: &Value) -> Result<Value, SearchError> {
         /// Tells the server to stop if the caller gives up before the answer comes.
         struct Pending<'a> {
-            link: &'a Link,
+            channel: &'a Channel,
             id: i32,
         }
         impl Drop for Pending<'_> {
             fn drop(&mut self) {
                 let cancel = CancelParams { id: NumberOrString::Number(self.id) };
-                if self.link.requests.lock().waiting.remove(&self.id).is_some()
-                    && let Err(error) = self.link.notify::<Cancel>(cancel)
+                if self.channel.requests.lock().waiting.remove(&self.id).is_some()
+                    && let Err(error) = self.channel.notify::<Cancel>(cancel)
                 {
                     debug!(%error, "cannot cancel a request");
                 }
@@ -253,7 +256,7 @@ impl Link {
             requests.last_id = requests.last_id.wrapping_add(1);
             let id = requests.last_id;
             requests.waiting.insert(id, sender);
-            Pending { link: self, id }
+            Pending { channel: self, id }
         };
         self.send(json!({"id": pending.id, "method": method, "params": params}))?;
         response.await.map_err(|_| self.error("has stopped"))

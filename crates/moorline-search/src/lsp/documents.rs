@@ -1,4 +1,4 @@
-//! Keeps a server's picture of the files the same as the disk.
+//! Tells a server of the files that are opened, and of what changes on disk.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use lsp_types::{
 };
 
 use super::{
-    connection::Link,
+    connection::Channel,
     convert::{document, uri},
 };
 use crate::{
@@ -33,45 +33,45 @@ pub(super) struct Documents {
 }
 
 impl Documents {
-    pub(super) fn new(scope: Scope, link: &Link) -> Self {
-        let tracker = Tracker::new(scope, link.config.extensions().map(Into::into).collect());
+    pub(super) fn new(scope: Scope, channel: &Channel) -> Self {
+        let tracker = Tracker::new(scope, channel.config.extensions().map(Into::into).collect());
         Self { tracker, is_listed: false, open: Vec::new(), last_version: 0 }
     }
 
     /// Tells the server of every change, opens `path` and returns its text. Blocks.
     pub(super) fn sync(
         &mut self,
-        link: &Link,
+        channel: &Channel,
         path: &Path,
         cancel: &Cancel,
     ) -> Result<String, SearchError> {
         let source = read_source(path).map_err(SearchError::io(path))?;
-        self.report_files(link, cancel)?;
-        self.update_open(link)?;
+        self.report_files(channel, cancel)?;
+        self.update_open(channel)?;
         if let Some(at) = self.open.iter().position(|(open, _)| open == path) {
             self.open[at..].rotate_left(1);
             return Ok(source);
         }
         if self.open.len() >= MAX_OPEN {
-            self.close(link, 0)?;
+            self.close(channel, 0)?;
         }
         let text_document = TextDocumentItem {
             uri: uri(path)?,
-            language_id: link.config.language_of(path).unwrap_or_default().into(),
-            version: self.next_version(link, path),
+            language_id: channel.config.language_of(path).unwrap_or_default().into(),
+            version: self.next_version(channel, path),
             text: source.clone(),
         };
-        link.notify::<DidOpenTextDocument>(DidOpenTextDocumentParams { text_document })?;
+        channel.notify::<DidOpenTextDocument>(DidOpenTextDocumentParams { text_document })?;
         self.open.push((path.into(), source.clone()));
         Ok(source)
     }
 
-    fn report_files(&mut self, link: &Link, cancel: &Cancel) -> Result<(), SearchError> {
+    fn report_files(&mut self, channel: &Channel, cancel: &Cancel) -> Result<(), SearchError> {
         let files = self.tracker.changes(cancel)?.files;
         if !std::mem::replace(&mut self.is_listed, true) || files.is_empty() {
             return Ok(());
         }
-        link.published.send_modify(|all| all.values_mut().for_each(|one| one.is_fresh = false));
+        channel.published.send_modify(|all| all.values_mut().for_each(|one| one.is_fresh = false));
         let mut changes = Vec::new();
         for (path, change) in files {
             let kind = match change {
@@ -81,21 +81,21 @@ impl Documents {
             };
             changes.push(FileEvent::new(uri(&path)?, kind));
         }
-        link.notify::<DidChangeWatchedFiles>(DidChangeWatchedFilesParams { changes })
+        channel.notify::<DidChangeWatchedFiles>(DidChangeWatchedFilesParams { changes })
     }
 
-    fn update_open(&mut self, link: &Link) -> Result<(), SearchError> {
+    fn update_open(&mut self, channel: &Channel) -> Result<(), SearchError> {
         for at in (0..self.open.len()).rev() {
             let path = self.open[at].0.clone();
             match read_source(&path) {
                 Ok(text) if text == self.open[at].1 => {}
                 Ok(text) => {
-                    self.report_text(link, &path, text.clone())?;
+                    self.report_text(channel, &path, text.clone())?;
                     self.open[at].1 = text;
                 }
                 Err(error) => {
                     tracing::debug!(?path, %error, "closing a document that cannot be read");
-                    self.close(link, at)?;
+                    self.close(channel, at)?;
                 }
             }
         }
@@ -103,9 +103,14 @@ impl Documents {
     }
 
     /// Sends the whole new text of an open file, and says that it is saved.
-    fn report_text(&mut self, link: &Link, path: &Path, text: String) -> Result<(), SearchError> {
-        let version = self.next_version(link, path);
-        link.notify::<DidChangeTextDocument>(DidChangeTextDocumentParams {
+    fn report_text(
+        &mut self,
+        channel: &Channel,
+        path: &Path,
+        text: String,
+    ) -> Result<(), SearchError> {
+        let version = self.next_version(channel, path);
+        channel.notify::<DidChangeTextDocument>(DidChangeTextDocumentParams {
             text_document: VersionedTextDocumentIdentifier::new(uri(path)?, version),
             content_changes: vec![TextDocumentContentChangeEvent {
                 range: None,
@@ -113,16 +118,16 @@ impl Documents {
                 text,
             }],
         })?;
-        link.notify::<DidSaveTextDocument>(DidSaveTextDocumentParams {
+        channel.notify::<DidSaveTextDocument>(DidSaveTextDocumentParams {
             text_document: document(path)?,
             text: None,
         })
     }
 
     /// Numbers a file's next text, and marks its diagnostics as out of date.
-    fn next_version(&mut self, link: &Link, path: &Path) -> i32 {
+    fn next_version(&mut self, channel: &Channel, path: &Path) -> i32 {
         self.last_version += 1;
-        link.published.send_modify(|all| {
+        channel.published.send_modify(|all| {
             let document = all.entry(path.into()).or_default();
             (document.version, document.is_fresh) = (self.last_version, false);
             // Problems in the old text are dropped. An empty list is kept, since some servers do not send one twice.
@@ -131,10 +136,10 @@ impl Documents {
         self.last_version
     }
 
-    fn close(&mut self, link: &Link, at: usize) -> Result<(), SearchError> {
+    fn close(&mut self, channel: &Channel, at: usize) -> Result<(), SearchError> {
         let (path, _) = self.open.remove(at);
-        link.published.send_modify(|all| drop(all.remove(&path)));
-        link.notify::<DidCloseTextDocument>(DidCloseTextDocumentParams {
+        channel.published.send_modify(|all| drop(all.remove(&path)));
+        channel.notify::<DidCloseTextDocument>(DidCloseTextDocumentParams {
             text_document: document(&path)?,
         })
     }

@@ -11,7 +11,7 @@ use lsp_types::{
 };
 use serde_json::{Value, json};
 
-use super::connection::Link;
+use super::connection::Channel;
 use crate::SearchError;
 
 /// How a server gives a file's diagnostics.
@@ -23,15 +23,15 @@ pub(super) enum DiagnosticsMode {
     Push,
 }
 
-pub(super) async fn perform(link: &Link, root: Url) -> Result<DiagnosticsMode, SearchError> {
-    let options = link.config.initialization_options.clone();
-    let answer = link.request::<Initialize>(initialize_params(root, options)).await?;
-    link.notify::<Initialized>(InitializedParams {})?;
-    let settings = match &link.config.settings {
+pub(super) async fn perform(channel: &Channel, root: Url) -> Result<DiagnosticsMode, SearchError> {
+    let options = channel.config.initialization_options.clone();
+    let answer = channel.request::<Initialize>(initialize_params(root, options)).await?;
+    channel.notify::<Initialized>(InitializedParams {})?;
+    let settings = match &channel.config.settings {
         Value::Null => json!({}),
         settings => settings.clone(),
     };
-    link.notify::<DidChangeConfiguration>(DidChangeConfigurationParams { settings })?;
+    channel.notify::<DidChangeConfiguration>(DidChangeConfigurationParams { settings })?;
     // Not read as an `InitializeResult`, which would refuse a server for a capability that is never used.
     let answers_requests = answer["capabilities"]["diagnosticProvider"].is_object();
     Ok(if answers_requests { DiagnosticsMode::Pull } else { DiagnosticsMode::Push })

@@ -1,3 +1,5 @@
+//! A client for language servers, which starts each when a file first needs it.
+
 mod answers;
 mod config;
 mod connection;
@@ -64,6 +66,10 @@ impl LanguageServers {
     ///
     /// `prepare` then gives the command its environment, which is empty at first, and any sandbox.
     /// The configuration's own variables go on top.
+    ///
+    /// # Errors
+    /// [`SearchError::NoServer`] if none serves the file's extension. [`SearchError::Server`] if `prepare` fails, the
+    /// server does not start or answer, or the servers have been shut down.
     pub async fn for_file<E: std::fmt::Display>(
         &self,
         path: &Path,
@@ -76,6 +82,9 @@ impl LanguageServers {
     }
 
     /// As [`for_file`](Self::for_file), for a `prepare` that has to wait, such as one that reads files.
+    ///
+    /// # Errors
+    /// As [`for_file`](Self::for_file).
     pub async fn for_file_with<
         E: std::fmt::Display,
         Prepared: Future<Output = Result<Command, E>>,
@@ -89,7 +98,7 @@ impl LanguageServers {
         let Slot { config, running } = slot.ok_or_else(no_server)?;
         let get = async {
             let mut running = running.lock().await;
-            running.take_if(|server| server.connection.link.has_ended());
+            running.take_if(|server| server.connection.channel.has_ended());
             if let Some(server) = &*running {
                 return Ok(Arc::clone(server));
             }

@@ -1,3 +1,5 @@
+//! The questions that a running language server can be asked.
+
 use std::{
     collections::HashMap,
     fmt,
@@ -17,7 +19,7 @@ use tokio::time::timeout;
 
 use super::{
     Diagnostic, LanguageServerConfig, Locations, answers,
-    connection::{Connection, Published},
+    connection::{Connection, DocumentDiagnostics},
     convert,
     documents::Documents,
     handshake::{self, DiagnosticsMode},
@@ -47,10 +49,10 @@ impl LanguageServer {
     ) -> Result<Self, SearchError> {
         let connection = Connection::start(config.clone(), &command)
             .map_err(|error| config.error(format!("did not start: {error}")))?;
-        let link = &connection.link;
-        let diagnostics_mode = handshake::perform(link, convert::uri(scope.root())?).await?;
+        let channel = &connection.channel;
+        let diagnostics_mode = handshake::perform(channel, convert::uri(scope.root())?).await?;
         Ok(Self {
-            documents: Arc::new(Mutex::new(Documents::new(scope.clone(), link))),
+            documents: Arc::new(Mutex::new(Documents::new(scope.clone(), channel))),
             diagnostics_mode,
             scope: scope.clone(),
             connection,
@@ -58,6 +60,11 @@ impl LanguageServer {
     }
 
     /// Where the thing at a position is defined.
+    ///
+    /// # Errors
+    /// [`SearchError::OutOfScope`] or [`SearchError::Io`] if the file may not or cannot be read, and
+    /// [`SearchError::NoSuchLine`] if the position lies past its end. [`SearchError::Server`] if the server refuses,
+    /// stops or runs out of time.
     pub async fn definition(&self, path: &Path, at: Position) -> Result<Locations, SearchError> {
         let params = GotoDefinitionParams {
             text_document_position_params: self.position_params(path, at).await?,
@@ -68,6 +75,9 @@ impl LanguageServer {
     }
 
     /// Where the thing at a position is used, with its definition.
+    ///
+    /// # Errors
+    /// As [`definition`](Self::definition).
     pub async fn references(&self, path: &Path, at: Position) -> Result<Locations, SearchError> {
         let params = ReferenceParams {
             text_document_position: self.position_params(path, at).await?,
@@ -79,18 +89,24 @@ impl LanguageServer {
     }
 
     /// The type and documentation of the thing at a position, often as Markdown. It may be empty.
+    ///
+    /// # Errors
+    /// As [`definition`](Self::definition).
     pub async fn hover(&self, path: &Path, at: Position) -> Result<String, SearchError> {
         let params = HoverParams {
             text_document_position_params: self.position_params(path, at).await?,
             work_done_progress_params: Default::default(),
         };
-        let answer = self.connection.link.request::<HoverRequest>(params).await?;
+        let answer = self.connection.channel.request::<HoverRequest>(params).await?;
         Ok(answers::read::<answers::Hover>(answer).into_text())
     }
 
     /// A file's problems, the gravest first.
+    ///
+    /// # Errors
+    /// As [`definition`](Self::definition), apart from the position.
     pub async fn diagnostics(&self, path: &Path) -> Result<Vec<Diagnostic>, SearchError> {
-        let (link, (path, source)) = (&self.connection.link, self.sync(path).await?);
+        let (channel, (path, source)) = (&self.connection.channel, self.sync(path).await?);
         let items = match self.diagnostics_mode {
             DiagnosticsMode::Pull => {
                 let params = DocumentDiagnosticParams {
@@ -100,22 +116,23 @@ impl LanguageServer {
                     work_done_progress_params: Default::default(),
                     partial_result_params: Default::default(),
                 };
-                let answer = link.request::<DocumentDiagnosticRequest>(params).await?;
+                let answer = channel.request::<DocumentDiagnosticRequest>(params).await?;
                 answers::read::<answers::DiagnosticReport>(answer).items
             }
             DiagnosticsMode::Push => {
-                let items = link.bounded(self.published(&path)).await?;
-                items.ok_or_else(|| link.error("lost sight of the file; ask again"))?
+                let items = channel.bounded(self.published(&path)).await?;
+                items.ok_or_else(|| channel.error("lost sight of the file; ask again"))?
             }
         };
         Ok(convert::diagnostics(self.scope.relative(&path), &source, items))
     }
 
+    /// Waits for the diagnostics that the server sends by itself. `None` if the file has been closed meanwhile.
     async fn published(&self, path: &Path) -> Option<Vec<answers::Diagnostic>> {
-        type All = HashMap<PathBuf, Published>;
+        type All = HashMap<PathBuf, DocumentDiagnostics>;
         let is_fresh = |all: &All| all.get(path).is_none_or(|one| one.is_fresh);
         let is_known = |all: &All| all.get(path).is_none_or(|one| one.items.is_some());
-        let mut published = self.connection.link.published.subscribe();
+        let mut published = self.connection.channel.published.subscribe();
         if !is_fresh(&published.borrow()) {
             if timeout(REPEAT_WAIT, published.wait_for(is_fresh)).await.is_err() {
                 tracing::debug!(?path, "the server did not repeat its diagnostics");
@@ -127,7 +144,7 @@ impl LanguageServer {
     }
 
     async fn locate<R: Request>(&self, params: R::Params) -> Result<Locations, SearchError> {
-        let answer = self.connection.link.request::<R>(params).await?;
+        let answer = self.connection.channel.request::<R>(params).await?;
         let scope = self.scope.clone();
         blocking(move |_| Ok(convert::locations(&scope, &answers::read_list(answer)))).await
     }
@@ -147,10 +164,11 @@ impl LanguageServer {
 
     async fn sync(&self, path: &Path) -> Result<(PathBuf, String), SearchError> {
         let (scope, path) = (self.scope.clone(), path.to_owned());
-        let (link, documents) = (Arc::clone(&self.connection.link), Arc::clone(&self.documents));
+        let (channel, documents) =
+            (Arc::clone(&self.connection.channel), Arc::clone(&self.documents));
         blocking(move |cancel| {
             let path = scope.resolve(&path)?;
-            documents.lock().sync(&link, &path, cancel).map(|text| (path, text))
+            documents.lock().sync(&channel, &path, cancel).map(|text| (path, text))
         })
         .await
     }
@@ -168,6 +186,6 @@ async fn blocking<T: Send + 'static>(
 
 impl fmt::Debug for LanguageServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("LanguageServer").field(&self.connection.link.config.name).finish()
+        f.debug_tuple("LanguageServer").field(&self.connection.channel.config.name).finish()
     }
 }

@@ -15,16 +15,16 @@ use super::{
     TERMINAL,
     disk::{self, Context, Locked},
     inbox,
-    log::{Kind, Log},
+    log::{Log, LogKind},
     notifier::Notifier,
 };
 use crate::{Attachment, Interest, Position, Record, StoreError, TaskId};
 
 pub(super) const LOCK: &str = "attach.lock";
-/// How often to try again when only a prober stood in the way.
+/// How often to try for the lock again when only someone's [`is_locked`] stood in the way.
 const PROBE_RETRIES: usize = 64;
 
-/// Probes with a shared lock, which an attacher can tell from a real holder.
+/// Whether someone holds the attach lock. It tries a shared lock, which others can tell from a holder's exclusive one.
 pub(super) fn is_locked(folder: &Path) -> Result<bool, StoreError> {
     let path = folder.join(LOCK);
     let Some(file) = File::open(&path).if_present("open", &path)? else { return Ok(false) };
@@ -55,22 +55,26 @@ fn try_lock(folder: &Path) -> Result<Option<Locked>, StoreError> {
     Ok(None)
 }
 
-/// Shared with blocking work, so that the lock outlives a write whose future was dropped.
-struct Held {
+/// A task's lock and open journal. Blocking work shares it, so that the lock outlives a write whose future was dropped.
+struct LockedTask {
     task: TaskId,
     folder: PathBuf,
     log: Log,
     // Dropped before the journal, whose closing is what wakes waiters in other processes.
     _lock: Locked,
     journal: File,
-    notifier: Announcer,
+    announcer: Announcer,
 }
 
-struct Announcer(Arc<Notifier>, TaskId);
+/// Wakes this process's subscribers to a task: after each write, and once more when the lock has been let go.
+struct Announcer {
+    notifier: Arc<Notifier>,
+    task: TaskId,
+}
 
 impl Announcer {
     fn announce(&self) {
-        self.0.notify(self.1, Interest::Progress);
+        self.notifier.notify(self.task, Interest::Progress);
     }
 }
 
@@ -89,15 +93,23 @@ pub(super) enum Purpose {
     Hold,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum WriteMode {
+    /// Readers see the records.
+    Flush,
+    /// They are synced too.
+    Commit,
+}
+
 pub(super) struct FileAttachment {
-    held: Arc<Held>,
+    held: Arc<LockedTask>,
     /// `None` if the journal was not read.
     last_seq: Option<u64>,
     buffer: Vec<u8>,
     /// A write whose caller may have stopped waiting. The next one waits for it, so that records stay in order.
     writing: Option<JoinHandle<Result<(), StoreError>>>,
     unsynced: bool,
-    /// A failed write may have left half a line, and a failed sync may have dropped pages for good.
+    /// A write or a sync has failed, so no more are made: it may have left half a line, or dropped pages for good.
     broken: bool,
 }
 
@@ -108,7 +120,7 @@ impl FileAttachment {
         notifier: Arc<Notifier>,
         purpose: Purpose,
     ) -> Result<Option<Self>, StoreError> {
-        let log = Log::new(task, &folder, Kind::Journal);
+        let log = Log::new(task, &folder, LogKind::Journal);
         if purpose == Purpose::Drive && log.open()?.is_none() {
             disk::open_appending(&log.path)?;
             inbox::ensure(task, &folder)?;
@@ -120,8 +132,14 @@ impl FileAttachment {
             Purpose::Drive => Some(log.mend(&journal)?.seq()),
             Purpose::Hold => None,
         };
-        let held =
-            Held { task, folder, log, _lock: lock, journal, notifier: Announcer(notifier, task) };
+        let held = LockedTask {
+            task,
+            folder,
+            log,
+            _lock: lock,
+            journal,
+            announcer: Announcer { notifier, task },
+        };
         Ok(Some(Self {
             held: Arc::new(held),
             last_seq,
@@ -133,7 +151,8 @@ impl FileAttachment {
         }))
     }
 
-    async fn write_out(&mut self, durably: bool) -> Result<(), StoreError> {
+    async fn write_out(&mut self, mode: WriteMode) -> Result<(), StoreError> {
+        let durably = mode == WriteMode::Commit;
         self.finish_writing().await?;
         if self.broken {
             return Err(StoreError::Unavailable(format!(
@@ -152,7 +171,7 @@ impl FileAttachment {
                 #[cfg(feature = "failpoints")]
                 fail::fail_point!("journal_write");
                 disk::write(&held.journal, &held.log.path, &bytes)?;
-                held.notifier.announce();
+                held.announcer.announce();
             }
             if durably { disk::sync(&held.journal, &held.log.path) } else { Ok(()) }
         }));
@@ -183,11 +202,11 @@ impl Attachment for FileAttachment {
     }
 
     async fn flush(&mut self) -> Result<(), StoreError> {
-        self.write_out(false).await
+        self.write_out(WriteMode::Flush).await
     }
 
     async fn commit(&mut self) -> Result<(), StoreError> {
-        self.write_out(true).await
+        self.write_out(WriteMode::Commit).await
     }
 
     async fn close_inbox(&mut self, if_read_to: Option<Position>) -> Result<bool, StoreError> {
@@ -204,7 +223,7 @@ impl Attachment for FileAttachment {
             }
             inbox::close(held.task, &held.folder, None)?;
             disk::replace(&held.folder, TERMINAL, &terminal)?;
-            held.notifier.announce();
+            held.announcer.announce();
             Ok(())
         })
         .await

@@ -15,7 +15,7 @@ use super::{
     disk::{self, Context},
     hashed_name, holds_task, inbox,
     index::Index,
-    log::{Kind, Log},
+    log::{Log, LogKind},
 };
 use crate::{Created, ListQuery, Listing, NewTask, StoreError, TaskId, WorkspaceKey, id};
 
@@ -29,6 +29,7 @@ const LIST_BATCH: u64 = 256;
 /// A name and its bytes.
 type Blob = (String, Vec<u8>);
 
+/// The folder of one workspace's tasks.
 pub(super) struct Catalog {
     pub(super) workspace: WorkspaceKey,
     pub(super) folder: PathBuf,
@@ -40,7 +41,7 @@ impl Catalog {
     }
 
     fn exists(&self, id: TaskId) -> bool {
-        // One that cannot be looked into is there too, and whoever reads it will say what is wrong.
+        // A folder that cannot be read counts as a task, so that whoever reads it reports the error.
         holds_task(id, &self.task_folder(id)).unwrap_or(true)
     }
 
@@ -52,7 +53,8 @@ impl Catalog {
 
     pub(super) fn create(&self, task: &NewTask, blobs: &[Blob]) -> Result<Created, StoreError> {
         let mut changed = Vec::new();
-        for name in task.context.iter().map(|_| CONTEXTS).chain([AGENTS]) {
+        let names: &[&str] = if task.context.is_some() { &[CONTEXTS, AGENTS] } else { &[AGENTS] };
+        for name in names {
             let path = self.folder.join(name);
             disk::ensure_folder(&path)?;
             changed.push((disk::open_folder(&path)?, path));
@@ -65,13 +67,14 @@ impl Catalog {
             tracing::warn!(%error, "a draft of a task was left for a later clean-up");
         }
         let created = created?;
-        // Also for an existing task: its creator may have died just before this point.
+        // Synced for an existing task too, since its creator may have died just before this point.
         for (folder, path) in &changed {
             disk::sync_open_folder(folder, path)?;
         }
         Ok(created)
     }
 
+    /// Moves a drafted task into place, under the workspace's lock.
     fn publish(&self, task: &NewTask, draft: &Path) -> Result<Created, StoreError> {
         let mut index = Index::open(self.workspace, &self.folder)?;
         if self.exists(task.id) {
@@ -95,7 +98,7 @@ impl Catalog {
         self.folder.join(CONTEXTS).join(hashed_name(context))
     }
 
-    /// The context's head is the first of `heads` that exists.
+    /// Points a context's link at these tasks. Its head is the first of them that exists.
     fn point_context(
         &self,
         context: &str,
@@ -163,9 +166,10 @@ impl Catalog {
             let batch = index.tasks(end.saturating_sub(LIST_BATCH), end)?;
             drop(index);
             for id in batch.into_iter().rev() {
-                let settled = |id| self.task_folder(id).join(TERMINAL).exists();
-                if let Some(id) =
-                    id.filter(|&id| !(query.unsettled_only && settled(id)) && self.exists(id))
+                let is_settled = |id| self.task_folder(id).join(TERMINAL).exists();
+                if let Some(id) = id
+                    && !(query.unsettled_only && is_settled(id))
+                    && self.exists(id)
                 {
                     if listing.tasks.len() == query.limit {
                         listing.next = Some(end);
@@ -188,7 +192,7 @@ impl Catalog {
         for name in disk::names(&self.folder.join(AGENTS))? {
             let Some(id) = TaskId::from_folder_name(self.workspace, &name) else { continue };
             let meta = match disk::read_record(&self.task_folder(id).join(META)) {
-                // What is no request names no parent.
+                // A file that cannot be a request has no parent to name.
                 Err(StoreError::Io { cause, .. }) if cause.kind() == ErrorKind::InvalidData => {
                     continue;
                 }
@@ -203,11 +207,11 @@ impl Catalog {
     }
 
     pub(super) fn delete(&self, id: TaskId) -> Result<(), StoreError> {
-        let grave = self.staging_path()?;
-        disk::rename(&self.task_folder(id), &grave)?;
+        let doomed = self.staging_path()?;
+        disk::rename(&self.task_folder(id), &doomed)?;
         // The task is gone by now, whatever becomes of its files.
-        if let Err(error) = fs::remove_dir_all(&grave) {
-            tracing::warn!(%error, path = %grave.display(), "files were left for a later clean-up");
+        if let Err(error) = fs::remove_dir_all(&doomed) {
+            tracing::warn!(%error, path = %doomed.display(), "files were left for a later clean-up");
         }
         self.sweep_staging()
     }
@@ -227,10 +231,11 @@ impl Catalog {
     }
 }
 
-/// The logs are made now, so that one sync of the folder covers them.
+/// Builds a task's folder in the staging folder. Its empty logs are made now, so that one sync of the folder covers
+/// them.
 fn draft_task(task: &NewTask, blobs: &[Blob], draft: &Path) -> Result<(), StoreError> {
     disk::make_folder(draft).at("create", draft)?;
-    disk::open_appending(&Log::new(task.id, draft, Kind::Journal).path)?;
+    disk::open_appending(&Log::new(task.id, draft, LogKind::Journal).path)?;
     disk::open_appending(&draft.join(attachment::LOCK))?;
     inbox::ensure(task.id, draft)?;
     disk::write_new(&draft.join(META), &task.meta)?;

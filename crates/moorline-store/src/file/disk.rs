@@ -68,8 +68,8 @@ pub(super) fn sync_folder(path: &Path) -> Result<(), StoreError> {
     sync_open_folder(&open_folder(path)?, path)
 }
 
-/// For a folder that is to be synced after a write that cannot be taken back, when it is too late to find that the
-/// process is out of descriptors.
+/// Opens a folder to sync it later. Doing so before a write that cannot be taken back means that running out of
+/// descriptors fails in time.
 pub(super) fn open_folder(path: &Path) -> Result<File, StoreError> {
     File::open(path).at("open", path)
 }

@@ -1,4 +1,5 @@
-//! Posting and closing take the inbox file's own lock, so a post lands before the close or is refused.
+//! Posts to a task's inbox, and closes it. Both take the inbox file's own lock, so a post lands before the close or is
+//! refused.
 
 use std::path::Path;
 
@@ -7,25 +8,25 @@ use moorline_disk::crash_sweep;
 use super::{
     TERMINAL,
     disk::{self, Locked},
-    log::{Kind, Log},
+    log::{Log, LogKind},
 };
 use crate::{Position, Record, StoreError, TaskId};
 
 const CLOSED: &str = "inbox.closed";
 
 pub(super) fn ensure(task: TaskId, folder: &Path) -> Result<(), StoreError> {
-    disk::open_appending(&Log::new(task, folder, Kind::Inbox).path).map(drop)
+    disk::open_appending(&Log::new(task, folder, LogKind::Inbox).path).map(drop)
 }
 
 pub(super) fn post(task: TaskId, folder: &Path, body: &[u8]) -> Result<(), StoreError> {
     let is_closed = || folder.join(CLOSED).exists() || folder.join(TERMINAL).exists();
-    let log = Log::new(task, folder, Kind::Inbox);
+    let log = Log::new(task, folder, LogKind::Inbox);
     let existed = log.path.exists();
     let inbox = Locked::wait_for(&log.path)?;
     if is_closed() {
         return Err(StoreError::Closed(task));
     }
-    // Before the write, so that a post that is refused for want of a descriptor is never read.
+    // Synced before the write, so that a post which fails here, as for want of a descriptor, is never read.
     if !existed {
         disk::sync_folder(folder)?;
     }
@@ -40,7 +41,7 @@ pub(super) fn close(
     folder: &Path,
     if_read_to: Option<Position>,
 ) -> Result<bool, StoreError> {
-    let log = Log::new(task, folder, Kind::Inbox);
+    let log = Log::new(task, folder, LogKind::Inbox);
     let inbox = Locked::wait_for(&log.path)?;
     if let Some(read_to) = if_read_to
         && !log.read_page(&inbox.0, read_to)?.records.is_empty()

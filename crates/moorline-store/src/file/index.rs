@@ -64,7 +64,7 @@ impl Index {
         let stamp = self.stamp()?;
         let mut entries = String::new();
         for (position, task) in tasks.iter().enumerate() {
-            // Only the last entry vouches for the index, so a write that is cut short is noticed.
+            // Only the last entry gets the folder's time, so a write that is cut short leaves the index out of date.
             let stamp = if position + 1 == tasks.len() { &stamp } else { " 0000000000000000\n" };
             entries.extend([&task.folder_name(), stamp]);
         }
@@ -101,6 +101,7 @@ impl Index {
         Ok(bytes)
     }
 
+    /// The end of an entry that is written now: when the folder of tasks was last modified.
     fn stamp(&self) -> Result<String, StoreError> {
         let folder = fs::metadata(&self.agents).at("read", &self.agents)?;
         let nanoseconds =

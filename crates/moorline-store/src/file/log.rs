@@ -20,7 +20,7 @@ const TAIL_BYTES: u64 = 256 << 10;
 const MAX_LINE_BYTES: u64 = MAX_RECORD_BYTES as u64 + 64;
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum LogKind {
     /// One writer, which counts its records.
     Journal,
     /// Many writers, so a record's `seq` is its offset plus one, which needs no reading to find.
@@ -29,15 +29,15 @@ pub(super) enum Kind {
 
 pub(super) struct Log {
     task: TaskId,
-    kind: Kind,
+    kind: LogKind,
     pub(super) path: PathBuf,
 }
 
 impl Log {
-    pub(super) fn new(task: TaskId, folder: &Path, kind: Kind) -> Self {
+    pub(super) fn new(task: TaskId, folder: &Path, kind: LogKind) -> Self {
         let name = match kind {
-            Kind::Journal => "events.jsonl",
-            Kind::Inbox => INBOX,
+            LogKind::Journal => "events.jsonl",
+            LogKind::Inbox => INBOX,
         };
         Self { task, kind, path: folder.join(name) }
     }
@@ -46,11 +46,11 @@ impl Log {
     pub(super) fn open(&self) -> Result<Option<File>, StoreError> {
         let open = || File::open(&self.path).if_present("open", &self.path);
         let file = open()?;
-        // A journal is made before the lock's file, so with that there it has been deleted. Starting the task over
-        // would repeat its effects. The first release made the lock's file first, but the inbox afterwards.
+        // A missing journal is damage if it once existed, since starting the task over would repeat its effects. It did
+        // exist if both the lock's file and the inbox do: every release makes the journal before one of those two.
         let is_there = |name| self.path.with_file_name(name).exists();
         if file.is_some()
-            || matches!(self.kind, Kind::Inbox)
+            || matches!(self.kind, LogKind::Inbox)
             || !(is_there(LOCK) && is_there(INBOX))
         {
             return Ok(file);
@@ -62,8 +62,8 @@ impl Log {
 
     fn expected_seq(&self, at: Position) -> u64 {
         match self.kind {
-            Kind::Journal => at.seq() + 1,
-            Kind::Inbox => at.offset() + 1,
+            LogKind::Journal => at.seq() + 1,
+            LogKind::Inbox => at.offset() + 1,
         }
     }
 

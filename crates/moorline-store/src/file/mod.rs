@@ -1,4 +1,12 @@
 //! The store on plain files.
+//!
+//! | In a task's folder | Holds |
+//! |---|---|
+//! | `meta.json`, `terminal.json` | the request and the terminal record |
+//! | `events.jsonl` | the journal |
+//! | `inbox.jsonl`, `inbox.closed` | the inbox, and whether it is closed |
+//! | `attach.lock` | the attach lock, an `flock` |
+//! | `blobs/` | the blobs, by the hashes of their names |
 
 mod attachment;
 mod catalog;
@@ -22,8 +30,8 @@ use self::{
     attachment::{FileAttachment, Purpose},
     catalog::Catalog,
     disk::{Context, blocking},
-    log::{Kind, Log},
-    notifier::Notifier,
+    log::{Log, LogKind},
+    notifier::{Detection, Notifier},
 };
 use crate::{
     Attachment, Changes, Created, Interest, ListQuery, Listing, MemoryKeys, NewTask, Page,
@@ -49,7 +57,7 @@ impl FileStore {
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
             workspaces: root.into().join("workspaces"),
-            notifier: Notifier::new(true),
+            notifier: Notifier::new(Detection::FileEvents),
             reads_inline: false,
         }
     }
@@ -57,7 +65,7 @@ impl FileStore {
     /// Polls often instead of relying on file events, for file systems that do not send them.
     #[must_use]
     pub fn without_file_events(self) -> Self {
-        Self { notifier: Notifier::new(false), ..self }
+        Self { notifier: Notifier::new(Detection::Polling), ..self }
     }
 
     /// Reads a task's records on the caller's thread. That is quicker, and is for a runtime with nothing else to do.
@@ -112,7 +120,12 @@ impl FileStore {
         Ok(attachment.map(|attachment| Box::new(attachment) as Box<dyn Attachment>))
     }
 
-    async fn read_log(&self, id: TaskId, kind: Kind, from: Position) -> Result<Page, StoreError> {
+    async fn read_log(
+        &self,
+        id: TaskId,
+        kind: LogKind,
+        from: Position,
+    ) -> Result<Page, StoreError> {
         self.read_task(id, move |folder| {
             let log = Log::new(id, folder, kind);
             match log.open()? {
@@ -139,13 +152,14 @@ fn in_existing_task<T>(
     }
 }
 
-/// A journal without its request is a damaged task, which must stay in sight so that it can be removed.
+/// Whether a folder has a request or a journal. A journal alone is a damaged task, which must still be found so that it
+/// can be removed.
 fn holds_task(id: TaskId, folder: &Path) -> Result<bool, StoreError> {
     let has = |file: &Path| file.metadata().if_present("read", file).map(|found| found.is_some());
-    Ok(has(&folder.join(META))? || has(&Log::new(id, folder, Kind::Journal).path)?)
+    Ok(has(&folder.join(META))? || has(&Log::new(id, folder, LogKind::Journal).path)?)
 }
 
-/// Names chosen by users become file names only as hashes.
+/// A safe file name for any name that a user chooses.
 fn hashed_name(name: &str) -> String {
     format!("{:032x}", id::digest(&[name.as_bytes()]))
 }
@@ -191,11 +205,11 @@ impl Store for FileStore {
     }
 
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
-        self.read_log(id, Kind::Journal, from).await
+        self.read_log(id, LogKind::Journal, from).await
     }
 
     async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
-        let log = Log::new(id, &self.folder(id), Kind::Journal);
+        let log = Log::new(id, &self.folder(id), LogKind::Journal);
         blocking(move || log.open()?.map_or(Ok(Position::START), |file| log.tail(&file))).await
     }
 
@@ -210,7 +224,7 @@ impl Store for FileStore {
     }
 
     async fn read_inbox(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
-        self.read_log(id, Kind::Inbox, from).await
+        self.read_log(id, LogKind::Inbox, from).await
     }
 
     fn subscribe(&self, id: TaskId, interest: Interest) -> Box<dyn Changes> {

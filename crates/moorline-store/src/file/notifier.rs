@@ -1,5 +1,7 @@
-//! Wakes subscribers: directly for this process's writes, by file events for other processes', and by polling when
-//! file events are not to be had or never come, as on some network file systems.
+//! Wakes a task's subscribers.
+//!
+//! This process's writes wake them directly, and other processes' by file events. They also poll, since on some network
+//! file systems those events never come.
 
 use std::{
     collections::HashMap,
@@ -16,7 +18,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::log::{Kind, Log};
+use super::log::{Log, LogKind};
 use crate::{Changes, Interest, TaskId};
 
 /// Closing an inotify instance takes the kernel over 10 ms, longer than a whole short task. So a subscriber turns to
@@ -27,8 +29,15 @@ const POLL_WITHOUT_EVENTS: Duration = Duration::from_millis(25);
 
 type Topic = (TaskId, Interest);
 
+/// How other processes' writes are noticed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Detection {
+    FileEvents,
+    Polling,
+}
+
 pub(super) struct Notifier {
-    file_events: bool,
+    detection: Detection,
     topics: Mutex<HashMap<Topic, watch::Sender<()>>>,
     /// Apart from `topics`, which the watcher's thread locks while `watch` and `unwatch` wait for that thread.
     watches: Mutex<Watches>,
@@ -41,8 +50,8 @@ struct Watches {
 }
 
 impl Notifier {
-    pub(super) fn new(file_events: bool) -> Arc<Self> {
-        Arc::new(Self { file_events, topics: Mutex::default(), watches: Mutex::default() })
+    pub(super) fn new(detection: Detection) -> Arc<Self> {
+        Arc::new(Self { detection, topics: Mutex::default(), watches: Mutex::default() })
     }
 
     pub(super) fn notify(&self, task: TaskId, interest: Interest) {
@@ -60,7 +69,7 @@ impl Notifier {
         let topic = (task, interest);
         let wakes = self.topics.lock().entry(topic).or_default().subscribe();
         let path = match interest {
-            Interest::Inbox => Log::new(task, &folder, Kind::Inbox).path,
+            Interest::Inbox => Log::new(task, &folder, LogKind::Inbox).path,
             Interest::Progress => folder,
         };
         let next_poll = Instant::now() + WATCH_AFTER;
@@ -113,10 +122,12 @@ fn new_watcher(notifier: Weak<Notifier>) -> notify::Result<RecommendedWatcher> {
     RecommendedWatcher::new(on_event, notify::Config::default().with_event_kinds(kinds))
 }
 
-/// From `…/KEY/agents/ID/FILE`.
+/// The task and the interest that a change to `…/KEY/agents/ID/FILE` concerns.
 fn topic_of(path: &Path) -> Option<Topic> {
-    let mut names = path.iter().rev().map(|name| name.to_str());
-    let (file, id, key) = (names.next()??, names.next()??, names.nth(1)??);
+    let mut names = path.iter().rev();
+    let file = names.next()?.to_str()?;
+    let id = names.next()?.to_str()?;
+    let key = names.nth(1)?.to_str()?;
     let interest = if file.starts_with("inbox") { Interest::Inbox } else { Interest::Progress };
     Some((TaskId::from_folder_name(key.parse().ok()?, id)?, interest))
 }
@@ -137,7 +148,7 @@ impl Changes for Subscription {
         if timeout_at(self.next_poll, self.wakes.changed()).await.is_ok() {
             return;
         }
-        if !self.watching && self.notifier.file_events {
+        if !self.watching && self.notifier.detection == Detection::FileEvents {
             self.watching = self
                 .notifier
                 .watch(&self.path)
@@ -155,7 +166,7 @@ impl Drop for Subscription {
             self.notifier.unwatch(&self.path);
         }
         let mut topics = self.notifier.topics.lock();
-        // Swapped out so that it is counted off under the lock.
+        // Drops the receiver now, under the lock, so that the last subscriber sees the channel closed.
         self.wakes = watch::channel(()).1;
         if topics.get(&self.topic).is_some_and(watch::Sender::is_closed) {
             topics.remove(&self.topic);

@@ -1,21 +1,22 @@
-//! When a session takes checkpoints: around each call that may change files. A turn that changes nothing takes none.
+//! Decides when a session takes checkpoints: around each call that may change files. A turn that changes nothing takes
+//! none.
 
+mod activity;
 mod calls;
-mod doing;
 
 use std::{mem, ops::RangeInclusive, path::Path, sync::Arc, time::SystemTime};
 
-pub(crate) use calls::Running;
-pub(crate) use doing::{Busy, Sight};
+pub(crate) use activity::{CallKind, CallVisibility};
+pub(crate) use calls::RunningCall;
 use moorline_backend::BoundaryError;
 use moorline_checkpoint::{CheckpointError, FolderLock, SkipReason, Timeline, TurnRecord, Work};
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::doing::{Doing, Wanted};
+use self::activity::{AgentActivity, Attribution};
 use crate::{confine::Confinement, recorder::Recorder, terminal::Terminal};
 
-/// Its methods block, unless they are async.
+/// Tells a session's timeline what its agent is doing. Its methods block, unless they are async.
 pub(crate) struct Checkpointer {
     pub(crate) timeline: Timeline,
     recorder: Arc<Recorder>,
@@ -24,12 +25,12 @@ pub(crate) struct Checkpointer {
     /// Held through an edit and through a checkpoint, and taken before any other lock.
     order: Mutex<()>,
     /// Never held across I/O.
-    doing: Mutex<Doing>,
-    looker: Mutex<Option<AbortOnDropHandle<()>>>,
+    activity: Mutex<AgentActivity>,
+    periodic_look: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 /// While it lives, no other session in any process edits in this folder.
-pub(crate) struct Editing<'a> {
+pub(crate) struct EditLocks<'a> {
     checkpointer: &'a Checkpointer,
     _folder: FolderLock,
     _in_workspace: MutexGuard<'a, ()>,
@@ -43,24 +44,32 @@ impl Checkpointer {
         terminal: Arc<Terminal>,
         place: Confinement,
     ) -> Self {
-        let (order, doing, looker) = Default::default();
-        Self { timeline, recorder, terminal, place, order, doing, looker }
+        let (order, activity, periodic_look) = Default::default();
+        Self { timeline, recorder, terminal, place, order, activity, periodic_look }
     }
 
-    pub(crate) fn begin_turn(&self, turn: u32, sight: Sight) -> Result<(), BoundaryError> {
+    pub(crate) fn begin_turn(
+        &self,
+        turn: u32,
+        visibility: CallVisibility,
+    ) -> Result<(), BoundaryError> {
         {
             let _order = self.order.lock();
-            *self.doing.lock() = Doing::default();
+            *self.activity.lock() = AgentActivity::default();
             self.timeline.begin_turn(turn).map_err(boundary_error)?;
-            let settled = Some(Wanted::Work(Work::Nothing));
-            *self.doing.lock() = Doing { sight: Some(sight), settled, ..Doing::default() };
+            let last_told = Some(Attribution::Work(Work::Nothing));
+            *self.activity.lock() = AgentActivity {
+                visibility: Some(visibility),
+                last_told,
+                ..AgentActivity::default()
+            };
         }
-        self.settle(None).map_err(boundary_error)
+        self.update_timeline(None).map_err(boundary_error)
     }
 
     /// Whether the agent has made a call that may change files in this turn.
     pub(crate) fn has_acted(&self) -> bool {
-        self.doing.lock().has_acted
+        self.activity.lock().has_acted
     }
 
     /// What the model has not yet heard of rewinds.
@@ -73,58 +82,71 @@ impl Checkpointer {
         self.timeline.mark_rewind_notes_told().map_err(boundary_error)
     }
 
-    /// Does not block.
-    fn is_settled(&self) -> bool {
+    /// Whether the timeline already knows what the agent is doing. Does not block.
+    fn is_up_to_date(&self) -> bool {
         let has_jobs = !self.terminal.running().is_empty();
-        self.doing.lock().due(has_jobs).is_none()
+        self.activity.lock().due(has_jobs).is_none()
     }
 
     /// Tells the timeline what the agent is doing now, or has been doing `since`.
-    fn settle(&self, since: Option<RangeInclusive<SystemTime>>) -> Result<(), CheckpointError> {
+    fn update_timeline(
+        &self,
+        since: Option<RangeInclusive<SystemTime>>,
+    ) -> Result<(), CheckpointError> {
         let _order = self.order.lock();
         let has_jobs = !self.terminal.running().is_empty();
         let wanted = {
             // In one step, so that a call which starts meanwhile does not rely on a stretch that is about to close.
-            let mut doing = self.doing.lock();
-            let Some(wanted) = doing.due(has_jobs) else { return Ok(()) };
-            doing.settled = None;
+            let mut activity = self.activity.lock();
+            let Some(wanted) = activity.due(has_jobs) else { return Ok(()) };
+            activity.last_told = None;
             wanted
         };
         self.take_over_from_children()?;
         self.unless_too_large(match (wanted.clone(), since) {
-            (Wanted::Work(work), Some(since)) => self.timeline.set_work_since(work, since),
-            (Wanted::Work(work), None) => self.timeline.set_work(work),
-            (Wanted::Everything, _) => self.timeline.before_effects(),
+            (Attribution::Work(work), Some(since)) => self.timeline.set_work_since(work, since),
+            (Attribution::Work(work), None) => self.timeline.set_work(work),
+            (Attribution::Everything, _) => self.timeline.before_effects(),
         })?;
-        let mut doing = self.doing.lock();
-        doing.has_acted |= !matches!(wanted, Wanted::Work(Work::Nothing | Work::Unannounced));
-        doing.settled = Some(wanted);
+        let mut activity = self.activity.lock();
+        activity.has_acted |=
+            !matches!(wanted, Attribution::Work(Work::Nothing | Work::Unannounced));
+        activity.last_told = Some(wanted);
         Ok(())
     }
 
-    /// A child's work is taken over when its stretch closes, and another call may have closed that early.
+    /// Records the work of the children that have ended. That happens when a child's stretch closes, and another call
+    /// may have closed it before the child was done.
     fn take_over_from_children(&self) -> Result<(), CheckpointError> {
-        let children = mem::take(&mut self.doing.lock().ended_children);
+        let children = mem::take(&mut self.activity.lock().ended_children);
         children.into_iter().try_for_each(|child| self.timeline.set_work(Work::Child(child)))
     }
 
-    /// `in_workspace` lines up the sessions of one handle, which would otherwise poll for the folder.
-    pub(crate) fn edit<'a>(&'a self, in_workspace: &'a Mutex<()>) -> Editing<'a> {
+    /// Takes the locks for an edit. The sessions of one handle queue on `in_workspace`, and so need not poll for the
+    /// folder's lock.
+    pub(crate) fn edit<'a>(&'a self, in_workspace: &'a Mutex<()>) -> EditLocks<'a> {
         let (_order, _in_workspace) = (self.order.lock(), in_workspace.lock());
-        Editing { checkpointer: self, _folder: self.timeline.lock_folder(), _in_workspace, _order }
+        EditLocks {
+            checkpointer: self,
+            _folder: self.timeline.lock_folder(),
+            _in_workspace,
+            _order,
+        }
     }
 
-    /// The timeline may know the root by a name that goes through a link.
+    /// A path from the root, since the timeline may know the root by a name that goes through a link.
     fn relative<'a>(&self, real: &'a Path) -> &'a Path {
         real.strip_prefix(&self.place.root).unwrap_or(real)
     }
 
+    /// Turns a folder that is too large into a notice, so that the turn goes on without checkpoints.
     fn unless_too_large(&self, taken: Result<(), CheckpointError>) -> Result<(), CheckpointError> {
         let Err(error @ CheckpointError::TooLarge { .. }) = &taken else { return taken };
         self.recorder.notice(format!("{error}; this turn cannot be rewound"));
         Ok(())
     }
 
+    /// Tells the user that a call was not run, and returns the same text for the model.
     fn refusal(&self, error: &CheckpointError) -> String {
         let text =
             format!("a call was not run, because no checkpoint could be saved first: {error}");
@@ -134,11 +156,11 @@ impl Checkpointer {
 
     /// Returns the name of the checkpoint, if the turn changed anything.
     pub(crate) fn end_turn(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
-        *self.looker.lock() = None;
+        *self.periodic_look.lock() = None;
         // A cancelled `files` call still runs to its end.
         let _order = self.order.lock();
         let taken_over = self.take_over_from_children();
-        *self.doing.lock() = Doing::default();
+        *self.activity.lock() = AgentActivity::default();
         let ended = self.timeline.end_turn(completed);
         let TurnRecord { checkpoint, skipped, notes, .. } =
             taken_over.and(ended).map_err(boundary_error)?;
@@ -158,7 +180,7 @@ impl Checkpointer {
     }
 }
 
-impl Editing<'_> {
+impl EditLocks<'_> {
     /// Saves what the paths hold, lets `write` change them, and records the outcome as the agent's work.
     pub(crate) fn record<'a>(
         &self,
@@ -166,14 +188,14 @@ impl Editing<'_> {
         write: impl FnOnce() -> Result<(), String>,
     ) -> Result<(), String> {
         let this = self.checkpointer;
-        this.doing.lock().has_acted = true;
+        this.activity.lock().has_acted = true;
         let saved =
             this.timeline.before_writes(writes.map(|(path, bytes)| (this.relative(path), bytes)));
         let written = this
             .unless_too_large(saved)
             .map_err(|error| this.refusal(&error))
             .and_then(|()| write());
-        this.put_up_with(this.timeline.after_edits());
+        this.notice_if_failed(this.timeline.after_edits());
         written
     }
 }

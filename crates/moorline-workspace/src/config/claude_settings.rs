@@ -1,4 +1,4 @@
-//! What Claude Code's settings files say besides their hooks.
+//! Reads the permission rules and variables in Claude Code's settings files.
 
 use std::path::Path;
 
@@ -8,22 +8,25 @@ use serde_json::{Map, Value};
 
 use crate::environment::Variables;
 
-pub(super) struct ClaudeSettings(Value);
+pub(super) struct ClaudeSettings {
+    json: Value,
+}
 
 impl ClaudeSettings {
-    /// A file that cannot be read says nothing. The loading of its hooks reports it.
+    /// A file that cannot be read counts as empty. Its error is reported when its hooks are loaded.
     pub(super) fn read(file: &Path) -> Self {
         let read = moorline_config::read_json(file);
         let read = read.inspect_err(|error| tracing::debug!(%error, "settings are left out"));
-        Self(read.ok().flatten().unwrap_or_default())
+        Self { json: read.ok().flatten().unwrap_or_default() }
     }
 
-    /// Its `permissions`, without those that allow unless it `is_trusted`. `report` hears of what is wrong, and whether
-    /// a call that was to be held back could run for that.
+    /// The rules in its `permissions`, without those that allow unless it `is_trusted`. `report` gets each problem, and
+    /// whether an ask or a deny rule may have been lost by it.
     pub(super) fn rules(&self, is_trusted: bool, mut report: impl FnMut(String, bool)) -> Rules {
-        let permissions = &self.0["permissions"];
+        let permissions = &self.json["permissions"];
+        let loses_guard = true;
         for (object, known) in
-            [(&self.0, &["permissions"][..]), (permissions, &["allow", "ask", "deny"])]
+            [(&self.json, &["permissions"][..]), (permissions, &["allow", "ask", "deny"])]
         {
             for key in object.as_object().into_iter().flat_map(Map::keys) {
                 if let Some(meant) = moorline_config::meant_by(key, known.iter().copied()) {
@@ -35,8 +38,8 @@ impl ClaudeSettings {
             }
         }
         for (object, key) in [
-            (&self.0, "deny"),
-            (&self.0, "ask"),
+            (&self.json, "deny"),
+            (&self.json, "ask"),
             (permissions, "denied"),
             (permissions, "disallow"),
         ] {
@@ -45,14 +48,14 @@ impl ClaudeSettings {
                     format!(
                         "`{key}` means nothing there; use `permissions.deny` or `permissions.ask`"
                     ),
-                    true,
+                    loses_guard,
                 );
             }
         }
         if !permissions.is_object() && !permissions.is_null() {
             report(
                 "`permissions` must be an object with lists `allow`, `ask` and `deny`".into(),
-                true,
+                loses_guard,
             );
         }
         let lists =
@@ -83,10 +86,10 @@ impl ClaudeSettings {
 
     pub(super) fn variables(&self, mut report: impl FnMut(String)) -> Variables {
         let mut variables = Variables::new();
-        if !self.0["env"].is_object() && !self.0["env"].is_null() {
+        if !self.json["env"].is_object() && !self.json["env"].is_null() {
             report("`env` must be an object of names and values".into());
         }
-        for (name, value) in self.0["env"].as_object().into_iter().flatten() {
+        for (name, value) in self.json["env"].as_object().into_iter().flatten() {
             let is_name = !name.is_empty() && !name.contains(['=', '\0']);
             match value {
                 Value::String(text) if is_name && !text.contains('\0') => {

@@ -1,4 +1,4 @@
-//! The `---` header of a Markdown file.
+//! Reads the `---` header of a Markdown file.
 
 /// The header's lines and the body's; `None` if the header is never closed.
 pub(super) fn split(text: &str) -> Option<(Vec<&str>, Vec<&str>)> {

@@ -1,4 +1,4 @@
-//! The `@path` words with which one file of instructions takes in another.
+//! Finds the `@path` words with which one file of instructions takes in another.
 
 use pulldown_cmark::{Event, Parser, Tag};
 

@@ -1,4 +1,4 @@
-//! The files in which people instruct an agent, wherever Claude Code and Codex look for them.
+//! Gathers the files in which people instruct an agent, such as `AGENTS.md`, from wherever Claude Code and Codex look.
 
 use std::{
     collections::HashSet,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const MAX_FILE: usize = 64 * 1024;
-/// For the system prompt, and again for each call that brings more.
+/// The most bytes of instructions in the system prompt, and again in each call's result.
 const MAX_TOTAL: usize = 256 * 1024;
 const MAX_IMPORT_DEPTH: usize = 5;
 const AGENTS_FILES: [&str; 2] = ["AGENTS.override.md", "AGENTS.md"];
@@ -30,12 +30,13 @@ pub(crate) struct Instructions {
     setup: Arc<Setup>,
     place: Confinement,
     recorder: Arc<Recorder>,
-    given: Mutex<Given>,
-    in_system_prompt: Mutex<Given>,
+    given: Mutex<GivenInstructions>,
+    in_system_prompt: Mutex<GivenInstructions>,
 }
 
+/// Which instructions the model has been given.
 #[derive(Clone, Default)]
-struct Given {
+struct GivenInstructions {
     /// The real paths of the files that have been dealt with.
     files: HashSet<PathBuf>,
     waiting: Vec<WaitingRule>,
@@ -56,7 +57,8 @@ impl Instructions {
         Self { setup, place, recorder, given: Mutex::default(), in_system_prompt: Mutex::default() }
     }
 
-    /// What came with results is due again, since the model no longer has those.
+    /// After a compaction, has the instructions that came with tool results given again, since the model no longer has
+    /// those.
     pub(crate) fn forget_results(&self) {
         let kept = self.in_system_prompt.lock().clone();
         *self.given.lock() = kept;
@@ -65,8 +67,8 @@ impl Instructions {
     /// The user's, then each folder's from the top of the repository down to the session's.
     pub(crate) fn at_start(&self) -> Vec<String> {
         let mut given = self.given.lock();
-        *given = Given::default();
-        let mut reader = Reader { owner: self, given: &mut given, sections: Vec::new() };
+        *given = GivenInstructions::default();
+        let mut reader = InstructionReader { owner: self, given: &mut given, sections: Vec::new() };
         let project = self.project();
         reader.add_users(&project.root);
         let folders: Vec<_> =
@@ -82,11 +84,11 @@ impl Instructions {
     /// What applies to these absolute paths and has not been given yet.
     pub(crate) fn first_needed_for(&self, paths: &[PathBuf]) -> Vec<String> {
         let mut given = self.given.lock();
-        let mut reader = Reader { owner: self, given: &mut given, sections: Vec::new() };
+        let mut reader = InstructionReader { owner: self, given: &mut given, sections: Vec::new() };
         let mut project = None;
         let paths = paths.iter().map(|path| real_path(path));
         for path in paths.filter(|path| path.starts_with(&self.place.root)) {
-            // A package's own files are not the user's word.
+            // Instructions inside an installed package are not the user's.
             let is_ours = |folder: &&Path| !folder.iter().any(|name| name == "node_modules");
             let below =
                 path.ancestors().take_while(|folder| !self.place.folder.starts_with(folder));
@@ -104,20 +106,21 @@ impl Instructions {
         reader.sections
     }
 
-    /// A cloned file may be a link to one of the user's secrets, or import one.
+    /// How far a project's instructions may reach: its repository. A cloned file may be a link to one of the user's
+    /// secrets, or import one.
     fn project(&self) -> Confinement {
         let root = project_folders(&self.place.root, self.setup.tilde()).swap_remove(0);
         Confinement { root, ..self.place.clone() }
     }
 }
 
-struct Reader<'a> {
+struct InstructionReader<'a> {
     owner: &'a Instructions,
-    given: &'a mut Given,
+    given: &'a mut GivenInstructions,
     sections: Vec<String>,
 }
 
-impl Reader<'_> {
+impl InstructionReader<'_> {
     fn add_users(&mut self, top: &Path) {
         let (options, place) = (&self.owner.setup.options, &self.owner.place);
         let hidden = place.hidden.iter().filter(|path| Some(*path) != options.config_dir.as_ref());
@@ -139,7 +142,8 @@ impl Reader<'_> {
         }
     }
 
-    /// The project ends at its repository's top, even in a submodule, but someone may count on what lies above.
+    /// Gives a notice for each file of configuration above the project. Those are not read, even from a submodule, but
+    /// someone may count on them.
     fn name_those_above(&self, top: &Path) {
         let home = self.owner.setup.tilde().map(real_path);
         let folders = top.ancestors().skip(1).take_while(|above| Some(*above) != home.as_deref());
@@ -173,7 +177,7 @@ impl Reader<'_> {
         Some((file, text))
     }
 
-    /// A `CLAUDE.md` beside an `AGENTS.md` mostly says the same, unless it imports that one.
+    /// Adds a `CLAUDE.md` only if it imports the `AGENTS.md` beside it. Otherwise it mostly says the same.
     fn add_beside(&mut self, claude: &Path, agents: &Path, agents_text: &str, reach: &Confinement) {
         let Some(text) = self.read(claude, reach) else { return };
         if imports::named_in(&text).iter().any(|name| name.trim_start_matches("./") == "AGENTS.md")

@@ -1,4 +1,4 @@
-//! Which files configure a workspace, and how far each is believed.
+//! Loads the files that configure a workspace, and decides how far each is trusted.
 
 mod claude_settings;
 mod front_matter;
@@ -98,8 +98,8 @@ pub(crate) struct Configuration {
     pub(crate) errors: Vec<ConfigError>,
 }
 
-/// All that the files say.
-pub(crate) struct Sources {
+/// Everything that was loaded from the user's and the project's files.
+pub(crate) struct LoadedFiles {
     pub(crate) config: Configuration,
     pub(crate) variables: Variables,
     /// Of two with one name, the later wins.
@@ -108,7 +108,7 @@ pub(crate) struct Sources {
     pub(crate) notices: Vec<String>,
 }
 
-impl Sources {
+impl LoadedFiles {
     pub(crate) fn load(setup: &Setup) -> Self {
         let folders = project_folders(&setup.options.root, setup.tilde());
         let mut trust: Vec<_> = folders.iter().map(|folder| trust_of(setup, folder)).collect();
@@ -160,7 +160,7 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn load(mut self, folders: &[PathBuf], trust: &[Trust]) -> Sources {
+    fn load(mut self, folders: &[PathBuf], trust: &[Trust]) -> LoadedFiles {
         self.load_user();
         for (folder, &trust) in folders.iter().zip(trust) {
             self.load_project(folder, trust);
@@ -191,7 +191,7 @@ impl<'a> Loader<'a> {
             skills: skills.into(),
             errors,
         };
-        Sources { config, variables, servers, navigation, notices }
+        LoadedFiles { config, variables, servers, navigation, notices }
     }
 
     fn load_user(&mut self) {
@@ -201,7 +201,8 @@ impl<'a> Loader<'a> {
         if let Some(home) = &options.user_home {
             let settings = home.join(SETTINGS[0]);
             self.hooks.load(&settings, Origin::User);
-            let variables = self.read_settings(&settings, &home.join(".claude"), true);
+            let is_trusted = true;
+            let variables = self.read_settings(&settings, &home.join(".claude"), is_trusted);
             self.variables.extend(variables);
             for skills in SKILLS {
                 self.skills.load(&home.join(skills), &reach, Origin::User, &mut self.errors);
@@ -258,18 +259,15 @@ impl<'a> Loader<'a> {
         } else {
             if cfg!(feature = "lsp") && own.join("lsp.json").exists() {
                 let notice =
-                    self.for_want_of_trust(folder, trust, "language servers were not started");
+                    self.untrusted_notice(folder, trust, "language servers were not started");
                 self.navigation.withheld = Some(notice);
             }
-            let withheld = [
-                (
-                    servers.exists() || !plugins.is_empty(),
-                    "MCP servers and plugins were not started",
-                ),
-                (!variables.is_empty(), "`env` was not set"),
-            ];
-            for (_, what) in withheld.into_iter().filter(|(is_there, _)| *is_there) {
-                self.notices.push(self.for_want_of_trust(folder, trust, what));
+            if servers.exists() || !plugins.is_empty() {
+                let what = "MCP servers and plugins were not started";
+                self.notices.push(self.untrusted_notice(folder, trust, what));
+            }
+            if !variables.is_empty() {
+                self.notices.push(self.untrusted_notice(folder, trust, "`env` was not set"));
             }
         }
         self.hooks.append(hooks, Some(folder).filter(|folder| *folder != options.root));
@@ -290,7 +288,8 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn for_want_of_trust(&self, folder: &Path, trust: Trust, what: &str) -> String {
+    /// The notice that `what` did not happen because the project is not trusted.
+    fn untrusted_notice(&self, folder: &Path, trust: Trust, what: &str) -> String {
         let why = if trust == Trust::Changed {
             "has changed since it was trusted"
         } else {
@@ -309,7 +308,7 @@ impl<'a> Loader<'a> {
         format!("this project's {what}: its configuration {why}{remedy}{place}")
     }
 
-    /// Takes its rules, whose paths start at `project`, and returns its `env`.
+    /// Adds the rules of a Claude Code settings file, whose paths start at `project`, and returns its `env`.
     fn read_settings(&mut self, file: &Path, project: &Path, is_trusted: bool) -> Variables {
         let settings = ClaudeSettings::read(file);
         let rules = settings.rules(is_trusted, |problem, loses_guard| {
@@ -321,7 +320,7 @@ impl<'a> Loader<'a> {
         settings.variables(|problem| self.errors.push(ConfigError::new(file, problem)))
     }
 
-    /// Its skills and servers.
+    /// Adds a plugin's skills and servers.
     fn load_plugin(&mut self, plugin: &Path, project: &Path, reach: &Confinement) {
         self.skills.load(&plugin.join("skills"), reach, Origin::TrustedProject, &mut self.errors);
         self.load_servers(&plugin.join(".mcp.json"), project, Some(plugin));

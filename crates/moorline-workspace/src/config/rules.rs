@@ -1,4 +1,4 @@
-//! Claude Code's `rules` folders, whose files may apply to some paths only.
+//! Reads Claude Code's `rules` folders, whose files may apply to some paths only.
 
 use std::{
     fs,

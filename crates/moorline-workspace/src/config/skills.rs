@@ -1,4 +1,4 @@
-//! Folders of instructions that the model is told of, and reads when it needs them.
+//! Loads skills: folders of instructions that the model is told of, and reads when it needs them.
 
 use std::{
     collections::BTreeMap,
@@ -45,20 +45,25 @@ impl Skill {
 
 /// By name. Of two with one name, the one loaded later wins.
 #[derive(Default)]
-pub(crate) struct Skills(pub(crate) BTreeMap<String, Skill>);
+pub(crate) struct Skills {
+    pub(crate) by_name: BTreeMap<String, Skill>,
+}
 
 impl Skills {
     /// For the system prompt.
     pub(crate) fn list(&self) -> String {
-        let lines = self.0.iter().map(|(name, skill)| format!("\n- {name}: {}", skill.description));
-        let intro =
-            "# Skills\n\nWhen one of these fits the work, first read it with the `skill` tool.\n";
-        lines.fold(intro.to_owned(), |list, line| list + &line)
+        let mut list =
+            "# Skills\n\nWhen one of these fits the work, first read it with the `skill` tool.\n"
+                .to_owned();
+        for (name, skill) in &self.by_name {
+            list += &format!("\n- {name}: {}", skill.description);
+        }
+        list
     }
 
     /// The skill whose folder an absolute path names.
     pub(crate) fn holding(&self, path: &Path) -> Option<&Skill> {
-        self.0.values().find(|skill| path.starts_with(&skill.folder))
+        self.by_name.values().find(|skill| path.starts_with(&skill.folder))
     }
 
     /// The folder of a skill that nobody has vouched for must itself lie within `reach`, or a link
@@ -71,7 +76,7 @@ impl Skills {
         errors: &mut Vec<ConfigError>,
     ) {
         for folder in subfolders(parent) {
-            if self.0.len() >= MAX_SKILLS && folder.join("SKILL.md").exists() {
+            if self.by_name.len() >= MAX_SKILLS && folder.join("SKILL.md").exists() {
                 let cause = format!(
                     "it and those after it are left out: there are over {MAX_SKILLS} skills"
                 );
@@ -96,7 +101,7 @@ impl Skills {
         }
         let mut skill =
             Skill { description: String::new(), folder: real_path(folder), reach: reach.clone() };
-        // As the tool will, so that no skill is offered that it then cannot read.
+        // Resolved as the tool will resolve it, so that no skill is offered that cannot be read.
         skill.resolve(Path::new("SKILL.md")).map_err(unreadable)?;
         let Some(text) = moorline_config::read_text(&file)? else { return Ok(()) };
         let (header, body) = front_matter::split(&text).ok_or_else(|| {
@@ -116,7 +121,7 @@ impl Skills {
         };
         skill.description = field(&header, "description").or_else(first_line).unwrap_or_default();
         skill.description.truncate(skill.description.floor_char_boundary(MAX_DESCRIPTION));
-        self.0.insert(field(&header, "name").unwrap_or_else(own_name), skill);
+        self.by_name.insert(field(&header, "name").unwrap_or_else(own_name), skill);
         Ok(())
     }
 }

@@ -1,3 +1,5 @@
+//! Remembers which projects the user trusts, each with a hash of its configuration as it was then.
+
 use std::{
     fs,
     io::{self, Write},
@@ -49,6 +51,10 @@ impl TrustStore {
     }
 
     /// Trusts a project as it is now, and returns the configuration files and folders that it has.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Folder`] if the project is missing. [`WorkspaceError::Io`] if its configuration is unreadable
+    /// or over 256 MiB, or the grant cannot be written.
     pub fn grant(&self, project: &Path) -> Result<Vec<PathBuf>, WorkspaceError> {
         let project = real_folder(project)?;
         let digest = digest(&project)?;
@@ -71,6 +77,9 @@ impl TrustStore {
     }
 
     /// Withdraws a grant. Returns whether there was one.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Folder`] if the project is missing, and [`WorkspaceError::Io`] if the grant cannot be removed.
     pub fn revoke(&self, project: &Path) -> Result<bool, WorkspaceError> {
         let path = self.path(&real_folder(project)?);
         match fs::remove_file(&path) {
@@ -117,7 +126,7 @@ fn digest(project: &Path) -> Result<String, WorkspaceError> {
     digest_as(project, project)
 }
 
-/// Of the configuration in `folder`, as if that were `project`.
+/// The hash of the configuration in `folder`, as if that were `project`.
 fn digest_as(folder: &Path, project: &Path) -> Result<String, WorkspaceError> {
     let mut hash = Sha256::new();
     let mut budget = MAX_BYTES;

@@ -1,7 +1,7 @@
-//! Writes a plan to disk, all or none.
+//! Writes the changes of a `files` call to disk, all or none.
 //!
-//! New content is first staged beside its target and synced. Only renames remain after that, and
-//! what they replace is kept until the last one has worked.
+//! New content is first staged beside its target and synced. Only renames remain after that, and what they replace is
+//! kept until the last one has worked.
 
 use std::{
     ffi::OsString,
@@ -14,14 +14,14 @@ use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use moorline_disk::crash_sweep::fail_point;
 
 use super::{
-    Change, Content, Note,
-    intent::{Identity, Intent, Planned},
+    Change, Content, EditNote,
+    intent::{Identity, Intent, PlannedStep},
 };
 use crate::error::Optional;
 
 pub(super) fn commit<'a>(
     root: &Path,
-    note: &Note,
+    note: &EditNote,
     changes: impl Iterator<Item = &'a Change>,
 ) -> Result<(), String> {
     if !root.is_dir() {
@@ -31,7 +31,7 @@ pub(super) fn commit<'a>(
         changes.filter(|change| change.found.is_some() || change.content.is_some()).collect();
     // Removals first: where case is ignored, `a` and `A` are one name.
     changes.sort_by_key(|change| change.content.is_some());
-    let plan = changes.iter().map(|change| Planned {
+    let plan = changes.iter().map(|change| PlannedStep {
         target: change.path.real().into(),
         staged: change.content.as_ref().map(|_| scratch_name()),
         backup: scratch_name(),
@@ -68,16 +68,17 @@ impl<'a> Transaction<'a> {
     fn run(
         &mut self,
         changes: &[&'a Change],
-        plan: &[Planned],
+        plan: &[PlannedStep],
         intent: &mut Intent,
     ) -> Result<(), (&'a Change, io::Error)> {
         for (&change, planned) in changes.iter().zip(plan) {
             self.stage(change, planned).map_err(|error| (change, error))?;
         }
+        // A single rename is all or none by itself, so only several need this line of the note.
         if let [first, _, ..] = changes {
             intent.staged(plan).map_err(|error| (*first, error))?;
         }
-        // Staging takes a sync for each file, and a person's editor honours no lock.
+        // Checked again, since staging took a sync for each file and a person's editor honours no lock.
         for step in &self.steps {
             step.check_unchanged().map_err(|error| (step.change, error))?;
         }
@@ -88,7 +89,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    fn stage(&mut self, change: &'a Change, planned: &Planned) -> io::Result<()> {
+    fn stage(&mut self, change: &'a Change, planned: &PlannedStep) -> io::Result<()> {
         let folder = change.path.open_parent_with(|parent, name| {
             parent.create_dir(name)?;
             self.new_folders.push((parent.try_clone()?, name.into()));

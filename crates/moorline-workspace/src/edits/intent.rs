@@ -1,6 +1,6 @@
 //! Makes a `files` call all or none across `kill -9`.
 //!
-//! While it writes, a [`Note`] names its scratch files. The last rename is the point of no
+//! While it writes, a [`EditNote`] names its scratch files. The last rename is the point of no
 //! return: whoever finds the note takes back the others unless that one happened.
 
 use std::{
@@ -15,14 +15,15 @@ use moorline_backend::SessionId;
 use moorline_disk::log;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Note;
+use super::EditNote;
 use crate::{WorkspaceError, error::Optional};
 
 /// A file's inode, size and mtime, none of which a rename changes.
 pub(super) type Identity = (u64, u64, i64, i64);
 
+/// One file's part in a call, as the note's first line lists it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Planned {
+pub(super) struct PlannedStep {
     pub(super) target: OsString,
     pub(super) staged: Option<String>,
     pub(super) backup: String,
@@ -34,7 +35,7 @@ pub(super) struct Planned {
 pub(super) struct Intent(File);
 
 impl Intent {
-    pub(super) fn begin(note: &Note, plan: &[Planned]) -> io::Result<Self> {
+    pub(super) fn begin(note: &EditNote, plan: &[PlannedStep]) -> io::Result<Self> {
         let mut file = note.create()?;
         // Another process may have been killed since this one's turn began.
         if file.metadata()?.len() > 0 {
@@ -47,8 +48,8 @@ impl Intent {
     }
 
     /// Says that everything is staged, and renames may follow.
-    pub(super) fn staged(&mut self, plan: &[Planned]) -> io::Result<()> {
-        let staged = |step: &Planned| identity(&step.beside(step.staged.as_ref()?));
+    pub(super) fn staged(&mut self, plan: &[PlannedStep]) -> io::Result<()> {
+        let staged = |step: &PlannedStep| identity(&step.beside(step.staged.as_ref()?));
         self.add(&plan.iter().map(staged).collect::<Vec<_>>())
     }
 
@@ -70,7 +71,7 @@ fn identity(path: &Path) -> Option<Identity> {
     Some((found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
 }
 
-impl Planned {
+impl PlannedStep {
     fn beside(&self, name: &str) -> PathBuf {
         Path::new(&self.target).with_file_name(name)
     }
@@ -85,7 +86,7 @@ impl Planned {
         }
     }
 
-    /// Unless someone has changed the path since.
+    /// Puts the path back as it was, unless someone has changed it since.
     fn take_back(&self, written: Option<Identity>) -> io::Result<()> {
         let (now, backup) = (identity(self.target.as_ref()), self.beside(&self.backup));
         if identity(&backup).is_some() && (now == written || now.is_none()) {
@@ -104,12 +105,15 @@ impl Planned {
 /// A session does this itself at its turn boundaries. Call it before you read or restore the files
 /// of a session that is not open, as a rewind does. The session must not be running in any process,
 /// though a call that it has left running is waited for.
+///
+/// # Errors
+/// [`WorkspaceError::Io`] if a file cannot be put back, or the record of the call cannot be removed.
 pub fn recover_edits(home: &Path, session: &SessionId) -> Result<(), WorkspaceError> {
-    recover(&Note::in_home(home, session))
+    recover(&EditNote::in_home(home, session))
 }
 
-/// Blocks.
-pub(crate) fn recover(note: &Note) -> Result<(), WorkspaceError> {
+/// Takes back the call that a note describes, if there is one, and removes the note. Blocks.
+pub(crate) fn recover(note: &EditNote) -> Result<(), WorkspaceError> {
     let Some(held) = note.open().or_log("open a note", note.path()) else { return Ok(()) };
     let text = io::read_to_string(&held.file).or_log("read a note", note.path());
     let Some(text) = text else { return Ok(()) };
@@ -117,16 +121,16 @@ pub(crate) fn recover(note: &Note) -> Result<(), WorkspaceError> {
     held.remove().map_err(WorkspaceError::io(note.path()))
 }
 
-fn take_back(note: &Note, text: &str) -> Result<(), WorkspaceError> {
+fn take_back(note: &EditNote, text: &str) -> Result<(), WorkspaceError> {
     // A line that is missing or torn was never acted on.
     let mut lines = log::whole_lines(text.as_bytes());
-    let plan: Vec<Planned> = list_in(lines.next());
+    let plan: Vec<PlannedStep> = list_in(lines.next());
     let written: Vec<Option<Identity>> = list_in(lines.next());
     if !plan.is_empty() {
         tracing::info!(session = %note.session, files = plan.len(), "recovering an edit that a crash cut short");
     }
     // A link may have been swapped in for one of the folders.
-    let in_place = |step: &&Planned| {
+    let in_place = |step: &&PlannedStep| {
         let folder = Path::new(&step.target).parent();
         folder
             .filter(|folder| note.may_name(folder))
@@ -160,13 +164,13 @@ fn recovery_waits_for_a_call_that_is_still_running() {
     let (home, session) = (tempfile::tempdir().unwrap(), SessionId::from("s"));
     let folder = home.path().canonicalize().unwrap();
     let (target, staged) = (folder.join("a"), folder.join("staged"));
-    let plan = [Planned {
+    let plan = [PlannedStep {
         target: target.clone().into(),
         staged: Some("staged".into()),
         backup: "backup".into(),
         existed: false,
     }];
-    let intent = Intent::begin(&Note::in_home(&folder, &session), &plan).unwrap();
+    let intent = Intent::begin(&EditNote::in_home(&folder, &session), &plan).unwrap();
     fs::write(&staged, "new").unwrap();
     let waiter = format!("-> FLOCK  ADVISORY  WRITE {} ", std::process::id());
     let inode = format!(":{} ", intent.0.metadata().unwrap().ino());

@@ -1,4 +1,4 @@
-//! Changes to files. Operations are first played out in memory, and only then written.
+//! Carries out the operations of a `files` call. They are first played out in memory, and only then written.
 
 mod commit;
 mod encoding;
@@ -17,16 +17,16 @@ use std::{
 
 use cap_std::fs::Metadata;
 pub use intent::recover_edits;
-pub(crate) use note::{Note, NoteFolder};
+pub(crate) use note::{EditNote, EditNoteFolder};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use self::intent::Identity;
 use crate::{
-    carryover::{Carryover, Entry},
+    carryover::{Carryover, CarryoverLine},
     checkpointer::Checkpointer,
-    confine::ConfinedPath,
+    confine::{ConfinedPath, LastLink},
     error::Optional,
     paths::Paths,
     tools::ToolError,
@@ -80,8 +80,9 @@ impl Fingerprint {
 
     /// Of a file that is too large to edit, only the length counts. Leaves its position alone.
     pub(crate) fn of_file(file: &File) -> io::Result<Self> {
-        if let length @ MAX_EDITED.. = file.metadata()?.len() {
-            return Ok(Self(length, 0));
+        let size = file.metadata()?.len();
+        if size >= MAX_EDITED {
+            return Ok(Self(size, 0));
         }
         let (mut length, mut checksum, mut buffer) =
             (0, crc32fast::Hasher::new(), vec![0; 64 << 10]);
@@ -102,8 +103,8 @@ pub(crate) struct Editor {
     pub(crate) carryover: Arc<Carryover>,
     pub(crate) lock: EditLock,
     /// Where it notes a change that is under way.
-    pub(crate) note: Note,
-    /// A program knows where its paths start, and a model may be mistaken.
+    pub(crate) note: EditNote,
+    /// Whether to refuse a relative path that a model may have meant from the shell's folder.
     pub(crate) for_model: bool,
     pub(crate) ending: CancellationToken,
 }
@@ -111,7 +112,7 @@ pub(crate) struct Editor {
 impl Editor {
     /// Remembers what the model takes a file to hold.
     fn mark_seen(&self, path: &Path, content: Fingerprint) {
-        self.carryover.record(Entry::Seen { path: path.to_string_lossy().into(), content });
+        self.carryover.record(CarryoverLine::Seen { path: path.to_string_lossy().into(), content });
     }
 
     /// Notes that the model is being shown a file. A change to it counts as seen only when all of the file is shown, and
@@ -172,9 +173,9 @@ impl Editor {
                 None => None,
             };
             match (content, change.view) {
-                (Some(content), View::Current) => self.mark_seen(path, content),
+                (Some(content), ModelView::Current) => self.mark_seen(path, content),
                 // So that a moved file is as stale under its new name.
-                (Some(_), View::Stale) => self.mark_seen(path, Fingerprint::OUT_OF_DATE),
+                (Some(_), ModelView::Stale) => self.mark_seen(path, Fingerprint::OUT_OF_DATE),
                 _ => {}
             }
         }
@@ -184,7 +185,7 @@ impl Editor {
 
 /// What the model knows of a file's content.
 #[derive(Clone, Copy, PartialEq)]
-enum View {
+enum ModelView {
     Unseen,
     Current,
     /// The file has changed since the model read or wrote it.
@@ -204,7 +205,7 @@ struct Change {
     path: ConfinedPath,
     /// What was there when the plan first looked.
     found: Option<Identity>,
-    view: View,
+    view: ModelView,
     /// None to remove it.
     content: Option<Content>,
 }
@@ -220,11 +221,11 @@ impl Plan<'_> {
             Operation::Create { path, content } => {
                 let change = self.vacant(&path)?;
                 (change.content, change.view) =
-                    (Some(Content::Bytes(content.into(), None)), View::Current);
+                    (Some(Content::Bytes(content.into(), None)), ModelView::Current);
                 Ok(format!("created {}", path.display()))
             }
             Operation::Write { path, content } => {
-                let (change, mut is_unchanged) = (self.expendable(&path, true)?, false);
+                let (change, mut is_unchanged) = (self.expendable(&path, LastLink::Follow)?, false);
                 change.content =
                     Some(match change.content.take().map(Content::load).transpose()? {
                         Some((old, like)) => {
@@ -234,7 +235,7 @@ impl Plan<'_> {
                         }
                         None => Content::Bytes(content.into(), None),
                     });
-                change.view = View::Current;
+                change.view = ModelView::Current;
                 Ok(match is_unchanged {
                     true => format!(
                         "{} is unchanged: `write` keeps a file's encoding and line ends; {}",
@@ -245,7 +246,7 @@ impl Plan<'_> {
                 })
             }
             Operation::Replace { path, old, new, replace_all } => {
-                let change = self.change(&path, true)?;
+                let change = self.change(&path, LastLink::Follow)?;
                 let (bytes, like) = change.content.take().ok_or_else(|| missing(&path))?.load()?;
                 let (edited, count) =
                     encoding::replace(&bytes, &old, &new, replace_all).map_err(about(&path))?;
@@ -261,11 +262,14 @@ impl Plan<'_> {
                 Ok(format!("edited {}{places}", path.display()))
             }
             Operation::Delete { path } => {
-                self.expendable(&path, false)?.content.take().ok_or_else(|| missing(&path))?;
+                self.expendable(&path, LastLink::Keep)?
+                    .content
+                    .take()
+                    .ok_or_else(|| missing(&path))?;
                 Ok(format!("deleted {}", path.display()))
             }
             Operation::Move { path, to } => {
-                let source = self.change(&path, false)?;
+                let source = self.change(&path, LastLink::Keep)?;
                 let moved =
                     (Some(source.content.take().ok_or_else(|| missing(&path))?), source.view);
                 let target = self.vacant(&to)?;
@@ -275,15 +279,16 @@ impl Plan<'_> {
         }
     }
 
+    /// A path that holds nothing, for a new or a moved file.
     fn vacant(&mut self, given: &Path) -> Result<&mut Change, ToolError> {
         let paths = &self.editor.paths;
         if paths.place.folder.join(given).is_symlink()
-            && self.change(given, false)?.content.is_some()
+            && self.change(given, LastLink::Keep)?.content.is_some()
         {
-            // Judged by where it leads, so that the model hears the real reason.
+            // If the link leads out of the workspace, the model should hear that rather than "already exists".
             paths.resolve(given)?;
         }
-        match self.change(given, false)? {
+        match self.change(given, LastLink::Keep)? {
             Change { content: Some(_), .. } => {
                 Err(format!("{} already exists", given.display()).into())
             }
@@ -292,16 +297,16 @@ impl Plan<'_> {
     }
 
     /// A path whose content the model may throw away, because it knows which content that is.
-    fn expendable(&mut self, given: &Path, follow: bool) -> Result<&mut Change, ToolError> {
+    fn expendable(&mut self, given: &Path, last_link: LastLink) -> Result<&mut Change, ToolError> {
         let doubt = self.editor.paths.doubt_about(given);
-        let change = self.change(given, follow)?;
+        let change = self.change(given, last_link)?;
         match (change.view, doubt) {
             _ if change.content.is_none() => Ok(change),
-            (View::Stale, _) => Err(format!(
+            (ModelView::Stale, _) => Err(format!(
                 "{} has changed since you last saw it, perhaps by the user's hand; `read` it again first, all of it and in an earlier reply, or use `replace`",
                 given.display()
             ).into()),
-            (View::Unseen, Some(doubt)) => {
+            (ModelView::Unseen, Some(doubt)) => {
                 Err(format!("{doubt}. You have not read that file; send the whole path of the one that you mean").into())
             }
             _ => Ok(change),
@@ -309,10 +314,10 @@ impl Plan<'_> {
     }
 
     /// What the path holds at this point in the plan.
-    fn change(&mut self, given: &Path, follow: bool) -> Result<&mut Change, ToolError> {
+    fn change(&mut self, given: &Path, last_link: LastLink) -> Result<&mut Change, ToolError> {
         use std::collections::btree_map::Entry;
 
-        let path = self.editor.paths.resolve_for_write(given, follow)?;
+        let path = self.editor.paths.resolve_for_write(given, last_link)?;
         if self.editor.for_model {
             self.editor.paths.refuse_if_ambiguous(given)?;
         }
@@ -341,9 +346,11 @@ impl Plan<'_> {
         let now =
             || path.open_file().and_then(|file| Fingerprint::of_file(&file)).or_log("read", given);
         let view = match seen.and_then(|seen| Some(seen == now()?)) {
-            Some(true) if !self.editor.carryover.is_reread_in_reply(path.real()) => View::Current,
-            Some(_) => View::Stale,
-            None => View::Unseen,
+            Some(true) if !self.editor.carryover.is_reread_in_reply(path.real()) => {
+                ModelView::Current
+            }
+            Some(_) => ModelView::Stale,
+            None => ModelView::Unseen,
         };
         let found = match &content {
             Some(Content::Existing(_, found)) => Some(commit::identity(found)),

@@ -1,4 +1,4 @@
-//! Where a session notes a `files` call that is under way, so that the next process finds it.
+//! Finds and locks the file in which a session notes a `files` call that is under way, for the next process to recover.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -23,9 +23,9 @@ use crate::{WorkspaceError, config::sha256_hex, confine::Confinement, error::Opt
 const MAX_ATTEMPTS: usize = 100;
 
 /// The folder in the system's temp folder that all of a user's workspaces with a temporary home share.
-pub(crate) struct NoteFolder(PathBuf);
+pub(crate) struct EditNoteFolder(PathBuf);
 
-impl NoteFolder {
+impl EditNoteFolder {
     /// Fails if something else has taken its name. It is created by the first edit.
     pub(crate) fn under(temp: &Path) -> Result<Self, WorkspaceError> {
         let path = temp.join(format!("moorline-edits-{}", geteuid().as_raw()));
@@ -41,9 +41,9 @@ impl NoteFolder {
         &self.0
     }
 
-    pub(crate) fn note(self: &Arc<Self>, place: &Confinement, session: &SessionId) -> Note {
+    pub(crate) fn note(self: &Arc<Self>, place: &Confinement, session: &SessionId) -> EditNote {
         let key = [place.root.as_os_str().as_bytes(), session.as_str().as_bytes()].join(&0);
-        Note {
+        EditNote {
             folder: self.0.clone(),
             name: file_name(&key),
             session: session.clone(),
@@ -53,14 +53,15 @@ impl NoteFolder {
     }
 }
 
-impl Drop for NoteFolder {
+impl Drop for EditNoteFolder {
     fn drop(&mut self) {
         // It stays while it holds another workspace's note.
         fs::remove_dir(&self.0).or_log("remove the folder of notes", &self.0);
     }
 }
 
-/// Anyone can put a folder or a link in the temp folder, and a note says which files to replace.
+/// Opens a folder only if it is this user's alone. Anyone can put a folder or a link in the temp folder, and a note
+/// says which files to replace.
 fn open_private(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let folder = File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -76,12 +77,12 @@ fn file_name(key: &[u8]) -> String {
 }
 
 /// The place of one session's note. Its methods block.
-pub(crate) struct Note {
+pub(crate) struct EditNote {
     folder: PathBuf,
     name: String,
     pub(super) session: SessionId,
     /// Set unless it is in the home. Held so that the folder is removed after the note.
-    shared: Option<Arc<NoteFolder>>,
+    shared: Option<Arc<EditNoteFolder>>,
     /// The folder outside which it is not believed.
     limit: Option<PathBuf>,
 }
@@ -103,7 +104,7 @@ impl OpenNote<'_> {
     }
 }
 
-impl Note {
+impl EditNote {
     pub(crate) fn in_home(home: &Path, session: &SessionId) -> Self {
         Self {
             folder: home.join("edits"),
@@ -118,7 +119,8 @@ impl Note {
         self.folder.join(&self.name)
     }
 
-    /// A shell that may write in all of the temp folder could leave a note, and must gain nothing by it.
+    /// Whether recovery may touch files in `folder`. A shell that can write in the temp folder could forge a note, and
+    /// must gain nothing by it.
     pub(super) fn may_name(&self, folder: &Path) -> bool {
         self.limit.as_ref().is_none_or(|limit| folder.starts_with(limit))
     }
@@ -141,7 +143,8 @@ impl Note {
         Err(ErrorKind::NotFound.into())
     }
 
-    /// For a turn or a session that is over. A note that says something belongs to a call that is still finishing.
+    /// Removes the note once a turn or a session is over. One that is not empty belongs to a call that is still
+    /// finishing.
     pub(crate) fn remove_if_empty(&self) {
         let removed = self.open_unlocked(OFlags::RDONLY).and_then(|note| {
             let is_in_use = matches!(note.file.try_lock(), Err(fs::TryLockError::WouldBlock));
@@ -172,7 +175,7 @@ impl Note {
     }
 }
 
-impl Drop for Note {
+impl Drop for EditNote {
     fn drop(&mut self) {
         // A program need not end its sessions, and nothing else would clear this away.
         if self.shared.is_some() {

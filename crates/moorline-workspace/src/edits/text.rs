@@ -1,4 +1,4 @@
-//! Edits on bytes, so that whatever is not touched stays exactly as it was.
+//! Finds and replaces text as bytes, so that whatever is not touched stays exactly as it was.
 
 use std::ops::Range;
 

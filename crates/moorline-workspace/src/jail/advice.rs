@@ -43,7 +43,9 @@ pub(super) fn on_network(output: &str, failed: bool, names_flags: bool) -> Optio
 
 pub(super) fn on_git(output: &str, names_flags: bool) -> Option<String> {
     let signs = ["read-only file system", "device or resource busy"];
-    line_with(output, true, &signs)
+    // Git may go on after such an error, so the sign counts wherever it stands in its line.
+    let failed = true;
+    line_with(output, failed, &signs)
         .filter(|line| line.contains("config") || line.contains("hooks"))?;
     let sandbox = if names_flags { "`--sandbox strict`" } else { "the sandbox" };
     Some(format!(

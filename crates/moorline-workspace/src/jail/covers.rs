@@ -1,7 +1,7 @@
-//! Notices when a sandbox's mount is lost.
+//! Notices when a sandbox no longer hides or protects a path.
 //!
-//! Inside a writable folder, a path is hidden or protected by a mount. The kernel drops that mount
-//! when someone outside replaces the path, as an editor does when it saves.
+//! Inside a writable folder, that is done by *covering* the path with a mount. The kernel drops the mount when someone
+//! outside replaces the path, as an editor does when it saves.
 
 use std::{
     collections::BTreeMap,
@@ -40,7 +40,7 @@ impl Covers {
 }
 
 impl Jail {
-    /// Blocks.
+    /// Which file each hidden or protected path names now. Blocks.
     pub(super) fn covers_now(&self) -> Covers {
         let hidden = self.setup.options.hidden_if_present.iter().chain(&self.setup.credentials);
         let is_writable = |path: &Path| {
@@ -62,7 +62,7 @@ impl Jail {
         covers
     }
 
-    /// Blocks.
+    /// Warns of hidden files that git tracks. Blocks.
     pub(super) fn report_hidden_but_tracked(&self) {
         let hidden = self.setup.options.hidden_if_present.iter();
         for path in
@@ -75,7 +75,7 @@ impl Jail {
         }
     }
 
-    /// The hidden and protected paths that sandboxes have lost their hold on since this was last asked.
+    /// The hidden and protected paths that have been made or replaced, and so uncovered, since this was last asked.
     pub(crate) async fn lost_covers(self: &Arc<Self>) -> Vec<PathBuf> {
         if self.covers.lock().is_none() {
             return Vec::new();

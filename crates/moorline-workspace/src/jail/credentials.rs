@@ -1,4 +1,4 @@
-//! The credentials that a strict sandbox hides.
+//! Lists the credentials that a strict sandbox hides.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! Whether there will be a sandbox, given the mode and this system.
+//! Decides whether there will be a sandbox, given the mode and this system.
 
 use moorline_process::{Error, Network, SandboxPolicy};
 
@@ -9,8 +9,8 @@ use crate::{SandboxMode, WorkspaceOptions};
 pub(crate) enum Enforcement {
     /// With a notice if the network was to be closed and only files can be guarded.
     Sandboxed(Option<String>),
-    /// With a notice if the user may be expecting more.
-    Bare(Option<String>),
+    /// No sandbox, with a notice if the user may be expecting one.
+    Unsandboxed(Option<String>),
     Refused(String),
 }
 
@@ -43,13 +43,13 @@ impl Enforcement {
         let open = "the shell's network is not closed";
         match (mode, files, network) {
             (SandboxMode::Off, ..) => {
-                Self::Bare(closed.then(|| format!("{open}: the sandbox is off")))
+                Self::Unsandboxed(closed.then(|| format!("{open}: the sandbox is off")))
             }
             (_, None, None) => Self::Sandboxed(None),
             (SandboxMode::Required | SandboxMode::Strict, Some(why), _)
             | (SandboxMode::Required | SandboxMode::Strict, _, Some(why)) => Self::Refused(why),
             (SandboxMode::Auto, Some(why), _) => {
-                Self::Bare(Some(format!("the shell runs with no sandbox: {why}")))
+                Self::Unsandboxed(Some(format!("the shell runs with no sandbox: {why}")))
             }
             (SandboxMode::Auto, None, Some(why)) => Self::Sandboxed(Some(format!("{open}: {why}"))),
         }
@@ -58,8 +58,8 @@ impl Enforcement {
     pub(crate) fn admit_shell(&self, notice: impl FnOnce(String)) -> Result<(), Error> {
         match self {
             Self::Refused(why) => return Err(Error::SandboxUnavailable(why.clone())),
-            Self::Sandboxed(Some(text)) | Self::Bare(Some(text)) => notice(text.clone()),
-            Self::Sandboxed(None) | Self::Bare(None) => {}
+            Self::Sandboxed(Some(text)) | Self::Unsandboxed(Some(text)) => notice(text.clone()),
+            Self::Sandboxed(None) | Self::Unsandboxed(None) => {}
         }
         Ok(())
     }

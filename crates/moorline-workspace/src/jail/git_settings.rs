@@ -1,4 +1,4 @@
-//! The files that tell git what to run, which a strict sandbox write-protects.
+//! Finds the files that tell git what to run, which a strict sandbox write-protects.
 
 use std::{
     fs,
@@ -11,12 +11,12 @@ use crate::{confine::real_path, environment::Variables, error::Optional};
 /// Bounds the search, since a sandboxed process can add folders to git's.
 const MAX_GIT_FOLDERS: usize = 1024;
 
-/// Those of the user, of the repository around `root`, and of its worktrees and submodules. What git
+/// The hooks and configuration of the user, of the repository around `root`, and of its worktrees and submodules. What git
 /// would read if it were there is made, empty, so that it can be protected.
 pub(crate) fn git_settings(root: &Path, environment: &Variables) -> Vec<PathBuf> {
     let folder = |name| environment.get(name).map(PathBuf::from).filter(|it| it.is_absolute());
     let top = root.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(root);
-    let mut found = Found { home: folder("HOME"), paths: vec![top.join(".git")] };
+    let mut found = SettingsFiles { home: folder("HOME"), paths: vec![top.join(".git")] };
     // In a worktree or a submodule it is a file, which says where the rest is.
     found.paths.retain(|path| path.is_file());
     let in_home = |name| Some(folder("HOME")?.join(name));
@@ -53,12 +53,12 @@ pub(crate) fn git_settings(root: &Path, environment: &Variables) -> Vec<PathBuf>
     paths.filter(|path| path.exists() && !root.starts_with(path)).collect()
 }
 
-struct Found {
+struct SettingsFiles {
     home: Option<PathBuf>,
     paths: Vec<PathBuf>,
 }
 
-impl Found {
+impl SettingsFiles {
     /// Adds a configuration file and what it points to. Returns whether it gives each worktree a file of its own.
     fn add_config(&mut self, file: &Path, top: &Path) -> bool {
         let (Some(folder), true) = (file.parent(), file.is_file()) else { return false };

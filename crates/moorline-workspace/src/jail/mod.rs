@@ -1,4 +1,4 @@
-//! What surrounds a session's processes: their environment, sandbox and proxy.
+//! Sets up a session's processes: their environment, sandbox and proxy.
 
 mod advice;
 mod covers;
@@ -46,10 +46,10 @@ pub struct AgentSandbox {
     pub variables: Vec<(String, String)>,
 }
 
-/// Each part is made when it is first needed.
+/// The environment, sandbox and proxy of one terminal's processes. Each part is made when it is first needed.
 pub(crate) struct Jail {
     setup: Arc<Setup>,
-    /// That of the session which it serves. The proxy shares it.
+    /// The recorder of the session that it serves now. The proxy shares it.
     recorder: Arc<Mutex<Arc<Recorder>>>,
     skills: Arc<Skills>,
     place: Confinement,
@@ -87,7 +87,7 @@ impl Jail {
         }
     }
 
-    /// Whether it is what would be made of these.
+    /// Whether a new one for these settings would be the same, so that a lasting shell can go on.
     pub(crate) fn is_for(
         &self,
         setup: &Arc<Setup>,
@@ -135,11 +135,11 @@ impl Jail {
         proxy.iter().flat_map(|proxy| proxy.refusals()).map(|refusal| refusal.to_string()).collect()
     }
 
-    /// For the process that runs the model's commands. It lacks the session's temp folder, since an agent has its own and
-    /// may be kept for a later session. Blocks.
+    /// The sandbox for the process that runs the model's commands. It lacks the session's temp folder, since an agent
+    /// CLI has its own and may be kept for a later session. Blocks.
     fn working_policy(&self) -> Result<Option<SandboxPolicy>, WorkspaceError> {
         let network = match (&self.setup.enforcement, self.proxy()?) {
-            (Enforcement::Bare(_), _) => return Ok(None),
+            (Enforcement::Unsandboxed(_), _) => return Ok(None),
             (Enforcement::Sandboxed(Some(_)), _) => Network::Open,
             (_, Some(proxy)) => Network::OnlyPort(proxy.address().port()),
             (_, None) if self.setup.options.no_network => Network::Closed,
@@ -158,7 +158,7 @@ impl Jail {
         Ok(Some(policy))
     }
 
-    /// Blocks.
+    /// The sandbox for an agent CLI. Blocks.
     pub(crate) fn agent(&self) -> Result<Option<AgentSandbox>, WorkspaceError> {
         self.setup.enforcement.admit_shell(|notice| self.notice(notice))?;
         let Some(policy) = self.working_policy()? else { return Ok(None) };
@@ -200,7 +200,7 @@ impl Jail {
         let options = &self.setup.options;
         let command = command.env("HOME", temp).envs(&options.environment).env("TMPDIR", temp);
         let network = match &self.setup.enforcement {
-            Enforcement::Bare(_) => return Ok(command),
+            Enforcement::Unsandboxed(_) => return Ok(command),
             Enforcement::Refused(why) => return Err(Error::SandboxUnavailable(why.clone()).into()),
             Enforcement::Sandboxed(None) if closes_network(options) => Network::Closed,
             Enforcement::Sandboxed(_) => Network::Open,
@@ -239,21 +239,34 @@ impl Jail {
         let readable = config.flat_map(|config| [config.join("skills"), config.join("plugins")]);
         let readable = readable.chain(self.setup.options.readable.iter().cloned());
         // A link may have led to another part of a hidden folder.
-        let skills = self.skills.0.values().map(|skill| skill.folder.clone());
+        let skills = self.skills.by_name.values().map(|skill| skill.folder.clone());
         let is_hidden =
             |path: &PathBuf| self.place.hidden.iter().any(|hidden| path.starts_with(hidden));
-        let policy = SandboxPolicy::new().network(network);
-        let policy = writable.into_iter().fold(policy, SandboxPolicy::allow_write);
-        let policy =
-            readable.chain(skills.filter(is_hidden)).fold(policy, SandboxPolicy::allow_read);
         let Setup { private, credentials, options, .. } = &*self.setup;
         let present = options.hidden_if_present.iter().filter(|path| path.exists());
-        let policy = private.iter().chain(present).fold(policy, SandboxPolicy::hide);
-        let policy = credentials.iter().fold(policy, SandboxPolicy::withhold);
         // A linked worktree's repository lies outside it.
         let original = options.copy.as_ref().and_then(|copy| writable::git_folder(&copy.original));
-        let policy = options.frozen.iter().chain(&original).fold(policy, SandboxPolicy::freeze);
-        self.protected().into_iter().fold(policy, SandboxPolicy::protect)
+
+        let mut policy = SandboxPolicy::new().network(network);
+        for path in writable {
+            policy = policy.allow_write(path);
+        }
+        for path in readable.chain(skills.filter(is_hidden)) {
+            policy = policy.allow_read(path);
+        }
+        for path in private.iter().chain(present) {
+            policy = policy.hide(path);
+        }
+        for path in credentials {
+            policy = policy.withhold(path);
+        }
+        for path in options.frozen.iter().chain(&original) {
+            policy = policy.freeze(path);
+        }
+        for path in self.protected() {
+            policy = policy.protect(path);
+        }
+        policy
     }
 
     fn is_strict(&self) -> bool {
@@ -275,7 +288,8 @@ impl Jail {
         }
     }
 
-    /// If the sandbox has let git change branches by half, says what was left, to the user as well.
+    /// If git has switched branches by half, because the sandbox kept it from the files outside the workspace, names
+    /// those files for the model and the user.
     pub(crate) async fn left_behind(&self) -> Option<String> {
         let index = Arc::clone(self.index.get()?.as_ref()?);
         let paths = blocking(move || index.lock().left_behind()).await;
@@ -292,7 +306,7 @@ impl Jail {
         Some(text)
     }
 
-    /// If the sandbox seems to have stopped a command, says how to allow it, to the user as well.
+    /// If the sandbox seems to have stopped a command, says how to allow it, to the model and the user.
     pub(crate) async fn advice(&self, output: &str, failed: bool) -> Option<String> {
         let Enforcement::Sandboxed(_) = self.setup.enforcement else { return None };
         let names_flags = self.setup.options.names_flags;

@@ -1,4 +1,4 @@
-//! The places outside a workspace that ordinary work writes to.
+//! Finds the places outside a workspace that ordinary work writes to: git's folder and the package caches.
 
 use std::{
     fs,
@@ -84,7 +84,8 @@ pub(super) fn cache_variables(env: Variables) -> Vec<(String, String)> {
     env.into_iter().filter(|(name, _)| names().any(|it| it.eq_ignore_ascii_case(name))).collect()
 }
 
-/// A sandbox can grant only what exists, so an installed program's missing cache folder is created.
+/// The package caches that the shell may write. A sandbox can grant only what exists, so an installed program's missing
+/// one is created.
 pub(super) fn package_caches(env: &Variables) -> Vec<PathBuf> {
     let folder = |name: &str| {
         let value = env.get(name).or_else(|| env.get(&name.to_uppercase()));

@@ -1,3 +1,5 @@
+//! Keeps a code index for each root, and reports the changes that it finds as events.
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -7,7 +9,7 @@ use std::{
 use moorline_search::{Cancel, CodeIndex, IndexChanges, Occurrences, Role};
 use parking_lot::Mutex;
 
-use super::Finder;
+use super::SessionSearch;
 use crate::{WorkspaceError, WorkspaceEventKind};
 
 const PATHS_IN_EVENT: usize = 100;
@@ -15,7 +17,7 @@ const PATHS_IN_EVENT: usize = 100;
 /// One for each root.
 pub(super) type Indexes = Mutex<BTreeMap<PathBuf, Arc<Mutex<CodeIndex>>>>;
 
-impl Finder {
+impl SessionSearch {
     /// Brings the root's index up to date first. Blocks.
     pub(crate) fn look_up(
         &self,

@@ -1,4 +1,5 @@
-//! The search crate's parts, placed behind the handle. Each starts when it is first used.
+//! Gives sessions the searches, code indexes and language servers that a workspace shares. Each starts when it is first
+//! used.
 
 #[cfg(feature = "symbols")]
 mod index;
@@ -13,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{ConfigError, WorkspaceError, blocking::blocking, paths::Paths, recorder::Recorder};
 
+/// The searches, indexes and servers of one workspace.
 #[derive(Default)]
 pub(crate) struct Navigation {
     pub(crate) files: FileSearches,
@@ -49,12 +51,12 @@ impl Navigation {
     }
 }
 
-/// One session's way to them.
+/// One session's access to the workspace's [`Navigation`], within its own root.
 #[cfg_attr(
     not(any(feature = "symbols", feature = "lsp")),
     expect(dead_code, reason = "plain searches keep nothing between calls")
 )]
-pub(crate) struct Finder {
+pub(crate) struct SessionSearch {
     pub(crate) session: SessionId,
     pub(crate) navigation: Arc<Navigation>,
     pub(crate) paths: Arc<Paths>,
@@ -62,7 +64,7 @@ pub(crate) struct Finder {
     pub(crate) ending: CancellationToken,
 }
 
-impl Finder {
+impl SessionSearch {
     /// The root, less all that is hidden from tools. Blocks.
     pub(crate) fn scope(&self) -> Result<Scope, WorkspaceError> {
         if self.ending.is_cancelled() {

@@ -1,3 +1,5 @@
+//! Keeps the language servers of each root, which its sessions share.
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -8,7 +10,7 @@ use moorline_search::{LanguageServer, LanguageServerConfig, LanguageServers};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::{Finder, cancellable};
+use super::{SessionSearch, cancellable};
 use crate::{
     ConfigError, WorkspaceError, blocking::blocking, config::subfolders, error::Optional,
     scratch::temp_folder,
@@ -51,7 +53,7 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
     plugins.map(|plugin| plugin.join(".lsp.json")).chain([folder.join("lsp.json")]).collect()
 }
 
-impl Finder {
+impl SessionSearch {
     pub(crate) async fn language_server(
         self: &Arc<Self>,
         path: &Path,

@@ -1,4 +1,4 @@
-//! Holds an agent CLI's own tools to what the session's tools may do.
+//! Limits an agent CLI's own tools to what the session's tools may do.
 
 use moorline_backend::{Action, Capability, Guard, Ruling, ToolCall, ToolOutput, async_trait};
 
@@ -25,16 +25,19 @@ const BOOKKEEPING: &[&str] = &[
     "write_todos",
 ];
 
-/// Unlike [`SessionGuard`], it passes over no call: an agent's tool may have the name of one of the session's.
-pub(super) struct AgentGuard(SessionGuard);
+/// Judges every call of an agent CLI. Unlike [`SessionGuard`], it passes over none, since an agent's tool may have the
+/// name of one of the session's.
+pub(super) struct AgentGuard {
+    inner: SessionGuard,
+}
 
 impl AgentGuard {
     pub(super) fn new(session: Session) -> Self {
-        Self(SessionGuard { session })
+        Self { inner: SessionGuard { session } }
     }
 
     fn limits(&self) -> Limits<'_> {
-        let settings = &self.0.session.0.settings;
+        let settings = &self.inner.session.state.settings;
         Limits {
             capability: settings.capability,
             no_shell: settings.no_shell,
@@ -51,21 +54,21 @@ impl Guard for AgentGuard {
             Some(why) => {
                 Err(ToolError::Denied(Denial::Capability, format!("`{}` {why}", call.name)))
             }
-            None => self.0.judge(call).await,
+            None => self.inner.judge(call).await,
         };
-        self.0.conclude(call, judged).await
+        self.inner.conclude(call, judged).await
     }
 
     fn is_aimed_at(&self, kind: &Action) -> bool {
-        self.limits().refusal(kind).is_some() || self.0.is_aimed_at(kind)
+        self.limits().refusal(kind).is_some() || self.inner.is_aimed_at(kind)
     }
 
     fn follows_up(&self) -> bool {
-        self.0.follows_up()
+        self.inner.follows_up()
     }
 
     async fn follow_up(&self, call: &ToolCall, output: &ToolOutput) -> Vec<String> {
-        self.0.notes_after(call, output).await
+        self.inner.notes_after(call, output).await
     }
 }
 

@@ -10,21 +10,21 @@ use tokio_util::sync::CancellationToken;
 use super::{calls::Calls, options::Settings, turns::Turns};
 use crate::{
     WorkspaceError,
-    carryover::{Carryover, Entry},
+    carryover::{Carryover, CarryoverLine},
     checkpointer::Checkpointer,
     config::Instructions,
-    edits::{Editor, Note},
+    edits::{EditNote, Editor},
     hook_runner::{HookLauncher, HookRunner},
     jail::Jail,
-    navigation::Finder,
+    navigation::SessionSearch,
     paths::Paths,
     recorder::Recorder,
     shared::Shared,
     terminal::Terminal,
-    tools::{Host, Kit, Toolset},
+    tools::{Host, ToolContext, Toolset},
 };
 
-pub(crate) struct State {
+pub(crate) struct SessionState {
     pub(super) shared: Arc<Shared>,
     pub(super) settings: Settings,
     pub(super) recorder: Arc<Recorder>,
@@ -33,7 +33,7 @@ pub(crate) struct State {
     pub(super) checkpointer: Arc<Checkpointer>,
     pub(super) carryover: Arc<Carryover>,
     pub(super) instructions: Instructions,
-    pub(super) kit: Arc<Kit>,
+    pub(super) tool_context: Arc<ToolContext>,
     pub(super) toolset: Mutex<Toolset>,
     pub(super) calls: Mutex<Calls>,
     pub(super) turns: Mutex<Turns>,
@@ -43,7 +43,7 @@ pub(crate) struct State {
     pub(super) ended: OnceCell<()>,
 }
 
-impl State {
+impl SessionState {
     pub(super) fn new(shared: &Arc<Shared>, settings: Settings) -> Result<Self, WorkspaceError> {
         let (setup, skills, ending) =
             (&shared.setup, &shared.config.skills, CancellationToken::new());
@@ -69,7 +69,7 @@ impl State {
             terminal.clone(),
             place.clone(),
         ));
-        let kit = Arc::new(Kit {
+        let tool_context = Arc::new(ToolContext {
             editor: Arc::new(Editor {
                 paths: paths.clone(),
                 checkpointer: checkpointer.clone(),
@@ -77,12 +77,12 @@ impl State {
                 lock: shared.edit_lock.clone(),
                 note: match &setup.note_folder {
                     Some(folder) => folder.note(place, id),
-                    None => Note::in_home(&setup.home, id),
+                    None => EditNote::in_home(&setup.home, id),
                 },
                 for_model: settings.for_model,
                 ending: ending.clone(),
             }),
-            finder: Arc::new(Finder {
+            finder: Arc::new(SessionSearch {
                 session: id.clone(),
                 navigation: shared.navigation.clone(),
                 paths: paths.clone(),
@@ -100,8 +100,12 @@ impl State {
             has_shell: !settings.no_shell,
             numbers_lines: settings.for_model,
         });
-        let toolset =
-            Toolset::new(kit.clone(), settings.tools.clone(), settings.capability, &shared.mcp);
+        let toolset = Toolset::new(
+            tool_context.clone(),
+            settings.tools.clone(),
+            settings.capability,
+            &shared.mcp,
+        );
         if toolset.offers("shell") {
             setup.enforcement.admit_shell(|notice| recorder.notice(notice))?;
         }
@@ -127,7 +131,7 @@ impl State {
             jail,
             checkpointer,
             carryover,
-            kit,
+            tool_context,
             toolset: Mutex::new(toolset),
             calls: Mutex::default(),
             turns: Mutex::default(),
@@ -146,7 +150,7 @@ impl State {
 
     /// Keeps the terminal's state for a session that takes over from this one. Blocks.
     pub(super) fn carry_terminal_over(&self) {
-        self.carryover.record(Entry::Terminal(self.kit.terminal.to_carry_over()));
+        self.carryover.record(CarryoverLine::Terminal(self.tool_context.terminal.to_carry_over()));
     }
 }
 
@@ -168,7 +172,7 @@ fn terminal_for(
     terminal
 }
 
-impl Drop for State {
+impl Drop for SessionState {
     fn drop(&mut self) {
         if !self.ending.is_cancelled() {
             self.ending.cancel();

@@ -1,4 +1,4 @@
-//! The way of a call: guards, then the tool, then the hooks that follow it.
+//! Runs a session's tool calls: first the guards, then the tool, then the hooks that follow it.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -18,18 +18,20 @@ use tracing::{Instrument, Span, debug, info_span};
 use super::{
     Session,
     agent_guard::AgentGuard,
-    guard::{Passed, SessionGuard},
+    guard::{GuardOutcome, SessionGuard},
 };
 use crate::{
     CallOutcome, Denial, WorkspaceEventKind,
     blocking::blocking,
-    checkpointer::{Busy, Running},
+    checkpointer::{CallKind, RunningCall},
     error::Optional,
     terminal::{LongText, command_words},
     tools::{Selection, ToolError, Toolset},
 };
 
+/// How many calls may have passed the guards and not yet run. An older one is judged again when it runs.
 const MAX_ADMITTED: usize = 256;
+/// How many remarks on doubtful relative paths one result gets.
 const MAX_DOUBTS: usize = 3;
 /// Of a command's words, how many are taken for paths.
 const MAX_WORDS: usize = 32;
@@ -84,43 +86,43 @@ impl Calls {
 #[async_trait]
 impl ToolProvider for Session {
     fn tools(&self) -> Arc<[ToolDefinition]> {
-        self.0.toolset.lock().definitions()
+        self.state.toolset.lock().definitions()
     }
 
     fn capability_for(&self, tool: &ToolDefinition) -> Capability {
-        self.0.toolset.lock().capability_for(tool)
+        self.state.toolset.lock().capability_for(tool)
     }
 
     fn works_in(&self) -> Option<&Path> {
-        match &*self.0.settings.tools {
+        match &*self.state.settings.tools {
             Selection::Own(tools) => tools.works_in(),
             _ => Some(self.folder()),
         }
     }
 
     fn guard_for_agent(&self) -> Option<Arc<dyn Guard>> {
-        if matches!(*self.0.settings.tools, Selection::Own(_)) {
+        if matches!(*self.state.settings.tools, Selection::Own(_)) {
             return None;
         }
-        self.0.turns.lock().guards_agent = true;
+        self.state.turns.lock().guards_agent = true;
         Some(Arc::new(AgentGuard::new(self.clone())))
     }
 
     fn before_reply(&self) {
-        self.0.carryover.begin_reply();
+        self.state.carryover.begin_reply();
     }
 
     fn after_compaction(&self) {
-        self.0.instructions.forget_results();
+        self.state.instructions.forget_results();
     }
 
     fn action(&self, call: &ToolCall) -> Action {
-        self.0.toolset().action(call).within(self.folder())
+        self.state.toolset().action(call).within(self.folder())
     }
 
     fn runs_side_by_side(&self, call: &ToolCall) -> bool {
-        let host = self.0.kit.host.as_ref().filter(|_| call.name == "spawn");
-        self.0.toolset().is_builtin(&call.name)
+        let host = self.state.tool_context.host.as_ref().filter(|_| call.name == "spawn");
+        self.state.toolset().is_builtin(&call.name)
             && host.is_some_and(|host| host.keeps_to_itself(call))
     }
 
@@ -137,13 +139,13 @@ impl ToolProvider for Session {
         let (admitted, verdict) = match judged.unwrap_or_else(|| Err(self.cancelled())) {
             Ok(judged) => judged,
             Err(output) => {
-                self.0.recorder.flush().await;
-                return Err(self.fit(output).await);
+                self.state.recorder.flush().await;
+                return Err(self.redact_and_cut(output).await);
             }
         };
         let mut ruling = Ruling::from(verdict);
         ruling.rewritten = admitted.is_rewritten.then(|| admitted.call.clone());
-        let mut calls = self.0.calls.lock();
+        let mut calls = self.state.calls.lock();
         calls.take_admitted(call);
         if calls.admitted.len() == MAX_ADMITTED {
             calls.admitted.pop_front();
@@ -153,7 +155,7 @@ impl ToolProvider for Session {
     }
 
     async fn call(&self, call: &ToolCall) -> ToolOutput {
-        let admitted = self.0.calls.lock().take_admitted(call);
+        let admitted = self.state.calls.lock().take_admitted(call);
         let span =
             admitted.as_ref().map_or_else(|| span_of(call), |admitted| admitted.span.clone());
         let output = self.cancellable(call, async {
@@ -172,9 +174,9 @@ impl ToolProvider for Session {
             }
         });
         let output = output.instrument(span).await;
-        self.0.checkpointer.catch_up().await;
-        self.0.recorder.flush().await;
-        self.fit(output.unwrap_or_else(|| self.cancelled())).await
+        self.state.checkpointer.catch_up().await;
+        self.state.recorder.flush().await;
+        self.redact_and_cut(output.unwrap_or_else(|| self.cancelled())).await
     }
 
     async fn judge_added(&self, call: &ToolCall) -> Ruling {
@@ -184,9 +186,9 @@ impl ToolProvider for Session {
     async fn call_added(&self, call: &ToolCall, added: &dyn ToolProvider) -> ToolOutput {
         let output = self.cancellable(call, self.run_added(call, added));
         let output = output.instrument(span_of(call)).await;
-        self.0.checkpointer.catch_up().await;
-        self.0.recorder.flush().await;
-        self.fit(output.unwrap_or_else(|| self.cancelled())).await
+        self.state.checkpointer.catch_up().await;
+        self.state.recorder.flush().await;
+        self.redact_and_cut(output.unwrap_or_else(|| self.cancelled())).await
     }
 }
 
@@ -195,14 +197,15 @@ fn span_of(call: &ToolCall) -> Span {
 }
 
 impl Session {
-    /// The verdict on a call that passes is never a denial.
+    /// Fits a call's arguments and applies the rules and hooks. A denial comes as the error, so the verdict is never
+    /// one.
     async fn run_guards(&self, asked: &ToolCall) -> Result<(Admitted, Verdict), ToolOutput> {
-        let (toolset, fail) = (self.0.toolset(), |error| self.fail(asked, error));
+        let (toolset, fail) = (self.state.toolset(), |error| self.fail(asked, error));
         let mut call = toolset.accept(asked).await.map_err(fail)?;
         call.action = self.action(&call);
-        let Passed { mut verdict, arguments, mut context } =
+        let GuardOutcome { mut verdict, arguments, mut context } =
             self.apply_guards(&call, &call.name, &call.arguments).await.map_err(fail)?;
-        if let Selection::Own(tools) = &*self.0.settings.tools {
+        if let Selection::Own(tools) = &*self.state.settings.tools {
             match tools.admit(asked).await {
                 Admission::Refuse(output) => return Err(output),
                 Admission::Ask { reason } => verdict = verdict.and(Verdict::Doubt(reason)),
@@ -224,31 +227,32 @@ impl Session {
     }
 
     async fn run(&self, Admitted { call, mut context, .. }: Admitted) -> ToolOutput {
-        let (toolset, mcp) = (self.0.toolset(), &self.0.shared.mcp);
-        let _running = match self.busy_with(&toolset, &call) {
-            Some(busy) => match self.0.checkpointer.enter(busy).await {
+        let (toolset, mcp) = (self.state.toolset(), &self.state.shared.mcp);
+        let _running = match self.kind_of(&toolset, &call) {
+            Some(kind) => match self.state.checkpointer.enter(kind).await {
                 Err(refusal) => return ToolOutput::error(refusal),
                 Ok(running) => Some(running),
             },
             None => None,
         };
-        let mut record = CallRecord::start(self, &call);
-        if let Some((server, tool)) =
-            mcp.origin(&call.name).filter(|_| !matches!(*self.0.settings.tools, Selection::Own(_)))
+        let mut record = CallEvents::start(self, &call);
+        if let Some((server, tool)) = mcp
+            .origin(&call.name)
+            .filter(|_| !matches!(*self.state.settings.tools, Selection::Own(_)))
         {
-            self.0.recorder.record(WorkspaceEventKind::McpCall {
+            self.state.recorder.record(WorkspaceEventKind::McpCall {
                 call: call.id.clone(),
                 server,
                 tool,
             });
         }
-        self.0.recorder.flush().await;
+        self.state.recorder.flush().await;
         let mut output =
             toolset.run(&call, mcp).await.unwrap_or_else(|error| self.fail(&call, error));
         record.outcome = if output.is_error { CallOutcome::Error } else { CallOutcome::Ok };
         drop(record);
 
-        self.0.shared.setup.secrets.redact(&mut output.text);
+        self.state.shared.setup.secrets.redact(&mut output.text);
         if !output.denied {
             context.extend(self.notes_after(&toolset, &call, &output).await);
             context.extend(self.hooks_after(&call, &output, toolset.has_effects(&call.name)).await);
@@ -266,11 +270,15 @@ impl Session {
     /// # Errors
     /// If the checkpoint before it cannot be taken. The work has then not begun.
     pub async fn attribute<T>(&self, work: impl Future<Output = T>) -> Result<T, BoundaryError> {
-        let running =
-            self.0.checkpointer.enter(Busy::Command).await.map_err(BoundaryError::Storage)?;
+        let running = self
+            .state
+            .checkpointer
+            .enter(CallKind::Command)
+            .await
+            .map_err(BoundaryError::Storage)?;
         let done = work.await;
         drop(running);
-        self.0.checkpointer.catch_up().await;
+        self.state.checkpointer.catch_up().await;
         Ok(done)
     }
 
@@ -279,12 +287,12 @@ impl Session {
             |tool: &ToolDefinition| tool.name == call.name && tool.effect == ToolEffect::ReadOnly;
         let running = match added.tools().iter().any(is_read) {
             true => None,
-            false => match self.0.checkpointer.enter(Busy::Tool).await {
+            false => match self.state.checkpointer.enter(CallKind::Tool).await {
                 Err(refusal) => return ToolOutput::error(refusal),
                 Ok(running) => Some(running),
             },
         };
-        let mut record = CallRecord::start(self, call);
+        let mut record = CallEvents::start(self, call);
         let mut output = added.call(call).await;
         record.outcome = if output.is_error { CallOutcome::Error } else { CallOutcome::Ok };
         drop((record, running));
@@ -298,29 +306,38 @@ impl Session {
     }
 
     /// `None` unless the call may change files that it does not name.
-    fn busy_with(&self, toolset: &Toolset, call: &ToolCall) -> Option<Busy> {
-        let settings = &self.0.settings;
+    fn kind_of(&self, toolset: &Toolset, call: &ToolCall) -> Option<CallKind> {
+        let settings = &self.state.settings;
         match call.name.as_str() {
-            name if !toolset.is_builtin(name) => toolset.has_effects(name).then_some(Busy::Tool),
-            "shell" => Some(Busy::Command),
+            name if !toolset.is_builtin(name) => {
+                toolset.has_effects(name).then_some(CallKind::Tool)
+            }
+            "shell" => Some(CallKind::Command),
             // A read-only child changes nothing, and an isolated one has its checkpoints around the landing.
             "spawn" if self.runs_side_by_side(call) => None,
             "spawn" => {
                 let host = settings.host.as_ref().filter(|_| settings.adopts_children);
                 let child = host.and_then(|host| host.child_session(&call.id));
-                Some(child.map_or(Busy::UnknownChild, |child| Busy::Child(child.to_string())))
+                Some(
+                    child
+                        .map_or(CallKind::UnknownChild, |child| CallKind::Child(child.to_string())),
+                )
             }
             _ => None,
         }
     }
 
-    /// What a hook such as a formatter does after the agent has acted is the agent's work too. A hook may be a guard, so
-    /// it runs even with no checkpoint.
-    pub(super) async fn watch_hooks(&self, event: HookEvent, has_acted: bool) -> Option<Running> {
-        if !has_acted || !self.0.settings.hooks.handles(event) {
+    /// Has what the hooks of `event` change count as the agent's work, as for a formatter after an edit. If no
+    /// checkpoint can be taken they run all the same, since a hook may be a guard.
+    pub(super) async fn watch_hooks(
+        &self,
+        event: HookEvent,
+        has_acted: bool,
+    ) -> Option<RunningCall> {
+        if !has_acted || !self.state.settings.hooks.handles(event) {
             return None;
         }
-        let entered = self.0.checkpointer.enter(Busy::Command).await;
+        let entered = self.state.checkpointer.enter(CallKind::Command).await;
         entered.inspect_err(|why| debug!(why, "the hooks run with no checkpoint")).ok()
     }
 
@@ -331,22 +348,22 @@ impl Session {
         call: &ToolCall,
         output: &ToolOutput,
     ) -> Vec<String> {
-        let (kit, for_model) = (&self.0.kit, self.0.settings.for_model);
+        let (tool_context, for_model) = (&self.state.tool_context, self.state.settings.for_model);
         let named = toolset.paths_in(call);
-        let doubts = named.iter().filter_map(|path| kit.paths.doubt_about(path.as_ref()));
+        let doubts = named.iter().filter_map(|path| tool_context.paths.doubt_about(path.as_ref()));
         let doubts = doubts.filter(|doubt| !output.text.contains(doubt)).take(MAX_DOUBTS);
-        // A program takes the result of any other tool for content.
+        // A program takes the result of any tool but `files` for content, so it gets no remarks there.
         let doubts = doubts.filter(|_| for_model || call.name == "files");
         let mut notes: Vec<_> = doubts.map(|doubt| format!("[{doubt}]")).collect();
         if !for_model {
             return notes;
         }
-        let news = kit.terminal.take_news();
+        let news = tool_context.terminal.take_news();
         let mut paths: Vec<_> = named.iter().map(|path| self.folder().join(path)).collect();
         let command = call.arguments["command"].as_str().filter(|_| toolset.is_builtin(&call.name));
         let mut shown = Vec::new();
         if let Some(command) = command {
-            let folder = kit.terminal.folder().unwrap_or_else(|| self.folder().into());
+            let folder = tool_context.terminal.folder().unwrap_or_else(|| self.folder().into());
             let in_folder = |word| folder.join(word);
             shown.extend(command_words::files_shown(command).take(MAX_WORDS).map(in_folder));
             paths.extend(command_words::paths(command).take(MAX_WORDS).map(in_folder));
@@ -355,15 +372,15 @@ impl Session {
         if !paths.is_empty() || !news.is_empty() {
             let session = self.clone();
             let found = blocking(move || {
-                session.0.kit.editor.mark_shown_by_command(&shown);
-                session.0.carry_terminal_over();
-                session.0.instructions.first_needed_for(&paths)
+                session.state.tool_context.editor.mark_shown_by_command(&shown);
+                session.state.carry_terminal_over();
+                session.state.instructions.first_needed_for(&paths)
             });
             notes.extend(
                 found.await.or_log("look for instructions", self.folder()).unwrap_or_default(),
             );
         }
-        notes.extend(self.0.turns.lock().take_rewind_notes());
+        notes.extend(self.state.turns.lock().take_rewind_notes());
         notes.extend(news);
         notes
     }
@@ -373,8 +390,8 @@ impl Session {
             ToolError::Failed(text) => ToolOutput::error(text),
             ToolError::Denied(by, text) => {
                 debug!(?by, "the call is denied");
-                self.0.shared.setup.count(|metrics| metrics.count_denial(by));
-                self.0.recorder.record(WorkspaceEventKind::ToolDenied {
+                self.state.shared.setup.count(|metrics| metrics.count_denial(by));
+                self.state.recorder.record(WorkspaceEventKind::ToolDenied {
                     call: call.id.clone(),
                     tool: call.name.clone(),
                     by,
@@ -385,10 +402,10 @@ impl Session {
     }
 
     /// Makes an output safe to journal and to send to a model.
-    async fn fit(&self, mut output: ToolOutput) -> ToolOutput {
-        self.0.shared.setup.secrets.redact(&mut output.text);
+    async fn redact_and_cut(&self, mut output: ToolOutput) -> ToolOutput {
+        self.state.shared.setup.secrets.redact(&mut output.text);
         if output.text.len() > MAX_OUTPUT {
-            let mut text = LongText::new(&self.0.jail.scratch, MAX_OUTPUT);
+            let mut text = LongText::new(&self.state.jail.scratch, MAX_OUTPUT);
             text.push(&output.text);
             output.text = text.finish().await;
         }
@@ -396,7 +413,7 @@ impl Session {
     }
 
     fn cancelled(&self) -> ToolOutput {
-        let why = if self.0.ending.is_cancelled() {
+        let why = if self.state.ending.is_cancelled() {
             "its session has ended"
         } else {
             "it may have taken effect"
@@ -419,13 +436,13 @@ impl Session {
             }
         }
 
-        let token = self.0.ending.child_token();
+        let token = self.state.ending.child_token();
         let _registered = {
-            let mut calls = self.0.calls.lock();
+            let mut calls = self.state.calls.lock();
             calls.next += 1;
             let key = calls.next;
             calls.running.insert(key, (call.id.clone(), token.clone()));
-            Registered { calls: &self.0.calls, key }
+            Registered { calls: &self.state.calls, key }
         };
         tokio::select! {
             biased;
@@ -436,16 +453,16 @@ impl Session {
 }
 
 /// Records a call's start, and its end even when its future is dropped.
-struct CallRecord<'a> {
+struct CallEvents<'a> {
     session: &'a Session,
     call: &'a ToolCall,
     outcome: CallOutcome,
 }
 
-impl<'a> CallRecord<'a> {
+impl<'a> CallEvents<'a> {
     fn start(session: &'a Session, call: &'a ToolCall) -> Self {
         debug!("the call starts");
-        session.0.recorder.record(WorkspaceEventKind::ToolStarted {
+        session.state.recorder.record(WorkspaceEventKind::ToolStarted {
             call: call.id.clone(),
             tool: call.name.clone(),
         });
@@ -453,11 +470,14 @@ impl<'a> CallRecord<'a> {
     }
 }
 
-impl Drop for CallRecord<'_> {
+impl Drop for CallEvents<'_> {
     fn drop(&mut self) {
         let Self { session, call, outcome } = *self;
         debug!(?outcome, "the call has ended");
-        session.0.shared.setup.count(|metrics| metrics.count_call(&call.name, outcome));
-        session.0.recorder.record(WorkspaceEventKind::ToolEnded { call: call.id.clone(), outcome });
+        session.state.shared.setup.count(|metrics| metrics.count_call(&call.name, outcome));
+        session
+            .state
+            .recorder
+            .record(WorkspaceEventKind::ToolEnded { call: call.id.clone(), outcome });
     }
 }

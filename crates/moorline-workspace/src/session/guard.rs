@@ -1,4 +1,4 @@
-//! The session's rules and hooks, for the calls of its own tools and for those of an agent's.
+//! Applies the session's rules and hooks, to the calls of its own tools and to those of an agent's.
 
 use std::sync::Arc;
 
@@ -14,11 +14,11 @@ use crate::{
     tools::{Selection, ToolError},
 };
 
-/// Of what hooks said for the model before an agent's calls.
+/// How many of the hooks' remarks for the model may wait for an agent's next result.
 const MAX_WAITING_NOTES: usize = 64;
 
 /// What the rules and the hooks make of a call that they do not deny.
-pub(super) struct Passed {
+pub(super) struct GuardOutcome {
     pub(super) verdict: Verdict,
     /// What a hook wants it to run with instead. The rules have yet to see that.
     pub(super) arguments: Option<Value>,
@@ -37,24 +37,23 @@ impl Session {
 
     /// The rules that it follows.
     pub fn rules(&self) -> &Rules {
-        &self.0.settings.rules
+        &self.state.settings.rules
     }
 
     /// Why one of its guards cannot work, such as a file that does not parse. It then denies every call.
     pub fn guard_fault(&self) -> Option<String> {
-        let settings = &self.0.settings;
-        // The caller's tools may have any name.
-        let misspelt = settings
-            .hooks
-            .misspelt_guards()
-            .filter(|_| !matches!(*settings.tools, Selection::Own(_)));
-        settings
-            .hooks
-            .lost_guards()
-            .map(Into::into)
-            .chain(settings.lost_rules.iter().cloned())
-            .chain(misspelt)
-            .next()
+        let settings = &self.state.settings;
+        if let Some(why) = settings.hooks.lost_guards().next() {
+            return Some(why.into());
+        }
+        if let Some(why) = settings.lost_rules.first() {
+            return Some(why.clone());
+        }
+        match *settings.tools {
+            // The caller's tools may have any name, so no matcher counts as misspelt.
+            Selection::Own(_) => None,
+            _ => settings.hooks.misspelt_guards().next(),
+        }
     }
 
     fn has_tool_hooks(&self) -> bool {
@@ -69,7 +68,7 @@ impl Session {
         call: &ToolCall,
         tool: &str,
         arguments: &Value,
-    ) -> Result<Passed, ToolError> {
+    ) -> Result<GuardOutcome, ToolError> {
         if let Some(fault) = self.guard_fault() {
             return Err(ToolError::Denied(
                 Denial::Hook,
@@ -78,8 +77,8 @@ impl Session {
         }
         let by_rules = self.apply_rules(call).await?;
         let input = || HookInput::before_tool(call.id.as_str(), tool, arguments.clone());
-        let outcome = self.0.hooks.run(HookEvent::BeforeTool, input).await;
-        self.0.turns.lock().note_stop(outcome.stop);
+        let outcome = self.state.hooks.run(HookEvent::BeforeTool, input).await;
+        self.state.turns.lock().note_stop(outcome.stop);
         let by_hooks = match outcome.decision {
             Decision::Deny(reason) => {
                 return Err(ToolError::Denied(Denial::Hook, format!("Denied by {reason}")));
@@ -89,26 +88,27 @@ impl Session {
             _ => Verdict::Pass,
         };
         let verdict = if outcome.arguments.is_some() { by_hooks } else { by_rules.and(by_hooks) };
-        Ok(Passed { verdict, arguments: outcome.arguments, context: outcome.context })
+        Ok(GuardOutcome { verdict, arguments: outcome.arguments, context: outcome.context })
     }
 
     pub(super) async fn apply_rules(&self, call: &ToolCall) -> Result<Verdict, ToolError> {
         if self.rules().is_empty() {
             return Ok(Verdict::Pass);
         }
-        let rules = Arc::clone(&self.0.settings.rules);
-        let mut place = Place::new(&self.0.settings.place.root);
-        place.shell_folder = self.0.kit.terminal.folder().unwrap_or_else(|| self.folder().into());
-        place.home = self.0.shared.setup.tilde().map(Into::into);
+        let rules = Arc::clone(&self.state.settings.rules);
+        let mut place = Place::new(&self.state.settings.place.root);
+        place.shell_folder =
+            self.state.tool_context.terminal.folder().unwrap_or_else(|| self.folder().into());
+        place.home = self.state.shared.setup.tilde().map(Into::into);
         // The rules' paths start at the root, and the action's at the session's folder.
         let mut call = call.clone();
         if let Action::Edit { paths, .. }
         | Action::Read { paths, .. }
         | Action::Search { paths, .. } = &mut call.action
         {
-            paths
-                .iter_mut()
-                .for_each(|path| *path = self.folder().join(&path).to_string_lossy().into());
+            for path in paths {
+                *path = self.folder().join(&path).to_string_lossy().into();
+            }
         }
         match blocking(move || rules.judge(&call, &place))
             .await
@@ -137,8 +137,8 @@ impl Session {
                 output.is_error,
             )
         };
-        let mut outcome = self.0.hooks.run(HookEvent::AfterTool, input).await;
-        self.0.turns.lock().note_stop(outcome.stop);
+        let mut outcome = self.state.hooks.run(HookEvent::AfterTool, input).await;
+        self.state.turns.lock().note_stop(outcome.stop);
         if let Decision::Deny(feedback) = outcome.decision {
             outcome.context.push(format!("Feedback from {feedback}"));
         }
@@ -146,6 +146,7 @@ impl Session {
     }
 }
 
+/// Judges the calls of tools that are not the session's own.
 pub(super) struct SessionGuard {
     pub(super) session: Session,
 }
@@ -153,7 +154,7 @@ pub(super) struct SessionGuard {
 impl SessionGuard {
     pub(super) async fn judge(&self, call: &ToolCall) -> Result<Ruling, ToolError> {
         let (session, (tool, arguments)) = (&self.session, as_own_call(call));
-        let Passed { verdict, arguments: changed, mut context } =
+        let GuardOutcome { verdict, arguments: changed, mut context } =
             session.apply_guards(call, &tool, &arguments).await?;
         let mut ruling = Ruling::from(verdict);
         if let Some(changed) = changed {
@@ -170,7 +171,7 @@ impl SessionGuard {
                 ruling.rewritten = Some(rewritten);
             }
         }
-        let notes = &mut session.0.calls.lock().waiting_notes;
+        let notes = &mut session.state.calls.lock().waiting_notes;
         notes.extend(context);
         notes.truncate(MAX_WAITING_NOTES);
         Ok(ruling)
@@ -184,7 +185,7 @@ impl SessionGuard {
     ) -> Ruling {
         let ruling = judged
             .unwrap_or_else(|error| Verdict::Deny(self.session.fail(call, error).text).into());
-        self.session.0.recorder.flush().await;
+        self.session.state.recorder.flush().await;
         ruling
     }
 
@@ -193,20 +194,20 @@ impl SessionGuard {
         let (session, (tool, arguments)) = (&self.session, as_own_call(call));
         let has_effects = !matches!(call.action, Action::Read { .. } | Action::Search { .. });
         let mut output = output.clone();
-        session.0.shared.setup.secrets.redact(&mut output.text);
-        let mut notes = std::mem::take(&mut session.0.calls.lock().waiting_notes);
+        session.state.shared.setup.secrets.redact(&mut output.text);
+        let mut notes = std::mem::take(&mut session.state.calls.lock().waiting_notes);
         notes.extend(
             session
                 .hooks_after(&ToolCall::new(call.id.clone(), tool, arguments), &output, has_effects)
                 .await,
         );
-        session.0.checkpointer.catch_up().await;
+        session.state.checkpointer.catch_up().await;
         notes
     }
 
-    /// Such a call has been through the guards already.
+    /// Whether the call is to one of the session's tools, and so goes through the guards when it runs.
     fn is_of_own_tool(&self, call: &ToolCall) -> bool {
-        self.session.0.toolset().offers(&call.name)
+        self.session.state.toolset().offers(&call.name)
     }
 }
 

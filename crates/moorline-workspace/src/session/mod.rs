@@ -1,3 +1,7 @@
+//! The [`Session`]: one agent's tools, terminal, hooks and checkpoints.
+//!
+//! [`calls`] makes it a [`ToolProvider`], and [`turns`] a [`TurnBoundary`]. [`assembly`] builds its parts.
+
 mod agent_guard;
 mod assembly;
 mod calls;
@@ -13,7 +17,7 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use assembly::State;
+pub(crate) use assembly::SessionState;
 use moorline_backend::{CallId, Capability, SessionId, ToolProvider, TurnBoundary};
 use moorline_checkpoint::{HunkTracker, Timeline};
 use moorline_hooks::{HookEvent, HookInput, HookSet};
@@ -35,7 +39,9 @@ use crate::{
 /// It is a [`ToolProvider`] and a [`TurnBoundary`]. A call that was not
 /// [admitted](ToolProvider::admit) first still passes the guards.
 #[derive(Clone)]
-pub struct Session(pub(crate) Arc<State>);
+pub struct Session {
+    pub(crate) state: Arc<SessionState>,
+}
 
 impl Session {
     pub(crate) fn new(
@@ -43,53 +49,53 @@ impl Session {
         parent: Option<&Self>,
         options: SessionOptions,
     ) -> Result<Self, WorkspaceError> {
-        let settings = options.settle(shared, parent.map(|parent| &parent.0.settings))?;
+        let settings = options.resolve(shared, parent.map(|parent| &parent.state.settings))?;
         // Held until this session is listed, so that no MCP change falls in between.
         let mut followers = shared.followers.lock();
-        let state = Arc::new(State::new(shared, settings)?);
+        let state = Arc::new(SessionState::new(shared, settings)?);
         followers.retain(|follower| follower.strong_count() > 0);
         followers.push(Arc::downgrade(&state));
-        Ok(Self(state))
+        Ok(Self { state })
     }
 
     /// Its id.
     pub fn id(&self) -> &SessionId {
-        &self.0.settings.id
+        &self.state.settings.id
     }
 
     /// The session that it was forked from.
     pub fn parent(&self) -> Option<&SessionId> {
-        self.0.settings.parent.as_ref()
+        self.state.settings.parent.as_ref()
     }
 
     /// Where its relative paths start.
     pub fn folder(&self) -> &Path {
-        &self.0.settings.place.folder
+        &self.state.settings.place.folder
     }
 
     /// What it may do.
     pub fn capability(&self) -> Capability {
-        self.0.settings.capability
+        self.state.settings.capability
     }
 
     /// How many generations of forks may descend from it.
     pub fn fork_budget(&self) -> u32 {
-        self.0.settings.fork_budget
+        self.state.settings.fork_budget
     }
 
     /// What its creator attached to it; null if nothing.
     pub fn context(&self) -> &Value {
-        &self.0.settings.context
+        &self.state.settings.context
     }
 
     /// The hooks that it runs.
     pub fn hooks(&self) -> &HookSet {
-        &self.0.settings.hooks
+        &self.state.settings.hooks
     }
 
     /// The workspace's variables with its own on top, and no secrets.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        self.0.jail.environment()
+        self.state.jail.environment()
     }
 
     /// The variables that send an agent's own traffic through this session's proxy, which starts
@@ -97,8 +103,11 @@ impl Session {
     ///
     /// # Panics
     /// Outside a Tokio runtime.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Process`] if the proxy cannot start.
     pub fn proxy_environment(&self) -> Result<Vec<(String, String)>, WorkspaceError> {
-        Ok(self.0.jail.proxy()?.map(|proxy| proxy.environment()).unwrap_or_default())
+        Ok(self.state.jail.proxy()?.map(|proxy| proxy.environment()).unwrap_or_default())
     }
 
     /// The sandbox for an agent that brings its own tools. `None` if the mode is off, or is auto and this
@@ -107,18 +116,21 @@ impl Session {
     ///
     /// # Panics
     /// Outside a Tokio runtime.
+    ///
+    /// # Errors
+    /// [`WorkspaceError::Process`] if a sandbox is required and unavailable, or the proxy cannot start.
     pub fn agent_sandbox(&self) -> Result<Option<crate::AgentSandbox>, WorkspaceError> {
-        self.0.jail.agent()
+        self.state.jail.agent()
     }
 
     /// Every `HOST:PORT` that its proxy has refused so far.
     pub fn denied_egress(&self) -> Vec<String> {
-        self.0.jail.denied_egress()
+        self.state.jail.denied_egress()
     }
 
     /// Its `events.jsonl`, if the [event log](crate::WorkspaceOptions::event_log) is on.
     pub fn event_log(&self) -> Option<&Path> {
-        self.0.recorder.log_path()
+        self.state.recorder.log_path()
     }
 
     /// Text for the system prompt: the user's and the project's instructions, such as `AGENTS.md`, those
@@ -126,8 +138,8 @@ impl Session {
     /// skills. In a session [for a model](SessionOptions::for_model), facts about the environment come
     /// first; they stay the same through a conversation. Empty if there is none of that. Blocks.
     pub fn instructions(&self) -> String {
-        let State { shared, settings, carryover, instructions, .. } = &*self.0;
-        let (toolset, mut sections) = (self.0.toolset(), Vec::new());
+        let SessionState { shared, settings, carryover, instructions, .. } = &*self.state;
+        let (toolset, mut sections) = (self.state.toolset(), Vec::new());
         if settings.for_model {
             sections.push(facts::describe(
                 &shared.setup,
@@ -153,7 +165,7 @@ impl Session {
 
     /// Its checkpoints, for diffs and rewinds. They cover its root.
     pub fn timeline(&self) -> &Timeline {
-        &self.0.settings.timeline
+        &self.state.settings.timeline
     }
 
     /// Its hunks.
@@ -174,25 +186,25 @@ impl Session {
 
     /// Whether a turn has put it in always-approve mode.
     pub fn always_approve(&self) -> bool {
-        self.0.turns.lock().always_approve
+        self.state.turns.lock().always_approve
     }
 
     /// What it is doing.
     pub fn activity(&self) -> Activity {
-        let open_turns = usize::from(self.0.turns.lock().open);
-        let calls = self.0.calls.lock().running();
-        let background_tasks = self.0.kit.terminal.running_tasks();
-        Activity { open_turns, calls, background_tasks, draining: self.0.shared.is_draining() }
+        let open_turns = usize::from(self.state.turns.lock().open);
+        let calls = self.state.calls.lock().running();
+        let background_tasks = self.state.tool_context.terminal.running_tasks();
+        Activity { open_turns, calls, background_tasks, draining: self.state.shared.is_draining() }
     }
 
     /// Stops a running call and its processes. Returns whether there was one.
     pub fn cancel_call(&self, call: &CallId) -> bool {
-        self.0.calls.lock().cancel(|id| id == call) > 0
+        self.state.calls.lock().cancel(|id| id == call) > 0
     }
 
     /// Stops every running call, but no background task. Returns how many there were.
     pub fn cancel_calls(&self) -> usize {
-        self.0.calls.lock().cancel(|_| true)
+        self.state.calls.lock().cancel(|_| true)
     }
 
     /// Frees the id, stops the calls, the shell and the background tasks, waits until they are gone
@@ -201,21 +213,23 @@ impl Session {
     ///
     /// Returns the notices that no turn boundary has given yet.
     pub async fn end(&self) -> Vec<String> {
-        self.0.ended.get_or_init(|| self.end_once()).await;
-        self.0.recorder.take_notices()
+        self.state.ended.get_or_init(|| self.end_once()).await;
+        self.state.recorder.take_notices()
     }
 
     async fn end_once(&self) {
-        let state = &self.0;
+        let state = &self.state;
         if !state.ending.is_cancelled() {
             state.ending.cancel();
             state.shared.setup.count(|metrics| metrics.sessions.dec());
-            state.shared.sessions.upgrade().map(|all| all.lock().remove(self.id()));
+            if let Some(sessions) = state.shared.sessions.upgrade() {
+                sessions.lock().remove(self.id());
+            }
         }
         state.shared.navigation.files.close_where(|owner| owner.session == self.id().as_str());
         match state.settings.shell {
-            Some(_) => state.kit.terminal.release_processes().await,
-            None => state.kit.terminal.closed().await,
+            Some(_) => state.tool_context.terminal.release_processes().await,
+            None => state.tool_context.terminal.closed().await,
         }
         if state.turns.lock().close() {
             state.hooks.run(HookEvent::SessionEnd, HookInput::session_end).await;
@@ -223,10 +237,10 @@ impl Session {
         state.hooks.finish().await;
         let session = self.clone();
         let tidy = blocking(move || {
-            if session.0.settings.shell.is_none() {
-                session.0.jail.close();
+            if session.state.settings.shell.is_none() {
+                session.state.jail.close();
             }
-            session.0.kit.editor.note.remove_if_empty();
+            session.state.tool_context.editor.note.remove_if_empty();
         });
         tidy.await.or_log("tidy up", self.folder());
         state.recorder.record(WorkspaceEventKind::SessionEnded);
@@ -234,25 +248,25 @@ impl Session {
     }
 
     pub(crate) fn rebuild_tools(&self) {
-        let State { shared, settings, kit, ending, .. } = &*self.0;
+        let SessionState { shared, settings, tool_context, ending, .. } = &*self.state;
         if !ending.is_cancelled() && matches!(*settings.tools, Selection::All | Selection::Named(_))
         {
-            let (kit, tools) = (Arc::clone(kit), Arc::clone(&settings.tools));
-            self.swap_tools(|| Toolset::new(kit, tools, settings.capability, &shared.mcp));
+            let (tool_context, tools) = (Arc::clone(tool_context), Arc::clone(&settings.tools));
+            self.swap_tools(|| Toolset::new(tool_context, tools, settings.capability, &shared.mcp));
         }
     }
 
     fn swap_tools(&self, build: impl FnOnce() -> Toolset) {
-        let mut toolset = self.0.toolset.lock();
+        let mut toolset = self.state.toolset.lock();
         let old = std::mem::replace(&mut *toolset, build());
-        self.0.shared.setup.count(|metrics| {
+        self.state.shared.setup.count(|metrics| {
             metrics.toolset_swaps.inc();
-            if !Arc::ptr_eq(&old.kit.terminal, &toolset.kit.terminal) {
+            if !Arc::ptr_eq(&old.tool_context.terminal, &toolset.tool_context.terminal) {
                 metrics.orphaned_terminals.inc();
             }
         });
         drop(toolset);
-        self.0.recorder.record(WorkspaceEventKind::ToolsChanged);
+        self.state.recorder.record(WorkspaceEventKind::ToolsChanged);
     }
 }
 
@@ -277,7 +291,7 @@ mod tests {
         session.rebuild_tools();
         assert_eq!(metrics.orphaned_terminals.get(), 0);
 
-        session.swap_tools(|| stranger.0.toolset());
+        session.swap_tools(|| stranger.state.toolset());
         assert_eq!(metrics.orphaned_terminals.get(), 1);
     }
 }

@@ -1,3 +1,5 @@
+//! The settings of a session, and how a fork inherits them.
+
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use moorline_backend::{Capability, SessionId, ToolHost, ToolProvider};
@@ -229,7 +231,7 @@ impl SessionOptions {
     }
 
     /// Fills in what was left open, and checks the result.
-    pub(super) fn settle(
+    pub(super) fn resolve(
         self,
         shared: &Shared,
         parent: Option<&Settings>,

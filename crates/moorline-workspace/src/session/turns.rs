@@ -1,3 +1,5 @@
+//! What a session does at the start and end of each turn: recovery, checkpoints, hooks and notices.
+
 use std::{mem, path::Path, sync::Arc};
 
 use moorline_backend::{
@@ -6,10 +8,10 @@ use moorline_backend::{
 };
 use moorline_hooks::{Decision, HookEvent, HookInput};
 
-use super::{Session, State};
+use super::{Session, SessionState};
 use crate::{
-    WorkspaceError, WorkspaceEventKind, blocking::blocking, checkpointer::Sight, edits::intent,
-    tools::Selection,
+    WorkspaceError, WorkspaceEventKind, blocking::blocking, checkpointer::CallVisibility,
+    edits::intent, tools::Selection,
 };
 
 #[derive(Default)]
@@ -29,14 +31,14 @@ pub(super) struct Turns {
     /// How many turns in a row stop hooks have asked for.
     demanded: u32,
     /// What [`Session::run_stop_hooks`] gave, if it has run ahead of the turn's end.
-    review: Option<Option<String>>,
+    stop_hooks_answer: Option<Option<String>>,
     /// Why a hook wants the turn to end.
     stop: Option<String>,
     /// What the model has not been given of rewinds, in this turn.
     rewind_notes: Vec<String>,
 }
 
-/// A stop hook that is never content is overruled after so many.
+/// A stop hook that keeps asking for another turn is overruled after this many.
 const MAX_DEMANDED_TURNS: u32 = 8;
 
 impl Turns {
@@ -62,7 +64,7 @@ impl Turns {
 #[async_trait]
 impl TurnBoundary for Session {
     async fn before_turn(&self, turn: &TurnStart) -> Result<TurnOpening, BoundaryError> {
-        let State { shared, settings, recorder, turns, .. } = &*self.0;
+        let SessionState { shared, settings, recorder, turns, .. } = &*self.state;
         let is_for_agent = turns.lock().guards_agent || matches!(*settings.tools, Selection::None);
         let uses_servers = !is_for_agent && !matches!(*settings.tools, Selection::Own(_));
         if uses_servers && !shared.mcp.servers().is_empty() {
@@ -73,22 +75,27 @@ impl TurnBoundary for Session {
 
         let mut opening = TurnOpening::default();
         let (number, resumed) = (turn.number, turn.resumed);
-        let sight = match (is_for_agent, turn.tells_of_calls) {
-            (_, true) => Sight::Told,
-            (true, false) => Sight::Blind,
-            (false, false) => Sight::OwnTools,
+        let visibility = match (is_for_agent, turn.tells_of_calls) {
+            (_, true) => CallVisibility::Reported,
+            (true, false) => CallVisibility::Unreported,
+            (false, false) => CallVisibility::OwnTools,
         };
-        opening.context =
-            self.at_boundary(move |session| session.begin_on_disk(number, resumed, sight)).await?;
+        opening.context = self
+            .at_boundary(move |session| session.begin_on_disk(number, resumed, visibility))
+            .await?;
         opening.process_log = turn.tells_of_calls.then(|| self.timeline().process_log());
-        self.0.checkpointer.keep_looking();
+        self.state.checkpointer.keep_looking();
         let (first, toggled) = {
             let mut turns = turns.lock();
-            (turns.open, turns.stop, turns.review) = (true, None, None);
+            (turns.open, turns.stop, turns.stop_hooks_answer) = (true, None, None);
             opening.context.extend(turns.feedback.take());
-            let toggled =
-                turn.always_approve.filter(|&on| mem::replace(&mut turns.always_approve, on) != on);
-            (!mem::replace(&mut turns.started, true), toggled)
+            let toggled = turn.always_approve.filter(|&on| on != turns.always_approve);
+            if let Some(on) = toggled {
+                turns.always_approve = on;
+            }
+            let first = !turns.started;
+            turns.started = true;
+            (first, toggled)
         };
         recorder.record(WorkspaceEventKind::TurnStarted {
             number: turn.number,
@@ -105,12 +112,14 @@ impl TurnBoundary for Session {
         }
         if first {
             let input = || HookInput::session_start(turn.resumed || turn.message_count > 0);
-            opening.context.extend(self.0.hooks.run(HookEvent::SessionStart, input).await.context);
+            opening
+                .context
+                .extend(self.state.hooks.run(HookEvent::SessionStart, input).await.context);
         }
         // A resumed turn's prompt has been judged already, and a stop hook's is not the user's.
         if !turn.resumed && turns.lock().demanded == 0 {
             let input = || HookInput::prompt_submit(&turn.prompt);
-            let outcome = self.0.hooks.run(HookEvent::PromptSubmit, input).await;
+            let outcome = self.state.hooks.run(HookEvent::PromptSubmit, input).await;
             opening.context.extend(outcome.context);
             if let Decision::Deny(reason) | Decision::Ask(reason) = outcome.decision {
                 opening.blocked = Some(reason);
@@ -123,7 +132,7 @@ impl TurnBoundary for Session {
     }
 
     async fn after_turn(&self, turn: &TurnEnd) -> Result<TurnReport, BoundaryError> {
-        let State { recorder, turns, calls, ending, .. } = &*self.0;
+        let SessionState { recorder, turns, calls, ending, .. } = &*self.state;
         calls.lock().end_turn();
         let (outcome, category, context) = match &turn.outcome {
             TurnOutcome::Completed => ("completed", None, None),
@@ -133,17 +142,17 @@ impl TurnBoundary for Session {
             _ => ("failed", None, None),
         };
         let completed = turn.outcome == TurnOutcome::Completed;
-        let review = turns.lock().review.take();
-        let go_on = match review {
-            Some(review) if completed => review,
+        let stop_hooks_answer = turns.lock().stop_hooks_answer.take();
+        let go_on = match stop_hooks_answer {
+            Some(stop_hooks_answer) if completed => stop_hooks_answer,
             None if completed && !ending.is_cancelled() => self.run_stop_hooks().await,
             _ => {
                 turns.lock().demanded = 0;
                 None
             }
         };
-        self.0.kit.terminal.stopped_shell_is_gone().await;
-        self.0.jail.review_agent().await;
+        self.state.tool_context.terminal.stopped_shell_is_gone().await;
+        self.state.jail.review_agent().await;
         let checkpoint = self.at_boundary(move |session| session.end_on_disk(completed)).await;
         turns.lock().open = false;
         recorder.record(WorkspaceEventKind::TurnEnded {
@@ -161,11 +170,13 @@ impl TurnBoundary for Session {
     }
 
     async fn accepts_answer(&self) -> bool {
-        if self.0.ending.is_cancelled() {
+        if self.state.ending.is_cancelled() {
             return true;
         }
-        let review = self.run_stop_hooks().await;
-        self.0.turns.lock().review.insert(review).is_none()
+        let stop_hooks_answer = self.run_stop_hooks().await;
+        let is_accepted = stop_hooks_answer.is_none();
+        self.state.turns.lock().stop_hooks_answer = Some(stop_hooks_answer);
+        is_accepted
     }
 
     fn watches(&self) -> Option<&Path> {
@@ -178,22 +189,22 @@ impl TurnBoundary for Session {
 
     async fn on_call(&self, activity: &CallActivity) -> Result<(), BoundaryError> {
         let activity = activity.clone();
-        self.at_boundary(move |session| session.0.checkpointer.follow(&activity)).await
+        self.at_boundary(move |session| session.state.checkpointer.follow(&activity)).await
     }
 
     fn wants_to_stop(&self) -> Option<String> {
-        self.0.turns.lock().stop.clone()
+        self.state.turns.lock().stop.clone()
     }
 }
 
 impl Session {
     /// Returns the prompt for another turn, if a hook wants one.
     async fn run_stop_hooks(&self) -> Option<String> {
-        let State { recorder, turns, .. } = &*self.0;
+        let SessionState { recorder, turns, .. } = &*self.state;
         let demanded = mem::take(&mut turns.lock().demanded);
-        let _hooks = self.watch_hooks(HookEvent::Stop, self.0.checkpointer.has_acted()).await;
+        let _hooks = self.watch_hooks(HookEvent::Stop, self.state.checkpointer.has_acted()).await;
         let input = if demanded == 0 { HookInput::stop } else { HookInput::stop_again };
-        let outcome = self.0.hooks.run(HookEvent::Stop, input).await;
+        let outcome = self.state.hooks.run(HookEvent::Stop, input).await;
         let Decision::Deny(reason) = outcome.decision else { return None };
         let wants_more = outcome.wants_more && outcome.stop.is_none();
         if wants_more && demanded < MAX_DEMANDED_TURNS {
@@ -213,9 +224,10 @@ impl Session {
         &self,
         work: impl FnOnce(&Self) -> Result<T, BoundaryError> + Send + 'static,
     ) -> Result<T, BoundaryError> {
-        let (session, turn) = (self.clone(), Arc::clone(&self.0.boundary).lock_owned().await);
+        let session = self.clone();
+        let lock = Arc::clone(&self.state.boundary).lock_owned().await;
         let done = blocking(move || {
-            let _turn = turn;
+            let _lock = lock;
             work(&session)
         });
         done.await.map_err(|error| BoundaryError::Workspace(error.to_string()))?
@@ -226,9 +238,10 @@ impl Session {
         &self,
         turn: u32,
         resumed: bool,
-        sight: Sight,
+        visibility: CallVisibility,
     ) -> Result<Vec<String>, BoundaryError> {
-        let State { settings, checkpointer, carryover, kit, turns, .. } = &*self.0;
+        let SessionState { settings, checkpointer, carryover, tool_context, turns, .. } =
+            &*self.state;
         self.check_usable()?;
         if resumed {
             // The wait that was dropped may have left a `files` call running in this process.
@@ -236,30 +249,31 @@ impl Session {
         }
         self.recover_edits()?;
         turns.lock().took_over = true;
-        if kit.terminal.begins_service() && kit.terminal.folder().is_none() {
+        if tool_context.terminal.is_first_use() && tool_context.terminal.folder().is_none() {
             let earlier = carryover.known().terminal.clone();
-            kit.terminal.take_over(earlier, &settings.place.root);
+            tool_context.terminal.take_over(earlier, &settings.place.root);
         }
-        checkpointer.begin_turn(turn, sight)?;
-        if !kit.terminal.running().is_empty() {
-            kit.terminal.claim_processes();
+        checkpointer.begin_turn(turn, visibility)?;
+        if !tool_context.terminal.running().is_empty() {
+            tool_context.terminal.claim_processes();
         }
         turns.lock().rewind_notes = checkpointer.rewind_notes()?;
-        // The context of a resumed turn goes nowhere. The news then goes with the next result.
+        // A resumed turn has no new prompt to carry these notes, so they go with the next result.
         if resumed {
             return Ok(Vec::new());
         }
         let mut context = turns.lock().take_rewind_notes();
-        context.extend(kit.terminal.take_news());
+        context.extend(tool_context.terminal.take_news());
         Ok(context)
     }
 
     /// Returns the name of the checkpoint, if the turn changed anything. Blocks.
     fn end_on_disk(&self, completed: bool) -> Result<Option<String>, BoundaryError> {
-        let State { settings, checkpointer, recorder, kit, turns, .. } = &*self.0;
+        let SessionState { settings, checkpointer, recorder, tool_context, turns, .. } =
+            &*self.state;
         self.recover_edits()?;
-        kit.editor.note.remove_if_empty();
-        let running = kit.terminal.running();
+        tool_context.editor.note.remove_if_empty();
+        let running = tool_context.terminal.running();
         if !running.is_empty() {
             let until = match settings.shell {
                 Some(_) => "",
@@ -270,9 +284,9 @@ impl Session {
         }
         // Else an earlier session's state would be lost before any had taken it over.
         if turns.lock().took_over {
-            self.0.carry_terminal_over();
+            self.state.carry_terminal_over();
         }
-        // The prompt of any other turn may never have reached the model.
+        // If the turn did not complete, its prompt may never have reached the model.
         let has_heard = completed && turns.lock().has_given_rewind_notes();
         let marked = if has_heard { checkpointer.mark_rewinds_told() } else { Ok(()) };
         let checkpoint = checkpointer.end_turn(completed)?;
@@ -282,18 +296,18 @@ impl Session {
     /// Blocks.
     fn recover_edits(&self) -> Result<(), BoundaryError> {
         // In a turn of this process, a note belongs to a call that is still finishing.
-        if self.0.turns.lock().open {
+        if self.state.turns.lock().open {
             return Ok(());
         }
-        intent::recover(&self.0.kit.editor.note)
+        intent::recover(&self.state.tool_context.editor.note)
             .map_err(|error| BoundaryError::Workspace(error.to_string()))
     }
 
     /// Blocks.
     fn check_usable(&self) -> Result<(), BoundaryError> {
-        let usable = if self.0.ending.is_cancelled() {
+        let usable = if self.state.ending.is_cancelled() {
             Err(WorkspaceError::UnknownSession(self.id().clone()))
-        } else if self.0.shared.is_draining() {
+        } else if self.state.shared.is_draining() {
             Err(WorkspaceError::Draining)
         } else {
             crate::confine::real_folder(self.folder()).map(drop)
@@ -302,11 +316,11 @@ impl Session {
     }
 
     fn collect_workspace_notices(&self) {
-        if !self.0.settings.subagent {
-            let mut turns = self.0.turns.lock();
-            for notice in self.0.shared.bus.notices_from(turns.notices_given) {
+        if !self.state.settings.subagent {
+            let mut turns = self.state.turns.lock();
+            for notice in self.state.shared.bus.notices_from(turns.notices_given) {
                 turns.notices_given += 1;
-                self.0.recorder.notice(notice);
+                self.state.recorder.notice(notice);
             }
         }
     }

@@ -10,10 +10,14 @@ use super::Terminal;
 /// A shell, with its background jobs and temp folder, that outlives the [sessions that use it](crate::SessionOptions::shell).
 /// Clones share it, and dropping the last kills its processes.
 #[derive(Clone, Default)]
-pub struct LastingShell(Arc<Slot>);
+pub struct LastingShell {
+    slot: Arc<Slot>,
+}
 
 #[derive(Default)]
-struct Slot(Mutex<Option<Arc<Terminal>>>);
+struct Slot {
+    terminal: Mutex<Option<Arc<Terminal>>>,
+}
 
 impl LastingShell {
     /// One that has run nothing yet.
@@ -23,12 +27,12 @@ impl LastingShell {
 
     /// The names of the jobs that run in the background.
     pub fn jobs(&self) -> Vec<String> {
-        self.0.0.lock().iter().flat_map(|terminal| terminal.running()).collect()
+        self.slot.terminal.lock().iter().flat_map(|terminal| terminal.running()).collect()
     }
 
     /// Kills its processes and waits until they are gone. A later session gets a new shell.
     pub async fn close(&self) {
-        let terminal = self.0.0.lock().take();
+        let terminal = self.slot.terminal.lock().take();
         if let Some(terminal) = terminal {
             terminal.closing.cancel();
             terminal.closed().await;
@@ -42,7 +46,7 @@ impl LastingShell {
         fits: impl FnOnce(&Terminal) -> bool,
         make: impl FnOnce(CancellationToken) -> Arc<Terminal>,
     ) -> Arc<Terminal> {
-        let mut slot = self.0.0.lock();
+        let mut slot = self.slot.terminal.lock();
         if let Some(misfit) = slot.take_if(|terminal| !fits(terminal)) {
             misfit.closing.cancel();
         }
@@ -52,7 +56,9 @@ impl LastingShell {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.get_mut().iter().for_each(|terminal| terminal.closing.cancel());
+        if let Some(terminal) = self.terminal.get_mut() {
+            terminal.closing.cancel();
+        }
     }
 }
 

@@ -1,5 +1,6 @@
-//! A session's shell and background tasks.
+//! Runs a session's commands: in one persistent shell, or in the background.
 
+mod background;
 pub(crate) mod command_words;
 mod lasting;
 mod output;
@@ -8,7 +9,6 @@ mod screen;
 mod script;
 mod shell;
 mod state;
-mod task;
 
 use std::{
     mem,
@@ -20,16 +20,16 @@ use std::{
     time::Duration,
 };
 
+use background::BackgroundTask;
 pub use lasting::LastingShell;
 use moorline_process::Command;
 pub(crate) use output::LongText;
 use output::Output;
 use parking_lot::Mutex;
-pub(crate) use process::Ending;
+pub(crate) use process::ProcessEnd;
 use process::{Process, ProcessWatch};
 use shell::Shell;
 use state::ShellState;
-use task::Task;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
@@ -44,9 +44,9 @@ pub(crate) struct Terminal {
     /// Cancelled when its owner ends, which kills every process here.
     closing: CancellationToken,
     processes: TaskTracker,
-    /// That of the session which it serves.
+    /// The process log of the session that it serves now.
     process_log: Mutex<PathBuf>,
-    /// Where its processes note their lives now. `None` between the sessions of a [`LastingShell`].
+    /// The log in which its running processes record their end. `None` between the sessions of a [`LastingShell`].
     log_in_use: watch::Sender<Option<PathBuf>>,
     /// Whether a turn has begun with it.
     has_served: AtomicBool,
@@ -56,7 +56,7 @@ pub(crate) struct Terminal {
     shell: tokio::sync::Mutex<Option<Shell>>,
     /// As the last command left it.
     state: Mutex<ShellState>,
-    tasks: Mutex<Vec<Arc<Task>>>,
+    tasks: Mutex<Vec<Arc<BackgroundTask>>>,
     /// What was stopped with an earlier session, until the model is told.
     lost: Mutex<Vec<String>>,
 }
@@ -64,28 +64,25 @@ pub(crate) struct Terminal {
 /// A command that has ended.
 pub(crate) struct Finished {
     pub(crate) output: String,
-    pub(crate) ending: Ending,
+    pub(crate) ending: ProcessEnd,
     /// The jobs of earlier commands, or of this one, that died with the shell.
     pub(crate) killed_jobs: Vec<String>,
 }
 
 impl Terminal {
     pub(crate) fn new(jail: Arc<Jail>, closing: CancellationToken, process_log: PathBuf) -> Self {
-        let (processes, log_in_use, has_served, shell_watch, shell, state, tasks, lost) =
-            Default::default();
-        let process_log = process_log.into();
         Self {
             jail,
             closing,
-            processes,
-            process_log,
-            log_in_use,
-            has_served,
-            shell_watch,
-            shell,
-            state,
-            tasks,
-            lost,
+            processes: TaskTracker::new(),
+            process_log: Mutex::new(process_log),
+            log_in_use: watch::Sender::default(),
+            has_served: AtomicBool::new(false),
+            shell_watch: Mutex::default(),
+            shell: tokio::sync::Mutex::default(),
+            state: Mutex::default(),
+            tasks: Mutex::default(),
+            lost: Mutex::default(),
         }
     }
 
@@ -107,8 +104,8 @@ impl Terminal {
         self.log_in_use.send_replace(None);
     }
 
-    /// True only the first time.
-    pub(crate) fn begins_service(&self) -> bool {
+    /// Whether this is the first turn to use it.
+    pub(crate) fn is_first_use(&self) -> bool {
         !self.has_served.swap(true, Ordering::Relaxed)
     }
 
@@ -155,7 +152,7 @@ impl Terminal {
         names
     }
 
-    /// What has stopped without the model's knowing.
+    /// Remarks for the model on what has stopped since it was last told.
     pub(crate) fn take_news(&self) -> Vec<String> {
         let mut news = Vec::new();
         let lost = mem::take(&mut *self.lost.lock());
@@ -176,7 +173,7 @@ impl Terminal {
         news
     }
 
-    /// Building the sandbox reads the disk.
+    /// The command that starts a shell in the sandbox. Building the sandbox reads the disk.
     async fn command(&self) -> Result<Command, String> {
         let jail = Arc::clone(&self.jail);
         let command = blocking(move || jail.shell(script::interpreter())).await;
@@ -209,11 +206,11 @@ impl Terminal {
         let mut shell = match slot.take().filter(|it| it.is_alive() && lost_covers.is_empty()) {
             Some(shell) => shell,
             None => {
-                let process = self.spawn(&self.command().await?)?;
-                *self.shell_watch.lock() = Some(process.0.watch());
+                let (process, pipes) = self.spawn(&self.command().await?)?;
+                *self.shell_watch.lock() = Some(process.watch());
                 let mut state = self.state.lock();
                 killed_jobs.extend(state.jobs.drain(..).map(|job| job.name));
-                Shell::new(process, &state.script)
+                Shell::new(process, pipes, &state.script)
             }
         };
         // A job may have ended by itself since the last command.
@@ -237,7 +234,7 @@ impl Terminal {
         Ok(Finished { output: output.finish().await, ending, killed_jobs })
     }
 
-    /// A command that was cancelled may go on writing until its processes are gone.
+    /// Waits until the processes of a cancelled command are gone, since they may go on writing until then.
     pub(crate) async fn stopped_shell_is_gone(&self) {
         let watch = self.shell_watch.lock().clone();
         if let Some(watch) = watch {
@@ -264,10 +261,10 @@ impl Terminal {
             id = format!("{wanted}-{:08x}", fastrand::u32(..));
         }
         let script = script::background(&self.state.lock().script, command);
-        let process = self.spawn(&interpreter)?;
-        let task = Arc::new(Task::new(id.clone(), command, &process.0, &self.jail.scratch));
+        let (process, pipes) = self.spawn(&interpreter)?;
+        let task = Arc::new(BackgroundTask::new(id.clone(), command, &process, &self.jail.scratch));
         tasks.push(Arc::clone(&task));
-        self.processes.spawn(task.run(process, script, timeout).in_current_span());
+        self.processes.spawn(task.run(process, pipes, script, timeout).in_current_span());
         if tasks.len() > MAX_KEPT_TASKS
             && let Some(oldest) = tasks.iter().position(|task| !task.is_running())
         {
@@ -276,7 +273,7 @@ impl Terminal {
         Ok(id)
     }
 
-    pub(crate) fn task(&self, id: &str) -> Result<Arc<Task>, String> {
+    pub(crate) fn task(&self, id: &str) -> Result<Arc<BackgroundTask>, String> {
         self.tasks.lock().iter().find(|task| task.id == id).cloned().ok_or_else(|| {
             format!(
                 "task {id} is not in this session. If it was started before a restart, it was \

@@ -1,4 +1,4 @@
-//! An output of any length: its start and end for the model, and the whole in a file.
+//! Collects an output of any length: its start and end for the model, and the whole in a file.
 
 use std::{
     fs::File,
@@ -29,7 +29,7 @@ impl Output {
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
-        self.text.push(&self.screen.push(bytes, false));
+        self.text.push(&self.screen.push(bytes));
     }
 
     /// Call this between pushes, so that little waits in memory. Cancel-safe.
@@ -41,7 +41,7 @@ impl Output {
     }
 
     pub(super) async fn finish(mut self) -> String {
-        self.text.push(&self.screen.push(&[], true));
+        self.text.push(&self.screen.finish());
         self.text.finish().await
     }
 }
@@ -49,10 +49,10 @@ impl Output {
 pub(crate) struct LongText {
     shown: Capture,
     length: usize,
-    whole: Arc<Whole>,
+    whole: Arc<SavedOutput>,
 }
 
-struct Whole {
+struct SavedOutput {
     scratch: Arc<Scratch>,
     unsaved: Mutex<Vec<u8>>,
     /// Made once the text proves too long to show.
@@ -61,7 +61,7 @@ struct Whole {
 
 impl LongText {
     pub(crate) fn new(scratch: &Arc<Scratch>, shown: usize) -> Self {
-        let whole = Whole {
+        let whole = SavedOutput {
             scratch: Arc::clone(scratch),
             unsaved: Mutex::default(),
             file: Mutex::default(),
@@ -100,7 +100,7 @@ impl LongText {
     }
 }
 
-impl Whole {
+impl SavedOutput {
     fn save(&self) -> Result<PathBuf, String> {
         let mut slot = self.file.lock();
         let bytes = std::mem::take(&mut *self.unsaved.lock());

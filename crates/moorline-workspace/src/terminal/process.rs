@@ -1,3 +1,5 @@
+//! A shell's tree of processes, and how it ended.
+
 use std::{fmt, os::unix::process::ExitStatusExt, path::PathBuf};
 
 use moorline_process::Command;
@@ -11,14 +13,14 @@ use tracing::Instrument;
 pub(super) type Pipes = (ChildStdin, ChildStdout, ChildStderr);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub(crate) enum ProcessEnd {
     Exited(i32),
     Signalled(i32),
     TimedOut,
     Killed,
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for ProcessEnd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exited(code) => write!(f, "exit code {code}"),
@@ -33,7 +35,7 @@ impl fmt::Display for Ending {
 /// owns the child, so that the terminal can wait for trees that nobody else is waiting for.
 pub(super) struct Process {
     pub(super) stop: CancellationToken,
-    ending: watch::Receiver<Option<Ending>>,
+    ending: watch::Receiver<Option<ProcessEnd>>,
 }
 
 impl Process {
@@ -61,12 +63,12 @@ impl Process {
                 };
                 let natural =
                     status.and_then(|status| status.inspect_err(lost).ok()).and_then(|s| {
-                        s.code().map(Ending::Exited).or(s.signal().map(Ending::Signalled))
+                        s.code().map(ProcessEnd::Exited).or(s.signal().map(ProcessEnd::Signalled))
                     });
                 if let Err(error) = child.kill().await {
                     lost(&error);
                 }
-                report.send_replace(Some(natural.unwrap_or(Ending::Killed)));
+                report.send_replace(Some(natural.unwrap_or(ProcessEnd::Killed)));
             }
             .in_current_span(),
         );
@@ -82,15 +84,15 @@ impl Process {
     }
 
     /// Waits until the whole tree is gone.
-    pub(super) async fn wait(&self) -> Ending {
+    pub(super) async fn wait(&self) -> ProcessEnd {
         let mut ending = self.ending.clone();
-        ending.wait_for(Option::is_some).await.ok().and_then(|e| *e).unwrap_or(Ending::Killed)
+        ending.wait_for(Option::is_some).await.ok().and_then(|e| *e).unwrap_or(ProcessEnd::Killed)
     }
 
-    pub(super) async fn time_out(&self) -> Ending {
+    pub(super) async fn time_out(&self) -> ProcessEnd {
         self.stop.cancel();
         self.wait().await;
-        Ending::TimedOut
+        ProcessEnd::TimedOut
     }
 }
 
@@ -104,7 +106,7 @@ impl Drop for Process {
 #[derive(Clone)]
 pub(super) struct ProcessWatch {
     stop: CancellationToken,
-    ending: watch::Receiver<Option<Ending>>,
+    ending: watch::Receiver<Option<ProcessEnd>>,
 }
 
 impl ProcessWatch {

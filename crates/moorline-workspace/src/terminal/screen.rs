@@ -30,8 +30,19 @@ impl Screen {
         Self { decoder, plain: String::new(), emulation: None }
     }
 
-    /// Takes the next bytes, and returns the text that can no longer change. After the `last`, that is all.
-    pub(super) fn push(&mut self, bytes: &[u8], last: bool) -> String {
+    /// Takes the next bytes, and returns the text that can no longer change.
+    pub(super) fn push(&mut self, bytes: &[u8]) -> String {
+        let last = false;
+        self.feed(bytes, last)
+    }
+
+    /// Returns the rest of the text, once the output has ended.
+    pub(super) fn finish(&mut self) -> String {
+        let last = true;
+        self.feed(&[], last)
+    }
+
+    fn feed(&mut self, bytes: &[u8], last: bool) -> String {
         let mut text = std::mem::take(&mut self.plain);
         // With this much room the decoder takes all of the bytes.
         text.reserve(3 * bytes.len() + 4);
@@ -176,9 +187,8 @@ fn it_shows_what_a_terminal_would_however_the_bytes_are_cut() {
     ] {
         for size in 1..=printed.len() {
             let mut screen = Screen::new();
-            let text: String =
-                printed.chunks(size).map(|piece| screen.push(piece, false)).collect();
-            assert_eq!(text + &screen.push(&[], true), shown, "in pieces of {size}");
+            let text: String = printed.chunks(size).map(|piece| screen.push(piece)).collect();
+            assert_eq!(text + &screen.finish(), shown, "in pieces of {size}");
         }
     }
 }

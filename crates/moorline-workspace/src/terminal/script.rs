@@ -1,4 +1,4 @@
-//! The shell code around a model's commands.
+//! The shell code that is wrapped around a model's commands.
 
 use moorline_process::Command;
 

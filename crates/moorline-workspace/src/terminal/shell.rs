@@ -1,3 +1,5 @@
+//! Feeds commands to the persistent shell, and reads each one's output and report up to a random marker.
+
 use std::time::Duration;
 
 use moorline_process::Capture;
@@ -7,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    Ending,
+    ProcessEnd,
     output::Output,
     process::{Pipes, Process},
     script,
@@ -20,18 +22,18 @@ const STATE_LIMIT: usize = 4 << 20;
 pub(super) struct Shell {
     process: Process,
     stdin: ChildStdin,
-    output: Reader<ChildStdout>,
-    reports: Reader<ChildStderr>,
+    output: MarkedPipe<ChildStdout>,
+    reports: MarkedPipe<ChildStderr>,
     /// Goes out ahead of the first command.
     unsent: Vec<u8>,
 }
 
 impl Shell {
-    pub(super) fn new((process, (stdin, stdout, stderr)): (Process, Pipes), state: &[u8]) -> Self {
+    pub(super) fn new(process: Process, (stdin, stdout, stderr): Pipes, state: &[u8]) -> Self {
         let marker = format!("{:032x}", fastrand::u128(..));
         let unsent = script::prelude(state, &marker);
-        let output = Reader { pipe: stdout, marker: marker.clone(), pending: Vec::new() };
-        let reports = Reader { pipe: stderr, marker, pending: Vec::new() };
+        let output = MarkedPipe { pipe: stdout, marker: marker.clone(), pending: Vec::new() };
+        let reports = MarkedPipe { pipe: stderr, marker, pending: Vec::new() };
         Self { process, stdin, output, reports, unsent }
     }
 
@@ -45,7 +47,7 @@ impl Shell {
         command: &str,
         timeout: Duration,
         output: &mut Output,
-    ) -> (Ending, Option<ShellState>) {
+    ) -> (ProcessEnd, Option<ShellState>) {
         let script = [std::mem::take(&mut self.unsent), script::foreground(command)].concat();
         let mut state = None;
         let exchange = async {
@@ -66,7 +68,7 @@ impl Shell {
             let code;
             (code, state) = report.unwrap_or_default();
             match code {
-                Some(code) => Ending::Exited(code),
+                Some(code) => ProcessEnd::Exited(code),
                 None => self.process.wait().await,
             }
         };
@@ -81,7 +83,7 @@ impl Shell {
     }
 }
 
-struct Reader<Pipe> {
+struct MarkedPipe<Pipe> {
     pipe: Pipe,
     marker: String,
     /// Read, but perhaps the start of a marker.
@@ -94,7 +96,7 @@ struct Piece {
     is_last: bool,
 }
 
-impl<Pipe: AsyncRead + Unpin> Reader<Pipe> {
+impl<Pipe: AsyncRead + Unpin> MarkedPipe<Pipe> {
     /// Reads a command's exit code (none if the shell is leaving) and the state that it left.
     async fn report(&mut self) -> Option<(Option<i32>, Option<ShellState>)> {
         let mut report = Capture::new(STATE_LIMIT);

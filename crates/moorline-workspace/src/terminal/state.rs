@@ -1,4 +1,4 @@
-//! What a shell reports of itself after each command.
+//! Parses what a shell reports of itself after each command.
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 

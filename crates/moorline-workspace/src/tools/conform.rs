@@ -58,7 +58,8 @@ pub(super) fn require_object(tool: &str, arguments: &Value) -> Result<(), String
     }
 }
 
-/// A server is left to judge all but unknown names, since only it knows the rest of its schema.
+/// The arguments, fitted to the tool's schema. For an MCP tool only unknown names are refused, since only its server
+/// knows the rest of its schema.
 pub(super) fn arguments(
     tool: &ToolDefinition,
     arguments: Value,

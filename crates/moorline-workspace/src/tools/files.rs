@@ -36,7 +36,7 @@ pub(super) const FILES: Builtin = Builtin {
     effect: ToolEffect::Mutating,
     capability: Capability::ReadWrite,
     available: |_| true,
-    run: |kit, call| text(files(&kit.editor, call)),
+    run: |tool_context, call| text(files(&tool_context.editor, call)),
 };
 
 async fn files(editor: &Arc<Editor>, call: &ToolCall) -> Reply {
@@ -52,8 +52,8 @@ async fn files(editor: &Arc<Editor>, call: &ToolCall) -> Reply {
     Ok(blocking(move || editor.apply(operations)).await?.join("\n"))
 }
 
-/// A field of another operation shows that something else was meant: `delete` with `old` is not
-/// about the whole file.
+/// Parses one operation. A field of another kind of operation is refused, since it shows that something else was meant:
+/// `delete` with `old` is not about the whole file.
 fn operation(given: &Value) -> Result<Operation, String> {
     let op = given["op"].as_str().unwrap_or_default();
     let takes: &[&str] = match op {

@@ -1,4 +1,4 @@
-//! The tools that the engine above carries out.
+//! The `spawn` and memory tools, which the engine carries out through a [`ToolHost`].
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Builtin, Reply, ToolError, arguments, schema, text};
 use crate::{
     Denial,
-    checkpointer::{Busy, Checkpointer},
+    checkpointer::{CallKind, Checkpointer},
     session::Rights,
 };
 
@@ -50,8 +50,8 @@ pub(super) const SPAWN: Builtin = Builtin {
     },
     effect: ToolEffect::Idempotent,
     capability: Capability::ReadOnly,
-    available: |kit| kit.host.is_some(),
-    run: |kit, call| text(spawn(kit.host.as_ref(), call)),
+    available: |tool_context| tool_context.host.is_some(),
+    run: |tool_context, call| text(spawn(tool_context.host.as_ref(), call)),
 };
 
 pub(super) const COMMIT_MEMORY: Builtin = Builtin {
@@ -61,7 +61,7 @@ pub(super) const COMMIT_MEMORY: Builtin = Builtin {
         schema(json!({"key": {"type": "string"}, "value": {"type": "string"}}), &["key", "value"])
     },
     capability: Capability::ReadWrite,
-    run: |kit, call| text(commit_memory(kit.host.as_ref(), call)),
+    run: |tool_context, call| text(commit_memory(tool_context.host.as_ref(), call)),
     ..SPAWN
 };
 
@@ -70,7 +70,7 @@ pub(super) const RECALL_MEMORY: Builtin = Builtin {
     description: "Look up a value that was remembered with commit_memory. With no `key`, list the keys.",
     parameters: || schema(json!({"key": {"type": "string"}}), &[]),
     effect: ToolEffect::ReadOnly,
-    run: |kit, call| text(recall_memory(kit.host.as_ref(), call)),
+    run: |tool_context, call| text(recall_memory(tool_context.host.as_ref(), call)),
     ..SPAWN
 };
 
@@ -101,7 +101,7 @@ async fn spawn(host: Option<&Host>, call: &ToolCall) -> Reply {
     }
     let answer = host.engine.spawn_isolated_child(&call.id, prompt, Some(capability)).await?;
     // Only now does this folder change, and that is this session's work.
-    let _running = host.checkpointer.enter(Busy::Tool).await?;
+    let _running = host.checkpointer.enter(CallKind::Tool).await?;
     match host.engine.land_child(&call.id).await {
         Ok(landed) => Ok(format!("{answer}\n\n[{landed}]")),
         Err(why) => Err(format!("{why}\n\nThe child had answered:\n{answer}").into()),

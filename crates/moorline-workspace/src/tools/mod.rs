@@ -1,4 +1,4 @@
-//! The roster: which tools exist, which of them a session has, and the way to each.
+//! Lists the built-in tools, picks those that a session has, and sends each call to its tool.
 //!
 //! A new built-in tool is one [`Builtin`] value, listed in [`BUILTINS`].
 
@@ -20,8 +20,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Denial, WorkspaceError, config::Skills, confine::PathError, edits::Editor, navigation::Finder,
-    paths::Paths, terminal::Terminal,
+    Denial, WorkspaceError, config::Skills, confine::PathError, edits::Editor,
+    navigation::SessionSearch, paths::Paths, terminal::Terminal,
 };
 
 pub(crate) const MCP_PREFIX: &str = "mcp__";
@@ -48,10 +48,10 @@ static BUILTINS: &[Builtin] = &[
 ];
 
 /// What the built-in tools work with. Each is handed only its own part.
-pub(crate) struct Kit {
+pub(crate) struct ToolContext {
     pub(crate) paths: Arc<Paths>,
     pub(crate) editor: Arc<Editor>,
-    pub(crate) finder: Arc<Finder>,
+    pub(crate) finder: Arc<SessionSearch>,
     pub(crate) terminal: Arc<Terminal>,
     pub(crate) skills: Arc<Skills>,
     pub(crate) host: Option<Host>,
@@ -60,7 +60,7 @@ pub(crate) struct Kit {
 }
 
 type Reply<T = String> = Result<T, ToolError>;
-type Running<'a> = Pin<Box<dyn Future<Output = Reply<ToolOutput>> + Send + 'a>>;
+type ToolFuture<'a> = Pin<Box<dyn Future<Output = Reply<ToolOutput>> + Send + 'a>>;
 
 struct Builtin {
     name: &'static str,
@@ -68,13 +68,13 @@ struct Builtin {
     parameters: fn() -> Value,
     effect: ToolEffect,
     capability: Capability,
-    /// Whether there is anything behind it.
-    available: fn(&Kit) -> bool,
-    run: for<'a> fn(&'a Kit, &'a ToolCall) -> Running<'a>,
+    /// Whether the session has what it needs, such as a shell or a host.
+    available: fn(&ToolContext) -> bool,
+    run: for<'a> fn(&'a ToolContext, &'a ToolCall) -> ToolFuture<'a>,
 }
 
 /// For a tool whose result is text alone.
-fn text<'a>(reply: impl Future<Output = Reply> + Send + 'a) -> Running<'a> {
+fn text<'a>(reply: impl Future<Output = Reply> + Send + 'a) -> ToolFuture<'a> {
     Box::pin(async { reply.await.map(ToolOutput::ok) })
 }
 
@@ -86,7 +86,7 @@ fn builtin(name: &str) -> Option<&'static Builtin> {
     BUILTINS.iter().find(|tool| tool.name == name)
 }
 
-/// Text for the model.
+/// Why a call failed or was denied, in words for the model.
 #[derive(Debug)]
 pub(crate) enum ToolError {
     Failed(String),
@@ -156,7 +156,7 @@ impl Selection {
 /// A session's tools at one moment.
 #[derive(Clone)]
 pub(crate) struct Toolset {
-    pub(crate) kit: Arc<Kit>,
+    pub(crate) tool_context: Arc<ToolContext>,
     selection: Arc<Selection>,
     capability: Capability,
     offered: Arc<[ToolDefinition]>,
@@ -166,7 +166,7 @@ pub(crate) struct Toolset {
 
 impl Toolset {
     pub(crate) fn new(
-        kit: Arc<Kit>,
+        tool_context: Arc<ToolContext>,
         selection: Arc<Selection>,
         capability: Capability,
         mcp: &McpHub,
@@ -175,14 +175,14 @@ impl Toolset {
             |name, needs: Capability| selection.includes(name) && needs.is_subset_of(capability);
         let builtins = BUILTINS
             .iter()
-            .filter(|tool| allowed(tool.name, tool.capability) && (tool.available)(&kit))
+            .filter(|tool| allowed(tool.name, tool.capability) && (tool.available)(&tool_context))
             .map(|tool| {
                 ToolDefinition::new(tool.name, tool.description, (tool.parameters)(), tool.effect)
             });
         let source = mcp.tools();
         let served = source.iter().filter(|tool| allowed(&tool.name, foreign_capability(tool)));
         let offered = builtins.chain(served.cloned()).collect();
-        Self { kit, selection, capability, offered, source }
+        Self { tool_context, selection, capability, offered, source }
     }
 
     pub(crate) fn definitions(&mut self) -> Arc<[ToolDefinition]> {
@@ -235,7 +235,7 @@ impl Toolset {
             call.arguments = conform::arguments(tool, call.arguments, self.is_builtin(&call.name))?;
         }
         if self.paths_in(&call).into_iter().any(Paths::may_expand) {
-            let paths = Arc::clone(&self.kit.paths);
+            let paths = Arc::clone(&self.tool_context.paths);
             return blocking(move || expand_paths(&paths, &mut call.arguments).map(|()| call))
                 .await;
         }
@@ -248,11 +248,10 @@ impl Toolset {
             return tools.action(call);
         }
         let mut call = call.clone();
-        if let Some(tool) =
-            self.offered.iter().find(|tool| tool.name == call.name && self.is_builtin(&call.name))
-        {
-            call.arguments =
-                conform::arguments(tool, call.arguments.clone(), true).unwrap_or(call.arguments);
+        let is_builtin = self.is_builtin(&call.name);
+        if is_builtin && let Some(tool) = self.offered.iter().find(|tool| tool.name == call.name) {
+            call.arguments = conform::arguments(tool, call.arguments.clone(), is_builtin)
+                .unwrap_or(call.arguments);
         }
         match call.name.as_str() {
             "shell" => Action::run(call.arguments["command"].as_str().unwrap_or_default()),
@@ -302,7 +301,7 @@ impl Toolset {
             return Ok(tools.call(call).await);
         }
         if let Some(tool) = builtin(&call.name) {
-            return (tool.run)(&self.kit, call).await;
+            return (tool.run)(&self.tool_context, call).await;
         }
         let mut output = mcp.call(&call.name, &call.arguments).await;
         crate::pictures::check(&mut output);
@@ -320,7 +319,8 @@ fn expand_paths(paths: &Paths, arguments: &mut Value) -> Reply<()> {
     operations.into_iter().flatten().try_for_each(|operation| expand_paths(paths, operation))
 }
 
-/// Nothing says whether a foreign tool's effect is an edit or a command, so it needs both.
+/// What a server's or the caller's tool needs. Nothing says whether its effect is an edit or a command, so it needs
+/// both.
 fn foreign_capability(tool: &ToolDefinition) -> Capability {
     if tool.effect == ToolEffect::ReadOnly { Capability::ReadOnly } else { Capability::All }
 }

@@ -1,3 +1,5 @@
+//! The `read`, `list` and `skill` tools.
+
 use std::{
     io::{self, BufRead, BufReader, Read},
     path::PathBuf,
@@ -42,14 +44,16 @@ pub(super) const READ: Builtin = Builtin {
     effect: ToolEffect::ReadOnly,
     capability: Capability::ReadOnly,
     available: |_| true,
-    run: |kit, call| Box::pin(read(&kit.editor, &kit.skills, kit.numbers_lines, call)),
+    run: |tool_context, call| {
+        Box::pin(read(&tool_context.editor, &tool_context.skills, tool_context.numbers_lines, call))
+    },
 };
 
 pub(super) const LIST: Builtin = Builtin {
     name: "list",
     description: "List one folder of the workspace, by default the working folder. Folders end in /.",
     parameters: || schema(json!({"path": {"type": "string"}}), &[]),
-    run: |kit, call| text(list(&kit.paths, call)),
+    run: |tool_context, call| text(list(&tool_context.paths, call)),
     ..READ
 };
 
@@ -60,8 +64,8 @@ pub(super) const SKILL: Builtin = Builtin {
         let text = json!({"type": "string"});
         schema(json!({"name": text, "path": text, "offset": {"type": "integer"}}), &["name"])
     },
-    available: |kit| !kit.skills.0.is_empty(),
-    run: |kit, call| Box::pin(skill(&kit.skills, call)),
+    available: |tool_context| !tool_context.skills.by_name.is_empty(),
+    run: |tool_context, call| Box::pin(skill(&tool_context.skills, call)),
     ..READ
 };
 
@@ -109,8 +113,8 @@ async fn skill(skills: &Arc<Skills>, call: &ToolCall) -> Reply<ToolOutput> {
     let (Arguments { name, path }, window) = (arguments(call)?, arguments(call)?);
     let skills = Arc::clone(skills);
     blocking(move || {
-        let skill = skills.0.get(&name).ok_or_else(|| {
-            let names: Vec<_> = skills.0.keys().map(String::as_str).collect();
+        let skill = skills.by_name.get(&name).ok_or_else(|| {
+            let names: Vec<_> = skills.by_name.keys().map(String::as_str).collect();
             format!("there is no skill `{name}`; the skills are: {}", names.join(", "))
         })?;
         let path = path.filter(|path| !path.as_os_str().is_empty()).unwrap_or("SKILL.md".into());

@@ -1,3 +1,5 @@
+//! The `shell`, `task_output` and `kill_task` tools.
+
 use std::time::Duration;
 
 use moorline_backend::{Capability, ToolCall, ToolEffect, ToolOutput};
@@ -5,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Builtin, Reply, arguments, schema, text};
-use crate::terminal::{Ending, Finished, Terminal};
+use crate::terminal::{Finished, ProcessEnd, Terminal};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -24,8 +26,8 @@ pub(super) const SHELL: Builtin = Builtin {
     },
     effect: ToolEffect::Mutating,
     capability: Capability::Execute,
-    available: |kit| kit.has_shell,
-    run: |kit, call| Box::pin(shell(&kit.terminal, call)),
+    available: |tool_context| tool_context.has_shell,
+    run: |tool_context, call| Box::pin(shell(&tool_context.terminal, call)),
 };
 
 pub(super) const TASK_OUTPUT: Builtin = Builtin {
@@ -39,7 +41,7 @@ pub(super) const TASK_OUTPUT: Builtin = Builtin {
         schema(properties, &["task_ids"])
     },
     effect: ToolEffect::ReadOnly,
-    run: |kit, call| text(task_output(&kit.terminal, call)),
+    run: |tool_context, call| text(task_output(&tool_context.terminal, call)),
     ..SHELL
 };
 
@@ -48,7 +50,7 @@ pub(super) const KILL_TASK: Builtin = Builtin {
     description: "Stop a background task and everything that it started.",
     parameters: || schema(json!({"task_id": {"type": "string"}}), &["task_id"]),
     effect: ToolEffect::Idempotent,
-    run: |kit, call| text(kill_task(&kit.terminal, call)),
+    run: |tool_context, call| text(kill_task(&tool_context.terminal, call)),
     ..SHELL
 };
 
@@ -76,11 +78,11 @@ async fn shell(terminal: &Terminal, call: &ToolCall) -> Reply<ToolOutput> {
     }
     let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
     let Finished { output, ending, killed_jobs } = terminal.run(&command, timeout).await?;
-    let failed = ending != Ending::Exited(0);
-    let code = if let Ending::Exited(code) = ending { Some(code) } else { None };
+    let failed = ending != ProcessEnd::Exited(0);
+    let code = if let ProcessEnd::Exited(code) = ending { Some(code) } else { None };
     let status = match ending {
-        Ending::Exited(0) => output.is_empty().then(|| "no output".into()),
-        Ending::TimedOut => Some(format!("timed out after {timeout:?} and was killed")),
+        ProcessEnd::Exited(0) => output.is_empty().then(|| "no output".into()),
+        ProcessEnd::TimedOut => Some(format!("timed out after {timeout:?} and was killed")),
         other => Some(other.to_string()),
     };
     let killed = (!killed_jobs.is_empty()).then(|| {
@@ -116,13 +118,13 @@ async fn task_output(terminal: &Terminal, call: &ToolCall) -> Reply {
         return Err("`task_ids` is empty".to_owned().into());
     }
     let tasks: Vec<_> = task_ids.iter().map(|id| terminal.task(id)).collect();
-    if let Some(patience) = timeout(timeout_s)? {
+    if let Some(wait) = timeout(timeout_s)? {
         let all_ended = async {
             for task in tasks.iter().flatten() {
                 task.ended().await;
             }
         };
-        if tokio::time::timeout(patience, all_ended).await.is_err() {
+        if tokio::time::timeout(wait, all_ended).await.is_err() {
             tracing::debug!("some tasks are still running");
         }
     }
@@ -136,7 +138,7 @@ async fn task_output(terminal: &Terminal, call: &ToolCall) -> Reply {
             }
         };
         let (output, ending) = task.take_output().await;
-        let failed = ending.is_some_and(|ending| ending != Ending::Exited(0));
+        let failed = ending.is_some_and(|ending| ending != ProcessEnd::Exited(0));
         let advice = terminal.jail.advice(&output, failed).await;
         let state = ending.map_or("running".into(), |ending| ending.to_string());
         reports.push(with_notes(format!("[task {}: {state}]\n{output}", task.id), advice));

@@ -1,3 +1,5 @@
+//! The `find` tool: paths by fuzzy name.
+
 use std::{path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
@@ -7,7 +9,7 @@ use serde_json::json;
 
 use super::{Listing, limit, scope, shown};
 use crate::{
-    navigation::{Finder, cancellable},
+    navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
@@ -25,7 +27,7 @@ pub(in crate::tools) const FIND: Builtin = Builtin {
         });
         schema(properties, &["query"])
     },
-    run: |kit, call| text(find(&kit.finder, call)),
+    run: |tool_context, call| text(find(&tool_context.finder, call)),
     ..READ
 };
 
@@ -38,7 +40,7 @@ struct Arguments {
     limit: Option<usize>,
 }
 
-async fn find(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
+async fn find(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     let (searcher, query) = (Arc::clone(finder), without_globs(&asked.query));
     let options = FindOptions::new()

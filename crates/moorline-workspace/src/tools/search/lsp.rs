@@ -1,3 +1,5 @@
+//! The `lsp` tool: questions to a language server.
+
 use std::{
     io::Read,
     path::{Path, PathBuf},
@@ -12,7 +14,7 @@ use serde_json::json;
 use super::{Listing, limit, shown_place, target};
 use crate::{
     WorkspaceError,
-    navigation::{Finder, cancellable},
+    navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
@@ -35,8 +37,8 @@ pub(in crate::tools) const LSP: Builtin = Builtin {
         });
         schema(properties, &["action", "path"])
     },
-    available: |kit| kit.finder.navigation.has_language_servers(),
-    run: |kit, call| text(lsp(&kit.finder, call)),
+    available: |tool_context| tool_context.finder.navigation.has_language_servers(),
+    run: |tool_context, call| text(lsp(&tool_context.finder, call)),
     ..READ
 };
 
@@ -59,7 +61,7 @@ enum Action {
     Diagnostics,
 }
 
-async fn lsp(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
+async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     let (searcher, path, limit) = (Arc::clone(finder), asked.path.clone(), limit(asked.limit, 100));
     let path = cancellable(move |_| target(&searcher, Some(path))).await?;
@@ -89,7 +91,7 @@ async fn lsp(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
         .finish()
 }
 
-async fn server(finder: &Arc<Finder>, path: &Path) -> Result<Arc<LanguageServer>, String> {
+async fn server(finder: &Arc<SessionSearch>, path: &Path) -> Result<Arc<LanguageServer>, String> {
     finder.language_server(path).await.map_err(|error| {
         let WorkspaceError::Search(SearchError::NoServer(_)) = error else {
             return error.to_string();
@@ -107,7 +109,7 @@ async fn server(finder: &Arc<Finder>, path: &Path) -> Result<Arc<LanguageServer>
 }
 
 /// Models count columns badly, so they may name the symbol instead.
-async fn position(finder: &Arc<Finder>, asked: &Arguments) -> Result<Position, ToolError> {
+async fn position(finder: &Arc<SessionSearch>, asked: &Arguments) -> Result<Position, ToolError> {
     let line = asked.line.filter(|&line| line > 0);
     let Some(symbol) = asked.symbol.clone().filter(|symbol| !symbol.is_empty()) else {
         let at = line.zip(asked.column).map(|(line, column)| Position { line, column });

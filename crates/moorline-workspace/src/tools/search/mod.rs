@@ -18,7 +18,7 @@ pub(super) use symbols::SYMBOLS;
 pub(super) use text::SEARCH;
 
 use super::ToolError;
-use crate::{WorkspaceError, confine::Confinement, navigation::Finder};
+use crate::{WorkspaceError, confine::Confinement, navigation::SessionSearch};
 
 const MAX_RESULTS: usize = 1000;
 const MAX_BYTES: usize = 32 * 1024;
@@ -37,7 +37,7 @@ impl From<WorkspaceError> for ToolError {
 
 /// The real path that a call names, by default the working folder. It lies in the root even where
 /// the file tools are not confined. Blocks.
-fn target(finder: &Finder, path: Option<PathBuf>) -> Result<PathBuf, ToolError> {
+fn target(finder: &SessionSearch, path: Option<PathBuf>) -> Result<PathBuf, ToolError> {
     let place = Confinement { confined: true, ..finder.paths.place.clone() };
     let path = path.filter(|path| !path.as_os_str().is_empty()).unwrap_or(".".into());
     finder.paths.refuse_shell_syntax(&path)?;
@@ -46,19 +46,19 @@ fn target(finder: &Finder, path: Option<PathBuf>) -> Result<PathBuf, ToolError> 
     Ok(path.real().into())
 }
 
-fn scope(finder: &Finder, path: Option<PathBuf>) -> Result<Scope, ToolError> {
+fn scope(finder: &SessionSearch, path: Option<PathBuf>) -> Result<Scope, ToolError> {
     Ok(finder.scope()?.within(target(finder, path)?)?)
 }
 
 /// A path from the root, in a form that the other tools take.
-fn shown(finder: &Finder, path: &Path) -> String {
+fn shown(finder: &SessionSearch, path: &Path) -> String {
     let place = &finder.paths.place;
     let path = place.root.join(path);
     path.strip_prefix(&place.folder).unwrap_or(&path).display().to_string()
 }
 
 #[cfg(any(feature = "symbols", feature = "lsp"))]
-fn shown_place(finder: &Finder, at: &moorline_search::Location) -> String {
+fn shown_place(finder: &SessionSearch, at: &moorline_search::Location) -> String {
     format!("{}:{}:{}", shown(finder, &at.path), at.position.line, at.position.column)
 }
 

@@ -1,3 +1,5 @@
+//! The `symbols` tool: definitions and references from the code index.
+
 use std::{path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
@@ -7,7 +9,7 @@ use serde_json::json;
 
 use super::{Listing, limit, shown_place, target};
 use crate::{
-    navigation::{Finder, cancellable},
+    navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
@@ -24,7 +26,7 @@ pub(in crate::tools) const SYMBOLS: Builtin = Builtin {
         });
         schema(properties, &[])
     },
-    run: |kit, call| text(symbols(&kit.finder, call)),
+    run: |tool_context, call| text(symbols(&tool_context.finder, call)),
     ..READ
 };
 
@@ -36,7 +38,7 @@ struct Arguments {
     limit: Option<usize>,
 }
 
-async fn symbols(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
+async fn symbols(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     // The index knows `Store::open` and `store.open` as `open`.
     let name = asked.name.as_deref().and_then(|name| name.trim().rsplit([':', '.']).next());

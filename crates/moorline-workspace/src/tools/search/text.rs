@@ -1,3 +1,5 @@
+//! The `search` tool: lines by regular expression.
+
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
@@ -7,7 +9,7 @@ use serde_json::json;
 
 use super::{Listing, limit, scope, shown};
 use crate::{
-    navigation::{Finder, cancellable},
+    navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
 };
 
@@ -34,7 +36,7 @@ pub(in crate::tools) const SEARCH: Builtin = Builtin {
         });
         schema(properties, &["pattern"])
     },
-    run: |kit, call| text(search(&kit.finder, call)),
+    run: |tool_context, call| text(search(&tool_context.finder, call)),
     ..READ
 };
 
@@ -67,7 +69,7 @@ impl Arguments {
     }
 }
 
-async fn search(finder: &Arc<Finder>, call: &ToolCall) -> Reply {
+async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let asked: Arguments = arguments(call)?;
     if asked.pattern.is_empty() {
         return Err(ToolError::Failed("the pattern is empty".into()));

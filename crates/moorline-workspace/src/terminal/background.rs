@@ -1,3 +1,5 @@
+//! A command that runs in the background, which the tools call a task.
+
 use std::{
     mem,
     sync::{
@@ -15,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use super::{
-    Ending,
+    ProcessEnd,
     output::Output,
     process::{Pipes, Process},
     state::quoted,
@@ -23,7 +25,7 @@ use super::{
 use crate::scratch::Scratch;
 
 /// A command that runs in the background.
-pub(crate) struct Task {
+pub(crate) struct BackgroundTask {
     pub(crate) id: String,
     /// Its id and the start of its command.
     pub(super) name: String,
@@ -31,11 +33,11 @@ pub(crate) struct Task {
     scratch: Arc<Scratch>,
     /// What it has printed since the model last asked.
     output: Mutex<Output>,
-    ending: SetOnce<Ending>,
+    ending: SetOnce<ProcessEnd>,
     ending_is_told: AtomicBool,
 }
 
-impl Task {
+impl BackgroundTask {
     pub(super) fn new(
         id: String,
         command: &str,
@@ -55,7 +57,8 @@ impl Task {
 
     pub(super) async fn run(
         self: Arc<Self>,
-        (process, (mut stdin, mut stdout, _)): (Process, Pipes),
+        process: Process,
+        (mut stdin, mut stdout, _): Pipes,
         script: Vec<u8>,
         timeout: Option<Duration>,
     ) {
@@ -91,21 +94,21 @@ impl Task {
     }
 
     /// Its ending, if it has one that the model has not been given.
-    pub(super) fn take_untold_ending(&self) -> Option<Ending> {
+    pub(super) fn take_untold_ending(&self) -> Option<ProcessEnd> {
         self.ending.get().copied().filter(|_| !self.ending_is_told.swap(true, Ordering::Relaxed))
     }
 
-    pub(crate) async fn ended(&self) -> Ending {
+    pub(crate) async fn ended(&self) -> ProcessEnd {
         *self.ending.wait().await
     }
 
-    pub(crate) async fn kill(&self) -> Ending {
+    pub(crate) async fn kill(&self) -> ProcessEnd {
         self.ending_is_told.store(true, Ordering::Relaxed);
         self.stop.cancel();
         self.ended().await
     }
 
-    pub(crate) async fn take_output(&self) -> (String, Option<Ending>) {
+    pub(crate) async fn take_output(&self) -> (String, Option<ProcessEnd>) {
         // Read first, so that an ended task's output is whole.
         let ending = self.ending.get().copied();
         self.ending_is_told.fetch_or(ending.is_some(), Ordering::Relaxed);

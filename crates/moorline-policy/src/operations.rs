@@ -1,4 +1,4 @@
-//! Breaks a call into the things that rules speak of.
+//! Breaks a call into the operations that rules are about: commands run, files read and files edited.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use crate::{
 /// Git's options that come before its command and take a value.
 const GIT_OPTIONS: [&str; 5] = ["-C", "-c", "--git-dir", "--work-tree", "--namespace"];
 
-pub(crate) enum Deed<'a> {
+pub(crate) enum Operation<'a> {
     /// The ways to write one command. A rule that matches any of them matches it.
     Run(Vec<String>),
     /// An absolute path, and where its links lead.
@@ -24,76 +24,84 @@ pub(crate) enum Deed<'a> {
     Call(&'a ToolCall),
 }
 
-/// What a call does. Blocks, since it follows links.
-pub(crate) struct Deeds<'a> {
+/// All that a call does. Working it out blocks, since it follows links.
+pub(crate) struct Operations<'a> {
     /// Allow rules must cover each of these.
-    pub(crate) main: Vec<Deed<'a>>,
+    pub(crate) main: Vec<Operation<'a>>,
     /// Only ask and deny rules look at these.
-    pub(crate) incidental: Vec<Deed<'a>>,
+    pub(crate) incidental: Vec<Operation<'a>>,
     /// Not all that it does is known.
-    pub(crate) is_obscure: bool,
+    pub(crate) is_partly_unknown: bool,
 }
 
-impl<'a> Deeds<'a> {
+impl<'a> Operations<'a> {
     pub(crate) fn of(call: &'a ToolCall, place: &Place) -> Self {
-        let mut deeds = Self { main: Vec::new(), incidental: Vec::new(), is_obscure: false };
+        let mut operations =
+            Self { main: Vec::new(), incidental: Vec::new(), is_partly_unknown: false };
         let locate = |path: &String| with_target(&place.folder.join(path));
         match &call.action {
             Action::Run { command, folder, .. } => {
                 let start =
                     folder.as_ref().map_or(place.shell_folder.clone(), |it| place.folder.join(it));
-                deeds.add_script(
+                operations.add_script(
                     command,
-                    Shell { place, folder: start.clone(), start, outer: Vec::new() },
+                    ShellFolder { place, folder: start.clone(), start, outer: Vec::new() },
                 );
             }
             Action::Edit { paths, .. } => {
-                deeds.main.extend(paths.iter().map(locate).map(Deed::Edit))
+                operations.main.extend(paths.iter().map(locate).map(Operation::Edit))
             }
             Action::Read { paths, .. } | Action::Search { paths, .. } => {
-                deeds.main.extend(paths.iter().map(locate).map(Deed::Read));
+                operations.main.extend(paths.iter().map(locate).map(Operation::Read));
             }
             _ => {}
         }
-        if deeds.main.is_empty() { &mut deeds.main } else { &mut deeds.incidental }
-            .push(Deed::Call(call));
-        deeds
+        if operations.main.is_empty() {
+            operations.main.push(Operation::Call(call));
+        } else {
+            operations.incidental.push(Operation::Call(call));
+        }
+        operations
     }
 
-    fn add_script(&mut self, line: &str, mut shell: Shell<'_>) {
-        let Script { steps, is_obscure } = Script::parse(line);
-        self.is_obscure = is_obscure;
+    fn add_script(&mut self, line: &str, mut shell: ShellFolder<'_>) {
+        let Script { steps, is_partly_unknown } = Script::parse(line);
+        self.is_partly_unknown = is_partly_unknown;
         // For a rule that spans commands, such as `curl * | sh`.
-        self.incidental.push(Deed::Run(vec![line.trim().into()]));
+        self.incidental.push(Operation::Run(vec![line.trim().into()]));
         for step in steps {
             match step {
                 Step::ReadsFrom(file) => {
-                    self.incidental.extend(shell.locate(&file).map(Deed::Read))
+                    self.incidental.extend(shell.locate(&file).map(Operation::Read))
                 }
                 Step::WritesTo(file) => {
-                    self.is_obscure |= file.contains(['$', '`']);
-                    let mut places = shell.locate(&file).map(Deed::Edit);
+                    self.is_partly_unknown |= file.contains(['$', '`']);
+                    let mut places = shell.locate(&file).map(Operation::Edit);
                     self.main.extend(places.next());
                     self.incidental.extend(places);
                 }
                 Step::SubshellBegins => shell.outer.push(shell.folder.clone()),
                 Step::SubshellEnds => shell.folder = shell.outer.pop().unwrap_or(shell.folder),
-                Step::Interpreter(layers) => self.incidental.push(Deed::Run(spellings(&layers))),
+                Step::Interpreter(layers) => {
+                    self.incidental.push(Operation::Run(spellings(&layers)))
+                }
                 Step::Command(layers) => self.add_command(&layers, &mut shell),
             }
         }
     }
 
-    fn add_command(&mut self, layers: &[Vec<String>], shell: &mut Shell<'_>) {
-        self.main.push(Deed::Run(layers.iter().map(|words| words.join(" ")).collect()));
-        self.incidental.push(Deed::Run(spellings(layers)));
+    fn add_command(&mut self, layers: &[Vec<String>], shell: &mut ShellFolder<'_>) {
+        self.main.push(Operation::Run(layers.iter().map(|words| words.join(" ")).collect()));
+        self.incidental.push(Operation::Run(spellings(layers)));
         let Some(words) = layers.last() else { return };
         for command in wrappers::run_by_find(words) {
-            self.main.push(Deed::Run(spellings(&wrappers::unwrap(command.to_vec()).0)));
+            self.main.push(Operation::Run(spellings(&wrappers::unwrap(command.to_vec()).0)));
         }
         let (read, changed) = files_of(words);
-        self.incidental.extend(read.iter().flat_map(|file| shell.locate(file)).map(Deed::Read));
-        self.incidental.extend(changed.iter().flat_map(|file| shell.locate(file)).map(Deed::Edit));
+        self.incidental
+            .extend(read.iter().flat_map(|file| shell.locate(file)).map(Operation::Read));
+        self.incidental
+            .extend(changed.iter().flat_map(|file| shell.locate(file)).map(Operation::Edit));
         if let ("cd" | "pushd", Some(folder)) = (program(words), words.get(1)) {
             shell.folder = without_dots(&shell.folder.join(shell.expand(folder)));
         }
@@ -134,7 +142,7 @@ fn spellings(layers: &[Vec<String>]) -> Vec<String> {
 }
 
 /// Follows a script's `cd`.
-struct Shell<'a> {
+struct ShellFolder<'a> {
     place: &'a Place,
     start: PathBuf,
     folder: PathBuf,
@@ -142,7 +150,7 @@ struct Shell<'a> {
     outer: Vec<PathBuf>,
 }
 
-impl Shell<'_> {
+impl ShellFolder<'_> {
     fn expand(&self, word: &str) -> PathBuf {
         let below = |starts: &[&str]| {
             starts.iter().find_map(|start| Path::new(word).strip_prefix(start).ok())
@@ -184,6 +192,7 @@ fn glob_matches(path: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
+/// A path as it is written, and with its links followed.
 fn with_target(path: &Path) -> [PathBuf; 2] {
     [without_dots(path), real(path)]
 }
