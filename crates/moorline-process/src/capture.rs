@@ -1,3 +1,5 @@
+//! A program's output, kept within a limit.
+
 use std::collections::VecDeque;
 
 /// The start and the end of a stream, within a fixed size. The middle is counted and dropped.

@@ -1,3 +1,5 @@
+//! A running child, and the handle that signals it.
+
 use std::{
     io::Write,
     net::Shutdown,
@@ -106,6 +108,9 @@ impl Child {
     }
 
     /// Waits until the program has exited and its descendants have been killed. Cancel-safe.
+    ///
+    /// # Errors
+    /// If the system cannot report the exit, as when other code has reaped the child.
     pub async fn wait(&mut self) -> Result<ExitStatus, Error> {
         let status = self.supervisor.wait().await.map_err(Error::Wait)?;
         if let Some(reader) = &mut self.stderr_reader {
@@ -126,6 +131,9 @@ impl Child {
     }
 
     /// Sends SIGTERM, gives the program `grace` to exit, then kills the whole tree.
+    ///
+    /// # Errors
+    /// As [`wait`](Self::wait).
     pub async fn shutdown(&mut self, grace: Duration) -> Result<ExitStatus, Error> {
         self.killer.terminate();
         match tokio::time::timeout(grace, self.wait()).await {

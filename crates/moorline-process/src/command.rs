@@ -1,3 +1,5 @@
+//! Describing a program, and starting it under a supervisor.
+
 use std::{
     collections::BTreeMap,
     ffi::OsString,
@@ -103,6 +105,9 @@ impl Command {
     ///
     /// # Panics
     /// Outside a Tokio runtime.
+    ///
+    /// # Errors
+    /// If the program or its folder is missing, or the sandbox cannot be entered.
     pub fn spawn(&self) -> Result<Child, Error> {
         let mut child = self.spawn_undrained()?;
         child.drain_stderr();
@@ -110,6 +115,9 @@ impl Command {
     }
 
     /// Runs the program to its end. Dropping the future kills it and its descendants.
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn). A failing status or a timeout is no error: the [`Output`] tells of both.
     pub async fn run(&self, options: RunOptions) -> Result<Output, Error> {
         let mut child = self.spawn_undrained()?;
         let (stdin, out_pipe, err_pipe) =
@@ -149,6 +157,9 @@ impl Command {
     }
 
     /// As [`spawn`](Self::spawn), but stderr is the caller's to read, from [`Child::take_stderr`].
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn).
     pub fn spawn_undrained(&self) -> Result<Child, Error> {
         self.try_start().map_err(|cause| match &self.folder {
             Some(folder) if !folder.is_dir() => Error::Folder(folder.clone()),

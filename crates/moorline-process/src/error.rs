@@ -1,3 +1,5 @@
+//! The one error type of this crate.
+
 use std::{io, path::PathBuf};
 
 /// Why a child, a sandbox or the proxy could not do its job.

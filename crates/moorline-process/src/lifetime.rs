@@ -32,9 +32,15 @@ pub(crate) fn move_log(lifeline: RawFd, log: Option<RawFd>) -> Option<RawFd> {
     note(log, GONE);
     // SAFETY: the old log is not used again, and `path` is a C string.
     let new = unsafe {
-        log.map(|log| libc::close(log));
+        if let Some(log) = log {
+            libc::close(log);
+        }
         let new = libc::open(path.as_ptr().cast(), libc::O_WRONLY | libc::O_APPEND);
-        (new >= 0).then(|| libc::flock(new, libc::LOCK_SH)).map(|_| new)
+        if new < 0 {
+            return None;
+        }
+        libc::flock(new, libc::LOCK_SH);
+        Some(new)
     };
     note(new, STARTED);
     new

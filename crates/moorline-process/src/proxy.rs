@@ -1,3 +1,5 @@
+//! A loopback proxy that admits only listed hosts.
+
 use std::{
     fmt, io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -20,7 +22,8 @@ use crate::Error;
 const MAX_CONNECTIONS: usize = 256;
 const MAX_REFUSALS: usize = 1024;
 const MAX_HEAD: u64 = 16 * 1024;
-const PATIENCE: Duration = Duration::from_secs(30);
+/// For reading a request's head, and for connecting to its host.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A host that the proxy admits, parsed from `HOST` (any port) or `HOST:PORT`.
 ///
@@ -106,11 +109,17 @@ impl EgressProxy {
     ///
     /// # Panics
     /// Outside a Tokio runtime.
+    ///
+    /// # Errors
+    /// If no loopback port can be opened.
     pub fn start(allowed: impl IntoIterator<Item = HostRule>) -> Result<Self, Error> {
         Self::start_observed(allowed, |_| {})
     }
 
     /// As [`start`](Self::start), calling `observer` for every refusal before its 403 is sent.
+    ///
+    /// # Errors
+    /// If no loopback port can be opened.
     pub fn start_observed(
         allowed: impl IntoIterator<Item = HostRule>,
         observer: impl Fn(&Refusal) + Send + Sync + 'static,
@@ -187,7 +196,7 @@ async fn accept(listener: TcpListener, gate: Arc<Gate>) {
 
 async fn serve(client: TcpStream, gate: Arc<Gate>) -> io::Result<()> {
     let mut client = BufReader::new(client);
-    let head = timeout(PATIENCE, read_head(&mut client)).await?;
+    let head = timeout(SETUP_TIMEOUT, read_head(&mut client)).await?;
     let head = head.inspect_err(|error| debug!(%error, "cannot read a request to the proxy")).ok();
     let Some(Request { host, port, forward }) = head.as_deref().and_then(Request::parse) else {
         return reject(client, "400 Bad Request", "expected CONNECT or an http:// URL").await;
@@ -197,7 +206,7 @@ async fn serve(client: TcpStream, gate: Arc<Gate>) -> io::Result<()> {
         gate.record(&refusal);
         return reject(client, "403 Forbidden", &format!("{refusal} is not an allowed host")).await;
     }
-    let connect = timeout(PATIENCE, TcpStream::connect(format!("{host}:{port}"))).await;
+    let connect = timeout(SETUP_TIMEOUT, TcpStream::connect(format!("{host}:{port}"))).await;
     let mut server = match connect.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(server) => server,
         Err(error) => return reject(client, "502 Bad Gateway", &error.to_string()).await,

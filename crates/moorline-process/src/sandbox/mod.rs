@@ -1,3 +1,5 @@
+//! What a sandboxed program may do. Only Linux can enforce it.
+
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io,
@@ -166,11 +168,17 @@ impl SandboxPolicy {
     }
 
     /// Checks cheaply that this system can enforce the policy.
+    ///
+    /// # Errors
+    /// [`Error::SandboxUnavailable`], with what the system lacks. Off Linux that is always so.
     pub fn check(&self) -> Result<(), Error> {
         Rules::check(self).map_err(Error::SandboxUnavailable)
     }
 
     /// Prepares the policy for use by any number of commands.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check), and if one of the paths cannot be hidden or protected.
     pub fn build(&self) -> Result<Sandbox, Error> {
         let rules = Rules::new(self).map_err(Error::SandboxUnavailable)?;
         Ok(Sandbox { rules: Arc::new(rules) })
