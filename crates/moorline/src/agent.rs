@@ -10,8 +10,8 @@ use moorline_workspace::SandboxMode;
 use serde_json::Value;
 
 use crate::{
-    BackendKind, Error, Moorline, Settings, checking, passed, project, stack::existing_folder,
-    stored::TaskSettings,
+    BackendKind, Error, Moorline, Settings, checking, pass_env, project_settings,
+    stack::existing_folder, task_settings::TaskSettings,
 };
 
 const PROJECT_FILE: &str = ".moorline/config.toml";
@@ -47,6 +47,9 @@ impl Agent {
     }
 
     /// Adds a notice, which its tasks give too.
+    ///
+    /// # Errors
+    /// If the agent's settings cannot be stored, such as a path that is not UTF-8.
     pub fn with_notice(mut self, notice: String) -> Result<Self, Error> {
         let mut task = TaskSettings::of(&self.options)?;
         task.notices.push(notice.clone());
@@ -56,6 +59,9 @@ impl Agent {
     }
 
     /// Fails if this process has no provider or key for the agent. Its tasks can still be spawned for another to drive.
+    ///
+    /// # Errors
+    /// [`Error::Provider`], which says what to set.
     pub fn require_provider(&self) -> Result<(), Error> {
         self.missing_provider.clone().map_or(Ok(()), |missing| Err(missing.into()))
     }
@@ -63,16 +69,26 @@ impl Agent {
 
 impl Moorline {
     /// Settles an agent's settings: `flags`, then the environment, then the project's file, then the user's.
+    ///
+    /// # Errors
+    /// If the folder does not exist, a configuration file is wrong, or the backend cannot do what the settings ask. A
+    /// missing key is no error here; see [`Agent::require_provider`].
     pub fn agent(&self, folder: &Path, flags: Settings) -> Result<Agent, Error> {
         self.resolve(folder, flags, None)
     }
 
     /// The agent of this name, from the [builder](crate::Builder::agent) or the user's `config.toml`.
+    ///
+    /// # Errors
+    /// As [`agent`](Self::agent), and if there is no agent of this name.
     pub fn named_agent(&self, folder: &Path, name: &str) -> Result<Agent, Error> {
         self.agent(folder, Settings { agent: Some(name.into()), ..Settings::default() })
     }
 
     /// As [`agent`](Self::agent), for a task that continues `previous`, whose settings come right after `flags`.
+    ///
+    /// # Errors
+    /// As [`agent`](Self::agent), and if `previous` is a flow or needs a later release.
     pub fn agent_after(
         &self,
         previous: &Task,
@@ -118,14 +134,15 @@ impl Moorline {
         previous: Option<&Task>,
     ) -> Result<Agent, Error> {
         let workspace = existing_folder(folder)?;
-        // A file that a configuration hides need not be in every checkout, but a flag's missing path is a slip.
+        // A path that a configuration file hides may be missing, since it applies to many folders. One given as a flag
+        // is probably mistyped.
         for path in &flags.hide {
             path.canonicalize()
                 .map_err(|error| Error::Invalid(format!("--hide {}: {error}", path.display())))?;
         }
         let names_attempts = flags.attempts.is_some();
         let (mut flags, user) = self.with_named_agent(flags, previous.is_none(), &workspace)?;
-        // A child may be under its parent's budget.
+        // Under `MOORLINE_TASK_ID` the task is a child, and its parent may have a budget.
         let has_budget = flags.cost_budget.or(user.cost_budget).is_some()
             || previous.is_some_and(|previous| previous.options.cost_budget.is_some())
             || self.environment().get("MOORLINE_TASK_ID").is_some();
@@ -139,21 +156,23 @@ impl Moorline {
             configured.prices = users_prices;
         }
         if let Some(previous) = previous {
-            // Only a flag forks a conversation. In another workspace its folder would be of no use, so that does too.
+            // A continued task stays in the previous one's folder, whatever the configuration says. It gets a new private
+            // folder only by `--isolate`, or if it moves to another workspace, where the old copy would be of no use.
             (configured.isolate, configured.from) = (false, None);
             flags.isolate |= previous.private_folder.is_some() && previous.workspace != workspace;
         }
         let was_isolated = previous.is_some_and(|previous| previous.private_folder.is_some());
         if (flags.isolate || configured.isolate) && !was_isolated {
-            // A program's choice counts as a flag does, though a project may tighten it.
-            let programs = self.places.additions.sandbox.and(configured.sandbox);
+            // An isolated task is strictly sandboxed unless a flag or the builder has chosen otherwise. `configured` holds
+            // the builder's choice, as the project may have tightened it.
+            let programs = self.config.additions.sandbox.and(configured.sandbox);
             flags.sandbox.get_or_insert(programs.unwrap_or(SandboxMode::Strict));
         }
         let mut task = match previous {
             Some(previous) => {
                 let mut before = TaskSettings::of(&previous.options)?;
                 if has_budget && before.settings.cost_budget.is_none() {
-                    // They may have been a project's.
+                    // With no budget, the previous task may have taken its prices from the project, which must not decide a budget.
                     before.settings.prices.clear();
                 }
                 inherit(flags, before, &configured)?
@@ -203,7 +222,7 @@ impl Moorline {
             let file = folder.join(PROJECT_FILE);
             let Some(project) = moorline_config::read_toml::<Settings>(&file)? else { continue };
             let mut project = project.anchored(&folder, home.as_deref()).hiding_in(&folder);
-            for key in project::restrict(&mut project, &configured, &folder) {
+            for key in project_settings::restrict(&mut project, &configured, &folder) {
                 let file = file.display();
                 notices.push(format!(
                     "{file}: ignored `{key}`, which a project may not set or loosen"
@@ -221,13 +240,13 @@ impl Moorline {
         task: &mut TaskSettings,
         workspace: &Path,
     ) -> Result<Option<SelectError>, Error> {
-        let additions = &self.places.additions;
+        let additions = &self.config.additions;
         task.needs.policy |= additions.policy.is_some();
         task.needs.tools |= !additions.tools.is_empty();
         task.needs.backend |= self.backends.own(&task.settings).is_some();
         check_and_load(task)?;
         check_hidden(&mut task.settings, workspace)?;
-        passed::patterns(&task.settings.pass_env, self.environment())?;
+        pass_env::patterns(&task.settings.pass_env, self.environment())?;
         let missing_provider = self.pin_endpoint(task)?;
         if missing_provider.is_none() {
             self.backends.check(workspace, &task.to_options()?, task)?;
@@ -235,7 +254,7 @@ impl Moorline {
         Ok(missing_provider)
     }
 
-    /// A branch may move before the task's folder is made.
+    /// Replaces `--from` by the commit that it names now, since a branch may move before the task's folder is made.
     fn pin_revision(&self, settings: &mut Settings, workspace: &Path) -> Result<(), Error> {
         let Some(revision) = &mut settings.from else { return Ok(()) };
         if !settings.isolate {
@@ -282,7 +301,7 @@ fn inherit(
         (before.agent, needs.backend) = (None, false);
     }
     (before.isolate, before.from) = (false, None);
-    // A price is a fact and not a choice, so today's wins.
+    // Prices change, so the present configuration's win over the stored ones.
     before.prices.retain(|model, _| !configured.prices.contains_key(model));
     let keeps_check = flags.check.is_none() || flags.check == before.check;
     Ok(TaskSettings {

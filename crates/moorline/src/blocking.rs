@@ -1,3 +1,5 @@
+//! Keeps file work off the async threads.
+
 use crate::Error;
 
 /// Runs work that waits for the disk away from the async threads.

@@ -20,8 +20,8 @@ use crate::{
     blocking::blocking,
     flows::FlowCode,
     http::Prices,
-    provision::Wirer,
-    stack::{Places, open_store},
+    provision::TaskProvisioner,
+    stack::{EngineConfig, open_store},
     tool,
     workspaces::Workspaces,
 };
@@ -56,14 +56,14 @@ pub struct Builder {
     /// What single methods have set, which wins over `defaults`.
     chosen: Settings,
     agents: Vec<(String, Profile)>,
-    additions: Additions,
+    additions: ProgramAdditions,
     reads_user_settings: bool,
     is_for_one_job: bool,
 }
 
 /// What only a program can give its tasks.
 #[derive(Default)]
-pub(crate) struct Additions {
+pub(crate) struct ProgramAdditions {
     pub(crate) tools: Vec<Tool>,
     pub(crate) policy: Option<Arc<dyn Guard>>,
     pub(crate) flows: BTreeMap<String, FlowCode>,
@@ -127,7 +127,7 @@ impl Moorline {
             defaults: Settings::default(),
             chosen: Settings::default(),
             agents: Vec::new(),
-            additions: Additions::default(),
+            additions: ProgramAdditions::default(),
             reads_user_settings: true,
             is_for_one_job: false,
         }
@@ -265,7 +265,7 @@ impl Builder {
         }
 
         let (max_depth, own_folders) = (user_settings.max_depth, OnceLock::new());
-        let places = Arc::new(Places {
+        let config = Arc::new(EngineConfig {
             environment,
             data_dir,
             config_dir,
@@ -275,25 +275,29 @@ impl Builder {
         });
         let store = match store {
             Some(store) => store,
-            None => open_store(&places, self.is_for_one_job).await?,
+            None => open_store(&config, self.is_for_one_job).await?,
         };
-        let backends = Arc::new(Backends::new(Arc::clone(&places), own_backends));
-        let workspaces = Arc::new(Workspaces::new(Arc::clone(&places))?);
+        let backends = Arc::new(Backends::new(Arc::clone(&config), own_backends));
+        let workspaces = Arc::new(Workspaces::new(Arc::clone(&config))?);
         let caller =
-            places.environment.get("TRACEPARENT").and_then(|text| TraceParent::parse(&text));
-        let wirer = Arc::new_cyclic(|this| Wirer {
+            config.environment.get("TRACEPARENT").and_then(|text| TraceParent::parse(&text));
+        let provisioner = Arc::new_cyclic(|this| TaskProvisioner {
             this: this.clone(),
             conversations: Default::default(),
             #[cfg(feature = "traces")]
-            traces: crate::traces::Traces::of(&places.environment),
-            places,
+            traces: crate::traces::Traces::of(&config.environment),
+            config,
             backends,
             workspaces,
         });
-        let mut engine = Engine::new(store, wirer.clone());
-        engine = max_depth.into_iter().fold(engine, Engine::with_max_depth);
-        engine = caller.into_iter().fold(engine, Engine::with_trace_parent);
-        Ok(Moorline::of(wirer, engine))
+        let mut engine = Engine::new(store, provisioner.clone());
+        if let Some(depth) = max_depth {
+            engine = engine.with_max_depth(depth);
+        }
+        if let Some(caller) = caller {
+            engine = engine.with_trace_parent(caller);
+        }
+        Ok(Moorline::of(provisioner, engine))
     }
 }
 

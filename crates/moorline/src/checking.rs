@@ -11,7 +11,8 @@ use moorline_workspace::{SandboxMode, Session};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Error, Settings, blocking::blocking, provision::Wirer, shell::Place, stored::TaskSettings,
+    Error, Settings, blocking::blocking, provision::TaskProvisioner, shell::CommandFolder,
+    task_settings::TaskSettings,
 };
 
 const MAX_SCRIPTS: usize = 16;
@@ -34,7 +35,7 @@ pub(crate) fn pin_check(task: &mut TaskSettings, workspace: &Path) -> Result<(),
     if command.trim().is_empty() || command.contains('\0') {
         return Err(Error::Invalid("--check is empty or holds a NUL character".into()));
     }
-    // At another commit they may differ already.
+    // With `--from` the task starts at another commit, where the scripts may differ from those here.
     if task.settings.from.is_none() && task.check_scripts.is_empty() {
         let found = scripts_of(command, workspace)
             .into_iter()
@@ -77,7 +78,7 @@ fn scripts_of(command: &str, workspace: &Path) -> Vec<String> {
     all.filter(|name| Path::new(name).is_relative()).collect()
 }
 
-/// Blocks.
+/// A hash of a script's content and executable bit, or `None` if it is no readable file. Blocks.
 fn digest(file: &Path) -> Option<String> {
     // Opening a named pipe would wait for ever.
     let file = file.is_file().then(|| fs::File::open(file))?.ok()?;
@@ -99,17 +100,18 @@ fn could_not_start(command: &str, output: &ToolOutput) -> bool {
 }
 
 pub(crate) struct TaskCheck {
-    pub(crate) wirer: Arc<Wirer>,
+    pub(crate) provisioner: Arc<TaskProvisioner>,
     pub(crate) task: TaskId,
-    /// The task's own, to which the check's changes belong.
+    /// The task's workspace session. What the check changes counts as that session's work.
     pub(crate) session: Session,
-    pub(crate) place: Place,
+    pub(crate) place: CommandFolder,
     pub(crate) settings: Settings,
     pub(crate) scripts: BTreeMap<String, String>,
 }
 
 impl TaskCheck {
-    /// The agent may have been asked to change them, so this is reported and not refused.
+    /// The check's scripts that differ from the spawn. The agent may have been asked to change them, so the
+    /// caller reports this and does not refuse.
     async fn changed_scripts(&self) -> Result<Vec<String>, Error> {
         let (mut scripts, folder) = (self.scripts.clone(), self.place.folder.clone());
         blocking(move || {
@@ -128,10 +130,10 @@ impl Checker for TaskCheck {
         };
         let changed = self.changed_scripts().await.map_err(|error| cannot(&error))?;
         let (settings, purpose) =
-            (self.settings.clone().insisting_on_sandbox(), format!("{} check", self.task));
+            (self.settings.clone().with_required_sandbox(), format!("{} check", self.task));
         let mut place = self.place.clone();
         place.works_for = Some(self.session.clone());
-        let running = self.wirer.run_command(&place, &settings, &purpose, command);
+        let running = self.provisioner.run_command(&place, &settings, &purpose, command);
         let output = self.session.attribute(running).await?;
         let output = output.map_err(|error| cannot(&error))?;
         // A script that the agent has deleted or spoiled is for the agent to put back.

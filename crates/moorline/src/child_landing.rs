@@ -8,10 +8,11 @@ use moorline_engine::{Ending, Engine, Pause};
 use moorline_store::TaskId;
 
 use crate::{
-    Error, blocking::blocking, cleaning::has_cleaned, landing::names, provision::Wirer, travel,
+    Error, blocking::blocking, discarded_work::may_have_discarded_work, landing::names,
+    provision::TaskProvisioner, stored_files,
 };
 
-impl Wirer {
+impl TaskProvisioner {
     /// See [`Provisioner::land_child`](moorline_engine::Provisioner::land_child).
     pub(crate) async fn land_in_parent(
         &self,
@@ -35,7 +36,7 @@ impl Wirer {
                 not_landed(&error)
             }
             Err(Error::Engine(error)) if error.is_not_found() => not_landed(&"it has been removed"),
-            Err(error) => Err(travel::pause(error)),
+            Err(error) => Err(stored_files::pause(error)),
         }
     }
 
@@ -50,13 +51,14 @@ impl Wirer {
         let Some((checkout, _)) = self.checkout(engine, &child, workspace).await? else {
             return Ok(None);
         };
-        let parent_stay = self.enter_parents(engine, &child).await?;
+        let parent_stay = self.enter_parents_folder(engine, &child).await?;
         let folder = parent_stay.as_ref().map_or(workspace, |stay| stay.folder());
-        let options = LandOptions::new()
+        let mut options = LandOptions::new()
             .into_folder(folder)
-            .after_cleaning(has_cleaned(engine, &child).await?);
-        let options =
-            child.parent.iter().fold(options, |it, parent| it.as_session(parent.to_string()));
+            .after_cleaning(may_have_discarded_work(engine, &child).await?);
+        if let Some(parent) = child.parent {
+            options = options.as_session(parent.to_string());
+        }
         let has_succeeded =
             settlement.is_some_and(|settlement| settlement.state == Ending::Succeeded);
         blocking(move || {

@@ -24,7 +24,7 @@ fn marker(data_dir: &Path) -> PathBuf {
     data_dir.join("checkpoints/last-rewind")
 }
 
-/// Blocks.
+/// Writes the present time into the marker. Blocks.
 pub(crate) fn note_rewind(data_dir: &Path) {
     let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
     // Written over in place: ext4 flushes a file that was emptied as soon as it is closed.
@@ -38,11 +38,12 @@ pub(crate) fn note_rewind(data_dir: &Path) {
     }
 }
 
-/// `None` if nothing was ever rewound. A marker that holds no time may be of any. Blocks.
+/// `None` if nothing was ever rewound. An unreadable time counts as the latest possible. Blocks.
 fn last_rewind_ms(data_dir: &Path) -> Option<u64> {
     Some(fs::read_to_string(marker(data_dir)).ok()?.parse().unwrap_or(u64::MAX))
 }
 
+/// Wraps a workspace session's turn boundary, to collect the earlier tasks' rewind notes before the first turn.
 pub(crate) struct Continuation {
     pub(crate) inner: Arc<dyn TurnBoundary>,
     pub(crate) timeline: Timeline,
@@ -53,7 +54,8 @@ pub(crate) struct Continuation {
 }
 
 impl Continuation {
-    /// The notes become this task's own, so that they last until one of its turns has reached the model.
+    /// Copies the notes that no model has heard into this task's timeline, where they stay until one of its turns
+    /// has reached the model.
     async fn inherit_notes(&self) -> Result<(), Error> {
         let data_dir = self.data_dir.clone();
         let last_rewind_ms = blocking(move || Ok::<_, Error>(last_rewind_ms(&data_dir))).await?;
@@ -69,7 +71,7 @@ impl Continuation {
         blocking(move || timeline.inherit_rewind_notes(notes)).await
     }
 
-    /// Those of the tasks before the previous one, unless a task has inherited them already.
+    /// The untold notes of the tasks before the previous one, but for those that a later task has inherited already.
     async fn earlier_notes(&self, last_rewind_ms: u64) -> Result<Vec<RewindNote>, Error> {
         let (mut notes, mut next) = (Vec::new(), Some(self.previous));
         while let Some(id) = next {

@@ -11,6 +11,9 @@ use crate::{Error, Moorline};
 
 impl Moorline {
     /// A task as it stands, with its transcript and what it and its descendants have spent.
+    ///
+    /// # Errors
+    /// If the task does not exist, or cannot be read.
     pub async fn details(&self, task: TaskId) -> Result<TaskDetails, Error> {
         self.details_within(task, usize::MAX).await
     }
@@ -49,6 +52,9 @@ impl Moorline {
         let transcript = lines.into_iter().flat_map(|line| serde_json::from_str(&line)).collect();
         let mut details = TaskDetails::new(view, transcript);
         details.omitted_records = (omitted > 0).then_some(omitted);
-        Ok(total.into_iter().fold(details, TaskDetails::with_total))
+        if let Some(total) = total {
+            details = details.with_total(total);
+        }
+        Ok(details)
     }
 }

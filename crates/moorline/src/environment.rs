@@ -1,3 +1,5 @@
+//! The variables that configure Moorline, and which of them are secret.
+
 use std::{collections::BTreeMap, ffi::OsString, fmt};
 
 use moorline_backend::Secrets;
@@ -40,6 +42,9 @@ impl Environment {
     }
 
     /// The task that this process acts as, from `MOORLINE_TASK_ID`.
+    ///
+    /// # Errors
+    /// If the variable is not a task's handle.
     pub fn caller(&self) -> Result<Option<TaskId>, Error> {
         let caller = self.get("MOORLINE_TASK_ID").map(|handle| handle.trim().parse());
         caller.transpose().map_err(|error| Error::Invalid(format!("MOORLINE_TASK_ID: {error}")))

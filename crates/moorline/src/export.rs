@@ -15,7 +15,7 @@ use moorline_engine::{Ending, Record, State, TaskView};
 use moorline_store::TaskId;
 use serde_json::{Value, json};
 
-use self::run::{Agent, Run};
+use self::run::{AgentKind, ReplyFold};
 use crate::{Error, Moorline};
 
 /// The fake provider reads no larger script.
@@ -39,6 +39,9 @@ impl Moorline {
     /// all their descendants. Each reply expects the request that it answered.
     ///
     /// The script's `notes` are a list of texts that say what it cannot replay faithfully. Show them to the user.
+    ///
+    /// # Errors
+    /// If one of the tasks cannot be read, or the run is over 256 MiB.
     pub async fn export_script(&self, task: TaskId) -> Result<Value, Error> {
         let engine = self.engine();
         let mut script = Script::default();
@@ -73,7 +76,7 @@ impl Moorline {
 
     async fn export_task(&self, view: &TaskView, script: &mut Script) -> Result<(), Error> {
         let id = view.task.id;
-        let (mut run, mut follower) = (Run::new(&view.task), self.engine().follower(id));
+        let (mut run, mut follower) = (ReplyFold::new(&view.task), self.engine().follower(id));
         while let Some(entry) = follower.try_next().await? {
             if !matches!(entry.record, Record::Agent(EventKind::TextDelta { .. })) {
                 script.bytes += entry.json().len();
@@ -91,7 +94,7 @@ impl Moorline {
         }
         script.replies.extend(render::replies(&mut run, &view.task));
         script.notes.extend(run.notes.iter().map(|note| format!("task {id}: {note}")));
-        script.wants_titles |= run.agent == Agent::Acp;
+        script.wants_titles |= run.agent == AgentKind::Acp;
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ impl GarbageOptions {
         Self { age, force: false, dry_run: false }
     }
 
-    /// Those too.
+    /// Also deletes flows, and tasks with changes that have not landed.
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
     }
@@ -53,11 +53,17 @@ pub struct Garbage {
 impl Moorline {
     /// Deletes the tasks that are [this old](GarbageOptions::older_than), the spare private folders, and every
     /// checkpoint object that no remaining task needs.
+    ///
+    /// # Errors
+    /// If the store or the checkpoints cannot be read or written. One task that cannot be read is only a notice.
     pub async fn collect_garbage(&self, age: Duration) -> Result<Garbage, Error> {
         self.collect_garbage_with(GarbageOptions::older_than(age)).await
     }
 
     /// As [`collect_garbage`](Self::collect_garbage), with more choices.
+    ///
+    /// # Errors
+    /// As [`collect_garbage`](Self::collect_garbage).
     pub async fn collect_garbage_with(&self, options: GarbageOptions) -> Result<Garbage, Error> {
         let (GarbageOptions { age, force, dry_run }, engine) = (options, self.engine());
         let (mut unlanded, mut kept, mut notices) = (Vec::new(), HashSet::new(), Vec::new());
@@ -110,6 +116,9 @@ impl Moorline {
     }
 
     /// As [`remove`](Self::remove), and changes that have not landed go too.
+    ///
+    /// # Errors
+    /// [`Error::Running`] if someone drives the task. Also if it does not exist, or its files cannot be deleted.
     pub async fn remove_by_force(&self, task: TaskId) -> Result<(), Error> {
         let caller = self.environment().caller()?;
         match self.engine().remove(task, caller, |task| self.forget(task)).await {
@@ -120,7 +129,7 @@ impl Moorline {
 
     async fn has_unlanded(&self, id: TaskId, puts_away: bool) -> Result<bool, Error> {
         let Some(checkout) = self.checkout_of(id).await? else {
-            // Only the machine that has its folder knows.
+            // Its folder may be on another machine, and only that one knows what has landed. Assume the worst.
             let task = self.engine().task(id).await;
             return Ok(self.shares_store() && task.is_ok_and(|task| owns_its_changes(&task)));
         };
@@ -138,7 +147,7 @@ impl Moorline {
     async fn checkout_of(&self, id: TaskId) -> Result<Option<Checkout>, Error> {
         let checkouts = self.checkouts().clone();
         let candidates = match self.engine().task(id).await {
-            Ok(task) => Vec::from_iter(self.wirer.existing_checkout(&task).await?),
+            Ok(task) => Vec::from_iter(self.provisioner.existing_checkout(&task).await?),
             Err(_) => blocking(move || checkouts.all()).await?,
         };
         if candidates.is_empty() {
@@ -158,7 +167,7 @@ impl Moorline {
     async fn forget(&self, task: TaskId) -> Result<(), Error> {
         let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
         let checkout = match self.checkout_of(task).await {
-            // Only force gets this far, since nobody can say what has landed.
+            // Without `--force` a damaged checkout was refused earlier, since nobody can say what has landed from it.
             Err(Error::Checkout(CheckoutError::Checkpoint(CheckpointError::Corrupt(why)))) => {
                 tracing::warn!(why, "deleting a damaged checkout");
                 let (checkouts, task) = (self.checkouts().clone(), self.engine().task(task).await?);

@@ -12,7 +12,8 @@ use moorline_engine::TaskView;
 use moorline_store::{Attachment, TaskId};
 
 use crate::{
-    Error, Moorline, blocking::blocking, continuation, stack::existing_folder, travel::Luggage,
+    Error, Moorline, blocking::blocking, continuation, stack::existing_folder,
+    stored_files::StoredFiles,
 };
 
 /// How far to rewind.
@@ -33,22 +34,32 @@ impl Moorline {
         self.workspaces.checkpoints()
     }
 
-    /// With the history that other machines made, and the means to store more of it.
-    async fn timeline(&self, view: &TaskView, folder: &Path) -> Result<(Timeline, Luggage), Error> {
+    /// The task's timeline in `folder`, after fetching what other machines have added to it, and its stored files.
+    async fn timeline(
+        &self,
+        view: &TaskView,
+        folder: &Path,
+    ) -> Result<(Timeline, StoredFiles), Error> {
         if view.task.flow.is_some() {
             return Err(moorline_engine::EngineError::IsFlow(view.task.id).into());
         }
-        let luggage = Luggage::of(self.engine(), self.checkpoints(), view, folder).await?;
-        luggage.fetch().await?;
-        Ok((self.checkpoints().timeline(&view.task.id.to_string(), folder), luggage))
+        let stored_files = StoredFiles::of(self.engine(), self.checkpoints(), view, folder).await?;
+        stored_files.fetch().await?;
+        Ok((self.checkpoints().timeline(&view.task.id.to_string(), folder), stored_files))
     }
 
     /// What a task's agent has changed so far, less what was rewound.
+    ///
+    /// # Errors
+    /// If the task is a flow, or it or its checkpoints cannot be read.
     pub async fn diff(&self, task: TaskId) -> Result<Vec<FileDiff>, Error> {
         Ok(self.diff_with(task, DiffOptions::new()).await?.files)
     }
 
     /// As [`diff`](Self::diff), and says what that leaves out.
+    ///
+    /// # Errors
+    /// As [`diff`](Self::diff), and if one of the paths is unknown.
     pub async fn diff_with(&self, task: TaskId, options: DiffOptions) -> Result<DiffReport, Error> {
         let view = self.engine().inspect(task).await?;
         let (timeline, _) =
@@ -60,6 +71,9 @@ impl Moorline {
 
     /// Makes paths that a person typed in the folder `here` relative to a task's folder, or to `folder`. They start at
     /// `here` if that lies within it, as with git, and else at its top.
+    ///
+    /// # Errors
+    /// If a path lies outside the task's folder, or the task cannot be read.
     pub async fn paths_in_task(
         &self,
         task: TaskId,
@@ -93,6 +107,11 @@ impl Moorline {
     }
 
     /// Rewinds a task's folder, or `folder`. Nobody can drive the task meanwhile.
+    ///
+    /// # Errors
+    /// [`Error::Running`] while someone drives the task, and
+    /// [`CheckpointError::Conflicts`](moorline_checkpoint::CheckpointError::Conflicts) if someone has changed the same
+    /// files since; nothing is touched then. Also if there is no such turn, or the task is a flow or cannot be read.
     pub async fn rewind(
         &self,
         task: TaskId,
@@ -104,6 +123,9 @@ impl Moorline {
     }
 
     /// As [`rewind`](Self::rewind), for these paths in that folder and all below them, unless there are none.
+    ///
+    /// # Errors
+    /// As [`rewind`](Self::rewind), and if a path is unknown, or paths are given for an undo or a redo.
     pub async fn rewind_paths(
         &self,
         task: TaskId,
@@ -147,23 +169,23 @@ impl Moorline {
                 "there is no turn {turn}; the task has had {turns}"
             )));
         }
-        let tenant = match folder {
+        let private_folder = match folder {
             None => {
                 self.require_no_other_at_work(&view.task).await?;
-                self.wirer.enter(self.engine(), &view.task, &view.workspace).await?
+                self.provisioner.enter(self.engine(), &view.task, &view.workspace).await?
             }
             Some(_) => None,
         };
-        let tenant = tenant.map(|(tenant, _)| tenant);
-        let private = tenant.as_ref().map(|tenant| tenant.stay.folder());
+        let private_folder = private_folder.map(|(private_folder, _)| private_folder);
+        let private = private_folder.as_ref().map(|private_folder| private_folder.stay.folder());
         let folder = folder.or(private).unwrap_or(&view.workspace).to_owned();
         let folder = blocking(move || existing_folder(&folder)).await?;
-        let (timeline, luggage) = self.timeline(&view, &folder).await?;
-        if !luggage.is_empty() && view.settlement.is_none() {
+        let (timeline, stored_files) = self.timeline(&view, &folder).await?;
+        if !stored_files.is_empty() && view.settlement.is_none() {
             return Err(Error::Unsettled(task));
         }
         let data_dir = self.data_dir().to_owned();
-        let must_store = !luggage.is_empty() && !options.is_dry_run();
+        let must_store = !stored_files.is_empty() && !options.is_dry_run();
         let rewind = move || {
             let _lock = lock;
             moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
@@ -177,12 +199,12 @@ impl Moorline {
             })
         };
         let mut report = blocking(rewind).await?;
-        if let Some(tenant) = tenant {
+        if let Some(private_folder) = private_folder {
             report.notes.push("this is in the task's private folder; `moorline land --undo` takes back what has landed".into());
-            tenant.leave_to_latest().await;
+            private_folder.save_for_latest_task().await;
         }
         if must_store {
-            luggage.pack_after_settling().await?;
+            stored_files.save_after_settling().await?;
         }
         Ok(report)
     }

@@ -5,7 +5,9 @@ use std::sync::{Arc, atomic::Ordering};
 use moorline_server::{Server, ServerBuilder};
 use moorline_workspace::WorkspaceHandle;
 
-use crate::{Agent, Error, Moorline, review::ServedReview, stored::TaskSettings, workspaces};
+use crate::{
+    Agent, Error, Moorline, review::ServedReview, task_settings::TaskSettings, workspaces,
+};
 
 /// Keeps a served agent's workspace open between its tasks, with its MCP servers and indexes, and the agent CLIs of its
 /// latest conversations.
@@ -28,6 +30,9 @@ impl Hosting {
 
 impl Moorline {
     /// A server for `agent`, whose `/metrics` includes the workspace's.
+    ///
+    /// # Errors
+    /// If this `Moorline` has a server already, or the workspace cannot be opened.
     pub fn server(&self, agent: &Agent) -> Result<(ServerBuilder, Hosting), Error> {
         if self.workspaces.is_served.swap(true, Ordering::Relaxed) {
             return Err(Error::Invalid("each server needs a `Moorline` of its own".into()));

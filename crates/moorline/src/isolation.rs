@@ -14,20 +14,20 @@ use crate::{
     Error, Moorline,
     blocking::blocking,
     landing::names,
-    provision::Wirer,
-    stored::TaskSettings,
-    travel::{self, Arrival, Bundle, Keeper, Luggage},
+    provision::TaskProvisioner,
+    stored_files::{self, BroughtFiles, Bundle, FolderOwner, StoredFiles},
+    task_settings::TaskSettings,
 };
 
-/// A task in its private folder.
-pub(crate) struct Tenant {
+/// A task's hold on its private folder and ports. The folder stays on the disk while this lives.
+pub(crate) struct PrivateFolder {
     pub(crate) stay: Arc<Stay>,
     pub(crate) ports: Ports,
     /// `None` for a child, whose changes there are its parent's.
     task: Option<TaskId>,
 }
 
-impl Tenant {
+impl PrivateFolder {
     /// Records what the task has left in the folder. If that fails, the next landing looks again.
     pub(crate) async fn save(&self) {
         let (stay, Some(task)) = (Arc::clone(&self.stay), self.task) else { return };
@@ -37,7 +37,7 @@ impl Tenant {
     }
 
     /// As [`save`](Self::save) after a rewind, when the folder may hold the work of later tasks too.
-    pub(crate) async fn leave_to_latest(mut self) {
+    pub(crate) async fn save_for_latest_task(mut self) {
         let stay = Arc::clone(&self.stay);
         let tasks = blocking(move || stay.checkout().tasks()).await.unwrap_or_default();
         self.task = tasks.last().and_then(|latest| latest.parse().ok());
@@ -61,7 +61,7 @@ pub(crate) async fn predecessor(engine: &Engine, task: &Task) -> Result<Option<T
     }
 }
 
-impl Wirer {
+impl TaskProvisioner {
     /// `None` if the task has no private folder, or none on this machine yet.
     pub(crate) async fn existing_checkout(&self, task: &Task) -> Result<Option<Checkout>, Error> {
         let (checkouts, Some(name)) =
@@ -90,14 +90,15 @@ impl Wirer {
         }
         let (id, same) = (task.id.to_string(), checkout.clone());
         let mut stored = self
-            .stored_files(engine, task.id, |_| Bundle::Latest)
+            .stored_tree(engine, task.id, |_| Bundle::Latest)
             .await?
             .map(|tree| (id.clone(), tree));
         let has_joined = !is_new && blocking(move || same.tasks()).await?.contains(&id);
         if stored.is_none() && !has_joined {
             stored = self.inherited_files(engine, task, is_new).await?;
         }
-        // It may have been spawned here, and set up where it ran.
+        // The checkout may have been made here at the spawn, while the set-up command ran on another machine. Its files
+        // after that set-up are the true starting point.
         let has_set_up = TaskSettings::of(&task.options)?.settings.setup.is_some();
         let first =
             if has_set_up && !is_new { self.first_files(engine, task).await? } else { None };
@@ -111,17 +112,17 @@ impl Wirer {
     }
 
     /// With a shared store, the tree of one of a task's bundles.
-    async fn stored_files(
+    async fn stored_tree(
         &self,
         engine: &Engine,
         task: TaskId,
         choose: fn(&TaskView) -> Bundle,
     ) -> Result<Option<Id>, Error> {
-        if !self.places.shares_store() {
+        if !self.config.shares_store() {
             return Ok(None);
         }
         let view = engine.inspect(task).await?;
-        Luggage::of(engine, self.workspaces.checkpoints(), &view, &view.workspace)
+        StoredFiles::of(engine, self.workspaces.checkpoints(), &view, &view.workspace)
             .await?
             .tree(choose(&view))
             .await
@@ -134,12 +135,12 @@ impl Wirer {
         task: &Task,
         is_new: bool,
     ) -> Result<Option<(String, Id)>, Error> {
-        if !self.places.shares_store() || revision_of(task).is_some() {
+        if !self.config.shares_store() || revision_of(task).is_some() {
             return Ok(None);
         }
         let (mut next, mut seen) = (predecessor(engine, task).await?, vec![task.id]);
         while let Some(earlier) = next.filter(|earlier| !seen.contains(&earlier.id)) {
-            if let Some(tree) = self.stored_files(engine, earlier.id, |_| Bundle::Latest).await? {
+            if let Some(tree) = self.stored_tree(engine, earlier.id, |_| Bundle::Latest).await? {
                 // In a new checkout, this task is the only one that there is.
                 let is_member = earlier.private_folder == task.private_folder && !is_new;
                 return Ok(Some((if is_member { earlier.id } else { task.id }.to_string(), tree)));
@@ -152,7 +153,7 @@ impl Wirer {
 
     /// What the conversation's first isolated task began its work with, if it began on another machine.
     async fn first_files(&self, engine: &Engine, task: &Task) -> Result<Option<Id>, Error> {
-        if !self.places.shares_store() {
+        if !self.config.shares_store() {
             return Ok(None);
         }
         let mut lineage = vec![task.clone()];
@@ -165,7 +166,7 @@ impl Wirer {
         for task in lineage.iter().rev() {
             let once_set_up =
                 |view: &TaskView| Bundle::At(view.snapshots_before_turns.saturating_sub(1));
-            if let Some(tree) = self.stored_files(engine, task.id, once_set_up).await? {
+            if let Some(tree) = self.stored_tree(engine, task.id, once_set_up).await? {
                 return Ok(Some(tree));
             }
         }
@@ -198,7 +199,7 @@ impl Wirer {
             origin = origin.fork(&checkout, previous.id.to_string());
         } else if !task.options.isolate || previous.is_some() {
             return Err(deleted());
-        } else if let Some(stay) = self.enter_parents(engine, task).await? {
+        } else if let Some(stay) = self.enter_parents_folder(engine, task).await? {
             origin = origin.copy_of(stay.folder());
             parent_stay = Some(stay);
         }
@@ -214,7 +215,7 @@ impl Wirer {
     /// An empty folder, for a project that this machine does not have.
     async fn stand_in_for(&self, project: &Path) -> Result<PathBuf, Error> {
         let path = self
-            .places
+            .config
             .data_dir
             .join("absent")
             .join(project.file_name().unwrap_or("project".as_ref()));
@@ -225,7 +226,7 @@ impl Wirer {
     }
 
     /// The private folder of the task's parent, while that has one and has not settled.
-    pub(crate) async fn enter_parents(
+    pub(crate) async fn enter_parents_folder(
         &self,
         engine: &Engine,
         task: &Task,
@@ -256,42 +257,42 @@ impl Wirer {
         engine: &Engine,
         task: &Task,
         project: &Path,
-    ) -> Result<Option<(Tenant, Arrival)>, Error> {
+    ) -> Result<Option<(PrivateFolder, BroughtFiles)>, Error> {
         let Some((checkout, has_arrived)) = self.checkout(engine, task, project).await? else {
             return Ok(None);
         };
         let (checkouts, id) = (self.workspaces.checkouts.clone(), task.id);
-        // What a set-up has written about its port must still hold for the task that continues this one.
+        // Ports go by the checkout, since a set-up may write its port into a file that the next task there reads.
         let holder = if owns_its_changes(task) { checkout.name().into() } else { id.to_string() };
         let (stay, ports) =
             blocking(move || Ok::<_, Error>((checkout.enter()?, checkouts.ports(&holder)?)))
                 .await?;
-        let mut arrival = Arrival::default();
-        if self.places.shares_store() {
-            match travel::arrive(
+        let mut brought = BroughtFiles::default();
+        if self.config.shares_store() {
+            match stored_files::bring_into(
                 engine,
                 self.workspaces.checkpoints(),
                 id,
                 stay.folder(),
-                Keeper::Task,
+                FolderOwner::Task,
             )
             .await
             {
-                // It has not stored any yet, or its checkout has had these files and has gone on from them.
+                // The task has stored no files yet, or this checkout already had them and has changed since.
                 Err(Error::NoFiles { .. } | Error::Checkpoint(CheckpointError::Occupied(_))) => {}
-                arrived => arrival = arrived?,
+                brought_now => brought = brought_now?,
             }
         }
-        arrival.changed_files |= has_arrived;
+        brought.changed_files |= has_arrived;
         if task.options.isolate && (task.context.is_none() || task.continues.is_none()) {
-            arrival.notices.extend_from_slice(stay.checkout().notices());
+            brought.notices.extend_from_slice(stay.checkout().notices());
         }
         let task = owns_its_changes(task).then_some(id);
-        Ok(Some((Tenant { stay: stay.into(), ports, task }, arrival)))
+        Ok(Some((PrivateFolder { stay: stay.into(), ports, task }, brought)))
     }
 }
 
-/// Starting afresh instead would lose the work in silence.
+/// The error for a task whose checkout is gone. Making a fresh one instead would silently lose its work.
 fn deleted() -> Error {
     let why = "the checkpoints of the private folder that this task needs have been deleted";
     CheckoutError::Refused(why.into()).into()
@@ -306,7 +307,7 @@ fn revision_of(task: &Task) -> Option<&str> {
 impl Moorline {
     /// The tasks of a conversation share a private folder, and a rewind would take files from under one that runs.
     pub(crate) async fn require_no_other_at_work(&self, task: &Task) -> Result<(), Error> {
-        let Some(checkout) = self.wirer.existing_checkout(task).await? else { return Ok(()) };
+        let Some(checkout) = self.provisioner.existing_checkout(task).await? else { return Ok(()) };
         let members = blocking(move || checkout.tasks()).await?;
         for other in members.iter().filter_map(|name| name.parse().ok()) {
             if other != task.id && self.engine().store().is_attached(other).await? {
@@ -318,7 +319,7 @@ impl Moorline {
 
     /// A note for a diff, which covers only the task's own folder, of what else in its repository would land.
     pub(crate) async fn changes_above_folder(&self, task: &Task) -> Result<Option<String>, Error> {
-        let checkout = self.wirer.existing_checkout(task).await?;
+        let checkout = self.provisioner.existing_checkout(task).await?;
         let Some(checkout) = checkout.filter(|it| it.folder() != it.top()) else { return Ok(None) };
         let name = task.id.to_string();
         let mut paths = blocking(move || match checkout.tasks()?.contains(&name) {
@@ -339,7 +340,10 @@ impl Moorline {
     }
 
     /// Where a task's private folder is on this machine, or will be when it is next needed.
+    ///
+    /// # Errors
+    /// If the checkout's record is damaged or cannot be read.
     pub async fn private_folder(&self, task: &Task) -> Result<Option<PathBuf>, Error> {
-        Ok(self.wirer.existing_checkout(task).await?.map(|checkout| checkout.folder().into()))
+        Ok(self.provisioner.existing_checkout(task).await?.map(|checkout| checkout.folder().into()))
     }
 }

@@ -11,8 +11,9 @@ use moorline_store::TaskId;
 use moorline_workspace::SandboxMode;
 
 use crate::{
-    Error, Moorline, blocking::blocking, cleaning::has_cleaned, isolation::owns_its_changes,
-    shell::Place, stack::existing_folder, stored::TaskSettings,
+    Error, Moorline, blocking::blocking, discarded_work::may_have_discarded_work,
+    isolation::owns_its_changes, shell::CommandFolder, stack::existing_folder,
+    task_settings::TaskSettings,
 };
 
 /// How often the agent is asked to mend what keeps its changes from landing.
@@ -160,6 +161,9 @@ impl Moorline {
     }
 
     /// As [`land`](Self::land), with the caller's own way to wait for a task that [resolves](LandRequest::resolve).
+    ///
+    /// # Errors
+    /// Those of [`land`](Self::land), and those of `drive`.
     pub async fn land_driving<E: From<Error>>(
         &self,
         task: TaskId,
@@ -169,7 +173,8 @@ impl Moorline {
         self.land_with(task, request, |resolver| drive(resolver)).await
     }
 
-    /// With a plain closure, since the compiler cannot tell that the future of an async one is `Send`.
+    /// The body of [`land_driving`](Self::land_driving). It takes a plain closure, since the compiler cannot tell that
+    /// the future of an async one is `Send`.
     pub(crate) async fn land_with<E: From<Error>, F: Future<Output = Result<Outcome, E>>>(
         &self,
         task: TaskId,
@@ -177,13 +182,17 @@ impl Moorline {
         drive: impl Fn(TaskId) -> F,
     ) -> Result<LandReport, E> {
         let (asked, checkout) = self.settled_checkout(task, request).await?;
-        let parent_stay = self.wirer.enter_parents(self.engine(), &asked).await?;
+        let parent_stay = self.provisioner.enter_parents_folder(self.engine(), &asked).await?;
         let mut options = LandOptions::new().paths(&request.paths).dry_run(request.dry_run);
         options =
             options.message(request.message.clone().unwrap_or_else(|| commit_message(&asked)));
-        options = request.branch.iter().fold(options, LandOptions::branch);
+        if let Some(branch) = &request.branch {
+            options = options.branch(branch);
+        }
         let folder = request.folder.as_deref().or(parent_stay.as_ref().map(|stay| stay.folder()));
-        options = folder.into_iter().fold(options, LandOptions::into_folder);
+        if let Some(folder) = folder {
+            options = options.into_folder(folder);
+        }
         if folder.is_none() && checkout.project().starts_with(self.data_dir()) {
             existing_folder(&asked.workspace)?;
         }
@@ -197,8 +206,9 @@ impl Moorline {
                 }
                 require_success(current.id, drive(current.id).await?)?;
             }
-            let options =
-                options.clone().after_cleaning(has_cleaned(self.engine(), &current).await?);
+            let options = options
+                .clone()
+                .after_cleaning(may_have_discarded_work(self.engine(), &current).await?);
             let same = checkout.clone();
             let plan = Arc::new(blocking(move || same.plan(&task.to_string(), &options)).await?);
             let author = request.author.filter(|_| current.id == task).unwrap_or(current.id);
@@ -221,6 +231,9 @@ impl Moorline {
     }
 
     /// Takes back the last landing of a task's changes, so that they can land again.
+    ///
+    /// # Errors
+    /// If the task has no landing to undo, or the landed files have been changed since; nothing is touched then.
     pub async fn undo_landing(&self, task: TaskId, dry_run: bool) -> Result<Landed, Error> {
         let (_, checkout) = self.settled_checkout(task, &LandRequest::new()).await?;
         blocking(move || checkout.undo(&task.to_string(), dry_run)).await
@@ -240,7 +253,7 @@ impl Moorline {
             return Err(if is_running { Error::Running(id) } else { Error::Unsettled(id) });
         }
         let project = request.folder.as_ref().unwrap_or(&task.workspace);
-        let found = self.wirer.checkout(engine, &task, project).await?;
+        let found = self.provisioner.checkout(engine, &task, project).await?;
         found.map(|(checkout, _)| (task, checkout)).ok_or(Error::NotIsolated(id))
     }
 
@@ -271,14 +284,14 @@ impl Moorline {
         let (trial, ports) =
             blocking(move || Ok::<_, Error>((plan.trial()?, checkouts.ports(&id.to_string())?)))
                 .await?;
-        let place = Place::private(trial.stay(), &ports);
+        let place = CommandFolder::private(trial.stay(), &ports);
         let checking = async {
             let settings = TaskSettings::of(&self.engine().task(id).await?.options)?
                 .settings
-                .insisting_on_sandbox();
+                .with_required_sandbox();
             for command in settings.setup.iter().chain([&command]) {
                 let output = self
-                    .wirer
+                    .provisioner
                     .run_command(&place, &settings, &format!("{id} check"), command)
                     .await?;
                 if output.is_error {
@@ -295,7 +308,8 @@ impl Moorline {
         obstacle
     }
 
-    /// The task is recorded first, so that the checkout never names one that does not exist.
+    /// Spawns the task that is to mend `obstacle`, and gives it the merged files. The task is recorded first, so that
+    /// the checkout never names one that does not exist.
     async fn hand_back(
         &self,
         plan: Plan,

@@ -1,16 +1,16 @@
 #![doc = include_str!("../README.md")]
 
 mod agent;
+mod attachments;
 mod backends;
 mod blocking;
 mod builder;
 mod checking;
 mod child_landing;
-mod cleaning;
-mod company;
 mod continuation;
 mod conversation;
 mod details;
+mod discarded_work;
 mod edits;
 mod environment;
 mod error;
@@ -29,24 +29,24 @@ mod landing;
 mod listing;
 #[cfg(feature = "log")]
 mod log;
-mod named;
-mod passed;
-mod pin;
-mod piped;
-mod project;
+mod named_agents;
+mod pass_env;
+mod pinned_guards;
+mod project_settings;
 mod provision;
 pub mod report;
 #[cfg(feature = "server")]
 mod review;
+mod running_tasks;
 mod settings;
 mod setup;
 mod shell;
 mod stack;
-mod stored;
+mod stored_files;
+mod task_settings;
 mod tool;
 #[cfg(feature = "traces")]
 mod traces;
-mod travel;
 mod workspaces;
 
 pub use agent::Agent;
@@ -63,6 +63,7 @@ pub use history::RewindTarget;
 pub use hosting::Hosting;
 pub use landing::{LandReport, LandRequest};
 // The crates whose types this one's API names, so that one dependency is enough.
+pub use attachments::{argument_or_piped, attach};
 pub use moorline_backend as backend;
 #[cfg(feature = "http")]
 pub use moorline_backend_http as http;
@@ -82,7 +83,6 @@ pub use moorline_protocol as protocol;
 pub use moorline_server as server;
 pub use moorline_store as store;
 pub use moorline_workspace as workspace;
-pub use piped::{argument_or_piped, attach};
 pub use settings::{BackendKind, Settings};
 pub use stack::Moorline;
 pub use tool::{Caller, Tool};

@@ -18,6 +18,9 @@ impl Moorline {
     /// cannot be read becomes a notice. No settled task's journal is read.
     ///
     /// Across workspaces the cursor counts the tasks before the page, so a spawn between two pages repeats a row.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
     pub async fn list(
         &self,
         workspace: Option<WorkspaceKey>,
@@ -44,7 +47,7 @@ impl Moorline {
         let end = start.saturating_add(query.limit);
         let (store, mut each) = (self.engine().store(), query.after(None));
         each.limit = end.saturating_add(1);
-        // One that cannot be read comes at once, so that it holds up none behind it.
+        // An unreadable task sorts as the newest, so that it does not hold back the rest of its workspace's list.
         let created_ms =
             async |id| self.engine().task(id).await.map_or(u64::MAX, |task| task.created_ms);
         let (mut lists, mut heads) = (Vec::new(), BinaryHeap::new());
@@ -78,7 +81,7 @@ impl Moorline {
         let mut row = TaskRow::new(&task, state, one_line(&task.prompt));
         row.folder = self.private_folder(&task).await.unwrap_or_default();
         row.workspace = names_workspace.then(|| task.workspace.clone());
-        row.backend = self.wirer.backend_name(&task.options).filter(|_| task.flow.is_none());
+        row.backend = self.provisioner.backend_name(&task.options).filter(|_| task.flow.is_none());
         if let Some(end) = settlement {
             row.backend = end.backend.or(row.backend);
             (row.cost_usd, row.total_cost_usd) = (end.cost_usd, end.total_cost_usd);
@@ -99,7 +102,7 @@ impl Moorline {
         }
     }
 
-    /// What needs a person comes before a limit, wherever in the family it is.
+    /// What the task or a descendant waits for. An approval or a question wins over a provider's limit.
     async fn waiting_for(&self, root: TaskView) -> Result<Option<WaitingFor>, EngineError> {
         let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let (mut seen, mut views, mut found) = (HashSet::from([root.task.id]), vec![root], None);

@@ -20,17 +20,17 @@ use crate::{
     backends::{Backends, is_claude_over_acp},
     blocking::blocking,
     checking::TaskCheck,
-    company::Presence,
     continuation::Continuation,
-    conversation::{Kept, Open, lent},
-    isolation::Tenant,
-    passed,
-    pin::Pin,
-    shell::Place,
-    stack::Places,
-    stored::{self, TaskSettings},
+    conversation::{KeptResources, OpenConversations, conversation_tools},
+    isolation::PrivateFolder,
+    pass_env,
+    pinned_guards::PinnedGuards,
+    running_tasks::RunningMark,
+    shell::CommandFolder,
+    stack::EngineConfig,
+    stored_files::{self, StoredFiles},
+    task_settings::{self, TaskSettings},
     tool,
-    travel::{self, Luggage},
     workspaces::{self, Workspaces},
 };
 
@@ -43,18 +43,19 @@ const SHELL_LASTS: &str =
 const OWN_BACKEND_NOT_CONFINED: &str =
     "the agent is a backend of the program's own, so Moorline cannot put its sandbox around it";
 
-pub(crate) struct Wirer {
+/// The engine calls this at each attach, to turn a task's stored options into a backend, a workspace session and guards.
+pub(crate) struct TaskProvisioner {
     pub(crate) this: Weak<Self>,
-    pub(crate) places: Arc<Places>,
+    pub(crate) config: Arc<EngineConfig>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
     #[cfg(feature = "traces")]
     pub(crate) traces: crate::traces::Traces,
-    pub(crate) conversations: Open,
+    pub(crate) conversations: OpenConversations,
 }
 
 #[async_trait]
-impl Provisioner for Wirer {
+impl Provisioner for TaskProvisioner {
     async fn provision(&self, site: Site) -> Result<Rig, Pause> {
         let mut task = TaskSettings::of(&site.task.options).map_err(|error| match error {
             Error::NewerSetting(_) => provider_pause(error),
@@ -62,49 +63,53 @@ impl Provisioner for Wirer {
         })?;
         self.require_program(&task, site.stopping)?;
         task.kept = self.conversations.of(&site.task);
-        // Its ports are given up, for this task to get the same, while its folder stays.
-        let _stay = task.kept.as_ref().and_then(|kept| Some(kept.tenant.lock().take()?.stay));
-        // A request that was made by hand names none.
+        // Free the previous prompt's ports, so that this task gets the same ones, but keep its folder on the disk meanwhile.
+        let _stay =
+            task.kept.as_ref().and_then(|kept| Some(kept.private_folder.lock().take()?.stay));
+        // A request that was not made through `Agent` stores no sandbox, and gets the program's.
         if !site.task.options.provisioner.contains_key("sandbox") {
-            task.settings.sandbox = self.places.additions.sandbox.or(task.settings.sandbox);
+            task.settings.sandbox = self.config.additions.sandbox.or(task.settings.sandbox);
         }
         let mut rig = Rig::new(self.backends.build(&task).map_err(provider_pause)?);
-        rig.secrets = self.places.environment.secrets();
+        rig.secrets = self.config.environment.secrets();
         rig.notices.clone_from(&task.notices);
         #[cfg(feature = "traces")]
         rig.notices.extend(self.traces.notice());
-        let travels = self.places.shares_store() && !task.files_stay;
+        let files_are_stored = self.config.shares_store() && !task.files_stay;
         // Before the workspace is opened, since the files include its configuration.
-        let tenant = self.bring_files(&mut rig, &site, &task, travels).await?;
+        let private_folder = self.bring_files(&mut rig, &site, &task, files_are_stored).await?;
         let (engine, request, bundles) =
             (site.engine.clone(), site.task.clone(), site.snapshots.clone());
-        let place = Place::of(tenant.as_ref(), &site.workspace);
+        let place = CommandFolder::of(private_folder.as_ref(), &site.workspace);
         // Codex reads through commands. Its own sandbox would close their network, so ours must in its place.
         task.settings.no_network |= task.settings.backend_kind() == BackendKind::Codex
             && task.settings.confines_agent()
             && site.task.capability() == Capability::ReadOnly;
         let mut settings = task.settings.clone();
         settings.allow_host.extend(self.backends.provider_hosts(&task).map_err(provider_pause)?);
-        let session =
-            self.add_workspace(&mut rig, site, tenant, &settings, task.kept.clone()).await?;
+        let session = self
+            .add_workspace(&mut rig, site, private_folder, &settings, task.kept.clone())
+            .await?;
         self.add_tools_and_check(&mut rig, &request, &task, place, &session);
         if let Some(tools) = self.conversations.tools_for(&engine, &request).await {
-            lent::add(&mut rig, tools);
+            conversation_tools::add(&mut rig, tools);
         }
-        rig = self.places.additions.policy.iter().cloned().fold(rig, Rig::with_guard);
+        if let Some(policy) = &self.config.additions.policy {
+            rig = rig.with_guard(Arc::clone(policy));
+        }
         if rig.backend.has_own_tools()
-            && let Err(pause) = self.surround_agent(&mut rig, &session, &task).await
+            && let Err(pause) = self.confine_agent(&mut rig, &session, &task).await
         {
-            if let Some(occupancy) = rig.teardown.take() {
-                occupancy.teardown().await;
+            if let Some(teardown) = rig.teardown.take() {
+                teardown.teardown().await;
             }
             return Err(pause);
         }
-        if travels {
+        if files_are_stored {
             let (checkpoints, timeline) =
                 (self.workspaces.checkpoints(), session.timeline().clone());
             rig.snapshots =
-                Some(Arc::new(Luggage::new(&engine, checkpoints, &request, timeline, bundles)));
+                Some(Arc::new(StoredFiles::new(&engine, checkpoints, &request, timeline, bundles)));
         }
         Ok(rig)
     }
@@ -123,7 +128,7 @@ impl Provisioner for Wirer {
     }
 
     fn backend_name(&self, options: &TaskOptions) -> Option<String> {
-        match stored::backend_of(options) {
+        match task_settings::backend_of(options) {
             Some(name) => Some(name.into()),
             None => Some(self.backends.of_agent(options.agent.as_ref()?)?.name().into()),
         }
@@ -139,7 +144,7 @@ impl Provisioner for Wirer {
     }
 
     fn flow(&self, name: &str) -> Option<Arc<dyn FlowBody>> {
-        Some(self.places.additions.flows.get(name)?.on(self.this.upgrade()?))
+        Some(self.config.additions.flows.get(name)?.on(self.this.upgrade()?))
     }
 
     async fn files_of_flow(
@@ -148,14 +153,14 @@ impl Provisioner for Wirer {
         flow: &Task,
         folder: &Path,
     ) -> Result<Option<Arc<dyn Snapshots>>, Pause> {
-        self.bring_files_of_flow(engine, flow, folder).await.map_err(travel::pause)
+        self.bring_files_of_flow(engine, flow, folder).await.map_err(stored_files::pause)
     }
 }
 
-impl Wirer {
+impl TaskProvisioner {
     /// Without its program's policy a task would run unguarded, and without its tools it could not do as it was told.
     fn require_program(&self, task: &TaskSettings, is_stopping: bool) -> Result<(), Pause> {
-        let additions = &self.places.additions;
+        let additions = &self.config.additions;
         let lacks = [
             ("policy", task.needs.policy && additions.policy.is_none() && !is_stopping),
             ("tools", task.needs.tools && additions.tools.is_empty() && !is_stopping),
@@ -177,18 +182,18 @@ impl Wirer {
         rig: &mut Rig,
         request: &Task,
         task: &TaskSettings,
-        place: Place,
+        place: CommandFolder,
         session: &Session,
     ) {
-        let tools = &self.places.additions.tools;
+        let tools = &self.config.additions.tools;
         if !tools.is_empty() {
             rig.added_tools = Some(Arc::new(tool::toolbox(tools, request, &place.folder)));
         }
-        if let Some(wirer) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
+        if let Some(provisioner) = self.this.upgrade().filter(|_| task.settings.check.is_some()) {
             let (settings, scripts) = (task.settings.clone(), task.check_scripts.clone());
             rig.checker = Some(Arc::new(TaskCheck {
                 session: session.clone(),
-                wirer,
+                provisioner,
                 task: request.id,
                 place,
                 settings,
@@ -203,40 +208,44 @@ impl Wirer {
         rig: &mut Rig,
         site: &Site,
         task: &TaskSettings,
-        travels: bool,
-    ) -> Result<Option<Tenant>, Pause> {
+        files_are_stored: bool,
+    ) -> Result<Option<PrivateFolder>, Pause> {
         let Site { engine, workspace, .. } = site;
-        let (tenant, arrival) =
-            match self.enter(engine, &site.task, workspace).await.map_err(travel::pause)? {
-                Some((tenant, arrival)) => (Some(tenant), arrival),
-                None if travels => {
-                    let (checkpoints, keeper) =
-                        (self.workspaces.checkpoints(), self.places.keeper_of(workspace));
-                    let arrival =
-                        travel::arrive(engine, checkpoints, site.task.id, workspace, keeper).await;
-                    (None, arrival.map_err(travel::pause)?)
-                }
-                None => return Ok(None),
-            };
-        rig.notices.extend(arrival.notices);
+        let (private_folder, brought) = match self
+            .enter(engine, &site.task, workspace)
+            .await
+            .map_err(stored_files::pause)?
+        {
+            Some((private_folder, brought)) => (Some(private_folder), brought),
+            None if files_are_stored => {
+                let (checkpoints, owner) =
+                    (self.workspaces.checkpoints(), self.config.owner_of(workspace));
+                let brought =
+                    stored_files::bring_into(engine, checkpoints, site.task.id, workspace, owner)
+                        .await;
+                (None, brought.map_err(stored_files::pause)?)
+            }
+            None => return Ok(None),
+        };
+        rig.notices.extend(brought.notices);
         if !site.stopping {
             self.set_up_if_due(
                 site.task.id,
                 workspace,
-                tenant.as_ref(),
+                private_folder.as_ref(),
                 &task.settings,
-                arrival.changed_files,
+                brought.changed_files,
             )
             .await?;
         }
-        if let Some(Tenant { stay, ports, .. }) = &tenant {
+        if let Some(PrivateFolder { stay, ports, .. }) = &private_folder {
             rig.folder = Some(stay.folder().into());
             // Our own shell gets it from its session.
             if rig.backend.has_own_tools() && rig.backend.features().has(Feature::Environment) {
                 rig.env.insert(PORT_VARIABLE.into(), ports.first().to_string());
             }
         }
-        Ok(tenant)
+        Ok(private_folder)
     }
 
     pub(crate) async fn open(
@@ -244,7 +253,7 @@ impl Wirer {
         folder: &Path,
         checkout: Option<&Checkout>,
         settings: &Settings,
-        kept: Option<&Kept>,
+        kept: Option<&KeptResources>,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
         let (workspaces, folder, checkout, settings) =
             (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
@@ -263,11 +272,11 @@ impl Wirer {
         &self,
         rig: &mut Rig,
         site: Site,
-        tenant: Option<Tenant>,
+        private_folder: Option<PrivateFolder>,
         settings: &Settings,
-        kept: Option<Arc<Kept>>,
+        kept: Option<Arc<KeptResources>>,
     ) -> Result<Session, Pause> {
-        let checkout = tenant.as_ref().map(|tenant| tenant.stay.checkout());
+        let checkout = private_folder.as_ref().map(|private_folder| private_folder.stay.checkout());
         let folder = checkout.map_or(&*site.workspace, Checkout::folder);
         let handle = self.open(folder, checkout, settings, kept.as_deref()).await;
         let handle = handle.map_err(|error| unusable(&error))?;
@@ -290,8 +299,8 @@ impl Wirer {
             true => options.for_model(true),
             false => options.for_agent(settings.backend_kind() == BackendKind::Claude),
         };
-        if let Some(tenant) = &tenant {
-            options = options.env(PORT_VARIABLE, tenant.ports.first().to_string());
+        if let Some(private_folder) = &private_folder {
+            options = options.env(PORT_VARIABLE, private_folder.ports.first().to_string());
         }
         if let Some(kept) = &kept {
             options = options.shell(kept.shell.clone());
@@ -306,42 +315,45 @@ impl Wirer {
         let is_first_run = site.pinned.is_none();
         let pin = match site.pinned {
             Some(stored) => {
-                let pin = Pin::read(stored)?;
-                options = pin.rules.iter().cloned().fold(options, SessionOptions::rules);
+                let pin = PinnedGuards::read(stored)?;
+                if let Some(rules) = &pin.rules {
+                    options = options.rules(rules.clone());
+                }
                 pin
             }
-            None => Pin { hooks: handle.hooks(), rules: Some(handle.rules()) },
+            None => PinnedGuards { hooks: handle.hooks(), rules: Some(handle.rules()) },
         };
         options = options.hooks(match is_claude_over_acp(settings) {
             true => pin.hooks.clone().with_only_guards_of_claude_settings(),
             false => pin.hooks.clone(),
         });
-        // The occupancy is made on that thread too, so that the session is ended if this future is dropped.
-        let (data_dir, task) = (self.places.data_dir.clone(), site.task.id);
-        // A child is its parent's work.
+        // The teardown is made on the blocking thread too, so that the session is ended even if this future is dropped.
+        let (data_dir, task) = (self.config.data_dir.clone(), site.task.id);
+        // Only the parent is listed as running in the folder.
         let is_listed = !site.task.is_subagent();
         let shell_lasts = kept.is_some() && !settings.no_shell;
         let begin = move || {
             let session = handle.create_session(options)?;
-            let _presence = is_listed.then(|| Presence::new(&data_dir, task, session.folder()));
-            let occupancy = Occupancy(Mutex::new(Some(Held {
+            let _running_mark =
+                is_listed.then(|| RunningMark::new(&data_dir, task, session.folder()));
+            let teardown = TaskTeardown(Mutex::new(Some(TaskResources {
                 session: session.clone(),
                 handle,
-                tenant,
+                private_folder,
                 kept,
-                _presence,
+                _running_mark,
             })));
-            Ok::<_, Error>((session, occupancy))
+            Ok::<_, Error>((session, teardown))
         };
-        let (session, occupancy) = blocking(begin).await.map_err(|error| unusable(&error))?;
+        let (session, teardown) = blocking(begin).await.map_err(|error| unusable(&error))?;
         if let Some(fault) = session.guard_fault().filter(|_| !site.stopping) {
             // Nothing is pinned, so the next attach reads the mended file.
-            occupancy.teardown().await;
+            teardown.teardown().await;
             return Err(unusable(&format!(
                 "a guard cannot work, so no call may run until it is mended: {fault}"
             )));
         }
-        rig.teardown = Some(Arc::new(occupancy));
+        rig.teardown = Some(Arc::new(teardown));
         rig.pin = Some(serde_json::to_value(&pin).map_err(|error| unusable(&error))?);
         if let Some(previous) = site.task.continues.filter(|_| is_first_run) {
             rig.notices.extend(pin.losses_since(&site.engine, previous).await);
@@ -353,7 +365,7 @@ impl Wirer {
                 previous,
                 engine: site.engine,
                 checkpoints: self.workspaces.checkpoints().clone(),
-                data_dir: self.places.data_dir.clone(),
+                data_dir: self.config.data_dir.clone(),
             }),
             None => session.turn_boundary(),
         });
@@ -371,14 +383,14 @@ impl Wirer {
     }
 
     /// Gives an agent CLI its variables, and its sandbox if the task asks for one.
-    async fn surround_agent(
+    async fn confine_agent(
         &self,
         rig: &mut Rig,
         session: &Session,
         task: &TaskSettings,
     ) -> Result<(), Pause> {
         let (settings, session) = (&task.settings, session.clone());
-        let passed = passed::variables(&settings.pass_env, &self.places.environment);
+        let passed = pass_env::variables(&settings.pass_env, &self.config.environment);
         rig.env.extend(passed.map_err(provider_pause)?);
         rig.env.extend(session.proxy_environment().map_err(|error| unusable(&error))?);
         if task.needs.backend {
@@ -427,43 +439,43 @@ pub(crate) fn provider_pause(error: Error) -> Pause {
     Pause::new(PauseCode::Provider, error)
 }
 
-/// A task's session and its share of the handle.
-struct Occupancy(Mutex<Option<Held>>);
+/// Ends a task's workspace session and gives back its folder, when the attach ends or is dropped.
+struct TaskTeardown(Mutex<Option<TaskResources>>);
 
-struct Held {
+struct TaskResources {
     session: Session,
     handle: Arc<WorkspaceHandle>,
-    tenant: Option<Tenant>,
-    kept: Option<Arc<Kept>>,
-    _presence: Option<Presence>,
+    private_folder: Option<PrivateFolder>,
+    kept: Option<Arc<KeptResources>>,
+    _running_mark: Option<RunningMark>,
 }
 
 #[async_trait]
-impl Teardown for Occupancy {
+impl Teardown for TaskTeardown {
     async fn teardown(&self) {
         let held = self.0.lock().take();
-        if let Some(Held { session, handle, tenant, kept, _presence }) = held {
+        if let Some(TaskResources { session, handle, private_folder, kept, _running_mark }) = held {
             session.end().await;
             workspaces::release(handle).await;
-            if let Some(tenant) = tenant {
-                tenant.save().await;
+            if let Some(private_folder) = private_folder {
+                private_folder.save().await;
                 if let Some(kept) = kept {
-                    *kept.tenant.lock() = Some(tenant);
+                    *kept.private_folder.lock() = Some(private_folder);
                 }
             }
         }
     }
 }
 
-impl Drop for Occupancy {
+impl Drop for TaskTeardown {
     fn drop(&mut self) {
-        if let (Some(Held { session, tenant, .. }), Ok(runtime)) =
+        if let (Some(TaskResources { session, private_folder, .. }), Ok(runtime)) =
             (self.0.get_mut().take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(async move {
                 session.end().await;
                 // Its folder stays until its processes are gone.
-                drop(tenant);
+                drop(private_folder);
             });
         }
     }

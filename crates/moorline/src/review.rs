@@ -85,10 +85,20 @@ impl ServedReview {
         let folder = self.instead_of(&moorline.engine().task(task).await?.workspace);
         let paths = moorline.paths_in_task(task, folder, &self.workspace, &call.paths).await?;
         let mut request = LandRequest::new().paths(paths).dry_run(call.dry_run);
-        request = call.branch.iter().fold(request, LandRequest::branch);
-        request = call.message.iter().fold(request, LandRequest::message);
-        request = self.check.iter().filter(|_| call.check).fold(request, LandRequest::check);
-        request = folder.into_iter().fold(request, LandRequest::folder);
+        if let Some(branch) = &call.branch {
+            request = request.branch(branch);
+        }
+        if let Some(message) = &call.message {
+            request = request.message(message);
+        }
+        if let Some(check) = &self.check
+            && call.check
+        {
+            request = request.check(check);
+        }
+        if let Some(folder) = folder {
+            request = request.folder(folder);
+        }
         let drive = |resolver| async move {
             Ok::<_, Error>(moorline.engine().wait(resolver, WaitOptions::new()).await?)
         };

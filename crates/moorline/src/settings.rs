@@ -1,7 +1,7 @@
 //! One description of an agent: the flags, the keys of `config.toml`, and what a task stores.
 //!
 //! A new setting is a new field of [`Settings`]. Merging, storing and `--continue` go through its serde form, so they
-//! need no change. If a cloned repository must not set it, also name it in `project.rs`.
+//! need no change. If a cloned repository must not set it, also name it in `project_settings.rs`.
 
 use std::{
     collections::BTreeMap,
@@ -240,7 +240,10 @@ impl fmt::Debug for Headers {
 }
 
 impl Settings {
-    /// Reads a duration as the flags do: `1s`, `5m` or `2h`, of at most 100 years. The error is worded for the user.
+    /// Reads a duration as the flags do: `1s`, `5m` or `2h`, of at most 100 years.
+    ///
+    /// # Errors
+    /// If the text is no duration, or too long a one. The error is worded for the user.
     pub fn parse_duration(text: &str) -> Result<Duration, String> {
         match humantime::parse_duration(text) {
             Ok(duration) if duration <= MAX_DURATION => Ok(duration),
@@ -374,6 +377,15 @@ where
     T: de::DeserializeOwned + Clone + Send + Sync + 'static,
 {
     PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
+}
+
+/// Orders the approval modes: the higher, the less runs.
+pub(crate) fn strictness(mode: ApprovalMode) -> u8 {
+    match mode {
+        ApprovalMode::Always => 0,
+        ApprovalMode::Prompt => 1,
+        ApprovalMode::Never => 2,
+    }
 }
 
 /// Whether a setting, as JSON, says anything.

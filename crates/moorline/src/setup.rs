@@ -7,16 +7,17 @@ use moorline_store::{TaskId, WorkspaceKey};
 use tokio::fs;
 
 use crate::{
-    Settings, blocking::blocking, isolation::Tenant, provision::Wirer, shell::Place, travel,
+    Settings, blocking::blocking, isolation::PrivateFolder, provision::TaskProvisioner,
+    shell::CommandFolder, stored_files,
 };
 
-impl Wirer {
+impl TaskProvisioner {
     /// Runs it if files have just arrived, or if its last run in this folder did not succeed.
     pub(crate) async fn set_up_if_due(
         &self,
         task: TaskId,
         workspace: &Path,
-        tenant: Option<&Tenant>,
+        private_folder: Option<&PrivateFolder>,
         settings: &Settings,
         files_arrived: bool,
     ) -> Result<(), Pause> {
@@ -24,10 +25,12 @@ impl Wirer {
         let storage = |error| {
             Pause::new(PauseCode::Storage, format_args!("cannot keep track of the set-up: {error}"))
         };
-        let place = Place::of(tenant, workspace);
-        let pending = self.places.data_dir.join("set-up-pending");
+        let place = CommandFolder::of(private_folder, workspace);
+        let pending = self.config.data_dir.join("set-up-pending");
         let note = pending.join(WorkspaceKey::of(&place.folder).to_string());
-        if files_arrived || tenant.is_some_and(|tenant| tenant.stay.needs_set_up()) {
+        if files_arrived
+            || private_folder.is_some_and(|private_folder| private_folder.stay.needs_set_up())
+        {
             fs::create_dir_all(&pending).await.map_err(storage)?;
             fs::write(&note, "").await.map_err(storage)?;
         } else if !fs::try_exists(&note).await.map_err(storage)? {
@@ -41,8 +44,8 @@ impl Wirer {
                 format_args!("the set-up command failed:\n{}", output.text),
             ));
         }
-        if let Some(stay) = tenant.map(|tenant| Arc::clone(&tenant.stay)) {
-            blocking(move || stay.mark_set_up()).await.map_err(travel::pause)?;
+        if let Some(stay) = private_folder.map(|private_folder| Arc::clone(&private_folder.stay)) {
+            blocking(move || stay.mark_set_up()).await.map_err(stored_files::pause)?;
         }
         fs::remove_file(&note).await.map_err(storage)
     }

@@ -17,8 +17,8 @@ use serde_json::json;
 use crate::{
     Error, Settings,
     blocking::blocking,
-    isolation::Tenant,
-    provision::{PORT_VARIABLE, Wirer},
+    isolation::PrivateFolder,
+    provision::{PORT_VARIABLE, TaskProvisioner},
     workspaces,
 };
 
@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Where a command runs.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct CommandFolder {
     pub(crate) folder: PathBuf,
     /// For a private folder: its checkout, and its first port.
     private: Option<(Checkout, u16)>,
@@ -34,7 +34,7 @@ pub(crate) struct Place {
     pub(crate) works_for: Option<Session>,
 }
 
-impl Place {
+impl CommandFolder {
     pub(crate) fn private(stay: &Stay, ports: &Ports) -> Self {
         Self {
             folder: stay.folder().into(),
@@ -44,15 +44,15 @@ impl Place {
     }
 
     /// A task's private folder, or else its workspace.
-    pub(crate) fn of(tenant: Option<&Tenant>, workspace: &Path) -> Self {
-        match tenant {
-            Some(tenant) => Self::private(&tenant.stay, &tenant.ports),
+    pub(crate) fn of(private_folder: Option<&PrivateFolder>, workspace: &Path) -> Self {
+        match private_folder {
+            Some(private_folder) => Self::private(&private_folder.stay, &private_folder.ports),
             None => Self { folder: workspace.into(), private: None, works_for: None },
         }
     }
 }
 
-/// Dropping it stops all that it has started.
+/// A sandboxed shell in a workspace session of its own. Dropping it stops all that it has started.
 pub(crate) struct Shell {
     session: Session,
     handle: Option<Arc<WorkspaceHandle>>,
@@ -60,7 +60,7 @@ pub(crate) struct Shell {
 
 impl Settings {
     /// For a command that nobody watches: unless the sandbox is off, it is required.
-    pub(crate) fn insisting_on_sandbox(mut self) -> Self {
+    pub(crate) fn with_required_sandbox(mut self) -> Self {
         if self.sandbox_mode() != SandboxMode::Off {
             self.sandbox = Some(self.sandbox_mode().max(SandboxMode::Required));
         }
@@ -68,16 +68,16 @@ impl Settings {
     }
 }
 
-impl Wirer {
+impl TaskProvisioner {
     pub(crate) async fn open_shell(
         &self,
-        place: &Place,
+        place: &CommandFolder,
         settings: &Settings,
         purpose: &str,
     ) -> Result<Shell, Error> {
         let checkout = place.private.as_ref().map(|(checkout, _)| checkout);
         let handle = self.open(&place.folder, checkout, settings, None).await?;
-        // One that was dropped may not have ended yet, and a flow runs many at once.
+        // Session names must differ: a dropped shell may not have ended yet, and a flow runs many at once.
         let name = format!("{purpose} {}", TaskId::random(WorkspaceKey::of(&place.folder))?);
         let mut options = SessionOptions::new(name)
             .tools(["shell"])
@@ -86,7 +86,9 @@ impl Wirer {
         if let Some((_, port)) = &place.private {
             options = options.env(PORT_VARIABLE, port.to_string());
         }
-        options = place.works_for.iter().fold(options, SessionOptions::works_for);
+        if let Some(session) = &place.works_for {
+            options = options.works_for(session);
+        }
         blocking(move || {
             handle.create_session(options).map(|session| Shell { session, handle: Some(handle) })
         })
@@ -96,7 +98,7 @@ impl Wirer {
     /// Runs one command, for an hour at most.
     pub(crate) async fn run_command(
         &self,
-        place: &Place,
+        place: &CommandFolder,
         settings: &Settings,
         purpose: &str,
         command: &str,

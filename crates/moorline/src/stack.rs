@@ -14,9 +14,9 @@ use moorline_workspace::TrustStore;
 use crate::{
     Environment, Error, Settings,
     backends::Backends,
-    builder::Additions,
-    provision::Wirer,
-    travel::{self, Keeper, Luggage},
+    builder::ProgramAdditions,
+    provision::TaskProvisioner,
+    stored_files::{self, FolderOwner, StoredFiles},
     workspaces::Workspaces,
 };
 
@@ -26,33 +26,33 @@ const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct Moorline {
     engine: Engine,
-    pub(crate) places: Arc<Places>,
+    pub(crate) config: Arc<EngineConfig>,
     pub(crate) backends: Arc<Backends>,
     pub(crate) workspaces: Arc<Workspaces>,
-    pub(crate) wirer: Arc<Wirer>,
+    pub(crate) provisioner: Arc<TaskProvisioner>,
 }
 
 /// Where things are, and what the user and the program have set for all tasks.
-pub(crate) struct Places {
+pub(crate) struct EngineConfig {
     pub(crate) environment: Environment,
     pub(crate) data_dir: PathBuf,
     /// `None` with no home folder, which is no obstacle if the data folder is named.
     pub(crate) config_dir: Option<PathBuf>,
     /// The folders below this one are the tasks' alone.
     pub(crate) own_folders: OnceLock<PathBuf>,
-    /// The builder's, over those of the user's `config.toml`.
+    /// The builder's settings, filled in from the user's `config.toml`.
     pub(crate) user_settings: Settings,
-    pub(crate) additions: Additions,
+    pub(crate) additions: ProgramAdditions,
 }
 
-impl Places {
+impl EngineConfig {
     pub(crate) fn shares_store(&self) -> bool {
         self.environment.shares_store()
     }
 
-    pub(crate) fn keeper_of(&self, folder: &Path) -> Keeper {
+    pub(crate) fn owner_of(&self, folder: &Path) -> FolderOwner {
         let is_own = self.own_folders.get().is_some_and(|root| folder.starts_with(root));
-        if is_own { Keeper::Task } else { Keeper::Person }
+        if is_own { FolderOwner::Task } else { FolderOwner::Person }
     }
 
     pub(crate) fn trust(&self) -> TrustStore {
@@ -62,17 +62,26 @@ impl Places {
 
 impl Moorline {
     /// Opens what the command does: [`builder`](Self::builder) with [its defaults](crate::Builder::like_the_command).
+    ///
+    /// # Errors
+    /// As [`Builder::open`](crate::Builder::open).
     pub async fn open(environment: Environment) -> Result<Self, Error> {
         Self::builder(environment).like_the_command().open().await
     }
 
     /// As [`open`](Self::open), ignoring the user's `config.toml`. It is for looking at, stopping and undoing tasks,
     /// which a mistake in that file must not prevent.
+    ///
+    /// # Errors
+    /// If there is no data folder, or the database cannot be reached.
     pub async fn open_without_settings(environment: Environment) -> Result<Self, Error> {
         Self::builder(environment).like_the_command().without_user_settings().open().await
     }
 
     /// As [`open_without_settings`](Self::open_without_settings), [for one short job](crate::Builder::for_one_job).
+    ///
+    /// # Errors
+    /// As [`open_without_settings`](Self::open_without_settings).
     pub async fn open_for_one_job(environment: Environment) -> Result<Self, Error> {
         Self::builder(environment)
             .like_the_command()
@@ -82,14 +91,21 @@ impl Moorline {
             .await
     }
 
-    /// The whole, from its provisioner and an engine on that.
-    pub(crate) fn of(wirer: Arc<Wirer>, engine: Engine) -> Self {
-        let (places, backends) = (Arc::clone(&wirer.places), Arc::clone(&wirer.backends));
-        Self { engine, places, backends, workspaces: Arc::clone(&wirer.workspaces), wirer }
+    /// Puts a provisioner and the engine that uses it together.
+    pub(crate) fn of(provisioner: Arc<TaskProvisioner>, engine: Engine) -> Self {
+        let (config, backends) =
+            (Arc::clone(&provisioner.config), Arc::clone(&provisioner.backends));
+        Self {
+            engine,
+            config,
+            backends,
+            workspaces: Arc::clone(&provisioner.workspaces),
+            provisioner,
+        }
     }
 
     pub(crate) fn user_settings(&self) -> &Settings {
-        &self.places.user_settings
+        &self.config.user_settings
     }
 
     /// The engine.
@@ -99,21 +115,27 @@ impl Moorline {
 
     /// The environment that it was opened with.
     pub fn environment(&self) -> &Environment {
-        &self.places.environment
+        &self.config.environment
     }
 
     /// Whether the store is one that other machines share.
     pub fn shares_store(&self) -> bool {
-        self.places.shares_store()
+        self.config.shares_store()
     }
 
     /// How long a shared store waits for a silent driver, from `MOORLINE_LEASE`.
+    ///
+    /// # Errors
+    /// If the variable is not a duration.
     pub fn lease(&self) -> Result<Duration, Error> {
         lease(self.environment())
     }
 
     /// Records a task. An isolated one starts from its workspace as that is now. With a shared store its files are saved
     /// too, so that any machine can begin it.
+    ///
+    /// # Errors
+    /// If the prompt is empty or too large, the store fails, or the private folder cannot be made.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
         self.spawn_from(request, None).await
     }
@@ -132,7 +154,7 @@ impl Moorline {
             return Ok(task.id);
         }
         if let Err(error) =
-            self.wirer.checkout(&self.engine, &task, project.unwrap_or(&task.workspace)).await
+            self.provisioner.checkout(&self.engine, &task, project.unwrap_or(&task.workspace)).await
         {
             if self.engine.inspect(task.id).await?.turns == 0 {
                 self.remove_by_force(task.id).await?;
@@ -142,24 +164,30 @@ impl Moorline {
         if self.shares_store() {
             let view = self.engine.inspect(task.id).await?;
             let project = project.unwrap_or(&view.workspace);
-            let tenant = self.wirer.enter(&self.engine, &task, project).await?;
-            let folder = tenant.as_ref().map_or(project, |(tenant, _)| tenant.stay.folder());
-            let luggage = Luggage::of(&self.engine, self.checkpoints(), &view, folder).await?;
-            self.engine.save_files(task.id, &luggage).await?;
+            let private_folder = self.provisioner.enter(&self.engine, &task, project).await?;
+            let folder = private_folder
+                .as_ref()
+                .map_or(project, |(private_folder, _)| private_folder.stay.folder());
+            let stored_files =
+                StoredFiles::of(&self.engine, self.checkpoints(), &view, folder).await?;
+            self.engine.save_files(task.id, &stored_files).await?;
         }
         Ok(task.id)
     }
 
     /// Brings a settled task's files from a shared store into `folder`, unless that holds other work.
     /// With the file store there is nothing to bring.
+    ///
+    /// # Errors
+    /// If the folder holds other work, or the store has no files of the task.
     pub async fn fetch_files(&self, task: TaskId, folder: &Path) -> Result<(), Error> {
         if self.shares_store() {
-            travel::arrive(
+            stored_files::bring_into(
                 &self.engine,
                 self.checkpoints(),
                 task,
                 folder,
-                self.places.keeper_of(folder),
+                self.config.owner_of(folder),
             )
             .await?;
         }
@@ -169,9 +197,12 @@ impl Moorline {
     /// Says that no person works in the folders below `root`, as with a worker's. A task that comes back to one of them
     /// gets exactly its stored files, and what an abandoned call left there is set aside. Any other folder is never
     /// reverted. Only one root can be named.
+    ///
+    /// # Errors
+    /// If `root` does not exist, or another has been named.
     pub fn own_folders_below(&self, root: &Path) -> Result<(), Error> {
         let root = existing_folder(root)?;
-        match *self.places.own_folders.get_or_init(|| root.clone()) == root {
+        match *self.config.own_folders.get_or_init(|| root.clone()) == root {
             true => Ok(()),
             false => Err(Error::Invalid("another folder has been named for the tasks' own".into())),
         }
@@ -179,15 +210,21 @@ impl Moorline {
 
     /// Where tasks, checkpoints, grants and tokens are kept.
     pub fn data_dir(&self) -> &Path {
-        &self.places.data_dir
+        &self.config.data_dir
     }
 
     /// The key that a folder's tasks are listed under.
+    ///
+    /// # Errors
+    /// If the folder does not exist.
     pub fn workspace_key(&self, folder: &Path) -> Result<WorkspaceKey, Error> {
         Ok(WorkspaceKey::of(&existing_folder(folder)?))
     }
 
     /// The canonical form of a folder that a task is to go on in. With a shared store, a missing one is made.
+    ///
+    /// # Errors
+    /// If the folder does not exist, and is not or cannot be made.
     pub fn destination(&self, folder: &Path) -> Result<PathBuf, Error> {
         if self.shares_store() {
             std::fs::create_dir_all(folder)
@@ -198,7 +235,7 @@ impl Moorline {
 
     /// The user's grants of trust.
     pub fn trust(&self) -> TrustStore {
-        self.places.trust()
+        self.config.trust()
     }
 }
 
@@ -210,11 +247,11 @@ fn lease(environment: &Environment) -> Result<Duration, Error> {
 }
 
 pub(crate) async fn open_store(
-    places: &Places,
+    config: &EngineConfig,
     is_for_one_job: bool,
 ) -> Result<Arc<dyn Store>, Error> {
-    let Some(url) = places.environment.get("MOORLINE_STORE") else {
-        let store = FileStore::new(&places.data_dir);
+    let Some(url) = config.environment.get("MOORLINE_STORE") else {
+        let store = FileStore::new(&config.data_dir);
         return Ok(Arc::new(if is_for_one_job { store.with_inline_reads() } else { store }));
     };
     if !matches!(url.trim().split_once("://"), Some(("postgres" | "postgresql", _))) {
@@ -222,7 +259,7 @@ pub(crate) async fn open_store(
             "MOORLINE_STORE must be a postgres:// URL, or unset for the file store".into(),
         ));
     }
-    open_postgres(url.trim(), &places.environment).await
+    open_postgres(url.trim(), &config.environment).await
 }
 
 #[cfg(feature = "postgres")]
@@ -250,6 +287,6 @@ pub(crate) fn existing_folder(path: &Path) -> Result<PathBuf, Error> {
 
 impl fmt::Debug for Moorline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Moorline").field("data_dir", &self.places.data_dir).finish_non_exhaustive()
+        f.debug_struct("Moorline").field("data_dir", &self.config.data_dir).finish_non_exhaustive()
     }
 }

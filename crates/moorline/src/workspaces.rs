@@ -11,7 +11,7 @@ use moorline_checkpoint::{CheckpointOptions, Checkpoints};
 use moorline_workspace::{SandboxMode, WorkspaceHandle, WorkspaceMetrics, WorkspaceOptions};
 use parking_lot::Mutex;
 
-use crate::{Error, Settings, stack::Places};
+use crate::{Error, Settings, stack::EngineConfig};
 
 /// Where private folders lie in the data folder.
 const FOLDERS: &str = "folders";
@@ -54,7 +54,7 @@ impl Key {
 type Slot = Arc<Mutex<Weak<WorkspaceHandle>>>;
 
 pub(crate) struct Workspaces {
-    places: Arc<Places>,
+    config: Arc<EngineConfig>,
     /// Holds the metrics from the start, so that a server shows all that was counted.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub(crate) registry: prometheus::Registry,
@@ -68,22 +68,26 @@ pub(crate) struct Workspaces {
 }
 
 impl Workspaces {
-    pub(crate) fn new(places: Arc<Places>) -> Result<Self, Error> {
+    pub(crate) fn new(config: Arc<EngineConfig>) -> Result<Self, Error> {
         let registry = prometheus::Registry::new();
         let metrics = WorkspaceMetrics::register(&registry)
             .map_err(|error| Error::Invalid(error.to_string()))?;
-        let Places { environment, data_dir, config_dir, .. } = &*places;
-        let options = CheckpointOptions::new(data_dir.join("checkpoints"))
+        let EngineConfig { environment, data_dir, config_dir, .. } = &*config;
+        let mut options = CheckpointOptions::new(data_dir.join("checkpoints"))
             .exclude(data_dir)
             .git_environment(|name| environment.get_os(name))
             .metrics(metrics.checkpoints());
-        let checkpoints =
-            Checkpoints::new(config_dir.iter().fold(options, CheckpointOptions::exclude));
-        let checkouts = Checkouts::new(data_dir.join(FOLDERS), checkpoints.clone());
-        let checkouts = environment.get_os("HOME").into_iter().fold(checkouts, Checkouts::home);
+        if let Some(folder) = config_dir {
+            options = options.exclude(folder);
+        }
+        let checkpoints = Checkpoints::new(options);
+        let mut checkouts = Checkouts::new(data_dir.join(FOLDERS), checkpoints.clone());
+        if let Some(home) = environment.get_os("HOME") {
+            checkouts = checkouts.home(home);
+        }
         let is_served = AtomicBool::new(false);
         Ok(Self {
-            places,
+            config,
             registry,
             is_served,
             metrics,
@@ -145,15 +149,15 @@ impl Workspaces {
     }
 
     fn options(&self, key: &Key, checkout: Option<&Checkout>) -> Result<WorkspaceOptions, Error> {
-        let Places { environment, data_dir, config_dir, .. } = &*self.places;
+        let EngineConfig { environment, data_dir, config_dir, .. } = &*self.config;
         let mut options = WorkspaceOptions::new(&key.folder)
             .home(data_dir)
             .checkpoints(self.checkpoints().clone())
-            .trust(self.places.trust())
+            .trust(self.config.trust())
             .environment(environment.for_workspace())
             .metrics(self.metrics.clone())
             .inherits_toolchains(false)
-            .names_flags(self.places.additions.is_like_the_command)
+            .names_flags(self.config.additions.is_like_the_command)
             .sandbox(key.sandbox)
             .no_network(key.no_network);
         if let Some(checkout) = checkout {
@@ -161,7 +165,7 @@ impl Workspaces {
                 options.copy_of(checkout.top(), checkout.project()).freeze(data_dir.join(FOLDERS));
             options =
                 checkout.borrowed_objects().into_iter().fold(options, WorkspaceOptions::allow_read);
-            // A build could not write there in the project itself.
+            // The sandbox keeps a build from writing in the project, so a target folder there moves into the copy.
             let target = environment
                 .get_os("CARGO_TARGET_DIR")
                 .and_then(|it| in_copy(checkout, it.as_ref()));

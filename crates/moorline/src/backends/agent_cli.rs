@@ -10,7 +10,7 @@ use moorline_process::SandboxPolicy;
 use moorline_workspace::SandboxMode;
 
 use super::Backends;
-use crate::{BackendKind, Error, Moorline, Settings, stored::TaskSettings};
+use crate::{BackendKind, Error, Moorline, Settings, task_settings::TaskSettings};
 
 impl Backends {
     pub(crate) fn build_agent(
@@ -18,9 +18,11 @@ impl Backends {
         task: &TaskSettings,
         sandbox: Option<SandboxPolicy>,
     ) -> Result<Arc<dyn AgentBackend>, Error> {
-        Ok(Arc::new(
-            sandbox.into_iter().fold(self.subprocess(task)?, SubprocessBackend::with_sandbox),
-        ))
+        let mut backend = self.subprocess(task)?;
+        if let Some(sandbox) = sandbox {
+            backend = backend.with_sandbox(sandbox);
+        }
+        Ok(Arc::new(backend))
     }
 
     /// The hosts that a confined agent must reach although the task closes the network.
@@ -45,7 +47,8 @@ impl Backends {
         self.provider_hosts(task).map(drop)
     }
 
-    /// The backend has the last word, when it starts the agent.
+    /// Whether there seems to be an API key, without which no gateway can count requests. The backend checks again
+    /// when it starts the agent.
     fn may_have_gateway(&self, task: &TaskSettings) -> bool {
         let vendors_keys: &[&str] = match task.settings.backend_kind() {
             BackendKind::Claude => &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"],
@@ -54,14 +57,14 @@ impl Backends {
             _ => return true,
         };
         let is_set = |name: &&str| {
-            self.places.environment.get_for(task.settings.agent.as_deref(), name).is_some()
+            self.config.environment.get_for(task.settings.agent.as_deref(), name).is_some()
         };
         self.agent_base_url(task).is_some()
             || vendors_keys.iter().chain(&["MOORLINE_API_KEY"]).any(is_set)
     }
 
     fn subprocess(&self, task: &TaskSettings) -> Result<SubprocessBackend, Error> {
-        let environment = &self.places.environment;
+        let environment = &self.config.environment;
         let backend = match task.settings.backend_kind() {
             BackendKind::Http => {
                 return Err(Error::Invalid("the http backend runs no program".into()));
@@ -103,13 +106,13 @@ impl Backends {
     }
 }
 
-/// An agent runs its own tools, and chooses its own wire.
+/// Refuses the settings that an agent CLI would ignore, because it runs its own tools and talks to its provider itself.
 fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
     if task.settings.backend_kind() == BackendKind::Acp && task.settings.agent_command.is_none() {
         let advice = "--backend acp needs --agent-command, such as --agent-command 'gemini --acp'";
         return Err(Error::Invalid(advice.into()));
     }
-    // The backend finds out for itself once the agent has started.
+    // This is only an early refusal. The backend checks again once the agent has said who it is.
     let is_known_to_ask =
         |command: &String| ["opencode", "claude-agent-acp"].iter().any(|it| command.contains(it));
     let reads_unasked = task.settings.backend_kind() == BackendKind::Acp
@@ -141,6 +144,9 @@ impl Moorline {
     }
 
     /// Looks for a subprocess backend's program, under the user's `agent-command` if that is their backend.
+    ///
+    /// # Errors
+    /// For [`BackendKind::Http`], or a malformed command or base URL. A missing program is in the [`Probe`].
     pub async fn probe_agent(&self, backend: BackendKind) -> Result<Probe, Error> {
         let user = self.user_settings();
         let agent_command = user.agent_command.clone().filter(|_| user.backend == Some(backend));

@@ -9,13 +9,13 @@ use moorline_backend_http::{
 use parking_lot::Mutex;
 
 use super::Backends;
-use crate::{Error, Moorline, Settings, stored::TaskSettings};
+use crate::{Error, Moorline, Settings, task_settings::TaskSettings};
 
 /// Past this many endpoints, the idle connections of all are let go.
 const MAX_CACHED: usize = 64;
 const CODEX_TOKEN_FILE: &str = "codex-auth.json";
 
-/// So that the tasks of one process share connections.
+/// The backends built so far, kept so that the tasks of one process share connections.
 pub(super) type Endpoints = Mutex<HashMap<EndpointKey, HttpBackend>>;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -23,7 +23,7 @@ pub(super) struct EndpointKey {
     provider: Provider,
     base_url: Option<String>,
     model: String,
-    /// It may have a key and headers of its own.
+    /// The named agent, which may have a key and headers of its own.
     agent: Option<String>,
 }
 
@@ -75,7 +75,7 @@ impl Backends {
     }
 
     fn endpoint(&self, task: &TaskSettings) -> Result<Endpoint, SelectError> {
-        let (user, agent) = (&self.places.user_settings, task.settings.agent.as_deref());
+        let (user, agent) = (&self.config.user_settings, task.settings.agent.as_deref());
         let table = agent.and_then(|name| user.agents.get(name));
         // The user's own address and headers are not for a provider that an agent has in their place.
         let own_provider = table.filter(|table| table.names_another_provider_than(user));
@@ -85,9 +85,9 @@ impl Backends {
         settings.configured_base_url =
             task.settings.base_url.clone().or(own_provider.unwrap_or(user).base_url.clone());
         settings.model = task.settings.model.clone();
-        settings.codex_token_file = Some(self.places.data_dir.join(CODEX_TOKEN_FILE));
+        settings.codex_token_file = Some(self.config.data_dir.join(CODEX_TOKEN_FILE));
         let mut endpoint =
-            Endpoint::select(&settings, |name| self.places.environment.get_for(agent, name))?;
+            Endpoint::select(&settings, |name| self.config.environment.get_for(agent, name))?;
         let mut headers = own_provider.unwrap_or(user).headers.0.clone();
         headers.extend(table.into_iter().flat_map(|table| table.headers.0.clone()));
         for (name, value) in &headers {
@@ -99,6 +99,9 @@ impl Backends {
 
 impl Moorline {
     /// The endpoint that the http backend uses when no flag says otherwise. Nothing is sent to it.
+    ///
+    /// # Errors
+    /// If no provider or key is set, or the base URL or a header is malformed.
     pub fn default_endpoint(&self) -> Result<Endpoint, Error> {
         // The backends know the user's base URL already, as one that the environment may correct.
         let settings = Settings { base_url: None, ..self.user_settings().clone() };
@@ -106,6 +109,9 @@ impl Moorline {
     }
 
     /// The sign-in that `--provider codex` uses.
+    ///
+    /// # Errors
+    /// If a variable that names the sign-in's server or a proxy is malformed.
     pub fn codex_auth(&self) -> Result<CodexAuth, Error> {
         Ok(CodexAuth::from_env(self.data_dir().join(CODEX_TOKEN_FILE), |name| {
             self.environment().get(name)

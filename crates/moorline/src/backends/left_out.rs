@@ -5,7 +5,7 @@ use std::sync::Arc;
 use moorline_backend::AgentBackend;
 
 use super::Backends;
-use crate::{Error, stored::TaskSettings};
+use crate::{Error, task_settings::TaskSettings};
 
 fn lacks(feature: &str) -> Error {
     Error::Invalid(format!(

@@ -12,11 +12,11 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use moorline_backend::{AgentBackend, SessionSpec};
 use moorline_engine::TaskOptions;
 
-use crate::{BackendKind, Error, Settings, stack::Places, stored::TaskSettings};
+use crate::{BackendKind, Error, Settings, stack::EngineConfig, task_settings::TaskSettings};
 
 pub(crate) struct Backends {
-    places: Arc<Places>,
-    /// The program's own, by the name of their agent.
+    config: Arc<EngineConfig>,
+    /// The backends that the program gave the builder, by the name of their agent.
     own: BTreeMap<String, Arc<dyn AgentBackend>>,
     #[cfg(feature = "http")]
     http: http::Endpoints,
@@ -25,9 +25,12 @@ pub(crate) struct Backends {
 }
 
 impl Backends {
-    pub(crate) fn new(places: Arc<Places>, own: BTreeMap<String, Arc<dyn AgentBackend>>) -> Self {
+    pub(crate) fn new(
+        config: Arc<EngineConfig>,
+        own: BTreeMap<String, Arc<dyn AgentBackend>>,
+    ) -> Self {
         Self {
-            places,
+            config,
             own,
             #[cfg(feature = "http")]
             http: http::Endpoints::default(),
@@ -86,24 +89,24 @@ impl Backends {
         spec.questions = options.questions;
         spec.metered = options.cost_budget.is_some();
         spec.output_schema = options.output_schema.clone();
-        spec.guard = self.places.additions.policy.clone();
+        spec.guard = self.config.additions.policy.clone();
         spec.check(&*backend).map_err(|error| Error::Invalid(error.to_string()))
     }
 
     /// Where a subprocess agent is pointed, if anywhere.
     pub(crate) fn agent_base_url(&self, task: &TaskSettings) -> Option<String> {
-        let from_environment = self.places.environment.get("MOORLINE_BASE_URL");
+        let from_environment = self.config.environment.get("MOORLINE_BASE_URL");
         let flag = task.settings.base_url.clone().filter(|_| !task.base_url_yields);
         flag.or(from_environment).or(task.settings.base_url.clone())
     }
 }
 
-/// Only its first request shows which model an agent CLI means by no name, or by one such as `sonnet`. The task stops
-/// there if that has no price.
+/// Refuses a budget on a model with no known price. An agent CLI with no model, or an alias such as `sonnet`, passes:
+/// only its first request shows the real model, and the task stops there if that has no price.
 fn require_price(settings: &Settings) -> Result<(), Error> {
     let (model, prices) = (settings.model.as_deref().unwrap_or_default(), settings.price_list());
     let is_priced = match (settings.backend_kind(), settings.provider) {
-        // A subscription pays for it.
+        // A ChatGPT subscription pays for these requests, so list prices do not apply.
         (BackendKind::Http, Some(crate::http::Provider::Codex)) => prices.is_own(model),
         (BackendKind::Http, _) => prices.get(model).is_some(),
         _ => prices.get(model).is_some() || !model.contains(|c: char| c.is_ascii_digit()),

@@ -10,23 +10,23 @@ use moorline_engine::{Engine, Task};
 use moorline_workspace::{LastingShell, WorkspaceHandle};
 use parking_lot::Mutex;
 
-use crate::{isolation::Tenant, workspaces};
+use crate::{isolation::PrivateFolder, workspaces};
 
-/// Other tools may write any parents, so a search for the topmost has to end somewhere.
+/// Ends the search for a task's topmost ancestor, even if damaged records make a loop of parents.
 const MAX_GENERATIONS: usize = 64;
 
-pub(crate) struct Kept {
+pub(crate) struct KeptResources {
     pub(crate) shell: LastingShell,
     #[cfg(feature = "subprocess")]
     pub(crate) agents: moorline_backend_subprocess::AgentPool,
     pub(crate) tools: Mutex<Option<Arc<dyn ToolProvider>>>,
-    /// With its MCP servers and indexes.
+    /// The open workspace, with its MCP servers and indexes.
     workspace: Mutex<Option<Arc<WorkspaceHandle>>>,
     /// The private folder and its ports, which a background job may be using.
-    pub(crate) tenant: Mutex<Option<Tenant>>,
+    pub(crate) private_folder: Mutex<Option<PrivateFolder>>,
 }
 
-impl Kept {
+impl KeptResources {
     fn new() -> Self {
         Self {
             shell: LastingShell::new(),
@@ -38,7 +38,7 @@ impl Kept {
                 .with_jobs(),
             tools: Mutex::default(),
             workspace: Mutex::default(),
-            tenant: Mutex::default(),
+            private_folder: Mutex::default(),
         }
     }
 
@@ -54,11 +54,11 @@ impl Kept {
         self.agents.close().await;
         self.shell.close().await;
         self.hold(None).await;
-        self.tenant.lock().take();
+        self.private_folder.lock().take();
     }
 }
 
-impl std::fmt::Debug for Kept {
+impl std::fmt::Debug for KeptResources {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Kept").field("shell", &self.shell).finish_non_exhaustive()
     }
@@ -66,19 +66,20 @@ impl std::fmt::Debug for Kept {
 
 /// The conversations that are open in this process, by their ids.
 #[derive(Default)]
-pub(crate) struct Open(Mutex<HashMap<String, Weak<Kept>>>);
+pub(crate) struct OpenConversations(Mutex<HashMap<String, Weak<KeptResources>>>);
 
-impl Open {
-    pub(super) fn enter(&self, id: &str) -> Arc<Kept> {
+impl OpenConversations {
+    pub(super) fn enter(&self, id: &str) -> Arc<KeptResources> {
         let mut open = self.0.lock();
         open.retain(|_, kept| kept.strong_count() > 0);
-        let kept = open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Kept::new()));
+        let kept =
+            open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(KeptResources::new()));
         open.insert(id.into(), Arc::downgrade(&kept));
         kept
     }
 
-    /// For a task that is one of a conversation's prompts.
-    pub(crate) fn of(&self, task: &Task) -> Option<Arc<Kept>> {
+    /// The resources of the open conversation that `task` is a prompt of.
+    pub(crate) fn of(&self, task: &Task) -> Option<Arc<KeptResources>> {
         self.0.lock().get(task.context.as_ref()?)?.upgrade()
     }
 

@@ -1,9 +1,9 @@
 //! A conversation with a person: one task for each prompt, each continuing the one before.
 
 mod changes;
+pub(crate) mod conversation_tools;
 mod finding;
 mod kept;
-pub(crate) mod lent;
 
 use std::{
     fmt,
@@ -17,8 +17,10 @@ use moorline_store::{TaskId, WorkspaceKey};
 use parking_lot::Mutex;
 
 pub use self::finding::ConversationSummary;
-pub(crate) use self::kept::{Kept, Open};
-use crate::{Agent, Error, Moorline, Settings, stack::existing_folder, stored::TaskSettings};
+pub(crate) use self::kept::{KeptResources, OpenConversations};
+use crate::{
+    Agent, Error, Moorline, Settings, stack::existing_folder, task_settings::TaskSettings,
+};
 
 const REMOVED: &str =
     "this conversation's latest prompt has been removed, so it goes on without what was said there";
@@ -50,7 +52,7 @@ struct Inner {
     workspace: PathBuf,
     /// The task outside the conversation that its first prompt continues.
     after: Option<TaskId>,
-    kept: Arc<Kept>,
+    kept: Arc<KeptResources>,
     choices: Mutex<Choices>,
     /// The latest task that has been seen here, whose settings hold even if someone removes it.
     last_seen: Mutex<Option<Task>>,
@@ -60,7 +62,7 @@ struct Inner {
 
 /// What the next prompt goes on from.
 #[derive(Default)]
-struct Past {
+struct PreviousPrompt {
     /// The newest task that is still there.
     latest: Option<TaskId>,
     /// Whether that has a private folder.
@@ -134,7 +136,7 @@ impl Moorline {
     ) -> Result<Conversation, Error> {
         let conversation = Conversation(Arc::new(Inner {
             moorline: self.clone(),
-            kept: self.wirer.conversations.enter(&id),
+            kept: self.provisioner.conversations.enter(&id),
             id,
             workspace,
             after,
@@ -158,6 +160,9 @@ impl Conversation {
     }
 
     /// The task of its latest prompt.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
     pub async fn latest(&self) -> Result<Option<TaskId>, Error> {
         let Inner { moorline, id, workspace, after, .. } = &*self.0;
         let head = moorline.engine().store().context_head(WorkspaceKey::of(workspace), id).await?;
@@ -169,6 +174,9 @@ impl Conversation {
     }
 
     /// The tasks of its prompts, the oldest first, as far back as none has been removed.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
     pub async fn tasks(&self) -> Result<Vec<TaskId>, Error> {
         let engine = self.0.moorline.engine();
         let Some(latest) = self.latest().await? else { return Ok(Vec::new()) };
@@ -182,6 +190,9 @@ impl Conversation {
     }
 
     /// The task of its latest prompt, unless that has settled. A later prompt would wait for it.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
     pub async fn unfinished(&self) -> Result<Option<TaskId>, Error> {
         let Some(latest) = self.latest().await? else { return Ok(None) };
         Ok(self.0.moorline.engine().settlement(latest).await?.is_none().then_some(latest))
@@ -203,7 +214,7 @@ impl Conversation {
         let options = engine.inspect(task).await?.options;
         let (had, wanted) = (TaskSettings::of(&options)?.settings, self.agent().await?);
         let now = TaskSettings::of(wanted.options())?.settings;
-        // These differ from prompt to prompt by themselves.
+        // These differ between prompts even if the user has changed nothing, so they are no reason to move.
         let now = Settings {
             cost_budget: had.cost_budget,
             isolate: had.isolate,
@@ -222,7 +233,7 @@ impl Conversation {
     /// If its settings cannot work.
     pub async fn agent(&self) -> Result<Agent, Error> {
         let choices = self.0.choices.lock().clone();
-        self.agent_after(&self.past().await?, choices)
+        self.agent_after(&self.previous_prompt().await?, choices)
     }
 
     /// Records a prompt as a task, for the caller to [wait](moorline_engine::Engine::wait) for.
@@ -231,22 +242,25 @@ impl Conversation {
     /// If the prompt is empty or too large, this process has no provider or key for the agent, or the store fails.
     pub async fn say(&self, prompt: UserMessage) -> Result<TaskId, Error> {
         let Inner { moorline, id, workspace, choices, .. } = &*self.0;
-        let (past, chosen) = (self.past().await?, choices.lock().clone());
-        let Past { latest: previous, is_private, .. } = past;
-        let mut agent = self.agent_after(&past, chosen)?;
-        if past.is_removed {
+        let (previous_prompt, chosen) = (self.previous_prompt().await?, choices.lock().clone());
+        let PreviousPrompt { latest: previous, is_private, .. } = previous_prompt;
+        let mut agent = self.agent_after(&previous_prompt, chosen)?;
+        if previous_prompt.is_removed {
             agent = agent.with_notice(REMOVED.into())?;
         }
         agent.require_provider()?;
         moorline.require_fit(&agent, &prompt)?;
-        if !is_private && !agent.options().isolate {
-            let company = moorline.shared_folder_notice(workspace).await?;
-            agent = company.into_iter().try_fold(agent, Agent::with_notice)?;
+        if !is_private
+            && !agent.options().isolate
+            && let Some(notice) = moorline.shared_folder_notice(workspace).await?
+        {
+            agent = agent.with_notice(notice)?;
         }
-        let request = agent.request(prompt).in_context(id);
-        let task = moorline
-            .spawn(previous.into_iter().fold(request, |it, task| it.continuing(task)))
-            .await?;
+        let mut request = agent.request(prompt).in_context(id);
+        if let Some(previous) = previous {
+            request = request.continuing(previous);
+        }
+        let task = moorline.spawn(request).await?;
         *self.0.last_seen.lock() = Some(moorline.engine().task(task).await?);
         *choices.lock() = Choices::default();
         if let Some(previous) = previous {
@@ -268,7 +282,7 @@ impl Conversation {
     pub async fn use_agent(&self, name: &str) -> Result<(), Error> {
         let choices = Choices { agent: Some(name.into()), ..self.0.choices.lock().clone() };
         let present = self.agent().await?;
-        self.agent_after(&self.past().await?, choices.clone())?.require_provider()?;
+        self.agent_after(&self.previous_prompt().await?, choices.clone())?.require_provider()?;
         if let Some(task) = self.unfinished().await? {
             let table = self.0.moorline.table_or_backend(name, &present)?;
             let moorline = &self.0.moorline;
@@ -291,42 +305,46 @@ impl Conversation {
         self.0.kept.close().await;
     }
 
-    async fn past(&self) -> Result<Past, Error> {
-        let (engine, mut past) =
-            (self.0.moorline.engine(), Past { latest: self.latest().await?, ..Past::default() });
+    async fn previous_prompt(&self) -> Result<PreviousPrompt, Error> {
+        let (engine, mut previous_prompt) = (
+            self.0.moorline.engine(),
+            PreviousPrompt { latest: self.latest().await?, ..PreviousPrompt::default() },
+        );
         let last_seen = self.0.last_seen.lock().clone();
         if let Some(task) = last_seen
             && engine.task(task.id).await.is_err_and(|error| error.is_not_found())
         {
-            (past.settings_of, past.is_removed) = (Some(task), true);
+            (previous_prompt.settings_of, previous_prompt.is_removed) = (Some(task), true);
         }
-        let Some(latest) = past.latest else { return Ok(past) };
+        let Some(latest) = previous_prompt.latest else { return Ok(previous_prompt) };
         let view = engine.inspect(latest).await?;
-        past.is_private = view.task.private_folder.is_some();
-        if !past.is_removed {
+        previous_prompt.is_private = view.task.private_folder.is_some();
+        if !previous_prompt.is_removed {
             let total = view.settlement.and_then(|end| end.total_cost_usd);
-            past.spent_usd = total.or(view.cost_usd).unwrap_or_default();
+            previous_prompt.spent_usd = total.or(view.cost_usd).unwrap_or_default();
             let mut task = view.task;
             task.options = view.options;
-            past.settings_of = Some(task);
-            self.0.last_seen.lock().clone_from(&past.settings_of);
+            previous_prompt.settings_of = Some(task);
+            self.0.last_seen.lock().clone_from(&previous_prompt.settings_of);
         }
-        Ok(past)
+        Ok(previous_prompt)
     }
 
     fn agent_after(
         &self,
-        past: &Past,
+        previous_prompt: &PreviousPrompt,
         Choices { mut flags, agent }: Choices,
     ) -> Result<Agent, Error> {
         let Inner { moorline, workspace, .. } = &*self.0;
-        let settled = match &past.settings_of {
+        let settled = match &previous_prompt.settings_of {
             None => moorline.agent(workspace, flags)?,
             Some(task) => {
-                let left =
-                    task.options.cost_budget.map(|budget| (budget - past.spent_usd).max(0.0));
+                let left = task
+                    .options
+                    .cost_budget
+                    .map(|budget| (budget - previous_prompt.spent_usd).max(0.0));
                 flags.cost_budget = flags.cost_budget.or(left);
-                match past.is_private {
+                match previous_prompt.is_private {
                     // It has its folder already.
                     true => (flags.isolate, flags.from) = (false, None),
                     false => flags.isolate |= task.private_folder.is_some(),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use moorline_backend::{Action, ToolCall};
 use serde_json::{Value, json};
 
-use super::run::Agent;
+use super::run::AgentKind;
 
 /// Whether it is Claude Code's way to give a structured answer, after which it asks for no reply.
 pub(super) fn is_answer(call: &ToolCall) -> bool {
@@ -19,28 +19,29 @@ pub(super) fn is_to_host(call: &ToolCall) -> bool {
 
 /// `None`, with a note, if the journal does not say what the model sent.
 pub(super) fn scripted(
-    agent: Agent,
+    agent: AgentKind,
     call: &ToolCall,
     notes: &mut BTreeSet<String>,
 ) -> Option<Value> {
     let name = &call.name;
     let to_host = || json!({"host_tool": name, "arguments": call.arguments});
     let scripted = match (agent, &call.action) {
-        (Agent::Http, _) => Some(named(name, &call.arguments)),
+        (AgentKind::Http, _) => Some(named(name, &call.arguments)),
         _ if is_to_host(call) => Some(to_host()),
-        (Agent::Codex | Agent::Acp | Agent::Mock, Action::Run { command, folder: None, .. }) => {
-            Some(json!({"run": command}))
-        }
-        (Agent::Mock, _) => Some(to_host()),
-        (Agent::Codex, _) => of_codex(call),
-        (Agent::Acp, _) => of_acp(call),
-        (Agent::Claude | Agent::Gemini, _) => Some(named(name, &call.arguments)),
+        (
+            AgentKind::Codex | AgentKind::Acp | AgentKind::Mock,
+            Action::Run { command, folder: None, .. },
+        ) => Some(json!({"run": command})),
+        (AgentKind::Mock, _) => Some(to_host()),
+        (AgentKind::Codex, _) => of_codex(call),
+        (AgentKind::Acp, _) => of_acp(call),
+        (AgentKind::Claude | AgentKind::Gemini, _) => Some(named(name, &call.arguments)),
     };
     if scripted.is_none() {
         notes.insert(format!(
             "calls of `{name}` are left out: the journal lacks what the model sent"
         ));
-    } else if call.action == Action::Spawn && agent != Agent::Http && !is_to_host(call) {
+    } else if call.action == Action::Spawn && agent != AgentKind::Http && !is_to_host(call) {
         notes.insert(format!(
             "`{name}` started a sub-agent, whose replies the journal lacks; a replay fails there"
         ));

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     calls, results,
-    run::{Agent, Call, Prompt, Run, Step},
+    run::{AgentKind, Call, ModelReply, Prompt, ReplyFold},
 };
 
 /// What the next request shows the model.
@@ -30,8 +30,8 @@ impl Request {
     }
 }
 
-pub(super) fn replies(run: &mut Run, task: &Task) -> Vec<Value> {
-    if run.agent == Agent::Mock {
+pub(super) fn replies(run: &mut ReplyFold, task: &Task) -> Vec<Value> {
+    if run.agent == AgentKind::Mock {
         run.note("it ran on the mock, whose writes, commits and removals are not in the journal");
     }
     let (mut request, mut replies) = (Request::default(), Vec::new());
@@ -63,7 +63,7 @@ pub(super) fn replies(run: &mut Run, task: &Task) -> Vec<Value> {
         }
         // Some of these agents stop at a denial, and are then told of it in a new message.
         let is_denied = |call: &Call| call.output.as_ref().is_some_and(|output| output.denied);
-        if run.agent == Agent::Acp && step.calls.iter().any(is_denied) {
+        if run.agent == AgentKind::Acp && step.calls.iter().any(is_denied) {
             run.note("the request after a denial is not compared");
             request = Request::default();
         }
@@ -71,7 +71,7 @@ pub(super) fn replies(run: &mut Run, task: &Task) -> Vec<Value> {
     replies
 }
 
-fn content(step: &Step) -> Vec<(&'static str, Value)> {
+fn content(step: &ModelReply) -> Vec<(&'static str, Value)> {
     if let Some(message) = &step.error {
         return vec![("error", json!({"status": 400, "message": message}))];
     }
@@ -110,7 +110,7 @@ fn usage(usage: Usage) -> Value {
     })
 }
 
-fn note_what_stays_behind(run: &mut Run, call: &Call, task: &Task) {
+fn note_what_stays_behind(run: &mut ReplyFold, call: &Call, task: &Task) {
     let (name, arguments) = (&call.stored.name, &call.stored.arguments);
     // A patch's own paths are among other words too, but its stored form has them apart.
     let sent = if call.scripted.get("input").is_some() { arguments } else { &call.scripted };

@@ -12,7 +12,7 @@ use super::{ANY, calls, folders::Folders};
 
 /// Who talked to the model, which decides how its calls and their results looked on the wire.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Agent {
+pub(super) enum AgentKind {
     Http,
     Claude,
     Codex,
@@ -21,7 +21,7 @@ pub(super) enum Agent {
     Mock,
 }
 
-impl Agent {
+impl AgentKind {
     fn named(name: &str) -> Option<Self> {
         Some(match name {
             "claude" => Self::Claude,
@@ -42,7 +42,7 @@ pub(super) struct Call {
 
 /// One reply of the model.
 #[derive(Default)]
-pub(super) struct Step {
+pub(super) struct ModelReply {
     /// The user's text, if this is the first reply to it.
     pub(super) prompt: Option<Prompt>,
     pub(super) text: String,
@@ -61,30 +61,30 @@ pub(super) enum Prompt {
     Unknown,
 }
 
-pub(super) struct Run {
-    pub(super) agent: Agent,
-    pub(super) steps: Vec<Step>,
+pub(super) struct ReplyFold {
+    pub(super) agent: AgentKind,
+    pub(super) steps: Vec<ModelReply>,
     pub(super) folders: Folders,
     pub(super) notes: BTreeSet<String>,
     /// The reply that is not yet committed.
-    draft: Step,
+    draft: ModelReply,
     prompt: Option<Prompt>,
     /// What requests have cost since the last reply; `None` if there was no request.
     spent: Option<Usage>,
     turn_start: usize,
 }
 
-impl Run {
+impl ReplyFold {
     pub(super) fn new(task: &Task) -> Self {
         let backend = task.options.provisioner.get("backend").and_then(Value::as_str);
         let mut folders = Folders::default();
         folders.add(&task.workspace);
         Self {
-            agent: backend.and_then(Agent::named).unwrap_or(Agent::Http),
+            agent: backend.and_then(AgentKind::named).unwrap_or(AgentKind::Http),
             steps: Vec::new(),
             folders,
             notes: BTreeSet::new(),
-            draft: Step::default(),
+            draft: ModelReply::default(),
             prompt: None,
             spent: None,
             turn_start: 0,
@@ -103,9 +103,9 @@ impl Run {
             Record::TurnStarted { message, mut context, blocked: None, .. } => {
                 context.push(message.text);
                 self.prompt = Some(Prompt::Text(context.join("\n\n")));
-                (self.draft, self.turn_start) = (Step::default(), self.steps.len());
+                (self.draft, self.turn_start) = (ModelReply::default(), self.steps.len());
             }
-            Record::ReplyAbandoned => self.draft = Step::default(),
+            Record::ReplyAbandoned => self.draft = ModelReply::default(),
             Record::Approval { approval: Approval::Allow, .. } => {}
             Record::Approval { .. } => {
                 self.note(
@@ -124,15 +124,15 @@ impl Run {
         match event {
             EventKind::Init { model, resume_token, .. } => {
                 // An engine with a rig of its own stores no backend among the task's settings.
-                let named = resume_token.and_then(|token| Agent::named(token.split(':').next()?));
-                let mock = (model.as_deref() == Some("mock-model")).then_some(Agent::Mock);
-                (self.agent, self.draft) = (named.or(mock).unwrap_or(self.agent), Step::default());
+                let named = resume_token.and_then(|token| AgentKind::named(token.split(':').next()?));
+                let mock = (model.as_deref() == Some("mock-model")).then_some(AgentKind::Mock);
+                (self.agent, self.draft) = (named.or(mock).unwrap_or(self.agent), ModelReply::default());
             }
-            EventKind::Retry { .. } => self.draft = Step::default(),
-            EventKind::Result(result) if result.trouble.is_some() => self.draft = Step::default(),
+            EventKind::Retry { .. } => self.draft = ModelReply::default(),
+            EventKind::Result(result) if result.trouble.is_some() => self.draft = ModelReply::default(),
             EventKind::UserMessage { message, steer: true, .. } => {
                 self.note("a message steered a turn; a replay must send it at the same step");
-                let is_known = self.agent == Agent::Http;
+                let is_known = self.agent == AgentKind::Http;
                 self.prompt = Some(if is_known { Prompt::Text(message.text) } else { Prompt::Unknown });
             }
             EventKind::Text { text } => append(&mut self.draft.text, &text),
@@ -156,7 +156,7 @@ impl Run {
 
     fn complete(&mut self, reply: Reply) {
         self.draft.usage = reply.usage;
-        if self.agent != Agent::Http {
+        if self.agent != AgentKind::Http {
             return self.commit();
         }
         // Moorline's own loop stores every reply as it came, an empty one too.
@@ -168,13 +168,13 @@ impl Run {
         }
     }
 
-    /// An agent CLI may tell of one reply in several pieces.
+    /// Ends the draft. An agent CLI may report one reply in several pieces, so it may be joined to the last reply.
     fn commit(&mut self) {
         if self.draft.text.is_empty() && self.draft.calls.is_empty() {
             return;
         }
-        let may_go_on = self.prompt.is_none() && self.agent != Agent::Http;
-        let is_open = |step: &&mut Step| {
+        let may_go_on = self.prompt.is_none() && self.agent != AgentKind::Http;
+        let is_open = |step: &&mut ModelReply| {
             step.calls.is_empty()
                 || (self.spent.is_none() && step.calls.iter().any(|call| call.output.is_none()))
         };
@@ -208,7 +208,8 @@ impl Run {
 
     fn end_turn(&mut self, result: TurnResult) {
         self.commit();
-        let ends_turn = |step: &Step| step.calls.iter().all(|it| calls::is_answer(&it.stored));
+        let ends_turn =
+            |step: &ModelReply| step.calls.iter().all(|it| calls::is_answer(&it.stored));
         if !self.steps[self.turn_start..].last().is_some_and(ends_turn) {
             if result.is_error {
                 self.note("a turn failed with no last reply; the script has HTTP 400 in its place");
@@ -220,7 +221,7 @@ impl Run {
         }
         let turn = &mut self.steps[self.turn_start..];
         if result.notices.iter().any(|notice| notice.contains("rebuilt"))
-            && let Some(Step { prompt: Some(Prompt::Text(text)), .. }) = turn.first_mut()
+            && let Some(ModelReply { prompt: Some(Prompt::Text(text)), .. }) = turn.first_mut()
         {
             // The agent was given the conversation's record ahead of the message.
             text.insert_str(0, ANY);
@@ -235,7 +236,7 @@ impl Run {
     }
 }
 
-/// What a turn used that no reply has told of.
+/// The part of a turn's usage that none of its replies has reported.
 fn beyond(all: Usage, counted: Usage) -> Usage {
     let more = |field: fn(&Usage) -> u64| field(&all).saturating_sub(field(&counted));
     Usage::new(more(|it| it.input_tokens), more(|it| it.output_tokens))

@@ -12,11 +12,11 @@ use crate::{
     Agent, Error, LandRequest, Moorline, Settings,
     agent::{check_and_load, check_hidden},
     blocking::blocking,
-    isolation::Tenant,
+    isolation::PrivateFolder,
     provision::provider_pause,
-    shell::{Place, Shell},
-    stored::TaskSettings,
-    travel::{self, Keeper, Luggage},
+    shell::{CommandFolder, Shell},
+    stored_files::{self, FolderOwner, StoredFiles},
+    task_settings::TaskSettings,
 };
 
 pub(super) struct FlowHost(pub(super) Moorline);
@@ -75,7 +75,7 @@ impl Host for FlowHost {
     }
 }
 
-/// Blocks.
+/// The agent that a flow's step asks for, with the step's own limits. Blocks.
 fn agent_for(moorline: &Moorline, site: &FlowSite, ask: &Ask) -> Result<Agent, Error> {
     let table = moorline.table_of(&ask.agent, site.folder())?;
     if table.isolate && !ask.is_private {
@@ -92,7 +92,7 @@ fn agent_for(moorline: &Moorline, site: &FlowSite, ask: &Ask) -> Result<Agent, E
         capability: ask.capability,
         check,
         attempts: attempts.map(|count| count.try_into().map_err(|_| no_attempts())).transpose()?,
-        // The flow's binds it anyway. Named here, it has an agent refused whose cost could not be counted.
+        // The flow's budget covers its children anyway. Repeating it here refuses an agent whose cost cannot be counted.
         cost_budget: table.cost_budget.or(site.task().options.cost_budget),
         ..Settings::default()
     };
@@ -101,7 +101,7 @@ fn agent_for(moorline: &Moorline, site: &FlowSite, ask: &Ask) -> Result<Agent, E
 
 fn land_request(site: &FlowSite) -> LandRequest {
     let has_moved = site.folder() != site.task().workspace;
-    has_moved.then(|| site.folder()).into_iter().fold(LandRequest::new(), LandRequest::folder)
+    if has_moved { LandRequest::new().folder(site.folder()) } else { LandRequest::new() }
 }
 
 impl FlowHost {
@@ -111,23 +111,24 @@ impl FlowHost {
         beside: Option<TaskId>,
     ) -> Result<FlowShell, Error> {
         let (moorline, engine) = (&self.0, site.engine());
-        let (settings, tenant) = match beside {
+        let (settings, private_folder) = match beside {
             Some(id) => {
                 let task = engine.task(id).await?;
-                let tenant = moorline.wirer.enter(engine, &task, site.folder()).await?;
-                let (tenant, arrival) = tenant.ok_or(Error::NotIsolated(id))?;
+                let private_folder =
+                    moorline.provisioner.enter(engine, &task, site.folder()).await?;
+                let (private_folder, brought) = private_folder.ok_or(Error::NotIsolated(id))?;
                 let settings = TaskSettings::of(&task.options)?.settings;
                 moorline
-                    .wirer
+                    .provisioner
                     .set_up_if_due(
                         id,
                         site.folder(),
-                        Some(&tenant),
+                        Some(&private_folder),
                         &settings,
-                        arrival.changed_files,
+                        brought.changed_files,
                     )
                     .await?;
-                (settings, Some((id, tenant)))
+                (settings, Some((id, private_folder)))
             }
             None => {
                 let (moorline, folder) = (moorline.clone(), site.folder().to_owned());
@@ -141,11 +142,16 @@ impl FlowHost {
                 (blocking(configured).await?, None)
             }
         };
-        let place = Place::of(tenant.as_ref().map(|(_, tenant)| tenant), site.folder());
+        let place = CommandFolder::of(
+            private_folder.as_ref().map(|(_, private_folder)| private_folder),
+            site.folder(),
+        );
         let purpose = format!("{} command", site.task().id);
-        let shell =
-            moorline.wirer.open_shell(&place, &settings.insisting_on_sandbox(), &purpose).await?;
-        Ok(FlowShell { shell, moorline: moorline.clone(), tenant })
+        let shell = moorline
+            .provisioner
+            .open_shell(&place, &settings.with_required_sandbox(), &purpose)
+            .await?;
+        Ok(FlowShell { shell, moorline: moorline.clone(), private_folder })
     }
 
     async fn try_landing(
@@ -156,18 +162,24 @@ impl FlowHost {
     ) -> Result<Landed, Error> {
         let (moorline, Changes { task, author, may_have_landed, .. }) = (&self.0, changes);
         if landing.branch.is_some()
-            && matches!(moorline.places.keeper_of(site.folder()), Keeper::Task)
+            && matches!(moorline.config.owner_of(site.folder()), FolderOwner::Task)
         {
             let why = "on a worker a flow can land only in its files: a commit would not leave this machine";
             return Err(CheckoutError::Refused(why.into()).into());
         }
         let mut request = land_request(site).resolve(landing.resolve);
-        request = landing.check.iter().fold(request, LandRequest::check);
-        request = landing.branch.iter().fold(request, LandRequest::branch);
-        request = landing.message.iter().fold(request, LandRequest::message);
+        if let Some(check) = &landing.check {
+            request = request.check(check);
+        }
+        if let Some(branch) = &landing.branch {
+            request = request.branch(branch);
+        }
+        if let Some(message) = &landing.message {
+            request = request.message(message);
+        }
         request.author = Some(author);
 
-        // A try that was cut off must end as it would have.
+        // If a crash came after the resolver had failed, report that failure and do not start another.
         let (_, checkout) = moorline.settled_checkout(task, &request).await?;
         let resolver = moorline.resolver_of(&checkout, task).await?.id;
         let ended = site.engine().settlement(resolver).await?;
@@ -196,7 +208,7 @@ struct FlowShell {
     shell: Shell,
     moorline: Moorline,
     /// For a private folder, with the task whose changes there it adds to.
-    tenant: Option<(TaskId, Tenant)>,
+    private_folder: Option<(TaskId, PrivateFolder)>,
 }
 
 #[async_trait]
@@ -204,7 +216,7 @@ impl moorline_flow::Shell for FlowShell {
     async fn run(&mut self, line: &str, timeout: Duration) -> Output {
         let output = self.shell.run(line, timeout).await;
         let exit_code = if output.is_error { output.exit_code } else { Some(0) };
-        // That is what a model is told.
+        // The shell tool writes `[no output]` for a model's sake; a program wants the empty text.
         Output::new(
             exit_code,
             if output.text == "[no output]" { String::new() } else { output.text },
@@ -212,16 +224,16 @@ impl moorline_flow::Shell for FlowShell {
     }
 
     async fn close(self: Box<Self>) -> Result<(), Pause> {
-        let Self { shell, moorline, tenant } = *self;
+        let Self { shell, moorline, private_folder } = *self;
         shell.close().await;
-        let Some((task, tenant)) = tenant else { return Ok(()) };
+        let Some((task, private_folder)) = private_folder else { return Ok(()) };
         if moorline.shares_store() {
-            let (engine, folder) = (moorline.engine(), tenant.stay.folder());
+            let (engine, folder) = (moorline.engine(), private_folder.stay.folder());
             let view = engine.inspect(task).await?;
-            let luggage = Luggage::of(engine, moorline.checkpoints(), &view, folder).await;
-            luggage.map_err(pause)?.pack_after_settling().await.map_err(pause)?;
+            let stored_files = StoredFiles::of(engine, moorline.checkpoints(), &view, folder).await;
+            stored_files.map_err(pause)?.save_after_settling().await.map_err(pause)?;
         }
-        tenant.save().await;
+        private_folder.save().await;
         Ok(())
     }
 }
@@ -236,6 +248,6 @@ fn pause(error: Error) -> Pause {
             | moorline_engine::EngineError::TooLarge { .. },
         ) => Pause::new(PauseCode::Program, error),
         Error::Provider(_) => provider_pause(error),
-        error => travel::pause(error),
+        error => stored_files::pause(error),
     }
 }

@@ -15,12 +15,12 @@ use tokio::{runtime::Handle, sync::oneshot};
 use tracing::Instrument;
 
 use super::host::FlowHost;
-use crate::{Moorline, provision::Wirer};
+use crate::{Moorline, provision::TaskProvisioner};
 
 /// As much as a main thread has, where the same code may have been tried first.
 const STACK_BYTES: usize = 8 << 20;
 
-/// The code, without its types.
+/// A flow's code with its closure and result types erased, so that flows can be kept in one map.
 trait Code: Send + Sync {
     fn run(&self, site: FlowSite, host: Arc<dyn Host>)
     -> LocalBoxFuture<'_, Result<Value, String>>;
@@ -46,20 +46,21 @@ impl FlowCode {
         Self(Arc::new(code))
     }
 
-    pub(crate) fn on(&self, wirer: Arc<Wirer>) -> Arc<dyn FlowBody> {
-        Arc::new(Hosted { code: self.clone(), wirer })
+    pub(crate) fn on(&self, provisioner: Arc<TaskProvisioner>) -> Arc<dyn FlowBody> {
+        Arc::new(Hosted { code: self.clone(), provisioner })
     }
 }
 
 struct Hosted {
     code: FlowCode,
-    wirer: Arc<Wirer>,
+    provisioner: Arc<TaskProvisioner>,
 }
 
 #[async_trait]
 impl FlowBody for Hosted {
     async fn run(&self, site: FlowSite) -> Result<Value, String> {
-        let host = Arc::new(FlowHost(Moorline::of(Arc::clone(&self.wirer), site.engine().clone())));
+        let host =
+            Arc::new(FlowHost(Moorline::of(Arc::clone(&self.provisioner), site.engine().clone())));
         let (code, its_site, runtime) = (self.code.clone(), site.clone(), Handle::current());
         let ((mut reply, replied), span) = (oneshot::channel(), tracing::Span::current());
         let run = move || {
@@ -81,7 +82,7 @@ impl FlowBody for Hosted {
         {
             Ok(_) => match replied.await {
                 Ok(ended) => return ended,
-                // A worker has other tasks, and mended code can go on.
+                // Pause and do not fail: the worker's other tasks go on, and so can this flow once its code is mended.
                 Err(_) => "the flow's code has panicked".into(),
             },
             Err(error) => format!("the flow cannot have a thread: {error}"),

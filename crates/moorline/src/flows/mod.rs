@@ -24,9 +24,9 @@ use self::host::FlowHost;
 pub(crate) use self::hosted::FlowCode;
 use crate::{
     Error, Moorline,
-    provision::Wirer,
+    provision::TaskProvisioner,
     stack::existing_folder,
-    travel::{self, Keeper, Luggage},
+    stored_files::{self, FolderOwner, StoredFiles},
 };
 
 /// A flow may wait for a person for days.
@@ -178,7 +178,7 @@ async fn follow(progress: &mut Progress, watcher: &mut Watcher<'_>) -> std::conv
     std::future::pending().await
 }
 
-impl Wirer {
+impl TaskProvisioner {
     /// See [`Provisioner::files_of_flow`](moorline_engine::Provisioner::files_of_flow).
     pub(crate) async fn bring_files_of_flow(
         &self,
@@ -186,25 +186,29 @@ impl Wirer {
         flow: &Task,
         folder: &Path,
     ) -> Result<Option<Arc<dyn Snapshots>>, Error> {
-        if !self.places.shares_store() {
+        if !self.config.shares_store() {
             return existing_folder(folder).map(|_| None);
         }
         let checkpoints = self.workspaces.checkpoints();
-        // Even a worker's folder is reverted only if it must be: it may hold a landing whose step was cut off.
+        // First try without reverting anything, even in a worker's own folder: it may hold a landing whose step was cut off.
         match (
-            travel::arrive(engine, checkpoints, flow.id, folder, Keeper::Person).await,
-            self.places.keeper_of(folder),
+            stored_files::bring_into(engine, checkpoints, flow.id, folder, FolderOwner::Person)
+                .await,
+            self.config.owner_of(folder),
         ) {
             (
                 Err(Error::Checkpoint(
                     CheckpointError::Occupied(_) | CheckpointError::Diverged { .. },
                 )),
-                Keeper::Task,
-            ) => travel::arrive(engine, checkpoints, flow.id, folder, Keeper::Task).await?,
-            (arrived, _) => arrived?,
+                FolderOwner::Task,
+            ) => {
+                stored_files::bring_into(engine, checkpoints, flow.id, folder, FolderOwner::Task)
+                    .await?
+            }
+            (brought_now, _) => brought_now?,
         };
         let view = engine.inspect(flow.id).await?;
-        Ok(Some(Arc::new(Luggage::of(engine, checkpoints, &view, folder).await?)))
+        Ok(Some(Arc::new(StoredFiles::of(engine, checkpoints, &view, folder).await?)))
     }
 }
 

@@ -10,7 +10,7 @@ use moorline_store::{StoreError, TaskId};
 
 use crate::{Error, Moorline};
 
-/// Holds, by an agent's name, that of the one which stands in for it.
+/// The flow's blob that maps each replaced agent's name to that of its replacement.
 const BLOB: &str = "moved agents";
 
 impl Moorline {

@@ -10,7 +10,7 @@ use super::{
         ExportRequest, ExportResponse, KeyValue, Resource, ResourceSpans, RpcStatus, Scope,
         ScopeSpans, Span,
     },
-    settings::{self, Settings},
+    settings::{self, OtelSettings},
 };
 use crate::Environment;
 
@@ -18,13 +18,13 @@ const MAX_ANSWER_BYTES: usize = 64 << 10;
 const MAX_REASON_CHARS: usize = 300;
 
 pub(super) struct Collector {
-    pub(super) settings: Settings,
+    pub(super) settings: OtelSettings,
     client: LazyClient,
 }
 
 impl Collector {
     pub(super) fn of(environment: &Environment) -> Result<Self, TraceError> {
-        let settings = Settings::of(environment)?;
+        let settings = OtelSettings::of(environment)?;
         let certificate = settings::of_exporter(environment, "CERTIFICATE").map(|(_, file)| file);
         let network = Network::from_env(|name| {
             certificate

@@ -20,7 +20,7 @@ use tokio_util::{
 use super::{
     TraceError,
     collector::Collector,
-    feed::{Feed, Place},
+    feed::{SpanCursor, SpanFeed},
     fold::digest,
 };
 
@@ -33,12 +33,12 @@ const RETRY_DELAYS: [Duration; 3] =
 
 pub(crate) struct Exporter {
     collector: Collector,
-    /// The name of the blob that holds a task's [`Place`] for this collector.
+    /// The name of the blob that holds a task's [`SpanCursor`] for this collector.
     mark: String,
     followed: TaskTracker,
     batches: Semaphore,
-    /// One at a time sends a task's spans, so that none goes twice.
-    turns: parking_lot::Mutex<HashMap<TaskId, Weak<Mutex<()>>>>,
+    /// A lock for each task, held while its spans are sent, so that none goes twice.
+    send_locks: parking_lot::Mutex<HashMap<TaskId, Weak<Mutex<()>>>>,
     /// Cancelled when the program is about to end, and has no time for another try.
     ending: CancellationToken,
 }
@@ -55,7 +55,7 @@ impl Exporter {
             mark,
             followed,
             batches,
-            turns: Default::default(),
+            send_locks: Default::default(),
             ending: CancellationToken::new(),
         }
     }
@@ -96,12 +96,12 @@ impl Exporter {
         Ok(())
     }
 
-    fn turn_of(&self, task: TaskId) -> Arc<Mutex<()>> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(&task).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(task, Arc::downgrade(&turn));
-        turn
+    fn send_lock_of(&self, task: TaskId) -> Arc<Mutex<()>> {
+        let mut send_locks = self.send_locks.lock();
+        send_locks.retain(|_, send_lock| send_lock.strong_count() > 0);
+        let send_lock = send_locks.get(&task).and_then(Weak::upgrade).unwrap_or_default();
+        send_locks.insert(task, Arc::downgrade(&send_lock));
+        send_lock
     }
 
     /// Returns once all is sent that the journal held at the detach.
@@ -110,22 +110,22 @@ impl Exporter {
         engine: &Engine,
         task: TaskId,
         detached: &CancellationToken,
-    ) -> Result<Place, TraceError> {
+    ) -> Result<SpanCursor, TraceError> {
         let delay = self.collector.settings.delay;
-        let rest = async || detached.run_until_cancelled(tokio::time::sleep(delay)).await;
-        rest().await;
-        let turn = self.turn_of(task);
-        let _turn = turn.lock().await;
+        let pause = async || detached.run_until_cancelled(tokio::time::sleep(delay)).await;
+        pause().await;
+        let send_lock = self.send_lock_of(task);
+        let _sending = send_lock.lock().await;
         let stored = engine.store().blob(task, &self.mark).await.map_err(EngineError::from)?;
-        let mut sent: Place =
+        let mut sent: SpanCursor =
             stored.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
         let (mut feed, mut retries) = (None, RETRY_DELAYS.iter());
         while !sent.is_end {
             let is_last = detached.is_cancelled();
             match self.send_new(engine, task, &mut feed, &mut sent).await {
                 Ok(()) if is_last => break,
-                Ok(()) => _ = rest().await,
-                Err(error) if !error.may_pass() => return Err(error),
+                Ok(()) => _ = pause().await,
+                Err(error) if !error.is_temporary() => return Err(error),
                 Err(error) if !is_last => {
                     tracing::warn!(%task, %error, "spans will be sent later");
                     detached
@@ -148,19 +148,19 @@ impl Exporter {
         &self,
         engine: &Engine,
         task: TaskId,
-        feed: &mut Option<Feed>,
-        sent: &mut Place,
+        feed: &mut Option<SpanFeed>,
+        sent: &mut SpanCursor,
     ) -> Result<(), TraceError> {
         let _room = self.batches.acquire().await;
         let mut open = match feed.take() {
             Some(open) => open,
-            None => {
-                Feed::open(engine, task, self.collector.settings.has_content).await?.after(*sent)
-            }
+            None => SpanFeed::open(engine, task, self.collector.settings.has_content)
+                .await?
+                .after(*sent),
         };
         while let Some(batch) = open.next_batch().await? {
             self.collector.send(&batch).await?;
-            *sent = open.place();
+            *sent = open.cursor();
             let mark = json!(sent).to_string().into_bytes();
             if let Err(error) = engine.store().put_blob(task, &self.mark, mark).await {
                 tracing::warn!(%task, %error, "some spans may be sent again");

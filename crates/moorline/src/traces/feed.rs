@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    fold::{Fold, Mark, digest, span_id},
+    fold::{SpanFold, SpanKey, digest, span_id},
     otlp::Span,
 };
 use crate::landing::RESOLVING;
@@ -20,21 +20,21 @@ const BATCH_BYTES: usize = 512 << 10;
 
 /// How far a task's spans have been given.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct SpanCursor {
     /// The last record of the journal.
     seq: u64,
     /// Whether the task's own span has been given, which comes last.
     pub(super) is_end: bool,
 }
 
-pub(super) struct Feed {
+pub(super) struct SpanFeed {
     engine: Engine,
     follower: Follower,
-    fold: Fold,
-    place: Place,
+    fold: SpanFold,
+    cursor: SpanCursor,
 }
 
-impl Feed {
+impl SpanFeed {
     pub(super) async fn open(
         engine: &Engine,
         task: TaskId,
@@ -43,19 +43,19 @@ impl Feed {
         let (follower, task) = (engine.follower(task), engine.task(task).await?);
         let trace_id = match task.trace_parent() {
             Some(caller) => caller.trace_id,
-            None => digest(&json!(["trace", first_by(engine, &task, |task| task.parent).await?])),
+            None => digest(&json!(["trace", root_by(engine, &task, |task| task.parent).await?])),
         };
-        let fold = Fold::new(task, trace_id, has_content);
-        Ok(Self { engine: engine.clone(), follower, fold, place: Place::default() })
+        let fold = SpanFold::new(task, trace_id, has_content);
+        Ok(Self { engine: engine.clone(), follower, fold, cursor: SpanCursor::default() })
     }
 
     /// Leaves out the spans up to there.
-    pub(super) fn after(self, place: Place) -> Self {
-        Self { place, ..self }
+    pub(super) fn after(self, cursor: SpanCursor) -> Self {
+        Self { cursor, ..self }
     }
 
-    pub(super) fn place(&self) -> Place {
-        self.place
+    pub(super) fn cursor(&self) -> SpanCursor {
+        self.cursor
     }
 
     pub(super) fn trace_id(&self) -> u128 {
@@ -64,7 +64,7 @@ impl Feed {
 
     /// `None` if no more spans have ended yet.
     pub(super) async fn next_batch(&mut self) -> Result<Option<Vec<Span>>, EngineError> {
-        if self.place.is_end {
+        if self.cursor.is_end {
             return Ok(None);
         }
         // Read before the journal, which is whole by the time this exists.
@@ -72,8 +72,8 @@ impl Feed {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while let Some(entry) = self.follower.try_next().await? {
             let spans = self.fold.apply(&entry);
-            if entry.seq() > self.place.seq {
-                self.place.seq = entry.seq();
+            if entry.seq() > self.cursor.seq {
+                self.cursor.seq = entry.seq();
                 bytes += spans.iter().map(Span::encoded_len).sum::<usize>();
                 batch.extend(spans);
             }
@@ -87,11 +87,11 @@ impl Feed {
             let (engine, task) = (&self.engine, &self.fold.task);
             let conversation = match &task.context {
                 Some(context) => context.clone(),
-                None => first_by(engine, task, Task::previous_in_conversation).await?.to_string(),
+                None => root_by(engine, task, Task::previous_in_conversation).await?.to_string(),
             };
             let above = span_above(engine, task).await?;
             batch.extend(self.fold.finish(&end, above, &conversation));
-            self.place.is_end = true;
+            self.cursor.is_end = true;
         }
         Ok((!batch.is_empty()).then_some(batch))
     }
@@ -105,8 +105,8 @@ fn if_readable<T>(read: Result<T, EngineError>) -> Result<Option<T>, EngineError
     }
 }
 
-/// The task at the far end of a chain of links.
-async fn first_by(
+/// Follows `link` from task to task, and gives the last: the topmost parent, or a conversation's first task.
+async fn root_by(
     engine: &Engine,
     task: &Task,
     link: fn(&Task) -> Option<TaskId>,
@@ -125,15 +125,15 @@ async fn span_above(engine: &Engine, task: &Task) -> Result<Option<u64>, EngineE
         return Ok(task.trace_parent().map(|caller| caller.span_id));
     };
     if let Some(step) = &task.step {
-        return Ok(Some(span_id(parent, Mark::Step(step.trim_end_matches(RESOLVING)))));
+        return Ok(Some(span_id(parent, SpanKey::Step(step.trim_end_matches(RESOLVING)))));
     }
     let mut follower = engine.follower(parent);
     while let Some(entry) = if_readable(follower.try_next().await)?.flatten() {
         if let Record::Agent(EventKind::ToolStarted { call_id, .. }) = &entry.record
             && task.is_child_of_call(call_id)
         {
-            return Ok(Some(span_id(parent, Mark::Call(call_id, entry.seq()))));
+            return Ok(Some(span_id(parent, SpanKey::Call(call_id, entry.seq()))));
         }
     }
-    Ok(Some(span_id(parent, Mark::Task)))
+    Ok(Some(span_id(parent, SpanKey::Task)))
 }

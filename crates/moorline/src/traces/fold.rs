@@ -14,13 +14,13 @@ use super::{
     otlp::{self, CLIENT, INTERNAL, Span},
     requests::{Request, Requests},
 };
-use crate::stored;
+use crate::task_settings;
 
 const MAX_TEXT_BYTES: usize = 16 << 10;
 const MAX_NAME_BYTES: usize = 256;
 
 /// Tells a span from the others of its task. The numbers are those of records.
-pub(super) enum Mark<'a> {
+pub(super) enum SpanKey<'a> {
     Task,
     Step(&'a str),
     /// With its first start, or if it never started with what asked for it.
@@ -36,13 +36,13 @@ pub(super) fn digest(value: &Value) -> u128 {
         .fold(0, |number, &byte| number << 8 | u128::from(byte))
 }
 
-pub(super) fn span_id(task: TaskId, mark: Mark<'_>) -> u64 {
+pub(super) fn span_id(task: TaskId, mark: SpanKey<'_>) -> u64 {
     let named = match mark {
-        Mark::Task => json!([task]),
-        Mark::Step(name) => json!([task, "step", name]),
-        Mark::Call(call, seq) => json!([task, "call", call, seq]),
-        Mark::Request(seq) => json!([task, "request", seq]),
-        Mark::Check(seq) => json!([task, "check", seq]),
+        SpanKey::Task => json!([task]),
+        SpanKey::Step(name) => json!([task, "step", name]),
+        SpanKey::Call(call, seq) => json!([task, "call", call, seq]),
+        SpanKey::Request(seq) => json!([task, "request", seq]),
+        SpanKey::Check(seq) => json!([task, "check", seq]),
     };
     (digest(&named) as u64).max(1)
 }
@@ -70,7 +70,7 @@ struct OpenCall {
     counts: bool,
 }
 
-pub(super) struct Fold {
+pub(super) struct SpanFold {
     pub(super) task: Task,
     pub(super) trace_id: u128,
     has_content: bool,
@@ -83,7 +83,7 @@ pub(super) struct Fold {
     steps: BTreeMap<String, u64>,
 }
 
-impl Fold {
+impl SpanFold {
     pub(super) fn new(task: Task, trace_id: u128, has_content: bool) -> Self {
         Self {
             trace_id,
@@ -114,12 +114,14 @@ impl Fold {
             }
             Record::StepEnded(end) => {
                 let start_ms = self.steps.remove(&end.step).unwrap_or(entry.at_ms);
-                let mut span = self.span(Mark::Step(&end.step), "step", &end.step, start_ms);
-                end.error.iter().for_each(|error| span.fail("failed", self.content(error)));
+                let mut span = self.span(SpanKey::Step(&end.step), "step", &end.step, start_ms);
+                if let Some(error) = &end.error {
+                    span.fail("failed", self.content(error));
+                }
                 spans.push(span);
             }
             Record::Checked { passed, output, .. } => {
-                let mut span = self.span(Mark::Check(entry.seq()), "check", "", before_ms);
+                let mut span = self.span(SpanKey::Check(entry.seq()), "check", "", before_ms);
                 if !passed {
                     span.fail("failed", self.content(output));
                 }
@@ -181,7 +183,7 @@ impl Fold {
         let mut spans = Vec::from_iter(requests.into_iter().map(|request| self.chat(request)));
         spans.extend(self.cut_off_calls());
         for (step, start_ms) in &self.steps {
-            let mut span = self.span(Mark::Step(step), "step", step, *start_ms);
+            let mut span = self.span(SpanKey::Step(step), "step", step, *start_ms);
             span.fail("interrupted", None);
             spans.push(span);
         }
@@ -189,8 +191,9 @@ impl Fold {
         let Task { id, flow, options, prompt, created_ms, .. } = &self.task;
         let named =
             flow.as_ref().map(|flow| &flow.name).or(end.agent.as_ref()).or(end.backend.as_ref());
-        let name = named.map(String::as_str).or(stored::backend_of(options)).unwrap_or("moorline");
-        let mut span = self.operation(Mark::Task, "invoke_agent", name, *created_ms);
+        let name =
+            named.map(String::as_str).or(task_settings::backend_of(options)).unwrap_or("moorline");
+        let mut span = self.operation(SpanKey::Task, "invoke_agent", name, *created_ms);
         span.parent_span_id = above.map(|id| id.to_be_bytes().into()).unwrap_or_default();
         span.set("gen_ai.agent.name", name);
         span.set("gen_ai.conversation.id", conversation);
@@ -198,9 +201,9 @@ impl Fold {
         if flow.is_none() {
             span.set("gen_ai.provider.name", &*self.provider);
         }
-        end.total_cost_usd
-            .iter()
-            .for_each(|usd| span.set("moorline.total_cost_usd", otlp::Value::Double(*usd)));
+        if let Some(usd) = end.total_cost_usd {
+            span.set("moorline.total_cost_usd", otlp::Value::Double(usd));
+        }
         if self.has_content {
             let answer = end.result.iter().map(|text| text_part(text)).collect();
             set_messages(
@@ -225,7 +228,7 @@ impl Fold {
 
     fn tool(&self, id: &CallId, call: OpenCall, output: &ToolOutput) -> Span {
         let mut span =
-            self.operation(Mark::Call(id, call.seq), "execute_tool", &call.name, call.start_ms);
+            self.operation(SpanKey::Call(id, call.seq), "execute_tool", &call.name, call.start_ms);
         span.set("gen_ai.tool.name", call.name);
         span.set("gen_ai.tool.call.id", start_of(id.as_str(), MAX_NAME_BYTES));
         if let Some(arguments) = call.arguments {
@@ -244,11 +247,17 @@ impl Fold {
     fn chat(&self, request: Request) -> Span {
         let Request { seq, start_ms, end_ms, usage, .. } = request;
         let model = request.model.as_ref().or(self.model.as_ref());
-        let mut span =
-            self.operation(Mark::Request(seq), "chat", model.map_or("", String::as_str), start_ms);
+        let mut span = self.operation(
+            SpanKey::Request(seq),
+            "chat",
+            model.map_or("", String::as_str),
+            start_ms,
+        );
         (span.kind, span.end_time_unix_nano) = (CLIENT, nanoseconds(end_ms));
         span.set("gen_ai.provider.name", &*self.provider);
-        model.iter().for_each(|model| span.set("gen_ai.request.model", &***model));
+        if let Some(model) = model {
+            span.set("gen_ai.request.model", model.as_str());
+        }
         if usage.total() > 0 {
             // Our counts do not overlap, but the conventions' input includes what was cached.
             span.set("gen_ai.usage.input_tokens", usage.total() - usage.output_tokens);
@@ -256,30 +265,31 @@ impl Fold {
             span.set("gen_ai.usage.cache_read.input_tokens", usage.cache_read_tokens);
             span.set("gen_ai.usage.cache_write.input_tokens", usage.cache_write_tokens);
         }
-        request
-            .cost_usd
-            .iter()
-            .for_each(|usd| span.set("moorline.cost_usd", otlp::Value::Double(*usd)));
+        if let Some(usd) = request.cost_usd {
+            span.set("moorline.cost_usd", otlp::Value::Double(usd));
+        }
         if let Some(reason) = request.finish_reason {
             span.set("gen_ai.response.finish_reasons", otlp::Value::list_of(reason));
             set_messages(&mut span, request.input, request.output, reason);
         }
-        request.error.iter().for_each(|(kind, words)| span.fail(kind, self.content(words)));
+        if let Some((kind, message)) = &request.error {
+            span.fail(kind, self.content(message));
+        }
         span
     }
 
-    fn operation(&self, mark: Mark<'_>, operation: &str, subject: &str, start_ms: u64) -> Span {
+    fn operation(&self, mark: SpanKey<'_>, operation: &str, subject: &str, start_ms: u64) -> Span {
         let mut span = self.span(mark, operation, subject, start_ms);
         span.set("gen_ai.operation.name", operation);
         span
     }
 
     /// One that is under the task's own, and ends at the latest record.
-    fn span(&self, mark: Mark<'_>, kind: &str, subject: &str, start_ms: u64) -> Span {
+    fn span(&self, mark: SpanKey<'_>, kind: &str, subject: &str, start_ms: u64) -> Span {
         Span {
             trace_id: self.trace_id.to_be_bytes().into(),
             span_id: span_id(self.task.id, mark).to_be_bytes().into(),
-            parent_span_id: span_id(self.task.id, Mark::Task).to_be_bytes().into(),
+            parent_span_id: span_id(self.task.id, SpanKey::Task).to_be_bytes().into(),
             name: format!("{kind} {}", start_of(subject, MAX_NAME_BYTES)).trim_end().into(),
             kind: INTERNAL,
             // Another tool's task may have no time of its spawn.
@@ -313,7 +323,7 @@ fn nanoseconds(milliseconds: u64) -> u64 {
 /// The conventions name the API that is spoken, whoever serves it.
 fn provider_of(options: &TaskOptions) -> String {
     let provider = options.provisioner.get("provider").and_then(Value::as_str);
-    let name = match (stored::backend_of(options), provider) {
+    let name = match (task_settings::backend_of(options), provider) {
         (Some("claude"), _) | (Some("http"), Some("anthropic")) => "anthropic",
         (Some("http" | "codex"), _) => "openai",
         (Some("gemini"), _) => "gcp.gemini",

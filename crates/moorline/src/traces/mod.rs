@@ -17,7 +17,7 @@ use moorline_engine::{Engine, EngineError, Task};
 use moorline_protocol::SpansSent;
 use moorline_store::TaskId;
 
-use self::{collector::Collector, exporter::Exporter, feed::Feed};
+use self::{collector::Collector, exporter::Exporter, feed::SpanFeed};
 use crate::{Environment, Moorline};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -57,7 +57,7 @@ pub enum TraceError {
 
 impl TraceError {
     /// Whether the same request may work later, as OTLP defines it.
-    fn may_pass(&self) -> bool {
+    fn is_temporary(&self) -> bool {
         matches!(self, Self::Unreachable { .. } | Self::Refused { status: 429 | 502..=504, .. })
     }
 }
@@ -102,7 +102,7 @@ impl Moorline {
     /// Gives the spans that are still on their way up to two seconds. Call it before the program ends; what is left goes
     /// with the task's next wait. With no collector it returns at once.
     pub async fn flush_traces(&self) {
-        if let Traces::On(exporter) = &self.wirer.traces
+        if let Traces::On(exporter) = &self.provisioner.traces
             && tokio::time::timeout(FLUSH_TIMEOUT, exporter.finish()).await.is_err()
         {
             tracing::warn!("the collector is slow, so some spans were not sent");
@@ -110,11 +110,14 @@ impl Moorline {
     }
 
     /// Sends all the spans of a stored task and its descendants, even those that were sent before or were not sampled.
+    ///
+    /// # Errors
+    /// If no collector is set, it cannot be reached or refuses spans, or a task cannot be read.
     pub async fn export_spans(&self, task: TaskId) -> Result<SpansSent, TraceError> {
         let (engine, collector) = (self.engine(), Collector::of(self.environment())?);
         let mut sent = SpansSent::new(task);
         for member in engine.family(task).await? {
-            let mut feed = Feed::open(engine, member, collector.settings.has_content).await?;
+            let mut feed = SpanFeed::open(engine, member, collector.settings.has_content).await?;
             while let Some(batch) = feed.next_batch().await? {
                 collector.send(&batch).await?;
                 sent.spans += batch.len();
@@ -122,7 +125,7 @@ impl Moorline {
             if member == task {
                 sent.trace_id = format!("{:032x}", feed.trace_id());
             }
-            if !feed.place().is_end {
+            if !feed.cursor().is_end {
                 sent.notices.push(format!(
                     "task {member} has not settled, so its own span is still to come"
                 ));

@@ -61,7 +61,7 @@ impl Requests {
             Record::TurnStarted { message, .. } => {
                 ended = self.drain();
                 *self = Self { ready_ms: entry.at_ms, ..Self::new(self.has_content) };
-                self.hear("user", || text_part(&message.text));
+                self.add_input("user", || text_part(&message.text));
             }
             Record::ReplyAbandoned => (self.has_call, self.output) = (false, Vec::new()),
             Record::TurnEnded { .. } | Record::TurnStopped { .. } => ended = self.drain(),
@@ -79,12 +79,12 @@ impl Requests {
                 (self.is_counted, self.ready_ms) = (false, entry.at_ms);
             }
             EventKind::UserMessage { message, .. } => {
-                self.hear("user", || text_part(&message.text))
+                self.add_input("user", || text_part(&message.text))
             }
             EventKind::ToolResult { call_id, output } => {
                 self.ready_ms = entry.at_ms;
                 let response = || excerpt(&output.text);
-                self.hear(
+                self.add_input(
                     "tool",
                     || json!({"type": "tool_call_response", "id": call_id, "response": response()}),
                 );
@@ -92,13 +92,13 @@ impl Requests {
             EventKind::Compaction { .. } => self.ready_ms = entry.at_ms,
             EventKind::Text { text } => {
                 ended.extend(self.reply_without_count());
-                self.say(|| text_part(text));
+                self.add_output(|| text_part(text));
             }
             EventKind::ToolUse { call: ToolCall { id, name, arguments, .. } } => {
                 ended.extend(self.reply_without_count());
                 self.has_call = true;
                 let arguments = || excerpt(&arguments.to_string());
-                self.say(|| json!({"type": "tool_call", "id": id, "name": name, "arguments": arguments()}));
+                self.add_output(|| json!({"type": "tool_call", "id": id, "name": name, "arguments": arguments()}));
             }
             EventKind::Spent { model, usage, cost_usd, .. } => {
                 self.is_counted = true;
@@ -173,14 +173,14 @@ impl Requests {
         self.cost_of_turn += cost_usd.unwrap_or_default();
     }
 
-    fn hear(&mut self, role: &str, part: impl FnOnce() -> Value) {
+    fn add_input(&mut self, role: &str, part: impl FnOnce() -> Value) {
         self.is_answered = false;
         if self.has_content && self.input.len() < MAX_PARTS {
             self.input.push(json!({"role": role, "parts": [part()]}));
         }
     }
 
-    fn say(&mut self, part: impl FnOnce() -> Value) {
+    fn add_output(&mut self, part: impl FnOnce() -> Value) {
         if self.has_content && self.output.len() < MAX_PARTS {
             self.output.push(part());
         }

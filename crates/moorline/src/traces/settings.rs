@@ -11,7 +11,7 @@ use reqwest::{
 use super::TraceError;
 use crate::Environment;
 
-pub(super) struct Settings {
+pub(super) struct OtelSettings {
     pub(super) url: Url,
     pub(super) headers: HeaderMap,
     pub(super) timeout: Duration,
@@ -52,7 +52,7 @@ pub(super) fn endpoint(environment: &Environment) -> Result<Variable, &'static s
     }
 }
 
-impl Settings {
+impl OtelSettings {
     /// No error quotes a URL or a header, which may hold a key.
     pub(super) fn of(environment: &Environment) -> Result<Self, TraceError> {
         let endpoint = endpoint(environment).map_err(|why| TraceError::Settings(why.into()))?;
@@ -138,12 +138,13 @@ fn milliseconds(variable: Option<Variable>, default: u32) -> Duration {
 fn only_the_general_endpoint_gets_the_path_and_no_error_quotes_a_header() {
     let general =
         Environment::default().with("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:1/otlp/");
-    let url = |environment| Settings::of(&environment).unwrap().url.to_string();
+    let url = |environment| OtelSettings::of(&environment).unwrap().url.to_string();
     assert_eq!(url(general.clone()), "http://localhost:1/otlp/v1/traces");
     let own =
         general.clone().with("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://localhost:2/spans");
     assert_eq!(url(own), "http://localhost:2/spans");
-    let refusal =
-        Settings::of(&general.with("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2")).err().unwrap();
+    let refusal = OtelSettings::of(&general.with("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2"))
+        .err()
+        .unwrap();
     assert!(!refusal.to_string().contains("hunter2"), "{refusal}");
 }

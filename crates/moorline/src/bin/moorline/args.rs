@@ -42,7 +42,7 @@ pub(crate) enum Verb {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
-        patience: Patience,
+        time_limit: TimeLimit,
     },
     /// Queue a message as a later turn of a task
     Send {
@@ -182,13 +182,13 @@ pub(crate) struct Streaming {
 }
 
 #[derive(Args, Default)]
-pub(crate) struct Patience {
+pub(crate) struct TimeLimit {
     /// Give up after this long, such as 30s, and exit 3; the task is not harmed (default: 24h)
     #[arg(long, value_name = "DURATION", value_parser = Settings::parse_duration)]
     pub(crate) timeout: Option<Duration>,
 }
 
-impl Patience {
+impl TimeLimit {
     pub(crate) fn duration(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(24 * 3600))
     }
@@ -219,7 +219,7 @@ pub(crate) struct Spawn {
     #[arg(long = "await")]
     pub(crate) drive: bool,
     #[command(flatten)]
-    pub(crate) patience: Patience,
+    pub(crate) time_limit: TimeLimit,
     #[command(flatten)]
     pub(crate) streaming: Streaming,
     #[command(flatten)]
@@ -240,7 +240,7 @@ pub(crate) struct Wait {
     #[arg(long, value_name = "NAME")]
     pub(crate) agent: Option<String>,
     #[command(flatten)]
-    pub(crate) patience: Patience,
+    pub(crate) time_limit: TimeLimit,
     #[command(flatten)]
     pub(crate) streaming: Streaming,
 }

@@ -13,17 +13,17 @@ pub(crate) const STOP_GRACE: Duration = Duration::from_secs(10);
 
 /// Watches until it is dropped.
 pub(crate) struct Watchdog {
-    _leash: oneshot::Sender<()>,
+    _stops_on_drop: oneshot::Sender<()>,
 }
 
 impl Watchdog {
     /// A stop is due after `patience` or a signal. If it does not come, `last_words` is told of the signal and gives the exit code.
     pub(crate) fn start(
-        patience: Duration,
-        last_words: impl FnOnce(Option<Exit>) -> Exit + Send + 'static,
+        timeout: Duration,
+        report_stuck: impl FnOnce(Option<Exit>) -> Exit + Send + 'static,
     ) -> Result<Self, Failure> {
         // On a thread and a runtime of its own, since the thread that is stuck may be the only other.
-        let (leash, released) = oneshot::channel();
+        let (stop, stopped) = oneshot::channel();
         let (report, reported) = mpsc::sync_channel(1);
         let watch = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -37,15 +37,15 @@ impl Watchdog {
             };
             drop(report);
             let overdue = async {
-                let signal = tokio::time::timeout(patience, signal).await.ok();
+                let signal = tokio::time::timeout(timeout, signal).await.ok();
                 tokio::time::sleep(STOP_GRACE).await;
                 signal
             };
             runtime.block_on(async {
                 tokio::select! {
                     biased;
-                    _ = released => {}
-                    signal = overdue => std::process::exit(last_words(signal).code().into()),
+                    _ = stopped => {}
+                    signal = overdue => std::process::exit(report_stuck(signal).code().into()),
                 }
             });
         };
@@ -54,6 +54,6 @@ impl Watchdog {
         if let Ok(failure) = reported.recv() {
             return Err(failure);
         }
-        Ok(Self { _leash: leash })
+        Ok(Self { _stops_on_drop: stop })
     }
 }

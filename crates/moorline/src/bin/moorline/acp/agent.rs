@@ -25,7 +25,7 @@ use super::{
     editor::Editor,
     errors::{self, invalid_params, invalid_request},
     prompt, replay,
-    session::Session,
+    session::EditorSession,
 };
 use crate::view::words::describe_time;
 
@@ -34,15 +34,15 @@ const PAGE: usize = 50;
 /// Of the protocol's parameters for a session, those that `initialize` does not offer.
 const NOT_OFFERED: [&str; 3] = ["additionalDirectories", "systemPrompt", "configOptions"];
 
-pub(super) type Work = BoxFuture<'static, Result<Done, Error>>;
+pub(super) type Work = BoxFuture<'static, Result<Response, Error>>;
 
-pub(super) struct Done {
+pub(super) struct Response {
     result: Value,
-    /// It is greeted after the response, since only that tells the editor its id.
-    opened: Option<Arc<Session>>,
+    /// A session that was just opened. Its first updates follow the response, since only that tells the editor its id.
+    opened: Option<Arc<EditorSession>>,
 }
 
-impl From<Value> for Done {
+impl From<Value> for Response {
     fn from(result: Value) -> Self {
         Self { result, opened: None }
     }
@@ -51,26 +51,26 @@ impl From<Value> for Done {
 /// What `session/new`, `session/load` and `session/resume` have in common.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Opening {
+struct OpenParams {
     cwd: PathBuf,
     mcp_servers: Option<Vec<McpServer>>,
     session_id: Option<String>,
 }
 
-pub(super) struct Agent {
+pub(super) struct AcpAgent {
     moorline: Moorline,
     flags: Settings,
     editor: Editor,
     stop: CancellationToken,
-    sessions: Mutex<HashMap<String, Arc<Session>>>,
+    sessions: Mutex<HashMap<String, Arc<EditorSession>>>,
     /// Held while a session enters or leaves `sessions`, so that no conversation is open twice.
-    door: tokio::sync::Mutex<()>,
+    opening_lock: tokio::sync::Mutex<()>,
 }
 
 pub(super) async fn respond(editor: Editor, id: Value, work: Work) {
     let done = AssertUnwindSafe(work).catch_unwind().await;
     match done.unwrap_or_else(|_| Err(errors::failed("an internal error stopped the work"))) {
-        Ok(Done { result, opened }) => {
+        Ok(Response { result, opened }) => {
             editor.respond(id, Ok(result)).await;
             if let Some(session) = opened {
                 session.greet().await;
@@ -80,15 +80,15 @@ pub(super) async fn respond(editor: Editor, id: Value, work: Work) {
     }
 }
 
-impl Agent {
+impl AcpAgent {
     pub(super) fn new(
         moorline: Moorline,
         flags: Settings,
         editor: Editor,
         stop: CancellationToken,
     ) -> Self {
-        let (sessions, door) = Default::default();
-        Self { moorline, flags, editor, stop, sessions, door }
+        let (sessions, opening_lock) = Default::default();
+        Self { moorline, flags, editor, stop, sessions, opening_lock }
     }
 
     /// Does at once whatever the next message may rely on, such as the cancel that follows a prompt.
@@ -103,7 +103,7 @@ impl Agent {
                 return Err(invalid_request("`initialize` must come first"));
             }
             "session/new" => {
-                let opening = Opening { session_id: None, ..opening(params)? };
+                let opening = OpenParams { session_id: None, ..opening(params)? };
                 async move { agent.open(opening, false).await }.boxed()
             }
             "session/load" | "session/resume" => {
@@ -115,20 +115,21 @@ impl Agent {
             }
             "session/list" => {
                 let request = parse(params)?;
-                async move { agent.list(request).await.map(Done::from) }.boxed()
+                async move { agent.list(request).await.map(Response::from) }.boxed()
             }
             "session/prompt" => {
                 let PromptRequest { session_id, prompt, .. } = parse(params)?;
                 let session = self.session(&session_id.0)?;
                 let claim = session.claim()?;
-                async move { prompt::run(&session, claim, prompt).await.map(Done::from) }.boxed()
+                async move { prompt::run(&session, claim, prompt).await.map(Response::from) }
+                    .boxed()
             }
             "session/close" => {
                 let CloseSessionRequest { session_id, .. } = parse(params)?;
                 let session = self.session(&session_id.0)?;
                 session.cancel();
                 async move {
-                    let _door = agent.door.lock().await;
+                    let _opening = agent.opening_lock.lock().await;
                     agent.sessions.lock().retain(|_, open| !Arc::ptr_eq(open, &session));
                     // Again, for a prompt that has come meanwhile.
                     session.cancel();
@@ -147,7 +148,7 @@ impl Agent {
     }
 
     /// A notification has no answer, so one that makes no sense can only be logged.
-    pub(super) fn hear(&self, method: &str, params: &Value) {
+    pub(super) fn handle_notification(&self, method: &str, params: &Value) {
         match (method, self.session(params["sessionId"].as_str().unwrap_or_default())) {
             ("session/cancel", Ok(session)) => session.cancel(),
             _ => tracing::debug!(method, "a notification was passed over"),
@@ -178,32 +179,32 @@ impl Agent {
         }))
     }
 
-    fn session(&self, id: &str) -> Result<Arc<Session>, Error> {
+    fn session(&self, id: &str) -> Result<Arc<EditorSession>, Error> {
         self.sessions.lock().get(id).cloned().ok_or_else(|| {
             let why = format!("no session `{id}` is open; load it first");
             errors::error(ErrorCode::ResourceNotFound, why).data(json!({"sessionId": id}))
         })
     }
 
-    async fn open(&self, opening: Opening, replays: bool) -> Result<Done, Error> {
-        let Opening { cwd, mcp_servers, session_id } = opening;
+    async fn open(&self, opening: OpenParams, replays: bool) -> Result<Response, Error> {
+        let OpenParams { cwd, mcp_servers, session_id } = opening;
         let session = self.enter(&cwd, session_id.as_deref()).await?;
         let mut claim = session.claim()?;
         session.use_servers(mcp_servers.unwrap_or_default());
         if replays {
-            replay::run(&session, &mut claim.memory).await?;
+            replay::run(&session, &mut claim.between).await?;
         }
         let result = match session_id {
             Some(_) => json!({}),
             None => json!({"sessionId": session.id()}),
         };
-        Ok(Done { result, opened: Some(session) })
+        Ok(Response { result, opened: Some(session) })
     }
 
-    async fn enter(&self, folder: &Path, id: Option<&str>) -> Result<Arc<Session>, Error> {
-        let _door = self.door.lock().await;
+    async fn enter(&self, folder: &Path, id: Option<&str>) -> Result<Arc<EditorSession>, Error> {
+        let _opening = self.opening_lock.lock().await;
         let flags = self.flags.clone();
-        // Also for one that is open, since this checks the folder.
+        // Done even for a session that is open already, since this also checks the folder.
         let conversation = match id {
             Some(id) => self.moorline.resume_conversation(folder, id, flags).await,
             None => self.moorline.converse(folder, flags).await,
@@ -215,7 +216,7 @@ impl Agent {
         }
         let session = sessions.entry(conversation.id().into()).or_insert_with(|| {
             let (moorline, editor) = (self.moorline.clone(), self.editor.clone());
-            Arc::new(Session::new(moorline, conversation, editor, self.stop.child_token()))
+            Arc::new(EditorSession::new(moorline, conversation, editor, self.stop.child_token()))
         });
         Ok(Arc::clone(session))
     }
@@ -252,12 +253,12 @@ fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {
     serde_json::from_value(params).map_err(invalid_params)
 }
 
-fn opening(params: Value) -> Result<Opening, Error> {
+fn opening(params: Value) -> Result<OpenParams, Error> {
     let is_given = |key: &&str| !params[key].is_null() && params[key] != json!([]);
     if let Some(key) = NOT_OFFERED.into_iter().find(is_given) {
         return Err(invalid_params(format!("`{key}` is not supported")));
     }
-    let opening: Opening = parse(params)?;
+    let opening: OpenParams = parse(params)?;
     absolute(&opening.cwd)?;
     Ok(opening)
 }

@@ -11,7 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{
     calls::{Call, words},
     content::fenced,
-    session::Session,
+    session::EditorSession,
     view::{Severity, Stage, View},
 };
 use crate::{
@@ -23,16 +23,16 @@ const NO_ANSWER: &str = "The user chose not to answer.";
 
 /// The requests that one prompt has put to the editor.
 pub(super) struct Requests {
-    session: Arc<Session>,
-    /// The prompt's.
+    session: Arc<EditorSession>,
+    /// Cancels the whole prompt.
     cancel: CancellationToken,
-    /// By their calls. Dropping one withdraws it.
+    /// The open requests, by the id of their call. Dropping one withdraws it.
     open: HashMap<String, DropGuard>,
     work: JoinSet<()>,
 }
 
 impl Requests {
-    pub(super) fn new(session: &Arc<Session>, cancel: &CancellationToken) -> Self {
+    pub(super) fn new(session: &Arc<EditorSession>, cancel: &CancellationToken) -> Self {
         let (session, cancel) = (Arc::clone(session), cancel.clone());
         Self { session, cancel, open: HashMap::new(), work: JoinSet::new() }
     }
@@ -69,7 +69,7 @@ impl Requests {
 }
 
 struct Request {
-    session: Arc<Session>,
+    session: Arc<EditorSession>,
     call: Call,
     reason: Option<String>,
     cancel: CancellationToken,
@@ -98,7 +98,7 @@ impl Request {
         }
         let answer = match &call.action {
             Action::Ask { questions, .. } => self.ask_questions(questions).await,
-            _ => self.ask_leave().await,
+            _ => self.ask_permission().await,
         };
         match answer {
             None => Ok(()),
@@ -109,7 +109,7 @@ impl Request {
     }
 
     /// The answer, and whether it is for always.
-    async fn ask_leave(&self) -> Option<(Approval, bool)> {
+    async fn ask_permission(&self) -> Option<(Approval, bool)> {
         let mut call = self.call.describe();
         call["content"] = self.what_it_would_do().await.into();
         let options = [

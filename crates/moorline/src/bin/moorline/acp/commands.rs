@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     content::{fenced, quoted},
     errors, prompt,
-    session::{Memory, Session},
+    session::{BetweenPrompts, EditorSession},
 };
 use crate::{
     output::{self, count, excerpt},
@@ -20,7 +20,7 @@ const MAX_DIFF_BYTES: usize = 1 << 20;
 const MAX_LINES_LISTED: usize = 200;
 const MAX_HEADING_CHARS: usize = 80;
 
-pub(super) fn on_offer() -> Value {
+pub(super) fn available() -> Value {
     json!({"sessionUpdate": "available_commands_update", "availableCommands": [
         {"name": "diff", "description": "Show what this session has changed"},
         {
@@ -46,7 +46,11 @@ impl Command {
         Some(Self { name, arguments: words.collect(), has_pictures: !message.images.is_empty() })
     }
 
-    pub(super) async fn run(self, session: &Session, memory: &mut Memory) -> Result<(), Error> {
+    pub(super) async fn run(
+        self,
+        session: &EditorSession,
+        between: &mut BetweenPrompts,
+    ) -> Result<(), Error> {
         let answer = match (&*self.name, &self.arguments[..]) {
             _ if self.has_pictures => {
                 return Err(errors::invalid_params("a command takes no picture"));
@@ -59,7 +63,7 @@ impl Command {
                 format!("The session goes on with `{name}`: {}.", describe_agent(&agent))
             }
             ("/agent", _) => return Err(usage("/agent NAME")),
-            (_, flags) => rewind(session, memory, flags).await?,
+            (_, flags) => rewind(session, between, flags).await?,
         };
         session.tell(&answer).await;
         Ok(())
@@ -70,7 +74,7 @@ fn usage(form: &str) -> Error {
     errors::invalid_params(format!("the command is `{form}`"))
 }
 
-async fn diff(session: &Session) -> Result<String, moorline::Error> {
+async fn diff(session: &EditorSession) -> Result<String, moorline::Error> {
     let (mut paragraphs, mut room) = (Vec::new(), MAX_DIFF_BYTES);
     for (task, report) in session.conversation.diff(DiffOptions::new()).await? {
         let prompt = session.engine().task(task).await?.prompt;
@@ -103,14 +107,18 @@ async fn diff(session: &Session) -> Result<String, moorline::Error> {
     Ok(if paragraphs.is_empty() { "No files changed.".into() } else { paragraphs.join("\n\n") })
 }
 
-async fn rewind(session: &Session, memory: &mut Memory, flags: &[String]) -> Result<String, Error> {
+async fn rewind(
+    session: &EditorSession,
+    between: &mut BetweenPrompts,
+    flags: &[String],
+) -> Result<String, Error> {
     let known = ["--dry-run", "--force", "--skip-unsure", "--undo"];
     if flags.iter().any(|flag| !known.contains(&&**flag)) {
         return Err(usage(&format!("/rewind {REWIND_FLAGS}")));
     }
     let [dry_run, force, skip_unsure, undo] = known.map(|flag| flags.iter().any(|it| it == flag));
     if !dry_run {
-        prompt::close_unfinished(session, memory).await?;
+        prompt::close_unfinished(session, between).await?;
     }
     let options = RewindOptions::new().dry_run(dry_run).force(force).skip_unsure(skip_unsure);
     let rewound = match undo {

@@ -30,7 +30,7 @@ type Answer = Result<Value, String>;
 pub(super) struct Editor(Arc<Shared>);
 
 struct Shared {
-    /// `None` is the end.
+    /// The lines to write. `None` tells the writer to stop.
     lines: mpsc::Sender<Option<String>>,
     capabilities: OnceLock<ClientCapabilities>,
     asked: Mutex<HashMap<u64, oneshot::Sender<Answer>>>,
@@ -46,7 +46,7 @@ impl Editor {
         (Self(Arc::new(Shared { lines, capabilities, asked, last_id })), Writer(queued))
     }
 
-    /// False if it has introduced itself before.
+    /// Notes what the editor said in `initialize`. False if it has sent that before.
     pub(super) fn introduce(&self, capabilities: ClientCapabilities) -> bool {
         self.0.capabilities.set(capabilities).is_ok()
     }

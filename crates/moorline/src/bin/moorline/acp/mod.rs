@@ -23,7 +23,7 @@ use moorline::{Moorline, Settings};
 use tokio::{io::BufReader, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use self::{agent::Agent, editor::Editor, incoming::Incoming};
+use self::{agent::AcpAgent, editor::Editor, incoming::Incoming};
 use crate::watchdog::STOP_GRACE;
 
 const MAX_OPEN_REQUESTS: usize = 256;
@@ -35,7 +35,7 @@ pub(crate) async fn serve(
     stop: &CancellationToken,
 ) -> io::Result<()> {
     let (editor, writer) = Editor::new();
-    let agent = Arc::new(Agent::new(moorline.clone(), flags, editor.clone(), stop.clone()));
+    let agent = Arc::new(AcpAgent::new(moorline.clone(), flags, editor.clone(), stop.clone()));
     let answering = async {
         let mut requests = JoinSet::new();
         let read = stop.run_until_cancelled(read(&agent, &editor, &mut requests)).await;
@@ -54,7 +54,11 @@ pub(crate) async fn serve(
     read.and(written)
 }
 
-async fn read(agent: &Arc<Agent>, editor: &Editor, requests: &mut JoinSet<()>) -> io::Result<()> {
+async fn read(
+    agent: &Arc<AcpAgent>,
+    editor: &Editor,
+    requests: &mut JoinSet<()>,
+) -> io::Result<()> {
     let mut input = BufReader::new(tokio::io::stdin());
     while let Some(message) = incoming::next(&mut input).await? {
         while requests.try_join_next().is_some() {}
@@ -67,7 +71,9 @@ async fn read(agent: &Arc<Agent>, editor: &Editor, requests: &mut JoinSet<()>) -
                 Ok(work) => drop(requests.spawn(agent::respond(editor.clone(), id, work))),
                 Err(error) => editor.respond(id, Err(error)).await,
             },
-            Incoming::Notification { method, params } => agent.hear(&method, &params),
+            Incoming::Notification { method, params } => {
+                agent.handle_notification(&method, &params)
+            }
             Incoming::Response { id, answer } => editor.take_answer(&id, answer),
             Incoming::Bad { id, error } => editor.respond(id, Err(error)).await,
         }

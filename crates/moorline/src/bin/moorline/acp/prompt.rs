@@ -16,24 +16,24 @@ use super::{
     asking::{self, Requests},
     commands::Command,
     content, errors,
-    session::{Claim, Memory, Session},
+    session::{BetweenPrompts, Claim, EditorSession},
     view::{Severity, View, add_costs},
 };
 use crate::output::excerpt;
 
 /// A request for approval may well wait over a holiday.
-const PATIENCE: Duration = Duration::from_hours(365 * 24);
+const WAIT_TIMEOUT: Duration = Duration::from_hours(365 * 24);
 const MAX_TITLE_CHARS: usize = 120;
 
 pub(super) async fn run(
-    session: &Arc<Session>,
-    Claim { mut memory, cancel }: Claim,
+    session: &Arc<EditorSession>,
+    Claim { mut between, cancel }: Claim,
     blocks: Vec<ContentBlock>,
 ) -> Result<Value, Error> {
     let message = content::message(blocks)?;
     let ended = match Command::parse(&message) {
-        Some(command) => command.run(session, &mut memory).await.map(|()| stopped("end_turn")),
-        None => converse(session, &mut memory, &cancel, message).await,
+        Some(command) => command.run(session, &mut between).await.map(|()| stopped("end_turn")),
+        None => converse(session, &mut between, &cancel, message).await,
     };
     session.report_servers().await;
     // The protocol wants this reason whatever else has happened meanwhile.
@@ -52,12 +52,12 @@ fn stopped(reason: &str) -> Value {
 }
 
 async fn converse(
-    session: &Arc<Session>,
-    memory: &mut Memory,
+    session: &Arc<EditorSession>,
+    between: &mut BetweenPrompts,
     cancel: &CancellationToken,
     message: UserMessage,
 ) -> Result<Value, Error> {
-    // Before an unfinished prompt is closed for its sake.
+    // Checked first, so that an empty prompt does not cancel an unfinished one.
     if message.text.trim().is_empty() && message.images.is_empty() {
         return Err(errors::of(EngineError::EmptyPrompt));
     }
@@ -66,9 +66,9 @@ async fn converse(
     } else if session.stop.is_cancelled() {
         return Err(errors::stopping());
     }
-    let mut run = match answer_question(session, memory, &message).await? {
+    let mut run = match answer_question(session, between, &message).await? {
         Some(run) => run,
-        None => begin(session, memory, message).await?,
+        None => begin(session, between, message).await?,
     };
     let (task, before) = (run.view.task, run.view.total.usage);
     let cancelling = async {
@@ -84,16 +84,16 @@ async fn converse(
         failed = cancelling => failed,
     };
     requests.withdraw_all().await;
-    memory.notices.clone_from(&run.view.notices);
+    between.notices.clone_from(&run.view.notices);
     let (usage, is_blocked) =
         (describe_usage(run.view.total.usage.since(before)), run.view.is_blocked);
     let reason = match ended {
         Ok(None) => {
-            memory.asking = Some(run);
+            between.asking = Some(run);
             "end_turn"
         }
         Ok(Some(Outcome::Settled(end))) => {
-            memory.cost = Some((task, run.view.cost()));
+            between.cost = Some((task, run.view.cost()));
             stop_reason(task, &end, is_blocked)?
         }
         unfinished => {
@@ -110,11 +110,15 @@ async fn converse(
     Ok(json!({"stopReason": reason, "usage": usage}))
 }
 
-async fn begin(session: &Session, memory: &mut Memory, message: UserMessage) -> Result<Run, Error> {
-    close_unfinished(session, memory).await?;
+async fn begin(
+    session: &EditorSession,
+    between: &mut BetweenPrompts,
+    message: UserMessage,
+) -> Result<PromptRun, Error> {
+    close_unfinished(session, between).await?;
     let task = session.conversation.say(message).await.map_err(errors::of)?;
     let task = session.engine().task(task).await.map_err(errors::of)?;
-    let run = Run::new(session, memory, &task).await?;
+    let run = PromptRun::new(session, between, &task).await?;
     if task.continues.is_none() && !task.prompt.trim().is_empty() {
         let title = excerpt(&task.prompt, MAX_TITLE_CHARS);
         session.update(json!({"sessionUpdate": "session_info_update", "title": title})).await;
@@ -124,19 +128,19 @@ async fn begin(session: &Session, memory: &mut Memory, message: UserMessage) -> 
 
 /// Takes the message as an answer if a question is open, and gives the task that has asked.
 async fn answer_question(
-    session: &Session,
-    memory: &mut Memory,
+    session: &EditorSession,
+    between: &mut BetweenPrompts,
     message: &UserMessage,
-) -> Result<Option<Run>, Error> {
+) -> Result<Option<PromptRun>, Error> {
     let engine = session.engine();
     let Some(task) = session.conversation.unfinished().await.map_err(errors::of)? else {
         return Ok(None);
     };
-    let run = match memory.asking.take().filter(|run| run.view.task == task) {
+    let run = match between.asking.take().filter(|run| run.view.task == task) {
         Some(run) => run,
         None => {
             let task = engine.task(task).await.map_err(errors::of)?;
-            let mut run = Run::new(session, memory, &task).await?;
+            let mut run = PromptRun::new(session, between, &task).await?;
             // The editor has seen all this. A journal that cannot be read has no question to answer, and is closed.
             while let Ok(Some(update)) = run.progress.try_next().await {
                 run.view.apply(&update);
@@ -145,7 +149,7 @@ async fn answer_question(
             run
         }
     };
-    let run = memory.asking.insert(run);
+    let run = between.asking.insert(run);
     let Ok(Some(question)) = asking::open_question(engine, &run.view).await else {
         return Ok(None);
     };
@@ -154,13 +158,16 @@ async fn answer_question(
     }
     session.conversation.take_up().await.map_err(errors::of)?;
     engine.answer(question.task, &question.call.id, &message.text).await.map_err(errors::of)?;
-    Ok(memory.asking.take())
+    Ok(between.asking.take())
 }
 
 /// Cancels a prompt that was cut off or paused. To finish it first would do things that nobody now expects, while this
 /// way the model still sees all that it had done.
-pub(super) async fn close_unfinished(session: &Session, memory: &mut Memory) -> Result<(), Error> {
-    if let Some(run) = memory.asking.take() {
+pub(super) async fn close_unfinished(
+    session: &EditorSession,
+    between: &mut BetweenPrompts,
+) -> Result<(), Error> {
+    if let Some(run) = between.asking.take() {
         run.leave().await;
     }
     let engine = session.engine();
@@ -186,17 +193,21 @@ pub(super) async fn close_unfinished(session: &Session, memory: &mut Memory) -> 
 }
 
 /// A prompt's task, and how far it has been shown.
-pub(super) struct Run {
+pub(super) struct PromptRun {
     view: View,
     progress: Progress,
-    /// On its own, so that the agent goes on while the editor is slow to read.
+    /// The wait runs as a Tokio task of its own, so that the agent goes on while the editor is slow to read.
     driver: Option<JoinHandle<Result<Outcome, EngineError>>>,
     leave: CancellationToken,
 }
 
-impl Run {
-    async fn new(session: &Session, memory: &mut Memory, task: &Task) -> Result<Self, Error> {
-        let (known, notices) = (memory.cost, memory.notices.clone());
+impl PromptRun {
+    async fn new(
+        session: &EditorSession,
+        between: &mut BetweenPrompts,
+        task: &Task,
+    ) -> Result<Self, Error> {
+        let (known, notices) = (between.cost, between.notices.clone());
         let cost = match known {
             Some((latest, cost)) if task.continues == Some(latest) => cost,
             _ => cost_so_far(session).await.map_err(errors::of)?,
@@ -212,13 +223,13 @@ impl Run {
     /// Drives the task and shows what happens. `None` if it waits for the next prompt to answer a question.
     async fn show(
         &mut self,
-        session: &Session,
+        session: &EditorSession,
         requests: &mut Requests,
         cancel: &CancellationToken,
     ) -> Result<Option<Outcome>, Error> {
         let driver = self.driver.get_or_insert_with(|| {
             let (engine, task) = (session.engine().clone(), self.view.task);
-            let options = WaitOptions::new().timeout(PATIENCE);
+            let options = WaitOptions::new().timeout(WAIT_TIMEOUT);
             let options = options.until(self.leave.clone().cancelled_owned());
             tokio::spawn(async move { engine.wait(task, options).await })
         });
@@ -258,14 +269,14 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for PromptRun {
     fn drop(&mut self) {
         self.leave.cancel();
     }
 }
 
-/// Of the prompts that have settled.
-async fn cost_so_far(session: &Session) -> Result<Option<f64>, moorline::Error> {
+/// What the conversation's settled prompts have cost.
+async fn cost_so_far(session: &EditorSession) -> Result<Option<f64>, moorline::Error> {
     let mut cost = None;
     for task in session.conversation.tasks().await? {
         let end = session.engine().settlement(task).await?;

@@ -6,14 +6,17 @@ use moorline_store::TaskId;
 
 use super::{
     asking, content, errors,
-    session::{Memory, Session},
+    session::{BetweenPrompts, EditorSession},
     view::{Shown, View},
 };
 
-pub(super) async fn run(session: &Session, memory: &mut Memory) -> Result<(), Error> {
-    (memory.cost, memory.notices) = (None, Vec::new());
+pub(super) async fn run(
+    session: &EditorSession,
+    between: &mut BetweenPrompts,
+) -> Result<(), Error> {
+    (between.cost, between.notices) = (None, Vec::new());
     for task in session.conversation.tasks().await.map_err(errors::of)? {
-        if let Err(error) = replay(session, task, memory).await {
+        if let Err(error) = replay(session, task, between).await {
             // One damaged prompt must not take the others with it.
             session.tell(&content::quoted(&format!("the rest cannot be shown: {error}"))).await;
         }
@@ -21,10 +24,14 @@ pub(super) async fn run(session: &Session, memory: &mut Memory) -> Result<(), Er
     Ok(())
 }
 
-async fn replay(session: &Session, task: TaskId, memory: &mut Memory) -> Result<(), EngineError> {
+async fn replay(
+    session: &EditorSession,
+    task: TaskId,
+    between: &mut BetweenPrompts,
+) -> Result<(), EngineError> {
     let engine = session.engine();
     let (request, state) = (engine.task(task).await?, engine.state(task).await?);
-    let (cost, notices) = (memory.cost.and_then(|(_, cost)| cost), memory.notices.clone());
+    let (cost, notices) = (between.cost.and_then(|(_, cost)| cost), between.notices.clone());
     let mut view = View::new(&request, cost, notices).for_replay(&request);
     let mut progress = engine.progress([task]);
     show(session, view.take()).await;
@@ -32,9 +39,9 @@ async fn replay(session: &Session, task: TaskId, memory: &mut Memory) -> Result<
         view.apply(&update);
         show(session, view.take()).await;
     }
-    memory.notices.clone_from(&view.notices);
+    between.notices.clone_from(&view.notices);
     if matches!(state, State::Settled(_)) {
-        memory.cost = Some((task, view.cost()));
+        between.cost = Some((task, view.cost()));
     } else if let Some(question) = asking::open_question(engine, &view).await? {
         session.tell(&asking::in_words(&question)).await;
     } else if state == State::Running {
@@ -52,7 +59,7 @@ async fn replay(session: &Session, task: TaskId, memory: &mut Memory) -> Result<
 }
 
 /// The protocol's notices are news, and no part of a history, so here each is a message.
-async fn show(session: &Session, all: Vec<Shown>) {
+async fn show(session: &EditorSession, all: Vec<Shown>) {
     for shown in all {
         match shown {
             Shown::Update(update) => session.update(update).await,

@@ -14,8 +14,8 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 const MAX_SERVERS: usize = 64;
-const MAX_TROUBLES: usize = 256;
-/// Of an added tool, since agent CLIs put a prefix before it.
+const MAX_PROBLEMS: usize = 256;
+/// The longest name that a tool is offered under. It leaves room for the prefix that agent CLIs add.
 const MAX_NAME: usize = 48;
 
 type Definitions = Arc<[ToolDefinition]>;
@@ -24,28 +24,28 @@ pub(super) struct Servers {
     hub: McpHub,
     folder: PathBuf,
     configs: Mutex<Vec<ServerConfig>>,
-    troubles: Troubles,
+    problems: Problems,
     /// The hub's tools, and the same with names that fit.
     offered: Mutex<(Definitions, Definitions)>,
 }
 
 /// What the user has yet to be told.
 #[derive(Clone, Default)]
-struct Troubles(Arc<Mutex<Vec<String>>>);
+struct Problems(Arc<Mutex<Vec<String>>>);
 
-impl Troubles {
-    fn add(&self, trouble: String) {
+impl Problems {
+    fn add(&self, problem: String) {
         let mut all = self.0.lock();
-        if all.len() < MAX_TROUBLES && !all.contains(&trouble) {
-            all.push(trouble);
+        if all.len() < MAX_PROBLEMS && !all.contains(&problem) {
+            all.push(problem);
         }
     }
 }
 
 impl Servers {
     pub(super) fn new(environment: &Environment, folder: &Path) -> Self {
-        let troubles = Troubles::default();
-        let observed = troubles.clone();
+        let problems = Problems::default();
+        let observed = problems.clone();
         let hub = McpHub::new(environment.without_secrets(), move |event| match event {
             HubEvent::ServerLost { server, cause, .. } => {
                 observed.add(format!("MCP server `{server}` {cause}"));
@@ -57,7 +57,7 @@ impl Servers {
         });
         hub.add_root(folder);
         let (configs, offered) = Default::default();
-        Self { hub, folder: folder.into(), configs, troubles, offered }
+        Self { hub, folder: folder.into(), configs, problems, offered }
     }
 
     /// A server that is named again as it was keeps running.
@@ -77,7 +77,7 @@ impl Servers {
             };
             let name = json!(server)["name"].take();
             let name = name.as_str().unwrap_or_default();
-            self.troubles.add(format!("MCP server `{name}` was left out: {why}"));
+            self.problems.add(format!("MCP server `{name}` was left out: {why}"));
         }
         let mut configs = self.configs.lock();
         for gone in configs.iter().filter(|config| !wanted.contains(config)) {
@@ -97,8 +97,8 @@ impl Servers {
         self.hub.shutdown().await;
     }
 
-    pub(super) fn take_troubles(&self) -> Vec<String> {
-        std::mem::take(&mut self.troubles.0.lock())
+    pub(super) fn take_problems(&self) -> Vec<String> {
+        std::mem::take(&mut self.problems.0.lock())
     }
 
     fn config(&self, server: &McpServer) -> Option<ServerConfig> {

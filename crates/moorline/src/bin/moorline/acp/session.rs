@@ -15,41 +15,41 @@ use super::{
     commands, content,
     editor::Editor,
     errors,
-    prompt::Run,
+    prompt::PromptRun,
     servers::Servers,
     view::{Severity, Shown},
 };
 
-pub(super) struct Session {
+pub(super) struct EditorSession {
     moorline: Moorline,
     pub(super) conversation: Conversation,
     pub(super) editor: Editor,
     /// Cancelled when the session closes or the process stops. Whatever runs is then left as it is, to be resumed.
     pub(super) stop: CancellationToken,
     servers: Arc<Servers>,
-    memory: Arc<tokio::sync::Mutex<Memory>>,
-    /// Of the latest claim.
+    between: Arc<tokio::sync::Mutex<BetweenPrompts>>,
+    /// Cancels the request that claimed the session last.
     cancel: Mutex<CancellationToken>,
 }
 
 /// What one prompt leaves for the next. The journal has all of it too.
 #[derive(Default)]
-pub(super) struct Memory {
-    /// Those of the latest task, since most are about the set-up and come again with each.
+pub(super) struct BetweenPrompts {
+    /// The latest task's notices. Most are about the set-up and come again with each prompt, but are shown once.
     pub(super) notices: Vec<String>,
     /// A task, and what the conversation had cost when it ended.
     pub(super) cost: Option<(TaskId, Option<f64>)>,
     /// The task that waits for the next prompt to answer its question.
-    pub(super) asking: Option<Run>,
+    pub(super) asking: Option<PromptRun>,
 }
 
-/// The session for one request alone.
+/// One request's exclusive use of a session.
 pub(super) struct Claim {
-    pub(super) memory: OwnedMutexGuard<Memory>,
+    pub(super) between: OwnedMutexGuard<BetweenPrompts>,
     pub(super) cancel: CancellationToken,
 }
 
-impl Session {
+impl EditorSession {
     pub(super) fn new(
         moorline: Moorline,
         conversation: Conversation,
@@ -57,8 +57,8 @@ impl Session {
         stop: CancellationToken,
     ) -> Self {
         let servers = Arc::new(Servers::new(moorline.environment(), conversation.workspace()));
-        let (memory, cancel) = Default::default();
-        Self { moorline, conversation, editor, stop, servers, memory, cancel }
+        let (between, cancel) = Default::default();
+        Self { moorline, conversation, editor, stop, servers, between, cancel }
     }
 
     pub(super) fn id(&self) -> &str {
@@ -70,12 +70,12 @@ impl Session {
     }
 
     pub(super) fn claim(&self) -> Result<Claim, Error> {
-        let memory = Arc::clone(&self.memory).try_lock_owned().map_err(|_| {
+        let between = Arc::clone(&self.between).try_lock_owned().map_err(|_| {
             errors::invalid_request("the session is busy with a prompt; wait for it, or cancel it")
         })?;
         let cancel = CancellationToken::new();
         *self.cancel.lock() = cancel.clone();
-        Ok(Claim { memory, cancel })
+        Ok(Claim { between, cancel })
     }
 
     pub(super) fn cancel(&self) {
@@ -84,9 +84,9 @@ impl Session {
 
     /// Returns when its processes are gone.
     pub(super) async fn close(&self) {
-        let mut memory = self.memory.lock().await;
+        let mut between = self.between.lock().await;
         self.stop.cancel();
-        if let Some(run) = memory.asking.take() {
+        if let Some(run) = between.asking.take() {
             run.leave().await;
         }
         tokio::join!(self.conversation.close(), self.servers.shut_down());
@@ -107,13 +107,13 @@ impl Session {
     }
 
     pub(super) async fn report_servers(&self) {
-        for trouble in self.servers.take_troubles() {
-            self.notice(Severity::Warning, trouble).await;
+        for problem in self.servers.take_problems() {
+            self.notice(Severity::Warning, problem).await;
         }
     }
 
     pub(super) async fn greet(&self) {
-        self.update(commands::on_offer()).await;
+        self.update(commands::available()).await;
         self.start_servers().await;
     }
 

@@ -118,8 +118,8 @@ impl View {
         let (task, record) = (update.task, &update.entry.record);
         self.follow_calls(task, record);
         if task == self.task {
-            self.follow_talk(record, update.entry.seq());
-            self.follow_course(record);
+            self.follow_messages(record, update.entry.seq());
+            self.follow_status(record);
         }
         match record {
             Record::Notice { text, .. } => self.notice_once(text),
@@ -147,18 +147,18 @@ impl View {
                 proposed.for_each(|open| open.stage = Stage::Queued);
             }
             Record::Approval { call_id, .. } => {
-                if let Some(place) = self.place_of(task, call_id) {
+                if let Some(place) = self.index_of(task, call_id) {
                     self.calls[place].stage = Stage::Queued;
                 }
             }
             Record::Agent(EventKind::ToolStarted { call_id, .. }) => {
-                if let Some(place) = self.place_of(task, call_id) {
+                if let Some(place) = self.index_of(task, call_id) {
                     self.calls[place].stage = Stage::Started;
                     self.update("tool_call_update", self.calls[place].call.started());
                 }
             }
             Record::Agent(EventKind::ToolResult { call_id, output }) => {
-                if let Some(place) = self.place_of(task, call_id) {
+                if let Some(place) = self.index_of(task, call_id) {
                     let ended = self.calls.remove(place).call.ended(output);
                     self.update("tool_call_update", ended);
                 }
@@ -172,7 +172,7 @@ impl View {
     }
 
     /// A sub-agent's words are left out, since its answer comes as the result of its call.
-    fn follow_talk(&mut self, record: &Record, seq: u64) {
+    fn follow_messages(&mut self, record: &Record, seq: u64) {
         match record {
             // A later turn with no id is a check's or a hook's doing, and not the user's.
             Record::TurnStarted { message, .. }
@@ -215,7 +215,7 @@ impl View {
         }
     }
 
-    fn follow_course(&mut self, record: &Record) {
+    fn follow_status(&mut self, record: &Record) {
         use Severity::{Info, Warning};
         match record {
             Record::TurnStarted { blocked, .. } => self.is_blocked = blocked.is_some(),
@@ -275,7 +275,7 @@ impl View {
         }
     }
 
-    fn place_of(&self, task: TaskId, call: &CallId) -> Option<usize> {
+    fn index_of(&self, task: TaskId, call: &CallId) -> Option<usize> {
         self.calls.iter().position(|open| open.call.task == task && open.call.call.id == *call)
     }
 
@@ -284,7 +284,7 @@ impl View {
         let folder = self.folders.get(&task).or(self.folders.get(&self.task));
         let (folder, is_of_subagent) =
             (folder.unwrap_or(&self.workspace).clone(), task != self.task);
-        let place = self.place_of(task, &call.id);
+        let place = self.index_of(task, &call.id);
         let call = Call { task, call: call.clone(), folder, is_of_subagent };
         self.update(
             if place.is_some() { "tool_call_update" } else { "tool_call" },

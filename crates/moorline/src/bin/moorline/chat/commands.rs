@@ -116,10 +116,13 @@ async fn diff(
             styled(STRONG, prompt)
         ));
         changes::print_notes(&report, unsure);
-        match stat {
-            true => output::text(changes::summary(&report.files)),
-            false => report.files.iter().all(|file| output::text(changes::coloured(file))),
-        };
+        if stat {
+            output::text(changes::summary(&report.files));
+        } else {
+            for file in &report.files {
+                output::text(changes::coloured(file));
+            }
+        }
     }
     Ok(())
 }
@@ -160,13 +163,14 @@ async fn rewind(
     };
     changes::print_rewound(&report);
     let prompt = excerpt(&moorline.engine().task(task).await?.prompt, 32);
-    output::note(match () {
-        () if report.incomplete => {
-            format!("some changes of “{prompt}” cannot be taken back, and stay")
-        }
-        () if options.is_dry_run() => "a dry run; nothing was touched".into(),
-        () if undo => "the rewind is undone".into(),
-        () => format!("back as before “{prompt}”; /rewind --undo reverses this"),
+    output::note(if report.incomplete {
+        format!("some changes of “{prompt}” cannot be taken back, and stay")
+    } else if options.is_dry_run() {
+        "a dry run; nothing was touched".into()
+    } else if undo {
+        "the rewind is undone".into()
+    } else {
+        format!("back as before “{prompt}”; /rewind --undo reverses this")
     });
     Ok(())
 }

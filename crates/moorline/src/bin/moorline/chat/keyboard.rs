@@ -49,8 +49,8 @@ pub(super) struct Keyboard {
     continued: Signal,
 }
 
-/// What the editor asks as a line is typed.
-struct Assistant {
+/// The line editor's callbacks: completion, continued lines, and noting when a line was begun.
+struct LineHelper {
     sender: mpsc::Sender<Result<Typed, ReadlineError>>,
     /// Held until the editor has the terminal again, so that what it leads to is not printed into the next prompt.
     held: Cell<Option<Typed>>,
@@ -69,7 +69,7 @@ impl Keyboard {
         let config =
             config.behavior(if is_redirected { Behavior::PreferTerm } else { Behavior::Stdio });
         let mut editor =
-            Editor::<Assistant, DefaultHistory>::with_config(config.build()).map_err(failed)?;
+            Editor::<LineHelper, DefaultHistory>::with_config(config.build()).map_err(failed)?;
         history
             .into_iter()
             .try_for_each(|line| editor.add_history_entry(line).map(drop))
@@ -84,7 +84,7 @@ impl Keyboard {
         let edits = printer.map(above_prompt::start).is_some();
         // Without an editor, a prompt would be in the way of whatever is printed next.
         let prompt = if edits { PROMPT } else { "" };
-        editor.set_helper(Some(Assistant {
+        editor.set_helper(Some(LineHelper {
             sender: sender.clone(),
             begun: Cell::new(None),
             held: Cell::new(edits.then_some(Typed::Nothing)),
@@ -94,7 +94,7 @@ impl Keyboard {
             loop {
                 let typed = match editor.readline(prompt) {
                     Ok(line) => {
-                        let begun = editor.helper().and_then(|assistant| assistant.begun.take());
+                        let begun = editor.helper().and_then(|helper| helper.begun.take());
                         Ok(Typed::Line(
                             line.replace("\\\n", "\n"),
                             begun.unwrap_or_else(Instant::now),
@@ -105,7 +105,7 @@ impl Keyboard {
                     Err(error) => Err(error),
                 };
                 match (typed, editor.helper()) {
-                    (Ok(typed), Some(assistant)) if edits => assistant.held.set(Some(typed)),
+                    (Ok(typed), Some(helper)) if edits => helper.held.set(Some(typed)),
                     (typed, _) => {
                         let has_failed = typed.is_err();
                         if sender.blocking_send(typed).is_err() || has_failed {
@@ -160,7 +160,7 @@ fn tell_terminal(sequence: &str) {
     let _ = rustix::io::write(io::stdin(), sequence.as_bytes());
 }
 
-impl Hinter for Assistant {
+impl Hinter for LineHelper {
     type Hint = String;
 
     /// The editor asks this first of all for each line, and after each change.
@@ -173,7 +173,7 @@ impl Hinter for Assistant {
     }
 }
 
-impl Completer for Assistant {
+impl Completer for LineHelper {
     type Candidate = String;
 
     fn complete(
@@ -188,7 +188,7 @@ impl Completer for Assistant {
     }
 }
 
-impl Validator for Assistant {
+impl Validator for LineHelper {
     fn validate(&self, context: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
         Ok(if context.input().ends_with('\\') {
             ValidationResult::Incomplete
@@ -198,6 +198,6 @@ impl Validator for Assistant {
     }
 }
 
-impl Highlighter for Assistant {}
+impl Highlighter for LineHelper {}
 
-impl Helper for Assistant {}
+impl Helper for LineHelper {}

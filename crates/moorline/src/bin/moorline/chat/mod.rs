@@ -46,7 +46,7 @@ pub(crate) struct Chat {
     settings: Settings,
 }
 
-struct Session {
+struct ChatLoop {
     moorline: Moorline,
     conversation: Conversation,
     keyboard: Keyboard,
@@ -54,12 +54,12 @@ struct Session {
     progress: Option<Arc<Mutex<Progress>>>,
     /// What has been said and waits for a turn of its own.
     next_prompts: VecDeque<String>,
-    /// That of the latest prompt.
+    /// The exit code that the latest prompt would have given.
     last_exit: Exit,
 }
 
-enum Heard {
-    /// With when they were begun.
+enum UserInput {
+    /// A line for the agent, and when its first key was pressed.
     Words(String, Instant),
     Command(Command),
     Stop,
@@ -75,7 +75,7 @@ pub(crate) async fn run(moorline: Moorline, arguments: Chat) -> Result<Exit, Fai
         format_args!("{}\n/help lists the commands, and Ctrl-D leaves", describe_agent(&agent)),
     ));
     recall(&moorline, &conversation).await?;
-    let mut session = Session {
+    let mut chat = ChatLoop {
         signals: Signals::catch()?,
         keyboard: Keyboard::start(history(&moorline, &conversation).await?).await?,
         moorline: moorline.clone(),
@@ -84,8 +84,8 @@ pub(crate) async fn run(moorline: Moorline, arguments: Chat) -> Result<Exit, Fai
         next_prompts: arguments.prompt.into_iter().collect(),
         last_exit: Exit::Done,
     };
-    let exit = session.converse().await;
-    drop(session);
+    let exit = chat.converse().await;
+    drop(chat);
     let jobs = conversation.jobs();
     conversation.close().await;
     if !jobs.is_empty() {
@@ -165,7 +165,7 @@ async fn say_goodbye(moorline: &Moorline, conversation: &Conversation) -> Result
     Ok(())
 }
 
-impl Session {
+impl ChatLoop {
     async fn converse(&mut self) -> Result<Exit, Failure> {
         let mut step = self.go_on().await;
         loop {
@@ -181,25 +181,25 @@ impl Session {
                     failure.report(false);
                 }
             }
-            let heard = match self.next_prompts.pop_front() {
-                Some(prompt) => Heard::Words(prompt, Instant::now()),
+            let input = match self.next_prompts.pop_front() {
+                Some(prompt) => UserInput::Words(prompt, Instant::now()),
                 None => self.listen(true).await,
             };
-            step = self.between_turns(heard).await;
+            step = self.between_turns(input).await;
         }
     }
 
-    async fn between_turns(&mut self, heard: Heard) -> Result<Option<Exit>, Failure> {
-        if let Heard::Leave(exit) = heard {
+    async fn between_turns(&mut self, input: UserInput) -> Result<Option<Exit>, Failure> {
+        if let UserInput::Leave(exit) = input {
             return Ok(Some(exit));
         }
-        match (heard, self.conversation.unfinished().await?) {
-            (Heard::Words(line, _), Some(task)) => self.steer(task, line).await?,
-            (Heard::Words(line, _), None) if !line.trim().is_empty() => {
+        match (input, self.conversation.unfinished().await?) {
+            (UserInput::Words(line, _), Some(task)) => self.steer(task, line).await?,
+            (UserInput::Words(line, _), None) if !line.trim().is_empty() => {
                 self.conversation.say(line.into()).await?;
             }
-            (Heard::Stop, Some(task)) => drop(self.moorline.engine().cancel(task, None).await?),
-            (Heard::Command(command), _) => {
+            (UserInput::Stop, Some(task)) => drop(self.moorline.engine().cancel(task, None).await?),
+            (UserInput::Command(command), _) => {
                 let moves_on = matches!(command, Command::Agent { name: Some(_) });
                 command.run(&self.moorline, &self.conversation).await?;
                 if !moves_on {
@@ -220,30 +220,30 @@ impl Session {
     }
 
     /// Cancel-safe. A script's next line is not taken during a turn.
-    async fn listen(&mut self, takes_lines: bool) -> Heard {
+    async fn listen(&mut self, takes_lines: bool) -> UserInput {
         loop {
             let is_live = self.keyboard.is_live();
             let typed = tokio::select! {
                 signal = self.signals.next() => {
-                    return if signal == INTERRUPTED && is_live { Heard::Stop } else { Heard::Leave(signal) };
+                    return if signal == INTERRUPTED && is_live { UserInput::Stop } else { UserInput::Leave(signal) };
                 }
                 typed = self.keyboard.next(), if takes_lines => typed,
             };
             return match typed {
                 Ok(Some(Typed::Line(line, at))) => match Command::of(&line) {
-                    None => Heard::Words(line, at),
-                    Some(Ok(Command::Exit)) => Heard::Leave(Exit::Done),
-                    Some(Ok(command)) => Heard::Command(command),
+                    None => UserInput::Words(line, at),
+                    Some(Ok(Command::Exit)) => UserInput::Leave(Exit::Done),
+                    Some(Ok(command)) => UserInput::Command(command),
                     Some(Err(failure)) if is_live => {
                         failure.report(false);
                         continue;
                     }
-                    Some(Err(failure)) => Heard::Leave(failure.report(false)),
+                    Some(Err(failure)) => UserInput::Leave(failure.report(false)),
                 },
-                Ok(Some(Typed::CtrlC)) => Heard::Stop,
+                Ok(Some(Typed::CtrlC)) => UserInput::Stop,
                 Ok(Some(Typed::Nothing)) => continue,
-                Ok(None) => Heard::Leave(Exit::Done),
-                Err(failure) => Heard::Leave(failure.report(false)),
+                Ok(None) => UserInput::Leave(Exit::Done),
+                Err(failure) => UserInput::Leave(failure.report(false)),
             };
         }
     }

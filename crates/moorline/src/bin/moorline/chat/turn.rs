@@ -7,7 +7,7 @@ use moorline_store::{StoreError, TaskId};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Heard, Session};
+use super::{ChatLoop, UserInput};
 use crate::{
     approver::{ANSWERED_ELSEWHERE, Request},
     exit::{Exit, Failure},
@@ -21,9 +21,9 @@ use crate::{
 };
 
 /// A request that is on the screen, and since when.
-type Asking = Option<(Request, Instant)>;
+type ShownRequest = Option<(Request, Instant)>;
 
-impl Session {
+impl ChatLoop {
     /// Returns when the task has settled or paused, or with an exit code if the person leaves.
     pub(super) async fn drive(&mut self, task: TaskId) -> Result<Option<Exit>, Failure> {
         let (engine, began) = (self.moorline.engine().clone(), Instant::now());
@@ -44,14 +44,14 @@ impl Session {
             let engine = engine.clone();
             async move { engine.wait(task, options).await }
         });
-        let (mut asking, is_live): (Asking, _) = (None, self.keyboard.is_live());
+        let (mut asking, is_live): (ShownRequest, _) = (None, self.keyboard.is_live());
         let exit = loop {
             let answered_elsewhere = async {
                 let (request, _) = asking.as_ref()?;
                 request.answered_elsewhere(&engine).await;
                 Some(())
             };
-            let heard = tokio::select! {
+            let input = tokio::select! {
                 found = &mut driver => {
                     self.close_turn(task, found.map_err(moorline::Error::from)??, &progress, began).await?;
                     return Ok(None);
@@ -65,17 +65,19 @@ impl Session {
                     asking = None;
                     continue;
                 }
-                heard = self.listen(is_live) => heard,
+                input = self.listen(is_live) => input,
             };
-            let done = match heard {
-                Heard::Leave(exit) => break exit,
-                Heard::Stop => {
+            let done = match input {
+                UserInput::Leave(exit) => break exit,
+                UserInput::Stop => {
                     asking = None;
                     engine.cancel(task, None).await.map(drop).map_err(Failure::from)
                 }
-                Heard::Command(command) => command.run(&self.moorline, &self.conversation).await,
+                UserInput::Command(command) => {
+                    command.run(&self.moorline, &self.conversation).await
+                }
                 // What was begun before the request came was no answer to it.
-                Heard::Words(line, at) => match asking.take_if(|(_, since)| at > *since) {
+                UserInput::Words(line, at) => match asking.take_if(|(_, since)| at > *since) {
                     Some((request, since)) => {
                         match request.read_reply(&line) {
                             Some(reply) => request.answer(&engine, reply).await,
@@ -105,11 +107,13 @@ impl Session {
     }
 
     fn progress_for(&mut self, task: TaskId) -> Arc<Mutex<Progress>> {
-        self.progress.iter().for_each(|progress| progress.lock().turn_to(task));
+        if let Some(progress) = &self.progress {
+            progress.lock().turn_to(task);
+        }
         Arc::clone(self.progress.get_or_insert_with(|| Arc::new(Mutex::new(Progress::new(task)))))
     }
 
-    async fn ask(&self, request: Request) -> Asking {
+    async fn ask(&self, request: Request) -> ShownRequest {
         if !request.show_if_open(self.moorline.engine()).await {
             return None;
         }

@@ -5,14 +5,14 @@ use std::path::Path;
 use moorline::Error;
 use moorline_protocol::{SignedIn, TrustGrant};
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     args::LoginProvider,
     exit::{Exit, Failure},
     output::{self, STRONG, safe, styled},
 };
 
-pub(super) fn trust(context: &Context, folder: &Path, revoke: bool) -> Outcome {
+pub(super) fn trust(context: &Context, folder: &Path, revoke: bool) -> VerbResult {
     let grants = context.moorline.trust();
     let covered =
         if revoke { grants.revoke(folder).map(|_| Vec::new()) } else { grants.grant(folder) };
@@ -51,7 +51,7 @@ fn untrusted_above(context: &Context, folder: &Path) -> Vec<String> {
     untrusted.map(|above| format!("{} {advice}", above.display())).collect()
 }
 
-pub(super) async fn login(context: &Context, LoginProvider::Codex: LoginProvider) -> Outcome {
+pub(super) async fn login(context: &Context, LoginProvider::Codex: LoginProvider) -> VerbResult {
     let auth = context.moorline.codex_auth()?;
     let login = auth.begin_login().await.map_err(Failure::refused)?;
     // On stderr with --json too: the person must see it before the object can be printed.

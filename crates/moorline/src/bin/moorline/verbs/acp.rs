@@ -4,7 +4,7 @@ use clap::Args;
 use moorline::Settings;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     exit::{Exit, Failure},
     interrupt,
@@ -16,7 +16,7 @@ pub(crate) struct Acp {
     settings: Settings,
 }
 
-pub(super) async fn run(context: &Context, Acp { settings }: Acp) -> Outcome {
+pub(super) async fn run(context: &Context, Acp { settings }: Acp) -> VerbResult {
     let (signalled, stop) = (interrupt::listen()?, CancellationToken::new());
     let mut serving = std::pin::pin!(crate::acp::serve(&context.moorline, settings, &stop));
     let (served, exit) = tokio::select! {

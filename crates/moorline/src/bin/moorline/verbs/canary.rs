@@ -1,3 +1,5 @@
+//! Runs the continuity canaries against an A2A runtime.
+
 use std::time::Duration;
 
 use clap::Args;
@@ -5,7 +7,7 @@ use moorline::{Environment, Settings};
 use moorline_canary::{Canary, Simulator, Verdict};
 use moorline_protocol::{CanaryResult, CanaryState};
 
-use super::Outcome;
+use super::VerbResult;
 use crate::{
     exit::{Exit, Failure},
     output::{self, BAD, GOOD, safe, styled},
@@ -20,7 +22,7 @@ pub(crate) struct Canaries {
     timeout: Duration,
 }
 
-pub(super) async fn run(environment: &Environment, arguments: Canaries, json: bool) -> Outcome {
+pub(super) async fn run(environment: &Environment, arguments: Canaries, json: bool) -> VerbResult {
     let url = arguments
         .url
         .or(environment.get("RUNTIME_URL"))

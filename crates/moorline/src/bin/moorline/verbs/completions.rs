@@ -5,7 +5,7 @@ use clap_complete::Shell;
 use moorline_protocol::Completions;
 use moorline_store::ListQuery;
 
-use super::{Context, Outcome, manual};
+use super::{Context, VerbResult, manual};
 use crate::{
     args::Cli,
     exit::Exit,
@@ -15,7 +15,7 @@ use crate::{
 
 const MAX_OFFERED: usize = 30;
 
-pub(super) fn script(shell: Shell, json: bool) -> Outcome {
+pub(super) fn script(shell: Shell, json: bool) -> VerbResult {
     let (mut command, mut script) = (Cli::command(), Vec::new());
     clap_complete::generate(shell, &mut command, "moorline", &mut script);
     let script = String::from_utf8_lossy(&script);
@@ -49,7 +49,7 @@ fn with_tasks_for_zsh(script: &str) -> String {
 }
 
 /// The newest tasks, each with a few words if the shell shows them.
-pub(super) async fn tasks(context: &Context, shell: Shell) -> Outcome {
+pub(super) async fn tasks(context: &Context, shell: Shell) -> VerbResult {
     let workspace = context.moorline.workspace_key(".".as_ref())?;
     let rows = context.moorline.list(Some(workspace), ListQuery::newest(MAX_OFFERED)).await?.tasks;
     let last = rows.first().map(|_| ("last".to_owned(), "the newest task".to_owned()));

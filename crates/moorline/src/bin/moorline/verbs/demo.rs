@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::Outcome;
+use super::VerbResult;
 use crate::{
     exit::{Exit, Failure},
     interrupt,
@@ -88,23 +88,23 @@ fn script() -> Script {
     script
 }
 
-struct Stage {
+struct DemoRun {
     scratch: TempDir,
     program: PathBuf,
     path: String,
     quiet: bool,
 }
 
-pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
+pub(super) async fn run(environment: &Environment, json: bool) -> VerbResult {
     let interrupted = interrupt::listen()?;
-    let stage = Stage {
-        scratch: tempfile::Builder::new().prefix("moorline-demo-").tempdir().map_err(broke)?,
-        program: std::env::current_exe().map_err(broke)?,
+    let demo = DemoRun {
+        scratch: tempfile::Builder::new().prefix("moorline-demo-").tempdir().map_err(failed)?,
+        program: std::env::current_exe().map_err(failed)?,
         path: environment.get("PATH").unwrap_or("/usr/bin:/bin".into()),
         quiet: json,
     };
     let report = tokio::select! {
-        report = stage.play() => report?,
+        report = demo.play() => report?,
         exit = interrupted => return Ok(exit),
     };
     if json {
@@ -113,21 +113,21 @@ pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
     Ok(Exit::Done)
 }
 
-fn broke(cause: impl Display) -> Failure {
+fn failed(cause: impl Display) -> Failure {
     Failure::refused(format_args!("the demo went wrong: {cause}"))
 }
 
 fn expect(holds: bool, otherwise: &str) -> Result<(), Failure> {
-    if holds { Ok(()) } else { Err(broke(otherwise)) }
+    if holds { Ok(()) } else { Err(failed(otherwise)) }
 }
 
-impl Stage {
+impl DemoRun {
     async fn play(&self) -> Result<Demo, Failure> {
-        fs::create_dir(self.project()).map_err(broke)?;
+        fs::create_dir(self.project()).map_err(failed)?;
         for (name, content) in PROJECT {
-            fs::write(self.project().join(name), content).map_err(broke)?;
+            fs::write(self.project().join(name), content).map_err(failed)?;
         }
-        let fake = FakeProvider::start(script()).map_err(broke)?;
+        let fake = FakeProvider::start(script()).map_err(failed)?;
         self.say("The model in this demo is scripted and runs in this process. The command, its tools and the kill are real.");
 
         self.heading("A scratch project has a failing check");
@@ -136,7 +136,7 @@ impl Stage {
         let mut agents = Vec::new();
         let tasks = self.work(&fake, &mut agents).await;
         for agent in &mut agents {
-            agent.kill().await.map_err(broke)?;
+            agent.kill().await.map_err(failed)?;
         }
         let tasks = tasks?;
         let (calls, starts) = self.count_calls(&tasks[0]).await?;
@@ -161,7 +161,7 @@ impl Stage {
         }
         expect(self.is_as_it_was(), "a file was not put back")?;
         self.say(styled(GOOD, "Every file is byte for byte as it was."));
-        Ok(Demo::new(tasks[0].parse().map_err(broke)?, calls, starts))
+        Ok(Demo::new(tasks[0].parse().map_err(failed)?, calls, starts))
     }
 
     /// Returns the tasks, once all have succeeded.
@@ -172,34 +172,36 @@ impl Stage {
     ) -> Result<Vec<String>, Failure> {
         self.heading("Three agents start at once, each in a private copy of it");
         let base_url = fake.base_url(Wire::Chat);
+        // Not the usual `strict`, which not every Linux has. With no sandbox at all, a check runs only if it is `off`.
+        let sandbox =
+            if moorline_process::SandboxPolicy::new().check().is_ok() { "auto" } else { "off" };
         for prompt in PROMPTS {
-            // Not the usual `strict`, which not every machine has.
             let flags =
-                ["--isolate", "--sandbox", "auto", "--base-url", &base_url, "--model", "scripted"];
+                ["--isolate", "--sandbox", sandbox, "--base-url", &base_url, "--model", "scripted"];
             agents.push(self.start("moorline", &[&[prompt][..], &flags].concat())?);
         }
         let [first, second, third] = &mut agents[..] else {
-            return Err(broke("an agent is missing"));
+            return Err(failed("an agent is missing"));
         };
         tokio::select! {
             biased;
             () = fake.gate(GATE).reached(PROMPTS.len()).into_future() => {}
-            _ = first.wait() => return Err(broke(self.relay(first).await?)),
-            _ = second.wait() => return Err(broke(self.relay(second).await?)),
-            _ = third.wait() => return Err(broke(self.relay(third).await?)),
+            _ = first.wait() => return Err(failed(self.relay(first).await?)),
+            _ = second.wait() => return Err(failed(self.relay(second).await?)),
+            _ = third.wait() => return Err(failed(self.relay(third).await?)),
         }
 
         self.heading(format_args!(
             "Mid-turn, with its edits made, the first (process {}) gets SIGKILL",
             first.id()
         ));
-        first.kill().await.map_err(broke)?;
+        first.kill().await.map_err(failed)?;
         let mut outputs = vec![self.relay(first).await?];
         self.heading("The other two finish");
         fake.gate(GATE).open();
         for agent in [second, third] {
             outputs.push(self.relay(agent).await?);
-            expect(agent.wait().await.map_err(broke)?.success(), "an agent failed")?;
+            expect(agent.wait().await.map_err(failed)?.success(), "an agent failed")?;
         }
         let task_in = |output: &String| {
             Some(output.lines().find_map(|line| line.strip_prefix("task "))?.to_owned())
@@ -208,7 +210,7 @@ impl Stage {
             .iter()
             .map(task_in)
             .collect::<Option<_>>()
-            .ok_or_else(|| broke("no task was stored"))?;
+            .ok_or_else(|| failed("no task was stored"))?;
         self.show("moorline", &["list"]).await?;
 
         self.heading("Another process picks the first up from its journal");
@@ -274,9 +276,9 @@ impl Stage {
     }
 
     fn start(&self, program: &str, arguments: &[&str]) -> Result<Child, Failure> {
-        let quoted = shlex::try_join(arguments.iter().copied()).map_err(broke)?;
+        let quoted = shlex::try_join(arguments.iter().copied()).map_err(failed)?;
         self.say(styled(FAINT, format_args!("$ {program} {quoted}")));
-        self.command(program, arguments).spawn().map_err(broke)
+        self.command(program, arguments).spawn().map_err(failed)
     }
 
     /// Shows a child's output until it ends, and returns it.
@@ -284,7 +286,7 @@ impl Stage {
         let mut all = String::new();
         if let Some(stdout) = child.take_stdout() {
             let mut lines = BufReader::new(stdout).lines();
-            while let Some(line) = lines.next_line().await.map_err(broke)? {
+            while let Some(line) = lines.next_line().await.map_err(failed)? {
                 self.say(format_args!("  {line}"));
                 all.extend([&line, "\n"]);
             }
@@ -295,15 +297,15 @@ impl Stage {
     async fn show(&self, program: &str, arguments: &[&str]) -> Result<(bool, String), Failure> {
         let mut child = self.start(program, arguments)?;
         let output = self.relay(&mut child).await?;
-        Ok((child.wait().await.map_err(broke)?.success(), output))
+        Ok((child.wait().await.map_err(failed)?.success(), output))
     }
 
     async fn count_calls(&self, task: &str) -> Result<(usize, usize), Failure> {
         let watch = self.command("moorline", &["watch", task, "--json"]);
         let journal =
-            watch.run(moorline_process::RunOptions::new()).await.map_err(broke)?.stdout.text();
+            watch.run(moorline_process::RunOptions::new()).await.map_err(failed)?.stdout.text();
         let records: Vec<Value> =
-            journal.lines().map(serde_json::from_str).collect::<Result<_, _>>().map_err(broke)?;
+            journal.lines().map(serde_json::from_str).collect::<Result<_, _>>().map_err(failed)?;
         let count = |kind: &str| records.iter().filter(|record| record["type"] == kind).count();
         Ok((count("tool_use"), count("tool_started")))
     }

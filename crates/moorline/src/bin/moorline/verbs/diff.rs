@@ -5,7 +5,7 @@ use std::{io::IsTerminal, path::PathBuf};
 use clap::Args;
 use moorline_checkpoint::{DiffOptions, DiffReport};
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     args::Target,
     exit::Exit,
@@ -28,7 +28,7 @@ pub(crate) struct Diff {
     paths: Vec<PathBuf>,
 }
 
-pub(super) async fn run(context: &Context, request: Diff) -> Outcome {
+pub(super) async fn run(context: &Context, request: Diff) -> VerbResult {
     let Diff { target, stat, unsure: shows_unsure, paths } = request;
     let task = context.find(&target).await?;
     let paths = context.moorline.paths_in_task(task, None, ".".as_ref(), &paths).await?;
@@ -53,9 +53,13 @@ pub(super) async fn run(context: &Context, request: Diff) -> Outcome {
     } else if stat {
         output::text(summary(&files));
     } else if std::io::stdout().is_terminal() || forced {
-        files.iter().all(|file| output::text(coloured(file)));
+        for file in &files {
+            output::text(coloured(file));
+        }
     } else {
-        files.iter().all(|file| output::raw(&file.patch));
+        for file in &files {
+            output::raw(&file.patch);
+        }
     }
     Ok(exit)
 }

@@ -4,7 +4,7 @@ use moorline::{BackendKind, Environment, Moorline};
 use moorline_process::SandboxPolicy;
 use moorline_protocol::{Checkup, DamagedTask, Finding};
 
-use super::{Outcome, SHORTEST_OPEN, open_within};
+use super::{MIN_OPEN_TIMEOUT, VerbResult, open_within};
 use crate::{
     exit::Exit,
     output::{self, GOOD, STRONG, WARN, safe, styled},
@@ -19,8 +19,8 @@ const KEYS: [&str; 5] = [
 ];
 
 /// Fails only if the configuration or the store is unusable: every backend is optional.
-pub(super) async fn run(environment: &Environment, json: bool) -> Outcome {
-    let opened = open_within(SHORTEST_OPEN, Moorline::open(environment.clone())).await;
+pub(super) async fn run(environment: &Environment, json: bool) -> VerbResult {
+    let opened = open_within(MIN_OPEN_TIMEOUT, Moorline::open(environment.clone())).await;
     let key =
         |name| Finding::new(name, environment.get(name).map(|_| "set".into()).ok_or("not set"));
     let store_kind = if environment.get("MOORLINE_STORE").is_some() { "postgres" } else { "files" };

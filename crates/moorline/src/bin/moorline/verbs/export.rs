@@ -4,7 +4,7 @@ use clap::{ArgGroup, Args};
 use moorline::TraceError;
 use moorline_store::TaskId;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     args::Target,
     exit::{Exit, Failure},
@@ -24,7 +24,7 @@ pub(crate) struct Export {
     otlp: bool,
 }
 
-pub(super) async fn run(context: &Context, arguments: Export) -> Outcome {
+pub(super) async fn run(context: &Context, arguments: Export) -> VerbResult {
     let task = context.find(&arguments.target).await?;
     if arguments.otlp {
         return send_spans(context, task).await;
@@ -40,7 +40,7 @@ pub(super) async fn run(context: &Context, arguments: Export) -> Outcome {
     Ok(Exit::Done)
 }
 
-async fn send_spans(context: &Context, task: TaskId) -> Outcome {
+async fn send_spans(context: &Context, task: TaskId) -> VerbResult {
     let sent = context.showing("sending", context.moorline.export_spans(task)).await;
     let sent = sent.map_err(|error| match error {
         TraceError::Engine(error) => error.into(),

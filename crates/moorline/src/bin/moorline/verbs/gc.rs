@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use moorline::GarbageOptions;
 use moorline_protocol::Collected;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{exit::Exit, output};
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub(crate) struct Gc {
     force: bool,
 }
 
-pub(super) async fn run(context: &Context, Gc { older_than, dry_run, force }: Gc) -> Outcome {
+pub(super) async fn run(context: &Context, Gc { older_than, dry_run, force }: Gc) -> VerbResult {
     let options = GarbageOptions::older_than(older_than).force(force).dry_run(dry_run);
     let garbage =
         context.showing("collecting", context.moorline.collect_garbage_with(options)).await?;
@@ -46,7 +46,9 @@ pub(super) async fn run(context: &Context, Gc { older_than, dry_run, force }: Gc
     }
     let count = output::count(report.tasks.len(), "task");
     if dry_run {
-        report.tasks.iter().all(output::line);
+        for task in &report.tasks {
+            output::line(task);
+        }
         output::line(format_args!("would delete {count}"));
     } else {
         let freed = HumanBytes(report.bytes);

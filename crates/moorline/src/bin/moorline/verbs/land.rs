@@ -8,7 +8,7 @@ use moorline_checkout::CheckoutError;
 use moorline_protocol::{LandState, Landed, PathChange};
 use moorline_store::TaskId;
 
-use super::{Context, Outcome, wait};
+use super::{Context, VerbResult, wait};
 use crate::{
     args::Target,
     exit::{Exit, Failure},
@@ -63,7 +63,7 @@ impl From<Error> for Stop {
     }
 }
 
-pub(super) async fn run(context: &Context, arguments: Land) -> Outcome {
+pub(super) async fn run(context: &Context, arguments: Land) -> VerbResult {
     let task = context.find(&arguments.target).await?;
     let outcome = match arguments.undo {
         true => undo(context, task, &arguments).await,
@@ -105,10 +105,18 @@ async fn land(context: &Context, task: TaskId, arguments: &Land) -> Result<Lande
     let paths = moorline.paths_in_task(task, folder, ".".as_ref(), &arguments.paths).await?;
     let mut request =
         LandRequest::new().paths(paths).resolve(arguments.resolve).dry_run(arguments.dry_run);
-    request = arguments.branch.iter().fold(request, LandRequest::branch);
-    request = arguments.message.iter().fold(request, LandRequest::message);
-    request = arguments.check.iter().fold(request, LandRequest::check);
-    request = folder.into_iter().fold(request, LandRequest::folder);
+    if let Some(branch) = &arguments.branch {
+        request = request.branch(branch);
+    }
+    if let Some(message) = &arguments.message {
+        request = request.message(message);
+    }
+    if let Some(check) = &arguments.check {
+        request = request.check(check);
+    }
+    if let Some(folder) = folder {
+        request = request.folder(folder);
+    }
 
     let (interrupted, is_driving) = (interrupt::listen().map_err(Stop::Failed)?, Cell::new(false));
     let drive = async |resolver: TaskId| {
@@ -142,7 +150,7 @@ async fn land(context: &Context, task: TaskId, arguments: &Land) -> Result<Lande
     Ok(landed)
 }
 
-fn refuse(context: &Context, task: TaskId, arguments: &Land, error: Error) -> Outcome {
+fn refuse(context: &Context, task: TaskId, arguments: &Land, error: Error) -> VerbResult {
     let Some(refusal) = report::land_refused(task, &error) else {
         return Err(error.into());
     };

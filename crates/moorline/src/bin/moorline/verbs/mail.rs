@@ -8,7 +8,7 @@ use moorline_protocol::{Answered, CancelRequested, Receipt, Sent, Settled};
 use moorline_store::TaskId;
 use serde::Serialize;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     exit::{Exit, Failure},
     input::{Input, UNREAD_NOTICE},
@@ -19,7 +19,7 @@ use crate::{
 /// How long `cancel` waits for the children of a damaged task.
 const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn accepted(context: &Context, object: &impl Serialize, line: String, next: &str) -> Outcome {
+fn accepted(context: &Context, object: &impl Serialize, line: String, next: &str) -> VerbResult {
     if context.json {
         output::json(object);
     } else {
@@ -35,7 +35,7 @@ pub(super) async fn send(
     input: Input,
     steer: bool,
     id: Option<String>,
-) -> Outcome {
+) -> VerbResult {
     let delivery = if steer { Delivery::Steer } else { Delivery::Queued };
     if !context.json && input.leaves_data() {
         output::notice(UNREAD_NOTICE);
@@ -49,7 +49,7 @@ pub(super) async fn send(
     accepted(context, &Sent::new(task, id, Some(next.clone())), line, &next)
 }
 
-pub(super) async fn cancel(context: &Context, task: TaskId) -> Outcome {
+pub(super) async fn cancel(context: &Context, task: TaskId) -> VerbResult {
     let caller = context.moorline.environment().caller()?;
     let (settlement, was_over) = match context.moorline.engine().cancel(task, caller).await? {
         Cancellation::Settled(settlement) => (Some(*settlement), true),
@@ -70,7 +70,7 @@ pub(super) async fn cancel(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-/// Nobody expects to have to wait for a task that cannot run, so that is done here.
+/// Settles a damaged task that was just cancelled. That takes a wait, which nobody would think to run on such a task.
 async fn give_up_if_damaged(
     context: &Context,
     task: TaskId,
@@ -91,7 +91,7 @@ pub(super) async fn approve(
     call: Option<CallId>,
     approval: Approval,
     always: bool,
-) -> Outcome {
+) -> VerbResult {
     let engine = context.moorline.engine();
     let call = match call {
         Some(call) => call,
@@ -121,7 +121,7 @@ pub(super) async fn answer(
     task: TaskId,
     call: Option<CallId>,
     text: String,
-) -> Outcome {
+) -> VerbResult {
     let engine = context.moorline.engine();
     let call = match call {
         Some(call) => call,

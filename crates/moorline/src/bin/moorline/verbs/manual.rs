@@ -10,14 +10,14 @@ use clap_mangen::{
 use moorline_protocol::{ManPage, ManPages};
 use serde::Serialize;
 
-use super::Outcome;
+use super::VerbResult;
 use crate::{
     args::Cli,
     exit::{Exit, Failure},
     output,
 };
 
-pub(super) fn schema(json: bool) -> Outcome {
+pub(super) fn schema(json: bool) -> VerbResult {
     let schema = moorline_protocol::schema();
     if json {
         output::json(&schema);
@@ -27,7 +27,7 @@ pub(super) fn schema(json: bool) -> Outcome {
     Ok(Exit::Done)
 }
 
-pub(super) fn man(into: Option<&Path>, json: bool) -> Outcome {
+pub(super) fn man(into: Option<&Path>, json: bool) -> VerbResult {
     let mut command = Cli::command().disable_help_subcommand(true);
     command.build();
     let Some(folder) = into else {
@@ -68,7 +68,7 @@ fn page(command: &Command) -> io::Result<Vec<u8>> {
     Ok(page)
 }
 
-pub(super) fn print<T: Serialize>(text: &[u8], wrap: fn(String) -> T, json: bool) -> Outcome {
+pub(super) fn print<T: Serialize>(text: &[u8], wrap: fn(String) -> T, json: bool) -> VerbResult {
     if json {
         output::json(&wrap(String::from_utf8_lossy(text).into()));
     } else {

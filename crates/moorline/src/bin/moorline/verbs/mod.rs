@@ -36,10 +36,10 @@ use crate::{
 };
 
 /// `--timeout 0s` asks how a task stands, which still takes a connection.
-const SHORTEST_OPEN: Duration = Duration::from_secs(15);
-const SILENT_OPEN: Duration = Duration::from_secs(5);
+const MIN_OPEN_TIMEOUT: Duration = Duration::from_secs(15);
+const SLOW_OPEN_NOTICE_AFTER: Duration = Duration::from_secs(5);
 
-type Outcome = Result<Exit, Failure>;
+type VerbResult = Result<Exit, Failure>;
 
 /// What most verbs need.
 struct Context {
@@ -58,23 +58,23 @@ impl Context {
         if self.json { work.await } else { Spinner::during(doing, work).await }
     }
 
-    /// For a report, which does without it if the task cannot be read.
+    /// The task's private folder, for a report. `None` too if the task cannot be read.
     async fn private_folder(&self, task: TaskId) -> Option<PathBuf> {
         let task = self.moorline.engine().task(task).await.ok()?;
         self.moorline.private_folder(&task).await.ok()?
     }
 }
 
-pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Outcome {
+pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> VerbResult {
     let runs_agents = matches!(
         verb,
         Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_)
     ) || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
     let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
-    let patience = match &verb {
-        Verb::Spawn(arguments) => arguments.patience.timeout,
-        Verb::Wait(arguments) => arguments.patience.timeout,
-        Verb::Watch { patience, .. } => patience.timeout,
+    let time_limit = match &verb {
+        Verb::Spawn(arguments) => arguments.time_limit.timeout,
+        Verb::Wait(arguments) => arguments.time_limit.timeout,
+        Verb::Watch { time_limit, .. } => time_limit.timeout,
         _ => None,
     };
     let streams_json = verb.streams_json();
@@ -87,7 +87,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
         }
         let opening = if is_one_job { builder.for_one_job().open() } else { builder.open() };
         // A full database is waited for, but not for much longer than the user would wait for the task.
-        let limit = patience.map_or(Duration::MAX, |patience| patience.max(SHORTEST_OPEN));
+        let limit = time_limit.map_or(Duration::MAX, |time_limit| time_limit.max(MIN_OPEN_TIMEOUT));
         let moorline = open_within(limit, opening).await?;
         opened.get_or_init(|| moorline.clone());
         Ok::<_, Failure>(Context { moorline, json, streams_json })
@@ -111,9 +111,9 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ou
             mail::send(&context, task, message, steer, id).await
         }
         Verb::Wait(arguments) => wait::run(&open().await?, arguments).await,
-        Verb::Watch { target, patience } => {
+        Verb::Watch { target, time_limit } => {
             let (context, task) = open_at(target).await?;
-            read::watch(&context, task, patience.duration()).await
+            read::watch(&context, task, time_limit.duration()).await
         }
         Verb::Inbox(target) => {
             let (context, task) = open_at(target).await?;
@@ -174,14 +174,14 @@ async fn open_within(
     limit: Duration,
     opening: impl Future<Output = Result<Moorline, moorline::Error>>,
 ) -> Result<Moorline, moorline::Error> {
-    let patience = async {
-        tokio::time::sleep(SILENT_OPEN).await;
+    let time_limit = async {
+        tokio::time::sleep(SLOW_OPEN_NOTICE_AFTER).await;
         crate::output::notice("waiting for the store, which is slow or has no connection left");
-        tokio::time::sleep(limit.saturating_sub(SILENT_OPEN)).await;
+        tokio::time::sleep(limit.saturating_sub(SLOW_OPEN_NOTICE_AFTER)).await;
         StoreError::Unavailable(format!("the store did not take a connection in {limit:?}"))
     };
     tokio::select! {
         opened = opening => opened,
-        error = patience => Err(error.into()),
+        error = time_limit => Err(error.into()),
     }
 }

@@ -6,7 +6,7 @@ use moorline_engine::{Ending, MessageView, Spend, State, TaskView};
 use moorline_protocol::{Inbox, TaskList};
 use moorline_store::{ListQuery, TaskId};
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     args::List,
     exit::Exit,
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> Outcome {
+pub(super) async fn watch(context: &Context, task: TaskId, timeout: Duration) -> VerbResult {
     let engine = context.moorline.engine();
     engine.task(task).await?;
     let (mut follower, mut transcript) = (engine.follower(task), Transcript::live(task));
@@ -71,7 +71,7 @@ fn message_state(message: &MessageView) -> String {
     message.reply.as_ref().map_or(unanswered.into(), |reply| reply.state.to_string())
 }
 
-pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
+pub(super) async fn inbox(context: &Context, task: TaskId) -> VerbResult {
     let view = context.moorline.engine().inspect(task).await?;
     if context.json {
         output::json(&Inbox::from(view));
@@ -97,7 +97,7 @@ pub(super) async fn inbox(context: &Context, task: TaskId) -> Outcome {
     Ok(Exit::Done)
 }
 
-pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
+pub(super) async fn list(context: &Context, arguments: List) -> VerbResult {
     let query = ListQuery::newest(arguments.limit as usize).after(arguments.after);
     let workspace = (!arguments.all).then(|| context.moorline.workspace_key(&arguments.folder));
     let list = context.moorline.list(workspace.transpose()?, query).await?;
@@ -118,7 +118,7 @@ pub(super) async fn list(context: &Context, arguments: List) -> Outcome {
     Ok(Exit::Done)
 }
 
-pub(super) async fn show(context: &Context, task: TaskId) -> Outcome {
+pub(super) async fn show(context: &Context, task: TaskId) -> VerbResult {
     if context.json {
         output::json(&context.moorline.details(task).await?);
         return Ok(Exit::Done);

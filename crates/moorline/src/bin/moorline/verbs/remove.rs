@@ -1,10 +1,12 @@
+//! Deletes one task.
+
 use moorline_protocol::Removed;
 use moorline_store::TaskId;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{exit::Exit, output};
 
-pub(super) async fn run(context: &Context, task: TaskId, force: bool) -> Outcome {
+pub(super) async fn run(context: &Context, task: TaskId, force: bool) -> VerbResult {
     match force {
         true => context.moorline.remove_by_force(task).await?,
         false => context.moorline.remove(task).await?,

@@ -7,7 +7,7 @@ use moorline::{Error, RewindTarget};
 use moorline_checkpoint::{CheckpointError, Conflict, RewindOptions, RewindReport};
 use moorline_store::TaskId;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{args::Target, exit::Exit, output, view::changes};
 
 #[derive(Args)]
@@ -40,7 +40,7 @@ pub(crate) struct Rewind {
     paths: Vec<PathBuf>,
 }
 
-pub(super) async fn run(context: &Context, request: Rewind) -> Outcome {
+pub(super) async fn run(context: &Context, request: Rewind) -> VerbResult {
     let task = context.find(&request.target).await?;
     let Rewind { dry_run, force, skip_unsure, .. } = request;
     let target = match request {

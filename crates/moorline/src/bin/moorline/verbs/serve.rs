@@ -1,3 +1,5 @@
+//! Serves an agent over A2A and MCP.
+
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::Args;
@@ -6,7 +8,7 @@ use moorline_server::{Connections, ServerBuilder};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     exit::{Exit, Failure},
     interrupt, output,
@@ -63,7 +65,7 @@ fn more_than_zero(text: &str) -> Result<Duration, String> {
     if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(duration) }
 }
 
-pub(super) async fn run(context: &Context, arguments: Serve) -> Outcome {
+pub(super) async fn run(context: &Context, arguments: Serve) -> VerbResult {
     let moorline = &context.moorline;
     let token = moorline.environment().get("MOORLINE_SERVE_TOKEN");
     let listener = if arguments.mcp_stdio {

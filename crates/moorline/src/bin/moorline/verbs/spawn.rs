@@ -1,8 +1,10 @@
+//! Records a task, and drives it unless that is left to `wait`.
+
 use moorline::{Agent, Handle};
 use moorline_protocol::Spawned;
 use moorline_store::TaskId;
 
-use super::{Context, Outcome, wait};
+use super::{Context, VerbResult, wait};
 use crate::{
     args::Spawn,
     exit::{Exit, Failure},
@@ -11,7 +13,7 @@ use crate::{
     output::{self, FAINT, styled},
 };
 
-pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> Outcome {
+pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> VerbResult {
     let caller = context.moorline.environment().caller()?;
     let drives = arguments.drive || (!arguments.resumable && caller.is_none());
     let here = arguments.folder.as_deref().unwrap_or(".".as_ref());
@@ -25,12 +27,12 @@ pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> O
         agent.require_provider()?;
     }
     context.moorline.require_fit(&agent, &prompt.message)?;
-    let company = match is_private {
+    let sharing_notice = match is_private {
         true => None,
         false => context.moorline.shared_folder_notice(agent.workspace()).await?,
     };
     let leaves_data = prompt.leaves_data();
-    let mut notices = company.into_iter().chain(leaves_data.then(|| UNREAD_NOTICE.into()));
+    let mut notices = sharing_notice.into_iter().chain(leaves_data.then(|| UNREAD_NOTICE.into()));
     let agent = notices.try_fold(agent, Agent::with_notice)?;
     let mut request = agent.request(prompt.message.clone());
     if let Some(parent) = caller.filter(|_| !arguments.detached) {
@@ -45,11 +47,11 @@ pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> O
     if drives {
         if !context.json {
             output::note(styled(FAINT, format_args!("task {task}")));
-            folder.iter().for_each(|it| {
-                output::note(styled(FAINT, format_args!("folder {}", output::path(it))))
-            });
+            if let Some(folder) = &folder {
+                output::note(styled(FAINT, format_args!("folder {}", output::path(folder))));
+            }
         }
-        let exit = wait::drive(context, wait::Goal::fresh(task, arguments.patience)).await;
+        let exit = wait::drive(context, wait::WaitTarget::fresh(task, arguments.time_limit)).await;
         if !context.json {
             // A slow program before the pipe had written nothing at the start.
             if !leaves_data && prompt.leaves_data() {

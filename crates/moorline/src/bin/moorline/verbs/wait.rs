@@ -7,15 +7,15 @@ use std::{
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
-use moorline_engine::{Ending, MessageId, Outcome as Found, Pause, PauseCode, State, WaitOptions};
+use moorline_engine::{Ending, MessageId, Outcome, Pause, PauseCode, State, WaitOptions};
 use moorline_protocol::{Paused, Settled, StopCause, Unfinished};
 use moorline_store::TaskId;
 use parking_lot::Mutex;
 
-use super::{Context, Outcome};
+use super::{Context, VerbResult};
 use crate::{
     approver,
-    args::{Patience, Wait},
+    args::{TimeLimit, Wait},
     exit::{Exit, Failure},
     interrupt, next,
     output::{self, FAINT, WARN, safe, styled},
@@ -30,20 +30,20 @@ use crate::{
 /// For a task that waits on another and has no deadline, so that a cycle of such waits ends in good time.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-pub(super) struct Goal {
+pub(super) struct WaitTarget {
     task: TaskId,
     message: Option<MessageId>,
     folder: Option<PathBuf>,
-    patience: Patience,
+    time_limit: TimeLimit,
 }
 
-impl Goal {
-    pub(super) fn fresh(task: TaskId, patience: Patience) -> Self {
-        Self { task, message: None, folder: None, patience }
+impl WaitTarget {
+    pub(super) fn fresh(task: TaskId, time_limit: TimeLimit) -> Self {
+        Self { task, message: None, folder: None, time_limit }
     }
 }
 
-pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
+pub(super) async fn run(context: &Context, arguments: Wait) -> VerbResult {
     let task = context.find(&arguments.target).await?;
     let folder =
         arguments.folder.map(|folder| context.moorline.destination(&folder)).transpose()?;
@@ -60,24 +60,24 @@ pub(super) async fn run(context: &Context, arguments: Wait) -> Outcome {
         }
     }
     let message = arguments.message.as_deref().map(MessageId::from);
-    drive(context, Goal { task, message, folder, patience: arguments.patience }).await
+    drive(context, WaitTarget { task, message, folder, time_limit: arguments.time_limit }).await
 }
 
-pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
-    let patience = timeout(context, &goal.patience).await?;
+pub(super) async fn drive(context: &Context, target: WaitTarget) -> VerbResult {
+    let time_limit = timeout(context, &target.time_limit).await?;
     let signalled = Arc::new(OnceLock::new());
     let (signal, seen) = (interrupt::listen()?, Arc::clone(&signalled));
-    let mut options = WaitOptions::new().timeout(patience).until(async move {
+    let mut options = WaitOptions::new().timeout(time_limit).until(async move {
         let _ = seen.set(signal.await);
     });
-    if let Some(message) = &goal.message {
+    if let Some(message) = &target.message {
         options = options.message(message.clone());
     }
-    if let Some(folder) = &goal.folder {
+    if let Some(folder) = &target.folder {
         options = options.workspace(folder);
     }
-    let (task, message, json) = (goal.task, goal.message.clone(), context.json);
-    let watchdog = Watchdog::start(patience, move |signal| {
+    let (task, message, json) = (target.task, target.message.clone(), context.json);
+    let watchdog = Watchdog::start(time_limit, move |signal| {
         // The store cannot be asked, and with this process gone its lock is free.
         print_unfinished(task, message.as_ref(), None, State::Resumable, signal, json)
     })?;
@@ -91,24 +91,26 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
     };
     // Under the watchdog, since it asks the store.
     let folder = match found {
-        Ok(Found::Paused(_) | Found::Unfinished(_)) if json => context.private_folder(task).await,
+        Ok(Outcome::Paused(_) | Outcome::Unfinished(_)) if json => {
+            context.private_folder(task).await
+        }
         _ => None,
     };
     drop(watchdog);
     match (found?, progress) {
-        (Found::Unfinished(state), _) => Ok(print_unfinished(
+        (Outcome::Unfinished(state), _) => Ok(print_unfinished(
             task,
-            goal.message.as_ref(),
+            target.message.as_ref(),
             folder,
             state,
             signalled.get().copied(),
             json,
         )),
-        (found, None) => print_json(goal, folder, found),
-        (Found::Settled(settlement), Some(progress)) => {
+        (found, None) => print_json(target, folder, found),
+        (Outcome::Settled(settlement), Some(progress)) => {
             progress.lock().settle(&settlement);
             // A message's reply is not the end of the run.
-            if goal.message.is_none() {
+            if target.message.is_none() {
                 let has_changes =
                     closing::print(&context.moorline, task, (!was_over).then(|| began.elapsed()))
                         .await;
@@ -121,7 +123,7 @@ pub(super) async fn drive(context: &Context, goal: Goal) -> Outcome {
             }
             Ok(Exit::of(&settlement))
         }
-        (Found::Paused(pause), Some(_)) => Ok(print_pause(task, &pause)),
+        (Outcome::Paused(pause), Some(_)) => Ok(print_pause(task, &pause)),
         (other, Some(_)) => Err(unknown(&other)),
     }
 }
@@ -145,7 +147,7 @@ fn advise(task: TaskId, has_changes: bool, can_land: bool, can_continue: bool) {
 }
 
 /// Drives a task on the way to something else, so it shows the progress and prints no outcome.
-pub(super) async fn drive_quietly(context: &Context, task: TaskId) -> Result<Found, Failure> {
+pub(super) async fn drive_quietly(context: &Context, task: TaskId) -> Result<Outcome, Failure> {
     let interrupted = interrupt::listen()?;
     let options = WaitOptions::new().until(async {
         interrupted.await;
@@ -156,9 +158,9 @@ pub(super) async fn drive_quietly(context: &Context, task: TaskId) -> Result<Fou
     wait_showing(context, task, options, &Arc::new(Mutex::new(Progress::new(task)))).await
 }
 
-async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Failure> {
+async fn timeout(context: &Context, time_limit: &TimeLimit) -> Result<Duration, Failure> {
     let Some(caller) = context.moorline.environment().caller()? else {
-        return Ok(patience.duration());
+        return Ok(time_limit.duration());
     };
     // A caller that this store does not know has no deadline to go by.
     let deadline_at =
@@ -168,7 +170,7 @@ async fn timeout(context: &Context, patience: &Patience) -> Result<Duration, Fai
     });
     // A child shares the deadline, and gets a moment to report that it tripped.
     let time_left = time_left.map(|left| left + Duration::from_secs(2));
-    Ok(patience.timeout.into_iter().chain(time_left).min().unwrap_or(CALLER_TIMEOUT))
+    Ok(time_limit.timeout.into_iter().chain(time_left).min().unwrap_or(CALLER_TIMEOUT))
 }
 
 async fn wait_showing(
@@ -176,7 +178,7 @@ async fn wait_showing(
     task: TaskId,
     options: WaitOptions,
     progress: &Arc<Mutex<Progress>>,
-) -> Result<Found, Failure> {
+) -> Result<Outcome, Failure> {
     let engine = context.moorline.engine();
     let (options, requests) = progress::observing(engine, task, options, progress).await;
     let approve = async {
@@ -196,7 +198,7 @@ async fn wait_streaming(
     context: &Context,
     task: TaskId,
     options: WaitOptions,
-) -> Result<Found, Failure> {
+) -> Result<Outcome, Failure> {
     let engine = context.moorline.engine();
     let mut journal = engine.follower(task);
     let print = |entry: moorline_engine::Entry| output::raw([entry.json(), "\n"].concat());
@@ -213,18 +215,22 @@ async fn wait_streaming(
     Ok(found)
 }
 
-fn unknown(found: &Found) -> Failure {
+fn unknown(found: &Outcome) -> Failure {
     Failure::refused(format_args!("unexpected outcome: {found:?}"))
 }
 
-fn print_json(Goal { task, message, .. }: Goal, folder: Option<PathBuf>, found: Found) -> Outcome {
+fn print_json(
+    WaitTarget { task, message, .. }: WaitTarget,
+    folder: Option<PathBuf>,
+    found: Outcome,
+) -> VerbResult {
     match found {
-        Found::Settled(settlement) => {
+        Outcome::Settled(settlement) => {
             let exit = Exit::of(&settlement);
             output::json(&Settled::new(task, message, settlement));
             Ok(exit)
         }
-        Found::Paused(pause) => {
+        Outcome::Paused(pause) => {
             let mut paused = Paused::new(task, message, pause, Some(next::wait(task)));
             paused.folder = folder;
             output::json(&paused);

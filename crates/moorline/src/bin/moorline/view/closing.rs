@@ -15,7 +15,7 @@ use crate::{
 
 const MAX_FILES_NAMED: usize = 8;
 /// A person waits for this, and `diff` has the same to say.
-const PATIENCE: Duration = Duration::from_secs(3);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Prints it, and says whether the task may have changed files. `took` is how long this process drove or waited.
 pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Duration>) -> bool {
@@ -24,7 +24,7 @@ pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Durati
         (diff, moorline.engine().total_spend(task).await)
     };
     let Ok((diff, spend)) =
-        Spinner::during("comparing", tokio::time::timeout(PATIENCE, gather)).await
+        Spinner::during("comparing", tokio::time::timeout(DIFF_TIMEOUT, gather)).await
     else {
         output::note(styled(FAINT, "the changes take long to count"));
         return true;
@@ -32,7 +32,9 @@ pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Durati
     // A flow has no diff, and what damages either has been reported by now.
     let diff =
         diff.inspect_err(|error| tracing::debug!(%error, "the run closes with no diff")).ok();
-    diff.iter().for_each(|diff| output::note(describe_changes(diff)));
+    if let Some(diff) = &diff {
+        output::note(describe_changes(diff));
+    }
     let spent = spend.ok().map(|Spend { usage, cost_usd, .. }| describe_usage(usage, cost_usd));
     let figures = Vec::from_iter(spent.into_iter().chain(took.map(describe_duration)));
     output::note(styled(FAINT, figures.join(", ")));

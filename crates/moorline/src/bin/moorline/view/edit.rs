@@ -9,7 +9,7 @@ use similar::{ChangeTag, TextDiff};
 use crate::output::{FAINT, GOOD, REMOVED, STRONG};
 
 /// After this long, a coarser diff will do.
-const PATIENCE: Duration = Duration::from_millis(200);
+const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(super) struct Diff {
@@ -43,7 +43,7 @@ impl Diff {
     }
 
     fn add(&mut self, old: &str, new: &str, context: usize) {
-        let compared = TextDiff::configure().timeout(PATIENCE).diff_lines(old, new);
+        let compared = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(old, new);
         for (number, hunk) in compared.grouped_ops(context).iter().enumerate() {
             self.lines.extend((number > 0).then(|| (FAINT, "⋮".into())));
             for change in hunk.iter().flat_map(|operation| compared.iter_changes(operation)) {

@@ -14,13 +14,13 @@ type Key = (TaskId, CallId);
 /// The calls that have been asked for and have no result yet.
 #[derive(Default)]
 pub(super) struct OpenCalls {
-    calls: HashMap<Key, Open>,
+    calls: HashMap<Key, OpenCall>,
     /// The call whose title is the last line so far, so that its result needs none.
     last_line: Option<Key>,
-    learned: usize,
+    calls_seen: usize,
 }
 
-pub(super) struct Open {
+pub(super) struct OpenCall {
     pub(super) call: ToolCall,
     /// Why it waited for a person, if it did and a guard said.
     pub(super) reason: Option<String>,
@@ -34,7 +34,7 @@ pub(super) struct Open {
 
 impl OpenCalls {
     /// Takes any record but a result, which is for [`end`](Self::end).
-    pub(super) fn learn(&mut self, task: TaskId, record: &Record) -> Option<&mut Open> {
+    pub(super) fn learn(&mut self, task: TaskId, record: &Record) -> Option<&mut OpenCall> {
         let Record::Agent(event) = record else { return None };
         match event {
             EventKind::ToolUse { call } => Some(self.open(task, call)),
@@ -52,16 +52,16 @@ impl OpenCalls {
         }
     }
 
-    fn open(&mut self, task: TaskId, call: &ToolCall) -> &mut Open {
-        self.learned += 1;
-        let open = Open {
+    fn open(&mut self, task: TaskId, call: &ToolCall) -> &mut OpenCall {
+        self.calls_seen += 1;
+        let open = OpenCall {
             call: call.clone(),
             reason: None,
             was_asked: false,
             has_started: false,
             is_shown_whole: false,
             has_title: false,
-            order: self.learned,
+            order: self.calls_seen,
         };
         self.calls.entry((task, call.id.clone())).insert_entry(open).into_mut()
     }
@@ -78,7 +78,7 @@ impl OpenCalls {
         self.last_line = None;
     }
 
-    pub(super) fn forget(&mut self, task: TaskId, call: &CallId) -> Option<Open> {
+    pub(super) fn forget(&mut self, task: TaskId, call: &CallId) -> Option<OpenCall> {
         self.calls.remove(&(task, call.clone()))
     }
 
@@ -113,7 +113,7 @@ impl OpenCalls {
     }
 
     /// Those that have started or have waited for a person, in order.
-    pub(super) fn take_begun(&mut self) -> Vec<Open> {
+    pub(super) fn take_begun(&mut self) -> Vec<OpenCall> {
         let begun = self
             .calls
             .drain()

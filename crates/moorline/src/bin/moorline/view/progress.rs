@@ -33,7 +33,7 @@ pub(crate) struct Progress {
     calls: OpenCalls,
     model: Option<String>,
     notices: Vec<String>,
-    /// Those of the task before, in a conversation, which need not be said again.
+    /// The notices of a conversation's previous task, which need not be shown again.
     earlier_notices: Vec<String>,
     /// The text of the latest reply that is on the screen.
     streamed: String,

@@ -7,7 +7,7 @@ use moorline_store::TaskId;
 
 use super::{
     call::{request, title},
-    open_calls::{Open, OpenCalls},
+    open_calls::{OpenCall, OpenCalls},
     width_for,
     words::{describe_check, describe_pause, describe_usage, describe_wait, labelled, state_style},
 };
@@ -112,7 +112,7 @@ impl Transcript {
     /// The calls that have no result, and how to answer those that are `waiting`.
     fn finish(&mut self, waiting: &[ToolCall], is_running: bool) -> String {
         let mut text = self.end_line();
-        for Open { call, reason, has_started, .. } in self.calls.take_begun() {
+        for OpenCall { call, reason, has_started, .. } in self.calls.take_begun() {
             text += &if waiting.contains(&call) {
                 let request = request(&call, &edits_of(&call), reason.as_deref(), self.width);
                 format!("{request}\n{}\n", crate::next::how_to_answer(self.task, &call))

@@ -7,8 +7,10 @@ use moorline_engine::MAX_MESSAGE_BYTES;
 
 use crate::Error;
 
-/// The prompt or message that an argument gives: itself, or for `-` all of `stdin`. Fails if that cannot be read or is
-/// over [`MAX_MESSAGE_BYTES`].
+/// The prompt or message that an argument gives: itself, or for `-` all of `stdin`.
+///
+/// # Errors
+/// If `stdin` cannot be read, or is over [`MAX_MESSAGE_BYTES`].
 pub fn argument_or_piped(argument: &str, stdin: impl Read) -> Result<String, Error> {
     match argument {
         "-" => Ok(text_of(&read_all("standard input", stdin)?)),

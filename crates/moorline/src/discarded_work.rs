@@ -7,7 +7,7 @@ use moorline_store::TaskId;
 use crate::{Error, isolation::predecessor, landing::resolver_for};
 
 /// Whether a command that can do so was asked for by `task`, the tasks that it continues, or their children in the same folder.
-pub(crate) async fn has_cleaned(engine: &Engine, task: &Task) -> Result<bool, Error> {
+pub(crate) async fn may_have_discarded_work(engine: &Engine, task: &Task) -> Result<bool, Error> {
     let mut waiting = vec![task.clone()];
     let mut seen = Vec::new();
     while let Some(task) = waiting.pop() {
@@ -15,7 +15,7 @@ pub(crate) async fn has_cleaned(engine: &Engine, task: &Task) -> Result<bool, Er
             continue;
         }
         seen.push(task.id);
-        if cleans(engine, task.id).await? {
+        if discards_work(engine, task.id).await? {
             return Ok(true);
         }
         for child in engine.inspect(task.id).await?.children {
@@ -24,19 +24,19 @@ pub(crate) async fn has_cleaned(engine: &Engine, task: &Task) -> Result<bool, Er
                 child => waiting.extend(Some(child?).filter(|child| !child.options.isolate)),
             }
         }
-        // A resolver starts from a merge, which has that work again.
+        // A task that resolves a landing starts from a fresh merge, so what its predecessor discarded is back.
         waiting
             .extend(predecessor(engine, &task).await?.filter(|it| resolver_for(it.id) != task.id));
     }
     Ok(false)
 }
 
-async fn cleans(engine: &Engine, task: TaskId) -> Result<bool, Error> {
+async fn discards_work(engine: &Engine, task: TaskId) -> Result<bool, Error> {
     let mut journal = engine.follower(task);
     while let Some(entry) = journal.try_next().await? {
         if let Record::Agent(EventKind::ToolUse { call }) = entry.record
             && let Action::Run { command, .. } = &call.action
-            && is_cleaning(command)
+            && is_discarding_command(command)
         {
             return Ok(true);
         }
@@ -44,10 +44,10 @@ async fn cleans(engine: &Engine, task: TaskId) -> Result<bool, Error> {
     Ok(false)
 }
 
-/// Whether git is told to put a file back as it was committed or staged, or to delete one that is neither. A stash that is
-/// kept shows in the repository.
-fn is_cleaning(line: &str) -> bool {
-    let cleans = |words: &Vec<String>| {
+/// Whether git is told to put a file back as it was committed or staged, or to delete one that is neither. A plain `git stash` does not count:
+/// the work stays in the repository, where a landing sees it.
+fn is_discarding_command(line: &str) -> bool {
+    let discards_work = |words: &Vec<String>| {
         let Some((verb, rest)) = words.split_first() else { return false };
         let has = |options: &[&str]| rest.iter().any(|word| options.contains(&word.as_str()));
         let has_flag = |flags: &[char]| {
@@ -68,7 +68,7 @@ fn is_cleaning(line: &str) -> bool {
             _ => false,
         }
     };
-    line.contains("git") && moorline_policy::git_commands(line).iter().any(cleans)
+    line.contains("git") && moorline_policy::git_commands(line).iter().any(discards_work)
 }
 
 #[cfg(test)]
@@ -84,7 +84,7 @@ mod tests {
             "git checkout -qb fix; git checkout a",
             "git show HEAD:a > a",
         ] {
-            assert!(is_cleaning(command), "{command}");
+            assert!(is_discarding_command(command), "{command}");
         }
         for command in [
             "git commit -am 'git clean'",
@@ -93,7 +93,7 @@ mod tests {
             "git reset HEAD~1; git restore --staged a; git clean -n",
             "echo git reset --hard",
         ] {
-            assert!(!is_cleaning(command), "{command}");
+            assert!(!is_discarding_command(command), "{command}");
         }
     }
 }

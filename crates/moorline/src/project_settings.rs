@@ -2,9 +2,8 @@
 
 use std::{num::NonZeroU32, path::Path};
 
-use moorline_backend::ApprovalMode;
-
 use crate::Settings;
+use crate::settings::strictness;
 
 /// Removes what `project` may not say, given the user's own settings, and returns the keys removed.
 pub(crate) fn restrict(
@@ -12,11 +11,6 @@ pub(crate) fn restrict(
     user: &Settings,
     workspace: &Path,
 ) -> Vec<&'static str> {
-    let strictness = |mode| {
-        [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never]
-            .iter()
-            .position(|&m| m == mode)
-    };
     let is_inside =
         |file: &Path| file.canonicalize().ok().is_none_or(|file| file.starts_with(workspace));
     let user_closed_network = user.closes_network();

@@ -8,12 +8,13 @@ use moorline_backend::{
 use moorline_engine::Rig;
 
 /// An editor and a project may well name the same MCP server, and a name that is there twice would fail every turn.
-pub(crate) fn add(rig: &mut Rig, lent: Arc<dyn ToolProvider>) {
+pub(crate) fn add(rig: &mut Rig, conversation_tools: Arc<dyn ToolProvider>) {
     let own: Vec<_> = rig.tools.iter().chain(&rig.added_tools).map(|it| it.tools()).collect();
     let is_taken = |tool: &ToolDefinition| {
         own.iter().flat_map(|all| all.iter()).any(|it| it.name == tool.name)
     };
-    let (taken, free): (Vec<_>, Vec<_>) = lent.tools().iter().cloned().partition(is_taken);
+    let (taken, free): (Vec<_>, Vec<_>) =
+        conversation_tools.tools().iter().cloned().partition(is_taken);
     if let Some(first) = taken.first() {
         rig.notices.push(format!(
             "the workspace has its own tools for some names, such as `{}`, and those are used",
@@ -22,24 +23,26 @@ pub(crate) fn add(rig: &mut Rig, lent: Arc<dyn ToolProvider>) {
     }
     let programs = rig.added_tools.take();
     let tools = programs.iter().flat_map(|it| it.tools().to_vec()).chain(free).collect();
-    rig.added_tools = Some(Arc::new(Joined { programs, lent, tools }));
+    rig.added_tools = Some(Arc::new(JoinedTools { programs, conversation_tools, tools }));
 }
 
-struct Joined {
+struct JoinedTools {
     programs: Option<Arc<dyn ToolProvider>>,
-    lent: Arc<dyn ToolProvider>,
+    conversation_tools: Arc<dyn ToolProvider>,
     tools: Arc<[ToolDefinition]>,
 }
 
-impl Joined {
+impl JoinedTools {
     fn provider_of(&self, name: &str) -> &dyn ToolProvider {
         let programs = self.programs.as_deref();
-        programs.filter(|it| it.tools().iter().any(|tool| tool.name == name)).unwrap_or(&*self.lent)
+        programs
+            .filter(|it| it.tools().iter().any(|tool| tool.name == name))
+            .unwrap_or(&*self.conversation_tools)
     }
 }
 
 #[async_trait]
-impl ToolProvider for Joined {
+impl ToolProvider for JoinedTools {
     fn tools(&self) -> Arc<[ToolDefinition]> {
         Arc::clone(&self.tools)
     }

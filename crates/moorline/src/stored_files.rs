@@ -16,8 +16,8 @@ const LATER_BUNDLES: &str = "later bundles";
 
 /// Whose a folder is.
 #[derive(Clone, Copy)]
-pub(crate) enum Keeper {
-    /// Nothing in it may be reverted.
+pub(crate) enum FolderOwner {
+    /// A person may work there, so nothing in it may be reverted.
     Person,
     Task,
 }
@@ -29,18 +29,18 @@ pub(crate) enum Bundle {
     Latest,
 }
 
-/// One task's files, in one folder of this machine.
-pub(crate) struct Luggage {
+/// One task's bundles in the shared store, and the folder of this machine that they are saved from and restored to.
+pub(crate) struct StoredFiles {
     engine: Engine,
     checkpoints: Checkpoints,
     task: TaskId,
     /// The task whose files this one's began as, and whose bundles hold most of them.
-    lender: Option<TaskId>,
+    base_task: Option<TaskId>,
     timeline: Timeline,
     bundles: Mutex<Vec<String>>,
 }
 
-impl Luggage {
+impl StoredFiles {
     /// `bundles` are those that the store already has, oldest first.
     pub(crate) fn new(
         engine: &Engine,
@@ -53,7 +53,7 @@ impl Luggage {
             engine: engine.clone(),
             checkpoints: checkpoints.clone(),
             task: task.id,
-            lender: task.continues.filter(|_| task.private_folder.is_some()).or(task.parent),
+            base_task: task.continues.filter(|_| task.private_folder.is_some()).or(task.parent),
             timeline,
             bundles: Mutex::new(bundles),
         }
@@ -73,10 +73,10 @@ impl Luggage {
         Ok(Self::new(engine, checkpoints, &view.task, timeline, bundles))
     }
 
-    /// `None` if there is none, or it has been removed.
-    async fn lender(&self) -> Result<Option<Self>, Error> {
-        let Some(lender) = self.lender else { return Ok(None) };
-        let view = match self.engine.inspect(lender).await {
+    /// The stored files that this task's bundles build on. `None` if there is no such task, or it has been removed.
+    async fn base_task(&self) -> Result<Option<Self>, Error> {
+        let Some(base_task) = self.base_task else { return Ok(None) };
+        let view = match self.engine.inspect(base_task).await {
             Err(error) if error.is_not_found() => return Ok(None),
             view => view?,
         };
@@ -108,15 +108,16 @@ impl Luggage {
 
     /// Fetches the bundles that this machine lacks, and those of earlier tasks that they need. No folder is touched.
     pub(crate) async fn fetch(&self) -> Result<(), Error> {
-        let (mut lenders, mut seen) = (Vec::<Self>::new(), HashSet::from([self.task]));
+        let (mut base_tasks, mut seen) = (Vec::<Self>::new(), HashSet::from([self.task]));
         loop {
-            let current = lenders.last().unwrap_or(self);
+            let current = base_tasks.last().unwrap_or(self);
             match current.fetch_own().await {
-                Ok(()) if lenders.is_empty() => return Ok(()),
-                Ok(()) => drop(lenders.pop()),
+                Ok(()) if base_tasks.is_empty() => return Ok(()),
+                Ok(()) => drop(base_tasks.pop()),
                 Err(missing @ Error::Checkpoint(CheckpointError::MissingBase)) => {
-                    let lender = current.lender().await?.filter(|lender| seen.insert(lender.task));
-                    lenders.push(lender.ok_or(missing)?);
+                    let base_task =
+                        current.base_task().await?.filter(|base_task| seen.insert(base_task.task));
+                    base_tasks.push(base_task.ok_or(missing)?);
                 }
                 failed => return failed,
             }
@@ -148,18 +149,18 @@ impl Luggage {
     }
 
     /// Brings the folder up to the latest files. A child's may hold its parent's files, as they were when it began.
-    async fn unpack(&self, keeper: Keeper, is_child: bool) -> Result<Restored, Error> {
+    async fn restore(&self, owner: FolderOwner, is_child: bool) -> Result<Restored, Error> {
         self.fetch().await?;
         let names = self.bundles.lock().clone();
         self.on_timeline(move |timeline| {
             let (Some(first), Some(latest)) = (names.first(), names.last()) else {
                 return Ok(Restored::default());
             };
-            match (keeper, is_child) {
-                (Keeper::Person, false) => timeline.resume(latest),
-                (Keeper::Person, true) => timeline.resume_from(first, latest),
-                (Keeper::Task, false) => timeline.restore(latest),
-                (Keeper::Task, true) => {
+            match (owner, is_child) {
+                (FolderOwner::Person, false) => timeline.resume(latest),
+                (FolderOwner::Person, true) => timeline.resume_from(first, latest),
+                (FolderOwner::Task, false) => timeline.restore(latest),
+                (FolderOwner::Task, true) => {
                     timeline.restore(first).and_then(|_| timeline.restore(latest))
                 }
             }
@@ -167,11 +168,11 @@ impl Luggage {
         .await
     }
 
-    async fn pack(&self) -> Result<Option<String>, Error> {
+    async fn save(&self) -> Result<Option<String>, Error> {
         let latest = self.bundles.lock().last().cloned();
-        let lender = if latest.is_none() { self.lender().await? } else { None };
-        let base = match lender {
-            Some(lender) => lender.tree(Bundle::Latest).await?,
+        let base_task = if latest.is_none() { self.base_task().await? } else { None };
+        let base = match base_task {
+            Some(base_task) => base_task.tree(Bundle::Latest).await?,
             None => None,
         };
         let export = move |timeline: &Timeline| match base {
@@ -190,8 +191,8 @@ impl Luggage {
     }
 
     /// Stores the folder and its history as a rewind has left them.
-    pub(crate) async fn pack_after_settling(&self) -> Result<(), Error> {
-        let Some(name) = self.pack().await? else { return Ok(()) };
+    pub(crate) async fn save_after_settling(&self) -> Result<(), Error> {
+        let Some(name) = self.save().await? else { return Ok(()) };
         let names = [later_bundles(&**self.engine.store(), self.task).await?, vec![name]].concat();
         Ok(self
             .engine
@@ -207,36 +208,36 @@ async fn later_bundles(store: &dyn Store, task: TaskId) -> Result<Vec<String>, S
 }
 
 #[async_trait]
-impl Snapshots for Luggage {
+impl Snapshots for StoredFiles {
     async fn capture(&self) -> Result<Option<String>, Pause> {
-        self.pack().await.map_err(pause)
+        self.save().await.map_err(pause)
     }
 }
 
-/// What [`arrive`] did.
+/// What [`bring_into`] did.
 #[derive(Default)]
-pub(crate) struct Arrival {
+pub(crate) struct BroughtFiles {
     pub(crate) changed_files: bool,
     pub(crate) notices: Vec<String>,
 }
 
 /// Brings a task's files into `folder`, and then those of the children that its unfinished `spawn` calls were running.
-pub(crate) async fn arrive(
+pub(crate) async fn bring_into(
     engine: &Engine,
     checkpoints: &Checkpoints,
     task: TaskId,
     folder: &Path,
-    keeper: Keeper,
-) -> Result<Arrival, Error> {
-    let (mut arrival, mut view) = (Arrival::default(), engine.inspect(task).await?);
-    let luggage = Luggage::of(engine, checkpoints, &view, folder).await?;
-    if luggage.is_empty() && folder != view.task.workspace {
+    owner: FolderOwner,
+) -> Result<BroughtFiles, Error> {
+    let (mut brought, mut view) = (BroughtFiles::default(), engine.inspect(task).await?);
+    let stored_files = StoredFiles::of(engine, checkpoints, &view, folder).await?;
+    if stored_files.is_empty() && folder != view.task.workspace {
         return Err(Error::NoFiles { task, workspace: view.task.workspace });
     }
     // A flow's folder is not one step's to revert, and already holds the flow's files.
     let shares_flows_folder = view.task.step.is_some() && view.task.private_folder.is_none();
-    let keeper = if shares_flows_folder { Keeper::Person } else { keeper };
-    arrival.note(luggage.unpack(keeper, shares_flows_folder).await?);
+    let owner = if shares_flows_folder { FolderOwner::Person } else { owner };
+    brought.note(stored_files.restore(owner, shares_flows_folder).await?);
     while let Some(child) = view.running_child {
         view = match engine.inspect(child).await {
             // Its parent will be told that it was removed.
@@ -247,14 +248,14 @@ pub(crate) async fn arrive(
         if view.task.options.isolate {
             break;
         }
-        arrival.note(
-            Luggage::of(engine, checkpoints, &view, folder).await?.unpack(keeper, true).await?,
+        brought.note(
+            StoredFiles::of(engine, checkpoints, &view, folder).await?.restore(owner, true).await?,
         );
     }
-    Ok(arrival)
+    Ok(brought)
 }
 
-impl Arrival {
+impl BroughtFiles {
     fn note(&mut self, restored: Restored) {
         self.changed_files |= restored.changed > 0;
         let say = |copies: std::path::PathBuf| {

@@ -11,7 +11,7 @@ use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{BackendKind, Error, Settings, conversation::Kept, settings::is_set};
+use crate::{BackendKind, Error, Settings, conversation::KeptResources, settings::is_set};
 
 /// Settings that are stored in another shape, or not at all.
 const NOT_STORED_BY_NAME: [&str; 9] = [
@@ -36,7 +36,7 @@ const CONFINEMENT: &str = "confinement";
 /// Required by a task on an agent CLI, whose journal has a record for each request. The first release would not count them.
 const SPENT_RECORDS: &str = "spent_records";
 
-/// Required by a task that has [`Needs`].
+/// Required by a task that has [`ProgramNeeds`].
 const PROGRAM: &str = "program";
 
 /// What every release can read. Any other setting is stored only when it is set, and the task then requires it.
@@ -72,26 +72,26 @@ pub(crate) struct TaskSettings {
     pub(crate) files_stay: bool,
     /// What there was to say about the configuration at the spawn.
     pub(crate) notices: Vec<String>,
-    pub(crate) needs: Needs,
+    pub(crate) needs: ProgramNeeds,
     /// What [`Settings::fallback`] named at the spawn.
     pub(crate) fallbacks: Vec<TaskOptions>,
     /// The digest of each script that [`Settings::check`] runs, as it was at the spawn.
     pub(crate) check_scripts: BTreeMap<String, String>,
     /// Set while the task is driven for a conversation that is open in this process. It is not stored.
-    pub(crate) kept: Option<Arc<Kept>>,
+    pub(crate) kept: Option<Arc<KeptResources>>,
 }
 
 /// What a task got from the [`Builder`](crate::Builder) of the program that spawned it. No other may drive it without.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Needs {
+pub(crate) struct ProgramNeeds {
     /// Whether its named agent is a backend of the program's own.
     pub(crate) backend: bool,
     pub(crate) policy: bool,
     pub(crate) tools: bool,
 }
 
-impl Needs {
+impl ProgramNeeds {
     fn is_nothing(&self) -> bool {
         *self == Self::default()
     }
@@ -113,8 +113,8 @@ struct Extras {
     appended: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     notices: Vec<String>,
-    #[serde(rename = "program", skip_serializing_if = "Needs::is_nothing")]
-    needs: Needs,
+    #[serde(rename = "program", skip_serializing_if = "ProgramNeeds::is_nothing")]
+    needs: ProgramNeeds,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     check_scripts: BTreeMap<String, String>,
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use moorline_backend::ApprovalMode;
 use moorline_engine::{EngineError, Pause, PauseCode, Task, TaskOptions, TaskView};
 use moorline_store::{StoreError, TaskId};
 use moorline_workspace::SandboxMode;
 
-use crate::{Agent, BackendKind, Error, Moorline, Settings, stored::TaskSettings};
+use crate::settings::strictness;
+use crate::{Agent, BackendKind, Error, Moorline, Settings, task_settings::TaskSettings};
 
-/// Each is stored with the task.
+/// Each fallback's whole options are stored with the task, so there is a limit.
 const MAX_FALLBACKS: usize = 16;
 
 impl Settings {
@@ -30,11 +30,11 @@ impl Settings {
     /// What is left of these settings under an agent's table.
     fn under(mut self, table: &Self) -> Self {
         if table.names_another_provider_than(&self) {
-            let program = (self.backend, self.agent_command.clone());
+            let (backend, agent_command) = (self.backend_kind(), self.agent_command.clone());
             self.forget_agent();
-            // Merging drops the command of another backend.
-            (self.backend, self.agent_command) =
-                (program.0.or(Some(Default::default())), program.1);
+            // Kept as a pair: `Settings::or` drops the command if the table names another backend.
+            self.backend = Some(backend);
+            self.agent_command = agent_command;
         }
         self
     }
@@ -228,8 +228,8 @@ impl Moorline {
         {
             moved.settings.sandbox = Some(SandboxMode::Required);
         }
-        moved.notices.extend(keep_limits(&mut table, &moved.settings));
-        // The task holds only its first model's.
+        moved.notices.extend(drop_looser_settings(&mut table, &moved.settings));
+        // The task has stored only the prices of its first model.
         moved.settings.prices.extend(user.prices.clone());
         moved.settings = table.or(moved.settings)?;
         (moved.needs.backend, moved.fallbacks) = (false, Vec::new());
@@ -239,12 +239,7 @@ impl Moorline {
 }
 
 /// Takes from an agent's table what would loosen a task's guards or change its bounds, and says so.
-fn keep_limits(table: &mut Settings, task: &Settings) -> Option<String> {
-    let strictness = |mode| {
-        [ApprovalMode::Always, ApprovalMode::Prompt, ApprovalMode::Never]
-            .iter()
-            .position(|&it| it == mode)
-    };
+fn drop_looser_settings(table: &mut Settings, task: &Settings) -> Option<String> {
     let capability = task.capability.unwrap_or_default();
     let opens_host = |host: &mut String| task.closes_network() && !task.allow_host.contains(host);
     let dropped = [
@@ -328,7 +323,7 @@ impl Moorline {
             ready.min_by_key(|(_, model)| *model == model_of(&settings)).map(|(name, _)| name);
         let (id, quoted) =
             (flow.unwrap_or(task.id), other.and_then(|name| shlex::try_quote(name).ok()));
-        Some(match (quoted, self.places.additions.is_like_the_command) {
+        Some(match (quoted, self.config.additions.is_like_the_command) {
             (None, _) if pause.code != PauseCode::Quota => return None,
             (Some(name), true) => {
                 format!("To go on with another agent, run `moorline wait {id} --agent {name}`.")

@@ -13,27 +13,27 @@ use moorline_store::TaskId;
 
 use crate::{Error, Moorline, blocking::blocking};
 
-/// How many links one look follows up.
+/// The most tasks whose state one spawn asks the store for.
 const MAX_CHECKED: usize = 32;
 const MAX_NAMED: usize = 3;
 
-fn roster(data_dir: &Path) -> PathBuf {
+fn links_folder(data_dir: &Path) -> PathBuf {
     data_dir.join("running")
 }
 
 fn link(data_dir: &Path, task: TaskId) -> PathBuf {
-    roster(data_dir).join(task.to_string().replace('/', "-"))
+    links_folder(data_dir).join(task.to_string().replace('/', "-"))
 }
 
 /// Says that a task is at work, until it is dropped.
-pub(crate) struct Presence(PathBuf);
+pub(crate) struct RunningMark(PathBuf);
 
-impl Presence {
-    /// Blocks.
+impl RunningMark {
+    /// Makes the task's link. A failure only costs others a notice, so it is logged. Blocks.
     pub(crate) fn new(data_dir: &Path, task: TaskId, folder: &Path) -> Self {
         let link = link(data_dir, task);
         let made = symlink(folder, &link).or_else(|_| {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(roster(data_dir))?;
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(links_folder(data_dir))?;
             remove(&link);
             symlink(folder, &link)
         });
@@ -44,7 +44,7 @@ impl Presence {
     }
 }
 
-impl Drop for Presence {
+impl Drop for RunningMark {
     fn drop(&mut self) {
         remove(&self.0);
     }
@@ -62,7 +62,7 @@ fn listed(data_dir: &Path, folder: &Path) -> io::Result<Vec<TaskId>> {
         fs::read_link(entry.path())
             .is_ok_and(|other| other.starts_with(folder) || folder.starts_with(other))
     };
-    let entries = fs::read_dir(roster(data_dir))?.flatten().filter(is_here);
+    let entries = fs::read_dir(links_folder(data_dir))?.flatten().filter(is_here);
     Ok(entries
         .filter_map(|entry| entry.file_name().to_str()?.replacen('-', "/", 1).parse().ok())
         .take(MAX_CHECKED)
@@ -96,6 +96,9 @@ async fn running_in(engine: &Engine, data_dir: &Path, folder: &Path) -> Result<V
 impl Moorline {
     /// What to tell someone who spawns into `folder` while other tasks run there, or above or below it. The task that
     /// this process [acts as](crate::Environment::caller) does not count.
+    ///
+    /// # Errors
+    /// If `MOORLINE_TASK_ID` is malformed.
     pub async fn shared_folder_notice(&self, folder: &Path) -> Result<Option<String>, Error> {
         let mut others = running_in(self.engine(), self.data_dir(), folder).await?;
         let caller = self.environment().caller()?;

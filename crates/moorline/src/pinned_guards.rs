@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Pin {
+pub(crate) struct PinnedGuards {
     #[serde(flatten)]
     pub(crate) hooks: HookSet,
-    /// Those of the settings files. The first release pinned none.
+    /// The rules of the settings files. `None` for a task of the first release, which pinned no rules.
     #[serde(default)]
     pub(crate) rules: Option<Rules>,
 }
 
-impl Pin {
+impl PinnedGuards {
     pub(crate) fn read(stored: Value) -> Result<Self, Pause> {
         serde_json::from_value(stored).map_err(|error| {
             Pause::new(PauseCode::Corrupt, format_args!("the task's hooks cannot be read: {error}"))
