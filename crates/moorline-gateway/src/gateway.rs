@@ -48,6 +48,9 @@ impl GatewayBuilder {
 
     /// Opens the port and serves it on the current Tokio runtime, which must have I/O and time
     /// enabled. It may be called on a blocking thread. It reads no file and contacts no server.
+    ///
+    /// # Errors
+    /// If there is no upstream or no runtime, a key or a proxy variable is malformed, or no port can be opened.
     pub fn start(self) -> Result<Gateway, Error> {
         if self.upstreams.is_empty() {
             return Err(Error::NoUpstream);

@@ -12,7 +12,8 @@ pub(crate) const GEMINI_KEY: HeaderName = HeaderName::from_static("x-goog-api-ke
 /// Google's servers obey it, which would undo the check of a request's method.
 const METHOD_OVERRIDE: HeaderName = HeaderName::from_static("x-http-method-override");
 
-/// The length is among them because each side frames a body anew. A reply is then always sent in
+/// The headers that describe one connection, and are not passed on. The length is among them because each side frames
+/// a body anew. A reply is then always sent in
 /// chunks, so the agent cannot see its end before the gateway has.
 const OF_ONE_CONNECTION: [&str; 10] = [
     "connection",

@@ -19,7 +19,7 @@ pub(crate) struct Meter {
     wire: Wire,
     outliner: Outliner,
     spent: Spent,
-    /// An error may be any text.
+    /// Set for a success. The body of an error may be any text.
     expects_json: bool,
     has_bytes: bool,
     is_understood: bool,
@@ -132,7 +132,7 @@ fn note(wire: Wire, event: &Value, spent: &mut Spent) -> bool {
     !event["error"].is_null() || is_last(wire, event)
 }
 
-/// As Anthropic's API and OpenAI's two say it.
+/// Whether an event of Anthropic's or OpenAI's says that the reply hit its output limit.
 fn has_reached_limit(event: &Value) -> bool {
     let response = event.get("response").unwrap_or(event);
     event.get("delta").unwrap_or(event)["stop_reason"] == "max_tokens"
@@ -140,7 +140,7 @@ fn has_reached_limit(event: &Value) -> bool {
         || response["incomplete_details"]["reason"] == "max_output_tokens"
 }
 
-/// If nothing follows the chunk with this reason.
+/// How a Gemini reply has fallen short, if the chunk with this `finishReason` is its last.
 fn gemini_shortfall(reason: &Value) -> Option<Shortfall> {
     match reason.as_str().unwrap_or_default() {
         "" | "FINISH_REASON_UNSPECIFIED" => Some(Shortfall::Cut),

@@ -36,7 +36,7 @@ impl From<reqwest::Error> for NetworkError {
     }
 }
 
-/// The layers above it only say that a request failed.
+/// The innermost cause. The layers above it only say that a request failed.
 fn root_cause(error: &reqwest::Error) -> String {
     let causes = std::iter::successors(Some(error as &dyn StdError), |&cause| cause.source());
     causes.last().map(ToString::to_string).unwrap_or_default()

@@ -45,6 +45,9 @@ impl Upstream {
     ///
     /// For Anthropic and Gemini a trailing `/v1` or `/v1beta` makes no difference. For OpenAI this
     /// is the whole base, such as `https://api.openai.com/v1`, and no version is added to it.
+    ///
+    /// # Errors
+    /// If `base_url` is not an `http://` or `https://` URL.
     pub fn new(api: Api, base_url: &str) -> Result<Self, Error> {
         let mut base = Url::parse(base_url.trim())
             .map_err(|source| Error::BadUrl { api, source: Some(source) })?;
