@@ -4,6 +4,7 @@
 mod agents;
 mod cluster;
 mod endpoint;
+mod gateway;
 mod growth;
 mod later_turn;
 mod load;
@@ -24,6 +25,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("inbox", long::inbox),
     ("fake", servers::fake_provider),
     ("serve", servers::a2a),
+    ("gateway", gateway::first_byte),
     ("rewind", trees::rewind),
     ("isolate", trees::isolate),
     ("search", trees::search),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::cargo::{Step, cargo, root};
 
 /// Every test build has the fail points, which do nothing until the crash sweep arms them.
-const FAIL_POINTS: &str = "--features=moorline/failpoints";
+pub(crate) const FAIL_POINTS: &str = "--features=moorline/failpoints";
 const SEED: &str = "MOORLINE_SWEEP_SEED";
 
 pub(crate) fn all_tests() -> Result<()> {
@@ -15,7 +15,7 @@ pub(crate) fn all_tests() -> Result<()> {
     let tests =
         cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]).env(SEED, sweep_seed(None));
     // `cargo test` builds a package's binaries only for its own integration tests, and the suites need them all.
-    cargo("build --workspace --bins --tests")
+    cargo("build --workspace --bins --tests --examples")
         .args([FAIL_POINTS])
         .args((!can_cluster).then_some("--exclude=moorline-temporal"))
         .run()?;
@@ -68,10 +68,11 @@ fn sweep_seed(chosen: Option<u64>) -> String {
 
 fn run_suites(filter: &[&str], variables: &[(&str, String)]) -> Result<()> {
     // The same packages and features as `all_tests`, so that the two share one build.
-    let packages = ["--workspace", FAIL_POINTS, "--exclude=moorline-temporal"]
-        .into_iter()
-        .take(if cluster_is_possible()? { 2 } else { 3 });
-    cargo("build --bins --test suites").args(packages.clone()).run()?;
+    let mut packages = vec!["--workspace", FAIL_POINTS];
+    if !cluster_is_possible()? {
+        packages.push("--exclude=moorline-temporal");
+    }
+    cargo("build --bins --example struck-flow --test suites").args(packages.clone()).run()?;
     let tests = cargo("test --test suites").args(packages).args(["--"]).args(filter);
     variables.iter().fold(tests, |tests, (name, value)| tests.env(name, value)).run()
 }

@@ -4,6 +4,7 @@
 
 mod checks;
 mod faults;
+mod flows;
 mod isolation;
 mod rewinds;
 mod scenarios;
@@ -132,6 +133,25 @@ fn a_journal_cut_at_every_byte() {
         cuts += 1;
     }
     println!("journal of {} bytes: {cuts} cuts", journal.len());
+}
+
+#[test]
+fn several_kills_in_one_task() {
+    let mut sample = Sample::new();
+    let rounds = if sample.is_full { 500 } else { 10 };
+    let is_plain = |scenario: &&Scenario| scenario.acts == [Act::Spawn, Act::Wait];
+    for scenario in scenarios::ALL.iter().filter(is_plain).cycle().take(rounds) {
+        let mut play = Play::new(scenario);
+        play.perform(Act::Spawn);
+        let points = [(); 6].map(|()| sample.random.usize(1..=25));
+        for point in points {
+            play.strike(Act::Wait, Fault::Kill, point);
+        }
+        play.perform(Act::Wait);
+        check(&play, &[])
+            .and_then(|()| check_rewind(&play))
+            .unwrap_or_else(|why| panic!("{}, kills at {points:?}: {why}", scenario.name));
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use moorline_e2e::scene::{Json, Run, Scene};
-use moorline_fake_provider::{ApiError, FakeProvider, Reply, Request, ToolCall};
+use moorline_fake_provider::{ApiError, FakeProvider, Reply, Request, Role, ToolCall};
 use serde_json::json;
 
 use super::faults::{self, Fault};
@@ -125,7 +125,44 @@ const COMPACTION: Scenario = Scenario {
     ..TOOLS
 };
 
-pub(super) const ALL: &[Scenario] = &[TOOLS, MESSAGES, CHILDREN, APPROVALS, COMPACTION];
+const CHECKS: Scenario = Scenario {
+    name: "checks",
+    effects: &["answer-1"],
+    evidence: "checked",
+    // A mending call that a kill cuts off costs an attempt.
+    flags: &["--check", "test -e mended", "--attempts", "100"],
+    model: |request| {
+        let seen = request.conversation();
+        let attempt = seen.messages.iter().filter(|message| message.role == Role::User).count();
+        let answer = effect(&format!("answer-{attempt}"));
+        match (attempt, seen.step()) {
+            (1, 1) => call(answer),
+            (_, 1) => Reply::tool_calls([answer, write("mended", "yes")]),
+            _ => done(),
+        }
+    },
+    ..TOOLS
+};
+
+const FAIL_OVER: Scenario = Scenario {
+    name: "fail-over",
+    effects: &["first", "second"],
+    evidence: "agent_chosen",
+    flags: &["--fallback", "spare"],
+    model: |request| {
+        let name = if request.conversation().model == "spare-model" { "second" } else { "first" };
+        let has_asked = String::from_utf8_lossy(request.body()).contains(&format!("echo {name} "));
+        match (name, has_asked) {
+            (_, false) => call(effect(name)),
+            ("first", true) => Reply::error(ApiError::quota()),
+            (_, true) => done(),
+        }
+    },
+    ..TOOLS
+};
+
+pub(super) const ALL: &[Scenario] =
+    &[TOOLS, MESSAGES, CHILDREN, APPROVALS, COMPACTION, CHECKS, FAIL_OVER];
 
 /// What the workspace's one file holds at the start.
 pub(super) const ORIGINAL: &str = "the user's own";
@@ -148,6 +185,7 @@ impl<'a> Play<'a> {
         );
         scene.set_env("MOORLINE_FAIL", scenario.sabotage.unwrap_or_default());
         scene.write("file", ORIGINAL);
+        scene.write("../config/config.toml", "agents.spare.model = 'spare-model'");
         Self {
             scenario,
             scene,
