@@ -154,6 +154,14 @@ impl Hook {
         &self.command
     }
 
+    /// Whether the two run the same command at the same calls, wherever they were read from.
+    pub(crate) fn does_the_same_as(&self, other: &Self) -> bool {
+        self.event == other.event
+            && self.command == other.command
+            && self.matcher == other.matcher
+            && self.dialect == other.dialect
+    }
+
     pub(crate) fn is_in_background(&self) -> bool {
         matches!(self.dialect, Dialect::Claude { in_background: true, .. })
     }

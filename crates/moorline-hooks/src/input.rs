@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use moorline_policy::CopiedProject;
 use serde_json::Value;
 
 use crate::HookEvent;
@@ -18,13 +19,21 @@ pub struct HookContext {
     pub project: PathBuf,
     /// What `~` stands for in a hook's `if`.
     pub home: Option<PathBuf>,
+    /// Set if the session works in a copy of the project, so that a hook's `if` may name paths of either.
+    pub copy: Option<CopiedProject>,
 }
 
 impl HookContext {
     /// A session that works at the top of its project.
     pub fn new(session_id: impl Into<String>, project: impl Into<PathBuf>) -> Self {
         let project = project.into();
-        Self { session_id: session_id.into(), cwd: project.clone(), project, home: None }
+        Self {
+            session_id: session_id.into(),
+            cwd: project.clone(),
+            project,
+            home: None,
+            copy: None,
+        }
     }
 }
 

@@ -1,6 +1,11 @@
 //! Gathers hooks into a set that can be stored and run.
 
-use std::{fs, io::ErrorKind, path::Path, sync::Arc};
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use moorline_config::ConfigError;
 use serde::{Deserialize, Serialize};
@@ -145,6 +150,29 @@ impl HookSet {
     pub fn without_claude_settings(mut self) -> Self {
         Arc::make_mut(&mut self.hooks).retain(|hook| !hook.is_in_claude_settings);
         self.lost_guards.retain(|guard| !guard.claude_runs_it);
+        self
+    }
+
+    /// The set less the hooks that these settings files hold now. Give the files that a Claude Code is about to read:
+    /// it runs those hooks itself, and knows nothing of the others, such as those of a folder above its own. Blocks.
+    #[must_use]
+    pub fn without_hooks_in(mut self, claude_settings: &[PathBuf]) -> Self {
+        let mut read_by_claude = HookRegistry::new();
+        for file in claude_settings {
+            read_by_claude.load(file, Origin::User);
+        }
+        let read_by_claude = read_by_claude.set;
+        Arc::make_mut(&mut self.hooks).retain(|hook| {
+            let is_for_its_folder = hook.is_in_claude_settings && hook.project.is_none();
+            !(is_for_its_folder
+                && read_by_claude.hooks.iter().any(|its| its.does_the_same_as(hook)))
+        });
+        // Guards that only Claude Code can run are known here by their number alone.
+        let only_for_claude =
+            |set: &Self| set.lost_guards.iter().filter(|it| it.claude_runs_it).count();
+        if only_for_claude(&read_by_claude) >= only_for_claude(&self) {
+            self.lost_guards.retain(|guard| !guard.claude_runs_it);
+        }
         self
     }
 

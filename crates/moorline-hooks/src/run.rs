@@ -116,6 +116,7 @@ async fn meets_rule(hook: &Hook, view: Option<&CallView>, context: &HookContext)
     };
     let mut place = Place::new(hook.project.as_ref().unwrap_or(&context.project));
     (place.shell_folder, place.home) = (context.cwd.clone(), context.home.clone());
+    place.copy.clone_from(&context.copy);
     let (rule, call) = (rule.clone(), view.as_call());
     tokio::task::spawn_blocking(move || rule.catches(&call, &place)).await.unwrap_or(true)
 }

@@ -10,6 +10,6 @@ mod shell;
 mod wrappers;
 
 pub use operations::git_commands;
-pub use place::Place;
+pub use place::{CopiedProject, Place};
 pub use rule::{InvalidRule, Rule};
 pub use rules::Rules;

@@ -58,6 +58,33 @@ impl PathPattern {
 
     /// Whether it names this absolute path or a folder above it. Allow rules go by this. Blocks.
     pub(crate) fn matches_strictly(&self, path: &Path, project: &Path, place: &Place) -> bool {
+        // What is allowed in a copy of the project is not thereby allowed in the user's own folder.
+        let is_in_copy = place.copy.as_ref().is_some_and(|copy| copy.in_original(path) != path);
+        self.names(path, project, place)
+            || (is_in_copy && self.holds_in_original(Self::names, path, project, place))
+    }
+
+    /// As [`matches_strictly`](Self::matches_strictly), and also from any other start that its writer may have meant.
+    /// Ask and deny rules go by this.
+    pub(crate) fn matches_loosely(&self, path: &Path, project: &Path, place: &Place) -> bool {
+        self.may_mean(path, project, place)
+            || self.holds_in_original(Self::may_mean, path, project, place)
+    }
+
+    /// For a task in a copy of the project, what `test` would say if the task worked in the original.
+    fn holds_in_original(
+        &self,
+        test: fn(&Self, &Path, &Path, &Place) -> bool,
+        path: &Path,
+        project: &Path,
+        place: &Place,
+    ) -> bool {
+        let Some(copy) = &place.copy else { return false };
+        let original = Place { folder: copy.in_original(&place.folder), ..place.clone() };
+        test(self, &copy.in_original(path), &copy.in_original(project), &original)
+    }
+
+    fn names(&self, path: &Path, project: &Path, place: &Place) -> bool {
         let start = match self.start {
             Start::Root => Some(Path::new("/")),
             Start::Home => place.home.as_deref(),
@@ -67,9 +94,7 @@ impl PathPattern {
         start.is_some_and(|start| self.matches_from(start, &self.glob, path))
     }
 
-    /// As [`matches_strictly`](Self::matches_strictly), and also from any other start that its writer may have meant.
-    /// Ask and deny rules go by this.
-    pub(crate) fn matches_loosely(&self, path: &Path, project: &Path, place: &Place) -> bool {
+    fn may_mean(&self, path: &Path, project: &Path, place: &Place) -> bool {
         let starts: &[&Path] = match self.start {
             Start::Root | Start::Home => &[],
             Start::Project => &[project, &place.folder, Path::new("/")],
@@ -79,7 +104,7 @@ impl PathPattern {
         // `secrets/**` is about the folder too, which a search or a `rm -r` may name.
         let is_about_contents = glob.glob().glob().ends_with("/**");
         let matches = |path: &Path| {
-            self.matches_strictly(path, project, place)
+            self.names(path, project, place)
                 || starts.iter().any(|start| self.matches_from(start, glob, path))
         };
         // No real name is a NUL, so only a wildcard matches this one.

@@ -8,7 +8,8 @@ use tokio::{sync::Mutex, task::JoinSet};
 use tracing::Instrument;
 
 use crate::{
-    blocking::blocking, config::trusts_scripts_in, jail::Jail, recorder::Recorder, setup::Setup,
+    blocking::blocking, claude_hooks::ClaudeHooks, config::trusts_scripts_in, jail::Jail,
+    recorder::Recorder, setup::Setup,
 };
 
 /// Past this many rounds of hooks in the background, the next waits for one.
@@ -17,6 +18,7 @@ const MAX_IN_BACKGROUND: usize = 16;
 pub(crate) struct HookRunner {
     awaited: HookSet,
     background: HookSet,
+    claude_hooks: Option<Arc<ClaudeHooks>>,
     launcher: Arc<HookLauncher>,
     running: Mutex<JoinSet<HookOutcome>>,
 }
@@ -30,9 +32,20 @@ pub(crate) struct HookLauncher {
 }
 
 impl HookRunner {
-    pub(crate) fn new(hooks: &HookSet, launcher: HookLauncher) -> Self {
+    pub(crate) fn new(
+        hooks: &HookSet,
+        claude_hooks: Option<ClaudeHooks>,
+        launcher: HookLauncher,
+    ) -> Self {
         let (awaited, background) = hooks.split_background();
-        Self { awaited, background, launcher: launcher.into(), running: Mutex::default() }
+        let claude_hooks = claude_hooks.map(Arc::new);
+        Self {
+            awaited,
+            background,
+            claude_hooks,
+            launcher: launcher.into(),
+            running: Mutex::default(),
+        }
     }
 
     /// Runs an event's hooks and queues their notices. `input` is built only if there are any. The outcome also has
@@ -51,12 +64,24 @@ impl HookRunner {
                 running.spawn(async move { launcher.run(&hooks, &input).await }.in_current_span());
             }
         }
-        let mut outcome = match self.awaited.handles(event) {
-            true => self.launcher.run(&self.awaited, &input()).await,
+        let taken_back = self.guards_taken_back(event).await;
+        let awaited = taken_back.as_ref().unwrap_or(&self.awaited);
+        let mut outcome = match awaited.handles(event) {
+            true => self.launcher.run(awaited, &input()).await,
             false => HookOutcome::default(),
         };
         outcome.context.extend(ended.into_iter().flatten().flat_map(|outcome| outcome.context));
         outcome
+    }
+
+    /// All of the hooks to wait for, if Claude Code can no longer be relied on for its guards at `event`. It may still
+    /// run some, but a guard that runs twice is better than one that is skipped.
+    async fn guards_taken_back(&self, event: HookEvent) -> Option<HookSet> {
+        let hooks =
+            self.claude_hooks.as_ref().filter(|it| event.is_guard() && it.all.handles(event))?;
+        let watched = Arc::clone(hooks);
+        let have_changed = blocking(move || watched.files_have_changed()).await.unwrap_or(true);
+        have_changed.then(|| hooks.all.split_background().0)
     }
 
     /// Waits for those in the background, each of which has its timeout.

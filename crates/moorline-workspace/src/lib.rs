@@ -3,6 +3,7 @@
 mod blocking;
 mod carryover;
 mod checkpointer;
+mod claude_hooks;
 mod config;
 mod confine;
 mod edits;

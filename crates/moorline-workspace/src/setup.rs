@@ -6,6 +6,7 @@ use std::{
 };
 
 use moorline_backend::Secrets;
+use moorline_policy::CopiedProject;
 use tempfile::TempDir;
 
 use crate::{
@@ -121,6 +122,11 @@ impl Setup {
             Some(copy.original.iter().chain(folder.strip_prefix(&copy.top).ok()?).collect())
         };
         self.options.copy.as_ref().and_then(original).unwrap_or_else(|| folder.into())
+    }
+
+    /// For the rules, if the workspace is a private copy.
+    pub(crate) fn copied_project(&self) -> Option<CopiedProject> {
+        self.options.copy.as_ref().map(|copy| CopiedProject::new(&copy.original, &copy.top))
     }
 
     /// The folder that `~` stands for.

@@ -495,6 +495,58 @@ fn an_answer_that_claude_agent_acps_stop_hook_turned_down_is_left_out() {
     Agent::ClaudeAcp.run(&scene, "go", &[], 0).has(json!({"result": "late"}));
 }
 
+/// A project's hook that notes each command in `../seen`, and denies one that names `production`.
+fn guard_production(scene: &Scene) {
+    let seen = scene.path("seen");
+    let command = format!("echo ran >> {}; ! grep -q production || exit 2", seen.display());
+    let hooks = json!([{"matcher": "Bash", "hooks": [{"type": "command", "command": command}]}]);
+    scene.write(".claude/settings.json", json!({"hooks": {"PreToolUse": hooks}}).to_string());
+    scene.run(&["trust"]).exited(0);
+}
+
+#[test]
+fn claude_is_guarded_once_by_the_projects_hooks_from_any_folder_or_commit() {
+    let agent = Agent::Claude;
+    // The older commit's configuration is not the trusted one, so there the hook runs in the sandbox and leaves no note.
+    let older = ["--isolate", "--from", "HEAD~1"];
+    for (flags, notes) in [(&[][..], "ran\nran\n"), (&["-C", "sub"], "ran\nran\n"), (&older, "")] {
+        let scene =
+            scene([agent.shell("touch production"), agent.shell("touch yes"), Reply::text("done")]);
+        crate::rewind::sh(&scene, &format!("{}; mkdir sub", crate::rewind::REPO));
+        guard_production(&scene);
+        crate::rewind::sh(&scene, "git add .claude; git commit -qm hook");
+        let task = agent.run(&scene, "go", flags, 0).text("task");
+        let failed =
+            records(&scene, &task, "tool_result").into_iter().map(|it| it["is_error"] == true);
+        assert_eq!(Vec::from_iter(failed), [true, false], "{flags:?}");
+        assert_eq!(scene.read("../seen"), notes, "{flags:?}");
+    }
+}
+
+#[test]
+fn claude_cannot_take_a_hook_away() {
+    let agent = Agent::Claude;
+    let replies = [agent.shell("echo {} > .claude/settings.json"), agent.shell("touch production")];
+    let scene = scene(replies.into_iter().chain([Reply::text("done")]));
+    guard_production(&scene);
+    let session = moorline_workspace::SessionOptions::new("s").for_agent(true);
+    let options = moorline_workspace::WorkspaceOptions::new(scene.workspace());
+    let session =
+        moorline_workspace::WorkspaceHandle::open(options).unwrap().create_session(session);
+    let guard = session.unwrap().guard().unwrap();
+    let is_denied = || {
+        let mut call =
+            moorline_backend::ToolCall::new("c", "Bash", json!({"command": "touch production"}));
+        call.action = moorline_backend::Action::run_in("touch production", None);
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        matches!(runtime.block_on(guard.check(&call)).verdict, moorline_backend::Verdict::Deny(_))
+    };
+    assert!(!is_denied(), "the hook is left to Claude Code");
+    agent.run(&scene, "go", &[], 0);
+    assert_eq!((&*scene.read(".claude/settings.json"), is_denied()), ("{}\n", true));
+    assert!(!scene.workspace().join("production").exists());
+}
+
 #[test]
 fn claude_over_acp_runs_its_own_hooks_once_and_an_ask_is_not_lost() {
     let agent = Agent::ClaudeAcp;

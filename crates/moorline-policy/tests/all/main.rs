@@ -269,3 +269,26 @@ fn deep_nesting_is_judged_without_overflow() {
         &[],
     );
 }
+
+#[test]
+fn a_rule_is_about_the_same_path_in_a_project_and_its_copy() {
+    let mut place = place();
+    place.copy = Some(moorline_policy::CopiedProject::new("/nowhere/home/project", &place.folder));
+    let judge = |rules: Rules, command| rules.judge(&call(Action::run_in(command, None)), &place);
+    for (text, command, is_denied) in [
+        ("Read(~/project/secret)", "cat secret", true),
+        ("Edit(//nowhere/home/project/src/**)", "rm src/a", true),
+        ("Edit(/nowhere/home/project/src/**)", "rm src/a", true),
+        ("Read(./secret)", "cat /nowhere/home/project/secret", true),
+        ("Read(../beside/**)", "cat /nowhere/home/beside/a", true),
+        ("Read(~/project/secret)", "cat other", false),
+    ] {
+        let verdict = judge(Rules::new().deny(rule(text)), command);
+        assert_eq!(matches!(verdict, Verdict::Deny(_)), is_denied, "{text}: {command}");
+    }
+    let edit = |text, path: &str| {
+        Rules::new().allow(rule(text)).judge(&call(Action::edit([path])), &place)
+    };
+    assert_eq!(edit("Edit(~/project/src/**)", "src/a"), Verdict::Allow);
+    assert_eq!(edit("Edit(./src/**)", "/nowhere/home/project/src/a"), Verdict::Pass);
+}

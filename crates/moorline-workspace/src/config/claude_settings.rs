@@ -58,6 +58,16 @@ impl ClaudeSettings {
                 loses_guard,
             );
         }
+        // Its other modes allow at least as much as the default does.
+        if let Some(mode @ ("plan" | "dontAsk")) = permissions["defaultMode"].as_str() {
+            let loses_guard = false;
+            report(
+                format!(
+                    "`permissions.defaultMode` ({mode}) is not followed; a task has its own capability and approval mode"
+                ),
+                loses_guard,
+            );
+        }
         let lists =
             [("allow", Rules::allow as fn(_, _) -> _), ("ask", Rules::ask), ("deny", Rules::deny)];
         let mut rules = Rules::new();

@@ -48,7 +48,7 @@ pub(crate) const PROJECT_CONFIGURATION: [&str; 9] = [
     ".moorline/plugins",
 ];
 
-const SETTINGS: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
+pub(crate) const SETTINGS: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
 const SKILLS: [&str; 3] = [".codex/skills", ".claude/skills", ".agents/skills"];
 /// What people write for other agents, and nothing here reads.
 const UNREAD: [&str; 3] = [".claude/agents", ".claude/commands", ".codex/config.toml"];
@@ -281,7 +281,8 @@ impl<'a> Loader<'a> {
                 &mut self.errors,
             );
         }
-        let unread: Vec<_> = UNREAD.into_iter().filter(|name| folder.join(name).exists()).collect();
+        let unread = UNREAD.into_iter().filter(|name| folder.join(name).exists()).map(String::from);
+        let unread = Vec::from_iter(unread.chain(misnamed_in(&original.join(".moorline"))));
         if !unread.is_empty() {
             let (folder, names) = (folder.display(), unread.join(", "));
             self.notices.push(format!("{folder}: Moorline does not read {names}"));
@@ -347,4 +348,33 @@ pub(crate) fn subfolders(folder: &Path) -> Vec<PathBuf> {
     let mut folders: Vec<_> = entries.map(|entry| entry.path()).filter(|p| p.is_dir()).collect();
     folders.sort();
     folders
+}
+
+/// The entries of a project's `.moorline` that look like configuration but have no name that is read, such as
+/// `hook.json` or `config.yaml`. Blocks.
+fn misnamed_in(folder: &Path) -> Vec<String> {
+    const READ: [&str; 6] = ["config.toml", "hooks", "hooks.json", "lsp.json", "plugins", "skills"];
+    const STEMS: [&str; 7] = ["config", "hook", "lsp", "mcp", "plugin", "setting", "skill"];
+    let mut names = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let stem =
+            Path::new(&name).file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+        if !READ.contains(&&*name) && STEMS.contains(&stem.trim_end_matches('s')) {
+            names.push(format!(".moorline/{name}"));
+        }
+    }
+    names.sort();
+    names
+}
+
+#[test]
+fn files_that_are_almost_configuration_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in
+        ["hook.json", "config.yaml", "config.toml", "hooks.json", "hooks.json.bak", "guard.sh"]
+    {
+        std::fs::write(folder.path().join(name), "").unwrap();
+    }
+    assert_eq!(misnamed_in(folder.path()), [".moorline/config.yaml", ".moorline/hook.json"]);
 }

@@ -61,12 +61,12 @@ pub(super) fn denial(output: &str, failed: bool) -> Option<&str> {
 /// Blocks.
 pub(super) fn on_files(line: &str, place: &Confinement, names_flags: bool) -> Option<String> {
     let words = line.split(|c: char| c.is_whitespace() || "'\"`‘’:,()".contains(c));
-    let path = words
-        .filter(|word| word.contains('/'))
-        .map(|word| crate::confine::real_path(&place.folder.join(word)))
-        .next_back();
-    let shown = path.as_deref().map(|path| format!(" ({})", path.display())).unwrap_or_default();
+    let resolve = |word: &str| crate::confine::real_path(&place.folder.join(word));
     let hidden_above = |path: &Path| place.hidden.iter().any(|hidden| path.starts_with(hidden));
+    // A word with no slash, such as `.env`, counts as a path only if it names something hidden.
+    let is_path = |word: &&str| word.contains('/') || place.hidden.contains(&resolve(word));
+    let path = words.filter(is_path).map(resolve).next_back();
+    let shown = path.as_deref().map(|path| format!(" ({})", path.display())).unwrap_or_default();
     let hidden_beside =
         |path: &Path| place.hidden.iter().any(|h| path.parent().is_some_and(|p| h.starts_with(p)));
     let remedy = match names_flags {
@@ -84,4 +84,19 @@ pub(super) fn on_files(line: &str, place: &Confinement, names_flags: bool) -> Op
             "the sandbox may have stopped a command{shown}: it allows writes in the workspace and in $TMPDIR{remedy}"
         )),
     }
+}
+
+#[test]
+fn a_hidden_file_is_known_by_its_bare_name() {
+    let place = Confinement {
+        root: "/project".into(),
+        folder: "/project".into(),
+        confined: true,
+        hidden: ["/project/.env".into()].into(),
+        protected: [].into(),
+        scratch: None,
+    };
+    let advice = |line| on_files(line, &place, true).unwrap();
+    assert!(advice("cat: .env: Permission denied").ends_with("keeps private (/project/.env)"));
+    assert!(advice("touch: other: Permission denied").contains("--allow-write"));
 }

@@ -25,12 +25,13 @@ impl Enforcement {
             _ => None,
         };
         let closed = closes_network(options);
-        Self::decide(
-            options.sandbox,
-            closed,
-            lack(Network::Open),
-            closed.then(|| lack(Network::Closed)).flatten(),
-        )
+        let network = closed.then(|| lack(Network::Closed)).flatten();
+        match Self::decide(options.sandbox, closed, lack(Network::Open), network) {
+            Self::Refused(why) if options.names_flags => Self::Refused(format!(
+                "{why}; to do without one, spawn the task with `--sandbox off`"
+            )),
+            decided => decided,
+        }
     }
 
     /// `files` and `network` say why that part of the sandbox is unavailable, if it is.

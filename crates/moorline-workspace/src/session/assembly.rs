@@ -112,11 +112,13 @@ impl SessionState {
         let mut context = HookContext::new(id.as_str(), &setup.options.root);
         context.cwd.clone_from(&place.folder);
         context.home = setup.tilde().map(Into::into);
+        context.copy = setup.copied_project();
         setup.count(|metrics| metrics.sessions.inc());
         Ok(Self {
             shared: shared.clone(),
             hooks: HookRunner::new(
                 &settings.hooks,
+                settings.claude_hooks.clone(),
                 HookLauncher {
                     context,
                     process_log,

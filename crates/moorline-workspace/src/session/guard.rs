@@ -30,8 +30,10 @@ impl Session {
     /// Its rules and hooks, for an [agent that has tools of its own](crate::SessionOptions::for_agent). `None` if it has
     /// neither. The session's own tools follow them without this.
     pub fn guard(&self) -> Option<Arc<dyn Guard>> {
-        let has_any =
-            !self.rules().is_empty() || self.has_tool_hooks() || self.guard_fault().is_some();
+        let has_any = !self.rules().is_empty()
+            || self.has_tool_hooks()
+            || self.state.settings.all_hooks().handles(HookEvent::BeforeTool)
+            || self.guard_fault().is_some();
         has_any.then(|| Arc::new(SessionGuard { session: self.clone() }) as _)
     }
 
@@ -100,6 +102,7 @@ impl Session {
         place.shell_folder =
             self.state.tool_context.terminal.folder().unwrap_or_else(|| self.folder().into());
         place.home = self.state.shared.setup.tilde().map(Into::into);
+        place.copy = self.state.shared.setup.copied_project();
         // The rules' paths start at the root, and the action's at the session's folder.
         let mut call = call.clone();
         if let Action::Edit { paths, .. }

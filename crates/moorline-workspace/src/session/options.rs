@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::{
     LastingShell, WorkspaceError,
+    claude_hooks::ClaudeHooks,
     confine::{Confinement, real_folder},
     environment::Variables,
     shared::Shared,
@@ -100,7 +101,8 @@ impl SessionOptions {
     }
 
     /// Offers no tools, for an agent that brings its own and whose calls go through the session's
-    /// [guard](crate::Session::guard). If it `is_claude_code`, the hooks in its settings files are left to it.
+    /// [guard](crate::Session::guard). If it `is_claude_code`, the hooks that it will find in its
+    /// settings files are left to it.
     pub fn for_agent(mut self, is_claude_code: bool) -> Self {
         self.agent_is_claude = Some(is_claude_code);
         self.without_tools()
@@ -256,13 +258,16 @@ impl SessionOptions {
         let tools = self.tools.map(Arc::new).or_else(|| Some(Arc::clone(&parent?.tools)));
         let tools = tools.unwrap_or_else(|| Arc::new(Selection::All));
 
-        let hooks = self.hooks.or_else(|| Some(parent?.hooks.clone()));
+        let hooks = self.hooks.or_else(|| Some(parent?.all_hooks().clone()));
         let hooks = hooks.unwrap_or_else(|| shared.config.hooks.lock().snapshot());
         let agent_is_claude = self.agent_is_claude.or_else(|| parent?.agent_is_claude);
-        let hooks = match (&*tools, agent_is_claude) {
-            (Selection::None, Some(true)) => hooks.without_claude_settings(),
-            (Selection::None, None) => hooks.without_claude_hooks(),
-            _ => hooks,
+        let (hooks, claude_hooks) = match (&*tools, agent_is_claude) {
+            (Selection::None, Some(true)) => {
+                let shared_hooks = ClaudeHooks::new(hooks, &shared.setup, &place.folder);
+                (shared_hooks.for_session(), Some(shared_hooks))
+            }
+            (Selection::None, None) => (hooks.without_claude_hooks(), None),
+            _ => (hooks, None),
         };
         let (rules, lost_rules) = match (self.rules, parent) {
             (Some(rules), _) => (rules, Vec::new()),
@@ -288,6 +293,7 @@ impl SessionOptions {
             no_shell: self.no_shell || parent.is_some_and(|parent| parent.no_shell),
             context: self.context.or_else(|| Some(parent?.context.clone())).unwrap_or_default(),
             hooks,
+            claude_hooks,
             agent_is_claude,
             rules: rules.and(self.more_rules, "").into(),
             lost_rules,
@@ -345,6 +351,8 @@ pub(crate) struct Settings {
     pub(crate) env: Variables,
     pub(crate) context: Value,
     pub(crate) hooks: HookSet,
+    /// Set if the agent is a Claude Code, which runs some hooks itself.
+    pub(crate) claude_hooks: Option<ClaudeHooks>,
     agent_is_claude: Option<bool>,
     pub(crate) rules: Arc<Rules>,
     pub(crate) lost_rules: Vec<String>,
@@ -358,6 +366,11 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Its own hooks, and those that are left to Claude Code.
+    pub(crate) fn all_hooks(&self) -> &HookSet {
+        self.claude_hooks.as_ref().map_or(&self.hooks, |hooks| &hooks.all)
+    }
+
     pub(crate) fn rights(&self) -> Rights {
         Rights { id: self.id.clone(), capability: self.capability, fork_budget: self.fork_budget }
     }
