@@ -44,6 +44,19 @@ pub(crate) fn last_prompt(scene: &Scene) -> String {
 }
 
 #[test]
+fn work_that_was_stashed_during_a_rewind_can_still_be_rewound() {
+    let scene = obedient(REPO);
+    let before = scene.read("a");
+    let task = task(&scene, "$echo agent > a", &[]);
+    sh(&scene, "git stash -q");
+    let report = scene.json(&["rewind", &task], 0);
+    assert!(report.has(json!({"paths": []})).to_string().contains("as before already: a."));
+    sh(&scene, "git stash pop -q");
+    scene.run(&["rewind", &task]).exited(0);
+    assert_eq!(scene.read("a"), before);
+}
+
+#[test]
 fn files_and_commits_go_back_and_come_again() {
     let scene =
         obedient(&format!("{REPO}; echo '*.log' > .gitignore; echo y | tee x.log untouched.log"));

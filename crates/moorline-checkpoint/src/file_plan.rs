@@ -62,6 +62,8 @@ pub(crate) struct FilePlan {
     pub(crate) conflicts: BTreeSet<RelPath>,
     /// The other paths that need force.
     pub(crate) unsure: BTreeSet<RelPath>,
+    /// The files that are as they were before the changes, though nothing here has put them back.
+    pub(crate) already_back: BTreeSet<RelPath>,
 }
 
 impl FilePlan {
@@ -79,6 +81,9 @@ impl FilePlan {
             }
             let now = worktree.save(batch, &path, last)?;
             if now == first {
+                if [first, last].iter().flatten().any(|entry| !entry.is_folder()) {
+                    plan.already_back.insert(path);
+                }
                 continue;
             }
             if broken || now != last || now.and_then(Entry::skip_reason).is_some() {

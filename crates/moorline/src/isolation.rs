@@ -287,9 +287,31 @@ impl TaskProvisioner {
         if task.options.isolate && (task.context.is_none() || task.continues.is_none()) {
             brought.notices.extend_from_slice(stay.checkout().notices());
         }
+        brought.notices.extend(work_passed_over(stay.checkout(), task).await?);
         let task = owns_its_changes(task).then_some(id);
         Ok(Some((PrivateFolder { stay: stay.into(), ports, task }, brought)))
     }
+}
+
+/// A notice if other tasks have worked in the folder between `task` and the one that it continues. Their changes are in
+/// neither task's diff, and land all the same.
+pub(crate) async fn work_passed_over(
+    checkout: &Checkout,
+    task: &Task,
+) -> Result<Option<String>, Error> {
+    let Some(previous) = task.continues else { return Ok(None) };
+    let checkout = checkout.clone();
+    let members = blocking(move || checkout.tasks()).await?;
+    let position = |id: TaskId| members.iter().position(|member| *member == id.to_string());
+    let between = position(previous).zip(position(task.id));
+    let between = between.and_then(|(previous, own)| members.get(previous + 1..own));
+    Ok(between.filter(|between| !between.is_empty()).map(|between| {
+        let rewinds = between.iter().rev().map(|other| format!("moorline rewind {other}"));
+        format!(
+            "other tasks have worked in this folder since the one that this continues, and whatever they left lands too. To take it back: `{}`",
+            names(&Vec::from_iter(rewinds), "; ")
+        )
+    }))
 }
 
 /// The error for a task whose checkout is gone. Making a fresh one instead would silently lose its work.

@@ -11,8 +11,12 @@ use moorline_store::TaskId;
 use moorline_workspace::SandboxMode;
 
 use crate::{
-    Error, Moorline, blocking::blocking, discarded_work::may_have_discarded_work,
-    isolation::owns_its_changes, shell::CommandFolder, stack::existing_folder,
+    Error, Moorline,
+    blocking::blocking,
+    discarded_work::may_have_discarded_work,
+    isolation::{owns_its_changes, work_passed_over},
+    shell::CommandFolder,
+    stack::existing_folder,
     task_settings::TaskSettings,
 };
 
@@ -224,7 +228,13 @@ impl Moorline {
                     Err(Error::Checkout(CheckoutError::Stale)) if merges < MAX_MERGES => {
                         merges += 1
                     }
-                    landed => return Ok(self.report(landed?, task, &current, request).await?),
+                    landed => {
+                        let mut landed = landed?;
+                        if !landed.paths.is_empty() {
+                            landed.notices.extend(work_passed_over(&checkout, &asked).await?);
+                        }
+                        return Ok(self.report(landed, task, &current, request).await?);
+                    }
                 },
             }
         }

@@ -31,6 +31,38 @@ fn resolving(on_conflict: &'static str, on_check: &'static str) -> Scene {
 }
 
 #[test]
+fn changes_that_were_all_taken_out_land_again() {
+    let scene = obedient(REPO);
+    let task = isolated(&scene, "echo 1 > a; echo 2 > new", &[]);
+    scene.json(&["land", &task], 0);
+    let landed = sh(&scene, TREE);
+    sh(&scene, "git restore .");
+    let again = scene.json(&["land", &task], 0);
+    assert!(again.has(json!({"paths": []})).to_string().contains("as they were before: a."));
+    sh(&scene, "rm new");
+    scene.json(&["land", &task], 0);
+    assert_eq!(sh(&scene, TREE), landed);
+
+    sh(&scene, "git update-ref refs/remotes/origin/main HEAD");
+    scene.run(&["land", &task, "--branch", "origin/main"]).complained(1, "a remote's branch");
+}
+
+#[test]
+fn going_back_to_an_earlier_task_tells_of_the_later_ones_work() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > a", &[]);
+    let abandoned = task(&scene, "$echo bad > bad", &["--continue", &first]);
+    let retry = task(&scene, "$echo good > good", &["--continue", &first]);
+    let tells =
+        |verb: &[&str]| scene.json(verb, 0).to_string().contains(&format!("rewind {abandoned}"));
+    assert!(!tells(&["wait", &abandoned]));
+    assert!(tells(&["wait", &retry]) && tells(&["land", &retry, "--dry-run"]));
+    scene.run(&["rewind", &abandoned]).exited(0);
+    scene.json(&["land", &retry], 0);
+    assert_eq!(sh(&scene, "ls"), "a\ngood\n");
+}
+
+#[test]
 fn it_says_what_landed_and_a_refusal_changes_nothing() {
     let scene = obedient(REPO);
     let [first, second] =
@@ -66,6 +98,7 @@ fn it_says_what_landed_and_a_refusal_changes_nothing() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_check_cannot_write_to_the_project() {
     let scene = obedient(REPO);
     let task = isolated(&scene, "echo x > x", &[]);

@@ -38,6 +38,9 @@ impl Repo {
             )));
         }
         let Some(found) = self.git.find_reference(&name).if_known()? else {
+            if self.git.find_reference(&format!("refs/remotes/{branch}")).if_known()?.is_some() {
+                return refused(format_args!("`{branch}` is a remote's branch; name a local one"));
+            }
             let clashes = |other: &str| {
                 Path::new(other).starts_with(&name) || Path::new(&name).starts_with(other)
             };

@@ -1,16 +1,19 @@
 //! Picks the changes that a landing takes: those that have not landed there yet, among the paths asked for.
 
-use std::path::{Component, Path};
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+};
 
 use moorline_checkpoint::trees::{Change, RelPath};
 
-use super::{Plan, hand_back::unresolved, of_files};
+use super::{Plan, differ, hand_back::unresolved, of_files};
 use crate::{
     Checkout, CheckoutError,
     checkout::edits_of,
     error::{Result, list, refused},
     git::{self, Repo},
-    journal::History,
+    journal::{History, Landing, PastLanding},
 };
 
 impl Checkout {
@@ -42,18 +45,66 @@ fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
 impl Plan {
     /// Changes are measured from the last landing here, so that none lands twice.
     pub(super) fn find_base(&mut self, history: &History, position: usize) -> Result<()> {
+        let tree = self.tree;
+        self.measure_from_last(&history.done, history, position)?;
+        if self.destination.branch.is_none()
+            && self.base != history.base
+            && self.landing_lock.completed.is_none()
+            && !differ(&self.trees, self.base, self.tree)?
+            && let Some(first) = self.first_landing_taken_out(&history.done)?
+        {
+            (self.base, self.tree) = (history.base, tree);
+            self.measure_from_last(&history.done[..first], history, position)?;
+        }
+        Ok(())
+    }
+
+    /// For a task that is landed again with nothing new: the earliest landing since which the user has put every landed
+    /// file back, as with `git restore`. Where only some are back, it warns instead.
+    fn first_landing_taken_out(&mut self, done: &[PastLanding]) -> Result<Option<usize>> {
+        let (trees, now) = (&self.trees, self.trees.snapshot(self.top())?);
+        let (mut is_back, mut first) = (BTreeMap::new(), None);
+        for (at, done) in done.iter().enumerate().rev() {
+            if !done.moves_base || !self.wrote_here(&done.landing) {
+                continue;
+            }
+            for change in &done.landing.paths {
+                let file = trees.lookup(now, &change.path)?.filter(|it| it.content().is_some());
+                is_back.insert(&change.path, file == change.old);
+            }
+            if !is_back.is_empty() && is_back.values().all(|&is_back| is_back) {
+                first = Some(at);
+            }
+        }
+        is_back.retain(|_, is_back| *is_back);
+        if first.is_none() && !is_back.is_empty() {
+            self.report.warnings.push(format!(
+                "these have landed, but are now as they were before: {}. To have them again, undo the landing and land again",
+                list(&self.checkout.all_shown(is_back.into_keys()))
+            ));
+        }
+        Ok(first)
+    }
+
+    fn wrote_here(&self, landing: &Landing) -> bool {
+        landing.files.as_ref().is_some_and(|files| files.top == self.destination.top)
+    }
+
+    /// Sets the base from the last of `done` that still counts at the destination.
+    fn measure_from_last(
+        &mut self,
+        done: &[PastLanding],
+        history: &History,
+        position: usize,
+    ) -> Result<()> {
         let branch = self.destination.branch.as_ref();
         let repo = branch.map(|_| Repo::require(&self.trees, self.top())).transpose()?;
         let tip =
             repo.as_ref().zip(branch).map(|(repo, branch)| repo.tip(branch)).transpose()?.flatten();
-        for landing in
-            history.done.iter().rev().filter(|done| done.moves_base).map(|done| &done.landing)
-        {
+        for landing in done.iter().rev().filter(|done| done.moves_base).map(|done| &done.landing) {
             let commit = landing.branch.as_ref().and_then(|moved| moved.new.as_ref());
             let counts = match (&repo, git::parse(commit)?) {
-                (None, _) => {
-                    landing.files.as_ref().is_some_and(|files| files.top == self.destination.top)
-                }
+                (None, _) => self.wrote_here(landing),
                 // Not once the user has dropped or rewritten the commit.
                 (Some(repo), Some(commit)) => {
                     landing.destination == self.destination && repo.leads_to(commit, tip)?

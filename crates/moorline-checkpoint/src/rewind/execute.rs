@@ -75,6 +75,18 @@ impl Timeline {
             return Err(CheckpointError::Conflicts(conflicts));
         }
         let changes: Vec<_> = files.changes.into_values().collect();
+        // The agent's work may only be out of sight, in a stash or on another branch. If all of it is, nothing is
+        // recorded, so that it can still be rewound when it is back.
+        let mut is_out_of_sight = false;
+        if !undo && !redo && !files.already_back.is_empty() {
+            is_out_of_sight = changes.is_empty() && git.changes.items.is_empty();
+            let names = crate::path::list(files.already_back.iter());
+            let way_on =
+                if is_out_of_sight { "rewind again" } else { "undo this and rewind again" };
+            notes.push(format!(
+                "these were as before already: {names}. If the task's changes to them come back, as from a stash, {way_on}"
+            ));
+        }
         // Damage must show before anything is touched, not halfway through.
         for id in changes.iter().filter_map(|change| change.new?.content()) {
             objects.read(id)?;
@@ -92,7 +104,7 @@ impl Timeline {
             records,
         };
         let mut report = RewindReport::of(&rewinding, &changes);
-        if !options.dry_run && !rewinding.records.is_empty() {
+        if !options.dry_run && !rewinding.records.is_empty() && !is_out_of_sight {
             notes.extend(self.set_aside_unsaved(&worktree, &changes)?);
             batch.commit()?;
             state
