@@ -88,7 +88,9 @@ impl Replay {
         if step.start.digest != asked.digest {
             let (before, now) = (&step.start.does, &asked.does);
             let difference = match before == now {
-                true => format!("it differs further on, or in its options: {now}"),
+                true => {
+                    format!("it differs further on, or in its options, such as its check: {now}")
+                }
                 false => format!("\n  recorded: {before}\n  now:      {now}"),
             };
             return Err(no_longer_matches(&format!("the step `{name}` has changed: {difference}")));

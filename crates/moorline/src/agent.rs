@@ -287,10 +287,12 @@ fn inherit(
     configured: &Settings,
 ) -> Result<TaskSettings, Error> {
     let (mut before, mut needs) = (previous.settings, previous.needs);
-    // A model, its limits, an address and a command mean nothing to another backend or provider.
+    // A model and its limits mean nothing to another backend or provider.
     let changes_backend = flags.backend.is_some() && flags.backend != before.backend;
     if changes_backend || (flags.provider.is_some() && flags.provider != before.provider) {
-        (before.provider, before.base_url, before.model) = (None, None, None);
+        (before.provider, before.model) = (None, None);
+        // An endpoint that a flag chose stays. Without it, the conversation and the key would go to the vendor's host.
+        before.base_url = before.base_url.filter(|_| !previous.base_url_yields);
         (before.context_window, before.max_output_tokens) = (None, None);
     }
     let changes_agent = flags.agent.is_some() && flags.agent != before.agent;

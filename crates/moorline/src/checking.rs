@@ -138,7 +138,10 @@ impl Checker for TaskCheck {
         let output = output.map_err(|error| cannot(&error))?;
         // A script that the agent has deleted or spoiled is for the agent to put back.
         if changed.is_empty() && could_not_start(command, &output) {
-            return Err(cannot(&output.text));
+            return Err(cannot(&format_args!(
+                "{}\nIf the command is mistyped, cancel the task and continue it with the right check; its work is kept",
+                output.text.trim_end()
+            )));
         }
         let mut run = CheckRun::new(output.is_error.then_some(output.text));
         if run.failure.is_none() && !changed.is_empty() {

@@ -50,8 +50,8 @@ impl Environment {
         caller.transpose().map_err(|error| Error::Invalid(format!("MOORLINE_TASK_ID: {error}")))
     }
 
-    /// The variables that no tool may see. A program should pass these to `moorline_process::conceal_variables` as it
-    /// starts.
+    /// The variables that no tool may see. [`conceal_secrets`](Self::conceal_secrets) hides these, and the keys of named
+    /// agents.
     pub fn secret_names(&self) -> impl Iterator<Item = &'static str> + use<> {
         let store_password = self.shares_store().then_some(STORE_PASSWORD);
         SECRET_VARIABLES.iter().copied().chain(store_password)

@@ -98,3 +98,22 @@ fn at_a_terminal_only_what_is_typed_after_the_question_answers_it() {
     assert!(driver.wait().unwrap().success());
     assert_eq!([scene.read("a"), scene.read("b")], ["", "2"]);
 }
+
+#[test]
+fn a_childs_call_is_answered_through_its_parent() {
+    let replies = [
+        call(ToolCall::new("spawn", json!({"prompt": "write it"}))),
+        call(write("a", "1").with_id("call_a")),
+        Reply::text("written"),
+        Reply::text("done"),
+    ];
+    let scene = Scene::new(replies);
+    let parent = scene.record("go", &["--approve", "prompt", "--allow", "Task"]);
+    let driver = scene.start(&mut scene.moorline(&["wait", &parent]));
+    scene.fake.received(2).blocking();
+    let child = scene.json(&["show", &parent], 0)["children"][0].as_str().unwrap().to_owned();
+    await_request(&scene, &child, "call_a");
+    scene.json(&["approve", &parent], 0).has(json!({"task": child, "call": "call_a"}));
+    driver.finish().exited(0);
+    assert_eq!(scene.read("a"), "1");
+}

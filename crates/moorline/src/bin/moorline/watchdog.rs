@@ -17,7 +17,7 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    /// A stop is due after `patience` or a signal. If it does not come, `last_words` is told of the signal and gives the exit code.
+    /// A stop is due after `timeout` or a signal. If it does not come, `report_stuck` is told of the signal and gives the exit code.
     pub(crate) fn start(
         timeout: Duration,
         report_stuck: impl FnOnce(Option<Exit>) -> Exit + Send + 'static,

@@ -21,7 +21,10 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::{above_prompt, commands};
+use super::{
+    above_prompt,
+    commands::{self, Command},
+};
 use crate::exit::Failure;
 
 const PROMPT: &str = "> ";
@@ -93,6 +96,10 @@ impl Keyboard {
         std::thread::spawn(move || {
             loop {
                 let typed = match editor.readline(prompt) {
+                    // As for Ctrl-D, so that no further prompt is drawn into the last words.
+                    Ok(line) if edits && matches!(Command::of(&line), Some(Ok(Command::Exit))) => {
+                        return;
+                    }
                     Ok(line) => {
                         let begun = editor.helper().and_then(|helper| helper.begun.take());
                         Ok(Typed::Line(

@@ -94,7 +94,7 @@ fn print<'a>(heading: &str, findings: impl IntoIterator<Item = &'a Finding>) {
     output::line(styled(STRONG, heading));
     for Finding { name, usable, detail, .. } in findings {
         let mark = if *usable { styled(GOOD, "yes") } else { styled(WARN, "no ") };
-        output::line(format_args!("  {mark}  {name:<18} {}", safe(detail)));
+        output::line(format_args!("  {mark}  {name:<20} {}", safe(detail)));
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) struct Gc {
     /// Only list those tasks
     #[arg(long)]
     dry_run: bool,
-    /// Also delete those with changes that have not landed
+    /// Also delete tasks with changes that have not landed, and finished flows, which would then run again
     #[arg(long)]
     force: bool,
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline_backend::{Approval, CallId, ToolCall};
-use moorline_engine::{Cancellation, Delivery, Message, Settlement, WaitOptions};
+use moorline_engine::{Cancellation, Delivery, Engine, Message, Settlement, TaskView, WaitOptions};
 use moorline_protocol::{Answered, CancelRequested, Receipt, Sent, Settled};
 use moorline_store::TaskId;
 use serde::Serialize;
@@ -93,17 +93,13 @@ pub(super) async fn approve(
     always: bool,
 ) -> VerbResult {
     let engine = context.moorline.engine();
-    let call = match call {
-        Some(call) => call,
-        None => {
-            let view = engine.inspect(task).await?;
-            // A question can be denied. Approving it gets the engine's own refusal.
-            let has_approvals = !view.pending_approvals.is_empty();
-            let waiting =
-                if has_approvals { view.pending_approvals } else { view.pending_questions };
-            the_only(&waiting, task, "approval")?
-        }
+    // A question can be denied. Approving it gets the engine's own refusal.
+    let waiting = |view: TaskView| match view.pending_approvals.is_empty() {
+        true => view.pending_questions,
+        false => view.pending_approvals,
     };
+    let next = next::wait(task);
+    let (task, call) = find_call(engine, task, call, "approval", waiting).await?;
     let (state, word) = match approval {
         Approval::Allow => (Receipt::Approved, "approved"),
         _ => (Receipt::Denied, "denied"),
@@ -112,7 +108,7 @@ pub(super) async fn approve(
         true => engine.approve_always(task, &call, approval).await?,
         false => engine.approve(task, &call, approval).await?,
     }
-    let (line, next) = (format!("call {call}: {word}"), next::wait(task));
+    let line = format!("call {call}: {word}");
     accepted(context, &Answered::new(task, call, state, next.clone()), line, &next)
 }
 
@@ -123,21 +119,47 @@ pub(super) async fn answer(
     text: String,
 ) -> VerbResult {
     let engine = context.moorline.engine();
-    let call = match call {
-        Some(call) => call,
-        None => the_only(&engine.inspect(task).await?.pending_questions, task, "an answer")?,
-    };
+    let next = next::wait(task);
+    let (task, call) =
+        find_call(engine, task, call, "an answer", |view| view.pending_questions).await?;
     engine.answer(task, &call, text).await?;
-    let (line, next) = (format!("call {call}: answered"), next::wait(task));
+    let line = format!("call {call}: answered");
     accepted(context, &Answered::new(task, call, Receipt::Answered, next.clone()), line, &next)
 }
 
-fn the_only(waiting: &[ToolCall], task: TaskId, awaited: &str) -> Result<CallId, Failure> {
-    let ids: Vec<_> = waiting.iter().map(|call| call.id.as_str()).collect();
-    let problem = match ids[..] {
-        [only] => return Ok(only.into()),
-        [] => format!("no call of task {task} waits for {awaited}"),
-        _ => format!("several calls wait for {awaited}; name one of {}", ids.join(", ")),
+/// The `named` call, or else the only one that waits: in `root`, or in a task below it if `root` has none.
+async fn find_call(
+    engine: &Engine,
+    root: TaskId,
+    named: Option<CallId>,
+    awaited: &str,
+    waiting_in: impl Fn(TaskView) -> Vec<ToolCall>,
+) -> Result<(TaskId, CallId), Failure> {
+    let mut found = Vec::new();
+    for task in engine.family(root).await? {
+        let calls = match engine.inspect(task).await {
+            Err(error) if task != root && error.is_about_one_task() => continue,
+            view => waiting_in(view?),
+        };
+        let is_meant = |id: &CallId| named.as_ref().is_none_or(|named| named == id);
+        found.extend(calls.into_iter().map(|call| call.id).filter(is_meant).map(|id| (task, id)));
+        if task == root && !found.is_empty() {
+            break;
+        }
+    }
+    let problem = match (&found[..], named) {
+        ([only], _) => return Ok(only.clone()),
+        // The engine says why that call takes no answer.
+        ([], Some(named)) => return Ok((root, named)),
+        ([], None) => format!("no call of task {root} waits for {awaited}"),
+        _ => {
+            let name = |(task, call): &(TaskId, CallId)| match *task == root {
+                true => call.to_string(),
+                false => format!("{call} of task {task}"),
+            };
+            let names = Vec::from_iter(found.iter().map(name)).join(", ");
+            format!("several calls wait for {awaited}; name one of {names}")
+        }
     };
     Err(moorline::Error::Invalid(problem).into())
 }

@@ -160,6 +160,10 @@ fn without_status(text: &str) -> String {
         lines = lines[1..lines.len() - 1].into();
     }
     while lines.pop_if(|line| is_status(line)).is_some() {}
+    // Our own shell may add notes in brackets after the status.
+    let notes = lines.iter().rev().take_while(|line| line.starts_with('[')).count();
+    let notes = lines.split_off(lines.len() - notes);
+    lines.extend(notes.into_iter().filter(|line| !is_status(line)));
     let first = usize::from(lines.first().is_some_and(|line| is_status(line)));
     lines[first..].join("\n")
 }
@@ -257,4 +261,10 @@ pub(crate) fn request(
     [vec![format!("{} {heading}", styled(WARN, "needs approval:"))], body, vec![why]]
         .concat()
         .join("\n")
+}
+
+#[test]
+fn a_status_is_dropped_before_a_note_too() {
+    assert_eq!(without_status("denied\n[exit code 1]\n[the sandbox]"), "denied\n[the sandbox]");
+    assert_eq!(without_status("a\n[exit code 1]\nb"), "a\n[exit code 1]\nb");
 }

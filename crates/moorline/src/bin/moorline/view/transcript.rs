@@ -193,13 +193,13 @@ impl Transcript {
                     .as_ref()
                     .map(|error| format!(": {}", safe(error)))
                     .unwrap_or_default();
-                format!(
-                    "\n{state}{error} {}",
-                    styled(
-                        FAINT,
-                        format_args!("({})", describe_usage(settlement.usage, settlement.cost_usd))
-                    )
-                )
+                // A flow asks no model itself. What its agents spent is not in this record, and zero would mislead.
+                if settlement.usage.total() == 0 && settlement.cost_usd.is_none() {
+                    format!("\n{state}{error}")
+                } else {
+                    let spent = describe_usage(settlement.usage, settlement.cost_usd);
+                    format!("\n{state}{error} {}", styled(FAINT, format_args!("({spent})")))
+                }
             }
             _ => return None,
         })
