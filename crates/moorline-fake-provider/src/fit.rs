@@ -63,7 +63,9 @@ fn host(call: &ToolCall, request: &Request) -> Option<ToolCall> {
     // Moorline lists its `ask_user` under another name, since Gemini CLI has a tool of that one.
     let listed = if call.name == "ask_user" { "do_ask_user" } else { &call.name };
     // With `tool_search`, Codex lists a server's tools only once the model has searched, but takes calls to them.
-    let may_be_unlisted = offers(request, "tool_search") && offers(request, "exec_command");
+    // The same goes for the models that it offers only `exec`.
+    let may_be_unlisted = offers(request, "exec")
+        || (offers(request, "tool_search") && offers(request, "exec_command"));
     if may_be_unlisted || is_in_host_namespace(request.json(), listed) {
         return Some(named(listed).in_namespace(HOST_NAMESPACE));
     }

@@ -45,6 +45,16 @@ fn engine(agent: Agent, scene: &Scene, hanging: &Arc<Notify>) -> Engine {
     Engine::new(Arc::new(FileStore::new(scene.path("data"))), Arc::new(rig))
 }
 
+#[tokio::test]
+async fn the_fake_reaches_a_host_tool_with_the_default_model_of_codex() {
+    let scene = scene([Reply::host_tool("mark", json!({"text": "a"})), Reply::text("done")]);
+    let engine = engine(Agent::Codex, &scene, &Arc::default());
+    let task = engine.spawn(TaskRequest::new(scene.workspace(), "go")).await.unwrap();
+    engine.wait(task, WaitOptions::new()).await.unwrap();
+    assert!(scene.fake.model_requests()[0].conversation().tools.contains(&"exec".into()));
+    assert_eq!(scene.read("log"), "a");
+}
+
 #[tokio::main]
 pub(super) async fn a_host_tool_follows_the_rules_and_never_runs_twice(agent: Agent) {
     let call = |name, text| agent.call_added(name, json!({"text": text}));
