@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         # The whole crash sweep, the packages and the fuzzing are slow, so they run once a week.
-        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "compat", "crash", "packages", "fuzz"]' || '["ci", "compat"]') }}
+        task: ${{ fromJSON(github.event_name == 'schedule' && '["ci", "compat", "darwin", "crash", "packages", "fuzz"]' || '["ci", "compat", "darwin"]') }}
     defaults:
       run:
         shell: bash -el {0}
@@ -38,14 +38,29 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: tools
-          create-args: actionlint cargo-deny postgresql ruff shellcheck temporalio-cli
+          create-args: actionlint cargo-deny cargo-machete postgresql ruff shellcheck temporalio-cli
       # Ubuntu keeps user namespaces from ordinary users, and the sandbox closes the network with one.
       - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
-      - if: matrix.task == 'fuzz'
-        run: rustup toolchain install nightly --profile minimal && cargo install --locked cargo-fuzz
       - if: matrix.task == 'compat'
         run: cargo install --locked cargo-semver-checks@0.51.0
       - if: matrix.task == 'ci'
         run: .ci/run
       - if: matrix.task != 'ci'
         run: cargo xtask ${{ matrix.task }}
+
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 90
+    defaults:
+      run:
+        shell: bash -el {0}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - uses: Swatinem/rust-cache@v2
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: tools
+          create-args: postgresql temporalio-cli
+      - run: cargo demo
+      - run: cargo xtask portable

@@ -10,6 +10,11 @@ pub mod tripwire;
 
 use std::path::PathBuf;
 
+/// Whether this is the code that systems other than Linux get. It has no sandbox, and kills only a process group.
+pub const IS_PORTABLE: bool = cfg!(any(not(target_os = "linux"), moorline_portable));
+/// Put before a command, takes it as far from its parent as a kill can follow.
+pub const DETACH: &str = if IS_PORTABLE { "" } else { "setsid" };
+
 /// The folder that cargo builds into, such as `target/debug`.
 fn profile_dir() -> PathBuf {
     let mut folder = std::env::current_exe().unwrap();

@@ -132,8 +132,13 @@ impl Scene {
         command
     }
 
-    /// `moorline` with these arguments.
+    /// `moorline` with these arguments. Where there is no sandbox, a new task is told to do without, as a user would.
     pub fn moorline(&self, arguments: &[&str]) -> Command {
+        let mut arguments = arguments.to_vec();
+        let makes_tasks = matches!(arguments.first(), Some(&("spawn" | "chat" | "acp" | "serve")));
+        if crate::IS_PORTABLE && makes_tasks && !arguments.contains(&"--sandbox") {
+            arguments.splice(1..1, ["--sandbox", "off"]);
+        }
         let mut command = self.command(crate::binary("moorline"));
         command.args(arguments);
         command
@@ -141,16 +146,10 @@ impl Scene {
 
     /// `moorline spawn PROMPT`, pointed at the provider.
     pub fn spawn(&self, prompt: &str, flags: &[&str]) -> Command {
-        let mut command = self.moorline(&[
-            "spawn",
-            prompt,
-            "--base-url",
-            &self.fake.base_url(Wire::Chat),
-            "--model",
-            "test-model",
-        ]);
-        command.args(flags);
-        command
+        let url = self.fake.base_url(Wire::Chat);
+        self.moorline(
+            &[&["spawn", prompt, "--base-url", &url, "--model", "test-model"], flags].concat(),
+        )
     }
 
     /// Records a task without driving it, and returns its handle.

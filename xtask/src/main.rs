@@ -3,16 +3,18 @@
 
 mod bench;
 mod cargo;
+mod circles;
 mod compat;
 mod floors;
 mod fuzz;
 mod packages;
+mod portable;
 mod suites;
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::{cargo, target_dir};
+use crate::cargo::{Step, cargo};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -36,8 +38,14 @@ enum Task {
         /// Which to run; all if none is named.
         names: Vec<String>,
     },
-    /// Run each fuzz target. Needs cargo-fuzz and a nightly toolchain.
+    /// Run the tests of the libraries and the command on the code that systems other than Linux get.
+    Portable,
+    /// Type-check the libraries and the command for macOS. Needs micromamba and python3.
+    Darwin,
+    /// Run the fuzz targets. Needs a C++ compiler.
     Fuzz {
+        /// Which to run; all if none is named.
+        names: Vec<String>,
         /// How long each runs.
         #[arg(long, default_value_t = 180)]
         seconds: u32,
@@ -46,7 +54,7 @@ enum Task {
     Packages,
     /// Check that no library breaks a program written against the release. Needs cargo-semver-checks.
     Compat,
-    /// Check that each crate depends only on crates of lower floors.
+    /// Check that each crate depends only on crates of lower floors, and that the largest have no import circles.
     Floors,
     /// Everything that gates a change.
     Ci,
@@ -59,26 +67,26 @@ fn main() -> Result<()> {
         Task::Crash { seed } => suites::crash_sweep(seed),
         Task::Bench { names } => bench::run(&names),
         Task::Packages => packages::check(),
-        Task::Fuzz { seconds } => fuzz::run(seconds),
+        Task::Portable => portable::test(),
+        Task::Darwin => portable::check_for_macos(),
+        Task::Fuzz { names, seconds } => fuzz::run(&names, seconds),
         Task::Compat => compat::check(),
-        Task::Floors => floors::check(),
+        Task::Floors => floors::check().and_then(|()| circles::check()),
         Task::Ci => ci(),
     }
 }
 
 fn ci() -> Result<()> {
     cargo("fmt --all --check").run()?;
-    cargo("fmt --check --manifest-path xtask/fuzz/Cargo.toml").run()?;
     cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings").run()?;
-    cargo("clippy --manifest-path xtask/fuzz/Cargo.toml --target-dir")
-        .args([target_dir()?])
-        .args(["--", "-D", "warnings"])
-        .run()?;
     cargo("doc --workspace --lib --no-deps --all-features")
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
-    packages::each_alone(false)?;
+    // Not through cargo, whose variables would make it misread its arguments.
+    Step::new("cargo-machete").run()?;
     floors::check()?;
+    circles::check()?;
     cargo("deny check bans licenses sources").run()?;
-    suites::all_tests()
+    suites::all_tests()?;
+    portable::test()
 }

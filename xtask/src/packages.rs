@@ -11,17 +11,16 @@ use crate::{
 
 pub(crate) const WORKER: &str = "moorline-temporal";
 
-/// Builds each library by itself, since cargo merges the features of crates that are built together, and so hides
-/// one that a crate forgot to ask for. `singly` also tries each of its features without the others.
-pub(crate) fn each_alone(singly: bool) -> Result<()> {
+/// Checks each library by itself, and with each of its features alone. Cargo merges the features of crates that are
+/// built together, and so hides one that a crate forgot to ask for.
+fn each_alone() -> Result<()> {
     let mut failures = Vec::new();
-    // Temporal's hundreds of crates would be checked twice over, so its library is left to the slower run.
-    for package in published_packages()?.iter().filter(|package| singly || package.name != WORKER) {
+    for package in published_packages()? {
         let mut choices = vec![String::new()];
         if package.features.contains_key("default") {
             choices.push(" --no-default-features".into());
         }
-        let features = package.features.keys().filter(|name| singly && *name != "default");
+        let features = package.features.keys().filter(|name| *name != "default");
         choices.extend(features.map(|name| format!(" --no-default-features --features={name}")));
         for choice in choices {
             let lint = format!("clippy --quiet --package {}{choice} -- -D warnings", package.name);
@@ -33,7 +32,9 @@ pub(crate) fn each_alone(singly: bool) -> Result<()> {
 }
 
 pub(crate) fn check() -> Result<()> {
-    each_alone(true)?;
+    each_alone()?;
+    // The README's first command.
+    cargo("demo").run()?;
     cargo("package --workspace").run()?;
 
     let scratch = tempfile::tempdir()?;

@@ -98,7 +98,8 @@ impl Network {
     fn is_exempt(&self, url: &Url) -> bool {
         // The matcher reads `NO_PROXY` only beside a proxy, though any will do. A lone `*` is
         // checked here so that it covers addresses as well as names.
-        let matcher = Matcher::builder().all("http://localhost").no(self.no_proxy.clone()).build();
+        let matcher =
+            Matcher::builder().all("http://localhost").no(self.no_proxy.clone()).build_lossy();
         let origin = url.origin().ascii_serialization().parse();
         self.no_proxy.trim() == "*" || origin.is_ok_and(|uri| matcher.intercept(&uri).is_none())
     }

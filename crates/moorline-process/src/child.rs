@@ -125,6 +125,9 @@ impl Child {
     }
 
     /// Kills the whole tree and waits until it is gone.
+    ///
+    /// # Errors
+    /// As [`wait`](Self::wait).
     pub async fn kill(&mut self) -> Result<ExitStatus, Error> {
         self.killer.kill();
         self.wait().await

@@ -99,7 +99,9 @@ fn supervise(program: pid_t, lifeline: RawFd, log: Option<RawFd>) -> ! {
     }
     // Each death hands us that process's children. The bound is for those we may not signal.
     for _ in 0..2000 {
-        if !reap(program, &mut status) {
+        let is_any_left =
+            reap(program, &mut status) || (os::ORPHANS_ESCAPE && group_exists(program));
+        if !is_any_left {
             break;
         }
         os::for_each_child(|child| signal_group(child, libc::SIGKILL));
@@ -117,6 +119,12 @@ fn signal_group(leader: pid_t, signal: c_int) {
             libc::kill(leader, signal);
         }
     }
+}
+
+/// Whether any process is left in the group that `leader` led.
+fn group_exists(leader: pid_t) -> bool {
+    // SAFETY: `kill` touches no memory, and the signal 0 is not delivered.
+    unsafe { libc::kill(-leader, 0) == 0 }
 }
 
 /// An unreaped child's id cannot be reused, so a signal after this check reaches the right process.

@@ -129,7 +129,8 @@ fn sessions_run_at_once_and_closing_one_cancels_only_its_prompt() {
 #[test]
 fn the_list_has_pages_and_a_filter() {
     let scene = Scene::new(Script::new().default_reply(Reply::text("ok")));
-    let mut client = Client::start(&scene, &["--sandbox", "off"]);
+    let flags: &[&str] = if moorline_e2e::IS_PORTABLE { &[] } else { &["--sandbox", "off"] };
+    let mut client = Client::start(&scene, flags);
     let mut ids = HashSet::new();
     for number in 0..51 {
         let session = client.open();

@@ -17,15 +17,8 @@ use super::{
 };
 
 fn chat(scene: &Scene, flags: &[&str]) -> Command {
-    let mut command = scene.moorline(&[
-        "chat",
-        "--base-url",
-        &scene.fake.base_url(Wire::Chat),
-        "--model",
-        "test-model",
-    ]);
-    command.args(flags);
-    command
+    let url = scene.fake.base_url(Wire::Chat);
+    scene.moorline(&[&["chat", "--base-url", &url, "--model", "test-model"], flags].concat())
 }
 
 fn start(scene: &Scene, flags: &[&str]) -> Terminal {

@@ -36,7 +36,7 @@ fn of_three_calls_the_done_is_reused_the_started_is_not_repeated_and_the_rest_ru
     let wire = Tripwire::default();
     let calls = [
         shell("echo B >> log; echo result-of-B"),
-        shell(format!("echo C >> log; setsid {}", wire.hold())),
+        shell(format!("echo C >> log; {} {}", moorline_e2e::DETACH, wire.hold())),
         shell("echo D >> log"),
     ];
     let scene = Scene::new(steps([Reply::tool_calls(calls), Reply::text("done")]));

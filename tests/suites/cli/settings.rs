@@ -39,6 +39,7 @@ fn the_system_prompt_and_instructions_reach_the_model_from_a_later_process() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_denying_hook_stops_a_call_on_the_attach_path_and_the_task_succeeds() {
     let scene = Scene::new(steps([call(write("a", "1")), Reply::text("done")]));
     scene.write(".moorline/hooks.json", DENY_FILES);
@@ -120,6 +121,7 @@ fn a_bad_rule_is_a_usage_error() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_continued_task_says_which_guards_are_gone_and_keeps_its_flags() {
     let calls = ["rm .moorline/hooks.json .claude/settings.json", "touch ran"]
         .map(|it| super::call(super::shell(it)));
@@ -232,6 +234,7 @@ fn memory_outlives_the_task() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn commands_write_only_where_they_are_allowed_and_cannot_read_our_data() {
     let commands = ["echo x > ../home/out", "cat ../data/workspaces/*/agents/*/meta.json"];
     let scene = Scene::new(steps([Reply::tool_calls(commands.map(shell)), Reply::text("done")]));
@@ -286,4 +289,19 @@ fn a_continued_task_has_every_setting_of_the_one_before_even_once_the_files_are_
         [options(&second), options(&third.text("task"))],
         [options(&first), options(&first)]
     );
+}
+
+#[test]
+fn a_base_url_from_a_flag_outlasts_a_change_of_backend_or_provider() {
+    let scene = Scene::new([Reply::text("done")]);
+    let url = scene.fake.url();
+    let first = scene.json(&["spawn", "go on", "--base-url", &url, "--model", "m"], 0).text("task");
+    for change in [["--backend", "codex"], ["--provider", "anthropic"]] {
+        let spawn =
+            [&["spawn", "go on", "--resumable", "--continue", &first][..], &change].concat();
+        let task = scene.json(&spawn, 0).text("task");
+        let meta = std::fs::read(scene.task_folder(&task).join("meta.json")).unwrap();
+        let meta: serde_json::Value = serde_json::from_slice(&meta).unwrap();
+        assert_eq!(meta["options"]["base_url"], url, "{change:?}");
+    }
 }

@@ -22,6 +22,7 @@ fn run(scene: &Scene, flags: &[&str], code: i32) -> Value {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_failed_check_goes_back_to_the_agent_until_it_passes_or_the_attempts_run_out() {
     let scene =
         Scene::new(done(Script::new().rule(on("attempt 2 of 3", 1), Reply::run("touch mended"))));
@@ -85,6 +86,7 @@ fn what_a_check_changed_before_a_kill_is_the_tasks() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn the_check_sees_what_a_stop_hook_leaves_and_waits_until_that_is_content() {
     let scene = Scene::new(done(Script::new()));
     let hook = "echo ran >> spoiled; test $(wc -l < spoiled) -gt 1 || exit 2";
@@ -239,6 +241,7 @@ fn with_spare(scene: &mut Scene, script: impl Into<Script>, more: &str) -> FakeP
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn the_command_in_a_quota_pause_moves_the_task_with_its_conversation_and_its_guards() {
     let mut scene = Scene::new([Reply::run("echo once >> effects"), limited(Some(3600))]);
     let tries =

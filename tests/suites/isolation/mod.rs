@@ -27,6 +27,7 @@ pub(crate) fn last_output(scene: &Scene) -> String {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
     let scene = obedient(&format!("{REPO}; git gc -q; echo loose > a"));
     let sibling = folder(&scene, &isolated(&scene, "echo secret > mine", &[]));
@@ -61,6 +62,7 @@ fn an_isolated_task_commits_and_changes_nothing_of_the_users_or_a_siblings() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_task_from_a_linked_worktree_cannot_switch_off_a_hook_of_the_main_one() {
     let scene = obedient(&format!(
         "{REPO}; git worktree add -q ../linked; install /dev/null .git/hooks/pre-push"
@@ -132,6 +134,7 @@ fn set_up_runs_once_with_the_tasks_ports_and_does_not_land() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn trust_rules_and_hidden_files_go_by_the_project() {
     let scene = obedient(&format!(
         "{REPO}; mkdir .moorline .claude; echo secret > hidden; echo .claude > .gitignore"
@@ -150,6 +153,9 @@ fn trust_rules_and_hidden_files_go_by_the_project() {
     );
     task(&scene, "$touch x", &["--continue", &first]);
     assert!(last_output(&scene).contains("Bash(touch *)"), "{}", last_output(&scene));
+
+    isolated(&scene, "cat a", &["--deny", &format!("Read(/{}/a)", scene.workspace().display())]);
+    assert!(last_output(&scene).contains("Denied by the rule"), "{}", last_output(&scene));
 }
 
 #[test]

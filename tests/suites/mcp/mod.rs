@@ -31,8 +31,11 @@ async fn project(entry: Value) -> (TempDir, WorkspaceHandle, Session) {
     grants.grant(&root).unwrap();
     let env =
         [("PATH", &*path()), ("HOME", scratch.path().to_str().unwrap()), ("MOORLINE_API_KEY", KEY)];
-    let handle =
-        WorkspaceHandle::open(WorkspaceOptions::new(root).trust(grants).environment(env)).unwrap();
+    let mut options = WorkspaceOptions::new(root).trust(grants).environment(env);
+    if moorline_e2e::IS_PORTABLE {
+        options = options.sandbox(moorline_workspace::SandboxMode::Off);
+    }
+    let handle = WorkspaceHandle::open(options).unwrap();
     let session = handle.create_session(SessionOptions::new("main")).unwrap();
     let opening = session.before_turn(&TurnStart::new(1, "go")).await.unwrap();
     assert_eq!(opening.notices, [""; 0]);

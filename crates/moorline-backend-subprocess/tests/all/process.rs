@@ -99,12 +99,14 @@ async fn a_long_prompt_goes_on_stdin_which_is_closed_for_an_agent_that_reads_to_
 /// (<https://github.com/anthropics/claude-agent-sdk-typescript/issues/142>) is `kill_9_is_resumed` in the `agents` suite.
 #[tokio::test]
 async fn abort_asks_then_signals_then_kills_the_tree_and_so_does_a_drop() {
+    // The portable code reaches only the process group.
+    let detach = if cfg!(any(not(target_os = "linux"), moorline_portable)) { "" } else { "setsid" };
     for aborts in [true, false] {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let script = format!(
             "trap 'echo TERM >> log' TERM; read -r prompt
-             setsid bash -c 'exec 3<>/dev/tcp/127.0.0.1/{port}; sleep 6000' &
+             {detach} bash -c 'trap \"\" TERM; exec 3<>/dev/tcp/127.0.0.1/{port}; sleep 6000' &
              {INIT}; read -r request; echo \"$request\" >> log; {RESULT}; while :; do sleep 6000 & wait; done"
         );
         let stub = Stub::new(Claude, &script);

@@ -147,7 +147,7 @@ fn picture(top: &Path) -> Picture {
 
 /// Returns once the stat cache would believe everything written so far.
 fn let_stamps_settle() {
-    std::thread::sleep(std::time::Duration::from_millis(30));
+    std::thread::sleep(std::time::Duration::from_millis(60));
 }
 
 const REPO: &str = "git init -qb main; echo one > a; git add .; git commit -qm one";

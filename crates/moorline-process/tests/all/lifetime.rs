@@ -18,6 +18,14 @@ const TREE: &str = r#"
     (setsid sh -c 'trap "" TERM HUP; echo "pid $$"; exec sleep 600' &)
     read -r _"#;
 
+/// The portable code reaches only the process group, so there the children stay in it.
+fn within_reach(script: &str) -> String {
+    match cfg!(any(not(target_os = "linux"), moorline_portable)) {
+        true => script.replace("setsid ", ""),
+        false => script.into(),
+    }
+}
+
 async fn read_pids(output: impl AsyncRead + Unpin) -> Vec<u32> {
     let mut lines = BufReader::new(output).lines();
     let mut pids = Vec::new();
@@ -30,7 +38,7 @@ async fn read_pids(output: impl AsyncRead + Unpin) -> Vec<u32> {
 }
 
 async fn tree() -> (Child, Vec<u32>) {
-    let mut child = bash(TREE).spawn().unwrap();
+    let mut child = bash(&within_reach(TREE)).spawn().unwrap();
     let pids = read_pids(child.take_stdout().unwrap()).await;
     assert_eq!(pids[0], child.id());
     (child, pids)
@@ -84,7 +92,7 @@ async fn shutdown_asks_first_then_kills() {
 #[tokio::test]
 async fn a_timeout_kills() {
     let options = RunOptions::new().timeout(Duration::from_millis(50));
-    let output = bash("setsid sleep 600 & sleep 600").run(options).await.unwrap();
+    let output = bash(&within_reach("setsid sleep 600 & sleep 600")).run(options).await.unwrap();
     assert!(output.timed_out);
     assert_eq!(output.status.signal(), Some(9));
 }
@@ -117,7 +125,7 @@ async fn no_lock_is_inherited() {
 #[tokio::test]
 async fn the_tree_ends_with_its_owner() {
     if std::env::var_os("BE_THE_OWNER").is_some() {
-        let mut child = bash(&format!("{TREE}; sleep 600")).spawn().unwrap();
+        let mut child = bash(&format!("{}; sleep 600", within_reach(TREE))).spawn().unwrap();
         let mut lines = BufReader::new(child.take_stdout().unwrap()).lines();
         while let Some(line) = lines.next_line().await.unwrap() {
             println!("{line}");

@@ -27,6 +27,7 @@ async fn two_changes(flow: Flow) -> Result<String> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_flow_goes_on_at_another_worker_with_all_its_files() {
     let writes = |script: Script, name| {
         let when = When::new().user_contains(format!("write {name}")).step(1);

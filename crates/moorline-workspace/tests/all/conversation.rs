@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::{Scratch, assert_refused, background, begin, call, finish, read, shell, until, write};
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn the_facts_about_the_environment_are_short_and_stay_the_same() {
     let scratch = Scratch::new();
     scratch.sh("git init -qb trunk; for i in $(seq 300); do echo >long-name-$i; done; git add .; git commit -qm 1; rm long*");

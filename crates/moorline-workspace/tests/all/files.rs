@@ -57,6 +57,7 @@ async fn paths_that_leave_are_refused() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_named_root_confines_its_sessions() {
     let scratch = Scratch::new();
     scratch.write("tree/f", "tree");

@@ -9,6 +9,7 @@ fn hook_file(event: &str, script: &str) -> String {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_guard_stops_a_call_and_a_stored_snapshot_outlives_its_file() {
     let scratch = Scratch::new();
     scratch.write(
@@ -36,6 +37,7 @@ async fn a_guard_stops_a_call_and_a_stored_snapshot_outlives_its_file() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn every_source_and_event_runs() {
     let scratch = Scratch::new();
     let claude = |event: &str, command: &str| {
@@ -85,6 +87,7 @@ async fn with_a_bad_file_the_handle_opens_and_no_call_runs() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_projects_hooks_leave_the_sandbox_only_while_the_grant_holds() {
     let scratch = Scratch::new();
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

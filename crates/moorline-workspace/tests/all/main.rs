@@ -23,7 +23,7 @@ use moorline_backend::{
     ToolCall, ToolOutput, ToolProvider, TurnBoundary, TurnEnd, TurnOpening, TurnOutcome,
     TurnReport, TurnStart,
 };
-use moorline_workspace::{Session, SessionOptions, WorkspaceHandle, WorkspaceOptions};
+use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle, WorkspaceOptions};
 use serde_json::{Value, json};
 
 /// A scratch folder that holds the workspace at `root/`. Paths are given from the top.
@@ -52,6 +52,7 @@ impl Scratch {
     fn options(&self) -> WorkspaceOptions {
         let tmp = self.0.path().to_str().unwrap();
         WorkspaceOptions::new(self.at("root"))
+            .sandbox(SANDBOX)
             .inherits_toolchains(false)
             .names_flags(true)
             .environment([("PATH", env!("PATH")), ("TMPDIR", tmp)])
@@ -103,6 +104,12 @@ async fn background(session: &Session, command: &str) {
     let output = call(session, "shell", json!({"command": command, "background": true})).await;
     assert_eq!(output.text, "started task c");
 }
+
+/// The code that systems other than Linux get has no sandbox, and kills only a process group.
+const IS_PORTABLE: bool = cfg!(any(not(target_os = "linux"), moorline_portable));
+const SANDBOX: SandboxMode = if IS_PORTABLE { SandboxMode::Off } else { SandboxMode::Auto };
+/// Put before a command, takes it as far from its parent as a kill can follow.
+const DETACH: &str = if IS_PORTABLE { "" } else { "setsid" };
 
 fn alive(pid: &str) -> bool {
     Path::new("/proc").join(pid.trim()).exists()

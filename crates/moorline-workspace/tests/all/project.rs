@@ -45,8 +45,11 @@ async fn instructions_come_from_every_usual_place_and_imports_stay_confined() {
         ("root/web/CLAUDE.md", "SHADOWED"),
         ("root/api/AGENTS.md", "ELSEWHERE"),
     ]);
-    let (_, session) =
-        open(WorkspaceOptions::new(scratch.at("root/web")).user_home(scratch.at("home")));
+    let (_, session) = open(
+        WorkspaceOptions::new(scratch.at("root/web"))
+            .sandbox(crate::SANDBOX)
+            .user_home(scratch.at("home")),
+    );
     assert_eq!(
         marks(&session.instructions()),
         "USER NOTES USERRULE CODEX TOP STYLE DEEP DOTTED RULE LOCAL OVERRIDE"
@@ -97,6 +100,7 @@ async fn a_subfolders_instructions_and_a_rule_for_some_paths_come_once_when_need
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn the_tops_guards_skills_and_trusted_variables_apply_in_a_subfolder() {
     let key = "dummy-key-0123456789";
     let guard = json!({"matcher": "Read", "hooks": [{"command": "sh guard.sh"}]});
@@ -135,6 +139,7 @@ async fn the_tops_guards_skills_and_trusted_variables_apply_in_a_subfolder() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_configuration_that_is_linked_in_can_be_read_wherever_it_is_offered() {
     let scratch = scratch_with(&[
         ("dotfiles/AGENTS.md", "MINE @style.md"),

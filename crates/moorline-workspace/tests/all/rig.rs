@@ -51,6 +51,7 @@ fn note_folder(scratch: &Scratch) -> PathBuf {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn the_notes_of_a_temporary_home_are_private_and_leave_nothing() {
     let scratch = Scratch::new();
     scratch.write("second/f", "");
@@ -98,7 +99,7 @@ async fn a_folder_of_notes_that_is_not_private_is_not_used() {
 #[test]
 fn only_toolchains_come_from_the_process_and_only_if_wanted() {
     let scratch = Scratch::new();
-    let options = WorkspaceOptions::new(scratch.at("root"));
+    let options = WorkspaceOptions::new(scratch.at("root")).sandbox(crate::SANDBOX);
     let inherited = open(options.clone()).1.environment();
     assert_eq!(inherited["PATH"], std::env::var("PATH").unwrap());
     assert!(!inherited.contains_key("HOME"));

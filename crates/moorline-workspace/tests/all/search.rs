@@ -131,6 +131,7 @@ async fn sessions_of_one_root_share_an_index_that_follows_the_shell() {
 
 #[cfg(feature = "lsp")]
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_server_is_sandboxed_starts_again_and_dies_with_the_workspace() {
     // Answers the greeting, and gives up once it is shown a file.
     const SERVER: &str = r#"cat ../data/private > seen; echo "$MOORLINE_API_KEY" >> seen

@@ -2,7 +2,7 @@ use moorline_backend::ToolOutput;
 use moorline_workspace::SessionOptions;
 use serde_json::json;
 
-use crate::{Scratch, alive, background, call, open, shell, until};
+use crate::{DETACH, Scratch, alive, background, call, open, shell, until};
 
 #[tokio::test]
 async fn the_shell_keeps_its_state_whatever_a_command_does() {
@@ -46,7 +46,7 @@ async fn background_tasks_start_from_the_shell_and_can_be_read_and_killed() {
     let lost = call(&restarted, "task_output", json!({"task_ids": ["c"]})).await;
     assert!(lost.is_error && lost.text.starts_with("task c is not") && lost.text.contains("lost"));
 
-    background(&restarted, "setsid sleep 600 & echo $! >pid").await;
+    background(&restarted, &format!("{DETACH} sleep 600 & echo $! >pid")).await;
     let pid = scratch.pid("root/pid").await;
     assert_eq!(restarted.activity().background_tasks, 1);
     assert_eq!(
@@ -82,10 +82,9 @@ async fn cancelling_or_dropping_a_call_stops_it() {
         let scratch = Scratch::new();
         let session = scratch.session();
         let caller = session.clone();
-        let running =
-            tokio::spawn(
-                async move { shell(&caller, "setsid sleep 600 & echo $! >pid; wait").await },
-            );
+        let running = tokio::spawn(async move {
+            shell(&caller, &format!("{DETACH} sleep 600 & echo $! >pid; wait")).await
+        });
         let pid = scratch.pid("root/pid").await;
         assert_eq!(session.activity().calls, 1);
         match how {

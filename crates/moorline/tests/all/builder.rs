@@ -86,6 +86,7 @@ async fn the_policy_and_the_rules_bind_the_mock_and_no_engine_without_the_policy
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn it_is_strict_by_default_even_for_a_request_made_by_hand_and_keeps_to_a_capability() {
     let world = World::new(MockBackend::new());
     let key = world.project().with_file_name("home").join(".ssh/id_rsa");

@@ -219,6 +219,7 @@ async fn each_keeps_to_its_limit_and_to_the_order_of_its_items() {
 }
 
 #[tokio::test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 async fn a_command_is_sandboxed_and_its_argument_stays_text() {
     let world = world();
     let outside = world.project().with_file_name("outside");

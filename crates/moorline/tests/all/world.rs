@@ -42,7 +42,13 @@ impl World {
 
     /// With the mock as the agent `a`.
     pub(crate) fn builder(&self) -> Builder {
-        Moorline::builder(self.environment()).agent("a", Arc::clone(&self.mock))
+        let builder = Moorline::builder(self.environment()).agent("a", Arc::clone(&self.mock));
+        let has_no_sandbox = cfg!(any(not(target_os = "linux"), moorline_portable));
+        if has_no_sandbox {
+            builder.sandbox(moorline::workspace::SandboxMode::Off)
+        } else {
+            builder
+        }
     }
 
     pub(crate) async fn open(&self) -> Moorline {
