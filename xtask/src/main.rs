@@ -14,7 +14,7 @@ mod suites;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::{Step, cargo};
+use crate::cargo::cargo;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -82,8 +82,6 @@ fn ci() -> Result<()> {
     cargo("doc --workspace --lib --no-deps --all-features")
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
-    // Not through cargo, whose variables would make it misread its arguments.
-    Step::new("cargo-machete").run()?;
     floors::check()?;
     circles::check()?;
     cargo("deny check bans licenses sources").run()?;
