@@ -7,7 +7,9 @@ use moorline_backend::{
 };
 
 use crate::config::{Config, Prices};
-use crate::{Endpoint, RetryPolicy, session, transcript};
+use crate::endpoint::Endpoint;
+use crate::retry::RetryPolicy;
+use crate::{session, transcript};
 
 /// Runs the tool loop against a model provider. Clones share one connection pool.
 #[derive(Clone, Debug)]

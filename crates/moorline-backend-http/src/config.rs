@@ -7,8 +7,10 @@ use moorline_backend::{Price, PriceList, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::CatalogCache;
+use crate::endpoint::Endpoint;
 use crate::network::is_local;
-use crate::{Endpoint, Provider, RetryPolicy};
+use crate::provider::Provider;
+use crate::retry::RetryPolicy;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// A model on a CPU may read a long prompt for many minutes before it sends anything.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use url::Url;
 
-use crate::CodexAuth;
+use crate::codex_auth::CodexAuth;
 use crate::headers::{self, Header};
 use crate::network::{Proxies, shown};
 use crate::provider::{Provider, SelectError, has_api_version, parse_url};

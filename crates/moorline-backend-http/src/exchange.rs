@@ -13,16 +13,17 @@ use tracing::{Instrument, Level, Span};
 
 use crate::catalog::{self, Catalog};
 use crate::clip::clip;
+use crate::codex_auth::AuthError;
 use crate::codex_auth::account_of;
 use crate::config::Config;
 use crate::control::Control;
 use crate::endpoint::Credentials;
 use crate::failure::{Failure, FailureKind};
 use crate::network::{body_up_to, describe, small_body};
+use crate::provider::Provider;
 use crate::redact::Redactor;
 use crate::retry::retry_after;
 use crate::wire::{Decoded, Reader, WireVariant};
-use crate::{AuthError, Provider};
 
 const MAX_MESSAGE_BYTES: usize = 2000;
 /// How long the end of a body may lag its last event before the connection is given up on.

@@ -2,7 +2,7 @@
 
 use moorline_backend::Secrets;
 
-use crate::Endpoint;
+use crate::endpoint::Endpoint;
 
 /// Masking a shorter value would garble the message and hide nothing.
 const SHORTEST_IN_MESSAGES: usize = 4;

@@ -9,9 +9,10 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value, json};
 
 use super::{Reader, Wire};
+use crate::endpoint::Endpoint;
 use crate::network::{Proxies, small_body};
+use crate::provider::Provider;
 use crate::reply::Part;
-use crate::{Endpoint, Provider};
 
 const PROVIDERS: [Provider; 4] =
     [Provider::Chat, Provider::OpenAi, Provider::Anthropic, Provider::Codex];
