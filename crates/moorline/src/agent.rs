@@ -365,8 +365,8 @@ pub(crate) fn check_hidden(settings: &mut Settings, workspace: &Path) -> Result<
 
 fn read_schema(file: &Path) -> Result<Value, Error> {
     let invalid = |why| Error::Invalid(format!("the output schema {} {why}", file.display()));
-    let schema =
-        moorline_config::read_json(file)?.ok_or_else(|| invalid("does not exist".into()))?;
+    let why_none = || if file.exists() { "is empty" } else { "does not exist" };
+    let schema = moorline_config::read_json(file)?.ok_or_else(|| invalid(why_none().into()))?;
     jsonschema::validator_for(&schema)
         .map_err(|error| invalid(format!("is not valid: {error}")))?;
     Ok(schema)

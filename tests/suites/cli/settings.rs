@@ -305,3 +305,12 @@ fn a_base_url_from_a_flag_outlasts_a_change_of_backend_or_provider() {
         assert_eq!(meta["options"]["base_url"], url, "{change:?}");
     }
 }
+
+#[test]
+fn an_empty_schema_is_not_called_missing() {
+    let scene = Scene::new([]);
+    let spawn = || scene.finish(&mut scene.spawn("go", &["--output-schema", "schema.json"]));
+    spawn().complained(2, "schema.json does not exist");
+    scene.write("schema.json", "");
+    spawn().complained(2, "schema.json is empty");
+}
