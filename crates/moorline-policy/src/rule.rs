@@ -191,6 +191,8 @@ impl Rule {
             (Operation::Run(spellings), ToolKind::Run) => {
                 spellings.iter().any(|command| self.has_text(command))
             }
+            // With no path, a rule for a search tool is about searches alone, as it is when it denies.
+            (Operation::Read(_), ToolKind::Search) if matches!(self.subject, Subject::Any) => false,
             (Operation::Read(paths), ToolKind::Read | ToolKind::Search)
             | (Operation::Edit(paths), ToolKind::Edit) => all_of(paths),
             (Operation::Call(call), _) => self.names(call),

@@ -292,3 +292,10 @@ fn a_rule_is_about_the_same_path_in_a_project_and_its_copy() {
     assert_eq!(edit("Edit(~/project/src/**)", "src/a"), Verdict::Allow);
     assert_eq!(edit("Edit(./src/**)", "/nowhere/home/project/src/a"), Verdict::Pass);
 }
+
+#[test]
+fn allowing_a_search_tool_allows_no_read() {
+    let judge = |action| Rules::new().allow(rule("Grep")).judge(&call(action), &place());
+    assert_eq!(judge(Action::search(["a"])), Verdict::Allow);
+    assert_eq!(judge(Action::read(["a"])), Verdict::Pass);
+}
