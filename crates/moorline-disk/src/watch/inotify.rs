@@ -34,6 +34,9 @@ pub struct Watcher<K> {
     folders: Mutex<HashMap<i32, K>>,
 }
 
+// The lock takes this away, and released types that hold a watcher have it. A panic leaves the map whole.
+impl<K: std::panic::RefUnwindSafe> std::panic::RefUnwindSafe for Watcher<K> {}
+
 impl<K> Watcher<K> {
     /// One that watches nothing yet.
     ///
