@@ -30,7 +30,7 @@ impl ToolList {
         let mut list = Self { tools: Vec::new(), notices: Vec::new() };
         let plain_names = wire == Wire::Anthropic || is_claude(model);
         for tool in all.iter().filter(|tool| !refused.contains(&tool.name)) {
-            if let Err(why) = list.add(tool.clone(), plain_names) {
+            if let Err(why) = list.add(tool, plain_names) {
                 list.notices.push(format!("the tool `{}` was left out: {why}", tool.name));
             }
         }
@@ -46,7 +46,7 @@ impl ToolList {
         list
     }
 
-    fn add(&mut self, mut tool: ToolDefinition, plain_names: bool) -> Result<(), String> {
+    fn add(&mut self, tool: &ToolDefinition, plain_names: bool) -> Result<(), String> {
         if !(1..=MAX_NAME_BYTES).contains(&tool.name.len()) || !tool.name.bytes().all(is_name_byte)
         {
             return Err("a name must be 1 to 64 letters, digits, `_` or `-`".into());
@@ -63,14 +63,15 @@ impl ToolList {
             self.notices.push(format!("`{}` is offered without `{name}`: {why}", tool.name));
         }
         root.properties.retain(|name, _| !plain_names || is_plain(name));
+        let mut description = tool.description.clone();
         if root.has_alternatives {
-            tool.description.push_str(&root.describe_alternatives());
+            description.push_str(&root.describe_alternatives());
         }
         let mut schema = root.into_schema(&tool.parameters);
-        let whole = schema.clone();
+        // Only references look at the whole, and most schemas have none.
+        let whole = if has_references(&schema) { schema.clone() } else { Value::Null };
         mend(&mut schema, &whole);
-        tool.parameters = schema;
-        self.tools.push(tool);
+        self.tools.push(ToolDefinition::new(&tool.name, description, schema, tool.effect));
         Ok(())
     }
 }
@@ -152,15 +153,31 @@ impl FlatSchema {
     }
 
     fn into_schema(self, original: &Value) -> Value {
-        let mut schema = original.as_object().cloned().unwrap_or_default();
-        schema
-            .retain(|keyword, _| !NOT_AT_ROOT.contains(&keyword.as_str()) && keyword != "required");
+        let mut schema = Map::new();
+        for (keyword, value) in original.as_object().into_iter().flatten() {
+            if keyword == "properties" {
+                // Filled in below; this keeps their place.
+                schema.insert(keyword.clone(), Value::Null);
+            } else if keyword != "required" && !NOT_AT_ROOT.contains(&keyword.as_str()) {
+                schema.insert(keyword.clone(), value.clone());
+            }
+        }
         schema.insert("type".into(), "object".into());
         schema.insert("properties".into(), self.properties.into());
         if !self.required.is_empty() {
             schema.insert("required".into(), self.required.into());
         }
         schema.into()
+    }
+}
+
+fn has_references(schema: &Value) -> bool {
+    match schema {
+        Value::Object(members) => {
+            members.contains_key("$ref") || members.values().any(has_references)
+        }
+        Value::Array(items) => items.iter().any(has_references),
+        _ => false,
     }
 }
 

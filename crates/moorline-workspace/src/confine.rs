@@ -225,6 +225,11 @@ impl ConfinedPath {
         &self,
         mut missing: impl FnMut(&Dir, &OsStr) -> io::Result<()>,
     ) -> io::Result<Dir> {
+        // One call does it where all is well. The walk below finds out what is wrong, and serves older kernels.
+        #[cfg(all(target_os = "linux", not(moorline_portable)))]
+        if let Some(Ok(parent)) = self.real.parent().map(open_without_links) {
+            return Ok(parent);
+        }
         let mut folder = Dir::open_ambient_dir("/", ambient_authority())?;
         for name in self.real.parent().into_iter().flatten().skip(1) {
             folder = match enter(&folder, name) {
@@ -253,6 +258,13 @@ impl ConfinedPath {
             _ => Err(io::Error::other("it is not a regular file")),
         }
     }
+}
+
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
+fn open_without_links(folder: &Path) -> io::Result<Dir> {
+    use rustix::fs::{CWD, ResolveFlags, openat2};
+    let flags = TRAVERSE | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    Ok(Dir::from(openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
 }
 
 fn enter(folder: &Dir, name: &OsStr) -> io::Result<Dir> {

@@ -58,7 +58,7 @@ pub struct Builder {
     agents: Vec<(String, Profile)>,
     additions: ProgramAdditions,
     reads_user_settings: bool,
-    is_for_one_job: bool,
+    reads_inline: bool,
 }
 
 /// What only a program can give its tasks.
@@ -129,7 +129,7 @@ impl Moorline {
             agents: Vec::new(),
             additions: ProgramAdditions::default(),
             reads_user_settings: true,
-            is_for_one_job: false,
+            reads_inline: false,
         }
     }
 }
@@ -220,10 +220,10 @@ impl Builder {
         Self { reads_user_settings: false, ..self }
     }
 
-    /// For a program that does one short job, such as a rewind. The file store then reads on the async thread, which
-    /// is quicker and holds up any other work there.
-    pub fn for_one_job(self) -> Self {
-        Self { is_for_one_job: true, ..self }
+    /// Has the file store make its [short reads on the async threads](moorline_store::FileStore::with_inline_reads),
+    /// which is quicker where the data folder is on a local disk.
+    pub fn with_inline_reads(self) -> Self {
+        Self { reads_inline: true, ..self }
     }
 
     /// Reads the user's configuration and opens the store. With the file store, nothing is written yet.
@@ -275,7 +275,7 @@ impl Builder {
         });
         let store = match store {
             Some(store) => store,
-            None => open_store(&config, self.is_for_one_job).await?,
+            None => open_store(&config, self.reads_inline).await?,
         };
         let backends = Arc::new(Backends::new(Arc::clone(&config), own_backends));
         let workspaces = Arc::new(Workspaces::new(Arc::clone(&config))?);

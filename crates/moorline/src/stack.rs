@@ -78,19 +78,6 @@ impl Moorline {
         Self::builder(environment).like_the_command().without_user_settings().open().await
     }
 
-    /// As [`open_without_settings`](Self::open_without_settings), [for one short job](crate::Builder::for_one_job).
-    ///
-    /// # Errors
-    /// As [`open_without_settings`](Self::open_without_settings).
-    pub async fn open_for_one_job(environment: Environment) -> Result<Self, Error> {
-        Self::builder(environment)
-            .like_the_command()
-            .without_user_settings()
-            .for_one_job()
-            .open()
-            .await
-    }
-
     /// Puts a provisioner and the engine that uses it together.
     pub(crate) fn of(provisioner: Arc<TaskProvisioner>, engine: Engine) -> Self {
         let (config, backends) =
@@ -248,11 +235,11 @@ fn lease(environment: &Environment) -> Result<Duration, Error> {
 
 pub(crate) async fn open_store(
     config: &EngineConfig,
-    is_for_one_job: bool,
+    reads_inline: bool,
 ) -> Result<Arc<dyn Store>, Error> {
     let Some(url) = config.environment.get("MOORLINE_STORE") else {
         let store = FileStore::new(&config.data_dir);
-        return Ok(Arc::new(if is_for_one_job { store.with_inline_reads() } else { store }));
+        return Ok(Arc::new(if reads_inline { store.with_inline_reads() } else { store }));
     };
     if !matches!(url.trim().split_once("://"), Some(("postgres" | "postgresql", _))) {
         return Err(Error::Invalid(

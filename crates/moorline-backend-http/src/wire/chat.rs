@@ -40,9 +40,9 @@ pub(super) fn members(
     }
     let mut members = json!({"stream_options": {"include_usage": true}});
     let tools = options.tools.iter().map(|tool| {
-        let function =
-            json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
-        json!({"type": "function", "function": function})
+        json!({"type": "function", "function": {
+            "name": tool.name, "description": tool.description, "parameters": tool.parameters,
+        }})
     });
     // Beside tools the schema is only in the system prompt: local servers turn a response format
     // into a grammar that forbids every call.

@@ -111,6 +111,8 @@ pub(super) struct FileAttachment {
     unsynced: bool,
     /// A write or a sync has failed, so no more are made: it may have left half a line, or dropped pages for good.
     broken: bool,
+    /// This attachment has closed the inbox, which nothing opens again.
+    has_closed_inbox: bool,
 }
 
 impl FileAttachment {
@@ -148,6 +150,7 @@ impl FileAttachment {
             // A killed holder may have left records that were written but never synced.
             unsynced: last_seq.is_some_and(|seq| seq > 0),
             broken: false,
+            has_closed_inbox: false,
         }))
     }
 
@@ -210,18 +213,27 @@ impl Attachment for FileAttachment {
     }
 
     async fn close_inbox(&mut self, if_read_to: Option<Position>) -> Result<bool, StoreError> {
+        if self.has_closed_inbox && if_read_to.is_none() {
+            return Ok(true);
+        }
         let held = Arc::clone(&self.held);
-        disk::blocking(move || inbox::close(held.task, &held.folder, if_read_to)).await
+        let is_closed =
+            disk::blocking(move || inbox::close(held.task, &held.folder, if_read_to)).await?;
+        self.has_closed_inbox |= is_closed;
+        Ok(is_closed)
     }
 
     async fn settle(&mut self, terminal: &[u8]) -> Result<(), StoreError> {
         self.commit().await?;
         let (held, terminal) = (Arc::clone(&self.held), terminal.to_vec());
+        let is_inbox_open = !self.has_closed_inbox;
         disk::blocking(move || {
             if held.folder.join(TERMINAL).exists() {
                 return Err(StoreError::Closed(held.task));
             }
-            inbox::close(held.task, &held.folder, None)?;
+            if is_inbox_open {
+                inbox::close(held.task, &held.folder, None)?;
+            }
             disk::replace(&held.folder, TERMINAL, &terminal)?;
             held.announcer.announce();
             Ok(())

@@ -71,6 +71,14 @@ async fn passes_the_suite_with_file_events_and_with_polling() {
 }
 
 #[tokio::test]
+async fn passes_the_suite_with_inline_reads() {
+    let root = tempfile::tempdir().unwrap();
+    let open = || FileStore::new(root.path()).with_inline_reads();
+    conformance::run(Arc::new(open()), Arc::new(open())).await.unwrap();
+    conformance::run_optional(&open()).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_tail_torn_at_any_byte_is_cut_off_with_or_without_zero_fill() {
     let fixture = Fixture::new().await;
     let whole = fs::read(fixture.journal()).unwrap();

@@ -70,7 +70,11 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ve
         verb,
         Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_)
     ) || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
-    let is_one_job = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
+    // For these, speed counts. The others may have a person at the keys, who must be heard even while a disk hangs.
+    let reads_inline = matches!(
+        verb,
+        Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Rewind(_) | Verb::Diff(_)
+    );
     let time_limit = match &verb {
         Verb::Spawn(arguments) => arguments.time_limit.timeout,
         Verb::Wait(arguments) => arguments.time_limit.timeout,
@@ -85,7 +89,7 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ve
             // A mistake in that file must not keep anyone from looking at a task, or from stopping or undoing it.
             builder = builder.without_user_settings();
         }
-        let opening = if is_one_job { builder.for_one_job().open() } else { builder.open() };
+        let opening = if reads_inline { builder.with_inline_reads() } else { builder }.open();
         // A full database is waited for, but not for much longer than the user would wait for the task.
         let limit = time_limit.map_or(Duration::MAX, |time_limit| time_limit.max(MIN_OPEN_TIMEOUT));
         let moorline = open_within(limit, opening).await?;
