@@ -40,14 +40,15 @@ pub enum Move {
 ///
 /// use moorline_backend::conformance::{self, ControlHarness, Move};
 /// use moorline_backend::{AgentBackend, SessionSpec, async_trait};
-/// # fn backend_that_plays(_: &[Move]) -> Arc<dyn AgentBackend> { unimplemented!() }
 ///
-/// struct MyHarness;
+/// struct MyHarness {
+///     backend_that_plays: fn(&[Move]) -> Arc<dyn AgentBackend>,
+/// }
 ///
 /// #[async_trait]
 /// impl ControlHarness for MyHarness {
 ///     async fn arrange(&mut self, moves: &[Move]) -> (Arc<dyn AgentBackend>, SessionSpec) {
-///         (backend_that_plays(moves), SessionSpec::new("test", "/path/to/an/empty/folder"))
+///         ((self.backend_that_plays)(moves), SessionSpec::new("test", "/path/to/an/empty/folder"))
 ///     }
 ///
 ///     fn model_requests(&self) -> Option<Vec<String>> {
@@ -55,8 +56,8 @@ pub enum Move {
 ///     }
 /// }
 ///
-/// async fn my_backend_obeys_its_host() {
-///     conformance::run_control(&mut MyHarness).await.unwrap();
+/// async fn my_backend_obeys_its_host(mut harness: MyHarness) {
+///     conformance::run_control(&mut harness).await.unwrap();
 /// }
 /// ```
 #[async_trait]

@@ -42,19 +42,20 @@ pub enum Scenario {
 ///
 /// use moorline_backend::conformance::{self, Harness, Scenario};
 /// use moorline_backend::{AgentBackend, SessionSpec, async_trait};
-/// # fn backend_that_plays(_: Scenario) -> Arc<dyn AgentBackend> { unimplemented!() }
 ///
-/// struct MyHarness;
+/// struct MyHarness {
+///     backend_that_plays: fn(Scenario) -> Arc<dyn AgentBackend>,
+/// }
 ///
 /// #[async_trait]
 /// impl Harness for MyHarness {
 ///     async fn arrange(&mut self, scenario: Scenario) -> (Arc<dyn AgentBackend>, SessionSpec) {
-///         (backend_that_plays(scenario), SessionSpec::new("test", "."))
+///         ((self.backend_that_plays)(scenario), SessionSpec::new("test", "."))
 ///     }
 /// }
 ///
-/// async fn my_backend_conforms() {
-///     conformance::run(&mut MyHarness).await.unwrap();
+/// async fn my_backend_conforms(mut harness: MyHarness) {
+///     conformance::run(&mut harness).await.unwrap();
 /// }
 /// ```
 #[async_trait]
