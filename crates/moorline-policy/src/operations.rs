@@ -8,11 +8,17 @@ use crate::{
     Place,
     file_words::files_of,
     shell::{Script, Step},
-    wrappers::{self, program},
+    wrappers::{self, InnerScript, program},
 };
 
 /// Git's options that come before its command and take a value.
 const GIT_OPTIONS: [&str; 5] = ["-C", "-c", "--git-dir", "--work-tree", "--namespace"];
+
+const MAX_OPERATIONS: usize = 50_000;
+/// How many folders deep a script's `cd` is followed.
+const MAX_FOLDER_DEPTH: usize = 256;
+/// No file can be opened by a longer name.
+pub(crate) const MAX_PATH_BYTES: usize = 4096;
 
 pub(crate) enum Operation<'a> {
     /// The ways to write one command. A rule that matches any of them matches it.
@@ -25,6 +31,7 @@ pub(crate) enum Operation<'a> {
 }
 
 /// All that a call does. Working it out blocks, since it follows links.
+#[derive(Default)]
 pub(crate) struct Operations<'a> {
     /// Allow rules must cover each of these.
     pub(crate) main: Vec<Operation<'a>>,
@@ -32,12 +39,13 @@ pub(crate) struct Operations<'a> {
     pub(crate) incidental: Vec<Operation<'a>>,
     /// Not all that it does is known.
     pub(crate) is_partly_unknown: bool,
+    /// It is a command line that is past a limit, and so was not followed to its end.
+    pub(crate) is_too_intricate: bool,
 }
 
 impl<'a> Operations<'a> {
     pub(crate) fn of(call: &'a ToolCall, place: &Place) -> Self {
-        let mut operations =
-            Self { main: Vec::new(), incidental: Vec::new(), is_partly_unknown: false };
+        let mut operations = Self::default();
         let locate = |path: &String| with_target(&place.folder.join(path));
         match &call.action {
             Action::Run { command, folder, .. } => {
@@ -56,6 +64,7 @@ impl<'a> Operations<'a> {
             }
             _ => {}
         }
+        operations.is_partly_unknown |= operations.is_too_intricate;
         if operations.main.is_empty() {
             operations.main.push(Operation::Call(call));
         } else {
@@ -65,11 +74,15 @@ impl<'a> Operations<'a> {
     }
 
     fn add_script(&mut self, line: &str, mut shell: ShellFolder<'_>) {
-        let Script { steps, is_partly_unknown } = Script::parse(line);
-        self.is_partly_unknown = is_partly_unknown;
+        let Script { steps, is_partly_unknown, is_too_intricate } = Script::parse(line);
+        (self.is_partly_unknown, self.is_too_intricate) = (is_partly_unknown, is_too_intricate);
         // For a rule that spans commands, such as `curl * | sh`.
         self.incidental.push(Operation::Run(vec![line.trim().into()]));
         for step in steps {
+            self.is_too_intricate |= shell.folder.iter().count() > MAX_FOLDER_DEPTH;
+            if self.is_too_intricate {
+                return;
+            }
             match step {
                 Step::ReadsFrom(file) => {
                     self.incidental.extend(shell.locate(&file).map(Operation::Read))
@@ -95,13 +108,16 @@ impl<'a> Operations<'a> {
         self.incidental.push(Operation::Run(spellings(layers)));
         let Some(words) = layers.last() else { return };
         for command in wrappers::run_by_find(words) {
-            self.main.push(Operation::Run(spellings(&wrappers::unwrap(command.to_vec()).0)));
+            let (layers, inner) = wrappers::unwrap(command.to_vec());
+            self.is_too_intricate |= matches!(inner, InnerScript::OutOfReach);
+            self.main.push(Operation::Run(spellings(&layers)));
         }
         let (read, changed) = files_of(words);
-        self.incidental
-            .extend(read.iter().flat_map(|file| shell.locate(file)).map(Operation::Read));
-        self.incidental
-            .extend(changed.iter().flat_map(|file| shell.locate(file)).map(Operation::Edit));
+        let reads = read.iter().flat_map(|file| shell.locate(file)).map(Operation::Read);
+        let edits = changed.iter().flat_map(|file| shell.locate(file)).map(Operation::Edit);
+        let room = MAX_OPERATIONS.saturating_sub(self.incidental.len());
+        self.incidental.extend(reads.chain(edits).take(room));
+        self.is_too_intricate |= self.incidental.len() >= MAX_OPERATIONS;
         if let ("cd" | "pushd", Some(folder)) = (program(words), words.get(1)) {
             shell.folder = without_dots(&shell.folder.join(shell.expand(folder)));
         }
@@ -109,6 +125,9 @@ impl<'a> Operations<'a> {
 }
 
 /// The arguments of each git command in a command line, wherever it stands, without git's own options.
+///
+/// It misses commands past the limits that rules have, such as nine `eval` deep. A deny [rule](crate::Rules) refuses
+/// such a line, so forbid a command with one of those.
 ///
 /// ```
 /// let found = moorline_policy::git_commands("make && env A=1 git -C src clean -fd");
@@ -171,6 +190,7 @@ impl ShellFolder<'_> {
             word.starts_with("../").then(|| self.place.folder.join(word.trim_start_matches("../"))),
         );
         paths.dedup();
+        paths.retain(|_| word.len() <= MAX_PATH_BYTES);
         let matched: Vec<_> = paths.iter().flat_map(|path| glob_matches(path)).collect();
         paths.into_iter().chain(matched).map(|path| with_target(&path))
     }
@@ -201,5 +221,11 @@ fn with_target(path: &Path) -> [PathBuf; 2] {
 pub(crate) fn real(path: &Path) -> PathBuf {
     let resolve =
         |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
-    without_dots(&path.ancestors().find_map(resolve).unwrap_or_else(|| path.into()))
+    without_dots(
+        &path
+            .ancestors()
+            .filter(|start| start.exists())
+            .find_map(resolve)
+            .unwrap_or_else(|| path.into()),
+    )
 }

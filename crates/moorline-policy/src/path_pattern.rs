@@ -13,6 +13,8 @@ pub(crate) struct PathPattern {
     /// How many folders it first goes up.
     ups: usize,
     glob: GlobMatcher,
+    /// The names that it begins with, up to the first with a wildcard.
+    plain_part: PathBuf,
     /// The same at any depth, unless it says where it starts.
     anywhere: Option<GlobMatcher>,
 }
@@ -53,7 +55,9 @@ impl PathPattern {
             Some(anywhere) if !below.contains('/') => anywhere.clone(),
             _ => compile(below)?,
         };
-        Ok(Self { start, ups, glob, anywhere })
+        let is_plain = |name: &&str| !name.contains(['*', '?', '[', '{', '\\']);
+        let plain_part = below.split('/').take_while(is_plain).collect();
+        Ok(Self { start, ups, glob, plain_part, anywhere })
     }
 
     /// Whether it names this absolute path or a folder above it. Allow rules go by this. Blocks.
@@ -85,13 +89,29 @@ impl PathPattern {
     }
 
     fn names(&self, path: &Path, project: &Path, place: &Place) -> bool {
-        let start = match self.start {
+        self.start_in(project, place)
+            .is_some_and(|start| self.matches_from(start, &self.glob, path))
+    }
+
+    fn start_in<'a>(&self, project: &'a Path, place: &'a Place) -> Option<&'a Path> {
+        match self.start {
             Start::Root => Some(Path::new("/")),
             Start::Home => place.home.as_deref(),
             Start::Project => Some(project),
             Start::Folder => Some(&*place.folder),
-        };
-        start.is_some_and(|start| self.matches_from(start, &self.glob, path))
+        }
+    }
+
+    /// Whether it names `path` by way of a link in its own plain part.
+    fn leads_to(&self, path: &Path, start: &Path) -> bool {
+        let written = without_dots(&self.gone_up(start).join(&self.plain_part));
+        path.strip_prefix(real(&written)).is_ok_and(|below| {
+            self.matches_from(start, &self.glob, &PathBuf::from_iter(written.iter().chain(below)))
+        })
+    }
+
+    fn gone_up(&self, start: &Path) -> PathBuf {
+        start.join(PathBuf::from_iter(std::iter::repeat_n("..", self.ups)))
     }
 
     fn may_mean(&self, path: &Path, project: &Path, place: &Place) -> bool {
@@ -106,13 +126,18 @@ impl PathPattern {
         let matches = |path: &Path| {
             self.names(path, project, place)
                 || starts.iter().any(|start| self.matches_from(start, glob, path))
+                || starts
+                    .iter()
+                    .copied()
+                    .chain(self.start_in(project, place))
+                    .any(|start| self.leads_to(path, start))
         };
         // No real name is a NUL, so only a wildcard matches this one.
         matches(path) || (is_about_contents && matches(&path.join("\0")))
     }
 
     fn matches_from(&self, start: &Path, glob: &GlobMatcher, path: &Path) -> bool {
-        let start = start.join(PathBuf::from_iter(std::iter::repeat_n("..", self.ups)));
+        let start = self.gone_up(start);
         [without_dots(&start), real(&start)].iter().any(|start| {
             let below = path.strip_prefix(start).into_iter().flat_map(Path::ancestors);
             below.filter(|path| !path.as_os_str().is_empty()).any(|path| glob.is_match(path))

@@ -29,8 +29,18 @@ impl CopiedProject {
         Self { original: original.into(), copy: copy.into() }
     }
 
+    /// The top of the project itself.
+    pub fn original(&self) -> &Path {
+        &self.original
+    }
+
+    /// The top of the copy.
+    pub fn copy(&self) -> &Path {
+        &self.copy
+    }
+
     /// Where a path of the copy lies in the original. Any other path stays as it is.
-    pub(crate) fn in_original(&self, path: &Path) -> PathBuf {
+    pub fn in_original(&self, path: &Path) -> PathBuf {
         match path.strip_prefix(&self.copy) {
             Ok(below) => self.original.iter().chain(below).collect(),
             Err(_) => path.to_owned(),

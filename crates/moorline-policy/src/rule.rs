@@ -12,7 +12,7 @@ use wildmatch::WildMatchPattern;
 
 use crate::{
     Place,
-    operations::{Operation, Operations},
+    operations::{MAX_PATH_BYTES, Operation, Operations},
     path_pattern::PathPattern,
 };
 
@@ -79,6 +79,9 @@ pub enum InvalidRule {
         "the rule `{0}` has a pattern, which only Bash, Read, Edit, WebFetch, Agent and Skill take"
     )]
     UnknownTool(String),
+    /// Its path is longer than any file's. This holds the rule's start.
+    #[error("the rule `{0}…` has a path of over {MAX_PATH_BYTES} bytes")]
+    TooLong(String),
     /// Its path is no glob.
     #[error("the rule `{0}` has a bad path: {1}")]
     Path(String, #[source] globset::Error),
@@ -113,6 +116,9 @@ impl FromStr for Rule {
             (_, "" | "*") => Subject::Any,
             (None | Some(ToolKind::WebSearch), _) => return Err(InvalidRule::UnknownTool(text)),
             (Some(ToolKind::Read | ToolKind::Search | ToolKind::Edit), path) => {
+                if path.len() > MAX_PATH_BYTES {
+                    return Err(InvalidRule::TooLong(text.chars().take(60).collect()));
+                }
                 let path =
                     PathPattern::new(path).map_err(|error| InvalidRule::Path(text.clone(), error));
                 Subject::Path(path?.into())
@@ -157,6 +163,10 @@ impl Rule {
     }
 
     pub(crate) fn catches_any(&self, operations: &Operations<'_>, bases: PathBases<'_>) -> bool {
+        if operations.is_too_intricate {
+            // Anything could be in the part that was not followed.
+            return self.may_catch(&Action::run(""));
+        }
         operations.main.iter().chain(&operations.incidental).any(|operation| {
             match (operation, self.kind, &self.subject) {
                 // What may not be read may not be edited, since an edit shows it.

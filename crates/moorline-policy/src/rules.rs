@@ -33,6 +33,9 @@ enum Effect {
 }
 
 impl Rules {
+    /// The most rules that Moorline takes from one list in a file.
+    pub const MAX_IN_A_LIST: usize = 10_000;
+
     /// No rules.
     pub fn new() -> Self {
         Self::default()
@@ -94,10 +97,20 @@ impl Rules {
         };
         let catches = |rule: &Rule, bases: PathBases<'_>| rule.catches_any(&operations, bases);
         if let Some(rule) = find(Effect::Deny, &catches) {
-            return Verdict::Deny(format!("Denied by the rule `{rule}`."));
+            return Verdict::Deny(match operations.is_too_intricate {
+                true => format!(
+                    "Denied: this command is too long or too deeply nested to check against the rule `{rule}`. Split it into simpler ones."
+                ),
+                false => format!("Denied by the rule `{rule}`."),
+            });
         }
         if let Some(rule) = find(Effect::Ask, &catches) {
-            return Verdict::Ask(format!("the rule `{rule}` asks for it"));
+            return Verdict::Ask(match operations.is_too_intricate {
+                true => format!(
+                    "it is too long or too deeply nested to check against the rule `{rule}`"
+                ),
+                false => format!("the rule `{rule}` asks for it"),
+            });
         }
         let is_allowed = |operation: &Operation<'_>| {
             find(Effect::Allow, &|rule, bases| rule.covers(operation, bases)).is_some()

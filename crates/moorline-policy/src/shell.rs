@@ -6,6 +6,9 @@ use crate::wrappers::{self, InnerScript};
 
 /// How deep `bash -c` and `eval` are followed.
 const MAX_NESTING: usize = 8;
+/// How deep subshells are followed. Each holds the text of all within it, so the work grows with the square of this.
+const MAX_SUBSHELLS: usize = 64;
+const MAX_STEPS: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Script {
@@ -13,6 +16,8 @@ pub(crate) struct Script {
     pub(crate) steps: Vec<Step>,
     /// Some of it could not be understood, so allowing each of its commands does not allow the whole.
     pub(crate) is_partly_unknown: bool,
+    /// It is past a limit, so it may run commands that are not among the steps.
+    pub(crate) is_too_intricate: bool,
 }
 
 #[derive(Debug)]
@@ -35,21 +40,32 @@ impl Script {
     }
 
     fn add(&mut self, line: &str, depth: usize) {
+        if depth > MAX_NESTING {
+            self.is_too_intricate = true;
+            return;
+        }
         let mut parser = Parser::new();
         let is_ready = parser.set_language(&tree_sitter_bash::LANGUAGE.into()).is_ok();
-        let tree = (is_ready && depth < MAX_NESTING).then(|| parser.parse(line, None)).flatten();
+        let tree = is_ready.then(|| parser.parse(line, None)).flatten();
         if tree.as_ref().is_none_or(|tree| tree.root_node().has_error()) {
             self.add_fragments(line);
         }
         // Without recursion, since the line may nest without limit.
         // `None` marks where a subshell ends.
         let mut pending = Vec::from_iter(tree.as_ref().map(|tree| Some(tree.root_node())));
+        let mut open_subshells = 0;
         while let Some(next) = pending.pop() {
+            if open_subshells > MAX_SUBSHELLS || self.steps.len() > MAX_STEPS {
+                self.is_too_intricate = true;
+                return;
+            }
             let Some(node) = next else {
+                open_subshells -= 1;
                 self.steps.push(Step::SubshellEnds);
                 continue;
             };
-            if ["subshell", "command_substitution"].contains(&node.kind()) {
+            if ["subshell", "command_substitution", "process_substitution"].contains(&node.kind()) {
+                open_subshells += 1;
                 self.steps.push(Step::SubshellBegins);
                 pending.push(None);
             }
@@ -64,9 +80,16 @@ impl Script {
     /// before a syntax error, and the grammar may not know all that a shell does.
     fn add_fragments(&mut self, line: &str) {
         self.is_partly_unknown = true;
-        for fragment in line.split(['\n', ';', '&', '|', '(', ')', '`', '\'', '"']) {
-            let words = fragment.split_whitespace().map(Into::into).collect();
-            self.steps.push(Step::Command(wrappers::unwrap(words).0));
+        let fragments = line.split(['\n', ';', '&', '|', '(', ')', '`', '\'', '"']);
+        for fragment in fragments.filter(|fragment| !fragment.trim().is_empty()) {
+            if self.steps.len() > MAX_STEPS {
+                self.is_too_intricate = true;
+                return;
+            }
+            let (layers, inner) =
+                wrappers::unwrap(fragment.split_whitespace().map(Into::into).collect());
+            self.is_too_intricate |= matches!(inner, InnerScript::OutOfReach);
+            self.steps.push(Step::Command(layers));
         }
     }
 
@@ -99,6 +122,10 @@ impl Script {
             || layers.iter().flatten().any(|word| wrappers::changes_programs(word));
         let script = match inner {
             InnerScript::Nothing => None,
+            InnerScript::OutOfReach => {
+                self.is_too_intricate = true;
+                None
+            }
             InnerScript::Script(script) => Some(script),
             InnerScript::Input => {
                 let mut inputs = redirections.into_iter().chain(children(command, "redirect"));

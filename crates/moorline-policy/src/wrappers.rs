@@ -1,7 +1,7 @@
 //! Looks through the programs that run another command, such as `sudo`, `timeout` and `bash -c`.
 
 /// How many wrappers in a row are looked through.
-const MAX_LAYERS: usize = 16;
+const MAX_WRAPPERS: usize = 16;
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ksh", "ash"];
 
 /// Each name, its options that take a value, and how many operands come before the command.
@@ -30,13 +30,19 @@ pub(crate) enum InnerScript {
     Script(String),
     /// Whatever comes on its standard input.
     Input,
+    /// It lies behind too many wrappers to tell.
+    OutOfReach,
 }
 
 /// The command's words, then those of each command that it wraps.
 pub(crate) fn unwrap(words: Vec<String>) -> (Vec<Vec<String>>, InnerScript) {
     let layers: Vec<_> =
-        std::iter::successors(Some(words), |words| wrapped(words)).take(MAX_LAYERS).collect();
-    let inner = layers.last().map_or(InnerScript::Nothing, |words| script_of(words));
+        std::iter::successors(Some(words), |words| wrapped(words)).take(MAX_WRAPPERS + 1).collect();
+    let inner = match layers.last() {
+        Some(words) if wrapped(words).is_some() => InnerScript::OutOfReach,
+        Some(words) => script_of(words),
+        None => InnerScript::Nothing,
+    };
     (layers, inner)
 }
 

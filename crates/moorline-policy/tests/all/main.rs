@@ -299,3 +299,72 @@ fn allowing_a_search_tool_allows_no_read() {
     assert_eq!(judge(Action::search(["a"])), Verdict::Allow);
     assert_eq!(judge(Action::read(["a"])), Verdict::Pass);
 }
+
+#[test]
+fn a_line_past_a_limit_is_refused_by_any_rule_that_could_catch_a_command() {
+    let within = ["env ".repeat(16) + "ls", "eval ".repeat(8) + "ls", "cd a; cat b; ".repeat(200)];
+    let past = [
+        "env ".repeat(17) + "ls",
+        "env ".repeat(17) + "ls; )",
+        format!("find -exec {} ls +", "env ".repeat(17)),
+        "eval ".repeat(9) + "ls",
+        "echo $(".repeat(5000) + &")".repeat(5000),
+        "cat <(".repeat(5000) + &")".repeat(5000),
+        "echo $(".repeat(5000) + &"a;".repeat(6000),
+        "cd a; cat b; ".repeat(3000),
+        "ls; ".repeat(20_000),
+        format!("rm {}", "a ".repeat(60_000)),
+    ];
+    let judge = |rules: &Rules, line: &str| rules.judge(&call(run(line)), &place());
+    for text in ["Bash(touch *)", "Read(.env)"] {
+        let (denying, asking) = (Rules::new().deny(rule(text)), Rules::new().ask(rule(text)));
+        for line in &within {
+            assert_eq!(judge(&denying, line), Verdict::Pass, "{line:.60}");
+        }
+        for line in &past {
+            let verdict = judge(&denying, line);
+            assert!(
+                matches!(&verdict, Verdict::Deny(why) if why.contains("Split it")),
+                "{line:.60}: {verdict:?}"
+            );
+        }
+        assert!(matches!(judge(&asking, &past[0]), Verdict::Ask(_)));
+    }
+    let unrelated = Rules::new().deny(rule("WebSearch")).allow(rule("Bash(env *)"));
+    assert_eq!(judge(&unrelated, &past[0]), Verdict::Pass);
+    check_denies(
+        "Bash(touch *)",
+        run,
+        &[&("env ".repeat(16) + "touch a"), &("eval ".repeat(8) + "touch a")],
+        &[],
+    );
+}
+
+#[test]
+fn a_path_that_is_longer_than_any_files_is_refused_briefly() {
+    assert!(format!("Read({})", "a*".repeat(2048)).parse::<Rule>().is_ok());
+    let error = format!("Read({})", "a*".repeat(200_000)).parse::<Rule>().unwrap_err().to_string();
+    assert!(error.ends_with("has a path of over 4096 bytes") && error.len() < 200, "{error}");
+}
+
+#[test]
+fn a_deny_rule_whose_own_path_goes_through_a_link_guards_what_that_leads_to() {
+    let scratch = tempfile::tempdir().unwrap();
+    let home = scratch.path().canonicalize().unwrap();
+    fs::create_dir_all(home.join("project/docs")).unwrap();
+    symlink("project", home.join("link")).unwrap();
+    symlink("docs", home.join("project/manual")).unwrap();
+    let mut place = Place::new(home.join("project"));
+    place.home = Some(home.clone());
+    let mut in_copy = Place::new("/nowhere/copy");
+    in_copy.home = Some(home.clone());
+    in_copy.copy = Some(moorline_policy::CopiedProject::new(&place.folder, &in_copy.folder));
+
+    let absolute = format!("Read(/{}/link/docs/a)", home.display());
+    for text in [&*absolute, "Read(~/link/docs/**)", "Read(~/link/*/a)", "Read(./manual/a)"] {
+        for place in [&place, &in_copy] {
+            let catches = |command| rule(text).catches(&call(run(command)), place);
+            assert_eq!((catches("cat docs/a"), catches("cat b")), (true, false), "{text}");
+        }
+    }
+}
