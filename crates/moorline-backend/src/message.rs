@@ -30,6 +30,11 @@ impl UserMessage {
         self
     }
 
+    /// The size of its text, and of its pictures in base64.
+    pub fn size_in_bytes(&self) -> usize {
+        self.text.len() + self.images.iter().map(|image| image.base64.len()).sum::<usize>()
+    }
+
     /// Sets the sender's id.
     #[must_use]
     pub fn with_id(mut self, id: impl Into<String>) -> Self {

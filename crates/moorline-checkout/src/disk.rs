@@ -34,6 +34,12 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), create_folder)
 }
 
+/// One of git's notes of a few lines, or nothing if it cannot be read.
+pub(crate) fn short_text(path: &Path) -> String {
+    let max_mib = 1;
+    String::from_utf8_lossy(&moorline_disk::read_small(path, max_mib).unwrap_or_default()).into()
+}
+
 pub(crate) fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }

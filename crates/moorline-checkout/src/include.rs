@@ -14,7 +14,7 @@ use crate::{
 };
 
 const LIST: &str = ".worktreeinclude";
-const MAX_LIST_BYTES: u64 = 1 << 20;
+const MAX_LIST_MIB: u64 = 1;
 /// The user's own settings for agents, which hold guards and are usually ignored.
 const ALWAYS: &str = "**/.claude/settings.local.json\n**/.claude/settings.json\n**/.claude/hooks/\n\
                       **/.moorline/*\n!**/.moorline/uploads\nCLAUDE.local.md\nAGENTS.override.md\n.mcp.json";
@@ -36,10 +36,10 @@ impl IncludeList {
     fn read(top: &Path, folder: &RelPath) -> Result<Option<Self>> {
         let file = top.join(folder).join(LIST);
         let found = file.symlink_metadata().if_present(&file)?;
-        if !found.is_some_and(|found| found.is_file() && found.len() <= MAX_LIST_BYTES) {
+        if !found.is_some_and(|found| found.is_file()) {
             return Ok(None);
         }
-        let bytes = std::fs::read(&file).at(&file)?;
+        let bytes = moorline_disk::read_small(&file, MAX_LIST_MIB).at(&file)?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         let lines = Vec::from_iter(text.split(['\r', '\n']).map(as_meant));
         Ok(Some(Self::new(folder.clone(), lines.join("\n").as_bytes())))
@@ -79,17 +79,20 @@ struct IncludeWalk<'a> {
     top: &'a Path,
     to: &'a Path,
     lists: Vec<IncludeList>,
+    /// Copied whatever the lists say.
+    carried: &'a [RelPath],
     /// None of them lies in another.
     copied: Vec<RelPath>,
     environments: Vec<PathBuf>,
 }
 
-/// Copies those of the `ignored` paths, and of what lies below them, that the lists at the top and at `prefix` name.
-/// Returns them, and a notice if something had to be left out.
+/// Copies those of the `ignored` paths, and of what lies below them, that are `carried` or that the lists at the top and
+/// at `prefix` name. Returns them, and a notice if something had to be left out.
 pub(crate) fn copy(
     top: &Path,
     prefix: &RelPath,
     ignored: &[RelPath],
+    carried: &[RelPath],
     to: &Path,
 ) -> Result<(Vec<RelPath>, Option<String>)> {
     let mut lists = Vec::from_iter(IncludeList::read(top, &RelPath::default())?);
@@ -98,7 +101,8 @@ pub(crate) fn copy(
     }
     let has_list = !lists.is_empty();
     lists.insert(0, IncludeList::new(RelPath::default(), ALWAYS.as_bytes()));
-    let mut walk = IncludeWalk { top, to, lists, copied: Vec::new(), environments: Vec::new() };
+    let mut walk =
+        IncludeWalk { top, to, lists, carried, copied: Vec::new(), environments: Vec::new() };
     for path in ignored {
         // The innermost folder that a list mentions decides.
         let mut is_named = false;
@@ -122,7 +126,8 @@ pub(crate) fn copy(
 
 impl IncludeWalk<'_> {
     fn names(&self, path: &RelPath, is_folder: bool, otherwise: bool) -> bool {
-        self.lists.iter().rev().find_map(|list| list.names(path, is_folder)).unwrap_or(otherwise)
+        let listed = || self.lists.iter().rev().find_map(|list| list.names(path, is_folder));
+        self.carried.contains(path) || listed().unwrap_or(otherwise)
     }
 
     fn visit(&mut self, path: &RelPath, is_in_named: bool, looks_inside: bool) -> Result<()> {
@@ -139,7 +144,7 @@ impl IncludeWalk<'_> {
             }
         } else if source.join("pyvenv.cfg").exists() {
             self.environments.extend(is_named.then(|| path.as_path().into()));
-        } else if is_named || looks_inside {
+        } else if is_named || looks_inside || self.carried.iter().any(|it| it.is_within(path)) {
             // One that cannot be listed holds nothing that could be copied.
             for child in disk::list(&source).unwrap_or_default() {
                 let name = child.file_name().unwrap_or_default();

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use moorline_checkpoint::trees::{Change, Id, RelPath};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Result, refused};
+
 /// A file's size and the time that it was written, in nanoseconds.
 pub(crate) type Stamp = (u64, u64);
 
@@ -63,6 +65,10 @@ pub(crate) enum CheckoutEvent {
     },
     /// The landing was given up before it touched anything.
     Abandoned,
+    /// The task's work is about to be rewound or put back, in a folder where later tasks have worked.
+    Reworked {
+        task: String,
+    },
     /// The task has been deleted.
     Left {
         task: String,
@@ -183,6 +189,8 @@ pub(crate) struct Member {
     pub(crate) trees: Vec<Id>,
     pub(crate) unsaved: Vec<RelPath>,
     pub(crate) has_left: bool,
+    /// Its trees do not show a later rewind of its work or of an earlier task's. Only the latest member's do.
+    pub(crate) is_outdated: bool,
 }
 
 /// A landing that has not been undone.
@@ -294,6 +302,12 @@ impl History {
                 None => {}
             },
             CheckoutEvent::Abandoned => self.pending = None,
+            CheckoutEvent::Reworked { task } => {
+                let latest = self.latest().and_then(|latest| self.position(&latest.task));
+                let earlier = self.position(&task).zip(latest).map(|(first, latest)| first..latest);
+                let members = earlier.and_then(|earlier| self.members.get_mut(earlier));
+                members.into_iter().flatten().for_each(|member| member.is_outdated = true);
+            }
             CheckoutEvent::Left { task } => self.join(task).has_left = true,
         }
     }
@@ -307,7 +321,7 @@ impl History {
     fn join(&mut self, task: String) -> &mut Member {
         let at = self.position(&task).unwrap_or_else(|| {
             let (trees, unsaved) = (vec![self.tree], self.unsaved.clone());
-            self.members.push(Member { task, trees, unsaved, has_left: false });
+            self.members.push(Member { task, trees, unsaved, has_left: false, is_outdated: false });
             self.members.len() - 1
         });
         &mut self.members[at]
@@ -321,7 +335,7 @@ impl History {
             let unsaved = self.unsaved.clone();
             let member = self.join(task);
             member.trees.push(tree);
-            member.unsaved = unsaved;
+            (member.unsaved, member.is_outdated) = (unsaved, false);
         }
     }
 
@@ -333,6 +347,18 @@ impl History {
 
     pub(crate) fn position(&self, task: &str) -> Option<usize> {
         self.members.iter().rposition(|member| member.task == task)
+    }
+
+    /// Refuses to `verb` the member at this position if its files are known only as they were before a rewind.
+    pub(crate) fn require_up_to_date(&self, position: usize, verb: &str) -> Result<()> {
+        let Member { task, is_outdated, .. } = &self.members[position];
+        match self.latest() {
+            Some(latest) if *is_outdated && latest.task != *task => refused(format_args!(
+                "a rewind has changed the work of task {task} since later tasks began in its folder; {verb} task {}, which has the files as they are now",
+                latest.task
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// The newest task that has not been deleted. What the folder holds counts as its work.

@@ -12,6 +12,7 @@ mod journal;
 mod land;
 mod merge;
 mod ports;
+mod succession;
 
 pub use checkout::{Checkout, Stay};
 pub use checkouts::Checkouts;

@@ -1,6 +1,6 @@
 //! Answering the calls that wait for a person.
 
-use moorline_backend::{Approval, CallId};
+use moorline_backend::{Approval, CallId, ToolCall};
 use moorline_store::TaskId;
 use serde_json::Value;
 
@@ -18,6 +18,32 @@ enum Applies {
 }
 
 impl Engine {
+    /// The calls that wait for approval or for an answer, in a task and then below it, each with its task. A descendant
+    /// that is gone or cannot be read is passed over.
+    ///
+    /// # Errors
+    /// If `root` does not exist or cannot be read, or the store fails.
+    pub async fn waiting_calls(
+        &self,
+        root: TaskId,
+    ) -> Result<Vec<(TaskId, ToolCall)>, EngineError> {
+        let mut waiting = Vec::new();
+        for id in self.family(root).await? {
+            if id != root && matches!(self.settlement(id).await, Ok(Some(_))) {
+                continue;
+            }
+            let view = match self.inspect(id).await {
+                Err(error) if id != root && (error.is_not_found() || error.is_about_one_task()) => {
+                    continue;
+                }
+                view => view?,
+            };
+            let calls = view.pending_approvals.into_iter().chain(view.pending_questions);
+            waiting.extend(calls.map(|call| (id, call)));
+        }
+        Ok(waiting)
+    }
+
     /// Durably answers an approval request, whether or not the task is being driven. The first answer counts.
     ///
     /// # Errors

@@ -8,11 +8,7 @@ use moorline_backend::{EventKind, UserMessage};
 use moorline_store::{Position, StoreError, TaskId};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Engine, EngineError, Entry, Record,
-    error::encode,
-    inbox::{InboxRecord, size_of_message},
-};
+use crate::{Engine, EngineError, Entry, Record, error::encode, inbox::InboxRecord};
 
 /// A driver holds the messages that wait in memory. There is no limit on those that have been answered.
 pub(crate) const MAX_WAITING_MESSAGES: usize = 10_000;
@@ -103,7 +99,7 @@ impl Backlog {
             for record in &page.records {
                 read.add(record.json().len());
                 if let Some(InboxRecord::Message(sent)) = InboxRecord::read(task, record)? {
-                    self.posted.add(size_of_message(&sent.message));
+                    self.posted.add(sent.message.size_in_bytes());
                 }
             }
             self.inbox_read_to = page.next;
@@ -134,7 +130,7 @@ impl Backlog {
             | Record::Agent(EventKind::UserMessage { message, .. }) => {
                 // The task's prompt has no id, and was never in the inbox.
                 if let UserMessage { id: Some(_), .. } = message {
-                    self.taken.add(size_of_message(message));
+                    self.taken.add(message.size_in_bytes());
                 }
             }
             Record::Completed(_) => self.is_completed = true,

@@ -409,6 +409,9 @@ impl<'a> Driver<'a> {
             () = self.signals.lost.clone() => return Err(Halt::LockLost),
             settled = settling => settled?,
         }
+        if !cancel {
+            completion.notices.extend(engine.notice_of_failed(&children).await?);
+        }
         engine
             .add_up_totals(&mut completion, &children, &self.signals.inbox.removed_children)
             .await?;

@@ -12,7 +12,7 @@ use moorline_store::{Created, MAX_RECORD_BYTES, NewTask, Store, StoreError, Task
 use crate::{
     EngineError, Pause, Provisioner, Record, Settlement, Snapshots, Task, TaskRequest, TraceParent,
     error::{decode, encode},
-    inbox::{InboxRecord, size_of_message},
+    inbox::InboxRecord,
     record::TimedRecord,
     signals::Halt,
 };
@@ -293,7 +293,7 @@ pub(crate) fn check_message(message: &UserMessage) -> Result<(), EngineError> {
     if message.text.trim().is_empty() && message.images.is_empty() {
         return Err(EngineError::EmptyPrompt);
     }
-    check_size("message", size_of_message(message), MAX_MESSAGE_BYTES)
+    check_size("message", message.size_in_bytes(), MAX_MESSAGE_BYTES)
 }
 
 fn check_size(what: &'static str, bytes: usize, limit: usize) -> Result<(), EngineError> {

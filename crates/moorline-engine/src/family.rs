@@ -137,6 +137,25 @@ impl Engine {
         Err(EngineError::NotDescendant { caller, target, relation })
     }
 
+    /// What the owner of a task that has succeeded should hear of these children, if any of them failed.
+    pub(crate) async fn notice_of_failed(
+        &self,
+        children: &[TaskId],
+    ) -> Result<Option<String>, EngineError> {
+        let mut failed = Vec::new();
+        for &child in children {
+            let settlement = if_found(self.settlement(child).await)?.flatten();
+            failed.extend(settlement.filter(|end| end.state == Ending::Failed).map(|_| child));
+        }
+        Ok(match failed[..] {
+            [] => None,
+            [only] => Some(format!("its child task {only} failed")),
+            [first, ..] => {
+                Some(format!("{} of its child tasks failed, first {first}", failed.len()))
+            }
+        })
+    }
+
     /// A task and all below it, each after its parent. It reads no journal. A descendant that is gone is left out, and
     /// one that cannot be read counts as having no children.
     ///

@@ -17,10 +17,6 @@ use crate::{
 /// How many of a task's [standing answers](InboxState::always_answers) another task can take over.
 const MAX_ALWAYS_ANSWERS: usize = 128;
 
-pub(crate) fn size_of_message(message: &UserMessage) -> usize {
-    message.text.len() + message.images.iter().map(|image| image.base64.len()).sum::<usize>()
-}
-
 /// A message as it is stored in the inbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct InboxMessage {

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod changes;
+mod intricacy;
 mod journal;
 mod landing;
 mod machine;
@@ -10,6 +11,7 @@ mod schema;
 mod views;
 
 pub use changes::{Collected, Diff, FileChange, PathChange, RewindRefused, Rewound, SkippedPath};
+pub use intricacy::{TooIntricate, check_intricacy};
 pub use journal::JournalRecord;
 pub use landing::{LandRefused, LandState, Landed};
 pub use machine::{

@@ -159,6 +159,13 @@ pub struct PendingApproval {
     pub call: ToolCall,
 }
 
+impl PendingApproval {
+    /// Describes such a call.
+    pub fn new(task: TaskId, call: ToolCall) -> Self {
+        Self { task, call }
+    }
+}
+
 impl TimedOut {
     /// Describes such a wait.
     pub fn new(task: TaskId, state: State, pending: Option<(TaskId, ToolCall)>) -> Self {

@@ -184,6 +184,9 @@ pub struct TaskDetails {
     /// The calls that wait for an answer. Each one's action has its questions.
     #[serde(default)]
     pub pending_questions: Vec<ToolCall>,
+    /// The calls of its descendants that wait for either.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_below: Vec<crate::PendingApproval>,
     /// Whether it has been asked to stop.
     pub cancel_requested: bool,
     /// Its journal, without streamed pieces and pinned configuration. Each is a [`JournalRecord`](crate::JournalRecord),
@@ -279,6 +282,7 @@ impl TaskDetails {
             cost_usd,
             pending_approvals: view.pending_approvals,
             pending_questions: view.pending_questions,
+            waiting_below: Vec::new(),
             cancel_requested: view.cancel_requested,
             transcript,
             omitted_records: None,

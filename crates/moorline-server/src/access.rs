@@ -14,9 +14,6 @@ use sha2::{Digest, Sha256};
 use crate::service::{Config, Service};
 
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
-/// Parsed, a small object takes a hundred times its text, so the body's size alone does not bound the memory.
-const MAX_JSON_CONTAINERS: usize = 100_000;
-const MAX_JSON_VALUES: usize = 500_000;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Tokens are compared as hashes, so that timing tells nothing about them.
@@ -100,35 +97,20 @@ pub(crate) async fn read_body(body: Body) -> Result<Bytes, (StatusCode, String)>
         return Err(too_large());
     }
     match tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await {
-        Ok(Ok(body)) if is_too_intricate(&body) => Err((
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!(
-                "the body is over the limit of {MAX_JSON_VALUES} JSON values, or of {MAX_JSON_CONTAINERS} objects and arrays; send such data as a file"
-            ),
-        )),
-        Ok(read) => read.map_err(|error| {
+        Ok(Ok(body)) => match moorline_protocol::check_intricacy(&body) {
+            Ok(()) => Ok(body),
+            Err(limit) => Err((
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is {limit}; send such data as a file"),
+            )),
+        },
+        Ok(Err(error)) => {
             tracing::debug!(%error, "cannot read a request's body");
-            too_large()
-        }),
+            Err(too_large())
+        }
         Err(_) => Err((
             StatusCode::REQUEST_TIMEOUT,
             format!("the body did not arrive in {BODY_TIMEOUT:?}"),
         )),
     }
-}
-
-/// Counts without parsing. Whether it is JSON at all is for the parser to say.
-fn is_too_intricate(json: &[u8]) -> bool {
-    let (mut containers, mut commas, mut in_string) = (0, 0, false);
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match (in_string, byte) {
-            (_, b'"') => in_string = !in_string,
-            (true, b'\\') => _ = bytes.next(),
-            (false, b'{' | b'[') => containers += 1,
-            (false, b',') => commas += 1,
-            _ => {}
-        }
-    }
-    containers > MAX_JSON_CONTAINERS || containers + commas > MAX_JSON_VALUES
 }

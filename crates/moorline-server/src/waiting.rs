@@ -21,33 +21,12 @@ pub(crate) struct BlockingCall {
 }
 
 impl Service {
-    /// The calls that wait for approval or for an answer, in a task and then below it.
-    pub(crate) async fn pending_calls(
-        &self,
-        root: TaskId,
-    ) -> Result<Vec<(TaskId, ToolCall)>, Refusal> {
-        let mut pending = Vec::new();
-        for id in self.engine.family(root).await? {
-            if id != root && matches!(self.engine.settlement(id).await, Ok(Some(_))) {
-                continue;
-            }
-            let view = match self.engine.inspect(id).await {
-                // A child may have been removed.
-                Err(error) if error.is_not_found() && id != root => continue,
-                view => view?,
-            };
-            let calls = view.pending_approvals.into_iter().chain(view.pending_questions);
-            pending.extend(calls.map(|call| (id, call)));
-        }
-        Ok(pending)
-    }
-
-    /// The first of the [pending calls](Self::pending_calls).
+    /// The first call that waits for approval or for an answer, in a task or below it.
     pub(crate) async fn first_pending_call(
         &self,
         root: TaskId,
     ) -> Result<Option<(TaskId, ToolCall)>, Refusal> {
-        Ok(self.pending_calls(root).await?.into_iter().next())
+        Ok(self.engine.waiting_calls(root).await?.into_iter().next())
     }
 
     /// The first call that blocks the task: its own, a descendant's, or one of an earlier task that it is queued

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ffi::OsString, fmt, path::PathBuf, str::FromStr};
 
+use moorline_policy::CopiedProject;
 use moorline_process::HostRule;
 use serde::{Deserialize, Serialize};
 
@@ -34,13 +35,6 @@ impl FromStr for SandboxMode {
     }
 }
 
-/// A folder at or above a workspace's root, and the user's folder that it is a copy of.
-#[derive(Clone)]
-pub(crate) struct PrivateCopy {
-    pub(crate) top: PathBuf,
-    pub(crate) original: PathBuf,
-}
-
 /// How to open a workspace. Apart from [toolchains](Self::new), nothing of the user's is read or written unless it is named here.
 #[derive(Clone)]
 #[must_use]
@@ -60,7 +54,7 @@ pub struct WorkspaceOptions {
     pub(crate) writable: Vec<PathBuf>,
     pub(crate) readable: Vec<PathBuf>,
     pub(crate) frozen: Vec<PathBuf>,
-    pub(crate) copy: Option<PrivateCopy>,
+    pub(crate) copy: Option<CopiedProject>,
     pub(crate) hidden: Vec<PathBuf>,
     pub(crate) hidden_if_present: Vec<PathBuf>,
     pub(crate) no_network: bool,
@@ -199,7 +193,7 @@ impl WorkspaceOptions {
     /// rules and servers then go by the original, and the shell may write in all of the copy. Both paths must be free of links.
     pub fn copy_of(mut self, top: impl Into<PathBuf>, original: impl Into<PathBuf>) -> Self {
         let (top, original) = (top.into(), original.into());
-        self.copy = Some(PrivateCopy { top: top.clone(), original: original.clone() });
+        self.copy = Some(CopiedProject::new(&original, &top));
         self.allow_read(top).freeze(original)
     }
 

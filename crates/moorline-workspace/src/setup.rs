@@ -6,7 +6,6 @@ use std::{
 };
 
 use moorline_backend::Secrets;
-use moorline_policy::CopiedProject;
 use tempfile::TempDir;
 
 use crate::{
@@ -15,7 +14,6 @@ use crate::{
     edits::EditNoteFolder,
     environment::{FIXED_PATH, Variables, scrub, secret_values},
     jail::{self, Enforcement},
-    options::PrivateCopy,
     scratch::temp_folder,
 };
 
@@ -118,15 +116,7 @@ impl Setup {
 
     /// The user's folder that this one is a copy of, or else itself.
     pub(crate) fn original_of(&self, folder: &Path) -> PathBuf {
-        let original = |copy: &PrivateCopy| {
-            Some(copy.original.iter().chain(folder.strip_prefix(&copy.top).ok()?).collect())
-        };
-        self.options.copy.as_ref().and_then(original).unwrap_or_else(|| folder.into())
-    }
-
-    /// For the rules, if the workspace is a private copy.
-    pub(crate) fn copied_project(&self) -> Option<CopiedProject> {
-        self.options.copy.as_ref().map(|copy| CopiedProject::new(&copy.original, &copy.top))
+        self.options.copy.as_ref().map_or(folder.into(), |copy| copy.in_original(folder))
     }
 
     /// The folder that `~` stands for.

@@ -22,6 +22,7 @@ use crate::{
     recorder::Bus,
     session::SessionState,
     setup::Setup,
+    tools::LatestTools,
 };
 
 pub(crate) type Sessions = Mutex<BTreeMap<SessionId, Session>>;
@@ -34,6 +35,7 @@ pub(crate) struct Shared {
     pub(crate) checkpoints: Checkpoints,
     pub(crate) navigation: Arc<Navigation>,
     pub(crate) edit_lock: EditLock,
+    pub(crate) latest_tools: Mutex<LatestTools>,
     pub(crate) roots: Mutex<BTreeMap<String, PathBuf>>,
     /// Weak, because sessions hold this.
     pub(crate) sessions: Weak<Sessions>,
@@ -77,6 +79,7 @@ impl Shared {
                 bus,
                 navigation: Arc::new(navigation),
                 edit_lock: EditLock::default(),
+                latest_tools: Mutex::default(),
                 roots: Mutex::default(),
                 sessions,
                 followers: Mutex::default(),

@@ -1,5 +1,6 @@
 //! From flags and configuration files to the options that a task is stored with.
 
+use moorline_store::TaskId;
 use std::path::{Path, PathBuf};
 
 use crate::http::SelectError;
@@ -68,6 +69,21 @@ impl Agent {
 }
 
 impl Moorline {
+    /// `settings` with the deny and ask rules of `parent` added, for a child of that task.
+    ///
+    /// # Errors
+    /// If the parent does not exist, or cannot be read.
+    pub async fn with_rules_of(
+        &self,
+        parent: TaskId,
+        mut settings: Settings,
+    ) -> Result<Settings, Error> {
+        let parents = TaskSettings::of(&self.engine().task(parent).await?.options)?.settings;
+        settings.deny.extend(parents.deny);
+        settings.ask.extend(parents.ask);
+        Ok(settings)
+    }
+
     /// Settles an agent's settings: `flags`, then the environment, then the project's file, then the user's.
     ///
     /// # Errors

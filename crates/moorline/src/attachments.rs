@@ -21,7 +21,7 @@ pub fn argument_or_piped(argument: &str, stdin: impl Read) -> Result<String, Err
 /// Adds all of `content` to a message: as a picture if it is one, and else as text under this name.
 ///
 /// # Errors
-/// If it cannot be read, is over [`MAX_MESSAGE_BYTES`], or is neither text nor a picture that providers take.
+/// If it cannot be read, takes the message over [`MAX_MESSAGE_BYTES`], or is neither text nor a picture that providers take.
 pub fn attach(
     mut message: UserMessage,
     name: &str,
@@ -31,14 +31,20 @@ pub fn attach(
     let refuse =
         |why: &dyn std::fmt::Display| Error::Invalid(format!("cannot attach {name}: {why}"));
     if let Some(image) = moorline_workspace::picture_of(&bytes).map_err(|why| refuse(&why))? {
-        return Ok(message.with_image(image));
+        message = message.with_image(image);
+    } else {
+        let text = text_of(&bytes);
+        if text.contains('\0') || text.starts_with("%PDF-") {
+            return Err(refuse(&"it is neither text nor a PNG, JPEG, GIF or WebP picture"));
+        }
+        let name = serde_json::json!(name);
+        message.text += &format!("\n\n<attachment name={name}>\n{text}\n</attachment>");
     }
-    let text = text_of(&bytes);
-    if text.contains('\0') || text.starts_with("%PDF-") {
-        return Err(refuse(&"it is neither text nor a PNG, JPEG, GIF or WebP picture"));
+    if message.size_in_bytes() > MAX_MESSAGE_BYTES {
+        return Err(refuse(&format_args!(
+            "with it the message is over the limit of {MAX_MESSAGE_BYTES} bytes"
+        )));
     }
-    let name = serde_json::json!(name);
-    message.text += &format!("\n\n<attachment name={name}>\n{text}\n</attachment>");
     Ok(message)
 }
 
@@ -59,4 +65,12 @@ fn read_all(name: &str, source: impl Read) -> Result<Vec<u8>, Error> {
 /// A log or a diff may hold a stray byte, which is no reason to refuse it.
 fn text_of(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.trim_end_matches(['\r', '\n']).to_owned()
+}
+
+#[test]
+fn the_attachment_that_takes_a_message_over_the_limit_is_refused() {
+    let half = "x".repeat(MAX_MESSAGE_BYTES / 2);
+    let message = attach("look".into(), "first", half.as_bytes()).unwrap();
+    let error = attach(message, "second", half.as_bytes()).unwrap_err().to_string();
+    assert!(error.starts_with("cannot attach second: with it the message is over"), "{error}");
 }

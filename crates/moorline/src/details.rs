@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use moorline_backend::EventKind;
-use moorline_engine::Record;
-use moorline_protocol::TaskDetails;
+use moorline_engine::{Record, TaskView};
+use moorline_protocol::{PendingApproval, TaskDetails};
 use moorline_store::TaskId;
 
 use crate::{Error, Moorline};
@@ -16,6 +16,19 @@ impl Moorline {
     /// If the task does not exist, or cannot be read.
     pub async fn details(&self, task: TaskId) -> Result<TaskDetails, Error> {
         self.details_within(task, usize::MAX).await
+    }
+
+    /// The calls of a task's descendants that wait for approval or for an answer.
+    ///
+    /// # Errors
+    /// If the task cannot be read, or the store fails.
+    pub async fn waiting_below(&self, view: &TaskView) -> Result<Vec<PendingApproval>, Error> {
+        if view.children.is_empty() || view.settlement.is_some() {
+            return Ok(Vec::new());
+        }
+        let calls = self.engine().waiting_calls(view.task.id).await?.into_iter();
+        let below = calls.filter(|(task, _)| *task != view.task.id);
+        Ok(below.map(|(task, call)| PendingApproval::new(task, call)).collect())
     }
 
     /// Keeps only as many of the transcript's last records as fit in `max_bytes`.
@@ -50,7 +63,9 @@ impl Moorline {
             }
         }
         let transcript = lines.into_iter().flat_map(|line| serde_json::from_str(&line)).collect();
+        let waiting_below = self.waiting_below(&view).await?;
         let mut details = TaskDetails::new(view, transcript);
+        details.waiting_below = waiting_below;
         details.omitted_records = (omitted > 0).then_some(omitted);
         if let Some(total) = total {
             details = details.with_total(total);

@@ -186,11 +186,15 @@ impl Moorline {
         }
         let data_dir = self.data_dir().to_owned();
         let must_store = !stored_files.is_empty() && !options.is_dry_run();
+        let checkout = private_folder.as_ref().map(|it| it.stay.checkout().clone());
         let rewind = move || {
             let _lock = lock;
             moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
             if !options.is_dry_run() {
                 continuation::note_rewind(&data_dir);
+                if let Some(checkout) = checkout {
+                    checkout.before_rewind(&task.to_string())?;
+                }
             }
             Ok::<_, Error>(match target {
                 RewindTarget::BeforeTurn(turn) => timeline.rewind_paths(turn, &paths, options)?,

@@ -9,6 +9,7 @@ use moorline_checkout::{Checkout, CheckoutError, Checkouts, Origin, Ports, Stay}
 use moorline_checkpoint::{CheckpointError, trees::Id};
 use moorline_engine::{Engine, Task, TaskView};
 use moorline_store::TaskId;
+use moorline_workspace::guard_files;
 
 use crate::{
     Error, Moorline,
@@ -205,9 +206,13 @@ impl TaskProvisioner {
         }
         let (checkouts, name) = (self.workspaces.checkouts.clone(), name.to_owned());
         let member = owns_its_changes(task).then(|| task.id.to_string());
+        let (config, project) = (Arc::clone(&self.config), project.to_owned());
         blocking(move || {
             let _parent_stay = parent_stay;
-            checkouts.create_for(&name, origin, member.as_deref())
+            let home = config.environment.get("HOME").map(PathBuf::from);
+            let project = project.canonicalize().unwrap_or(project);
+            let guards = guard_files(&project, home.as_deref(), config.config_dir.as_deref());
+            checkouts.create_for(&name, origin.carrying(guards), member.as_deref())
         })
         .await
     }
@@ -300,18 +305,25 @@ pub(crate) async fn work_passed_over(
     task: &Task,
 ) -> Result<Option<String>, Error> {
     let Some(previous) = task.continues else { return Ok(None) };
-    let checkout = checkout.clone();
-    let members = blocking(move || checkout.tasks()).await?;
-    let position = |id: TaskId| members.iter().position(|member| *member == id.to_string());
-    let between = position(previous).zip(position(task.id));
-    let between = between.and_then(|(previous, own)| members.get(previous + 1..own));
-    Ok(between.filter(|between| !between.is_empty()).map(|between| {
-        let rewinds = between.iter().rev().map(|other| format!("moorline rewind {other}"));
-        format!(
-            "other tasks have worked in this folder since the one that this continues, and whatever they left lands too. To take it back: `{}`",
-            names(&Vec::from_iter(rewinds), "; ")
-        )
-    }))
+    let (checkout, names_of_both) =
+        (checkout.clone(), [previous, task.id].map(|id| id.to_string()));
+    let (others, present) = blocking(move || {
+        let [previous, task] = &names_of_both;
+        Ok::<_, Error>((checkout.passed_over(previous, task)?, checkout.tasks()?))
+    })
+    .await?;
+    if others.is_empty() {
+        return Ok(None);
+    }
+    let remedy = if others.iter().all(|other| present.contains(other)) {
+        let rewinds = others.iter().rev().map(|other| format!("moorline rewind {other}"));
+        format!("To take it back: `{}`", names(&Vec::from_iter(rewinds), "; "))
+    } else {
+        "Some have been removed, so name the paths that you want to land".into()
+    };
+    Ok(Some(format!(
+        "other tasks have worked in this folder since the one that this continues, and whatever they left lands too. {remedy}"
+    )))
 }
 
 /// The error for a task whose checkout is gone. Making a fresh one instead would silently lose its work.

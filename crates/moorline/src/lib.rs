@@ -15,6 +15,7 @@ mod edits;
 mod environment;
 mod error;
 mod export;
+mod fitted_tools;
 mod flows;
 mod garbage;
 mod handle;

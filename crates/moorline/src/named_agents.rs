@@ -9,6 +9,9 @@ use moorline_workspace::SandboxMode;
 use crate::settings::strictness;
 use crate::{Agent, BackendKind, Error, Moorline, Settings, task_settings::TaskSettings};
 
+/// How many agents an error names.
+const MAX_LISTED: usize = 30;
+
 /// Each fallback's whole options are stored with the task, so there is a limit.
 const MAX_FALLBACKS: usize = 16;
 
@@ -130,10 +133,13 @@ impl Moorline {
     pub(crate) fn table_of(&self, name: &str, workspace: &Path) -> Result<Settings, Error> {
         let agents = &self.user_settings().agents;
         let Some(table) = agents.get(name) else {
-            let known = match Vec::from_iter(agents.keys().map(String::as_str)).join(", ") {
+            let known = match Vec::from_iter(agents.keys().map(String::as_str).take(MAX_LISTED))
+                .join(", ")
+            {
                 none if none.is_empty() => {
                     "an agent is a table `[agents.NAME]` in the user's config.toml".into()
                 }
+                names if agents.len() > MAX_LISTED => format!("there are: {names} and more"),
                 names => format!("there are: {names}"),
             };
             return Err(Error::Invalid(format!("there is no agent `{name}`; {known}")));

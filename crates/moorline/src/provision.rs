@@ -22,6 +22,7 @@ use crate::{
     checking::TaskCheck,
     continuation::Continuation,
     conversation::{KeptResources, OpenConversations, conversation_tools},
+    fitted_tools::FittedTools,
     isolation::PrivateFolder,
     pass_env,
     pinned_guards::PinnedGuards,
@@ -93,6 +94,9 @@ impl Provisioner for TaskProvisioner {
         self.add_tools_and_check(&mut rig, &request, &task, place, &session);
         if let Some(tools) = self.conversations.tools_for(&engine, &request).await {
             conversation_tools::add(&mut rig, tools);
+        }
+        if let Some(tools) = rig.added_tools.take_if(|_| rig.tools.is_none()) {
+            rig.added_tools = Some(Arc::new(FittedTools { tools, session: session.clone() }));
         }
         if let Some(policy) = &self.config.additions.policy {
             rig = rig.with_guard(Arc::clone(policy));

@@ -291,9 +291,8 @@ impl Settings {
 
     /// Every setting as JSON, under its field's name.
     pub(crate) fn to_members(&self) -> Result<Map<String, Value>, Error> {
-        let members: Map<_, _> =
-            serde_json::to_value(self).and_then(serde_json::from_value).map_err(Error::Settings)?;
-        Ok(members.into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect())
+        let members = members_of(self)?.into_iter();
+        Ok(members.map(|(key, value)| (key.replace('-', "_"), value)).collect())
     }
 
     /// The reverse of [`to_members`](Self::to_members).
@@ -388,6 +387,14 @@ pub(crate) fn strictness(mode: ApprovalMode) -> u8 {
     }
 }
 
+/// A struct's fields as JSON.
+pub(crate) fn members_of(fields: &impl Serialize) -> Result<Map<String, Value>, Error> {
+    match serde_json::to_value(fields).map_err(Error::Settings)? {
+        Value::Object(members) => Ok(members),
+        _ => Err(Error::Settings(serde::ser::Error::custom("the settings are not a table"))),
+    }
+}
+
 /// Whether a setting, as JSON, says anything.
 pub(crate) fn is_set(value: &Value) -> bool {
     match value {
@@ -437,6 +444,12 @@ fn dollars<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> 
 /// By way of text, since a choice between one and many would lose what is wrong with a rule.
 fn rules<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Rule>, D::Error> {
     let texts: Vec<String> = one_or_many(from)?;
+    if texts.len() > Rules::MAX_IN_A_LIST {
+        return Err(de::Error::custom(format!(
+            "a list may have {} rules at most",
+            Rules::MAX_IN_A_LIST
+        )));
+    }
     texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
 }
 

@@ -9,9 +9,13 @@ use moorline_backend::SystemPrompt;
 use moorline_engine::TaskOptions;
 use moorline_workspace::SandboxMode;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::{BackendKind, Error, Settings, conversation::KeptResources, settings::is_set};
+use crate::{
+    BackendKind, Error, Settings,
+    conversation::KeptResources,
+    settings::{is_set, members_of},
+};
 
 /// Settings that are stored in another shape, or not at all.
 const NOT_STORED_BY_NAME: [&str; 9] = [
@@ -131,8 +135,7 @@ impl TaskSettings {
         }
         let mut members = members_of(options)?;
         members.retain(|_, value| !value.is_null());
-        let extras: Extras =
-            serde_json::from_value(Value::Object(members.clone())).map_err(Error::Settings)?;
+        let extras = Extras::deserialize(&members).map_err(Error::Settings)?;
         members.retain(|name, _| known.contains_key(name) && is_stored_by_name(name));
 
         let mut settings = with_defaults(Settings::from_members(members)?);
@@ -222,10 +225,6 @@ fn with_defaults(mut settings: Settings) -> Settings {
     settings.approve.get_or_insert_default();
     settings.sandbox.get_or_insert_default();
     settings
-}
-
-fn members_of(value: &impl Serialize) -> Result<Map<String, Value>, Error> {
-    serde_json::to_value(value).and_then(serde_json::from_value).map_err(Error::Settings)
 }
 
 /// Gives `system-prompt` and `append-system-prompt`.

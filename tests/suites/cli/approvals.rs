@@ -113,6 +113,10 @@ fn a_childs_call_is_answered_through_its_parent() {
     scene.fake.received(2).blocking();
     let child = scene.json(&["show", &parent], 0)["children"][0].as_str().unwrap().to_owned();
     await_request(&scene, &child, "call_a");
+    let below = &scene.json(&["show", &parent], 0)["waiting_below"][0];
+    assert_eq!((below.text("task"), below["call"].text("id")), (child.clone(), "call_a".into()));
+    let shown = scene.run(&["show", &parent]).exited(0).stdout;
+    assert!(shown.contains(&format!("moorline approve {child}")), "{shown}");
     scene.json(&["approve", &parent], 0).has(json!({"task": child, "call": "call_a"}));
     driver.finish().exited(0);
     assert_eq!(scene.read("a"), "1");

@@ -176,3 +176,20 @@ fn a_paused_child_pauses_its_parent() {
     scene.json(&["wait", &task], 0).has(json!({"result": "done"}));
     assert_eq!(tool_results(&scene), ["helped"]);
 }
+
+#[test]
+fn a_programs_child_keeps_to_its_parents_rules_and_its_failure_is_told() {
+    let scene = crate::rewind::obedient("true");
+    let parent = scene.record("go", &["--deny", "Bash(touch *)"]);
+    let spawn = |prompt, flags: &[&str]| {
+        acting_as(&scene, &parent, scene.spawn(prompt, flags).args(["--await", "--json"]))
+    };
+    spawn("$touch made", &[]).exited(0);
+    assert!(tool_results(&scene)[0].contains("Denied by the rule `Bash(touch *)`"));
+    spawn("$touch free", &["--detached"]).exited(0);
+    assert_eq!(crate::rewind::sh(&scene, "ls"), "free\n");
+
+    let failed = spawn("$true", &["--tool-budget", "0"]).object(3).text("task");
+    let notices = json!([format!("its child task {failed} failed")]);
+    scene.json(&["wait", &parent], 0).has(json!({"notices": notices}));
+}

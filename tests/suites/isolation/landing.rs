@@ -58,8 +58,51 @@ fn going_back_to_an_earlier_task_tells_of_the_later_ones_work() {
     assert!(!tells(&["wait", &abandoned]));
     assert!(tells(&["wait", &retry]) && tells(&["land", &retry, "--dry-run"]));
     scene.run(&["rewind", &abandoned]).exited(0);
-    scene.json(&["land", &retry], 0);
+    assert!(!tells(&["land", &retry]));
     assert_eq!(sh(&scene, "ls"), "a\ngood\n");
+}
+
+#[test]
+fn a_task_that_was_rewound_behind_a_later_one_does_not_land_as_it_was() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > b", &[]);
+    let second = task(&scene, "$echo 2 > c", &["--continue", &first]);
+    let third = task(&scene, "$echo 3 > d", &["--continue", &second]);
+    let is_refused = || scene.run(&["land", &second]).complained(1, &format!("land task {third}"));
+    scene.run(&["rewind", &second]).exited(0);
+    is_refused();
+    scene.json(&["land", &first], 0);
+    scene.json(&["land", &third], 0);
+    assert_eq!(sh(&scene, "ls"), "a\nb\nd\n");
+
+    scene.run(&["rewind", &second, "--undo"]).exited(0);
+    is_refused();
+    scene.json(&["land", &third], 0);
+    assert_eq!(sh(&scene, "ls"), "a\nb\nc\nd\n");
+}
+
+#[test]
+fn a_removed_tasks_changes_leave_the_folder_unless_they_have_landed() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > b", &[]);
+    let work = "$mkdir -p d/e; echo 2 > d/e/bad; echo 2 > d/kept; echo 2 > b; rm a";
+    let abandoned = task(&scene, work, &["--continue", &first]);
+    scene.run(&["land", &abandoned, "--", "d/kept"]).exited(0);
+    scene.run(&["remove", &abandoned, "--force"]).exited(0);
+    let retry = task(&scene, "$echo 3 > good", &["--continue", &first]);
+    assert!(!scene.json(&["land", &retry], 0).to_string().contains("other tasks"));
+    assert_eq!(sh(&scene, "ls . d; cat b"), ".:\na\nb\nd\ngood\n\nd:\nkept\n1\n");
+}
+
+#[test]
+fn the_work_of_a_task_that_was_removed_from_between_two_others_lands_with_a_notice() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > b", &[]);
+    let abandoned = task(&scene, "$echo bad > bad", &["--continue", &first]);
+    let retry = task(&scene, "$echo good > good", &["--continue", &first]);
+    scene.run(&["remove", &abandoned, "--force"]).exited(0);
+    let report = scene.json(&["land", &retry, "--dry-run"], 0).to_string();
+    assert!(report.contains("Some have been removed"), "{report}");
 }
 
 #[test]

@@ -159,6 +159,39 @@ fn trust_rules_and_hidden_files_go_by_the_project() {
 }
 
 #[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
+fn a_guards_scripts_are_the_projects_at_an_older_commit_and_where_they_are_ignored() {
+    let commit = "git add -A; git commit -qm hooks";
+    let scene = obedient(&format!(
+        "{REPO}; mkdir tools; echo local > .gitignore; echo 'exit 0' > tools/old.sh; {commit}"
+    ));
+    let scripts = [".claude/hooks/new.sh", "tools/old.sh", "local/deep/ignored.sh"];
+    let hook = |script| json!({"type": "command", "command": format!("sh \"$CLAUDE_PROJECT_DIR\"/{script}")});
+    let hooks = json!({"hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": scripts.map(hook)}]}});
+    scene.write(".claude/settings.json", hooks.to_string());
+    for (number, script) in scripts.iter().enumerate() {
+        scene.write(
+            script,
+            format!("if grep -q word{number}; then echo refused{number} >&2; exit 2; fi"),
+        );
+    }
+    sh(&scene, commit);
+    scene.run(&["trust"]).exited(0);
+
+    for number in 0..scripts.len() {
+        isolated(&scene, &format!("echo word{number}"), &["--from", "HEAD~1"]);
+        assert!(
+            last_output(&scene).contains(&format!("refused{number}")),
+            "{}",
+            last_output(&scene)
+        );
+    }
+    let task = isolated(&scene, "echo fine > new", &["--from", "HEAD~1"]);
+    scene.json(&["land", &task, "--branch", "other"], 0);
+    assert_eq!(sh(&scene, "git diff --name-only HEAD~1 other"), "new\n");
+}
+
+#[test]
 fn continuing_keeps_the_folder_and_with_isolate_forks_it() {
     let scene = obedient(REPO);
     let first = isolated(&scene, "echo 1 > log; git add log; git commit -qm mine", &[]);

@@ -71,9 +71,7 @@ impl Repo {
         let (name, common) = (full_name(branch), self.git.commondir());
         for folder in [common.to_owned()].into_iter().chain(disk::list(&common.join("worktrees"))?)
         {
-            let says = |file: &str| {
-                fs::read_to_string(folder.join(file)).unwrap_or_default().trim().to_owned()
-            };
+            let says = |file: &str| disk::short_text(&folder.join(file)).trim().to_owned();
             let is_rebased =
                 ["rebase-merge/head-name", "rebase-apply/head-name"].map(says).contains(&name);
             let is_busy = is_rebased || says("BISECT_START") == branch;

@@ -62,12 +62,7 @@ impl Repo {
     fn object_folders(&self) -> Vec<PathBuf> {
         let (mut folders, mut next) = (vec![self.git.commondir().join("objects")], 0);
         while let Some(folder) = folders.get(next).filter(|_| next < MAX_ALTERNATES).cloned() {
-            let file = folder.join("info/alternates");
-            let text = file
-                .is_file()
-                .then(|| fs::read_to_string(&file).ok())
-                .flatten()
-                .unwrap_or_default();
+            let text = crate::disk::short_text(&folder.join("info/alternates"));
             let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
             folders.extend(lines.take(MAX_ALTERNATES).map(|line| folder.join(line)));
             next += 1;

@@ -55,7 +55,8 @@ pub(crate) fn exclude(folder: &Path, paths: &[RelPath]) -> Result<()> {
     if paths.is_empty() || !file.ancestors().take(2).all(is_plain) {
         return Ok(());
     }
-    let mut text = fs::read(&file).if_present(&file)?.unwrap_or_default();
+    let max_mib = 16;
+    let mut text = moorline_disk::read_small(&file, max_mib).if_present(&file)?.unwrap_or_default();
     for path in paths {
         text.extend(b"\n/");
         for &byte in path.as_bytes() {

@@ -114,7 +114,7 @@ pub struct LandedPath {
 }
 
 /// The changes to files and links among these.
-fn of_files(changes: &[Change]) -> Vec<Change> {
+pub(crate) fn of_files(changes: &[Change]) -> Vec<Change> {
     let of_file = |change: &Change| {
         let [old, new] =
             [change.old, change.new].map(|side| side.filter(|it| it.content().is_some()));

@@ -77,6 +77,7 @@ impl Checkout {
             open.save_latest()?;
         }
         let (at, (trees, history)) = (open.member(&task)?, open.close());
+        history.require_up_to_date(at, "land")?;
         let (tree, report) =
             (history.members[at].tree(), landing_lock.completed.clone().unwrap_or_default());
         let mut plan = Plan {

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use staged::Staged;
 pub use status::{GitStatus, IndexWatch};
 pub(crate) use unstage::restaged;
-pub(crate) use user_config::{IgnoreSettings, UserConfig};
+pub(crate) use user_config::{IgnoreSettings, UserConfig, read_ignore_file};
 
 use self::operation::Operation;
 use crate::{

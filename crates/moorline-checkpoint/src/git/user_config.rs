@@ -11,7 +11,9 @@ use git2::{Config, ConfigEntry};
 use super::{Patterns, Repo};
 use crate::error::Optional;
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
+/// Git passes over a larger file of patterns too.
+const MAX_IGNORE_MIB: u64 = 100;
 /// For files that include each other.
 const MAX_FILES: usize = 32;
 
@@ -77,9 +79,7 @@ impl UserConfig {
                 ignores_case = Config::parse_bool(value).unwrap_or(ignores_case);
             }
         }
-        let patterns = ignore_file
-            .filter(|file| is_small_file(file))
-            .and_then(|file| fs::read(file).or_log("read an ignore file"));
+        let patterns = ignore_file.and_then(|file| read_ignore_file(&file));
         IgnoreSettings { patterns: patterns.unwrap_or_default(), ignores_case }
     }
 
@@ -132,6 +132,12 @@ impl UserConfig {
     }
 }
 
+/// `None` where git would do without it.
+pub(crate) fn read_ignore_file(file: &Path) -> Option<Vec<u8>> {
+    let read = || moorline_disk::read_small(file, MAX_IGNORE_MIB).or_log("read an ignore file");
+    file.is_file().then(read).flatten()
+}
+
 fn is_match(pattern: &str, ignores_case: bool, git_folder: &Path) -> bool {
     let patterns = Patterns::parse(pattern.as_bytes());
     let mut folders = git_folder.ancestors().filter_map(|folder| folder.strip_prefix("/").ok());
@@ -140,5 +146,5 @@ fn is_match(pattern: &str, ignores_case: bool, git_folder: &Path) -> bool {
 
 /// Whether a file is safe to read whole. A pipe would block, and a device never end.
 fn is_small_file(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() <= MAX_BYTES)
+    fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() <= MAX_CONFIG_BYTES)
 }

@@ -1,7 +1,6 @@
 //! Ignore rules. They are parsed only when a name has to be judged, which an unchanged folder never needs.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
@@ -68,9 +67,9 @@ impl Rules {
     }
 
     pub(super) fn with_file(self, folder: &Path, file: &Path) -> Self {
-        match file.is_file().then(|| fs::read(file)) {
-            Some(Ok(text)) => self.with(folder, text),
-            _ => self,
+        match crate::git::read_ignore_file(file) {
+            Some(text) => self.with(folder, text),
+            None => self,
         }
     }
 

@@ -171,7 +171,7 @@ async fn answer(
         Approval::Answer { .. } => (Receipt::Answered, "an answer"),
         _ => (Receipt::Denied, "approval"),
     };
-    let mut waiting = service.pending_calls(root).await?;
+    let mut waiting = service.engine.waiting_calls(root).await.map_err(Refusal::from)?;
     waiting.retain(|(task, call)| {
         // A question can be denied too.
         let fits =

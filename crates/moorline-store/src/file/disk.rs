@@ -92,14 +92,7 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
 
 /// As `read`, for a file that another tool may have written: a pipe would block, and a device never end.
 pub(super) fn read_record(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
-    match fs::metadata(path).if_present("read", path)? {
-        Some(found) if found.is_file() && found.len() <= MAX_RECORD_BYTES as u64 => read(path),
-        Some(_) => {
-            let why = format!("it is not a regular file of at most {} MiB", MAX_RECORD_BYTES >> 20);
-            Err(io::Error::new(ErrorKind::InvalidData, why)).at("read", path)
-        }
-        None => Ok(None),
-    }
+    moorline_disk::read_small(path, MAX_RECORD_BYTES as u64 >> 20).if_present("read", path)
 }
 
 pub(super) fn open_appending(path: &Path) -> Result<File, StoreError> {

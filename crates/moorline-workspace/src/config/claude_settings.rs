@@ -80,7 +80,13 @@ impl ClaudeSettings {
                     );
                     None
                 });
-            for text in texts.into_iter().flatten() {
+            let texts = texts.unwrap_or_default();
+            if texts.len() > Rules::MAX_IN_A_LIST {
+                let limit = Rules::MAX_IN_A_LIST;
+                report(format!("`permissions.{key}` has over {limit} rules"), key != "allow");
+                continue;
+            }
+            for text in texts {
                 match text.parse() {
                     Ok(rule) => rules = add(rules, rule),
                     Err(error) => {

@@ -193,7 +193,11 @@ impl InstructionReader<'_> {
     }
 
     fn add_rules(&mut self, folder: &Path, base: &Path, reach: &Confinement) {
-        for file in rules::files_in(folder) {
+        let (files, notice) = rules::files_in(folder);
+        if let Some(notice) = notice {
+            self.notice(notice);
+        }
+        for file in files {
             let is_known = self.given.files.contains(&real_path(&file))
                 || self.given.waiting.iter().any(|rule| rule.file == file);
             let Some(text) = (!is_known).then(|| self.read(&file, reach)).flatten() else {

@@ -220,7 +220,7 @@ impl Jail {
         let mut paths = writable::package_caches(&self.environment());
         let copy = self.setup.options.copy.as_ref();
         match copy {
-            Some(copy) => paths.retain(|path| !real_path(path).starts_with(&copy.original)),
+            Some(copy) => paths.retain(|path| !real_path(path).starts_with(copy.original())),
             None => paths.extend(writable::git_folder(&self.place.root)),
         }
         let hidden = &self.setup.options.hidden_if_present;
@@ -228,7 +228,7 @@ impl Jail {
             !hidden.iter().any(|it| path.starts_with(it) && !self.place.root.starts_with(it))
         });
         // All of a copy, since a build that starts in a subfolder often writes at the top.
-        paths.extend(copy.map(|copy| copy.top.clone()));
+        paths.extend(copy.map(|copy| copy.copy().to_owned()));
         paths.push(self.place.root.clone());
         paths.extend_from_slice(&self.setup.options.writable);
         paths
@@ -245,7 +245,7 @@ impl Jail {
         let Setup { private, credentials, options, .. } = &*self.setup;
         let present = options.hidden_if_present.iter().filter(|path| path.exists());
         // A linked worktree's repository lies outside it.
-        let original = options.copy.as_ref().and_then(|copy| writable::git_folder(&copy.original));
+        let original = options.copy.as_ref().and_then(|copy| writable::git_folder(copy.original()));
 
         let mut policy = SandboxPolicy::new().network(network);
         for path in writable {

@@ -105,6 +105,7 @@ impl SessionState {
             settings.tools.clone(),
             settings.capability,
             &shared.mcp,
+            &mut shared.latest_tools.lock(),
         );
         if toolset.offers("shell") {
             setup.enforcement.admit_shell(|notice| recorder.notice(notice))?;
@@ -112,7 +113,7 @@ impl SessionState {
         let mut context = HookContext::new(id.as_str(), &setup.options.root);
         context.cwd.clone_from(&place.folder);
         context.home = setup.tilde().map(Into::into);
-        context.copy = setup.copied_project();
+        context.copy.clone_from(&setup.options.copy);
         setup.count(|metrics| metrics.sessions.inc());
         Ok(Self {
             shared: shared.clone(),

@@ -402,7 +402,10 @@ impl Session {
     }
 
     /// Makes an output safe to journal and to send to a model.
-    async fn redact_and_cut(&self, mut output: ToolOutput) -> ToolOutput {
+    /// Masks keys in a tool's result. Of one over 160 KiB it leaves out the middle, and saves the whole in a file.
+    ///
+    /// The session does this for every call that it runs. It is for the results of tools that go around it.
+    pub async fn redact_and_cut(&self, mut output: ToolOutput) -> ToolOutput {
         self.state.shared.setup.secrets.redact(&mut output.text);
         if output.text.len() > MAX_OUTPUT {
             let mut text = LongText::new(&self.state.jail.scratch, MAX_OUTPUT);

@@ -102,7 +102,7 @@ impl Session {
         place.shell_folder =
             self.state.tool_context.terminal.folder().unwrap_or_else(|| self.folder().into());
         place.home = self.state.shared.setup.tilde().map(Into::into);
-        place.copy = self.state.shared.setup.copied_project();
+        place.copy.clone_from(&self.state.shared.setup.options.copy);
         // The rules' paths start at the root, and the action's at the session's folder.
         let mut call = call.clone();
         if let Action::Edit { paths, .. }

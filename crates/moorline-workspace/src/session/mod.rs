@@ -252,7 +252,15 @@ impl Session {
         if !ending.is_cancelled() && matches!(*settings.tools, Selection::All | Selection::Named(_))
         {
             let (tool_context, tools) = (Arc::clone(tool_context), Arc::clone(&settings.tools));
-            self.swap_tools(|| Toolset::new(tool_context, tools, settings.capability, &shared.mcp));
+            self.swap_tools(|| {
+                Toolset::new(
+                    tool_context,
+                    tools,
+                    settings.capability,
+                    &shared.mcp,
+                    &mut shared.latest_tools.lock(),
+                )
+            });
         }
     }
 

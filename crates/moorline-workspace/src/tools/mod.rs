@@ -73,6 +73,12 @@ struct Builtin {
     run: for<'a> fn(&'a ToolContext, &'a ToolCall) -> ToolFuture<'a>,
 }
 
+impl Builtin {
+    fn definition(&self) -> ToolDefinition {
+        ToolDefinition::new(self.name, self.description, (self.parameters)(), self.effect)
+    }
+}
+
 /// For a tool whose result is text alone.
 fn text<'a>(reply: impl Future<Output = Reply> + Send + 'a) -> ToolFuture<'a> {
     Box::pin(async { reply.await.map(ToolOutput::ok) })
@@ -164,24 +170,37 @@ pub(crate) struct Toolset {
     source: Arc<[ToolDefinition]>,
 }
 
+/// The list of tools that a workspace made last. Its sessions mostly want the same one, which is slow to make and large.
+#[derive(Default)]
+pub(crate) struct LatestTools {
+    offered: Arc<[ToolDefinition]>,
+    source: Arc<[ToolDefinition]>,
+}
+
 impl Toolset {
     pub(crate) fn new(
         tool_context: Arc<ToolContext>,
         selection: Arc<Selection>,
         capability: Capability,
         mcp: &McpHub,
+        latest: &mut LatestTools,
     ) -> Self {
         let allowed =
             |name, needs: Capability| selection.includes(name) && needs.is_subset_of(capability);
         let builtins = BUILTINS
             .iter()
-            .filter(|tool| allowed(tool.name, tool.capability) && (tool.available)(&tool_context))
-            .map(|tool| {
-                ToolDefinition::new(tool.name, tool.description, (tool.parameters)(), tool.effect)
-            });
+            .filter(|tool| allowed(tool.name, tool.capability) && (tool.available)(&tool_context));
         let source = mcp.tools();
         let served = source.iter().filter(|tool| allowed(&tool.name, foreign_capability(tool)));
-        let offered = builtins.chain(served.cloned()).collect();
+        let names = builtins.clone().map(|tool| tool.name);
+        let names = names.chain(served.clone().map(|tool| tool.name.as_str()));
+        if !Arc::ptr_eq(&source, &latest.source)
+            || names.ne(latest.offered.iter().map(|tool| tool.name.as_str()))
+        {
+            let offered = builtins.map(Builtin::definition).chain(served.cloned()).collect();
+            *latest = LatestTools { offered, source: Arc::clone(&source) };
+        }
+        let offered = Arc::clone(&latest.offered);
         Self { tool_context, selection, capability, offered, source }
     }
 
@@ -331,7 +350,10 @@ fn arguments<T: for<'de> Deserialize<'de>>(call: &ToolCall) -> Result<T, ToolErr
 }
 
 fn schema(properties: Value, required: &[&str]) -> Value {
-    json!({"type": "object", "properties": properties, "required": required})
+    // Moved in afterwards, since `json!` would copy them.
+    let mut schema = json!({"type": "object", "properties": null, "required": required});
+    schema["properties"] = properties;
+    schema
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {

@@ -62,6 +62,21 @@ async fn a_typed_tool_gets_its_arguments_and_a_bad_call_or_a_panic_stops_nothing
 }
 
 #[tokio::test]
+async fn a_tools_long_result_is_cut_for_an_agent_with_tools_of_its_own() {
+    let script = Script::text("done").calling("dump", json!({"a": 0, "b": 0}));
+    let world = World::new(MockBackend::new().rule(When::new(), script));
+    let dump = Tool::new("dump", "Dumps", async |_: Sum| Ok("line\n".repeat(100_000) + "end"));
+    let moorline = world.builder().tool(dump).open().await.unwrap();
+    let request = moorline.named_agent(&world.project(), "a").unwrap().request("go");
+    let text = &outputs_of(&moorline, request).await[0].text;
+    assert!(
+        text.len() < 170 << 10 && text.starts_with("line\n") && text.contains("end"),
+        "{}",
+        text.len()
+    );
+}
+
+#[tokio::test]
 async fn the_policy_and_the_rules_bind_the_mock_and_no_engine_without_the_policy_drives_the_task() {
     let script = Script::text("done").running("git push").running("rm -r src").running("ls");
     let world = World::new(MockBackend::new().rule(When::new(), script));

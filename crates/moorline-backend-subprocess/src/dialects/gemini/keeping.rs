@@ -6,7 +6,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, BufWriter, Write},
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -19,6 +19,7 @@ use crate::{
     dialects::time_of,
     hook,
     launch::cannot_write,
+    lines::MAX_LINE_BYTES,
 };
 
 /// The type of the line with which the module says that a turn has ended.
@@ -74,14 +75,19 @@ pub(super) fn copy_up_to(
     let copy = launch.scratch()?.join("transcript.jsonl");
     let write = || -> io::Result<()> {
         let mut to = BufWriter::new(File::create(&copy)?);
-        for line in BufReader::new(File::open(file)?).lines() {
-            let line = line?;
-            let record: Value = serde_json::from_str(&line).unwrap_or_default();
+        let (mut from, mut line) = (BufReader::new(File::open(file)?), Vec::new());
+        while (&mut from).take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? > 0 {
+            if line.len() > MAX_LINE_BYTES {
+                return Err(io::Error::other("a line of the transcript is too long"));
+            }
+            let record: Value = serde_json::from_slice(&line).unwrap_or_default();
             let stamps = [&record["timestamp"], &record["$set"]["lastUpdated"]];
             if stamps.into_iter().any(|stamp| time_of(stamp) > Some(end)) {
                 break;
             }
-            writeln!(to, "{line}")?;
+            to.write_all(line.trim_ascii_end())?;
+            to.write_all(b"\n")?;
+            line.clear();
         }
         to.flush()
     };

@@ -19,23 +19,45 @@ pub(super) enum Incoming {
     Bad { id: Value, error: Error },
 }
 
-/// `None` at the end of the input.
-pub(super) async fn next(input: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<Incoming>> {
-    let mut line = Vec::new();
-    while line.trim_ascii().is_empty() {
-        if read_piece(input, &mut line).await? {
-            let why = format!("a message may have at most {} MiB", MAX_LINE_BYTES >> 20);
-            let refusal = unreadable(&line, invalid_request(why));
-            while read_piece(input, &mut line).await? {}
-            return Ok(Some(refusal));
-        } else if line.is_empty() {
-            return Ok(None);
-        }
+pub(super) struct Messages<R> {
+    input: R,
+    /// The last line was refused before its end, and the rest is still to be passed over.
+    is_within_long_line: bool,
+}
+
+impl<R: AsyncBufRead + Unpin> Messages<R> {
+    pub(super) fn new(input: R) -> Self {
+        Self { input, is_within_long_line: false }
     }
-    Ok(Some(match serde_json::from_slice(&line) {
+
+    /// `None` at the end of the input.
+    pub(super) async fn next(&mut self) -> io::Result<Option<Incoming>> {
+        let mut line = Vec::new();
+        while self.is_within_long_line {
+            self.is_within_long_line = read_piece(&mut self.input, &mut line).await?;
+        }
+        line.clear();
+        while line.trim_ascii().is_empty() {
+            self.is_within_long_line = read_piece(&mut self.input, &mut line).await?;
+            if self.is_within_long_line {
+                let why = format!("a message may have at most {} MiB", MAX_LINE_BYTES >> 20);
+                return Ok(Some(unreadable(&line, invalid_request(why))));
+            } else if line.is_empty() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(parse(&line)))
+    }
+}
+
+fn parse(line: &[u8]) -> Incoming {
+    if let Err(limit) = moorline_protocol::check_intricacy(line) {
+        return unreadable(line, invalid_request(format!("the message is {limit}")));
+    }
+    match serde_json::from_slice(line) {
         Ok(message) => classify(message),
-        Err(cause) => unreadable(&line, error(ErrorCode::ParseError, format!("not JSON: {cause}"))),
-    }))
+        Err(cause) => unreadable(line, error(ErrorCode::ParseError, format!("not JSON: {cause}"))),
+    }
 }
 
 /// Says whether the line goes on past the limit.
@@ -84,7 +106,7 @@ fn classify(message: Value) -> Incoming {
 /// Whoever waits for this message's answer must not wait for ever, so its id is taken from what can be read of it.
 fn unreadable(line: &[u8], error: Error) -> Incoming {
     let mut head = Head::default();
-    // It is known to fail, and `head` keeps what came before.
+    // It may well fail, and `head` keeps what came before.
     let _ = serde_json::Deserializer::from_slice(line).deserialize_map(&mut head);
     match (head.id.filter(is_id), head.is_request) {
         (Some(id), Some(true)) => Incoming::Bad { id, error },
@@ -121,4 +143,19 @@ impl<'de> Visitor<'de> for &mut Head {
         }
         Ok(())
     }
+}
+
+#[tokio::test]
+async fn a_message_past_a_limit_is_refused_under_its_id_and_an_endless_one_before_its_end() {
+    let refusal = |incoming| match incoming {
+        Some(Incoming::Bad { id, error }) => format!("{id} {}", error.message),
+        _ => "not refused".into(),
+    };
+    let start = r#"{"jsonrpc":"2.0","id":7,"method":"m","params":["#;
+    let intricate = format!("{start}{}0]}}\n", "{},".repeat(100_000));
+    let endless = intricate.as_bytes().chain(start.as_bytes()).chain(tokio::io::repeat(b'1'));
+    let mut messages = Messages::new(tokio::io::BufReader::new(endless));
+    let first = refusal(messages.next().await.unwrap());
+    assert!(first.starts_with("7 the message is over the limit of 500000 JSON values"), "{first}");
+    assert_eq!(refusal(messages.next().await.unwrap()), "7 a message may have at most 16 MiB");
 }

@@ -59,8 +59,8 @@ async fn read(
     editor: &Editor,
     requests: &mut JoinSet<()>,
 ) -> io::Result<()> {
-    let mut input = BufReader::new(tokio::io::stdin());
-    while let Some(message) = incoming::next(&mut input).await? {
+    let mut messages = incoming::Messages::new(BufReader::new(tokio::io::stdin()));
+    while let Some(message) = messages.next().await? {
         while requests.try_join_next().is_some() {}
         match message {
             Incoming::Request { id, .. } if requests.len() >= MAX_OPEN_REQUESTS => {

@@ -24,6 +24,7 @@ use tokio::{
 use super::{
     above_prompt,
     commands::{self, Command},
+    piped,
 };
 use crate::exit::Failure;
 
@@ -82,7 +83,11 @@ impl Keyboard {
             .map_err(Failure::refused)?;
         let mut keyboard =
             Self { typed, terminal: tcgetattr(io::stdin()).ok(), editing: None, continued };
-        // There is none for a pipe, or a terminal that cannot move its cursor.
+        if !keyboard.is_live() {
+            std::thread::spawn(move || pass_on_piped_lines(&sender));
+            return Ok(keyboard);
+        }
+        // There is none for a terminal that cannot move its cursor.
         let printer = editor.create_external_printer().ok();
         let edits = printer.map(above_prompt::start).is_some();
         // Without an editor, a prompt would be in the way of whatever is printed next.
@@ -158,6 +163,17 @@ impl Drop for Keyboard {
         if let Some(terminal) = self.terminal.as_ref().filter(|_| self.editing.is_some()) {
             let _ = tcsetattr(io::stdin(), OptionalActions::Now, terminal);
             tell_terminal(LEAVE_EDITOR);
+        }
+    }
+}
+
+/// Runs until the input ends or fails, or the chat is over.
+fn pass_on_piped_lines(sender: &mpsc::Sender<Result<Typed, ReadlineError>>) {
+    while let Some(line) = piped::next_line(&mut io::stdin().lock()).transpose() {
+        let has_failed = line.is_err();
+        let typed = line.map(|line| Typed::Line(line, Instant::now())).map_err(ReadlineError::Io);
+        if sender.blocking_send(typed).is_err() || has_failed {
+            return;
         }
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod above_prompt;
 mod commands;
 mod keyboard;
+mod piped;
 mod turn;
 
 use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Instant};

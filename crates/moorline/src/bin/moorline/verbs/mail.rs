@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline_backend::{Approval, CallId, ToolCall};
-use moorline_engine::{Cancellation, Delivery, Engine, Message, Settlement, TaskView, WaitOptions};
+use moorline_engine::{Cancellation, Delivery, Engine, Message, Settlement, WaitOptions};
 use moorline_protocol::{Answered, CancelRequested, Receipt, Sent, Settled};
 use moorline_store::TaskId;
 use serde::Serialize;
@@ -93,13 +93,8 @@ pub(super) async fn approve(
     always: bool,
 ) -> VerbResult {
     let engine = context.moorline.engine();
-    // A question can be denied. Approving it gets the engine's own refusal.
-    let waiting = |view: TaskView| match view.pending_approvals.is_empty() {
-        true => view.pending_questions,
-        false => view.pending_approvals,
-    };
     let next = next::wait(task);
-    let (task, call) = find_call(engine, task, call, "approval", waiting).await?;
+    let (task, call) = find_call(engine, task, call, Awaited::Approval).await?;
     let (state, word) = match approval {
         Approval::Allow => (Receipt::Approved, "approved"),
         _ => (Receipt::Denied, "denied"),
@@ -120,11 +115,15 @@ pub(super) async fn answer(
 ) -> VerbResult {
     let engine = context.moorline.engine();
     let next = next::wait(task);
-    let (task, call) =
-        find_call(engine, task, call, "an answer", |view| view.pending_questions).await?;
+    let (task, call) = find_call(engine, task, call, Awaited::Answer).await?;
     engine.answer(task, &call, text).await?;
     let line = format!("call {call}: answered");
     accepted(context, &Answered::new(task, call, Receipt::Answered, next.clone()), line, &next)
+}
+
+enum Awaited {
+    Approval,
+    Answer,
 }
 
 /// The `named` call, or else the only one that waits: in `root`, or in a task below it if `root` has none.
@@ -132,21 +131,26 @@ async fn find_call(
     engine: &Engine,
     root: TaskId,
     named: Option<CallId>,
-    awaited: &str,
-    waiting_in: impl Fn(TaskView) -> Vec<ToolCall>,
+    awaited: Awaited,
 ) -> Result<(TaskId, CallId), Failure> {
-    let mut found = Vec::new();
-    for task in engine.family(root).await? {
-        let calls = match engine.inspect(task).await {
-            Err(error) if task != root && error.is_about_one_task() => continue,
-            view => waiting_in(view?),
-        };
-        let is_meant = |id: &CallId| named.as_ref().is_none_or(|named| named == id);
-        found.extend(calls.into_iter().map(|call| call.id).filter(is_meant).map(|id| (task, id)));
-        if task == root && !found.is_empty() {
-            break;
+    let mut calls = engine.waiting_calls(root).await?;
+    calls.retain(|(_, call)| named.as_ref().is_none_or(|named| *named == call.id));
+    let is_question = |(_, call): &(TaskId, ToolCall)| call.action.is_question();
+    let awaited = match awaited {
+        Awaited::Answer => {
+            calls.retain(is_question);
+            "an answer"
         }
-    }
+        // A question can be denied. Approving it gets the engine's own refusal.
+        Awaited::Approval if calls.iter().all(is_question) => "approval",
+        Awaited::Approval => {
+            calls.retain(|call| !is_question(call));
+            "approval"
+        }
+    };
+    let root_has_one = calls.iter().any(|(task, _)| *task == root);
+    calls.retain(|(task, _)| *task == root || !root_has_one);
+    let found = Vec::from_iter(calls.into_iter().map(|(task, call)| (task, call.id)));
     let problem = match (&found[..], named) {
         ([only], _) => return Ok(only.clone()),
         // The engine says why that call takes no answer.

@@ -135,6 +135,10 @@ pub(super) async fn show(context: &Context, task: TaskId) -> VerbResult {
     };
     print_head(&view, total);
     Transcript::print_so_far(engine, &view).await?;
+    for waiting in context.moorline.waiting_below(&view).await? {
+        output::line(styled(FAINT, format_args!("in task {}:", waiting.task)));
+        output::text(Transcript::live(waiting.task).waiting(&waiting.call, None));
+    }
     Ok(Exit::Done)
 }
 

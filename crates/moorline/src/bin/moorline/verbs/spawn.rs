@@ -22,7 +22,8 @@ pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> V
             Some(handle) => Some(context.moorline.find_task(handle, here).await?),
             None => None,
         };
-    let (agent, is_private) = agent(context, &arguments, previous).await?;
+    let parent = caller.filter(|_| !arguments.detached);
+    let (agent, is_private) = agent(context, &arguments, previous, parent).await?;
     if drives {
         agent.require_provider()?;
     }
@@ -35,7 +36,7 @@ pub(super) async fn run(context: &Context, prompt: Input, arguments: Spawn) -> V
     let mut notices = sharing_notice.into_iter().chain(leaves_data.then(|| UNREAD_NOTICE.into()));
     let agent = notices.try_fold(agent, Agent::with_notice)?;
     let mut request = agent.request(prompt.message.clone());
-    if let Some(parent) = caller.filter(|_| !arguments.detached) {
+    if let Some(parent) = parent {
         request = request.child_of(parent);
     }
     if let Some(previous) = previous {
@@ -79,8 +80,12 @@ async fn agent(
     context: &Context,
     arguments: &Spawn,
     previous: Option<TaskId>,
+    parent: Option<TaskId>,
 ) -> Result<(Agent, bool), Failure> {
-    let (moorline, flags) = (&context.moorline, arguments.settings.clone());
+    let (moorline, mut flags) = (&context.moorline, arguments.settings.clone());
+    if let Some(parent) = parent {
+        flags = moorline.with_rules_of(parent, flags).await?;
+    }
     let Some(previous) = previous else {
         let agent = moorline.agent(arguments.folder.as_deref().unwrap_or(".".as_ref()), flags)?;
         let is_private = agent.options().isolate;

@@ -114,8 +114,7 @@ impl Transcript {
         let mut text = self.end_line();
         for OpenCall { call, reason, has_started, .. } in self.calls.take_begun() {
             text += &if waiting.contains(&call) {
-                let request = request(&call, &edits_of(&call), reason.as_deref(), self.width);
-                format!("{request}\n{}\n", crate::next::how_to_answer(self.task, &call))
+                self.waiting(&call, reason.as_deref())
             } else {
                 let state = match (has_started, is_running) {
                     (false, _) => "not run",
@@ -131,6 +130,12 @@ impl Transcript {
             };
         }
         text
+    }
+
+    /// A call that waits for a person, and how to answer it.
+    pub(crate) fn waiting(&self, call: &ToolCall, reason: Option<&str>) -> String {
+        let request = request(call, &edits_of(call), reason, self.width);
+        format!("{request}\n{}\n", crate::next::how_to_answer(self.task, call))
     }
 
     pub(crate) fn is_mid_line(&self) -> bool {
