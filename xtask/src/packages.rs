@@ -35,7 +35,8 @@ pub(crate) fn check() -> Result<()> {
     each_alone()?;
     // The README's first command.
     cargo("demo").run()?;
-    cargo("package --workspace").run()?;
+    let published = published_packages()?.into_iter().map(|package| format!("-p{}", package.name));
+    cargo("package").args(published).run()?;
 
     let scratch = tempfile::tempdir()?;
     install_and_demo(
