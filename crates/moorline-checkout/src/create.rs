@@ -7,7 +7,7 @@ use std::{
 
 use moorline_checkpoint::{
     SkipReason,
-    trees::{Entry, Id, RelPath, Trees},
+    trees::{Id, RelPath, Trees},
 };
 
 use crate::{
@@ -19,7 +19,6 @@ use crate::{
     git::{self, Repo},
     include,
     journal::{CheckoutEvent, Landing, Start},
-    land::of_files,
 };
 
 /// What a checkout starts from.
@@ -30,7 +29,6 @@ pub struct Origin {
     source: Option<PathBuf>,
     revision: Option<String>,
     fork: Option<(Checkout, String)>,
-    carried: Vec<PathBuf>,
     /// In place of what the folder holds.
     pub(crate) files: Option<Id>,
     /// In place of what the whole project holds.
@@ -41,15 +39,7 @@ impl Origin {
     /// This folder as it is now, uncommitted work included, with the rest of its repository.
     pub fn new(project: impl Into<PathBuf>) -> Self {
         let project = project.into();
-        Self {
-            project,
-            source: None,
-            revision: None,
-            fork: None,
-            carried: Vec::new(),
-            files: None,
-            whole: None,
-        }
+        Self { project, source: None, revision: None, fork: None, files: None, whole: None }
     }
 
     /// Takes the files and the repository from another [checkout's folder](crate::Stay::folder) of that project.
@@ -60,13 +50,6 @@ impl Origin {
     /// Starts at a commit, named as git would take it.
     pub fn at(self, revision: impl Into<String>) -> Self {
         Self { revision: Some(revision.into()), ..self }
-    }
-
-    /// Has these files and folders start as they are in the project now, even if they are ignored or the checkout starts
-    /// [at a commit](Self::at). Give absolute paths with no links; those outside the project are passed over.
-    pub fn carrying(mut self, paths: impl IntoIterator<Item = PathBuf>) -> Self {
-        self.carried.extend(paths);
-        self
     }
 
     /// Starts as `task` left another checkout. What it changed there counts as changed here too.
@@ -135,32 +118,6 @@ pub(crate) fn graft(trees: &Trees, tree: Id, prefix: &RelPath, files: Id) -> Res
     let tree = draft.edit(tree, &edits)?;
     draft.save()?;
     Ok(tree)
-}
-
-/// Has a checkout start with these paths as they are in the tree `project`. They are part of its base, and so no
-/// task's changes.
-fn carry(trees: &Trees, paths: &[RelPath], project: Id, start: &mut Start) -> Result<()> {
-    if paths.is_empty() {
-        return Ok(());
-    }
-    let mut changes = trees.changes(start.tree, project)?;
-    changes.retain(|change| {
-        let is_folder = change.new.is_some_and(Entry::is_folder);
-        let leads_to = |path: &RelPath| is_folder && path.is_within(&change.path);
-        paths.iter().any(|path| change.path.is_within(path) || leads_to(path))
-    });
-    let files = Vec::from_iter(of_files(&changes).into_iter().map(|change| change.path));
-    if !files.is_empty() {
-        start.notices.push(format!(
-            "these are as in your project, and not as in that commit: {}",
-            list(&files)
-        ));
-        let draft = trees.draft()?;
-        start.tree = draft.edit(start.tree, &edits_of(changes))?;
-        start.base = start.tree;
-        draft.save()?;
-    }
-    Ok(())
 }
 
 impl Checkouts {
@@ -264,9 +221,7 @@ impl Checkouts {
         disk::remove(kept)?;
         disk::create_folder(kept)?;
         let ignored = split.skipped_as(SkipReason::Ignored);
-        let below_top = |path: &PathBuf| path.strip_prefix(&start.project).ok().map(RelPath::from);
-        let carried = Vec::from_iter(origin.carried.iter().filter_map(below_top));
-        let (included, notice) = include::copy(&top, &start.prefix, &ignored, &carried, kept)?;
+        let (included, notice) = include::copy(&top, &start.prefix, &ignored, kept)?;
         start.included = included;
         start.notices.extend(notice);
 
@@ -277,9 +232,6 @@ impl Checkouts {
             _ => self.give_repository(trees, &top, &origin, &mut start, &kept.join(".git"))?,
         }
         git::exclude(&kept.join(".git"), &start.included)?;
-        if origin.revision.is_some() {
-            carry(trees, &carried, split.tree, &mut start)?;
-        }
         if let Some(files) = origin.files {
             start.base = graft(trees, start.base, &start.prefix, files)?;
             start.tree = start.base;

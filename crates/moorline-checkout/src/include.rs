@@ -79,20 +79,17 @@ struct IncludeWalk<'a> {
     top: &'a Path,
     to: &'a Path,
     lists: Vec<IncludeList>,
-    /// Copied whatever the lists say.
-    carried: &'a [RelPath],
     /// None of them lies in another.
     copied: Vec<RelPath>,
     environments: Vec<PathBuf>,
 }
 
-/// Copies those of the `ignored` paths, and of what lies below them, that are `carried` or that the lists at the top and
-/// at `prefix` name. Returns them, and a notice if something had to be left out.
+/// Copies those of the `ignored` paths, and of what lies below them, that the lists at the top and at `prefix` name.
+/// Returns them, and a notice if something had to be left out.
 pub(crate) fn copy(
     top: &Path,
     prefix: &RelPath,
     ignored: &[RelPath],
-    carried: &[RelPath],
     to: &Path,
 ) -> Result<(Vec<RelPath>, Option<String>)> {
     let mut lists = Vec::from_iter(IncludeList::read(top, &RelPath::default())?);
@@ -101,8 +98,7 @@ pub(crate) fn copy(
     }
     let has_list = !lists.is_empty();
     lists.insert(0, IncludeList::new(RelPath::default(), ALWAYS.as_bytes()));
-    let mut walk =
-        IncludeWalk { top, to, lists, carried, copied: Vec::new(), environments: Vec::new() };
+    let mut walk = IncludeWalk { top, to, lists, copied: Vec::new(), environments: Vec::new() };
     for path in ignored {
         // The innermost folder that a list mentions decides.
         let mut is_named = false;
@@ -126,8 +122,7 @@ pub(crate) fn copy(
 
 impl IncludeWalk<'_> {
     fn names(&self, path: &RelPath, is_folder: bool, otherwise: bool) -> bool {
-        let listed = || self.lists.iter().rev().find_map(|list| list.names(path, is_folder));
-        self.carried.contains(path) || listed().unwrap_or(otherwise)
+        self.lists.iter().rev().find_map(|list| list.names(path, is_folder)).unwrap_or(otherwise)
     }
 
     fn visit(&mut self, path: &RelPath, is_in_named: bool, looks_inside: bool) -> Result<()> {
@@ -144,7 +139,7 @@ impl IncludeWalk<'_> {
             }
         } else if source.join("pyvenv.cfg").exists() {
             self.environments.extend(is_named.then(|| path.as_path().into()));
-        } else if is_named || looks_inside || self.carried.iter().any(|it| it.is_within(path)) {
+        } else if is_named || looks_inside {
             // One that cannot be listed holds nothing that could be copied.
             for child in disk::list(&source).unwrap_or_default() {
                 let name = child.file_name().unwrap_or_default();

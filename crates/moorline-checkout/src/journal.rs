@@ -65,10 +65,13 @@ pub(crate) enum CheckoutEvent {
     },
     /// The landing was given up before it touched anything.
     Abandoned,
-    /// The task's work is about to be rewound or put back, in a folder where later tasks have worked.
-    Reworked {
+    /// The task's work is about to be rewound or put back, in a folder where later tasks have worked. The next change
+    /// that is saved is that rewind's.
+    Rewinding {
         task: String,
     },
+    /// That rewind changed nothing.
+    NotRewound,
     /// The task has been deleted.
     Left {
         task: String,
@@ -191,6 +194,8 @@ pub(crate) struct Member {
     pub(crate) has_left: bool,
     /// Its trees do not show a later rewind of its work or of an earlier task's. Only the latest member's do.
     pub(crate) is_outdated: bool,
+    /// What the folder held before and after each rewind of an earlier task, while this one was the latest.
+    pub(crate) others_rewinds: Vec<(Id, Id)>,
 }
 
 /// A landing that has not been undone.
@@ -223,6 +228,8 @@ pub(crate) struct History {
     pub(crate) conflicts: Vec<RelPath>,
     pub(crate) done: Vec<PastLanding>,
     pub(crate) pending: Option<Landing>,
+    /// The earlier task that is being rewound, or was when its process died.
+    pub(crate) rewinding: Option<String>,
 }
 
 impl History {
@@ -247,6 +254,7 @@ impl History {
             conflicts: start.conflicts.clone(),
             done: start.landings.iter().cloned().map(inherit).collect(),
             pending: None,
+            rewinding: None,
             start: *start,
         };
         events.for_each(|event| history.apply(event));
@@ -274,6 +282,9 @@ impl History {
             CheckoutEvent::Joined { task } => drop(self.join(task)),
             CheckoutEvent::Saved { task, tree, unsaved } => {
                 self.unsaved = unsaved;
+                if let Some(rewound) = self.rewinding.take_if(|_| tree != self.tree) {
+                    self.note_rewind(&rewound, tree);
+                }
                 self.hold(task, tree);
             }
             CheckoutEvent::Replaced { task, tree } => {
@@ -302,14 +313,20 @@ impl History {
                 None => {}
             },
             CheckoutEvent::Abandoned => self.pending = None,
-            CheckoutEvent::Reworked { task } => {
-                let latest = self.latest().and_then(|latest| self.position(&latest.task));
-                let earlier = self.position(&task).zip(latest).map(|(first, latest)| first..latest);
-                let members = earlier.and_then(|earlier| self.members.get_mut(earlier));
-                members.into_iter().flatten().for_each(|member| member.is_outdated = true);
-            }
+            CheckoutEvent::Rewinding { task } => self.rewinding = Some(task),
+            CheckoutEvent::NotRewound => self.rewinding = None,
             CheckoutEvent::Left { task } => self.join(task).has_left = true,
         }
+    }
+
+    /// Notes that a rewind of `task` has left the folder holding `tree`.
+    fn note_rewind(&mut self, task: &str, tree: Id) {
+        let latest = self.members.iter().rposition(|member| !member.has_left);
+        let (Some(first), Some(latest)) = (self.position(task), latest) else { return };
+        for member in self.members[..latest].iter_mut().skip(first) {
+            member.is_outdated = true;
+        }
+        self.members[latest].others_rewinds.push((self.tree, tree));
     }
 
     fn begin_with(&mut self, base: Id, outputs: Vec<Change>) {
@@ -321,7 +338,14 @@ impl History {
     fn join(&mut self, task: String) -> &mut Member {
         let at = self.position(&task).unwrap_or_else(|| {
             let (trees, unsaved) = (vec![self.tree], self.unsaved.clone());
-            self.members.push(Member { task, trees, unsaved, has_left: false, is_outdated: false });
+            self.members.push(Member {
+                task,
+                trees,
+                unsaved,
+                has_left: false,
+                is_outdated: false,
+                others_rewinds: Vec::new(),
+            });
             self.members.len() - 1
         });
         &mut self.members[at]

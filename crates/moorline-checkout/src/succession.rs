@@ -1,6 +1,8 @@
 //! Keeps track of whose work a folder holds when several tasks have worked there in turn.
 
-use moorline_checkpoint::trees::Change;
+use std::collections::BTreeMap;
+
+use moorline_checkpoint::trees::{Change, Entry};
 
 use crate::{
     Checkout,
@@ -11,19 +13,27 @@ use crate::{
 };
 
 impl Checkout {
-    /// Says that the work of `task` is about to be rewound in the folder, or put back. If later tasks have joined, only
-    /// the newest of them can be landed or forked from then on, since only its files are read again.
+    /// Runs `rewind`, which takes back the work of `task` in the folder or puts it back. If that changes anything behind
+    /// later tasks, only the newest can be landed or forked from then on, since only its files are read again.
     ///
     /// # Errors
-    /// As [`tasks`](Self::tasks).
-    pub fn before_rewind(&self, task: &str) -> Result<()> {
+    /// As [`join`](Self::join).
+    pub fn around_rewind<T>(&self, task: &str, rewind: impl FnOnce() -> T) -> Result<T> {
         let mut open = self.open()?;
-        match open.history.latest() {
-            Some(latest) if latest.task != task => {
-                open.record(CheckoutEvent::Reworked { task: task.into() })
-            }
-            _ => Ok(()),
+        if open.history.latest().is_none_or(|latest| latest.task == task) {
+            drop(open);
+            return Ok(rewind());
         }
+        open.save_latest()?;
+        open.record(CheckoutEvent::Rewinding { task: task.into() })?;
+        drop(open);
+        let outcome = rewind();
+        let mut open = self.open()?;
+        open.save_latest()?;
+        if open.history.rewinding.is_some() {
+            open.record(CheckoutEvent::NotRewound)?;
+        }
+        Ok(outcome)
     }
 
     /// The tasks that joined after `earlier` and before `task`, and whose changes would land with those of `task`.
@@ -52,21 +62,22 @@ impl Checkout {
 }
 
 impl LockedCheckout<'_> {
-    /// What the member at this position has changed, apart from what has landed.
+    /// What the member at this position has changed, apart from what has landed and what rewinds of other tasks did.
     fn unlanded_changes(&self, position: usize) -> Result<Vec<Change>> {
         let member = &self.history.members[position];
         let began = member.trees.first().copied().unwrap_or_default();
         let landed = self.history.done.iter().rfind(|done| done.moves_base);
+        let mut rewound = BTreeMap::new();
+        for &(before, after) in &member.others_rewinds {
+            rewound.extend(edits_of(self.trees.changes(before, after)?));
+        }
         let mut unlanded = Vec::new();
         for change in self.trees.changes(began, member.tree())? {
-            let Some(landed) = landed else {
-                unlanded.push(change);
-                continue;
-            };
-            let there = self.trees.lookup(landed.landing.base_after, &change.path)?;
-            let is_same_folder =
-                [there, change.new].iter().all(|it| it.is_some_and(|it| it.is_folder()));
-            if there != change.new && !is_same_folder {
+            let there = landed
+                .map(|it| self.trees.lookup(it.landing.base_after, &change.path))
+                .transpose()?;
+            let mut not_its_own = there.into_iter().chain(rewound.get(&change.path).copied());
+            if !not_its_own.any(|entry| is_same(entry, change.new)) {
                 unlanded.push(change);
             }
         }
@@ -84,8 +95,8 @@ impl LockedCheckout<'_> {
         let Some(at) = history.position(task).filter(|_| latest.task == task) else {
             return Ok(());
         };
-        // After a rewind or a merge, not all that has changed since it began is its own.
-        if previous.is_outdated || history.resolver == Some(at) {
+        // After a merge, not all that has changed since it began is its own.
+        if history.resolver == Some(at) {
             return Ok(());
         }
         let previous = previous.task.clone();
@@ -100,4 +111,9 @@ impl LockedCheckout<'_> {
         draft.save()?;
         self.record(CheckoutEvent::Replaced { task: previous, tree })
     }
+}
+
+/// Two folders count as the same whatever they hold.
+fn is_same(one: Option<Entry>, other: Option<Entry>) -> bool {
+    one == other || [one, other].iter().all(|entry| entry.is_some_and(Entry::is_folder))
 }

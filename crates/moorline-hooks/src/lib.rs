@@ -9,6 +9,7 @@ mod input;
 mod matcher;
 mod registry;
 mod run;
+mod scripts;
 
 pub use answer::{Decision, HookOutcome};
 pub use foreign::as_own_call;

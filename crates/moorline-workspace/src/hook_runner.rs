@@ -80,8 +80,10 @@ impl HookRunner {
         let hooks =
             self.claude_hooks.as_ref().filter(|it| event.is_guard() && it.all.handles(event))?;
         let watched = Arc::clone(hooks);
-        let have_changed = blocking(move || watched.files_have_changed()).await.unwrap_or(true);
-        have_changed.then(|| hooks.all.split_background().0)
+        // In a private copy a guard may be missing or out of date, and Claude Code lets the call through then.
+        let is_unreliable = self.launcher.context.copy.is_some()
+            || blocking(move || watched.files_have_changed()).await.unwrap_or(true);
+        is_unreliable.then(|| hooks.all.split_background().0)
     }
 
     /// Waits for those in the background, each of which has its timeout.

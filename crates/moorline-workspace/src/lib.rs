@@ -29,7 +29,7 @@ mod terminal;
 mod tools;
 
 pub use carryover::forget_session;
-pub use config::{Trust, TrustStore, guard_files, project_folders};
+pub use config::{Trust, TrustStore, project_folders};
 pub use edits::recover_edits;
 pub use environment::SECRET_VARIABLES;
 pub use error::WorkspaceError;

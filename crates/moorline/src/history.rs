@@ -186,15 +186,13 @@ impl Moorline {
         }
         let data_dir = self.data_dir().to_owned();
         let must_store = !stored_files.is_empty() && !options.is_dry_run();
-        let checkout = private_folder.as_ref().map(|it| it.stay.checkout().clone());
+        let checkout = private_folder.as_ref().filter(|_| !options.is_dry_run());
+        let checkout = checkout.map(|private_folder| private_folder.stay.checkout().clone());
         let rewind = move || {
             let _lock = lock;
             moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
             if !options.is_dry_run() {
                 continuation::note_rewind(&data_dir);
-                if let Some(checkout) = checkout {
-                    checkout.before_rewind(&task.to_string())?;
-                }
             }
             Ok::<_, Error>(match target {
                 RewindTarget::BeforeTurn(turn) => timeline.rewind_paths(turn, &paths, options)?,
@@ -202,7 +200,11 @@ impl Moorline {
                 RewindTarget::Redo => timeline.redo(options)?,
             })
         };
-        let mut report = blocking(rewind).await?;
+        let mut report = blocking(move || match checkout {
+            Some(checkout) => checkout.around_rewind(&task.to_string(), rewind)?,
+            None => rewind(),
+        })
+        .await?;
         if let Some(private_folder) = private_folder {
             report.notes.push("this is in the task's private folder; `moorline land --undo` takes back what has landed".into());
             private_folder.save_for_latest_task().await;

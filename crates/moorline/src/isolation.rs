@@ -9,7 +9,6 @@ use moorline_checkout::{Checkout, CheckoutError, Checkouts, Origin, Ports, Stay}
 use moorline_checkpoint::{CheckpointError, trees::Id};
 use moorline_engine::{Engine, Task, TaskView};
 use moorline_store::TaskId;
-use moorline_workspace::guard_files;
 
 use crate::{
     Error, Moorline,
@@ -206,13 +205,9 @@ impl TaskProvisioner {
         }
         let (checkouts, name) = (self.workspaces.checkouts.clone(), name.to_owned());
         let member = owns_its_changes(task).then(|| task.id.to_string());
-        let (config, project) = (Arc::clone(&self.config), project.to_owned());
         blocking(move || {
             let _parent_stay = parent_stay;
-            let home = config.environment.get("HOME").map(PathBuf::from);
-            let project = project.canonicalize().unwrap_or(project);
-            let guards = guard_files(&project, home.as_deref(), config.config_dir.as_deref());
-            checkouts.create_for(&name, origin.carrying(guards), member.as_deref())
+            checkouts.create_for(&name, origin, member.as_deref())
         })
         .await
     }

@@ -524,6 +524,22 @@ fn claude_is_guarded_once_by_the_projects_hooks_from_any_folder_or_commit() {
 }
 
 #[test]
+fn claude_is_guarded_in_a_private_folder_that_lacks_the_hooks_script() {
+    let agent = Agent::Claude;
+    let scene =
+        scene([agent.shell("touch production"), agent.shell("touch yes"), Reply::text("done")]);
+    crate::rewind::sh(&scene, &format!("{}; echo local > .gitignore", crate::rewind::REPO));
+    scene.write("local/guard.sh", "#!/bin/sh\nif grep -q production; then exit 2; fi");
+    crate::rewind::sh(&scene, "chmod +x local/guard.sh");
+    let hook = json!({"type": "command", "command": "${CLAUDE_PROJECT_DIR:-.}/local/guard.sh"});
+    let hooks = json!({"hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}]}});
+    scene.write(".claude/settings.json", hooks.to_string());
+    let task = agent.run(&scene, "go", &["--isolate"], 0).text("task");
+    let failed = records(&scene, &task, "tool_result").into_iter().map(|it| it["is_error"] == true);
+    assert_eq!(Vec::from_iter(failed), [true, false]);
+}
+
+#[test]
 fn claude_cannot_take_a_hook_away() {
     let agent = Agent::Claude;
     let replies = [agent.shell("echo {} > .claude/settings.json"), agent.shell("touch production")];

@@ -186,6 +186,7 @@ fn a_programs_child_keeps_to_its_parents_rules_and_its_failure_is_told() {
     };
     spawn("$touch made", &[]).exited(0);
     assert!(tool_results(&scene)[0].contains("Denied by the rule `Bash(touch *)`"));
+    acting_as(&scene, &parent, &mut scene.moorline(&["chat"])).complained(2, "MOORLINE_TASK_ID");
     spawn("$touch free", &["--detached"]).exited(0);
     assert_eq!(crate::rewind::sh(&scene, "ls"), "free\n");
 

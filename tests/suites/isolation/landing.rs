@@ -48,6 +48,38 @@ fn changes_that_were_all_taken_out_land_again() {
 }
 
 #[test]
+fn a_change_that_went_with_the_undoing_of_a_forks_landing_is_told_of_and_lands_by_name() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "mkdir d; echo x > d/x", &[]);
+    let second = task(&scene, "$echo y > y", &["--continue", &first]);
+    let fork = isolated(&scene, "echo z > z", &["--continue", &first]);
+    for verb in [&["land", &fork][..], &["land", &second], &["land", &fork, "--undo"]] {
+        scene.json(verb, 0);
+    }
+    for task in [&first, &second] {
+        let again = scene.json(&["land", task], 0).to_string();
+        assert!(again.contains("as they were before: d/x."), "{again}");
+    }
+    scene.run(&["land", &second, "--", "d/x"]).exited(0);
+    assert_eq!(sh(&scene, "ls; cat d/x"), "a\nd\ny\nx\n");
+    assert!(!scene.json(&["land", &second], 0).to_string().contains("as they were before"));
+}
+
+#[test]
+fn a_refused_rewind_changes_no_landing_and_a_removal_leaves_a_rewind_in_place() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > b; echo 1 > c", &[]);
+    let second = task(&scene, "$echo 2 > b; echo 2 > d", &["--continue", &first]);
+    scene.run(&["rewind", &first]).exited(1);
+    scene.json(&["land", &first, "--dry-run"], 0);
+
+    scene.run(&["rewind", &first, "--", "c"]).exited(0);
+    scene.run(&["remove", &second, "--force"]).exited(0);
+    scene.json(&["land", &first], 0);
+    assert_eq!(sh(&scene, "ls; cat b"), "a\nb\n1\n");
+}
+
+#[test]
 fn going_back_to_an_earlier_task_tells_of_the_later_ones_work() {
     let scene = obedient(REPO);
     let first = isolated(&scene, "echo 1 > a", &[]);

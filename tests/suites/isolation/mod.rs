@@ -163,22 +163,26 @@ fn trust_rules_and_hidden_files_go_by_the_project() {
 fn a_guards_scripts_are_the_projects_at_an_older_commit_and_where_they_are_ignored() {
     let commit = "git add -A; git commit -qm hooks";
     let scene = obedient(&format!(
-        "{REPO}; mkdir tools; echo local > .gitignore; echo 'exit 0' > tools/old.sh; {commit}"
+        "{REPO}; mkdir tools; echo local > .gitignore; echo 'exit 0' > tools/old.sh; echo 'test -e local/lib && exec sh local/lib' > tools/loads.sh; {commit}"
     ));
-    let scripts = [".claude/hooks/new.sh", "tools/old.sh", "local/deep/ignored.sh"];
+    let scripts =
+        [".claude/hooks/new.sh", "tools/old.sh", "local/deep/ignored.sh", "tools/loads.sh"];
     let hook = |script| json!({"type": "command", "command": format!("sh \"$CLAUDE_PROJECT_DIR\"/{script}")});
     let hooks = json!({"hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": scripts.map(hook)}]}});
     scene.write(".claude/settings.json", hooks.to_string());
-    for (number, script) in scripts.iter().enumerate() {
+    for (number, script) in scripts[..3].iter().chain(&["local/lib"]).enumerate() {
         scene.write(
             script,
             format!("if grep -q word{number}; then echo refused{number} >&2; exit 2; fi"),
         );
     }
     sh(&scene, commit);
-    scene.run(&["trust"]).exited(0);
 
-    for number in 0..scripts.len() {
+    for number in 0..2 * scripts.len() {
+        if number == scripts.len() {
+            scene.run(&["trust"]).exited(0);
+        }
+        let number = number % scripts.len();
         isolated(&scene, &format!("echo word{number}"), &["--from", "HEAD~1"]);
         assert!(
             last_output(&scene).contains(&format!("refused{number}")),
@@ -186,9 +190,24 @@ fn a_guards_scripts_are_the_projects_at_an_older_commit_and_where_they_are_ignor
             last_output(&scene)
         );
     }
-    let task = isolated(&scene, "echo fine > new", &["--from", "HEAD~1"]);
-    scene.json(&["land", &task, "--branch", "other"], 0);
-    assert_eq!(sh(&scene, "git diff --name-only HEAD~1 other"), "new\n");
+    let task = isolated(&scene, "echo fine", &[]);
+    assert!(last_output(&scene).contains("fine"));
+    assert!(scene.json(&["wait", &task], 0).to_string().contains("ran in your project"));
+    scene.write("tools/old.sh", "echo tightened >&2; exit 2");
+    crate::rewind::task(&scene, "$echo fine", &["--continue", &task]);
+    assert!(last_output(&scene).contains("tightened"), "{}", last_output(&scene));
+}
+
+#[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
+fn a_guard_that_fails_on_the_tasks_own_files_is_not_overruled_by_the_project() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "touch broken", &[]);
+    let hook =
+        json!({"schema": 1, "hooks": [{"name": "h", "command": ["test", "!", "-e", "broken"]}]});
+    scene.write(".moorline/hooks.json", hook.to_string());
+    task(&scene, "$echo ran", &["--continue", &first]);
+    assert!(last_output(&scene).contains("hook `h`: it failed"), "{}", last_output(&scene));
 }
 
 #[test]

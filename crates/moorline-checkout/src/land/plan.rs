@@ -73,7 +73,9 @@ impl Checkout {
         let landing_lock = self.lock_for_landing(&top, options.dry_run)?;
         let task = self.resolver_of(task)?;
         let mut open = self.open()?;
-        if open.history.latest().is_some_and(|latest| latest.task == task) {
+        if open.history.rewinding.is_some()
+            || open.history.latest().is_some_and(|latest| latest.task == task)
+        {
             open.save_latest()?;
         }
         let (at, (trees, history)) = (open.member(&task)?, open.close());

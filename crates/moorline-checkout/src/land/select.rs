@@ -5,7 +5,7 @@ use std::{
     path::{Component, Path},
 };
 
-use moorline_checkpoint::trees::{Change, RelPath};
+use moorline_checkpoint::trees::{Change, Entry, Id, RelPath};
 
 use super::{Plan, differ, hand_back::unresolved, of_files};
 use crate::{
@@ -47,43 +47,70 @@ impl Plan {
     pub(super) fn find_base(&mut self, history: &History, position: usize) -> Result<()> {
         let tree = self.tree;
         self.measure_from_last(&history.done, history, position)?;
-        if self.destination.branch.is_none()
+        let has_landed_in_files = self.destination.branch.is_none()
             && self.base != history.base
-            && self.landing_lock.completed.is_none()
-            && !differ(&self.trees, self.base, self.tree)?
-            && let Some(first) = self.first_landing_taken_out(&history.done)?
-        {
-            (self.base, self.tree) = (history.base, tree);
-            self.measure_from_last(&history.done[..first], history, position)?;
+            && self.landing_lock.completed.is_none();
+        let (named, is_new) = (self.named_paths()?, differ(&self.trees, self.base, self.tree)?);
+        if !has_landed_in_files || (is_new && named.is_empty()) {
+            return Ok(());
         }
-        Ok(())
+        let now = self.trees.snapshot(self.top())?;
+        match self.first_landing_taken_out(&history.done, now)?.filter(|_| !is_new) {
+            Some(first) => {
+                (self.base, self.tree) = (history.base, tree);
+                self.measure_from_last(&history.done[..first], history, position)
+            }
+            None => self.offer_taken_out(history.base, tree, now, &named),
+        }
     }
 
-    /// For a task that is landed again with nothing new: the earliest landing since which the user has put every landed
-    /// file back, as with `git restore`. Where only some are back, it warns instead.
-    fn first_landing_taken_out(&mut self, done: &[PastLanding]) -> Result<Option<usize>> {
-        let (trees, now) = (&self.trees, self.trees.snapshot(self.top())?);
+    /// The earliest landing since which the user has put every landed file back, as with `git restore`. The destination
+    /// holds the tree `now`.
+    fn first_landing_taken_out(&self, done: &[PastLanding], now: Id) -> Result<Option<usize>> {
         let (mut is_back, mut first) = (BTreeMap::new(), None);
         for (at, done) in done.iter().enumerate().rev() {
             if !done.moves_base || !self.wrote_here(&done.landing) {
                 continue;
             }
             for change in &done.landing.paths {
-                let file = trees.lookup(now, &change.path)?.filter(|it| it.content().is_some());
-                is_back.insert(&change.path, file == change.old);
+                is_back.insert(&change.path, self.file_in(now, &change.path)? == change.old);
             }
             if !is_back.is_empty() && is_back.values().all(|&is_back| is_back) {
                 first = Some(at);
             }
         }
-        is_back.retain(|_, is_back| *is_back);
-        if first.is_none() && !is_back.is_empty() {
-            self.report.warnings.push(format!(
-                "these have landed, but are now as they were before: {}. To have them again, undo the landing and land again",
-                list(&self.checkout.all_shown(is_back.into_keys()))
-            ));
-        }
         Ok(first)
+    }
+
+    /// Finds the task's changes, from `start` to `tree`, that count as landed but that the destination has `now` lost.
+    /// Those that are `named` land again. With none named, it warns.
+    fn offer_taken_out(&mut self, start: Id, tree: Id, now: Id, named: &[RelPath]) -> Result<()> {
+        let mut taken_out = BTreeMap::new();
+        for change in of_files(&self.trees.changes(start, tree)?) {
+            if is_within(named, &change.path)
+                && self.file_in(self.base, &change.path)? == change.new
+                && self.file_in(now, &change.path)? == change.old
+            {
+                taken_out.insert(change.path, change.old);
+            }
+        }
+        if taken_out.is_empty() {
+            return Ok(());
+        }
+        if named.is_empty() {
+            self.report.warnings.push(format!(
+                "these have landed, but are now as they were before: {}. To have them again, name them: `moorline land TASK -- PATH`",
+                list(&self.checkout.all_shown(taken_out.keys()))
+            ));
+            return Ok(());
+        }
+        let draft = self.trees.draft()?;
+        self.base = draft.edit(self.base, &taken_out)?;
+        Ok(draft.save()?)
+    }
+
+    fn file_in(&self, tree: Id, path: &RelPath) -> Result<Option<Entry>> {
+        Ok(self.trees.lookup(tree, path)?.filter(|entry| entry.content().is_some()))
     }
 
     fn wrote_here(&self, landing: &Landing) -> bool {

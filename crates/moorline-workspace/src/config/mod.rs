@@ -2,7 +2,6 @@
 
 mod claude_settings;
 mod front_matter;
-mod guard_files;
 mod imports;
 mod instructions;
 mod rules;
@@ -17,7 +16,6 @@ use std::{
 };
 
 use claude_settings::ClaudeSettings;
-pub use guard_files::guard_files;
 pub(crate) use instructions::Instructions;
 use moorline_config::ConfigError;
 use moorline_hooks::{HookRegistry, Origin};

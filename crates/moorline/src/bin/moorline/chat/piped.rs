@@ -25,12 +25,13 @@ pub(super) fn next_line(input: &mut impl BufRead) -> io::Result<Option<String>> 
 }
 
 fn text_of(line: Vec<u8>) -> io::Result<String> {
-    String::from_utf8(line).map_err(io::Error::other)
+    let text = String::from_utf8(line).map_err(io::Error::other)?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 #[test]
 fn lines_are_joined_after_a_backslash_and_an_endless_one_is_refused() {
-    let mut input = &b"one\r\n\ntwo\\\nthree\nlast"[..];
+    let mut input = &b"\xef\xbb\xbfone\r\n\ntwo\\\nthree\nlast"[..];
     let lines = Vec::from_iter(std::iter::from_fn(|| next_line(&mut input).unwrap()));
     assert_eq!(lines, ["one", "", "two\nthree", "last"]);
 

@@ -108,6 +108,10 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ve
         Verb::Chat(_) if json => Err(Failure::usage(
             "`chat` is for a person; a program uses `spawn --stream-json`, or `acp`",
         )),
+        // Their tasks would be nobody's children, and so free of that task's limits and rules.
+        Verb::Chat(_) | Verb::Acp(_) if environment.caller()?.is_some() => Err(Failure::usage(
+            "a conversation cannot be a task's child; unset MOORLINE_TASK_ID, or use `spawn`",
+        )),
         Verb::Chat(arguments) => crate::chat::run(open().await?.moorline, *arguments).await,
         Verb::Send { target, text, attachments, steer, id } => {
             let message = Input::read("message", &text, &attachments.files)?;

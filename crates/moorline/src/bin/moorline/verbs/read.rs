@@ -137,7 +137,7 @@ pub(super) async fn show(context: &Context, task: TaskId) -> VerbResult {
     Transcript::print_so_far(engine, &view).await?;
     for waiting in context.moorline.waiting_below(&view).await? {
         output::line(styled(FAINT, format_args!("in task {}:", waiting.task)));
-        output::text(Transcript::live(waiting.task).waiting(&waiting.call, None));
+        Transcript::print_waiting(engine, waiting.task, &waiting.call).await?;
     }
     Ok(Exit::Done)
 }

@@ -42,6 +42,25 @@ impl Transcript {
         Ok(())
     }
 
+    /// Prints one call of a task that waits for a person, with the reason that its journal gives.
+    pub(crate) async fn print_waiting(
+        engine: &Engine,
+        task: TaskId,
+        call: &ToolCall,
+    ) -> Result<(), EngineError> {
+        let (mut journal, mut why) = (engine.follower(task), None);
+        while let Some(entry) = journal.try_next().await? {
+            if let Record::Agent(EventKind::ApprovalRequest { call: asked, reason, .. }) =
+                entry.record
+                && asked == *call
+            {
+                why = reason;
+            }
+        }
+        output::text(Self::live(task).waiting(call, why.as_deref()));
+        Ok(())
+    }
+
     /// Prints what was said and done, as a chat showed it. Whoever goes on with the task shows the calls that have not ended.
     pub(crate) async fn recall(engine: &Engine, view: &TaskView) -> Result<(), EngineError> {
         let said = |text: &str| format!("{} {}\n", styled(STRONG, ">"), excerpt(text, 1000));
@@ -133,7 +152,7 @@ impl Transcript {
     }
 
     /// A call that waits for a person, and how to answer it.
-    pub(crate) fn waiting(&self, call: &ToolCall, reason: Option<&str>) -> String {
+    fn waiting(&self, call: &ToolCall, reason: Option<&str>) -> String {
         let request = request(call, &edits_of(call), reason, self.width);
         format!("{request}\n{}\n", crate::next::how_to_answer(self.task, call))
     }
