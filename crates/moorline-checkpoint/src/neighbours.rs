@@ -407,6 +407,13 @@ impl OthersChanges {
         false
     }
 
+    /// Whether this change began with an edit of theirs.
+    pub(crate) fn edited_first(&self, change: &Change) -> bool {
+        self.edits
+            .get(&change.path)
+            .is_some_and(|edits| edits.iter().any(|(old, _)| *old == change.old))
+    }
+
     /// Whether they may have had a hand in it.
     pub(crate) fn may_share(&self, change: &Change) -> bool {
         let Change { path, old, .. } = change;

@@ -296,6 +296,12 @@ fn nobodys_work_is_lost() {
     check_all(seeds(16, 400), |_| ());
 }
 
+/// In this story the other task edits a file during the agent's command, and adds to it once the agent is killed.
+#[test]
+fn a_file_that_another_task_changed_on_both_sides_of_a_kill_is_that_tasks() {
+    assert_eq!(Story::new(1_117_836_244, |_| ()).check(), Ok(true));
+}
+
 #[test]
 fn nor_is_it_with_a_shared_store() {
     let postgres = Postgres::start();

@@ -166,6 +166,17 @@ impl<'a> ChangeSorter<'a> {
         if !self.takes_all && self.heard.explains(change) {
             return Owner::Other;
         }
+        // Their edit made a new file during the call, so the file's birth says nothing of the call.
+        let is_theirs_and_changed_later = || {
+            matches!(self.ending, WorkEnd::Killed(_))
+                && self.heard.edited_first(change)
+                && self.span.of_file(&self.worktree.full(&change.path)) == Some(Timing::After)
+        };
+        let when = if when == Timing::Unclear && is_theirs_and_changed_later() {
+            Timing::After
+        } else {
+            when
+        };
         self.owner(when, self.heard.may_share(change))
     }
 
