@@ -205,8 +205,7 @@ impl Checkout {
         open.put_away().map(Some)
     }
 
-    /// Says that `task` has been deleted. Its changes that did not land go too, unless a later task has built on them. The
-    /// checkout goes with its last task.
+    /// Says that `task` has been deleted. The checkout goes with its last task, and so do any changes that did not land.
     ///
     /// # Errors
     /// As [`tasks`](Self::tasks), and if an interrupted landing cannot be completed or the checkout's files cannot be
@@ -215,9 +214,6 @@ impl Checkout {
         self.finish_interrupted_landing()?;
         let mut open = self.open()?;
         if open.history.position(task).is_some() {
-            if let Err(error) = open.take_back_work_of(task) {
-                tracing::warn!(%error, "a deleted task's changes stay in its folder");
-            }
             open.record(CheckoutEvent::Left { task: task.into() })?;
         }
         let is_unused = open.history.latest().is_none();

@@ -194,6 +194,8 @@ pub(crate) struct Member {
     pub(crate) has_left: bool,
     /// Its trees do not show a later rewind of its work or of an earlier task's. Only the latest member's do.
     pub(crate) is_outdated: bool,
+    /// An earlier task has changed the folder since this one joined.
+    pub(crate) has_others_work: bool,
     /// What the folder held before and after each rewind of an earlier task, while this one was the latest.
     pub(crate) others_rewinds: Vec<(Id, Id)>,
 }
@@ -344,6 +346,7 @@ impl History {
                 unsaved,
                 has_left: false,
                 is_outdated: false,
+                has_others_work: false,
                 others_rewinds: Vec::new(),
             });
             self.members.len() - 1
@@ -353,9 +356,14 @@ impl History {
 
     /// Takes `tree` as what the folder holds, and as the latest work of `task`.
     fn hold(&mut self, task: Option<String>, tree: Id) {
-        self.is_used |= tree != self.tree;
+        let has_changed = tree != self.tree;
+        self.is_used |= has_changed;
         self.tree = tree;
         if let Some(task) = task {
+            let later = self.position(&task).map_or(self.members.len(), |at| at + 1);
+            self.members[later..]
+                .iter_mut()
+                .for_each(|member| member.has_others_work |= has_changed);
             let unsaved = self.unsaved.clone();
             let member = self.join(task);
             member.trees.push(tree);

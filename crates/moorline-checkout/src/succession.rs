@@ -36,6 +36,17 @@ impl Checkout {
         Ok(outcome)
     }
 
+    /// Takes the unlanded changes of `task` out of the folder before it [leaves](Self::leave), so that they do not pass
+    /// for those of the task before it. Every other task here must have ended. It does nothing unless `task` is the
+    /// newest, and all that has changed since it joined is its own.
+    ///
+    /// # Errors
+    /// As [`join`](Self::join).
+    pub fn take_back(&self, task: &str) -> Result<()> {
+        self.finish_interrupted_landing()?;
+        self.open()?.take_back(task)
+    }
+
     /// The tasks that joined after `earlier` and before `task`, and whose changes would land with those of `task`.
     /// Deleted ones count too.
     ///
@@ -84,9 +95,7 @@ impl LockedCheckout<'_> {
         Ok(unlanded)
     }
 
-    /// Takes the unlanded changes of `task` out of the folder, if it is the latest there. They would else pass for those
-    /// of the task before it.
-    pub(crate) fn take_back_work_of(&mut self, task: &str) -> Result<()> {
+    fn take_back(&mut self, task: &str) -> Result<()> {
         let history = &self.history;
         let mut present = history.members.iter().rev().filter(|member| !member.has_left);
         let (Some(latest), Some(previous)) = (present.next(), present.next()) else {
@@ -95,8 +104,7 @@ impl LockedCheckout<'_> {
         let Some(at) = history.position(task).filter(|_| latest.task == task) else {
             return Ok(());
         };
-        // After a merge, not all that has changed since it began is its own.
-        if history.resolver == Some(at) {
+        if history.resolver == Some(at) || latest.has_others_work {
             return Ok(());
         }
         let previous = previous.task.clone();

@@ -164,6 +164,18 @@ impl Moorline {
         .await
     }
 
+    /// Leaves the folder alone if another task there has not settled, since the changes may then be that one's.
+    async fn take_back_unlanded(&self, checkout: &Checkout, task: TaskId) -> Result<(), Error> {
+        let (same, checkout) = (checkout.clone(), checkout.clone());
+        let members = blocking(move || same.tasks()).await?;
+        for other in members.iter().filter_map(|name| name.parse().ok()) {
+            if other != task && self.engine().settlement(other).await?.is_none() {
+                return Ok(());
+            }
+        }
+        blocking(move || checkout.take_back(&task.to_string())).await
+    }
+
     async fn forget(&self, task: TaskId) -> Result<(), Error> {
         let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
         let checkout = match self.checkout_of(task).await {
@@ -179,6 +191,11 @@ impl Moorline {
             }
             checkout => checkout?,
         };
+        if let Some(checkout) = &checkout
+            && let Err(error) = self.take_back_unlanded(checkout, task).await
+        {
+            tracing::warn!(%error, "a removed task's changes stay in its folder");
+        }
         blocking(move || {
             // An edit that a crash cut short must not stay half done for ever.
             moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;

@@ -127,6 +127,18 @@ fn a_removed_tasks_changes_leave_the_folder_unless_they_have_landed() {
 }
 
 #[test]
+fn removing_a_task_takes_nothing_that_an_earlier_one_did_after_it_joined() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > b", &[]);
+    let slow = scene.record("$echo 2 > c", &["--continue", &first]);
+    let never_run = scene.record("$echo 3 > d", &["--continue", &first]);
+    scene.json(&["wait", &slow], 0);
+    scene.run(&["remove", &never_run, "--force"]).exited(0);
+    scene.json(&["land", &slow], 0);
+    assert_eq!(sh(&scene, "ls"), "a\nb\nc\n");
+}
+
+#[test]
 fn the_work_of_a_task_that_was_removed_from_between_two_others_lands_with_a_notice() {
     let scene = obedient(REPO);
     let first = isolated(&scene, "echo 1 > b", &[]);
