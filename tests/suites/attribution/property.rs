@@ -198,6 +198,8 @@ impl Story {
         }
         let mut is_running = true;
         if let Some(command) = step.wire.as_ref().map(Tripwire::caught) {
+            // It has written by now, so the agent's nested command may delete its line.
+            self.theirs.extend(step.line.clone().filter(|_| who == 1));
             if !is_nested && self.random.bool() {
                 self.advance(1 - who, true)?;
             }
