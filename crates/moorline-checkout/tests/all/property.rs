@@ -55,8 +55,9 @@ fn case(seed: u64) -> bool {
     ));
     let checkout = machine.task("t", &theirs);
     machine.sh(&format!("{ours}{commit}; git branch target"));
+    // Cleaned, since a checkout leaves behind an empty folder that the task made.
     let by_git = format!(
-        "git checkout -qb task; {theirs}{commit}; git checkout -q main; {ours}{commit}
+        "git checkout -qb task; {theirs}{commit}; git checkout -q main; git clean -qfd; {ours}{commit}
         git merge -q task >&2 && git rev-parse HEAD^{{tree}}"
     );
     let by_git = machine.try_in(&machine.root.path().join("judge"), &by_git);
