@@ -1,7 +1,7 @@
 //! A running child, and the handle that signals it.
 
 use std::{
-    io::Write,
+    io::{self, Write},
     net::Shutdown,
     os::unix::{ffi::OsStrExt, net::UnixStream},
     path::Path,
@@ -20,6 +20,8 @@ use tracing::{Instrument, debug, trace};
 use crate::{Capture, Error, lifetime};
 
 const STDERR_TAIL: usize = 16 * 1024;
+/// A supervisor answers at once, unless someone has stopped it.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long to go on reading once the tree is gone. A pipe is still open then only if it was
 /// handed to a process outside the tree.
@@ -34,6 +36,8 @@ pub struct Child {
     stdin: Option<ChildStdin>,
     stderr: Arc<Mutex<Capture>>,
     stderr_reader: Option<JoinHandle<()>>,
+    /// More than one only after a move whose future was dropped.
+    unconfirmed_moves: usize,
 }
 
 impl Child {
@@ -46,6 +50,7 @@ impl Child {
             killer: Killer { lifeline: Arc::new(line) },
             stderr: Arc::new(Mutex::new(Capture::tail_only(STDERR_TAIL))),
             stderr_reader: None,
+            unconfirmed_moves: 0,
         }
     }
 
@@ -76,15 +81,37 @@ impl Child {
         children.filter(|&id| id != self.id).collect()
     }
 
-    /// Ends the program's [lifetime log](crate::Command::log_lifetime) as if it were gone, and starts that in `file`.
-    /// It is for a program that goes on to work for someone else, or for nobody.
-    pub fn move_lifetime_log(&self, file: Option<&Path>) {
-        let path = file.map_or(&[][..], |file| file.as_os_str().as_bytes());
-        let is_path = path.len() < lifetime::MAX_PATH_BYTES && !path.contains(&0);
-        let message = [&[lifetime::MOVE][..], if is_path { path } else { &[] }, &[0]].concat();
-        if let Err(error) = (&*self.killer.lifeline).write_all(&message) {
+    /// Ends the program's [lifetime log](crate::Command::log_lifetime) as if it were gone. It is for a program that is kept
+    /// and works for nobody.
+    pub fn end_lifetime_log(&self) {
+        if let Err(error) = (&*self.killer.lifeline).write_all(&[lifetime::MOVE, 0]) {
             trace!(%error, "the process to log is gone already");
         }
+    }
+
+    /// Ends the program's [lifetime log](crate::Command::log_lifetime), and starts it in `file`. Give the program its new
+    /// work only after this returns: until then, `file` says that nothing runs.
+    ///
+    /// # Errors
+    /// [`Error::MoveLog`] if the program has ended, no file can have this path, or five seconds pass with no answer.
+    pub async fn move_lifetime_log(&mut self, file: &Path) -> Result<(), Error> {
+        let path = file.as_os_str().as_bytes();
+        if !(1..lifetime::MAX_PATH_BYTES).contains(&path.len()) || path.contains(&0) {
+            return Err(Error::MoveLog(io::ErrorKind::InvalidFilename.into()));
+        }
+        let moving = async {
+            let mut lifeline = &*self.killer.lifeline;
+            let mut answers = tokio::net::UnixStream::from_std(lifeline.try_clone()?)?;
+            lifeline.write_all(&[&[lifetime::MOVE], path, &[0]].concat())?;
+            self.unconfirmed_moves += 1;
+            while self.unconfirmed_moves > 0 {
+                answers.read_u8().await?;
+                self.unconfirmed_moves -= 1;
+            }
+            Ok(())
+        };
+        let moved = tokio::time::timeout(MOVE_TIMEOUT, moving).await;
+        moved.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(Error::MoveLog)
     }
 
     /// The program's input, the first time it is asked for. Drop it to send end-of-file.

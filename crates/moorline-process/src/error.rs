@@ -22,6 +22,9 @@ pub enum Error {
     /// The child's exit could not be observed.
     #[error("cannot wait for the child: {0}")]
     Wait(#[source] io::Error),
+    /// A running program's lifetime log could not be moved.
+    #[error("cannot move the log of a process's lifetime: {0}")]
+    MoveLog(#[source] io::Error),
     /// This system cannot enforce the policy.
     #[error("no sandbox is available: {0}")]
     SandboxUnavailable(String),

@@ -8,7 +8,8 @@ use std::{fs::File, mem, os::fd::RawFd, path::Path, ptr};
 pub(crate) const STARTED: u8 = b'S';
 pub(crate) const KILLING: u8 = b'K';
 pub(crate) const GONE: u8 = b'G';
-/// On the lifeline, where no signal has this number: a path follows, up to a zero byte.
+/// On the lifeline, where no signal has this number: a path follows, up to a zero byte. Unless the path is empty, the
+/// supervisor sends the same byte back once it has moved.
 pub(crate) const MOVE: u8 = 0;
 pub(crate) const MAX_PATH_BYTES: usize = 4096;
 
@@ -30,19 +31,23 @@ pub(crate) fn move_log(lifeline: RawFd, log: Option<RawFd>) -> Option<RawFd> {
         }
     }
     note(log, GONE);
-    // SAFETY: the old log is not used again, and `path` is a C string.
-    let new = unsafe {
-        if let Some(log) = log {
-            libc::close(log);
-        }
-        let new = libc::open(path.as_ptr().cast(), libc::O_WRONLY | libc::O_APPEND);
-        if new < 0 {
-            return None;
-        }
-        libc::flock(new, libc::LOCK_SH);
-        Some(new)
-    };
+    if let Some(log) = log {
+        // SAFETY: the old log is not used again.
+        unsafe { libc::close(log) };
+    }
+    if path[0] == 0 {
+        return None;
+    }
+    // SAFETY: `path` is a C string.
+    let new = unsafe { libc::open(path.as_ptr().cast(), libc::O_WRONLY | libc::O_APPEND) };
+    let new = (new >= 0).then_some(new);
+    if let Some(new) = new {
+        // SAFETY: `flock` touches no memory.
+        unsafe { libc::flock(new, libc::LOCK_SH) };
+    }
     note(new, STARTED);
+    // SAFETY: writes one byte of a constant.
+    unsafe { libc::write(lifeline, [MOVE].as_ptr().cast(), 1) };
     new
 }
 

@@ -206,8 +206,15 @@ impl Pipes {
         self.tools.as_ref().is_some_and(|tools| !tools.was_reached)
     }
 
-    pub(super) fn move_lifetime_log(&self, file: Option<&std::path::Path>) {
-        self.child.move_lifetime_log(file);
+    pub(super) fn end_lifetime_log(&self) {
+        self.child.end_lifetime_log();
+    }
+
+    pub(super) async fn move_lifetime_log(
+        &mut self,
+        file: &std::path::Path,
+    ) -> Result<(), moorline_process::Error> {
+        self.child.move_lifetime_log(file).await
     }
 
     pub(super) fn stderr(&self) -> String {

@@ -107,7 +107,7 @@ impl AgentPool {
     }
 
     pub(super) fn keep(&self, name: String, session: SessionId, mut agent: AgentProcess) {
-        agent.pipes.move_lifetime_log(None);
+        agent.pipes.end_lifetime_log();
         let can_serve_another = agent.protocol.reuse() == Reuse::AnySession;
         let ((recall, recalled), idle_timeout) = (oneshot::channel(), self.idle_timeout);
         let keeper = tokio::spawn(async move {
@@ -154,7 +154,7 @@ impl AgentPool {
         let named = found.extract_if(.., |kept| is_next_turn && is_named(kept)).next();
         stop_all(found).await;
         let Some(mut kept) = named else { return Ok(None) };
-        let Some(agent) = kept.recall().await else { return Ok(None) };
+        let Some(mut agent) = kept.recall().await else { return Ok(None) };
         if agent.is_mid_turn {
             debug!("a kept agent has just set to work by itself");
             agent.stop(Stop::AtOnce).await;
@@ -167,8 +167,14 @@ impl AgentPool {
             agent.stop(Stop::AfterSaving).await;
             return Ok(None);
         }
+        if let Some(log) = &spec.process_log
+            && let Err(error) = agent.pipes.move_lifetime_log(log).await
+        {
+            debug!(%error, "a kept agent cannot be handed over");
+            agent.stop(Stop::AtOnce).await;
+            return Ok(None);
+        }
         debug!("a kept agent takes the turn");
-        agent.pipes.move_lifetime_log(spec.process_log.as_deref());
         Ok(Some(agent))
     }
 

@@ -153,9 +153,13 @@ async fn the_tree_ends_with_its_owner() {
 async fn a_lifetime_log_can_be_moved() {
     let logs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
     let mut child = bash("sleep 600").log_lifetime(logs[0].path()).spawn().unwrap();
-    child.move_lifetime_log(None);
-    child.move_lifetime_log(Some(logs[1].path()));
+    child.end_lifetime_log();
+    child.move_lifetime_log(logs[1].path()).await.unwrap();
+    // Whoever reads the new log from here on must learn that something runs.
+    assert_eq!(std::fs::read(&logs[1]).unwrap()[0], b'S');
+    assert!(logs[1].as_file().try_lock().is_err());
     child.kill().await.unwrap();
+    assert!(child.move_lifetime_log(logs[0].path()).await.is_err());
     let kinds = logs.map(|log| Vec::from_iter(std::fs::read(log).unwrap().into_iter().step_by(9)));
     assert_eq!(kinds, [&b"SG"[..], b"SKG"]);
 }

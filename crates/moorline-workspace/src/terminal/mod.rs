@@ -197,6 +197,11 @@ impl Terminal {
     pub(crate) async fn run(&self, command: &str, timeout: Duration) -> Result<Finished, String> {
         let mut slot = self.shell.lock().await;
         self.claim_processes();
+        // Otherwise, after a kill, the log could say that nothing ran, and the command's changes would be nobody's.
+        if let Some(kept) = &*slot {
+            let log = self.process_log.lock().clone();
+            kept.until_it_logs_to(&log).await;
+        }
         let mut killed_jobs = Vec::new();
         // A new shell gets a new sandbox, which covers them again.
         let lost_covers = self.jail.lost_covers().await;

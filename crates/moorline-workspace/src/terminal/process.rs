@@ -1,6 +1,10 @@
 //! A shell's tree of processes, and how it ended.
 
-use std::{fmt, os::unix::process::ExitStatusExt, path::PathBuf};
+use std::{
+    fmt,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+};
 
 use moorline_process::Command;
 use tokio::{
@@ -36,6 +40,8 @@ impl fmt::Display for ProcessEnd {
 pub(super) struct Process {
     pub(super) stop: CancellationToken,
     ending: watch::Receiver<Option<ProcessEnd>>,
+    /// The log that its supervisor writes to by now.
+    current_log: watch::Receiver<Option<PathBuf>>,
 }
 
 impl Process {
@@ -49,6 +55,7 @@ impl Process {
         let mut pipes = || Some((child.take_stdin()?, child.take_stdout()?, child.take_stderr()?));
         let pipes = pipes().ok_or("the shell has no pipes")?;
         let (report, ending) = watch::channel(None);
+        let (report_log, current_log) = watch::channel(log.borrow().clone());
         let stopped = stop.clone();
         let lost =
             |error: &moorline_process::Error| tracing::warn!(%error, "lost sight of a shell");
@@ -57,9 +64,20 @@ impl Process {
                 let status = loop {
                     tokio::select! {
                         biased;
-                        Ok(()) = log.changed() => child.move_lifetime_log(log.borrow().as_deref()),
+                        Ok(()) = log.changed() => {}
                         status = stopped.run_until_cancelled(child.wait()) => break status,
                     }
+                    let wanted = log.borrow_and_update().clone();
+                    match &wanted {
+                        _ if wanted == *report_log.borrow() => {}
+                        None => child.end_lifetime_log(),
+                        Some(file) => {
+                            if let Err(error) = child.move_lifetime_log(file).await {
+                                break Some(Err(error));
+                            }
+                        }
+                    }
+                    report_log.send_replace(wanted);
                 };
                 let natural =
                     status.and_then(|status| status.inspect_err(lost).ok()).and_then(|s| {
@@ -72,7 +90,15 @@ impl Process {
             }
             .in_current_span(),
         );
-        Ok((Self { stop, ending }, pipes))
+        Ok((Self { stop, ending, current_log }, pipes))
+    }
+
+    /// Waits until it notes its lifetime in `log`, or is gone.
+    pub(super) async fn until_it_logs_to(&self, log: &Path) {
+        let mut current = self.current_log.clone();
+        if current.wait_for(|current| current.as_deref() == Some(log)).await.is_err() {
+            tracing::debug!("a shell has ended before it was handed over");
+        }
     }
 
     pub(super) fn watch(&self) -> ProcessWatch {

@@ -1,6 +1,6 @@
 //! Feeds commands to the persistent shell, and reads each one's output and report up to a random marker.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use moorline_process::Capture;
 use tokio::{
@@ -39,6 +39,10 @@ impl Shell {
 
     pub(super) fn is_alive(&self) -> bool {
         self.process.is_alive()
+    }
+
+    pub(super) async fn until_it_logs_to(&self, log: &Path) {
+        self.process.until_it_logs_to(log).await;
     }
 
     /// Returns how the command ended, and the state that it left if the shell could say.
