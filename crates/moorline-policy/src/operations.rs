@@ -100,6 +100,7 @@ impl<'a> Operations<'a> {
                 }
                 Step::Command(layers) => self.add_command(&layers, &mut shell),
             }
+            self.is_too_intricate |= self.incidental.len() >= MAX_OPERATIONS;
         }
     }
 
@@ -117,7 +118,6 @@ impl<'a> Operations<'a> {
         let edits = changed.iter().flat_map(|file| shell.locate(file)).map(Operation::Edit);
         let room = MAX_OPERATIONS.saturating_sub(self.incidental.len());
         self.incidental.extend(reads.chain(edits).take(room));
-        self.is_too_intricate |= self.incidental.len() >= MAX_OPERATIONS;
         if let ("cd" | "pushd", Some(folder)) = (program(words), words.get(1)) {
             shell.folder = without_dots(&shell.folder.join(shell.expand(folder)));
         }

@@ -368,3 +368,13 @@ fn a_deny_rule_whose_own_path_goes_through_a_link_guards_what_that_leads_to() {
         }
     }
 }
+
+#[test]
+fn the_files_that_redirections_name_count_towards_the_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    (0..1000).for_each(|name| std::fs::write(folder.path().join(name.to_string()), "").unwrap());
+    let line = format!("cat {}", "< * ".repeat(51));
+    let rules = Rules::new().deny(rule("Bash(touch *)"));
+    let verdict = rules.judge(&call(run(&line)), &Place::new(folder.path()));
+    assert!(matches!(&verdict, Verdict::Deny(why) if why.contains("Split it")), "{verdict:?}");
+}
