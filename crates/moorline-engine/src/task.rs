@@ -321,6 +321,16 @@ impl TaskRequest {
         Self { parent: Some(parent), ..self }
     }
 
+    /// The task that it is to be a [child of](Self::child_of).
+    pub fn parent(&self) -> Option<TaskId> {
+        self.parent
+    }
+
+    /// The [options](Self::options) that have been set.
+    pub fn chosen_options(&self) -> &TaskOptions {
+        &self.options
+    }
+
     /// Goes on with another task's conversation, which is read and not copied. It runs once that task has settled.
     #[must_use]
     pub fn continuing(self, previous: TaskId) -> Self {

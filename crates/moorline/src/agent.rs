@@ -1,18 +1,17 @@
 //! From flags and configuration files to the options that a task is stored with.
 
-use moorline_store::TaskId;
 use std::path::{Path, PathBuf};
 
-use crate::http::SelectError;
 use moorline_backend::{Feature, UserMessage};
 use moorline_engine::{Task, TaskOptions, TaskRequest};
 use moorline_process::HostRule;
+use moorline_store::TaskId;
 use moorline_workspace::SandboxMode;
 use serde_json::Value;
 
 use crate::{
-    BackendKind, Error, Moorline, Settings, checking, pass_env, project_settings,
-    stack::existing_folder, task_settings::TaskSettings,
+    BackendKind, Error, Moorline, Settings, checking, http::SelectError, pass_env,
+    project_settings, stack::existing_folder, task_settings::TaskSettings,
 };
 
 const PROJECT_FILE: &str = ".moorline/config.toml";
@@ -82,6 +81,23 @@ impl Moorline {
         settings.deny.extend(parents.deny);
         settings.ask.extend(parents.ask);
         Ok(settings)
+    }
+
+    /// Refuses a child that would be free of a deny or ask rule of its parent. The rules are not added here, since only
+    /// settling an agent checks that its backend and its fallbacks can keep them.
+    pub(crate) async fn require_parents_rules(&self, child: &TaskRequest) -> Result<(), Error> {
+        let Some(parent) = child.parent() else { return Ok(()) };
+        let needed = self.with_rules_of(parent, Settings::default()).await?;
+        let own = TaskSettings::of(child.chosen_options())?.settings;
+        let lost_deny = needed.deny.iter().find(|rule| !own.deny.contains(rule));
+        let lost_ask =
+            needed.ask.iter().find(|rule| !own.ask.contains(rule) && !own.deny.contains(rule));
+        match lost_deny.or(lost_ask) {
+            Some(rule) => Err(Error::Invalid(format!(
+                "the child lacks its parent's rule `{rule}`; pass its settings through `Moorline::with_rules_of`"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Settles an agent's settings: `flags`, then the environment, then the project's file, then the user's.

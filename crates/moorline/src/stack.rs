@@ -122,8 +122,10 @@ impl Moorline {
     /// too, so that any machine can begin it.
     ///
     /// # Errors
-    /// If the prompt is empty or too large, the store fails, or the private folder cannot be made.
+    /// If the prompt is empty or too large, a child lacks [its parent's rules](Self::with_rules_of), the store fails, or
+    /// the private folder cannot be made.
     pub async fn spawn(&self, request: TaskRequest) -> Result<TaskId, Error> {
+        self.require_parents_rules(&request).await?;
         self.spawn_from(request, None).await
     }
 

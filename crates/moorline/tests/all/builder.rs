@@ -133,3 +133,21 @@ async fn it_is_strict_by_default_even_for_a_request_made_by_hand_and_keeps_to_a_
     );
     assert!(!output.text.contains("--"), "{output:?}");
 }
+
+#[tokio::test]
+async fn a_child_is_refused_unless_it_has_its_parents_rules() {
+    let world = World::new(MockBackend::with_scripts([]));
+    let moorline = world.open().await;
+    let mut plain = Settings::default();
+    plain.agent = Some("a".into());
+    let request = |settings| moorline.agent(&world.project(), settings).unwrap().request("go");
+    let mut guarded = plain.clone();
+    guarded.deny.push("Bash(git push *)".parse().unwrap());
+    let parent = moorline.spawn(request(guarded)).await.unwrap();
+
+    let refusal = moorline.spawn(request(plain.clone()).child_of(parent)).await.unwrap_err();
+    assert!(refusal.to_string().contains("parent's rule `Bash(git push *)`"), "{refusal}");
+    let inherited = moorline.with_rules_of(parent, plain).await.unwrap();
+    let child = moorline.spawn(request(inherited).child_of(parent)).await.unwrap();
+    assert_eq!(moorline.engine().family(parent).await.unwrap(), [parent, child]);
+}
