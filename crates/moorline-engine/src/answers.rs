@@ -32,14 +32,13 @@ impl Engine {
             if id != root && matches!(self.settlement(id).await, Ok(Some(_))) {
                 continue;
             }
-            let view = match self.inspect(id).await {
+            let glance = match self.glance(id).await {
                 Err(error) if id != root && (error.is_not_found() || error.is_about_one_task()) => {
                     continue;
                 }
-                view => view?,
+                glance => glance?,
             };
-            let calls = view.pending_approvals.into_iter().chain(view.pending_questions);
-            waiting.extend(calls.map(|call| (id, call)));
+            waiting.extend(glance.waiting_calls.into_iter().map(|call| (id, call)));
         }
         Ok(waiting)
     }

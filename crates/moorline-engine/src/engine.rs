@@ -208,7 +208,8 @@ impl Engine {
                     name = snapshots.capture().await?;
                 }
                 let Some(name) = name.clone() else { return Ok(()) };
-                let body = TimedRecord { record: Record::Snapshot { name }, at_ms: self.now_ms() };
+                let record = Record::Snapshot { name };
+                let body = TimedRecord { record, at_ms: self.now_ms(), recap: None };
                 attachment.append(&encode(&body)?)?;
                 Ok(attachment.commit().await?)
             };

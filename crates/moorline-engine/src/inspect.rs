@@ -156,12 +156,7 @@ impl Engine {
             None if ledger.pause.is_some() => State::Paused,
             None => State::Resumable,
         };
-        let waiting = ledger
-            .open_turn
-            .iter()
-            .filter(|_| ledger.completion.is_none() && settlement.is_none())
-            .flat_map(|turn| &turn.awaiting_approval)
-            .filter(|call| inbox.answer_to(call).is_none());
+        let waiting = ledger.unanswered_calls(&inbox).filter(|_| settlement.is_none());
         let (pending_questions, pending_approvals) =
             waiting.cloned().partition(|call| call.action.is_question());
         let messages = inbox.messages.iter().map(|sent| MessageView {
@@ -249,10 +244,14 @@ impl Engine {
 
     /// Reads a task's journal from the start.
     pub fn follower(&self, id: TaskId) -> Follower {
+        self.follower_from(id, Position::START)
+    }
+
+    pub(crate) fn follower_from(&self, id: TaskId, position: Position) -> Follower {
         Follower {
             engine: self.clone(),
             task: id,
-            position: Position::START,
+            position,
             page: VecDeque::new(),
             changes: None,
             is_at_damage: false,

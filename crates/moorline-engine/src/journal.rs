@@ -8,6 +8,7 @@ use crate::{
     EngineError, Entry, Record, Task,
     conversation::Conversation,
     error::{decode, encode},
+    glance::Recap,
     ledger::Ledger,
     record::{TimedRecord, for_format_1},
     wait::Waiter,
@@ -15,6 +16,9 @@ use crate::{
 
 /// A stream that never pauses is still written out in pieces of about this size.
 const MAX_UNFLUSHED_BYTES: usize = 64 << 10;
+/// A recap is due at whichever comes first, so that one lies in what each store gives as the journal's tail.
+const RECORDS_PER_RECAP: u64 = 32;
+const BYTES_PER_RECAP: usize = 64 << 10;
 
 pub(crate) struct Journal {
     task: TaskId,
@@ -28,6 +32,10 @@ pub(crate) struct Journal {
     /// The number of the record that was appended last.
     pub(crate) last_seq: u64,
     unflushed: usize,
+    /// The backend that the task was spawned with.
+    first_backend: Option<String>,
+    is_recap_due: bool,
+    bytes_since_recap: usize,
     /// A request for approval and what has followed it. An observer may answer at once, so the store must have it first.
     unobserved: Vec<Entry>,
 }
@@ -40,6 +48,7 @@ impl Journal {
         ledger: Ledger,
     ) -> Self {
         let (waiter, secrets) = (waiter.clone(), Secrets::default());
+        let first_backend = waiter.engine.backend_name(task, None);
         let (task, is_format_1) = (task.id, task.format < Some(2));
         Self {
             task,
@@ -50,6 +59,9 @@ impl Journal {
             conversation: None,
             secrets,
             unflushed: 0,
+            first_backend,
+            is_recap_due: false,
+            bytes_since_recap: 0,
             last_seq: 0,
             unobserved: Vec::new(),
         }
@@ -57,7 +69,8 @@ impl Journal {
 
     /// Buffers a record. Records that are appended together reach the store together.
     pub(crate) fn append(&mut self, record: Record) -> Result<(), EngineError> {
-        let mut body = TimedRecord { record, at_ms: self.waiter.engine.now_ms() };
+        let recap = self.take_due_recap();
+        let mut body = TimedRecord { record, at_ms: self.waiter.engine.now_ms(), recap };
         let mut json = match body.record {
             Record::Agent(EventKind::Spent { .. }) if self.is_format_1 => {
                 encode(&for_format_1(&body))?
@@ -72,6 +85,9 @@ impl Journal {
         }
         let stored = self.attachment.append(&json)?;
         self.unflushed += stored.json().len();
+        self.bytes_since_recap += stored.json().len();
+        self.is_recap_due |= stored.seq().is_multiple_of(RECORDS_PER_RECAP)
+            || self.bytes_since_recap > BYTES_PER_RECAP;
         let entry = Entry::new(body.at_ms, body.record, stored);
         self.ledger.apply(&entry);
         self.last_seq = entry.seq();
@@ -88,6 +104,19 @@ impl Journal {
             conversation.apply(entry.record);
         }
         Ok(())
+    }
+
+    fn take_due_recap(&mut self) -> Option<Recap> {
+        if !self.is_recap_due {
+            return None;
+        }
+        let backend = match self.ledger.agents.current() {
+            Some(agent) => self.waiter.engine.provisioner.backend_name(agent),
+            None => self.first_backend.clone(),
+        };
+        let recap = self.ledger.recap(backend)?;
+        (self.is_recap_due, self.bytes_since_recap) = (false, 0);
+        Some(recap)
     }
 
     /// Appends those of these notices that the task does not have yet.

@@ -7,7 +7,9 @@ use moorline_store::TaskId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{EngineError, Pause, Settlement, StepEnd, StepStart, TaskOptions, error::decode};
+use crate::{
+    EngineError, Pause, Settlement, StepEnd, StepStart, TaskOptions, error::decode, glance::Recap,
+};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +29,9 @@ pub(crate) struct TimedRecord<R> {
     pub(crate) record: R,
     #[serde(default)]
     pub(crate) at_ms: u64,
+    /// Only a glance reads it, and by itself.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub(crate) recap: Option<Recap>,
 }
 
 /// What every release can read of any record.
@@ -89,10 +94,10 @@ impl Entry {
         stored: moorline_store::Record,
     ) -> Result<Self, EngineError> {
         let (record, at_ms) = match read(task, "record", &stored)? {
-            Read::Known(TimedRecord { record: Record::Agent(EventKind::Other), at_ms }) => {
+            Read::Known(TimedRecord { record: Record::Agent(EventKind::Other), at_ms, .. }) => {
                 (Record::Agent(spent_in_format_1(stored.json()).unwrap_or(EventKind::Other)), at_ms)
             }
-            Read::Known(TimedRecord { record, at_ms }) => (record, at_ms),
+            Read::Known(TimedRecord { record, at_ms, .. }) => (record, at_ms),
             Read::Skipped(Envelope { kind, at_ms, .. }) => (Record::Unknown { kind }, at_ms),
         };
         Ok(Self { at_ms, record, stored })

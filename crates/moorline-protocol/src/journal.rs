@@ -17,6 +17,10 @@ pub struct JournalRecord {
     /// When it was written, in Unix milliseconds.
     #[serde(default)]
     pub at_ms: u64,
+    /// On some records of a long journal: a summary of those before, so that a list need not read them. Its members may
+    /// change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recap: Option<serde_json::Value>,
     /// Whether a reader that does not know this `type` may go on without it. Otherwise it must refuse the task.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skippable: bool,

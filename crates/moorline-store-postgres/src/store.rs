@@ -238,7 +238,7 @@ impl Store for PostgresStore {
     }
 
     async fn journal_tail(&self, id: TaskId) -> Result<Position, StoreError> {
-        let sql = "SELECT coalesce((SELECT max(seq) - 1 FROM moorline_journal WHERE task = number), 0) \
+        let sql = "SELECT greatest((SELECT max(seq) - 48 FROM moorline_journal WHERE task = number), 0) \
             FROM moorline_tasks WHERE id = $1";
         Ok(Position::new(self.of_task::<i64>(id, sql, &[]).await? as u64, 0))
     }

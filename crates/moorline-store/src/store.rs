@@ -100,8 +100,8 @@ pub trait Store: Send + Sync {
     /// [`StoreError::Damaged`].
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError>;
 
-    /// A place shortly before the journal's last record, for a reader that wants only its end. The default gives the
-    /// start, which is correct but slow for a long journal.
+    /// A place shortly before the journal's last record, for a reader that wants only its end. A list of tasks is
+    /// quick if that is 48 records or 256 KiB back. The default gives the start, which is correct but slow for a long journal.
     async fn journal_tail(&self, _id: TaskId) -> Result<Position, StoreError> {
         Ok(Position::START)
     }

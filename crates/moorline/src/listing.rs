@@ -5,7 +5,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use moorline_engine::{EngineError, Provisioner, State, TaskView};
+use moorline_engine::{EngineError, Glance, Provisioner, State};
 use moorline_protocol::{TaskList, TaskRow, WaitingFor};
 use moorline_store::{ListQuery, Listing, TaskId, WorkspaceKey};
 
@@ -15,7 +15,7 @@ const MAX_PROMPT_CHARS: usize = 200;
 
 impl Moorline {
     /// A page of the tasks of one [workspace](Self::workspace_key), or with `None` of all, newest first. A task that
-    /// cannot be read becomes a notice. No settled task's journal is read.
+    /// cannot be read becomes a notice. Of an unsettled task's journal only the end is read, and of a settled one's nothing.
     ///
     /// Across workspaces the cursor counts the tasks before the page, so a spawn between two pages repeats a row.
     ///
@@ -85,42 +85,46 @@ impl Moorline {
         if let Some(end) = settlement {
             row.backend = end.backend.or(row.backend);
             (row.cost_usd, row.total_cost_usd) = (end.cost_usd, end.total_cost_usd);
-        } else if let Some(view) = self.view_if_readable(id).await? {
-            (row.backend, row.cost_usd) = (view.backend.clone(), view.cost_usd);
-            row.waiting_for = self.waiting_for(view).await?;
+        } else if let Some(glance) = self.glance_if_readable(id).await? {
+            (row.backend, row.cost_usd) = (glance.backend.clone(), glance.cost_usd);
+            row.waiting_for = self.waiting_for(id, glance).await?;
         }
         Ok(row)
     }
 
-    async fn view_if_readable(&self, id: TaskId) -> Result<Option<TaskView>, EngineError> {
-        match self.engine().inspect(id).await {
+    async fn glance_if_readable(&self, id: TaskId) -> Result<Option<Glance>, EngineError> {
+        match self.engine().glance(id).await {
             Err(error) if error.is_not_found() || error.is_about_one_task() => {
                 tracing::debug!(%error, "a list does without a task's journal");
                 Ok(None)
             }
-            view => view.map(Some),
+            glance => glance.map(Some),
         }
     }
 
     /// What the task or a descendant waits for. An approval or a question wins over a provider's limit.
-    async fn waiting_for(&self, root: TaskView) -> Result<Option<WaitingFor>, EngineError> {
+    async fn waiting_for(
+        &self,
+        root: TaskId,
+        glance: Glance,
+    ) -> Result<Option<WaitingFor>, EngineError> {
         let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let (mut seen, mut views, mut found) = (HashSet::from([root.task.id]), vec![root], None);
-        while let Some(view) = views.pop() {
-            if view.cancel_requested {
+        let (mut seen, mut glances, mut found) = (HashSet::from([root]), vec![glance], None);
+        while let Some(glance) = glances.pop() {
+            if glance.cancel_requested {
                 continue;
-            } else if !view.pending_approvals.is_empty() {
-                return Ok(Some(WaitingFor::Approval));
-            } else if !view.pending_questions.is_empty() {
-                return Ok(Some(WaitingFor::Answer));
             }
-            let resets_at_ms = view.pause.and_then(|pause| pause.resets_at_ms);
-            if view.wakes_at_ms.or(resets_at_ms).is_some_and(|at_ms| at_ms > now_ms) {
+            match glance.waiting_calls.first() {
+                Some(call) if call.action.is_question() => return Ok(Some(WaitingFor::Answer)),
+                Some(_) => return Ok(Some(WaitingFor::Approval)),
+                None => {}
+            }
+            if glance.limit_ends_at_ms.is_some_and(|at_ms| at_ms > now_ms) {
                 found = Some(WaitingFor::Reset);
             }
-            for child in view.children.into_iter().filter(|&child| seen.insert(child)) {
+            for child in glance.children.into_iter().filter(|&child| seen.insert(child)) {
                 if matches!(self.engine().settlement(child).await, Ok(None)) {
-                    views.extend(self.view_if_readable(child).await?);
+                    glances.extend(self.glance_if_readable(child).await?);
                 }
             }
         }

@@ -33,6 +33,19 @@ fn stdout_is_the_answer_alone_and_stderr_is_the_progress() {
 }
 
 #[test]
+fn a_later_wait_leaves_the_files_of_a_long_task_to_diff() {
+    for (pieces, is_listed) in [(1, true), (8000, false)] {
+        let scene =
+            Scene::new(steps([call(write("a", "1")), Reply::chunks(vec!["word "; pieces])]));
+        let run = scene.finish(&mut scene.spawn("go", &[])).exited(0);
+        assert!(run.stderr.contains("1 file changed"), "{}", run.stderr);
+        let later = scene.run(&["wait", "last"]).exited(0).stderr;
+        assert_eq!(later.contains("1 file changed"), is_listed, "{later}");
+        assert!(later.contains("tokens in") && later.contains("`moorline diff "), "{later}");
+    }
+}
+
+#[test]
 fn a_resumable_spawn_stores_the_request_and_touches_nothing() {
     let scene = Scene::new(steps([]));
     let run =

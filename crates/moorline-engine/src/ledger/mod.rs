@@ -1,5 +1,5 @@
-//! Works out a task's state by applying its journal's records in order. None of it is stored, so it cannot disagree
-//! with the journal.
+//! Works out a task's state by applying its journal's records in order. A driver always reads them all, so
+//! what it works from cannot disagree with the journal.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::{
     CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, denials::Denials,
-    failover::AgentHistory,
+    failover::AgentHistory, glance::Recap, inbox::InboxState,
 };
 
 /// A turn that has begun and has not ended.
@@ -81,6 +81,37 @@ impl Ledger {
             spend.add(turn.spend.usage, turn.spend.cost_usd);
         }
         spend
+    }
+
+    /// `None` while the task waits for something, which a recap has no room for.
+    pub(crate) fn recap(&self, backend: Option<String>) -> Option<Recap> {
+        let turn = self.open_turn.as_ref();
+        let is_waiting = turn.is_some_and(|turn| !turn.awaiting_approval.is_empty())
+            || self.agents.wakes_at_ms.is_some()
+            || self.pause.is_some();
+        (!is_waiting && self.completion.is_none()).then(|| Recap {
+            backend,
+            ended_turns_usd: self.ended_turns.cost_usd,
+            has_open_turn: turn.is_some(),
+            open_turn_usd: turn.and_then(|turn| turn.spend.cost_usd),
+        })
+    }
+
+    /// A ledger that knows only what `recap` says.
+    pub(crate) fn after(recap: &Recap) -> Self {
+        let costing = |cost_usd| Spend { cost_usd, ..Spend::default() };
+        let turn = OpenTurn { spend: costing(recap.open_turn_usd), ..OpenTurn::default() };
+        Self {
+            ended_turns: costing(recap.ended_turns_usd),
+            open_turn: recap.has_open_turn.then_some(turn),
+            ..Self::default()
+        }
+    }
+
+    /// The calls that wait for a person, and for which `inbox` has no answer.
+    pub(crate) fn unanswered_calls(&self, inbox: &InboxState) -> impl Iterator<Item = &ToolCall> {
+        let turn = self.open_turn.iter().filter(|_| self.completion.is_none());
+        turn.flat_map(|turn| &turn.awaiting_approval).filter(|call| inbox.answer_to(call).is_none())
     }
 
     /// Adds what the whole task spent and reported to how it ended.

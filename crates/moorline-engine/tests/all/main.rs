@@ -4,6 +4,7 @@
 mod collecting;
 mod conversations;
 mod damage;
+mod glances;
 mod messages;
 mod runner;
 mod support;

@@ -5,7 +5,7 @@ use std::{io, path::PathBuf, time::Duration};
 use moorline::Moorline;
 use moorline_checkpoint::{DiffOptions, DiffReport, FileDiff};
 use moorline_engine::Spend;
-use moorline_store::TaskId;
+use moorline_store::{Position, TaskId};
 
 use super::{width_for, words::describe_usage};
 use crate::{
@@ -16,12 +16,21 @@ use crate::{
 const MAX_FILES_NAMED: usize = 8;
 /// A person waits for this, and `diff` has the same to say.
 const DIFF_TIMEOUT: Duration = Duration::from_secs(3);
+/// Asking for the outcome of a task that is over must stay quick however long it ran. This is some 400 calls.
+const MAX_RECORDS_COMPARED_AFTERWARDS: u64 = 2000;
 
-/// Prints it, and says whether the task may have changed files. `took` is how long this process drove or waited.
+/// Prints it, and says whether the task may have changed files. `took` is how long this process drove or waited, unless
+/// the task was over before.
 pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Duration>) -> bool {
+    let engine = moorline.engine();
+    let is_long = |tail: Position| tail.seq() > MAX_RECORDS_COMPARED_AFTERWARDS;
+    if took.is_none() && engine.store().journal_tail(task).await.is_ok_and(is_long) {
+        print_figures(engine.total_spend(task).await.ok(), took);
+        return engine.task(task).await.is_ok_and(|task| task.flow.is_none());
+    }
     let gather = async {
         let diff = moorline.diff_with(task, DiffOptions::new()).await;
-        (diff, moorline.engine().total_spend(task).await)
+        (diff, engine.total_spend(task).await)
     };
     let Ok((diff, spend)) =
         Spinner::during("comparing", tokio::time::timeout(DIFF_TIMEOUT, gather)).await
@@ -35,10 +44,14 @@ pub(crate) async fn print(moorline: &Moorline, task: TaskId, took: Option<Durati
     if let Some(diff) = &diff {
         output::note(describe_changes(diff));
     }
-    let spent = spend.ok().map(|Spend { usage, cost_usd, .. }| describe_usage(usage, cost_usd));
+    print_figures(spend.ok(), took);
+    diff.is_some_and(|diff| !diff.files.is_empty() || !diff.unsure.is_empty())
+}
+
+fn print_figures(spend: Option<Spend>, took: Option<Duration>) {
+    let spent = spend.map(|Spend { usage, cost_usd, .. }| describe_usage(usage, cost_usd));
     let figures = Vec::from_iter(spent.into_iter().chain(took.map(describe_duration)));
     output::note(styled(FAINT, figures.join(", ")));
-    diff.is_some_and(|diff| !diff.files.is_empty() || !diff.unsure.is_empty())
 }
 
 fn describe_changes(DiffReport { files, unsure, gaps, .. }: &DiffReport) -> String {
