@@ -16,13 +16,14 @@ const MAX_COMPARED_BYTES: u64 = 1 << 20;
 
 /// Whether `copy` lacks a script that `command` names in `original`, or has another version of it. Blocks.
 pub(crate) fn differ(command: &[String], original: &Path, copy: &Path) -> bool {
-    scripts_of(command, original)
+    scripts_named_by(command, original)
         .iter()
         .any(|name| !is_same(&original.join(name), &copy.join(name)))
 }
 
-/// The scripts of `project` that a command may run, as far as its words show.
-fn scripts_of(command: &[String], project: &Path) -> Vec<PathBuf> {
+/// Every script of `project` that a command names, in whatever role. One too many is harmless, and one too few would
+/// leave a guard out of date.
+fn scripts_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
     let names =
         Vec::from_iter(command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES));
     // For `cd scripts && ./guard`.
@@ -61,7 +62,7 @@ fn names_in(argument: &str) -> Vec<String> {
             Some(expansion) => word[expansion..].split_once('/').map_or("", |(_, below)| below),
             None => &word,
         };
-        if !name.is_empty() && Path::new(name).is_relative() {
+        if !name.is_empty() {
             // The second is for `python -m scripts.guard`.
             names.extend([name.to_owned(), name.replace('.', "/") + ".py"]);
         }

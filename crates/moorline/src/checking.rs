@@ -37,7 +37,7 @@ pub(crate) fn pin_check(task: &mut TaskSettings, workspace: &Path) -> Result<(),
     }
     // With `--from` the task starts at another commit, where the scripts may differ from those here.
     if task.settings.from.is_none() && task.check_scripts.is_empty() {
-        let found = scripts_of(command, workspace)
+        let found = files_run_by(command, workspace)
             .into_iter()
             .filter_map(|name| Some((digest(&workspace.join(&name))?, name)));
         task.check_scripts = found.map(|(digest, name)| (name, digest)).take(MAX_SCRIPTS).collect();
@@ -51,7 +51,8 @@ fn words(command: &str) -> Vec<String> {
 }
 
 /// The files that a command line may run, as far as its words show. A line in quotes counts too, as for `sh -c`.
-fn scripts_of(command: &str, workspace: &Path) -> Vec<String> {
+/// Those that it only reads, such as tests, are left out: the agent is meant to change them.
+fn files_run_by(command: &str, workspace: &Path) -> Vec<String> {
     let words = Vec::from_iter(words(command).iter().flat_map(|word| self::words(word)));
     let (mut scripts, mut folders, mut before) = (Vec::new(), Vec::new(), ";");
     for word in &words {
@@ -159,7 +160,7 @@ impl Checker for TaskCheck {
 
 #[test]
 fn a_checks_scripts_are_what_it_runs_and_not_what_it_reads() {
-    let scripts_of = |command| scripts_of(command, Path::new("/w"));
+    let files_run_by = |command| files_run_by(command, Path::new("/w"));
     for (command, script) in [
         ("cd web && npm test", "web/package.json"),
         ("make -C lib check", "lib/Makefile"),
@@ -168,12 +169,12 @@ fn a_checks_scripts_are_what_it_runs_and_not_what_it_reads() {
         ("$PWD/ci", "ci"),
         ("sh /w/ci", "ci"),
     ] {
-        assert!(scripts_of(command).contains(&script.into()), "{command}");
+        assert!(files_run_by(command).contains(&script.into()), "{command}");
     }
-    let scripts = scripts_of("./ci/lint a.txt&&sh test.sh b.txt | grep -q x c/d; /bin/true");
+    let scripts = files_run_by("./ci/lint a.txt&&sh test.sh b.txt | grep -q x c/d; /bin/true");
     assert_eq!(scripts, ["./ci/lint", "test.sh"]);
     for command in ["CI=1 ./ci", "timeout 5 ./ci", "bash -c 'cd . && ./ci'", ". ./ci"] {
-        assert!(scripts_of(command).contains(&"./ci".into()), "{command}");
+        assert!(files_run_by(command).contains(&"./ci".into()), "{command}");
     }
-    assert_eq!(scripts_of("make test"), ["Makefile", "makefile"]);
+    assert_eq!(files_run_by("make test"), ["Makefile", "makefile"]);
 }

@@ -342,6 +342,16 @@ mod tests {
     }
 
     #[test]
+    fn a_list_of_over_ten_thousand_rules_is_refused() {
+        let read = |count| {
+            let text = format!("deny = [{}]", "'Edit',".repeat(count));
+            moorline_config::parse_toml::<Settings>("config.toml", &text)
+        };
+        assert!(read(10_000).is_ok());
+        assert!(read(10_001).unwrap_err().to_string().contains("10000 rules at most"));
+    }
+
+    #[test]
     fn a_price_that_is_no_amount_is_refused() {
         for price in ["-1.0", "nan", "inf"] {
             let text = format!("prices.m = {{ input = 1, output = {price} }}");

@@ -50,8 +50,12 @@ impl Plan {
         let has_landed_in_files = self.destination.branch.is_none()
             && self.base != history.base
             && self.landing_lock.completed.is_none();
-        let (named, is_new) = (self.named_paths()?, differ(&self.trees, self.base, self.tree)?);
-        if !has_landed_in_files || (is_new && named.is_empty()) {
+        let named = self.named_paths()?;
+        if !has_landed_in_files {
+            return Ok(());
+        }
+        let is_new = differ(&self.trees, self.base, self.tree)?;
+        if is_new && named.is_empty() {
             return Ok(());
         }
         let now = self.trees.snapshot(self.top())?;

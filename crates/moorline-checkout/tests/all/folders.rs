@@ -34,6 +34,14 @@ fn only_ignored_files_that_are_listed_are_copied() {
 }
 
 #[test]
+fn a_list_of_ignored_files_that_is_too_large_is_refused_by_name() {
+    let machine = Machine::new(&format!("{REPO}; yes .env | head -c 1048577 > .worktreeinclude"));
+    let origin = moorline_checkout::Origin::new(machine.project());
+    let refusal = machine.checkouts.create_for("t", origin, Some("t")).unwrap_err().to_string();
+    assert!(refusal.contains(".worktreeinclude") && refusal.contains("1 MiB"), "{refusal}");
+}
+
+#[test]
 fn a_folder_that_is_reused_has_nothing_of_the_earlier_task() {
     let machine =
         Machine::new(&format!("{REPO}; echo '*.o' > .gitignore; mkdir same; echo s > same/s"));

@@ -401,7 +401,6 @@ impl Session {
         }
     }
 
-    /// Makes an output safe to journal and to send to a model.
     /// Masks keys in a tool's result. Of one over 160 KiB it leaves out the middle, and saves the whole in a file.
     ///
     /// The session does this for every call that it runs. It is for the results of tools that go around it.

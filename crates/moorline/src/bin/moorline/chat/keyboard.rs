@@ -65,6 +65,15 @@ struct LineHelper {
 impl Keyboard {
     /// `history` is the oldest first.
     pub(super) async fn start(history: Vec<String>) -> Result<Self, Failure> {
+        let (sender, typed) = mpsc::channel(MAX_QUEUED);
+        let continued = signal(SignalKind::from_raw(rustix::process::Signal::CONT.as_raw()))
+            .map_err(Failure::refused)?;
+        let mut keyboard =
+            Self { typed, terminal: tcgetattr(io::stdin()).ok(), editing: None, continued };
+        if !keyboard.is_live() {
+            std::thread::spawn(move || pass_on_piped_lines(&sender));
+            return Ok(keyboard);
+        }
         let failed = |error| Failure::refused(format_args!("cannot use the terminal: {error}"));
         let config =
             Config::builder().max_history_size(MAX_HISTORY).map_err(failed)?.auto_add_history(true);
@@ -78,15 +87,6 @@ impl Keyboard {
             .into_iter()
             .try_for_each(|line| editor.add_history_entry(line).map(drop))
             .map_err(failed)?;
-        let (sender, typed) = mpsc::channel(MAX_QUEUED);
-        let continued = signal(SignalKind::from_raw(rustix::process::Signal::CONT.as_raw()))
-            .map_err(Failure::refused)?;
-        let mut keyboard =
-            Self { typed, terminal: tcgetattr(io::stdin()).ok(), editing: None, continued };
-        if !keyboard.is_live() {
-            std::thread::spawn(move || pass_on_piped_lines(&sender));
-            return Ok(keyboard);
-        }
         // There is none for a terminal that cannot move its cursor.
         let printer = editor.create_external_printer().ok();
         let edits = printer.map(above_prompt::start).is_some();
