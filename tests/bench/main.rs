@@ -7,7 +7,6 @@ mod endpoint;
 mod gateway;
 mod growth;
 mod later_turn;
-mod layout;
 mod load;
 mod long;
 mod measure;
@@ -35,9 +34,6 @@ const BENCHMARKS: &[(&str, fn())] = &[
 
 fn main() {
     let asked: Vec<_> = std::env::args().skip(1).collect();
-    if asked == ["--layout"] {
-        return layout::write();
-    }
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
     assert!(asked.iter().all(|name| known.contains(&&**name)), "the benchmarks are {known:?}");
     println!("| Work | Moorline | Beside | Ratio |\n|---|---|---|---|");

@@ -13,25 +13,16 @@ pub(crate) fn run(names: &[String]) -> Result<()> {
         !wants_cluster || cluster_is_possible()?,
         "{HOW_TO_CLUSTER} Or name the benchmarks to run."
     );
-    release_build().run()?;
+    // Apart from the worker, whose dependencies would add their features to the command that users get.
+    let packages =
+        ["moorline", "moorline-e2e", "moorline-fake-provider", "moorline-flow", "moorline-search"];
+    cargo("build --release --bins --example grep --example steps")
+        .args(packages.map(|name| format!("-p{name}")))
+        .run()?;
     if wants_cluster {
         cargo("build --release -pmoorline-temporal").run()?;
     }
     // Else the build's own writes are still going to disk during the first measurements.
     Step::new("sync").run()?;
     Step::new(target_dir()?.join("release/moorline-bench")).args(names).run()
-}
-
-/// Rewrites the list of functions that the command's `build.rs` has the linker keep together.
-pub(crate) fn layout() -> Result<()> {
-    release_build().env("CARGO_PROFILE_RELEASE_STRIP", "none").run()?;
-    Step::new(target_dir()?.join("release/moorline-bench")).args(["--layout"]).run()
-}
-
-/// Without the worker, whose dependencies would add their features to the command that users get.
-fn release_build() -> Step {
-    let packages =
-        ["moorline", "moorline-e2e", "moorline-fake-provider", "moorline-flow", "moorline-search"];
-    cargo("build --release --bins --example grep --example steps")
-        .args(packages.map(|name| format!("-p{name}")))
 }

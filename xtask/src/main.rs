@@ -38,8 +38,6 @@ enum Task {
         /// Which to run; all if none is named.
         names: Vec<String>,
     },
-    /// List anew the functions that a release build of the command keeps together. Needs valgrind.
-    Layout,
     /// Run the tests of the libraries and the command on the code that systems other than Linux get.
     Portable,
     /// Type-check the libraries and the command for macOS. Needs micromamba and python3.
@@ -68,7 +66,6 @@ fn main() -> Result<()> {
         Task::E2e { suite } => suites::end_to_end(suite.as_deref()),
         Task::Crash { seed } => suites::crash_sweep(seed),
         Task::Bench { names } => bench::run(&names),
-        Task::Layout => bench::layout(),
         Task::Packages => packages::check(),
         Task::Portable => portable::test(),
         Task::Darwin => portable::check_for_macos(),
