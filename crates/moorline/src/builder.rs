@@ -220,8 +220,8 @@ impl Builder {
         Self { reads_user_settings: false, ..self }
     }
 
-    /// Has the file store make its [short reads on the async threads](moorline_store::FileStore::with_inline_reads),
-    /// which is quicker where the data folder is on a local disk.
+    /// Has the file store make its [reads on the async thread](moorline_store::FileStore::with_inline_reads). That is
+    /// quicker and holds up any other work there, so it is for a program that does one short job, such as a rewind.
     pub fn with_inline_reads(self) -> Self {
         Self { reads_inline: true, ..self }
     }

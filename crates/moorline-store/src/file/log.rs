@@ -27,15 +27,6 @@ pub(super) enum LogKind {
     Inbox,
 }
 
-impl LogKind {
-    pub(super) fn file_name(self) -> &'static str {
-        match self {
-            Self::Journal => "events.jsonl",
-            Self::Inbox => INBOX,
-        }
-    }
-}
-
 pub(super) struct Log {
     task: TaskId,
     kind: LogKind,
@@ -44,7 +35,11 @@ pub(super) struct Log {
 
 impl Log {
     pub(super) fn new(task: TaskId, folder: &Path, kind: LogKind) -> Self {
-        Self { task, kind, path: folder.join(kind.file_name()) }
+        let name = match kind {
+            LogKind::Journal => "events.jsonl",
+            LogKind::Inbox => INBOX,
+        };
+        Self { task, kind, path: folder.join(name) }
     }
 
     /// `None` if it has not been made yet, as in a task that another tool wrote.

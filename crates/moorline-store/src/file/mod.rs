@@ -43,8 +43,6 @@ const BLOBS: &str = "blobs";
 const MEMORY: &str = "memory";
 const META: &str = "meta.json";
 const TERMINAL: &str = "terminal.json";
-/// The most that an [inline read](FileStore::with_inline_reads) takes in.
-const MAX_INLINE_BYTES: u64 = 64 << 10;
 
 /// Keeps each task in `ROOT/workspaces/KEY/agents/ID/`. Any number of processes may use one root at once.
 #[derive(Clone)]
@@ -70,8 +68,7 @@ impl FileStore {
         Self { notifier: Notifier::new(Detection::Polling), ..self }
     }
 
-    /// Makes reads of up to 64 KiB on the caller's thread. From a local disk such a read takes less time than handing it
-    /// to another thread does, but a disk that hangs then holds up the runtime.
+    /// Reads a task's records on the caller's thread. That is quicker, and is for a runtime with nothing else to do.
     #[must_use]
     pub fn with_inline_reads(self) -> Self {
         Self { reads_inline: true, ..self }
@@ -99,21 +96,15 @@ impl FileStore {
         blocking(move || in_existing_task(id, &folder, work)).await
     }
 
-    /// As `in_task`, for work that only reads the task's file `name` from `offset` on, and waits for no lock.
+    /// As `in_task`, for work that neither writes nor waits for a lock.
     async fn read_task<T: Send + 'static>(
         &self,
         id: TaskId,
-        name: impl AsRef<Path>,
-        offset: u64,
         work: impl FnOnce(&Path) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let folder = self.folder(id);
-        if self.reads_inline && is_short_read(&folder.join(name), offset) {
-            // Else a loop over many tasks would never let the thread's other work run.
-            tokio::task::coop::consume_budget().await;
-            in_existing_task(id, &folder, work)
-        } else {
-            blocking(move || in_existing_task(id, &folder, work)).await
+        match self.reads_inline {
+            true => in_existing_task(id, &self.folder(id), work),
+            false => self.in_task(id, work).await,
         }
     }
 
@@ -135,7 +126,7 @@ impl FileStore {
         kind: LogKind,
         from: Position,
     ) -> Result<Page, StoreError> {
-        self.read_task(id, kind.file_name(), from.offset(), move |folder| {
+        self.read_task(id, move |folder| {
             let log = Log::new(id, folder, kind);
             match log.open()? {
                 Some(file) => log.read_page(&file, from),
@@ -143,14 +134,6 @@ impl FileStore {
             }
         })
         .await
-    }
-}
-
-/// Whether reading a file from `offset` to its end is sure to be quick. Opening a pipe is not.
-fn is_short_read(file: &Path, offset: u64) -> bool {
-    match file.metadata() {
-        Ok(found) => found.is_file() && found.len().saturating_sub(offset) <= MAX_INLINE_BYTES,
-        Err(error) => error.kind() == ErrorKind::NotFound,
     }
 }
 
@@ -197,7 +180,7 @@ impl Store for FileStore {
     }
 
     async fn meta(&self, id: TaskId) -> Result<Vec<u8>, StoreError> {
-        self.read_task(id, META, 0, |folder| {
+        self.read_task(id, |folder| {
             let path = folder.join(META);
             let missing = || io::Error::new(ErrorKind::InvalidData, "it is missing");
             disk::read_record(&path)?.ok_or_else(missing).at("read", &path)
@@ -206,7 +189,7 @@ impl Store for FileStore {
     }
 
     async fn terminal(&self, id: TaskId) -> Result<Option<Vec<u8>>, StoreError> {
-        self.read_task(id, TERMINAL, 0, |folder| disk::read_record(&folder.join(TERMINAL))).await
+        self.read_task(id, |folder| disk::read_record(&folder.join(TERMINAL))).await
     }
 
     async fn try_attach(&self, id: TaskId) -> Result<Option<Box<dyn Attachment>>, StoreError> {
@@ -218,7 +201,7 @@ impl Store for FileStore {
     }
 
     async fn is_attached(&self, id: TaskId) -> Result<bool, StoreError> {
-        self.read_task(id, attachment::LOCK, 0, attachment::is_locked).await
+        self.read_task(id, attachment::is_locked).await
     }
 
     async fn read_journal(&self, id: TaskId, from: Position) -> Result<Page, StoreError> {
@@ -328,8 +311,8 @@ impl Store for FileStore {
     }
 
     async fn blob(&self, id: TaskId, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let file = Path::new(BLOBS).join(hashed_name(name));
-        self.read_task(id, file.clone(), 0, move |folder| disk::read(&folder.join(file))).await
+        let name = hashed_name(name);
+        self.read_task(id, move |folder| disk::read(&folder.join(BLOBS).join(name))).await
     }
 
     async fn delete(&self, id: TaskId) -> Result<(), StoreError> {

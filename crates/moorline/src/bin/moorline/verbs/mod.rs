@@ -70,11 +70,8 @@ pub(crate) async fn run(Cli { verb, json }: Cli, environment: Environment) -> Ve
         verb,
         Verb::Spawn(_) | Verb::Chat(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Acp(_)
     ) || matches!(&verb, Verb::Land(arguments) if arguments.resolve);
-    // For these, speed counts. The others may have a person at the keys, who must be heard even while a disk hangs.
-    let reads_inline = matches!(
-        verb,
-        Verb::Spawn(_) | Verb::Wait(_) | Verb::Serve(_) | Verb::Rewind(_) | Verb::Diff(_)
-    );
+    // These do one thing and end. The others have agents, clients or a person to hear, even while a disk is slow.
+    let reads_inline = matches!(verb, Verb::Rewind(_) | Verb::Diff(_));
     let time_limit = match &verb {
         Verb::Spawn(arguments) => arguments.time_limit.timeout,
         Verb::Wait(arguments) => arguments.time_limit.timeout,
