@@ -13,7 +13,6 @@ const RESERVED: [&str; 6] = [
     "transfer-encoding",
     "accept-encoding",
 ];
-const CREDENTIAL_WORDS: [&str; 6] = ["auth", "cookie", "key", "password", "secret", "token"];
 
 #[derive(Clone)]
 pub(crate) struct Header {
@@ -44,8 +43,7 @@ impl Header {
 
     /// The value without a scheme such as `Bearer`, if the name says that it is a credential.
     pub(crate) fn credential(&self) -> Option<&str> {
-        let is_credential = CREDENTIAL_WORDS.iter().any(|word| self.name.as_str().contains(word));
-        self.value.rsplit(' ').next().filter(|_| is_credential)
+        moorline_backend::Secrets::in_header(self.name.as_str(), &self.value)
     }
 }
 

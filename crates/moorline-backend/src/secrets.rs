@@ -7,6 +7,7 @@ use serde_json::Value;
 /// Local servers take placeholder keys such as `anything` or `lm-studio`. Masking such a word would damage the files that
 /// the model writes.
 const SHORTEST: usize = 12;
+const CREDENTIAL_WORDS: [&str; 6] = ["auth", "cookie", "key", "password", "secret", "token"];
 
 /// Keys that must not reach a journal, a tool or a model. Values under 12 bytes are taken for placeholders and left alone.
 #[derive(Clone, Default)]
@@ -23,6 +24,13 @@ impl Secrets {
         // Longest first: masking a key that is part of a longer one would leave the rest of the longer one readable.
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
         Self(values)
+    }
+
+    /// A header's value without a scheme such as `Bearer`, if its name says that it is a credential.
+    pub fn in_header<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+        let name = name.to_ascii_lowercase();
+        let is_credential = CREDENTIAL_WORDS.iter().any(|word| name.contains(word));
+        value.split_whitespace().next_back().filter(|_| is_credential)
     }
 
     /// Whether `text` holds one.

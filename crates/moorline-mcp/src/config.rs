@@ -90,6 +90,15 @@ impl ServerConfig {
     pub fn name(&self) -> &str {
         &self.name
     }
+
+    /// The tokens in its headers. A server may repeat them, as when it refuses one.
+    #[cfg(feature = "client")]
+    pub(crate) fn secrets(&self) -> moorline_backend::Secrets {
+        use moorline_backend::Secrets;
+        Secrets::new(
+            self.headers.iter().filter_map(|(name, value)| Secrets::in_header(name, value)),
+        )
+    }
 }
 
 impl fmt::Debug for ServerConfig {

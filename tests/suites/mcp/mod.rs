@@ -98,7 +98,15 @@ async fn both_http_transports_work_and_a_dead_server_is_an_error() {
         let (_scratch, handle, session) = project(entry).await;
         exercise(&session).await;
 
-        child.kill().await.unwrap();
+        let slow = json!({"duration": 600, "steps": 1});
+        let kill_once_it_runs = async {
+            // The server takes requests in order, so the slow one has begun once this has its answer.
+            assert!(!call(&session, "echo", json!({"message": "there?"})).await.is_error);
+            child.kill().await.unwrap();
+        };
+        let (cut_off, ()) =
+            tokio::join!(call(&session, "trigger-long-running-operation", slow), kill_once_it_runs);
+        assert!(cut_off.is_error && !cut_off.text.contains("timed out"), "{cut_off:?}");
         assert!(call(&session, "echo", json!({"message": "anyone?"})).await.is_error);
         handle.shutdown().await;
     }

@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, debug, warn};
 
-use super::http;
+use super::{http, watched_http::WatchedHttp};
 use crate::{ServerConfig, config::Transport};
 
 /// How long a server has to exit before it is killed.
@@ -61,6 +61,8 @@ impl ClientHandler for Handler {
 pub(crate) struct Connection {
     roots: Vec<PathBuf>,
     pub(crate) list_changed: Arc<Notify>,
+    /// Told of a failure that may mean that a remote server is gone.
+    pub(crate) may_be_gone: Arc<Notify>,
     child: Option<Child>,
     helper: Option<AbortOnDropHandle<()>>,
 }
@@ -79,7 +81,13 @@ impl From<String> for Failure {
 
 impl Connection {
     pub(crate) fn new(roots: Vec<PathBuf>) -> Self {
-        Self { roots, list_changed: Arc::default(), child: None, helper: None }
+        Self {
+            roots,
+            list_changed: Arc::default(),
+            may_be_gone: Arc::default(),
+            child: None,
+            helper: None,
+        }
     }
 
     /// Tries the handshake first, since some older servers die on any other first message. A server
@@ -146,6 +154,7 @@ impl Connection {
             Transport::Http(url) => {
                 let settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 let client = http::client(config, url, env).await?;
+                let client = WatchedHttp { client, may_be_gone: Arc::clone(&self.may_be_gone) };
                 serve(handler, StreamableHttpClientTransport::with_client(client, settings), mode)
                     .await
             }

@@ -1,27 +1,23 @@
 //! The hub, which starts and restarts servers and offers their tools as one list.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
 use moorline_backend::{ToolDefinition, ToolOutput};
 use parking_lot::Mutex;
-use rmcp::{
-    Peer, RoleClient,
-    model::{CallToolRequestParams, Tool},
-};
+use rmcp::{Peer, RoleClient, ServiceError, model::CallToolRequestParams};
 use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{Instrument, debug, info_span, warn};
+use tracing::{Instrument, debug, info_span};
 
 use super::{
-    connection::{Connection, with_causes, without_query},
-    listing::{Listing, list_tools},
+    connection::{with_causes, without_query},
+    server_run::ServerRun,
     tools,
 };
 use crate::{HubEvent, ServerConfig};
 
 const MAX_INSTRUCTIONS: usize = 4096;
-const MAX_RESTARTS: u32 = 3;
 
 /// Many servers as one tool set. Dropping the hub stops them.
 pub struct McpHub {
@@ -30,8 +26,8 @@ pub struct McpHub {
     tasks: TaskTracker,
 }
 
-struct Shared {
-    env: BTreeMap<String, String>,
+pub(super) struct Shared {
+    pub(super) env: BTreeMap<String, String>,
     state: Mutex<State>,
     observer: Box<dyn Fn(HubEvent) + Send + Sync>,
 }
@@ -43,16 +39,18 @@ struct State {
     roots: Vec<PathBuf>,
 }
 
-struct Server {
-    config: Arc<ServerConfig>,
+pub(super) struct Server {
+    pub(super) config: Arc<ServerConfig>,
     /// Cancelled when the server is removed or replaced.
     stop: CancellationToken,
     /// Cancelled once the current start has worked or failed. None while a start is due.
-    start_ended: Option<CancellationToken>,
-    restarts: u32,
-    peer: Option<Peer<RoleClient>>,
+    pub(super) start_ended: Option<CancellationToken>,
+    pub(super) restarts: u32,
+    /// Whether it has been reported as lost, and has not run since.
+    pub(super) is_down: bool,
+    pub(super) peer: Option<Peer<RoleClient>>,
     /// Each with the name that the server knows it by.
-    tools: Vec<(ToolDefinition, String)>,
+    pub(super) tools: Vec<(ToolDefinition, String)>,
 }
 
 impl McpHub {
@@ -78,6 +76,7 @@ impl McpHub {
             stop: self.stop.child_token(),
             start_ended: None,
             restarts: 0,
+            is_down: false,
             peer: None,
             tools: Vec::new(),
         };
@@ -99,8 +98,8 @@ impl McpHub {
         self.shared.state.lock().servers.keys().cloned().collect()
     }
 
-    /// Starts the servers that are due, together, and waits until each is ready or lost. One that
-    /// ran and then died is due again, up to three times.
+    /// Starts the servers that are due, together, and waits until each is ready or lost. A program
+    /// that ran and then died is due again, up to three times. A remote server that is down is always due.
     pub async fn connect(&self) {
         let start = |server: &mut Server| {
             let start_ended = server.start_ended.get_or_insert_with(|| {
@@ -157,11 +156,17 @@ impl McpHub {
             Value::Null => None,
             _ => return ToolOutput::error("the arguments must be a JSON object"),
         };
-        let cause = match timeout(config.call_timeout, peer.call_tool(request)).await {
-            Ok(Ok(result)) => return tools::output(&result),
+        let mut cause = match timeout(config.call_timeout, peer.call_tool(request)).await {
+            Ok(Ok(result)) => {
+                let mut output = tools::output(&result);
+                config.secrets().redact(&mut output.text);
+                return output;
+            }
+            Ok(Err(ServiceError::TransportClosed)) => "it has stopped".into(),
             Ok(Err(error)) => without_query(with_causes(&error), &config.transport),
             Err(_) => format!("the call timed out after {:?}", config.call_timeout),
         };
+        config.secrets().redact(&mut cause);
         debug!(server = config.name, tool, cause, "an MCP call failed");
         ToolOutput::error(format!("MCP server `{}`: {cause}", config.name))
     }
@@ -187,8 +192,16 @@ impl fmt::Debug for McpHub {
 }
 
 impl Shared {
+    pub(super) fn roots(&self) -> Vec<PathBuf> {
+        self.state.lock().roots.clone()
+    }
+
+    pub(super) fn tell(&self, event: HubEvent) {
+        (self.observer)(event);
+    }
+
     /// Edits the servers, and tells the observer if that changed the tools.
-    fn change<T>(&self, edit: impl FnOnce(&mut BTreeMap<String, Server>) -> T) -> T {
+    pub(super) fn change<T>(&self, edit: impl FnOnce(&mut BTreeMap<String, Server>) -> T) -> T {
         let mut state = self.state.lock();
         let result = edit(&mut state.servers);
         let all = state.servers.values().flat_map(|server| &server.tools);
@@ -199,105 +212,8 @@ impl Shared {
         if *state.offered != offered {
             state.offered = offered.into();
             drop(state);
-            (self.observer)(HubEvent::ToolsChanged);
+            self.tell(HubEvent::ToolsChanged);
         }
         result
-    }
-}
-
-/// One run of one server, from its start until it is lost or stopped.
-struct ServerRun {
-    shared: Arc<Shared>,
-    config: Arc<ServerConfig>,
-    start_ended: CancellationToken,
-}
-
-impl ServerRun {
-    async fn run_until(self, stop: CancellationToken) {
-        let _settled = self.start_ended.drop_guard_ref();
-        let mut connection = Connection::new(self.shared.state.lock().roots.clone());
-        let lost = stop.run_until_cancelled(self.serve(&mut connection)).await;
-        let stderr = connection.close().await;
-        self.update(|server| {
-            if server.peer.take().is_some() && server.restarts < MAX_RESTARTS {
-                server.restarts += 1;
-                server.start_ended = None;
-            }
-            server.tools.clear();
-        });
-        if let Some(cause) = lost {
-            // The log leaves out the server's stderr, which may hold its tokens.
-            warn!(cause, "the server is lost");
-            let cause =
-                if stderr.is_empty() { cause } else { format!("{cause}; it said: {stderr}") };
-            (self.shared.observer)(HubEvent::ServerLost {
-                server: self.config.name.clone(),
-                cause,
-            });
-        }
-    }
-
-    /// Starts the server and follows changes to its tools. Returns why it was lost.
-    async fn serve(&self, connection: &mut Connection) -> String {
-        let limit = self.config.start_timeout;
-        let start = async {
-            let service = connection.open(&self.config, &self.shared.env).await?;
-            self.publish(service.peer(), list_tools(service.peer(), &self.config).await?);
-            Ok::<_, String>(service)
-        };
-        let service = match timeout(limit, start).await {
-            Ok(Ok(service)) => service,
-            Ok(Err(cause)) => return format!("did not start: {cause}"),
-            Err(_) => return format!("did not start within {limit:?}"),
-        };
-        self.start_ended.cancel();
-
-        let peer = service.peer().clone();
-        let follow_changes = async {
-            loop {
-                connection.list_changed.notified().await;
-                // On a failure the last list stands.
-                match timeout(limit, list_tools(&peer, &self.config)).await {
-                    Ok(Ok(listing)) => self.publish(&peer, listing),
-                    Ok(Err(cause)) => warn!(cause, "cannot list the server's tools again"),
-                    Err(_) => warn!("the server did not list its tools again in time"),
-                }
-                // A server that announces a change with every list must not keep us spinning.
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        };
-        tokio::select! {
-            reason = service.waiting() => {
-                debug!(?reason, "the connection has closed");
-                "has stopped".into()
-            }
-            never = follow_changes => never,
-        }
-    }
-
-    fn publish(&self, peer: &Peer<RoleClient>, Listing { tools, left_out }: Listing) {
-        debug!(tools = tools.len(), "the server listed its tools");
-        for (tool, cause) in left_out {
-            let server = self.config.name.clone();
-            (self.shared.observer)(HubEvent::ToolLeftOut { server, tool, cause });
-        }
-        let entry =
-            |tool: &Tool| (tools::definition(&self.config.name, tool), tool.name.to_string());
-        self.update(|server| {
-            server.peer = Some(peer.clone());
-            server.tools = tools.iter().map(entry).collect();
-        });
-    }
-
-    fn update(&self, edit: impl FnOnce(&mut Server)) {
-        self.shared.change(|all| {
-            let server = all.get_mut(&self.config.name);
-            // Its name may have gone to a replacement.
-            if let Some(server) = server
-                && Arc::ptr_eq(&server.config, &self.config)
-            {
-                edit(server);
-            }
-        });
     }
 }

@@ -4,6 +4,8 @@ mod connection;
 mod http;
 mod hub;
 mod listing;
+mod server_run;
 mod tools;
+mod watched_http;
 
 pub use hub::McpHub;

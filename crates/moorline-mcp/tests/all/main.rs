@@ -3,3 +3,5 @@
 mod file;
 #[cfg_attr(not(feature = "client"), path = "no_client.rs")]
 mod hub;
+#[cfg(feature = "client")]
+mod remote;
