@@ -25,6 +25,15 @@ pub(crate) struct Paths {
 }
 
 impl Paths {
+    /// The folders from which rules read a call's paths.
+    pub(crate) fn place_for_rules(&self) -> moorline_policy::Place {
+        let mut place = moorline_policy::Place::new(&self.place.root);
+        place.shell_folder = self.terminal.folder().unwrap_or_else(|| self.place.folder.clone());
+        place.home = self.setup.tilde().map(Into::into);
+        place.copy.clone_from(&self.setup.options.copy);
+        place
+    }
+
     /// Whether [`expand`](Self::expand) may have work to do.
     pub(crate) fn may_expand(path: &str) -> bool {
         path.starts_with(['~', '$'])

@@ -8,6 +8,23 @@ use serde_json::Value;
 
 use crate::SearchError;
 
+/// Those that are read, and then those of Claude Code's plugins that make no difference here.
+const KNOWN_KEYS: [&str; 13] = [
+    "command",
+    "args",
+    "env",
+    "extensionToLanguage",
+    "initializationOptions",
+    "settings",
+    "timeout_s",
+    "transport",
+    "workspaceFolder",
+    "startupTimeout",
+    "shutdownTimeout",
+    "restartOnCrash",
+    "maxRestarts",
+];
+
 /// How to start one language server, and which files it serves.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -31,23 +48,31 @@ pub struct LanguageServerConfig {
 
 impl LanguageServerConfig {
     /// Reads a JSON object of servers by name, as in the `.lsp.json` of a Claude Code plugin. A
-    /// missing file has none. A bad entry is an error of its own, and spoils no other.
+    /// missing file has none. A bad entry is an error of its own, and spoils no other. So is a key that is
+    /// not known, and its entry is still used.
     pub fn load(path: &Path) -> Vec<Result<Self, ConfigError>> {
         let entries: BTreeMap<String, Value> = match moorline_config::read_json(path) {
             Ok(entries) => entries.unwrap_or_default(),
             Err(error) => return vec![Err(error)],
         };
+        let mut unknown_keys = Vec::new();
         let parse = |(name, entry): (String, Value)| {
             let bad = |why: &dyn fmt::Display| {
                 ConfigError::new(path, format!("language server `{name}`: {why}"))
             };
-            let config = Self::deserialize(entry).map_err(|error| bad(&error))?;
+            let config = Self::deserialize(&entry).map_err(|error| bad(&error))?;
             if config.command.trim().is_empty() || config.extension_to_language.is_empty() {
                 return Err(bad(&"`command` and `extensionToLanguage` cannot be empty"));
             }
+            let keys = entry.as_object().into_iter().flat_map(|members| members.keys());
+            let unknown = keys.filter(|key| !KNOWN_KEYS.contains(&key.as_str()));
+            unknown_keys.extend(unknown.map(|key| Err(bad(&format_args!("unknown key `{key}`")))));
             Ok(Self { name, ..config })
         };
-        entries.into_iter().filter(|(name, _)| name != "$schema").map(parse).collect()
+        let mut loaded =
+            Vec::from_iter(entries.into_iter().filter(|(name, _)| name != "$schema").map(parse));
+        loaded.append(&mut unknown_keys);
+        loaded
     }
 
     /// Its name in the file.
@@ -79,4 +104,16 @@ impl fmt::Debug for LanguageServerConfig {
         // The rest may hold keys.
         f.debug_struct("LanguageServerConfig").field("name", &self.name).finish_non_exhaustive()
     }
+}
+
+#[test]
+fn a_mistyped_key_is_named_and_its_server_is_still_used() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let entry = r#"{"command": "ty", "arg": ["server"], "extensionToLanguage": {".py": "python"}, "maxRestarts": 2}"#;
+    std::fs::write(&file, format!(r#"{{"python": {entry}}}"#)).unwrap();
+    let [Ok(server), Err(error)] = &LanguageServerConfig::load(file.path())[..] else {
+        panic!("not one of each")
+    };
+    assert_eq!(server.name(), "python");
+    assert!(error.to_string().contains("unknown key `arg`"), "{error}");
 }

@@ -60,6 +60,7 @@ pub(crate) struct SessionSearch {
     pub(crate) session: SessionId,
     pub(crate) navigation: Arc<Navigation>,
     pub(crate) paths: Arc<Paths>,
+    pub(crate) rules: Arc<moorline_policy::Rules>,
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) ending: CancellationToken,
 }

@@ -86,6 +86,7 @@ impl SessionState {
                 session: id.clone(),
                 navigation: shared.navigation.clone(),
                 paths: paths.clone(),
+                rules: Arc::clone(&settings.rules),
                 recorder: recorder.clone(),
                 ending: ending.clone(),
             }),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use moorline_backend::{Action, Guard, Ruling, ToolCall, ToolOutput, Verdict, async_trait};
 use moorline_hooks::{Decision, HookEvent, HookInput, as_own_call};
-use moorline_policy::{Place, Rules};
+use moorline_policy::Rules;
 use serde_json::Value;
 
 use super::Session;
@@ -98,11 +98,7 @@ impl Session {
             return Ok(Verdict::Pass);
         }
         let rules = Arc::clone(&self.state.settings.rules);
-        let mut place = Place::new(&self.state.settings.place.root);
-        place.shell_folder =
-            self.state.tool_context.terminal.folder().unwrap_or_else(|| self.folder().into());
-        place.home = self.state.shared.setup.tilde().map(Into::into);
-        place.copy.clone_from(&self.state.shared.setup.options.copy);
+        let place = self.state.tool_context.paths.place_for_rules();
         // The rules' paths start at the root, and the action's at the session's folder.
         let mut call = call.clone();
         if let Action::Edit { paths, .. }

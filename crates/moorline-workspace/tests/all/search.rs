@@ -164,3 +164,21 @@ async fn a_server_is_sandboxed_starts_again_and_dies_with_the_workspace() {
     drop((handle, session));
     crate::until(|| !crate::alive(&second)).await;
 }
+
+#[tokio::test]
+async fn a_search_of_a_folder_shows_no_line_of_a_file_that_a_rule_denies() {
+    let scratch = Scratch::new();
+    scratch.write("root/src/open.py", "def key(): return 1\n");
+    scratch.write("root/src/secret.py", "def key(): return 'hunter2'\n");
+    let (handle, _) = open(scratch.options());
+    let rules = moorline_policy::Rules::new().deny("Read(/src/secret.py)".parse().unwrap());
+    let session =
+        handle.create_session(SessionOptions::new("s").folder("src").add_rules(rules)).unwrap();
+    let mut searches = vec![("search", json!({"pattern": "key"}))];
+    searches.extend(cfg!(feature = "symbols").then(|| ("symbols", json!({"name": "key"}))));
+    for (tool, arguments) in searches {
+        let text = call(&session, tool, arguments).await.text;
+        assert!(text.contains("return 1") && !text.contains("hunter2"), "{text}");
+        assert!(text.contains("a rule denies reading"), "{text}");
+    }
+}

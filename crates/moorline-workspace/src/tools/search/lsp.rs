@@ -11,7 +11,7 @@ use moorline_search::{Diagnostic, LanguageServer, Locations, Position, SearchErr
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, limit, shown_place, target};
+use super::{Listing, SOME_DENIED, drop_denied, limit, shown_place, target};
 use crate::{
     WorkspaceError,
     navigation::{SessionSearch, cancellable},
@@ -67,7 +67,7 @@ async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let path = cancellable(move |_| target(&searcher, Some(path))).await?;
     let server = server(finder, &path).await?;
     let at = position(finder, &asked);
-    let Locations { locations, total, outside, .. } = match asked.action {
+    let Locations { mut locations, total, outside, .. } = match asked.action {
         Action::Definition => server.definition(&path, at.await?).await?,
         Action::References => server.references(&path, at.await?).await?,
         Action::Hover => {
@@ -84,9 +84,15 @@ async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
             return Listing::of(rows).out_of(all.len(), "no problems").finish();
         }
     };
+    let searcher = Arc::clone(finder);
+    let judging = cancellable::<_, ToolError>(move |_| {
+        Ok((drop_denied(&searcher, &mut locations, |at| &at.path), locations))
+    });
+    let (denied, locations) = judging.await?;
     let rows = locations.iter().map(|at| format!("{}: {}", shown_place(finder, at), at.text));
     Listing::of(rows.take(limit))
         .out_of(total, "none in the workspace")
+        .note_if(denied > 0, SOME_DENIED)
         .note_if(outside > 0, format!("{outside} outside the workspace; `hover` describes it"))
         .finish()
 }

@@ -12,16 +12,19 @@ use std::path::{Path, PathBuf};
 pub(super) use find::FIND;
 #[cfg(feature = "lsp")]
 pub(super) use lsp::LSP;
+use moorline_backend::{Action, ToolCall, Verdict};
 use moorline_search::{Scope, SearchError};
+use serde_json::Value;
 #[cfg(feature = "symbols")]
 pub(super) use symbols::SYMBOLS;
 pub(super) use text::SEARCH;
 
-use super::ToolError;
+use super::{ToolError, read::READ};
 use crate::{WorkspaceError, confine::Confinement, navigation::SessionSearch};
 
 const MAX_RESULTS: usize = 1000;
 const MAX_BYTES: usize = 32 * 1024;
+const SOME_DENIED: &str = "what lies in files that a rule denies reading is left out";
 
 impl From<SearchError> for ToolError {
     fn from(error: SearchError) -> Self {
@@ -48,6 +51,25 @@ fn target(finder: &SessionSearch, path: Option<PathBuf>) -> Result<PathBuf, Tool
 
 fn scope(finder: &SessionSearch, path: Option<PathBuf>) -> Result<Scope, ToolError> {
     Ok(finder.scope()?.within(target(finder, path)?)?)
+}
+
+/// Drops what was found in files that a rule denies reading, and says how much that was. The call itself has passed the
+/// rules, since it named only a folder or another file. Blocks.
+fn drop_denied<T>(
+    finder: &SessionSearch,
+    found: &mut Vec<T>,
+    file_of: impl Fn(&T) -> &Path,
+) -> usize {
+    if finder.rules.is_empty() {
+        return 0;
+    }
+    let (place, before) = (finder.paths.place_for_rules(), found.len());
+    found.retain(|one| {
+        let action = Action::read([file_of(one).to_string_lossy()]);
+        let reading = ToolCall::new("", READ.name, Value::Null).with_action(action);
+        !matches!(finder.rules.judge(&reading, &place), Verdict::Deny(_))
+    });
+    before - found.len()
 }
 
 /// A path from the root, in a form that the other tools take.

@@ -7,7 +7,7 @@ use moorline_search::{Role, Symbol};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, limit, shown_place, target};
+use super::{Listing, SOME_DENIED, drop_denied, limit, shown_place, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -50,9 +50,11 @@ async fn symbols(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let (searcher, name) = (Arc::clone(finder), name.map(str::to_owned));
     let found = cancellable(move |cancel| {
         let (under, limit) = (target(&searcher, asked.path)?, limit(asked.limit, 100));
-        Ok::<_, ToolError>(searcher.look_up(name.as_deref(), role, &under, limit, cancel)?)
+        let mut found = searcher.look_up(name.as_deref(), role, &under, limit, cancel)?;
+        let denied = drop_denied(&searcher, &mut found.symbols, |symbol| &symbol.location.path);
+        Ok::<_, ToolError>((found, denied))
     });
-    let found = found.await?;
+    let (found, denied) = found.await?;
     let rows = found.symbols.iter().map(|Symbol { kind, location, .. }| match role {
         Role::Definition => {
             format!("{}: {kind}: {}", shown_place(finder, location), location.text)
@@ -61,6 +63,7 @@ async fn symbols(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     });
     Listing::of(rows)
         .out_of(found.total, "none found; `search` also covers other languages and hidden files")
+        .note_if(denied > 0, SOME_DENIED)
         .note_if(found.skipped > 0, format!("{} files are too large or unreadable", found.skipped))
         .note_if(found.truncated, "the tree is too large to index whole")
         .finish()

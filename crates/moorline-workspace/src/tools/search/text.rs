@@ -7,7 +7,7 @@ use moorline_search::{ContentSearch, Line, SearchError};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, limit, scope, shown};
+use super::{Listing, SOME_DENIED, drop_denied, limit, scope, shown};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -79,14 +79,18 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
         let scope = scope(&searcher, asked.path)?;
         let mut files = BTreeMap::<PathBuf, Vec<Line>>::new();
         match search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines)) {
-            Ok(totals) => Ok((totals, files)),
+            Ok(totals) => {
+                let mut files = Vec::from_iter(files);
+                let denied = drop_denied(&searcher, &mut files, |(path, _)| path);
+                Ok((totals, files, denied))
+            }
             Err(error @ SearchError::Pattern(_)) => {
                 Err(format!("{error}\n[to search for plain text, set `literal`]").into())
             }
             Err(error) => Err(ToolError::from(error)),
         }
     });
-    let (totals, files) = gathered.await?;
+    let (totals, files, denied) = gathered.await?;
     let rows = files.iter().flat_map(|(path, lines)| match asked.files_only {
         Some(true) => vec![shown(finder, path)],
         _ => rows(&shown(finder, path), lines),
@@ -94,6 +98,7 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let none = format!("no match in {} files", totals.searched);
     Listing::of(rows.take(limit(asked.limit, 100)))
         .out_of(totals.lines as usize, &none)
+        .note_if(denied > 0, SOME_DENIED)
         .note_if(totals.truncated, "the search stopped there; narrow it with `path` or `glob`")
         .note_if(totals.unreadable > 0, format!("{} paths could not be read", totals.unreadable))
         .finish()
