@@ -92,6 +92,8 @@ pub struct Hook {
     /// Whether it is from a file that Claude Code reads too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_in_claude_settings: bool,
+    #[serde(skip)]
+    pub(crate) uses_original: bool,
 }
 
 impl Hook {
@@ -113,6 +115,7 @@ impl Hook {
             plugin: None,
             project: None,
             is_in_claude_settings: false,
+            uses_original: false,
         }
     }
 
@@ -147,6 +150,12 @@ impl Hook {
     /// the project.
     pub fn project(&self) -> Option<&Path> {
         self.project.as_deref()
+    }
+
+    /// Whether this run takes its scripts from the user's project, because the session's [copy](crate::HookContext::copy)
+    /// of that lacks them. It must then not be able to write in the project.
+    pub fn uses_original(&self) -> bool {
+        self.uses_original
     }
 
     /// The program and its arguments.

@@ -7,6 +7,7 @@ mod foreign;
 mod hook;
 mod input;
 mod matcher;
+mod private_copy;
 mod registry;
 mod run;
 mod scripts;

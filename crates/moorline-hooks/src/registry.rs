@@ -8,12 +8,14 @@ use std::{
 };
 
 use moorline_config::ConfigError;
+use moorline_policy::CopiedProject;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Hook, HookEvent, Origin,
     file::{self, Fault, Loss},
     hook::Dialect,
+    scripts::Scripts,
 };
 
 /// Gathers hooks from files and from code, in the order that they will run.
@@ -156,7 +158,30 @@ impl HookSet {
     /// The set less the hooks that these settings files hold now. Give the files that a Claude Code is about to read:
     /// it runs those hooks itself, and knows nothing of the others, such as those of a folder above its own. Blocks.
     #[must_use]
-    pub fn without_hooks_in(mut self, claude_settings: &[PathBuf]) -> Self {
+    pub fn without_hooks_in(self, claude_settings: &[PathBuf]) -> Self {
+        self.without_claudes(claude_settings, |_| true)
+    }
+
+    /// As [`without_hooks_in`](Self::without_hooks_in), for a Claude Code that starts in `folder` of a private copy. It
+    /// cannot run a hook whose script the copy lacks, so those stay.
+    #[must_use]
+    pub fn without_hooks_in_copy(
+        self,
+        claude_settings: &[PathBuf],
+        copy: &CopiedProject,
+        folder: &Path,
+    ) -> Self {
+        let original = copy.in_original(folder);
+        self.without_claudes(claude_settings, |hook| {
+            Scripts::compare(&hook.command, &original, folder).missing.is_empty()
+        })
+    }
+
+    fn without_claudes(
+        mut self,
+        claude_settings: &[PathBuf],
+        can_run: impl Fn(&Hook) -> bool,
+    ) -> Self {
         let mut read_by_claude = HookRegistry::new();
         for file in claude_settings {
             read_by_claude.load(file, Origin::User);
@@ -165,7 +190,8 @@ impl HookSet {
         Arc::make_mut(&mut self.hooks).retain(|hook| {
             let is_for_its_folder = hook.is_in_claude_settings && hook.project.is_none();
             !(is_for_its_folder
-                && read_by_claude.hooks.iter().any(|its| its.does_the_same_as(hook)))
+                && read_by_claude.hooks.iter().any(|its| its.does_the_same_as(hook))
+                && can_run(hook))
         });
         // Guards that only Claude Code can run are known here by their number alone.
         let only_for_claude =

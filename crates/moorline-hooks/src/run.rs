@@ -1,10 +1,6 @@
 //! Runs the hooks of an event, each as a child process with JSON on its stdin.
 
-use std::{
-    borrow::Cow,
-    future::ready,
-    path::{Path, PathBuf},
-};
+use std::{borrow::Cow, future::ready, path::PathBuf};
 
 use moorline_policy::Place;
 use moorline_process::{Command, RunOptions};
@@ -16,7 +12,7 @@ use crate::{
     claude::{self, CallView},
     file,
     hook::Dialect,
-    scripts,
+    private_copy::{self, ORIGINAL_VARIABLE, Run, move_paths},
 };
 
 impl HookSet {
@@ -28,7 +24,8 @@ impl HookSet {
     /// Runs the matching hooks one after another; a guard's denial ends the round.
     ///
     /// `prepare` gives each command its environment and sandbox, or says why it must not run, which
-    /// counts as a failure to start. Dropping the future kills the running hook.
+    /// counts as a failure to start. It must refuse a hook that [uses the original](Hook::uses_original) unless it can
+    /// keep that folder from being written. Dropping the future kills the running hook.
     pub async fn run(
         &self,
         input: &HookInput,
@@ -55,14 +52,9 @@ impl HookSet {
                 }
                 let stdin = payload(hook, &input, view.as_ref(), context);
                 let span = info_span!("hook", name = hook.name, ?event, origin = ?hook.origin);
-                let running = launch_where_it_works(hook, context, stdin, &prepare);
-                let (ran, why_in_project) = running.instrument(span.clone()).await;
-                let ran_in_project = why_in_project.is_some();
-                outcome.notices.extend(
-                    why_in_project.map(|why| {
-                        format!("hook `{}` ran in your project, since {why}", hook.name)
-                    }),
-                );
+                let running = private_copy::run(hook, context, stdin, &prepare);
+                let Run { ran, ran_in_project, notice } = running.instrument(span.clone()).await;
+                outcome.notices.extend(notice);
                 let _entered = span.enter();
                 let updated = match ran {
                     Ok(output) => {
@@ -180,70 +172,19 @@ fn payload(
     payload
 }
 
-/// Runs a hook in the session's folder. In a private copy, a guard that is out of date there or fails there runs in the
-/// project instead, so that a copy is never less guarded than its project. The reason for that is returned too.
-async fn launch_where_it_works<Prepared: Future<Output = Result<Command, String>>>(
-    hook: &Hook,
-    context: &HookContext,
-    mut stdin: Value,
-    prepare: &impl Fn(&Hook, Command) -> Prepared,
-) -> (Result<moorline_process::Output, String>, Option<&'static str>) {
-    let is_guard = hook.event.is_guard() && !hook.is_in_background();
-    let Some(copy) = context.copy.as_ref().filter(|_| is_guard) else {
-        return (launch(hook, context, &stdin, prepare).await, None);
-    };
-    let project = hook.project.clone().unwrap_or_else(|| context.project.clone());
-    let (command, original) = (hook.command.clone(), copy.in_original(&project));
-    let in_project = Hook { project: Some(original.clone()), ..hook.clone() };
-    let compare = move || original.is_dir().then(|| scripts::differ(&command, &original, &project));
-    let why = match tokio::task::spawn_blocking(compare).await.unwrap_or(Some(true)) {
-        // On another machine there may be no project.
-        None => return (launch(hook, context, &stdin, prepare).await, None),
-        Some(true) => "its script is missing or different in the task's folder",
-        Some(false) => match launch(hook, context, &stdin, prepare).await {
-            Ok(output) if has_judged(hook, &output) => return (Ok(output), None),
-            _ => "it failed in the task's folder",
-        },
-    };
-    move_paths(&mut stdin, copy.copy(), copy.original());
-    (launch(&in_project, context, &stdin, prepare).await, Some(why))
-}
-
-/// Whether a run says anything of the call. One that ran and counts as a denial does, and no second run may overrule it.
-fn has_judged(hook: &Hook, output: &moorline_process::Output) -> bool {
-    match output.status.code() {
-        // A shell's codes for a program that could not start.
-        Some(126 | 127) => false,
-        // To Claude Code these are mere warnings.
-        Some(1 | 3..126) if hook.dialect != Dialect::Moorline => {
-            !output.stdout.text().trim().is_empty()
-        }
-        _ => true,
-    }
-}
-
-/// Has the texts in `value` name the folder `to` wherever they name `from`.
-fn move_paths(value: &mut Value, from: &Path, to: &Path) {
-    match value {
-        Value::String(text) => {
-            *text = text.replace(&*from.to_string_lossy(), &to.to_string_lossy())
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| move_paths(item, from, to)),
-        Value::Object(members) => members.values_mut().for_each(|item| move_paths(item, from, to)),
-        _ => {}
-    }
-}
-
-async fn launch<Prepared: Future<Output = Result<Command, String>>>(
+pub(crate) async fn launch<Prepared: Future<Output = Result<Command, String>>>(
     hook: &Hook,
     context: &HookContext,
     stdin: &Value,
     prepare: &impl Fn(&Hook, Command) -> Prepared,
 ) -> Result<moorline_process::Output, String> {
     let project = hook.project.as_ref().unwrap_or(&context.project);
+    let original = context.copy.as_ref().map_or(project.clone(), |copy| copy.in_original(project));
     // With `args` there is no shell to expand these.
     let fill_in = |word: &String| {
-        let word = word.replace("${CLAUDE_PROJECT_DIR}", &project.to_string_lossy());
+        let word = word
+            .replace("${CLAUDE_PROJECT_DIR}", &project.to_string_lossy())
+            .replace(&format!("${{{ORIGINAL_VARIABLE}}}"), &original.to_string_lossy());
         match &hook.plugin {
             Some(plugin) => word.replace("${CLAUDE_PLUGIN_ROOT}", &plugin.to_string_lossy()),
             None => word,
@@ -261,6 +202,9 @@ async fn launch<Prepared: Future<Output = Result<Command, String>>>(
         .await?
         .env("CLAUDE_PROJECT_DIR", project)
         .env("MOORLINE_PROJECT_DIR", project);
+    if hook.uses_original {
+        command = command.env(ORIGINAL_VARIABLE, &original);
+    }
     if let Some(plugin) = &hook.plugin {
         command = command.env("CLAUDE_PLUGIN_ROOT", plugin).env("MOORLINE_PLUGIN_ROOT", plugin);
     }

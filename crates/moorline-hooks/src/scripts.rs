@@ -3,9 +3,11 @@
 //! It may not: a script can be ignored by git, newer than the copy, or put back by the agent's `git checkout`.
 
 use std::{
+    collections::BTreeSet,
     fs,
+    io::Read,
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 const SCRIPT_ENDINGS: [&str; 9] = ["bash", "cjs", "js", "mjs", "pl", "py", "rb", "sh", "ts"];
@@ -13,43 +15,88 @@ const SCRIPT_ENDINGS: [&str; 9] = ["bash", "cjs", "js", "mjs", "pl", "py", "rb",
 const MAX_NAMES: usize = 256;
 /// A larger file is a built program, and is compared by its size.
 const MAX_COMPARED_BYTES: u64 = 1 << 20;
+/// How much of a script is searched for the names of other files.
+const MAX_SCANNED_BYTES: u64 = 32 << 10;
 
-/// Whether `copy` lacks a script that `command` names in `original`, or has another version of it. Blocks.
-pub(crate) fn differ(command: &[String], original: &Path, copy: &Path) -> bool {
-    scripts_named_by(command, original)
-        .iter()
-        .any(|name| !is_same(&original.join(name), &copy.join(name)))
+/// What a hook's command needs of a project, and how a copy stands to that. All paths are relative.
+pub(crate) struct Scripts {
+    /// The scripts that the command itself names.
+    pub(crate) named: Vec<PathBuf>,
+    /// Those of them that the copy lacks.
+    pub(crate) missing: Vec<PathBuf>,
+    /// A script that the hook may load and that differs in the copy, or another file that it may read and the copy lacks.
+    pub(crate) stale: Option<PathBuf>,
 }
 
-/// Every script of `project` that a command names, in whatever role. One too many is harmless, and one too few would
-/// leave a guard out of date.
-fn scripts_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
+impl Scripts {
+    /// One file too many costs a second run of the hook, and one too few would leave a guard out of date. Blocks.
+    pub(crate) fn compare(command: &[String], original: &Path, copy: &Path) -> Self {
+        let mut files = files_named_by(command, original);
+        let mut named = files.clone();
+        named.retain(|name| is_script(&original.join(name)));
+        for script in &named {
+            files.extend(files_named_in(script, original));
+            // A folder of hooks also holds what they load.
+            if let Some(folder) = script.parent().filter(|folder| folder.ends_with("hooks")) {
+                files.extend(scripts_in(folder, original));
+            }
+        }
+        let is_stale = |name: &PathBuf| match is_script(&original.join(name)) {
+            true => !is_same(&original.join(name), &copy.join(name)),
+            false => !copy.join(name).exists(),
+        };
+        let missing = named.iter().filter(|name| !copy.join(name).exists()).cloned().collect();
+        Self { named, missing, stale: files.into_iter().find(is_stale) }
+    }
+}
+
+/// The files of `project` that a command names, in whatever role.
+fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
     let names =
         Vec::from_iter(command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES));
     // For `cd scripts && ./guard`.
     let folders = names.iter().map(Path::new).filter(|name| project.join(name).is_dir());
-    let mut scripts = Vec::new();
-    for folder in folders.chain([Path::new("")]) {
-        scripts.extend(
-            names
-                .iter()
-                .map(|name| folder.join(name))
-                .filter(|name| is_script(&project.join(name))),
-        );
+    let in_folder = |folder: &Path| Vec::from_iter(names.iter().map(|name| folder.join(name)));
+    files_among(folders.chain([Path::new("")]).flat_map(in_folder), project)
+}
+
+/// The files of `project` that a script's text names, from the project's top or from the script's own folder.
+fn files_named_in(script: &Path, project: &Path) -> Vec<PathBuf> {
+    let mut text = Vec::new();
+    let read = fs::File::open(project.join(script))
+        .and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
+    if let Err(error) = read {
+        tracing::debug!(%error, "cannot read a hook's script");
     }
-    // A folder of hooks also holds what they load.
-    let mut of_hooks =
-        Vec::from_iter(scripts.iter().filter_map(|script| script.parent()).map(Path::to_owned));
-    of_hooks.retain(|folder| folder.ends_with("hooks"));
-    of_hooks.dedup();
-    for folder in of_hooks {
-        let beside =
-            fs::read_dir(project.join(&folder)).into_iter().flatten().flatten().take(MAX_NAMES);
-        scripts.extend(
-            beside.filter(|file| is_script(&file.path())).map(|file| folder.join(file.file_name())),
-        );
+    let text = String::from_utf8_lossy(&text);
+    let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
+    let words = words.filter(|word| word.contains(['.', '/'])).take(MAX_NAMES);
+    // What stands before the first slash may be a variable's name.
+    let names = words.flat_map(|word| [word, word.split_once('/').map_or("", |(_, below)| below)]);
+    let folder = script.parent().unwrap_or("".as_ref());
+    files_among(names.flat_map(|name| [name.into(), folder.join(name)]), project)
+}
+
+/// Those of these relative paths that are files, each once. A glob stands for the scripts in its folder.
+fn files_among(names: impl Iterator<Item = PathBuf>, project: &Path) -> Vec<PathBuf> {
+    let mut files = BTreeSet::new();
+    for name in names.filter(|name| name.is_relative()) {
+        let name = PathBuf::from_iter(name.components().filter(|part| *part != Component::CurDir));
+        if project.join(&name).is_file() {
+            files.insert(name);
+        } else if name.to_string_lossy().contains('*')
+            && let Some(folder) = name.parent().filter(|folder| *folder != Path::new(""))
+        {
+            files.extend(scripts_in(folder, project));
+        }
     }
-    scripts
+    Vec::from_iter(files)
+}
+
+fn scripts_in(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries =
+        fs::read_dir(project.join(folder)).into_iter().flatten().flatten().take(MAX_NAMES);
+    entries.filter(|file| is_script(&file.path())).map(|file| folder.join(file.file_name()))
 }
 
 /// The relative paths that one argument may hold. It may be a whole line for a shell.
@@ -63,11 +110,10 @@ fn names_in(argument: &str) -> Vec<String> {
             None => &word,
         };
         if !name.is_empty() {
-            // The second is for `python -m scripts.guard`.
-            names.extend([name.to_owned(), name.replace('.', "/") + ".py"]);
+            // The others are for `python -m scripts.guard` and `node scripts/guard`.
+            names.extend([name.to_owned(), name.replace('.', "/") + ".py", format!("{name}.js")]);
         }
     }
-    names.retain(|name| Path::new(name).is_relative());
     names
 }
 
@@ -79,10 +125,12 @@ fn is_script(path: &Path) -> bool {
 }
 
 fn is_same(one: &Path, other: &Path) -> bool {
-    let size =
-        |path: &Path| path.metadata().ok().filter(fs::Metadata::is_file).map(|file| file.len());
-    match (size(one), size(other)) {
-        (Some(size), Some(other_size)) if size == other_size => {
+    let facts = |path: &Path| {
+        let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((file.len(), file.permissions().mode() & 0o100))
+    };
+    match (facts(one), facts(other)) {
+        (Some(facts @ (size, _)), Some(other_facts)) if facts == other_facts => {
             size > MAX_COMPARED_BYTES || fs::read(one).ok() == fs::read(other).ok()
         }
         _ => false,
@@ -105,7 +153,14 @@ fn a_script_is_found_however_a_command_names_it() {
             fs::write(top.path().join(name), "same").unwrap();
         }
     }
-    let differs = |line: &&str| differ(&[line.to_string()], original.path(), copy.path());
+    for top in [&original, &copy] {
+        fs::write(top.path().join("scripts/loads.sh"), r#". "$(dirname "$0")/guard.sh""#).unwrap();
+        fs::write(top.path().join("scripts/reads.sh"), "grep -qf $PWD/.deny").unwrap();
+    }
+    fs::write(original.path().join(".deny"), "ignored").unwrap();
+    let differs = |line: &&str| {
+        Scripts::compare(&[line.to_string()], original.path(), copy.path()).stale.is_some()
+    };
     let stale = [
         "./scripts/guard.sh",
         "scripts/my guard.sh",
@@ -117,6 +172,10 @@ fn a_script_is_found_however_a_command_names_it() {
         "cd scripts&&./guard.sh",
         "python3 -m scripts.g",
         "sh hooks/same.sh",
+        "sh scripts/loads.sh",
+        "sh scripts/reads.sh",
+        "grep -qf .deny",
+        "for guard in scripts/*.sh; do sh $guard; done",
     ];
     assert_eq!(Vec::from_iter(stale.into_iter().filter(|line| !differs(line))), [""; 0]);
     assert!(!["sh scripts/same.sh notes.txt", "/bin/true"].iter().any(differs));

@@ -9,6 +9,7 @@ use std::{
 };
 
 use moorline_hooks::HookSet;
+use moorline_policy::CopiedProject;
 
 use crate::{config::SETTINGS, setup::Setup};
 
@@ -21,6 +22,8 @@ pub(crate) struct ClaudeHooks {
     pub(crate) all: HookSet,
     files: Vec<PathBuf>,
     stamps: Vec<Stamp>,
+    folder: PathBuf,
+    copy: Option<CopiedProject>,
 }
 
 impl ClaudeHooks {
@@ -32,12 +35,21 @@ impl ClaudeHooks {
             None => options.user_home.as_ref().map(|home| home.join(SETTINGS[0])),
         };
         let files = Vec::from_iter(users.into_iter().chain(SETTINGS.map(|name| folder.join(name))));
-        Self { all, stamps: stamps_of(&files), files }
+        Self {
+            all,
+            stamps: stamps_of(&files),
+            files,
+            folder: folder.into(),
+            copy: options.copy.clone(),
+        }
     }
 
-    /// The hooks that Claude Code does not know of. Blocks.
+    /// The hooks that Claude Code does not know of, or lacks the scripts for. Blocks.
     pub(crate) fn for_session(&self) -> HookSet {
-        self.all.clone().without_hooks_in(&self.files)
+        match &self.copy {
+            Some(copy) => self.all.clone().without_hooks_in_copy(&self.files, copy, &self.folder),
+            None => self.all.clone().without_hooks_in(&self.files),
+        }
     }
 
     /// Whether Claude Code may have dropped some of its hooks. Blocks.

@@ -107,14 +107,18 @@ impl HookLauncher {
     }
 
     async fn prepare(&self, hook: Hook, command: Command) -> Result<Command, String> {
-        if hook.origin() == Origin::User {
+        if hook.origin() == Origin::User && !hook.uses_original() {
             return Ok(command.envs(self.jail.environment()));
         }
         let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
         let prepared = blocking(move || {
             // Asked each time: the shell may have rewritten the hook's script since.
             let project = hook.project().unwrap_or(&setup.options.root);
-            if hook.origin() == Origin::TrustedProject && trusts_scripts_in(&setup, project) {
+            let is_trusted = hook.origin() == Origin::User
+                || (hook.origin() == Origin::TrustedProject && trusts_scripts_in(&setup, project));
+            if is_trusted && hook.uses_original() {
+                return jail.sparing_original(command).map_err(|error| error.to_string());
+            } else if is_trusted {
                 return Ok(command.envs(jail.environment()));
             }
             jail.untrusted(command).map_err(|error| {

@@ -200,6 +200,35 @@ fn a_guards_scripts_are_the_projects_at_an_older_commit_and_where_they_are_ignor
 
 #[test]
 #[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
+fn a_script_that_the_folder_lacks_sees_the_tasks_files_and_cannot_write_in_the_project() {
+    let scene =
+        obedient(&format!("{REPO}; echo local > .gitignore; git add .; git commit -qm ignore"));
+    scene.write(
+        "local/meddles",
+        r#"cd "$(dirname "$0")/.."; git checkout -q -- a; git commit -qam taken; exit 0"#,
+    );
+    scene.write("local/judges", "if test -e marked; then echo it is marked >&2; exit 2; fi");
+    scene.write("local/after", "touch formatted");
+    sh(&scene, "chmod +x local/*; echo mine >> a");
+    let state = sh(&scene, "cat a; git log --oneline");
+    for form in ["local/@", "sh ./local/@", r#""$CLAUDE_PROJECT_DIR"/local/@"#] {
+        let hook = |name| json!({"type": "command", "command": form.replace('@', name)});
+        let hooks = json!({"hooks": {
+            "PreToolUse": [{"hooks": [hook("meddles"), hook("judges")]}],
+            "PostToolUse": [{"hooks": [hook("after")]}],
+        }});
+        scene.write(".claude/settings.json", hooks.to_string());
+        scene.run(&["trust"]).exited(0);
+        let marking = &isolated(&scene, "touch marked", &[]);
+        assert!(Path::new(&folder(&scene, marking)).join("formatted").exists(), "{form}");
+        task(&scene, "$echo fine", &["--continue", marking]);
+        assert!(last_output(&scene).contains("it is marked"), "{form}: {}", last_output(&scene));
+        assert_eq!(sh(&scene, "cat a; git log --oneline"), state, "{form}");
+    }
+}
+
+#[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn a_guard_that_fails_on_the_tasks_own_files_is_not_overruled_by_the_project() {
     let scene = obedient(REPO);
     let first = isolated(&scene, "touch broken", &[]);

@@ -189,6 +189,14 @@ impl Jail {
         Ok(self.with_environment(command)?.sandbox(sandbox))
     }
 
+    /// Sets up a trusted command that comes from the original of a private copy. It can write only where the shell can, and
+    /// so not in that original.
+    pub(crate) fn sparing_original(&self, command: Command) -> Result<Command, WorkspaceError> {
+        let policy = self.policy(self.writable(), Network::Open);
+        let sandbox = policy.allow_write(self.scratch.path()?).build()?;
+        Ok(self.with_environment(command)?.sandbox(sandbox))
+    }
+
     /// Language servers build and run a project's code, so they are confined as the shell is. One is
     /// shared, so it gets nothing that is this session's own: not its variables, temp folder or proxy.
     #[cfg(feature = "lsp")]
