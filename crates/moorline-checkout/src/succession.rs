@@ -1,13 +1,16 @@
 //! Keeps track of whose work a folder holds when several tasks have worked there in turn.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
-use moorline_checkpoint::trees::{Change, Entry};
+use moorline_checkpoint::trees::{Change, Entry, RelPath};
 
 use crate::{
     Checkout,
     checkout::{LockedCheckout, edits_of},
-    error::Result,
+    error::{Result, list},
     journal::CheckoutEvent,
     land::of_files,
 };
@@ -37,14 +40,46 @@ impl Checkout {
     }
 
     /// Takes the unlanded changes of `task` out of the folder before it [leaves](Self::leave), so that they do not pass
-    /// for those of the task before it. Every other task here must have ended. It does nothing unless `task` is the
-    /// newest, and all that has changed since it joined is its own.
+    /// for those of the task before it. So go those of the deleted tasks in between. Every other task here must have ended.
+    ///
+    /// `own` names the files that its agent changed, from the task's folder. A person may have changed others there, and those
+    /// stay. It does nothing unless `task` is the newest, and no earlier task has worked since it joined.
     ///
     /// # Errors
     /// As [`join`](Self::join).
-    pub fn take_back(&self, task: &str) -> Result<()> {
+    pub fn take_back(&self, task: &str, own: &[PathBuf]) -> Result<()> {
         self.finish_interrupted_landing()?;
-        self.open()?.take_back(task)
+        let own = BTreeSet::from_iter(
+            own.iter().map(|path| RelPath::from(self.prefix().join(path).as_path())),
+        );
+        // Nothing records who changed what lies outside the task's folder, and it is seldom a person.
+        let is_own =
+            |path: &RelPath| own.contains(path) || !path.as_path().starts_with(self.prefix());
+        self.open()?.take_back(task, is_own)
+    }
+
+    /// Says which files have changed since `task` joined and will land with another task once it has left, if any will.
+    ///
+    /// # Errors
+    /// As [`passed_over`](Self::passed_over).
+    pub fn notice_of_what_stays(&self, task: &str) -> Result<Option<String>> {
+        let open = self.open()?;
+        let heir =
+            open.history.members.iter().rfind(|member| !member.has_left && member.task != task);
+        let (Some(at), Some(heir)) = (open.history.position(task), heir) else { return Ok(None) };
+        let mut staying = Vec::new();
+        for change in of_files(&open.unlanded_changes(at)?) {
+            if open.trees.lookup(open.history.tree, &change.path)? != change.old {
+                staying.push(self.shown(&change.path));
+            }
+        }
+        Ok((!staying.is_empty()).then(|| {
+            format!(
+                "these changes stay in the folder that it shared, and land with task {}: {}",
+                heir.task,
+                list(&staying)
+            )
+        }))
     }
 
     /// The tasks that joined after `earlier` and before `task`, and whose changes would land with those of `task`.
@@ -95,28 +130,41 @@ impl LockedCheckout<'_> {
         Ok(unlanded)
     }
 
-    fn take_back(&mut self, task: &str) -> Result<()> {
-        let history = &self.history;
-        let mut present = history.members.iter().rev().filter(|member| !member.has_left);
+    fn take_back(&mut self, task: &str, is_own: impl Fn(&RelPath) -> bool) -> Result<()> {
+        let members = &self.history.members;
+        let mut present = (0..members.len()).rev().filter(|&at| !members[at].has_left);
         let (Some(latest), Some(previous)) = (present.next(), present.next()) else {
             return Ok(());
         };
-        let Some(at) = history.position(task).filter(|_| latest.task == task) else {
-            return Ok(());
-        };
-        if history.resolver == Some(at) || latest.has_others_work {
+        let can_go = |at: usize| self.history.resolver != Some(at) && !members[at].has_others_work;
+        if members[latest].task != task || !can_go(latest) {
             return Ok(());
         }
-        let previous = previous.task.clone();
+        let leaving = Vec::from_iter((previous + 1..=latest).rev().take_while(|&at| can_go(at)));
         self.save_latest()?;
-        let reverse = |change: Change| Change::new(change.path, change.new, change.old);
-        let edits = edits_of(self.unlanded_changes(at)?.into_iter().map(reverse));
-        if edits.is_empty() {
+        let before = self.history.members[latest].tree();
+        let mut tree = before;
+        for at in leaving {
+            let changes = self.unlanded_changes(at)?;
+            let mut staying = of_files(&changes);
+            staying.retain(|change| at == latest && !is_own(&change.path));
+            staying.extend(self.trees.changes(self.history.members[at].tree(), tree)?);
+            // A folder stays while it holds something that does.
+            let with_folders = |change: &Change| {
+                Vec::from_iter(change.path.ancestors().chain([change.path.clone()]))
+            };
+            let staying = BTreeSet::from_iter(staying.iter().flat_map(with_folders));
+            let going = changes.into_iter().filter(|change| !staying.contains(&change.path));
+            let edits =
+                edits_of(going.map(|change| Change::new(change.path, change.new, change.old)));
+            let draft = self.trees.draft()?;
+            tree = draft.edit(tree, &edits)?;
+            draft.save()?;
+        }
+        if tree == before {
             return Ok(());
         }
-        let draft = self.trees.draft()?;
-        let tree = draft.edit(self.history.members[at].tree(), &edits)?;
-        draft.save()?;
+        let previous = self.history.members[previous].task.clone();
         self.record(CheckoutEvent::Replaced { task: previous, tree })
     }
 }

@@ -129,12 +129,15 @@ pub struct Removed {
     pub task: TaskId,
     /// Always `removed`.
     pub state: Receipt,
+    /// What the user should know, such as changes that stay in a folder that it shared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
 }
 
 impl Removed {
     /// Describes a removal.
     pub fn new(task: TaskId) -> Self {
-        Self { task, state: Receipt::Removed }
+        Self { task, state: Receipt::Removed, notices: Vec::new() }
     }
 }
 

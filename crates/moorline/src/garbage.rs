@@ -3,9 +3,11 @@
 use std::{collections::HashSet, time::Duration};
 
 use moorline_checkout::{Checkout, CheckoutError};
-use moorline_checkpoint::{CheckpointError, Collected};
+use moorline_checkpoint::{CheckpointError, Collected, DiffOptions};
 use moorline_engine::{Collection, EngineError};
+use moorline_protocol::Removed;
 use moorline_store::TaskId;
+use parking_lot::Mutex;
 
 use crate::{Error, Moorline, blocking::blocking, isolation::owns_its_changes};
 
@@ -87,10 +89,17 @@ impl Moorline {
                 "the record of each finished flow ({flows}) keeps it from running again"
             ));
         }
-        let Collection { tasks, problems, .. } = match dry_run {
-            true => engine.plan_collection_sparing(age, &kept).await?,
-            false => engine.collect_sparing(age, &kept, |task| self.forget(task)).await?,
-        };
+        let Collection { tasks, problems, .. } =
+            match dry_run {
+                true => engine.plan_collection_sparing(age, &kept).await?,
+                false => {
+                    engine
+                        .collect_sparing(age, &kept, |task| async move {
+                            self.forget(task).await.map(drop)
+                        })
+                        .await?
+                }
+            };
         notices.extend(problems.iter().map(|(_, error)| error.to_string()));
         let mut garbage = Garbage { tasks, unlanded, checkpoints: Collected::default(), notices };
         if !dry_run {
@@ -107,7 +116,7 @@ impl Moorline {
     ///
     /// # Errors
     /// [`Error::Unlanded`] if its private folder has changes that would be lost.
-    pub async fn remove(&self, task: TaskId) -> Result<(), Error> {
+    pub async fn remove(&self, task: TaskId) -> Result<Removed, Error> {
         if !self.engine().store().is_attached(task).await? && self.has_unlanded(task, false).await?
         {
             return Err(Error::Unlanded(task));
@@ -119,11 +128,18 @@ impl Moorline {
     ///
     /// # Errors
     /// [`Error::Running`] if someone drives the task. Also if it does not exist, or its files cannot be deleted.
-    pub async fn remove_by_force(&self, task: TaskId) -> Result<(), Error> {
+    pub async fn remove_by_force(&self, task: TaskId) -> Result<Removed, Error> {
         let caller = self.environment().caller()?;
-        match self.engine().remove(task, caller, |task| self.forget(task)).await {
+        let removed = &Mutex::new(Removed::new(task));
+        let forget = |task| async move {
+            let notice = self.forget(task).await?;
+            removed.lock().notices.extend(notice);
+            Ok::<_, Error>(())
+        };
+        match self.engine().remove(task, caller, forget).await {
             Err(EngineError::Attached(task)) => Err(Error::Running(task)),
-            removed => Ok(removed?),
+            Err(error) => Err(error.into()),
+            Ok(()) => Ok(removed.lock().clone()),
         }
     }
 
@@ -168,15 +184,21 @@ impl Moorline {
     async fn take_back_unlanded(&self, checkout: &Checkout, task: TaskId) -> Result<(), Error> {
         let (same, checkout) = (checkout.clone(), checkout.clone());
         let members = blocking(move || same.tasks()).await?;
+        if members.len() < 2 {
+            return Ok(());
+        }
         for other in members.iter().filter_map(|name| name.parse().ok()) {
             if other != task && self.engine().settlement(other).await?.is_none() {
                 return Ok(());
             }
         }
-        blocking(move || checkout.take_back(&task.to_string())).await
+        let diff = self.diff_with(task, DiffOptions::new().unsure(true)).await?;
+        let own = Vec::from_iter(diff.files.into_iter().map(|file| file.path));
+        blocking(move || checkout.take_back(&task.to_string(), &own)).await
     }
 
-    async fn forget(&self, task: TaskId) -> Result<(), Error> {
+    /// Clears away what a task has outside the store. Gives a notice if it leaves changes to another task.
+    async fn forget(&self, task: TaskId) -> Result<Option<String>, Error> {
         let (checkpoints, data_dir) = (self.checkpoints().clone(), self.data_dir().to_owned());
         let checkout = match self.checkout_of(task).await {
             // Without `--force` a damaged checkout was refused earlier, since nobody can say what has landed from it.
@@ -200,8 +222,15 @@ impl Moorline {
             // An edit that a crash cut short must not stay half done for ever.
             moorline_workspace::recover_edits(&data_dir, &task.to_string().into())?;
             moorline_workspace::forget_session(&data_dir, &task.to_string().into())?;
-            checkout.map_or(Ok(()), |checkout| checkout.leave(&task.to_string()))?;
-            Ok::<_, Error>(checkpoints.forget(&task.to_string())?)
+            let mut notice = None;
+            if let Some(checkout) = checkout {
+                notice = checkout.notice_of_what_stays(&task.to_string()).unwrap_or_else(|error| {
+                    Some(format!("some of its changes may stay in its folder: {error}"))
+                });
+                checkout.leave(&task.to_string())?;
+            }
+            checkpoints.forget(&task.to_string())?;
+            Ok::<_, Error>(notice)
         })
         .await
     }

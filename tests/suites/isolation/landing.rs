@@ -265,3 +265,47 @@ fn a_line_written_where_the_task_cleaned_away_the_users_is_a_conflict_that_it_ca
     scene.json(&["land", &writes, "--resolve"], 0);
     assert_eq!(scene.read("a"), "both\n");
 }
+
+#[test]
+fn a_named_file_lands_again_however_its_change_was_taken_out() {
+    let scene = obedient(&format!("{REPO}; seq 20 | tee a > b; git add .; git commit -qm long"));
+    let task = isolated(&scene, "sed -i 's/^2$/new/' a b", &[]);
+    scene.json(&["land", &task], 0);
+    for take_out in [
+        "git restore a",
+        "git restore a",
+        "git restore a b",
+        "git restore a; echo mine >> a",
+        "echo more >> a",
+    ] {
+        sh(&scene, take_out);
+        let told = scene.json(&["land", &task, "--dry-run"], 0).to_string();
+        assert!(told.contains("name them") || told.contains(r#""path":"a""#), "{take_out}: {told}");
+        scene.run(&["land", &task, "--", "a", "b"]).exited(0);
+        assert_eq!(sh(&scene, "grep -c new a b"), "a:1\nb:1\n", "{take_out}");
+    }
+    assert_eq!(sh(&scene, "tail -n 2 a"), "mine\nmore\n");
+    sh(&scene, "sed -i 's/^new$/newer/' a");
+    scene.run(&["land", &task]).exited(0);
+    scene.run(&["land", &task, "--", "a"]).exited(1);
+    assert_eq!(sh(&scene, "sed -n 2p a"), "newer\n");
+}
+
+#[test]
+fn removed_tasks_take_their_own_changes_along_and_tell_of_what_stays() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > first", &[]);
+    let second = task(&scene, "$mkdir d; echo 2 | tee d/second > a", &["--continue", &first]);
+    let third = task(&scene, "$mkdir e; echo 3 > e/third", &["--continue", &second]);
+    let folder = super::folder(&scene, &third);
+    sh(&scene, &format!("cd {folder}; echo mine | tee d/mine > e/mine"));
+    let before = scene.read("a");
+
+    let told = scene.json(&["remove", &second], 0).to_string();
+    assert!(told.contains(&format!("land with task {third}: a, d/second")), "{told}");
+    let told = scene.json(&["remove", &third, "--force"], 0).to_string();
+    assert!(told.contains(&format!("land with task {first}: d/mine, e/mine")), "{told}");
+    scene.json(&["land", &first], 0);
+    assert_eq!(sh(&scene, "git ls-files -o"), "d/mine\ne/mine\nfirst\n");
+    assert_eq!(scene.read("a"), before);
+}

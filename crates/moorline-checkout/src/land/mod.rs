@@ -192,12 +192,12 @@ impl Checkout {
     }
 
     /// From the top to the task's folder.
-    fn prefix(&self) -> &Path {
+    pub(crate) fn prefix(&self) -> &Path {
         self.folder().strip_prefix(&self.top).unwrap_or("".as_ref())
     }
 
     /// A path from the top, as seen from the task's folder.
-    fn shown(&self, path: &RelPath) -> PathBuf {
+    pub(crate) fn shown(&self, path: &RelPath) -> PathBuf {
         let (mut prefix, mut up) = (self.prefix(), PathBuf::new());
         loop {
             match path.as_path().strip_prefix(prefix) {

@@ -59,13 +59,11 @@ impl Plan {
             return Ok(());
         }
         let now = self.trees.snapshot(self.top())?;
-        match self.first_landing_taken_out(&history.done, now)?.filter(|_| !is_new) {
-            Some(first) => {
-                (self.base, self.tree) = (history.base, tree);
-                self.measure_from_last(&history.done[..first], history, position)
-            }
-            None => self.offer_taken_out(history.base, tree, now, &named),
+        if let Some(first) = self.first_landing_taken_out(&history.done, now)?.filter(|_| !is_new) {
+            (self.base, self.tree) = (history.base, tree);
+            self.measure_from_last(&history.done[..first], history, position)?;
         }
+        self.offer_taken_out(history.base, tree, now, &named)
     }
 
     /// The earliest landing since which the user has put every landed file back, as with `git restore`. The destination
@@ -86,28 +84,35 @@ impl Plan {
         Ok(first)
     }
 
-    /// Finds the task's changes, from `start` to `tree`, that count as landed but that the destination has `now` lost.
-    /// Those that are `named` land again. With none named, it warns.
+    /// Finds the task's changes, from `start` to `tree`, that count as landed but that the destination may `now` have lost.
+    /// Those that are `named` are merged again. With none named, it warns.
     fn offer_taken_out(&mut self, start: Id, tree: Id, now: Id, named: &[RelPath]) -> Result<()> {
-        let mut taken_out = BTreeMap::new();
-        for change in of_files(&self.trees.changes(start, tree)?) {
-            if is_within(named, &change.path)
-                && self.file_in(self.base, &change.path)? == change.new
-                && self.file_in(now, &change.path)? == change.old
-            {
-                taken_out.insert(change.path, change.old);
+        // A file that was edited since usually still has the change, so it must not hold up a landing of something new.
+        let has_nothing_new = of_files(&self.changes_within(named)?).is_empty();
+        let (mut taken_out, mut edited) = (BTreeMap::new(), BTreeMap::new());
+        for Change { path, old, new, .. } in of_files(&self.trees.changes(start, tree)?) {
+            if !is_within(named, &path) || self.file_in(self.base, &path)? != new {
+                continue;
+            }
+            let there = self.file_in(now, &path)?;
+            if there == old {
+                taken_out.insert(path, old);
+            } else if there != new && (has_nothing_new || named.contains(&path)) {
+                edited.insert(path, old);
             }
         }
-        if taken_out.is_empty() {
-            return Ok(());
-        }
         if named.is_empty() {
-            self.report.warnings.push(format!(
-                "these have landed, but are now as they were before: {}. To have them again, name them: `moorline land TASK -- PATH`",
-                list(&self.checkout.all_shown(taken_out.keys()))
-            ));
+            for (files, state) in
+                [(taken_out, "are now as they were before"), (edited, "have been changed since")]
+            {
+                let files = list(&self.checkout.all_shown(files.keys()));
+                self.report.warnings.extend((!files.is_empty()).then(|| format!(
+                    "these have landed, but {state}: {files}. To have the task's changes again, name them: `moorline land TASK -- PATH`"
+                )));
+            }
             return Ok(());
         }
+        taken_out.append(&mut edited);
         let draft = self.trees.draft()?;
         self.base = draft.edit(self.base, &taken_out)?;
         Ok(draft.save()?)
