@@ -53,7 +53,7 @@ fn skipped(changes: &[Change], side: fn(&Change) -> Option<Entry>) -> Vec<(RelPa
 }
 
 impl LockedCheckout<'_> {
-    fn is_here(&self) -> bool {
+    pub(crate) fn is_here(&self) -> bool {
         self.history.presence == FolderPresence::Here && self.checkout.top.is_dir()
     }
 

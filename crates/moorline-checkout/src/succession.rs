@@ -1,11 +1,11 @@
 //! Keeps track of whose work a folder holds when several tasks have worked there in turn.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use moorline_checkpoint::trees::{Change, Entry, RelPath};
+use moorline_checkpoint::{
+    FileDiff,
+    trees::{Change, Entry},
+};
 
 use crate::{
     Checkout,
@@ -42,19 +42,18 @@ impl Checkout {
     /// Takes the unlanded changes of `task` out of the folder before it [leaves](Self::leave), so that they do not pass
     /// for those of the task before it. So go those of the deleted tasks in between. Every other task here must have ended.
     ///
-    /// `own` names the files that its agent changed, from the task's folder. A person may have changed others there, and those
-    /// stay. It does nothing unless `task` is the newest, and no earlier task has worked since it joined.
+    /// `own` is the diff of its agent's work. A file that this does not account for stays, since a person may have changed it.
+    /// It does nothing unless `task` is the newest, and no earlier task has worked since it joined.
     ///
     /// # Errors
     /// As [`join`](Self::join).
-    pub fn take_back(&self, task: &str, own: &[PathBuf]) -> Result<()> {
+    pub fn take_back(&self, task: &str, own: &[FileDiff]) -> Result<()> {
         self.finish_interrupted_landing()?;
-        let own = BTreeSet::from_iter(
-            own.iter().map(|path| RelPath::from(self.prefix().join(path).as_path())),
-        );
-        // Nothing records who changed what lies outside the task's folder, and it is seldom a person.
-        let is_own =
-            |path: &RelPath| own.contains(path) || !path.as_path().starts_with(self.prefix());
+        let own =
+            BTreeMap::from_iter(own.iter().map(|diff| (self.prefix().join(&diff.path), diff)));
+        let is_own = |change: &Change| {
+            own.get(change.path.as_path()).is_some_and(|diff| diff.is_all_the_agents(change.new))
+        };
         self.open()?.take_back(task, is_own)
     }
 
@@ -130,7 +129,7 @@ impl LockedCheckout<'_> {
         Ok(unlanded)
     }
 
-    fn take_back(&mut self, task: &str, is_own: impl Fn(&RelPath) -> bool) -> Result<()> {
+    fn take_back(&mut self, task: &str, is_own: impl Fn(&Change) -> bool) -> Result<()> {
         let members = &self.history.members;
         let mut present = (0..members.len()).rev().filter(|&at| !members[at].has_left);
         let (Some(latest), Some(previous)) = (present.next(), present.next()) else {
@@ -147,7 +146,7 @@ impl LockedCheckout<'_> {
         for at in leaving {
             let changes = self.unlanded_changes(at)?;
             let mut staying = of_files(&changes);
-            staying.retain(|change| at == latest && !is_own(&change.path));
+            staying.retain(|change| at == latest && !is_own(change));
             staying.extend(self.trees.changes(self.history.members[at].tree(), tree)?);
             // A folder stays while it holds something that does.
             let with_folders = |change: &Change| {
@@ -165,7 +164,10 @@ impl LockedCheckout<'_> {
             return Ok(());
         }
         let previous = self.history.members[previous].task.clone();
-        self.record(CheckoutEvent::Replaced { task: previous, tree })
+        let was_here = self.is_here();
+        self.record(CheckoutEvent::Replaced { task: previous, tree })?;
+        // At once, since a person's edits to a folder that is out of date would be overwritten later.
+        if was_here { self.bring_back() } else { Ok(()) }
     }
 }
 

@@ -135,6 +135,8 @@ impl Timeline {
                 removed: 0,
                 binary: false,
                 patch: Vec::new(),
+                interruptions: steps.len().saturating_sub(1),
+                last,
             };
             for step in &steps {
                 self.add_change(&mut diff, &path, step.old, step.new)?;

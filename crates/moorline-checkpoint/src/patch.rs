@@ -36,6 +36,17 @@ pub struct FileDiff {
     /// For `git apply`. Empty if git cannot express the change, as with 0644 to 0600. Where someone else changed the
     /// file between two of the agent's changes, it holds a patch for each.
     pub patch: Vec<u8>,
+    /// How often the agent's work on it was parted by someone else's.
+    pub(crate) interruptions: usize,
+    pub(crate) last: Option<Entry>,
+}
+
+impl FileDiff {
+    /// Whether the file has had no change but the agent's since that first touched it, if `now` is what it holds.
+    pub fn is_all_the_agents(&self, now: Option<Entry>) -> bool {
+        let content = |entry: Option<Entry>| entry.and_then(Entry::content);
+        self.interruptions == 0 && content(self.last) == content(now)
+    }
 }
 
 impl Timeline {

@@ -193,8 +193,7 @@ impl Moorline {
             }
         }
         let diff = self.diff_with(task, DiffOptions::new().unsure(true)).await?;
-        let own = Vec::from_iter(diff.files.into_iter().map(|file| file.path));
-        blocking(move || checkout.take_back(&task.to_string(), &own)).await
+        blocking(move || checkout.take_back(&task.to_string(), &diff.files)).await
     }
 
     /// Clears away what a task has outside the store. Gives a notice if it leaves changes to another task.

@@ -296,16 +296,31 @@ fn removed_tasks_take_their_own_changes_along_and_tell_of_what_stays() {
     let scene = obedient(REPO);
     let first = isolated(&scene, "echo 1 > first", &[]);
     let second = task(&scene, "$mkdir d; echo 2 | tee d/second > a", &["--continue", &first]);
-    let third = task(&scene, "$mkdir e; echo 3 > e/third", &["--continue", &second]);
+    let third = task(&scene, "$mkdir e; echo 3 | tee both > e/third", &["--continue", &second]);
     let folder = super::folder(&scene, &third);
-    sh(&scene, &format!("cd {folder}; echo mine | tee d/mine > e/mine"));
+    sh(&scene, &format!("cd {folder}; echo mine | tee -a both d/mine > e/mine"));
     let before = scene.read("a");
 
     let told = scene.json(&["remove", &second], 0).to_string();
     assert!(told.contains(&format!("land with task {third}: a, d/second")), "{told}");
     let told = scene.json(&["remove", &third, "--force"], 0).to_string();
-    assert!(told.contains(&format!("land with task {first}: d/mine, e/mine")), "{told}");
+    assert!(told.contains(&format!("land with task {first}: both, d/mine, e/mine")), "{told}");
+    sh(&scene, &format!("cd {folder}; test ! -e e/third; echo mine > later"));
     scene.json(&["land", &first], 0);
-    assert_eq!(sh(&scene, "git ls-files -o"), "d/mine\ne/mine\nfirst\n");
+    assert_eq!(sh(&scene, "git ls-files -o"), "both\nd/mine\ne/mine\nfirst\nlater\n");
     assert_eq!(scene.read("a"), before);
+}
+
+#[test]
+fn the_landing_of_a_removed_task_is_undone_through_the_one_before() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > first", &[]);
+    let second = task(&scene, "$echo 2 > second", &["--continue", &first]);
+    for verb in [["land", &first], ["land", &second], ["remove", &second]] {
+        scene.json(&verb, 0);
+    }
+    for left in ["first\n", ""] {
+        scene.json(&["land", &first, "--undo"], 0);
+        assert_eq!(sh(&scene, "git ls-files -o"), left);
+    }
 }

@@ -29,9 +29,14 @@ impl Checkout {
         let task = self.resolver_of(task)?;
         let latest = || {
             let history = self.open()?.history;
+            // The landing of a deleted task can be undone through any other.
+            let is_later_and_present = |other: &str| {
+                let at = history.position(other);
+                at > history.position(&task) && at.is_some_and(|at| !history.members[at].has_left)
+            };
             let done = history.done.last().filter(|done| !done.is_inherited);
             match history.pending.as_ref().or(done.map(|done| &done.landing)) {
-                Some(landing) if history.position(&landing.task) > history.position(&task) => {
+                Some(landing) if is_later_and_present(&landing.task) => {
                     refused(format_args!("task {} has landed since; undo that first", landing.task))
                 }
                 Some(landing) => Ok(landing.clone()),

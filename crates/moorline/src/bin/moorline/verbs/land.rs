@@ -182,7 +182,7 @@ fn advise(arguments: &Land, is_conflict: bool) {
     if arguments.resolve && is_conflict {
         output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
     }
-    if arguments.branch.is_none() && !arguments.undo && is_conflict {
+    if arguments.branch.is_none() && !arguments.undo && is_conflict && arguments.paths.is_empty() {
         output::note(
             "If the task wrote over uncommitted work that you no longer want, name that file to land it.",
         );
