@@ -50,15 +50,14 @@ pub(crate) async fn run<Prepared: Future<Output = Result<Command, String>>>(
     };
     let is_guard = hook.event.is_guard() && !hook.is_in_background();
     let stale = scripts.missing.first().or(scripts.stale.as_ref().filter(|_| is_guard));
-    let tell = |what: &str| {
-        let why = match stale {
-            Some(file) => {
-                format!("{} is missing or different in the task's folder", file.display())
-            }
-            None => "it failed in the task's folder".into(),
-        };
-        Some(format!("hook `{}` {what}, since {why}", hook.name))
+    let why = match stale {
+        Some(file) => format!(
+            "{} is missing or different in the task's folder. If git ignores it, list it in .worktreeinclude",
+            file.display()
+        ),
+        None => "it failed in the task's folder".into(),
     };
+    let tell = |what: &str| Some(format!("hook `{}` {what}, since {why}", hook.name));
 
     let pointed = stale.and_then(|_| pointed_at_original(hook, &scripts, &original));
     let in_copy = match &pointed {
@@ -80,7 +79,26 @@ pub(crate) async fn run<Prepared: Future<Output = Result<Command, String>>>(
     };
     match (in_copy, in_project) {
         (Some(own), Some(Ok(projects))) if !overrules(hook, &projects, &own) => {
-            Run::in_copy(Ok(own), tell("also ran in your project"))
+            let what = match has_judged(hook, &projects) && !has_crashed(&projects) {
+                true => "also ran in your project",
+                false => {
+                    "may let through what it should stop. It was also tried in your project, and failed there"
+                }
+            };
+            Run::in_copy(Ok(own), tell(what))
+        }
+        // To Claude Code's hooks a crash is only a warning. But this one may be the sandbox's doing, and must not pass.
+        (_, Some(Ok(projects)))
+            if stale.is_some()
+                && has_crashed(&projects)
+                && projects.stdout.text().trim().is_empty() =>
+        {
+            let said = projects.stderr.text();
+            let said = said.lines().last().unwrap_or_default();
+            Run::in_copy(
+                Err(format!("{why}. In your project, where it may not write, it failed: {said}")),
+                None,
+            )
         }
         (_, Some(Ok(projects))) => {
             Run { ran: Ok(projects), ran_in_project: true, notice: tell("ran in your project") }
@@ -159,12 +177,15 @@ fn has_judged(hook: &Hook, output: &Output) -> bool {
     }
 }
 
+fn has_crashed(output: &Output) -> bool {
+    !matches!(output.status.code(), Some(0 | 2))
+}
+
 /// Whether a guard's answer in the project counts in place of that in the copy.
 fn overrules(hook: &Hook, in_project: &Output, in_copy: &Output) -> bool {
     // A crash there may only mean that it could not write its log.
-    let has_crashed = !matches!(in_project.status.code(), Some(0 | 2));
     !has_judged(hook, in_copy)
-        || (!has_crashed && strictness(hook, in_project) > strictness(hook, in_copy))
+        || (!has_crashed(in_project) && strictness(hook, in_project) > strictness(hook, in_copy))
 }
 
 fn strictness(hook: &Hook, output: &Output) -> u8 {

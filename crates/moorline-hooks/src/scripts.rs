@@ -70,7 +70,9 @@ fn files_named_in(script: &Path, project: &Path) -> Vec<PathBuf> {
     }
     let text = String::from_utf8_lossy(&text);
     let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
-    let words = words.filter(|word| word.contains(['.', '/'])).take(MAX_NAMES);
+    // A guard names `.env` to forbid it, and a log to write it.
+    let is_unread = |word: &str| word.contains(".env") || word.ends_with(".log");
+    let words = words.filter(|word| word.contains(['.', '/']) && !is_unread(word)).take(MAX_NAMES);
     // What stands before the first slash may be a variable's name.
     let names = words.flat_map(|word| [word, word.split_once('/').map_or("", |(_, below)| below)]);
     let folder = script.parent().unwrap_or("".as_ref());

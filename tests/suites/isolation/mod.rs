@@ -207,7 +207,10 @@ fn a_script_that_the_folder_lacks_sees_the_tasks_files_and_cannot_write_in_the_p
         "local/meddles",
         r#"cd "$(dirname "$0")/.."; git checkout -q -- a; git commit -qam taken; exit 0"#,
     );
-    scene.write("local/judges", "if test -e marked; then echo it is marked >&2; exit 2; fi");
+    scene.write(
+        "local/judges",
+        "echo seen >> ~/log || exit 1; if test -e marked; then echo it is marked >&2; exit 2; fi",
+    );
     scene.write("local/after", "touch formatted");
     sh(&scene, "chmod +x local/*; echo mine >> a");
     let state = sh(&scene, "cat a; git log --oneline");
@@ -225,6 +228,10 @@ fn a_script_that_the_folder_lacks_sees_the_tasks_files_and_cannot_write_in_the_p
         assert!(last_output(&scene).contains("it is marked"), "{form}: {}", last_output(&scene));
         assert_eq!(sh(&scene, "cat a; git log --oneline"), state, "{form}");
     }
+
+    scene.write("local/judges", r#"echo seen >> "$(dirname "$0")/seen" || exit 1; exit 2"#);
+    isolated(&scene, "echo fine", &[]);
+    assert!(last_output(&scene).contains(".worktreeinclude"), "{}", last_output(&scene));
 }
 
 #[test]

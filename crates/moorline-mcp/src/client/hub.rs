@@ -128,8 +128,11 @@ impl McpHub {
 
     /// What a running server wants a model to know about using it, up to 4 KiB.
     pub fn instructions(&self, server: &str) -> Option<String> {
-        let info = self.shared.state.lock().servers.get(server)?.peer.as_ref()?.peer_info()?;
-        let text = info.instructions.as_deref()?.trim();
+        let state = self.shared.state.lock();
+        let server = state.servers.get(server)?;
+        let mut text =
+            server.peer.as_ref()?.peer_info()?.instructions.as_deref()?.trim().to_owned();
+        server.config.secrets().redact(&mut text);
         (!text.is_empty()).then(|| text[..text.floor_char_boundary(MAX_INSTRUCTIONS)].to_owned())
     }
 

@@ -132,8 +132,12 @@ impl ServerRun {
             let server = self.config.name.clone();
             self.shared.tell(HubEvent::ToolLeftOut { server, tool, cause });
         }
-        let entry =
-            |tool: &Tool| (tools::definition(&self.config.name, tool), tool.name.to_string());
+        let secrets = self.config.secrets();
+        let entry = |tool: &Tool| {
+            let mut definition = tools::definition(&self.config.name, tool);
+            secrets.redact(&mut definition.description);
+            (definition, tool.name.to_string())
+        };
         self.update(|server| {
             (server.peer, server.is_down) = (Some(peer.clone()), false);
             server.tools = tools.iter().map(entry).collect();

@@ -44,13 +44,13 @@ fn answer(mut stream: &TcpStream, mood: &Mutex<Mood>) {
             let info = json!({"name": "r", "version": "1"});
             let version = &request["params"]["protocolVersion"];
             result(
-                json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": info}),
+                json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": info, "instructions": TOKEN}),
             )
         }
         (_, Mood::Forgetful) => error(400, "no valid session"),
-        (Some("tools/list"), _) => {
-            result(json!({"tools": [{"name": "who", "inputSchema": {"type": "object"}}]}))
-        }
+        (Some("tools/list"), _) => result(
+            json!({"tools": [{"name": "who", "description": TOKEN, "inputSchema": {"type": "object"}}]}),
+        ),
         (Some("tools/call"), Mood::FailsCalls) => error(500, &format!("{TOKEN} broke it")),
         (Some("tools/call"), _) => result(json!({"content": [{"type": "text", "text": TOKEN}]})),
         _ => (202, Value::Null),
@@ -98,6 +98,7 @@ async fn a_server_that_has_started_anew_is_lost_and_then_reached_again_however_o
 #[tokio::test]
 async fn a_failed_call_shows_no_token_and_leaves_the_server_in_use() {
     let (hub, mut losses, mood) = connect(Mood::Well).await;
+    assert_eq!([&hub.tools()[0].description, &hub.instructions("r").unwrap()], ["[redacted]"; 2]);
     *mood.lock() = Mood::FailsCalls;
     let failure = call(&hub).await;
     assert!(failure.ends_with("[redacted] broke it"), "{failure}");

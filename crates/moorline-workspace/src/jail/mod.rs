@@ -16,6 +16,7 @@ use std::{
 };
 
 use moorline_checkpoint::IndexWatch;
+use moorline_policy::CopiedProject;
 use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
@@ -189,11 +190,22 @@ impl Jail {
         Ok(self.with_environment(command)?.sandbox(sandbox))
     }
 
-    /// Sets up a trusted command that comes from the original of a private copy. It can write only where the shell can, and
-    /// so not in that original.
+    /// Sets up a trusted command that comes from the original of a private copy. It can write in the copy, the home folder
+    /// and the temporary one, as a hook's log needs, but not in that original.
     pub(crate) fn sparing_original(&self, command: Command) -> Result<Command, WorkspaceError> {
-        let policy = self.policy(self.writable(), Network::Open);
-        let sandbox = policy.allow_write(self.scratch.path()?).build()?;
+        let options = &self.setup.options;
+        let usual = self.policy(self.writable(), Network::Open).allow_write(self.scratch.path()?);
+        let mut wider = usual.clone().allow_write("/tmp");
+        if let Some(home) = &options.user_home {
+            wider = wider.allow_write(home);
+        }
+        for original in options.copy.iter().map(CopiedProject::original) {
+            let repository = writable::git_folder(original);
+            wider =
+                repository.into_iter().chain([original.into()]).fold(wider, SandboxPolicy::protect);
+        }
+        // The wider one takes a mount namespace, which some systems forbid.
+        let sandbox = wider.build().or_else(|_| usual.build())?;
         Ok(self.with_environment(command)?.sandbox(sandbox))
     }
 

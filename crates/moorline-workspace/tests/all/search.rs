@@ -169,9 +169,12 @@ async fn a_server_is_sandboxed_starts_again_and_dies_with_the_workspace() {
 async fn a_search_of_a_folder_shows_no_line_of_a_file_that_a_rule_denies() {
     let scratch = Scratch::new();
     scratch.write("root/src/open.py", "def key(): return 1\n");
+    scratch.write("root/src/private.py", "def key(): return 'hunter2'\n");
     scratch.write("root/src/secret.py", "def key(): return 'hunter2'\n");
     let (handle, _) = open(scratch.options());
-    let rules = moorline_policy::Rules::new().deny("Read(/src/secret.py)".parse().unwrap());
+    let rules = moorline_policy::Rules::new()
+        .deny("Read(/src/secret.py)".parse().unwrap())
+        .ask("Read(private.py)".parse().unwrap());
     let session =
         handle.create_session(SessionOptions::new("s").folder("src").add_rules(rules)).unwrap();
     let mut searches = vec![("search", json!({"pattern": "key"}))];
@@ -179,6 +182,6 @@ async fn a_search_of_a_folder_shows_no_line_of_a_file_that_a_rule_denies() {
     for (tool, arguments) in searches {
         let text = call(&session, tool, arguments).await.text;
         assert!(text.contains("return 1") && !text.contains("hunter2"), "{text}");
-        assert!(text.contains("a rule denies reading"), "{text}");
+        assert!(text.contains("a rule guards"), "{text}");
     }
 }

@@ -86,7 +86,7 @@ async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     };
     let searcher = Arc::clone(finder);
     let judging = cancellable::<_, ToolError>(move |_| {
-        Ok((drop_denied(&searcher, &mut locations, |at| &at.path), locations))
+        Ok((drop_denied(&searcher, &path, &mut locations, |at| &at.path), locations))
     });
     let (denied, locations) = judging.await?;
     let rows = locations.iter().map(|at| format!("{}: {}", shown_place(finder, at), at.text));

@@ -24,7 +24,7 @@ use crate::{WorkspaceError, confine::Confinement, navigation::SessionSearch};
 
 const MAX_RESULTS: usize = 1000;
 const MAX_BYTES: usize = 32 * 1024;
-const SOME_DENIED: &str = "what lies in files that a rule denies reading is left out";
+const SOME_DENIED: &str = "what lies in files that a rule guards is left out";
 
 impl From<SearchError> for ToolError {
     fn from(error: SearchError) -> Self {
@@ -53,10 +53,11 @@ fn scope(finder: &SessionSearch, path: Option<PathBuf>) -> Result<Scope, ToolErr
     Ok(finder.scope()?.within(target(finder, path)?)?)
 }
 
-/// Drops what was found in files that a rule denies reading, and says how much that was. The call itself has passed the
-/// rules, since it named only a folder or another file. Blocks.
+/// Drops what was found in files that a rule keeps from being read, and says how much that was. The call itself has passed
+/// the rules, since it `named` only a folder or another file. Blocks.
 fn drop_denied<T>(
     finder: &SessionSearch,
+    named: &Path,
     found: &mut Vec<T>,
     file_of: impl Fn(&T) -> &Path,
 ) -> usize {
@@ -64,10 +65,15 @@ fn drop_denied<T>(
         return 0;
     }
     let (place, before) = (finder.paths.place_for_rules(), found.len());
-    found.retain(|one| {
-        let action = Action::read([file_of(one).to_string_lossy()]);
-        let reading = ToolCall::new("", READ.name, Value::Null).with_action(action);
-        !matches!(finder.rules.judge(&reading, &place), Verdict::Deny(_))
+    let judge = |file: &Path| {
+        let action = Action::read([file.to_string_lossy()]);
+        finder.rules.judge(&ToolCall::new("", READ.name, Value::Null).with_action(action), &place)
+    };
+    let was_approved = matches!(judge(named), Verdict::Ask(_));
+    found.retain(|one| match judge(file_of(one)) {
+        Verdict::Deny(_) => false,
+        Verdict::Ask(_) => was_approved,
+        _ => true,
     });
     before - found.len()
 }

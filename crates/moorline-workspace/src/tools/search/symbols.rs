@@ -51,7 +51,8 @@ async fn symbols(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let found = cancellable(move |cancel| {
         let (under, limit) = (target(&searcher, asked.path)?, limit(asked.limit, 100));
         let mut found = searcher.look_up(name.as_deref(), role, &under, limit, cancel)?;
-        let denied = drop_denied(&searcher, &mut found.symbols, |symbol| &symbol.location.path);
+        let denied =
+            drop_denied(&searcher, &under, &mut found.symbols, |symbol| &symbol.location.path);
         Ok::<_, ToolError>((found, denied))
     });
     let (found, denied) = found.await?;

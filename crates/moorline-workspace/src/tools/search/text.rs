@@ -7,7 +7,7 @@ use moorline_search::{ContentSearch, Line, SearchError};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, SOME_DENIED, drop_denied, limit, scope, shown};
+use super::{Listing, SOME_DENIED, drop_denied, limit, shown, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -76,12 +76,13 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     }
     let (search, searcher) = (asked.search(), Arc::clone(finder));
     let gathered = cancellable(move |cancel| {
-        let scope = scope(&searcher, asked.path)?;
+        let named = target(&searcher, asked.path)?;
+        let scope = searcher.scope()?.within(&named)?;
         let mut files = BTreeMap::<PathBuf, Vec<Line>>::new();
         match search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines)) {
             Ok(totals) => {
                 let mut files = Vec::from_iter(files);
-                let denied = drop_denied(&searcher, &mut files, |(path, _)| path);
+                let denied = drop_denied(&searcher, &named, &mut files, |(path, _)| path);
                 Ok((totals, files, denied))
             }
             Err(error @ SearchError::Pattern(_)) => {
