@@ -4,14 +4,17 @@
 //! the task's files. A guard also runs in the project, where all that it loads is at hand, and the stricter answer counts.
 //! Neither run may write in the project.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use moorline_policy::CopiedProject;
 use moorline_process::{Command, Output};
 use serde_json::Value;
 
 use crate::{
-    Decision, Hook, HookContext, HookOutcome, file, hook::Dialect, run::launch, scripts::Scripts,
+    Decision, Hook, HookContext, HookOutcome, file,
+    hook::Dialect,
+    run::launch,
+    scripts::{self, Scripts},
 };
 
 /// Takes the place of `CLAUDE_PROJECT_DIR` in front of a script's name. The script itself still gets the copy in that one.
@@ -36,104 +39,160 @@ pub(crate) async fn run<Prepared: Future<Output = Result<Command, String>>>(
     stdin: Value,
     prepare: &impl Fn(&Hook, Command) -> Prepared,
 ) -> Run {
-    let as_it_is = || launch(hook, context, &stdin, prepare);
-    let Some(copy) = &context.copy else { return Run::in_copy(as_it_is().await, None) };
-    let folder = hook.project.clone().unwrap_or_else(|| context.project.clone());
-    let original = copy.in_original(&folder);
-    let compare = {
-        let (command, original) = (hook.command.clone(), original.clone());
-        // On another machine there may be no project.
-        move || original.is_dir().then(|| Scripts::compare(&command, &original, &folder))
+    let Some(comparison) = compare_with_original(hook, context).await else {
+        return Run::in_copy(launch(hook, context, &stdin, prepare).await, None);
     };
-    let Ok(Some(scripts)) = tokio::task::spawn_blocking(compare).await else {
-        return Run::in_copy(as_it_is().await, None);
-    };
-    let is_guard = hook.event.is_guard() && !hook.is_in_background();
-    let stale = scripts.missing.first().or(scripts.stale.as_ref().filter(|_| is_guard));
-    let why = match stale {
-        Some(file) => format!(
-            "{} is missing or different in the task's folder. If git ignores it, list it in .worktreeinclude",
-            file.display()
-        ),
-        None => "it failed in the task's folder".into(),
-    };
-    let tell = |what: &str| Some(format!("hook `{}` {what}, since {why}", hook.name));
-
-    let pointed = stale.and_then(|_| pointed_at_original(hook, &scripts, &original));
-    let in_copy = match &pointed {
-        Some(pointed) => launch(pointed, context, &stdin, prepare).await.ok(),
-        None if is_guard && !scripts.missing.is_empty() => None,
-        None => match as_it_is().await {
-            Ok(output) if is_guard && stale.is_none() && has_judged(hook, &output) => {
-                return Run::in_copy(Ok(output), None);
-            }
-            ran if !is_guard => return Run::in_copy(ran, None),
-            ran => ran.ok(),
-        },
-    };
-    let in_project = match is_guard {
-        true => {
-            Some(launch_in_project(hook, context, copy, &original, stdin.clone(), prepare).await)
-        }
-        false => None,
-    };
-    match (in_copy, in_project) {
-        (Some(own), Some(Ok(projects))) if !overrules(hook, &projects, &own) => {
-            let what = match has_judged(hook, &projects) && !has_crashed(&projects) {
-                true => "also ran in your project",
-                false => {
-                    "may let through what it should stop. It was also tried in your project, and failed there"
-                }
-            };
-            Run::in_copy(Ok(own), tell(what))
-        }
-        // To Claude Code's hooks a crash is only a warning. But this one may be the sandbox's doing, and must not pass.
-        (_, Some(Ok(projects)))
-            if stale.is_some()
-                && has_crashed(&projects)
-                && projects.stdout.text().trim().is_empty() =>
-        {
-            let said = projects.stderr.text();
-            let said = said.lines().last().unwrap_or_default();
-            Run::in_copy(
-                Err(format!("{why}. In your project, where it may not write, it failed: {said}")),
-                None,
-            )
-        }
-        (_, Some(Ok(projects))) => {
-            Run { ran: Ok(projects), ran_in_project: true, notice: tell("ran in your project") }
-        }
-        (Some(own), None) => Run::in_copy(Ok(own), tell("ran your project's script")),
-        (own, refusal) => {
-            let why =
-                refusal.and_then(Result::err).map(|why| format!(" ({why})")).unwrap_or_default();
-            let ran = match own {
-                Some(own) => Ok(own),
-                None => as_it_is().await,
-            };
-            Run::in_copy(
-                ran,
-                tell(&format!("could not use your project's files{why}, and may not work")),
-            )
-        }
+    let in_copy = HookInCopy { hook, context, stdin, prepare, comparison };
+    match hook.event.is_guard() && !hook.is_in_background() {
+        true => in_copy.run_guard().await,
+        false => in_copy.run_other().await,
     }
 }
 
-async fn launch_in_project<Prepared: Future<Output = Result<Command, String>>>(
-    hook: &Hook,
-    context: &HookContext,
-    copy: &CopiedProject,
-    original: &Path,
-    mut stdin: Value,
-    prepare: &impl Fn(&Hook, Command) -> Prepared,
-) -> Result<Output, String> {
-    let hook = Hook { project: Some(original.into()), uses_original: true, ..hook.clone() };
-    move_paths(&mut stdin, copy.copy(), copy.original());
-    launch(&hook, context, &stdin, prepare).await
+/// `None` unless the session works in a copy whose original is on this machine.
+async fn compare_with_original(hook: &Hook, context: &HookContext) -> Option<Comparison> {
+    let (copy, home) = (context.copy.clone()?, context.home.clone());
+    let folder = hook.project.clone().unwrap_or_else(|| context.project.clone());
+    let (command, original) = (hook.command.clone(), copy.in_original(&folder));
+    let compare = move || {
+        original.is_dir().then(|| Comparison {
+            scripts: Scripts::compare(&command, &original, &folder),
+            spells_out_original: scripts::spell_out(&command, copy.original(), home.as_deref()),
+            copy,
+            original,
+        })
+    };
+    tokio::task::spawn_blocking(compare).await.ok()?
+}
+
+struct Comparison {
+    copy: CopiedProject,
+    /// The folder of the user's project that the hook was written for.
+    original: PathBuf,
+    scripts: Scripts,
+    spells_out_original: bool,
+}
+
+struct HookInCopy<'a, Prepare> {
+    hook: &'a Hook,
+    context: &'a HookContext,
+    stdin: Value,
+    prepare: &'a Prepare,
+    comparison: Comparison,
+}
+
+impl<Prepare, Prepared> HookInCopy<'_, Prepare>
+where
+    Prepare: Fn(&Hook, Command) -> Prepared,
+    Prepared: Future<Output = Result<Command, String>>,
+{
+    /// A hook that decides nothing runs once, with the project's script only if the copy has none.
+    async fn run_other(&self) -> Run {
+        if self.comparison.scripts.missing.is_empty() {
+            return Run::in_copy(self.launch(self.hook).await, None);
+        }
+        if let Some(pointed) = pointed_at_original(self.hook, &self.comparison)
+            && let Ok(output) = self.launch(&pointed).await
+        {
+            return Run::in_copy(Ok(output), self.notice("ran your project's script"));
+        }
+        Run::in_copy(self.launch(self.hook).await, self.notice("may not work"))
+    }
+
+    async fn run_guard(&self) -> Run {
+        let (hook, is_stale) = (self.hook, self.stale_file().is_some());
+        let pointed = is_stale.then(|| pointed_at_original(hook, &self.comparison)).flatten();
+        let in_copy = match pointed {
+            Some(pointed) => self.launch(&pointed).await.ok(),
+            None if self.comparison.scripts.missing.is_empty() => self.launch(hook).await.ok(),
+            None => None,
+        };
+        let needs_project = is_stale || self.comparison.spells_out_original;
+        match in_copy {
+            Some(output) if !needs_project && has_judged(hook, &output) => {
+                Run::in_copy(Ok(output), None)
+            }
+            in_copy => match self.launch_in_project().await {
+                Ok(in_project) => self.choose(in_copy, in_project),
+                Err(why) => {
+                    let ran = match in_copy {
+                        Some(output) => Ok(output),
+                        None => self.launch(hook).await,
+                    };
+                    let what = format!("may not work, and cannot run in your project ({why})");
+                    Run::in_copy(ran, self.notice(&what))
+                }
+            },
+        }
+    }
+
+    /// Which of a guard's two runs counts.
+    fn choose(&self, in_copy: Option<Output>, in_project: Output) -> Run {
+        if let Some(in_copy) = in_copy.filter(|in_copy| !overrules(self.hook, &in_project, in_copy))
+        {
+            let what = match has_crashed(&in_project) {
+                true => {
+                    "may let through what it should stop. It was also tried in your project, and failed there"
+                }
+                false => "also ran in your project",
+            };
+            return Run::in_copy(Ok(in_copy), self.notice(what));
+        }
+        // To Claude Code's hooks a crash is only a warning. But this one may be the sandbox's doing, and must not pass.
+        let is_our_doing = self.stale_file().is_some() || was_refused_a_write(&in_project);
+        if is_our_doing && has_crashed(&in_project) && in_project.stdout.text().trim().is_empty() {
+            let said = in_project.stderr.text();
+            let (why, said) = (self.reason(), said.lines().last().unwrap_or_default());
+            return Run::in_copy(
+                Err(format!("{why}. In your project, where it may not write, it failed: {said}")),
+                None,
+            );
+        }
+        Run {
+            ran: Ok(in_project),
+            ran_in_project: true,
+            notice: self.notice("ran in your project"),
+        }
+    }
+
+    async fn launch(&self, hook: &Hook) -> Result<Output, String> {
+        launch(hook, self.context, &self.stdin, self.prepare).await
+    }
+
+    async fn launch_in_project(&self) -> Result<Output, String> {
+        let Comparison { copy, original, .. } = &self.comparison;
+        let hook =
+            Hook { project: Some(original.clone()), uses_original: true, ..self.hook.clone() };
+        let mut stdin = self.stdin.clone();
+        move_paths(&mut stdin, copy.copy(), copy.original());
+        launch(&hook, self.context, &stdin, self.prepare).await
+    }
+
+    fn stale_file(&self) -> Option<&PathBuf> {
+        self.comparison.scripts.missing.first().or(self.comparison.scripts.stale.as_ref())
+    }
+
+    fn reason(&self) -> String {
+        match self.stale_file() {
+            Some(file) => format!(
+                "{} is missing or different in the task's folder. If git ignores it, list it in .worktreeinclude",
+                file.display()
+            ),
+            None if self.comparison.spells_out_original => "it names your project's path".into(),
+            None => "it failed in the task's folder".into(),
+        }
+    }
+
+    fn notice(&self, what: &str) -> Option<String> {
+        Some(format!("hook `{}` {what}, since {}", self.hook.name, self.reason()))
+    }
 }
 
 /// The hook with the project's scripts in its command. `None` if it names one in a way that cannot be changed.
-fn pointed_at_original(hook: &Hook, scripts: &Scripts, original: &Path) -> Option<Hook> {
+fn pointed_at_original(
+    hook: &Hook,
+    Comparison { scripts, original, .. }: &Comparison,
+) -> Option<Hook> {
     let is_for_shell = hook.command.iter().any(|word| word == file::BASH_OR_SH);
     let mut command = hook.command.clone();
     for script in &scripts.named {
@@ -179,6 +238,11 @@ fn has_judged(hook: &Hook, output: &Output) -> bool {
 
 fn has_crashed(output: &Output) -> bool {
     !matches!(output.status.code(), Some(0 | 2))
+}
+
+fn was_refused_a_write(output: &Output) -> bool {
+    let said = output.stderr.text().to_lowercase();
+    ["read-only file system", "permission denied"].iter().any(|sign| said.contains(sign))
 }
 
 /// Whether a guard's answer in the project counts in place of that in the copy.

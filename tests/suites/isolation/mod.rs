@@ -232,6 +232,34 @@ fn a_script_that_the_folder_lacks_sees_the_tasks_files_and_cannot_write_in_the_p
     scene.write("local/judges", r#"echo seen >> "$(dirname "$0")/seen" || exit 1; exit 2"#);
     isolated(&scene, "echo fine", &[]);
     assert!(last_output(&scene).contains(".worktreeinclude"), "{}", last_output(&scene));
+
+    // Its log's folder is ignored, so it breaks in the copy, and in the project it may not write.
+    let hook =
+        json!({"type": "command", "command": "cd local || exit 1; touch seen || exit 1; exit 2"});
+    scene.write(
+        ".claude/settings.json",
+        json!({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}).to_string(),
+    );
+    isolated(&scene, "echo fine", &[]);
+    assert!(last_output(&scene).contains("may not write"), "{}", last_output(&scene));
+}
+
+#[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
+fn a_guard_that_goes_by_the_projects_absolute_path_holds_in_a_private_folder() {
+    let scene = obedient(REPO);
+    let project = scene.workspace().display().to_string();
+    scene.write(
+        "guard.sh",
+        format!(r#"grep -q '"cwd":"{project}"' || exit 0; echo not here >&2; exit 2"#),
+    );
+    let hook = json!({"type": "command", "command": "sh guard.sh"});
+    scene.write(
+        ".claude/settings.json",
+        json!({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}).to_string(),
+    );
+    isolated(&scene, "echo fine", &[]);
+    assert!(last_output(&scene).contains("not here"), "{}", last_output(&scene));
 }
 
 #[test]
