@@ -284,6 +284,15 @@ impl LockedCheckout<'_> {
     /// Records what the folder holds, as the work of the latest task.
     pub(crate) fn save_latest(&mut self) -> Result<()> {
         let task = self.history.latest().map(|member| member.task.clone());
+        let History { tree, unsaved, .. } = &self.history;
+        // A later task may have been deleted since the folder was put away.
+        if !self.is_here() && self.history.latest().is_some_and(|latest| latest.tree() != *tree) {
+            return self.record(CheckoutEvent::Saved {
+                task,
+                tree: *tree,
+                unsaved: unsaved.clone(),
+            });
+        }
         self.save(task).map(drop)
     }
 }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_checkpoint::{
     FileDiff,
-    trees::{Change, Entry},
+    trees::{Change, Entry, RelPath},
 };
 
 use crate::{
     Checkout,
     checkout::{LockedCheckout, edits_of},
     error::{Result, list},
-    journal::CheckoutEvent,
+    journal::{CheckoutEvent, PastLanding},
     land::of_files,
 };
 
@@ -116,8 +116,14 @@ impl LockedCheckout<'_> {
         for &(before, after) in &member.others_rewinds {
             rewound.extend(edits_of(self.trees.changes(before, after)?));
         }
-        let mut unlanded = Vec::new();
-        for change in self.trees.changes(began, member.tree())? {
+        let (mut unlanded, landed_since) = (Vec::new(), self.landed_since(position)?);
+        for mut change in self.trees.changes(began, member.tree())? {
+            if let Some(&entry) = landed_since.get(&change.path) {
+                if is_same(entry, change.new) {
+                    continue;
+                }
+                change = Change::new(change.path, entry, change.new);
+            }
             let there = landed
                 .map(|it| self.trees.lookup(it.landing.base_after, &change.path))
                 .transpose()?;
@@ -127,6 +133,19 @@ impl LockedCheckout<'_> {
             }
         }
         Ok(unlanded)
+    }
+
+    /// The paths that the member at this position or a later one has landed, each as it last did.
+    fn landed_since(&self, position: usize) -> Result<BTreeMap<&RelPath, Option<Entry>>> {
+        let mut landed = BTreeMap::new();
+        for PastLanding { landing, moves_base, .. } in &self.history.done {
+            if *moves_base && self.history.position(&landing.task) >= Some(position) {
+                for Change { path, .. } in &landing.paths {
+                    landed.insert(path, self.trees.lookup(landing.base_after, path)?);
+                }
+            }
+        }
+        Ok(landed)
     }
 
     fn take_back(&mut self, task: &str, is_own: impl Fn(&Change) -> bool) -> Result<()> {

@@ -324,3 +324,44 @@ fn the_landing_of_a_removed_task_is_undone_through_the_one_before() {
         assert_eq!(sh(&scene, "git ls-files -o"), left);
     }
 }
+
+#[test]
+fn what_a_removed_task_leaves_lands_even_if_the_folder_was_put_away() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > first", &[]);
+    let second = task(&scene, "$true", &["--continue", &first]);
+    sh(&scene, &format!("echo mine > {}/mine", super::folder(&scene, &second)));
+    scene.json(&["land", &second], 0);
+    scene.json(&["land", &second, "--undo"], 0);
+    scene.json(&["remove", &second, "--force"], 0);
+    scene.json(&["land", &first], 0);
+    assert_eq!(sh(&scene, "git ls-files -o"), "first\nmine\n");
+    scene.json(&["remove", &first], 0);
+}
+
+#[test]
+fn a_task_lands_after_a_removed_one_has_landed_in_part() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 | tee first > both", &[]);
+    let second = task(&scene, "$echo 2 | tee second both > dropped", &["--continue", &first]);
+    scene.run(&["land", &second, "--", "second", "both"]).exited(0);
+    let third = task(&scene, "$echo 3 > both", &["--continue", &second]);
+    for removed in [&second, &third] {
+        scene.json(&["remove", removed, "--force"], 0);
+    }
+    scene.json(&["land", &first], 0);
+    assert_eq!(sh(&scene, "git ls-files -o; cat both"), "both\nfirst\nsecond\n2\n");
+    let told = scene.json(&["land", &first, "--dry-run"], 0).to_string();
+    assert!(told.contains("landed already"), "{told}");
+    let told = scene.run(&["land", &first, "--json", "--", "a"]).object(0).to_string();
+    assert!(told.contains("changed nothing there"), "{told}");
+}
+
+#[test]
+fn removing_a_task_says_nothing_of_a_change_that_has_landed_under_a_later_one() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 >> a", &[]);
+    let second = task(&scene, "$echo 2 >> a", &["--continue", &first]);
+    scene.json(&["land", &second], 0);
+    assert_eq!(scene.json(&["remove", &first], 0).get("notices"), None);
+}

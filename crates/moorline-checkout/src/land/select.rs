@@ -152,11 +152,15 @@ impl Plan {
             }
             self.base = landing.base_after;
             self.report.commit = commit.filter(|_| repo.is_some()).cloned();
-            if let Some(later) = history.position(&landing.task).filter(|&at| at > position) {
-                if !history.members[later].trees.contains(&self.base) {
+            // The latest task has taken over what deleted ones after it have left in the folder.
+            let latest = history.latest().filter(|latest| latest.task != self.task);
+            let later = history.position(&landing.task).filter(|&at| at > position);
+            if let (Some(latest), Some(later)) = (latest, later.map(|at| &history.members[at])) {
+                if !later.trees.contains(&self.base) {
+                    let to_land = if later.has_left { &latest.task } else { &later.task };
                     return refused(format_args!(
-                        "some changes of task {}, which continues this one, have landed; land that task",
-                        landing.task
+                        "some changes of task {}, which continues this one, have landed; land task {to_land}",
+                        later.task
                     ));
                 }
                 self.tree = self.base;
@@ -209,6 +213,12 @@ impl Plan {
         if of_files(&own).is_empty() && self.landing_lock.completed.is_none() {
             let why = if self.base == history.base {
                 "the task changed nothing"
+            } else if !wanted.is_empty()
+                && !of_files(&self.trees.changes(history.base, self.tree)?)
+                    .iter()
+                    .any(|it| is_within(&wanted, &it.path))
+            {
+                "the task changed nothing there"
             } else {
                 "it has landed already"
             };
