@@ -152,8 +152,8 @@ impl Hook {
         self.project.as_deref()
     }
 
-    /// Whether this run takes its scripts from the user's project, because the session's [copy](crate::HookContext::copy)
-    /// of that lacks them. It must then not be able to write in the project.
+    /// Whether this run is in the user's project or takes its scripts from there, although the session works in a
+    /// [copy](crate::HookContext::copy). It must then not be able to change the project.
     pub fn uses_original(&self) -> bool {
         self.uses_original
     }

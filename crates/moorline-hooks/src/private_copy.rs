@@ -1,20 +1,21 @@
-//! Runs a hook for a session in a private copy of a project, where its scripts may be missing or out of date.
+//! Runs a hook for a session in a private copy of a project.
 //!
-//! The project's own scripts then stand in. They run in the copy if the command can be pointed at them, so that they see
-//! the task's files. A guard also runs in the project, where all that it loads is at hand, and the stricter answer counts.
-//! Neither run may write in the project.
+//! A hook was written for the project. In the copy its scripts may be missing or out of date, and it may not know the
+//! paths. So a guard also runs in the project, and the stricter answer counts. Where the command can be pointed at the
+//! project's scripts, those run in the copy, to see the task's files. Neither of these runs can change the project.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
 
 use moorline_policy::CopiedProject;
 use moorline_process::{Command, Output};
 use serde_json::Value;
 
 use crate::{
-    Decision, Hook, HookContext, HookOutcome, file,
-    hook::Dialect,
-    run::launch,
-    scripts::{self, Scripts},
+    Decision, Hook, HookContext, HookEvent, HookOutcome, file, hook::Dialect, run::launch,
+    scripts::Scripts,
 };
 
 /// Takes the place of `CLAUDE_PROJECT_DIR` in front of a script's name. The script itself still gets the copy in that one.
@@ -51,13 +52,12 @@ pub(crate) async fn run<Prepared: Future<Output = Result<Command, String>>>(
 
 /// `None` unless the session works in a copy whose original is on this machine.
 async fn compare_with_original(hook: &Hook, context: &HookContext) -> Option<Comparison> {
-    let (copy, home) = (context.copy.clone()?, context.home.clone());
+    let copy = context.copy.clone()?;
     let folder = hook.project.clone().unwrap_or_else(|| context.project.clone());
     let (command, original) = (hook.command.clone(), copy.in_original(&folder));
     let compare = move || {
         original.is_dir().then(|| Comparison {
             scripts: Scripts::compare(&command, &original, &folder),
-            spells_out_original: scripts::spell_out(&command, copy.original(), home.as_deref()),
             copy,
             original,
         })
@@ -70,7 +70,6 @@ struct Comparison {
     /// The folder of the user's project that the hook was written for.
     original: PathBuf,
     scripts: Scripts,
-    spells_out_original: bool,
 }
 
 struct HookInCopy<'a, Prepare> {
@@ -88,70 +87,100 @@ where
 {
     /// A hook that decides nothing runs once, with the project's script only if the copy has none.
     async fn run_other(&self) -> Run {
-        if self.comparison.scripts.missing.is_empty() {
-            return Run::in_copy(self.launch(self.hook).await, None);
-        }
+        let Some(missing) = self.comparison.scripts.missing.first() else {
+            let original = self.comparison.copy.original().to_string_lossy();
+            let names_original = self.hook.command.iter().any(|word| word.contains(&*original));
+            let notice = self.notice("may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that");
+            return Run::in_copy(self.launch(self.hook).await, notice.filter(|_| names_original));
+        };
+        let why = why_stale(missing);
         if let Some(pointed) = pointed_at_original(self.hook, &self.comparison)
             && let Ok(output) = self.launch(&pointed).await
         {
-            return Run::in_copy(Ok(output), self.notice("ran your project's script"));
+            return Run::in_copy(
+                Ok(output),
+                self.notice(format!("ran your project's script, since {why}")),
+            );
         }
-        Run::in_copy(self.launch(self.hook).await, self.notice("may not work"))
+        Run::in_copy(
+            self.launch(self.hook).await,
+            self.notice(format!("may not work, since {why}")),
+        )
     }
 
     async fn run_guard(&self) -> Run {
-        let (hook, is_stale) = (self.hook, self.stale_file().is_some());
-        let pointed = is_stale.then(|| pointed_at_original(hook, &self.comparison)).flatten();
-        let in_copy = match pointed {
+        let (hook, stale) = (self.hook, self.stale_file());
+        let in_copy = match stale.and_then(|_| pointed_at_original(hook, &self.comparison)) {
             Some(pointed) => self.launch(&pointed).await.ok(),
             None if self.comparison.scripts.missing.is_empty() => self.launch(hook).await.ok(),
             None => None,
         };
-        let needs_project = is_stale || self.comparison.spells_out_original;
-        match in_copy {
-            Some(output) if !needs_project && has_judged(hook, &output) => {
-                Run::in_copy(Ok(output), None)
+        let works_in_copy =
+            stale.is_none() && in_copy.as_ref().is_some_and(|it| has_judged(hook, it));
+        // A prompt has no paths that could mislead its guard.
+        if works_in_copy && hook.event != HookEvent::BeforeTool {
+            return Run::in_copy(self.output_or_launch(in_copy).await, None);
+        }
+        let why = match stale {
+            Some(file) => why_stale(file),
+            None if works_in_copy => "it may go by your project's paths".into(),
+            None => "it failed in the task's folder".into(),
+        };
+        match (in_copy, self.launch_in_project().await) {
+            (in_copy, Err(refusal)) => Run::in_copy(
+                self.output_or_launch(in_copy).await,
+                self.notice(format!("may let through what it should stop, since {why}. It cannot be tried in your project: {refusal}")),
+            ),
+            (Some(in_copy), Ok(in_project)) if !overrules(hook, &in_project, &in_copy) => {
+                let notice = self.notice_of_second_run(&in_copy, &in_project, &why);
+                Run::in_copy(Ok(in_copy), notice)
             }
-            in_copy => match self.launch_in_project().await {
-                Ok(in_project) => self.choose(in_copy, in_project),
-                Err(why) => {
-                    let ran = match in_copy {
-                        Some(output) => Ok(output),
-                        None => self.launch(hook).await,
-                    };
-                    let what = format!("may not work, and cannot run in your project ({why})");
-                    Run::in_copy(ran, self.notice(&what))
-                }
-            },
+            (in_copy, Ok(in_project)) => self.go_by_project(in_copy.as_ref(), in_project, &why),
         }
     }
 
-    /// Which of a guard's two runs counts.
-    fn choose(&self, in_copy: Option<Output>, in_project: Output) -> Run {
-        if let Some(in_copy) = in_copy.filter(|in_copy| !overrules(self.hook, &in_project, in_copy))
-        {
-            let what = match has_crashed(&in_project) {
-                true => {
-                    "may let through what it should stop. It was also tried in your project, and failed there"
-                }
-                false => "also ran in your project",
-            };
-            return Run::in_copy(Ok(in_copy), self.notice(what));
+    /// What the user should know when the answer in the copy counts.
+    fn notice_of_second_run(
+        &self,
+        in_copy: &Output,
+        in_project: &Output,
+        why: &str,
+    ) -> Option<String> {
+        let is_denied = strictness(self.hook, in_copy) == Strictness::Denies;
+        if has_crashed(in_project) && !is_denied {
+            self.notice(format!("was also tried in your project, since {why}. It failed there, so if it is a guard, it may let through what it should stop"))
+        } else if self.stale_file().is_some() {
+            self.notice_of_run_in_project(why)
+        } else if is_denied && strictness(self.hook, in_project) == Strictness::Allows {
+            self.notice("denies in the task's folder what it would allow in your project. If it goes by your project's path, have it use $CLAUDE_PROJECT_DIR")
+        } else {
+            None
         }
-        // To Claude Code's hooks a crash is only a warning. But this one may be the sandbox's doing, and must not pass.
-        let is_our_doing = self.stale_file().is_some() || was_refused_a_write(&in_project);
+    }
+
+    fn go_by_project(&self, in_copy: Option<&Output>, in_project: Output, why: &str) -> Run {
+        // To Claude Code's hooks a crash is only a warning. But this one may be the private folder's doing, and must not pass.
+        let is_our_doing = self.stale_file().is_some()
+            || (was_refused_a_write(&in_project) && !in_copy.is_some_and(was_refused_a_write));
         if is_our_doing && has_crashed(&in_project) && in_project.stdout.text().trim().is_empty() {
             let said = in_project.stderr.text();
-            let (why, said) = (self.reason(), said.lines().last().unwrap_or_default());
+            let said = said.lines().last().unwrap_or_default();
             return Run::in_copy(
-                Err(format!("{why}. In your project, where it may not write, it failed: {said}")),
+                Err(format!("{why}. In your project, which it may not change, it failed: {said}")),
                 None,
             );
         }
         Run {
             ran: Ok(in_project),
             ran_in_project: true,
-            notice: self.notice("ran in your project"),
+            notice: self.notice_of_run_in_project(why),
+        }
+    }
+
+    async fn output_or_launch(&self, output: Option<Output>) -> Result<Output, String> {
+        match output {
+            Some(output) => Ok(output),
+            None => self.launch(self.hook).await,
         }
     }
 
@@ -172,20 +201,20 @@ where
         self.comparison.scripts.missing.first().or(self.comparison.scripts.stale.as_ref())
     }
 
-    fn reason(&self) -> String {
-        match self.stale_file() {
-            Some(file) => format!(
-                "{} is missing or different in the task's folder. If git ignores it, list it in .worktreeinclude",
-                file.display()
-            ),
-            None if self.comparison.spells_out_original => "it names your project's path".into(),
-            None => "it failed in the task's folder".into(),
-        }
+    fn notice_of_run_in_project(&self, why: &str) -> Option<String> {
+        self.notice(format!("ran in your project, which it cannot change, since {why}"))
     }
 
-    fn notice(&self, what: &str) -> Option<String> {
-        Some(format!("hook `{}` {what}, since {}", self.hook.name, self.reason()))
+    fn notice(&self, what: impl Display) -> Option<String> {
+        Some(format!("hook `{}` {what}", self.hook.name))
     }
+}
+
+fn why_stale(file: &Path) -> String {
+    format!(
+        "{} is missing or different in the task's folder. If git ignores it, list it in .worktreeinclude, or make it with --setup",
+        file.display()
+    )
 }
 
 /// The hook with the project's scripts in its command. `None` if it names one in a way that cannot be changed.
@@ -252,13 +281,20 @@ fn overrules(hook: &Hook, in_project: &Output, in_copy: &Output) -> bool {
         || (!has_crashed(in_project) && strictness(hook, in_project) > strictness(hook, in_copy))
 }
 
-fn strictness(hook: &Hook, output: &Output) -> u8 {
+#[derive(PartialEq, PartialOrd)]
+enum Strictness {
+    Allows,
+    Asks,
+    Denies,
+}
+
+fn strictness(hook: &Hook, output: &Output) -> Strictness {
     let mut outcome = HookOutcome::default();
     outcome.add_answer(hook, output);
     match outcome.decision {
-        Decision::Allow if outcome.stop.is_none() => 0,
-        Decision::Ask(_) => 1,
-        _ => 2,
+        Decision::Allow if outcome.stop.is_none() => Strictness::Allows,
+        Decision::Ask(_) => Strictness::Asks,
+        _ => Strictness::Denies,
     }
 }
 

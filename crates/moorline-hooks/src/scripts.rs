@@ -50,28 +50,6 @@ impl Scripts {
     }
 }
 
-/// Whether a command, or a script that it names, spells out where `project` is. Such a hook would not know the paths of a
-/// copy for the project's. Blocks.
-pub(crate) fn spell_out(command: &[String], project: &Path, home: Option<&Path>) -> bool {
-    // `~/code/app`, `$HOME/code/app` and the whole path all end alike.
-    let below_home = home.and_then(|home| project.strip_prefix(home).ok());
-    let place = Path::new("/").join(below_home.filter(|path| *path != "").unwrap_or(project));
-    let place = place.to_string_lossy();
-    let mut line = command.join(" ");
-    for name in command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES) {
-        let places = [Some(project), home].into_iter().flatten();
-        let mut scripts = places.map(|top| top.join(name.trim_start_matches("~/")));
-        if let Some(script) = scripts.find(|script| is_script(script)) {
-            if start_of(&script).contains(&*place) {
-                return true;
-            }
-            // The path to a script is not one that the hook judges by.
-            line = line.replace(&name, "");
-        }
-    }
-    line.contains(&*place)
-}
-
 /// The files of `project` that a command names, in whatever role.
 fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
     let names =
@@ -84,7 +62,13 @@ fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
 
 /// The files of `project` that a script's text names, from the project's top or from the script's own folder.
 fn files_named_in(script: &Path, project: &Path) -> Vec<PathBuf> {
-    let text = start_of(&project.join(script));
+    let mut text = Vec::new();
+    let read = fs::File::open(project.join(script))
+        .and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
+    if let Err(error) = read {
+        tracing::debug!(%error, "cannot read a hook's script");
+    }
+    let text = String::from_utf8_lossy(&text);
     let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
     // A guard names `.env` to forbid it, and a log to write it.
     let is_unread = |word: &str| word.contains(".env") || word.ends_with(".log");
@@ -93,16 +77,6 @@ fn files_named_in(script: &Path, project: &Path) -> Vec<PathBuf> {
     let names = words.flat_map(|word| [word, word.split_once('/').map_or("", |(_, below)| below)]);
     let folder = script.parent().unwrap_or("".as_ref());
     files_among(names.flat_map(|name| [name.into(), folder.join(name)]), project)
-}
-
-fn start_of(script: &Path) -> String {
-    let mut text = Vec::new();
-    let read =
-        fs::File::open(script).and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
-    if let Err(error) = read {
-        tracing::debug!(%error, "cannot read a hook's script");
-    }
-    String::from_utf8_lossy(&text).into_owned()
 }
 
 /// Those of these relative paths that are files, each once. A glob stands for the scripts in its folder.
@@ -127,7 +101,7 @@ fn scripts_in(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf> {
     entries.filter(|file| is_script(&file.path())).map(|file| folder.join(file.file_name()))
 }
 
-/// The paths that one argument may hold. It may be a whole line for a shell.
+/// The relative paths that one argument may hold. It may be a whole line for a shell.
 fn names_in(argument: &str) -> Vec<String> {
     let spaced = argument.replace([';', '&', '|', '<'], " ");
     let mut names = Vec::new();
@@ -207,23 +181,4 @@ fn a_script_is_found_however_a_command_names_it() {
     ];
     assert_eq!(Vec::from_iter(stale.into_iter().filter(|line| !differs(line))), [""; 0]);
     assert!(!["sh scripts/same.sh notes.txt", "/bin/true"].iter().any(differs));
-}
-
-#[test]
-fn a_hook_that_spells_out_the_projects_place_is_told_from_one_that_only_lives_there() {
-    let home = tempfile::tempdir().unwrap();
-    let project = home.path().join("code/app");
-    fs::create_dir_all(&project).unwrap();
-    fs::write(project.join("plain.sh"), "grep -q secrets/").unwrap();
-    fs::write(project.join("knows.sh"), format!("grep -q {}/secrets", project.display())).unwrap();
-    fs::write(home.path().join("mine.sh"), "grep -q $HOME/code/app/secrets").unwrap();
-    let spells_out = |line: &&str| {
-        let line = line.replace('@', &project.to_string_lossy());
-        spell_out(&[line], &project, Some(home.path()))
-    };
-    let knowing =
-        ["grep -q @/secrets", "sh knows.sh", "sh @/knows.sh", "sh ~/mine.sh", "sh $HOME/mine.sh"];
-    assert_eq!(Vec::from_iter(knowing.into_iter().filter(|line| !spells_out(line))), [""; 0]);
-    let plain = ["sh plain.sh", "sh @/plain.sh", "sh ~/code/app/plain.sh", "grep -q app"];
-    assert_eq!(Vec::from_iter(plain.into_iter().filter(spells_out)), [""; 0]);
 }

@@ -40,6 +40,14 @@ impl PinnedGuards {
         })
     }
 
+    /// A warning for a task whose agent is a Claude Code in the sandbox, if there are hooks that it runs by itself.
+    pub(crate) fn warning_for_confined_claude(&self) -> Option<String> {
+        let left_to_moorline = self.hooks.clone().without_claude_settings();
+        (left_to_moorline.hooks().len() < self.hooks.hooks().len()).then(|| {
+            "Claude Code runs the hooks of its settings itself, inside the sandbox. One that cannot write its log or find its script there does nothing, or blocks the call, the prompt or the turn's end. `--allow-write` lets it write".into()
+        })
+    }
+
     /// Each one's name, and what it runs.
     fn guards(&self) -> Vec<(String, Vec<String>)> {
         let hooks = self.hooks.hooks().iter().filter(|hook| hook.event().is_guard());

@@ -362,6 +362,11 @@ impl TaskProvisioner {
         if let Some(previous) = site.task.continues.filter(|_| is_first_run) {
             rig.notices.extend(pin.losses_since(&site.engine, previous).await);
         }
+        let is_claude =
+            settings.backend_kind() == BackendKind::Claude || is_claude_over_acp(settings);
+        if is_claude && settings.confines_agent() {
+            rig.notices.extend(pin.warning_for_confined_claude());
+        }
         rig.boundary = Some(match site.task.continues {
             Some(previous) => Arc::new(Continuation {
                 inner: session.turn_boundary(),

@@ -520,6 +520,8 @@ fn claude_is_guarded_once_by_the_projects_hooks_from_any_folder_or_commit() {
             records(&scene, &task, "tool_result").into_iter().map(|it| it["is_error"] == true);
         assert_eq!(Vec::from_iter(failed), [true, false], "{flags:?}");
         assert_eq!(scene.read("../seen"), notes, "{flags:?}");
+        let is_warned = scene.json(&["wait", &task], 0).to_string().contains("inside the sandbox");
+        assert_eq!(is_warned, flags == older);
     }
 }
 

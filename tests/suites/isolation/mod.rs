@@ -140,12 +140,13 @@ fn trust_rules_and_hidden_files_go_by_the_project() {
         "{REPO}; mkdir .moorline .claude; echo secret > hidden; echo .claude > .gitignore"
     ));
     let marker = scene.path("hook-ran");
-    let hook = json!({"schema": 1, "hooks": [{"name": "h", "command": ["sh", "-c", format!("pwd > {}", marker.display())]}]});
+    let hook = json!({"schema": 1, "hooks": [{"name": "h", "command": ["sh", "-c", format!("pwd >> {}", marker.display())]}]});
     scene.write(".moorline/hooks.json", hook.to_string());
     scene.run(&["trust"]).exited(0);
     let first = isolated(&scene, "cat hidden", &["--hide", "hidden"]);
     assert!(!last_output(&scene).contains("secret"));
-    assert_eq!(scene.read("../hook-ran").trim(), folder(&scene, &first));
+    let places = format!("{}\n{}\n", folder(&scene, &first), scene.workspace().display());
+    assert_eq!(scene.read("../hook-ran"), places);
 
     scene.write(
         ".claude/settings.local.json",
@@ -229,37 +230,60 @@ fn a_script_that_the_folder_lacks_sees_the_tasks_files_and_cannot_write_in_the_p
         assert_eq!(sh(&scene, "cat a; git log --oneline"), state, "{form}");
     }
 
-    scene.write("local/judges", r#"echo seen >> "$(dirname "$0")/seen" || exit 1; exit 2"#);
-    isolated(&scene, "echo fine", &[]);
-    assert!(last_output(&scene).contains(".worktreeinclude"), "{}", last_output(&scene));
-
-    // Its log's folder is ignored, so it breaks in the copy, and in the project it may not write.
-    let hook =
-        json!({"type": "command", "command": "cd local || exit 1; touch seen || exit 1; exit 2"});
+    // Its log is ignored, so only the project has it.
+    let logs = r#"echo seen >> "$(dirname "$0")/seen" || exit 1"#;
     scene.write(
-        ".claude/settings.json",
-        json!({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}).to_string(),
+        "local/judges",
+        format!("{logs}; if grep -q bad; then echo not that >&2; exit 2; fi"),
     );
-    isolated(&scene, "echo fine", &[]);
-    assert!(last_output(&scene).contains("may not write"), "{}", last_output(&scene));
+    for (command, output) in [("echo fine", "fine"), ("echo bad", "not that")] {
+        isolated(&scene, command, &[]);
+        assert!(last_output(&scene).contains(output), "{}", last_output(&scene));
+    }
+    assert!(!scene.workspace().join("local/seen").exists());
+
+    // With something hidden in the project, a write there fails. That must not switch a guard off.
+    isolated(&scene, "echo fine", &["--hide", "a"]);
+    assert!(last_output(&scene).contains(".worktreeinclude"), "{}", last_output(&scene));
+    set_hook(&scene, "PreToolUse", "cd local || exit 1; touch seen || exit 1; exit 2");
+    isolated(&scene, "echo fine", &["--hide", "a"]);
+    assert!(last_output(&scene).contains("may not change"), "{}", last_output(&scene));
+}
+
+fn set_hook(scene: &Scene, event: &str, command: &str) {
+    let hooks = json!({event: [{"hooks": [{"type": "command", "command": command}]}]});
+    scene.write(".claude/settings.json", json!({"hooks": hooks}).to_string());
 }
 
 #[test]
 #[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
-fn a_guard_that_goes_by_the_projects_absolute_path_holds_in_a_private_folder() {
+fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reported() {
     let scene = obedient(REPO);
     let project = scene.workspace().display().to_string();
-    scene.write(
-        "guard.sh",
-        format!(r#"grep -q '"cwd":"{project}"' || exit 0; echo not here >&2; exit 2"#),
+    let notices = |task: &str| scene.json(&["wait", task], 0)["notices"].to_string();
+    scene.write("place", format!(r#""cwd":"{project}""#));
+
+    // It gives up without a word if it cannot write its log.
+    set_hook(
+        &scene,
+        "PreToolUse",
+        "echo ran >> log && grep -qFf place || exit 0; echo not here >&2; exit 2",
     );
-    let hook = json!({"type": "command", "command": "sh guard.sh"});
-    scene.write(
-        ".claude/settings.json",
-        json!({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}).to_string(),
-    );
-    isolated(&scene, "echo fine", &[]);
-    assert!(last_output(&scene).contains("not here"), "{}", last_output(&scene));
+    for is_trusted in [false, true] {
+        if is_trusted {
+            scene.run(&["trust"]).exited(0);
+        }
+        isolated(&scene, "echo fine", &[]);
+        assert!(last_output(&scene).contains("not here"), "{}", last_output(&scene));
+        assert!(!scene.workspace().join("log").exists());
+    }
+
+    set_hook(&scene, "PreToolUse", "echo ran >> log");
+    assert_eq!(notices(&isolated(&scene, "echo fine", &[])), "[]");
+    set_hook(&scene, "PreToolUse", "grep -qFf place || exit 2");
+    assert!(notices(&isolated(&scene, "echo fine", &[])).contains("would allow in your project"));
+    set_hook(&scene, "PostToolUse", &format!("ls {project}"));
+    assert!(notices(&isolated(&scene, "echo fine", &[])).contains("and not the task's"));
 }
 
 #[test]

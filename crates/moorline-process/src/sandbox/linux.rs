@@ -1,6 +1,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::CString,
     fs::{self, File},
     io,
     os::{
@@ -15,7 +16,11 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
 };
 
-use super::{Network, SandboxPolicy, mask::Mask, resolve, terminals};
+use super::{
+    Network, SandboxPolicy,
+    mask::{self, Mask},
+    resolve, scratch_layer, terminals,
+};
 
 /// `/dev/pts` is granted only on request, by [`terminals::allow`].
 const DEVICES: [&str; 8] = [
@@ -38,6 +43,8 @@ pub(super) struct Rules {
     ruleset: Option<OwnedFd>,
     /// Preferred where it works: a mask, and the rules that leave its paths to it.
     masked: Option<(Mask, OwnedFd)>,
+    /// The folders whose writes are discarded, if the mask works.
+    layered: Vec<CString>,
     terminals: bool,
 }
 
@@ -76,7 +83,14 @@ impl Rules {
         });
         let frozen = policy.frozen.iter().map(|path| resolve(path)).filter(|path| path.is_dir());
         let frozen = Vec::from_iter(frozen);
-        let needs_mask = !inside.is_empty() || !protected.is_empty() || !frozen.is_empty();
+        let mut layered = Vec::from_iter(policy.layered.iter().map(|path| resolve(path)));
+        // A layer would show what is hidden below it, and swallow the writes that are meant to last.
+        layered.retain(|folder| {
+            !is_under(folder, &hidden)
+                && !hidden.iter().chain(&writable).any(|path| path.starts_with(folder))
+        });
+        let needs_mask =
+            [&inside, &protected, &frozen, &layered].iter().any(|paths| !paths.is_empty());
         let mask = || Mask::new(&inside, &protected, &writable)?.freezing(&frozen, &writable);
         let mask = match needs_mask.then(mask).transpose() {
             Err(error) if !protected.is_empty() => return Err(error.to_string()),
@@ -84,13 +98,24 @@ impl Rules {
         };
         let masked = mask.map(|mask| build(&beside).map(|rules| (mask, rules))).transpose()?;
         let ruleset = protected.is_empty().then(|| build(&hidden)).transpose()?;
-        Ok(Self { ruleset, masked, terminals: policy.terminals })
+        let layered = layered
+            .iter()
+            .map(|folder| mask::text(folder))
+            .collect::<io::Result<_>>()
+            .map_err(|error| error.to_string())?;
+        Ok(Self { ruleset, masked, layered, terminals: policy.terminals })
     }
 
     pub(super) fn enter(&self) -> io::Result<()> {
         let ruleset = match (&self.masked, &self.ruleset) {
             (Some((mask, _)), Some(plain)) if !mask.works() => plain,
-            (Some((mask, ruleset)), _) => mask.apply().map(|()| ruleset)?,
+            (Some((mask, ruleset)), _) => {
+                mask.apply()?;
+                self.layered
+                    .iter()
+                    .try_for_each(|folder| scratch_layer::lay_over(folder, ruleset))?;
+                ruleset
+            }
             (None, plain) => plain.as_ref().ok_or(io::ErrorKind::Unsupported)?,
         };
         if self.terminals {

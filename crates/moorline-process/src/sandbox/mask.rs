@@ -153,7 +153,7 @@ impl Mask {
     }
 }
 
-fn text(path: &Path) -> io::Result<CString> {
+pub(super) fn text(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
@@ -195,6 +195,6 @@ fn write(path: &CStr, text: &str) -> io::Result<()> {
     })
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
+pub(super) fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -11,9 +11,13 @@ use std::{
 use crate::Error;
 
 #[cfg(all(target_os = "linux", not(moorline_portable)))]
+mod late_rule;
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod linux;
 #[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod mask;
+#[cfg(all(target_os = "linux", not(moorline_portable)))]
+mod scratch_layer;
 #[cfg(all(target_os = "linux", not(moorline_portable)))]
 mod terminals;
 #[cfg(all(target_os = "linux", not(moorline_portable)))]
@@ -46,6 +50,7 @@ pub struct SandboxPolicy {
     withheld: Vec<PathBuf>,
     protected: Vec<PathBuf>,
     frozen: Vec<PathBuf>,
+    layered: Vec<PathBuf>,
     network: Network,
     own_ports: Vec<u16>,
     terminals: bool,
@@ -115,6 +120,15 @@ impl SandboxPolicy {
     /// [writable](Self::allow_write) inside it stays so. It has no effect where mount namespaces are forbidden.
     pub fn freeze(mut self, folder: impl Into<PathBuf>) -> Self {
         self.frozen.push(folder.into());
+        self
+    }
+
+    /// Lets the program write up to 256 MiB in a folder that it may not change. Only it sees those writes, and they are gone
+    /// when it ends. It does not see what is mounted in the folder.
+    ///
+    /// This has no effect where mount namespaces or overlays are forbidden, nor on a folder that holds a hidden or writable path.
+    pub fn discard_writes(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.layered.push(folder.into());
         self
     }
 

@@ -107,6 +107,34 @@ async fn a_protected_path_is_read_only_or_the_policy_is_refused() {
 }
 
 #[tokio::test]
+async fn discarded_writes_succeed_where_the_system_allows_and_never_change_the_folder() {
+    let temp = tempfile::tempdir().unwrap();
+    let folder = temp.path().join("a,b:c");
+    for name in [&folder, &temp.path().join("lower"), &temp.path().join("probe")] {
+        fs::create_dir(name).unwrap();
+    }
+    for name in ["log", "secret"] {
+        fs::write(folder.join(name), "old\n").unwrap();
+    }
+    let overlay = "mount -t tmpfs none probe && mkdir probe/u probe/w && mount -t overlay none lower -o lowerdir=lower,upperdir=probe/u,workdir=probe/w,userxattr";
+    let probe = bash(&format!("unshare -m sh -c '{overlay}' || unshare -Urm sh -c '{overlay}'"));
+    let probe = probe.current_dir(temp.path()).run(RunOptions::new()).await.unwrap();
+
+    let policy = SandboxPolicy::new().discard_writes(&folder);
+    let writes =
+        "echo new >>log && grep old log && grep new log && mkdir d && : >secret && rm secret";
+    assert_eq!(succeeds(&policy, &folder, writes).await, probe.status.success());
+    assert!(!succeeds(&policy, &folder, "grep new log || echo >../beside").await);
+    assert!(
+        !succeeds(&policy.hide(folder.join("secret")), &folder, "cat secret || echo >>log").await
+    );
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    for name in ["log", "secret"] {
+        assert_eq!(fs::read_to_string(folder.join(name)).unwrap(), "old\n");
+    }
+}
+
+#[tokio::test]
 async fn only_what_is_withheld_can_be_entrusted() {
     let temp = tempfile::tempdir().unwrap();
     let top = temp.path();

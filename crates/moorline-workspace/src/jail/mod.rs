@@ -185,16 +185,22 @@ impl Jail {
 
     /// Sets up a command that nobody has vouched for: always sandboxed, and with no network.
     pub(crate) fn untrusted(&self, command: Command) -> Result<Command, WorkspaceError> {
-        let policy = self.policy(self.writable(), Network::Closed);
-        let sandbox = policy.allow_write(self.scratch.path()?).build()?;
-        Ok(self.with_environment(command)?.sandbox(sandbox))
+        let policy = self.policy_for_hook(Network::Closed)?;
+        Ok(self.with_environment(command)?.sandbox(policy.build()?))
+    }
+
+    /// A guard that writes its log in the original of a private copy must still come to its decision.
+    fn policy_for_hook(&self, network: Network) -> Result<SandboxPolicy, WorkspaceError> {
+        let policy = self.policy(self.writable(), network).allow_write(self.scratch.path()?);
+        let original = self.setup.options.copy.iter().map(CopiedProject::original);
+        Ok(original.fold(policy, SandboxPolicy::discard_writes))
     }
 
     /// Sets up a trusted command that comes from the original of a private copy. It can write in the copy, the home folder
-    /// and the temporary one, as a hook's log needs, but not in that original.
+    /// and the temporary one, as a hook's log needs, but cannot change that original.
     pub(crate) fn sparing_original(&self, command: Command) -> Result<Command, WorkspaceError> {
         let options = &self.setup.options;
-        let usual = self.policy(self.writable(), Network::Open).allow_write(self.scratch.path()?);
+        let usual = self.policy_for_hook(Network::Open)?;
         let mut wider = usual.clone().allow_write("/tmp");
         if let Some(home) = &options.user_home {
             wider = wider.allow_write(home);
