@@ -3,11 +3,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    fs::File,
     path::{Path, PathBuf},
 };
 
 use moorline_checkpoint::trees::{Change, Entry, Id, RelPath, Trees};
+use moorline_disk::Locked;
 
 use crate::{
     Checkouts,
@@ -39,7 +39,7 @@ pub struct Checkout {
 pub struct Stay {
     checkout: Checkout,
     needs_set_up: bool,
-    _lock: File,
+    _lock: Locked,
 }
 
 /// A checkout that is locked against other changes, with its history as read from the journal.
@@ -47,7 +47,7 @@ pub(crate) struct LockedCheckout<'a> {
     pub(crate) checkout: &'a Checkout,
     pub(crate) trees: Trees,
     pub(crate) history: History,
-    _lock: File,
+    _lock: Locked,
 }
 
 pub(crate) fn edits_of(

@@ -151,7 +151,7 @@ impl Checkouts {
     }
 
     /// A shared lock that keeps [`tidy`](Self::tidy) from running.
-    pub(crate) fn hold(&self) -> Result<std::fs::File> {
+    pub(crate) fn hold(&self) -> Result<moorline_disk::Locked> {
         disk::lock_shared(&self.root()?.join("lock"))
     }
 

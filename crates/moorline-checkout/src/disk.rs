@@ -8,6 +8,7 @@ use std::{
 };
 
 use moorline_checkpoint::trees::Id;
+use moorline_disk::Locked;
 
 use crate::error::{At, Result};
 
@@ -59,21 +60,21 @@ pub(crate) fn lock_file(path: &Path) -> Result<File> {
 }
 
 /// Waits for the lock.
-pub(crate) fn lock(path: &Path) -> Result<File> {
+pub(crate) fn lock(path: &Path) -> Result<Locked> {
     let file = lock_file(path)?;
-    file.lock().map(|()| file).at(path)
+    file.lock().map(|()| Locked(file)).at(path)
 }
 
-pub(crate) fn lock_shared(path: &Path) -> Result<File> {
+pub(crate) fn lock_shared(path: &Path) -> Result<Locked> {
     let file = lock_file(path)?;
-    file.lock_shared().map(|()| file).at(path)
+    file.lock_shared().map(|()| Locked(file)).at(path)
 }
 
 /// `None` if someone else holds it.
-pub(crate) fn try_lock(path: &Path) -> Result<Option<File>> {
+pub(crate) fn try_lock(path: &Path) -> Result<Option<Locked>> {
     let file = lock_file(path)?;
     match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
+        Ok(()) => Ok(Some(Locked(file))),
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(error).at(path),
     }

@@ -1,11 +1,9 @@
 //! Gives each task that is at work ten ports of its own, so that their servers do not collide.
 
-use std::{
-    fs::File,
-    net::{Ipv4Addr, TcpListener},
-};
+use std::net::{Ipv4Addr, TcpListener};
 
 use moorline_checkpoint::trees::Id;
+use moorline_disk::Locked;
 
 use crate::{
     Checkouts, disk,
@@ -21,7 +19,7 @@ const BLOCKS: u16 = (32_768 - FIRST) / BLOCK;
 #[derive(Debug)]
 pub struct Ports {
     first: u16,
-    _lock: File,
+    _lock: Locked,
 }
 
 impl Ports {

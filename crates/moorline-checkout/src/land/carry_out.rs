@@ -4,13 +4,13 @@
 //! before it is dropped, and one stopped after it is completed. The index and the files follow.
 
 use std::{
-    fs::File,
     io::Read,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use moorline_checkpoint::trees::{Change, RelPath, Trees};
+use moorline_disk::Locked;
 
 use super::Landed;
 use crate::{
@@ -23,9 +23,9 @@ use crate::{
 /// The locks on one destination and one checkout that a landing holds.
 pub(super) struct LandingLock {
     /// It names the checkout that landed there last, so that the next lander can complete what that left.
-    destination: File,
+    destination: Locked,
     path: PathBuf,
-    _checkout: File,
+    _checkout: Locked,
     /// The checkout's own landing, if it had to be completed.
     pub(super) completed: Option<Landed>,
     pub(super) completed_an_undo: bool,
@@ -42,7 +42,7 @@ impl Checkout {
     pub(super) fn lock_for_landing(&self, top: &Path, dry_run: bool) -> Result<LandingLock> {
         let path = self.root.join("landing").join(disk::hashed_path(top));
         let (mut destination, mut last) = (disk::lock(&path)?, String::new());
-        destination.read_to_string(&mut last).at(&path)?;
+        destination.0.read_to_string(&mut last).at(&path)?;
         if !dry_run
             && last != self.key
             && let Some(other) =
@@ -101,7 +101,7 @@ impl Checkout {
             return Err(CheckoutError::Stale);
         }
         disk::fail_point(&landing_lock.path)?;
-        landing_lock.destination.write_all_at(self.key.as_bytes(), 0).at(&landing_lock.path)?;
+        landing_lock.destination.0.write_all_at(self.key.as_bytes(), 0).at(&landing_lock.path)?;
         landing_lock.path.ancestors().take(2).try_for_each(disk::sync)?;
         self.open()?.record(CheckoutEvent::Landing(Box::new(landing.clone())))?;
 

@@ -9,11 +9,12 @@ use std::{
 
 use async_trait::async_trait;
 use fs2::FileExt;
+use moorline_disk::Locked;
 use tokio::task::JoinHandle;
 
 use super::{
     TERMINAL,
-    disk::{self, Context, Locked},
+    disk::{self, Context},
     inbox,
     log::{Log, LogKind},
     notifier::Notifier,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use fs2::FileExt;
+use moorline_disk::Locked;
 use moorline_disk::crash_sweep::{self, fail_point};
 use tokio::task::{JoinError, JoinHandle};
 
@@ -149,22 +150,8 @@ pub(super) fn replace(folder: &Path, name: &str, bytes: &[u8]) -> Result<(), Sto
     written.and_then(|()| sync_folder(folder))
 }
 
-/// Holds a lock on a file. It unlocks by hand, because a child between fork and exec shares the descriptor and would
-/// otherwise keep the lock for that moment.
-pub(super) struct Locked(pub(super) File);
-
-impl Locked {
-    pub(super) fn wait_for(path: &Path) -> Result<Self, StoreError> {
-        let file = open_appending(path)?;
-        FileExt::lock_exclusive(&file).at("lock", path)?;
-        Ok(Self(file))
-    }
-}
-
-impl Drop for Locked {
-    fn drop(&mut self) {
-        if let Err(error) = FileExt::unlock(&self.0) {
-            tracing::debug!(%error, "cannot unlock a file; closing it will");
-        }
-    }
+pub(super) fn wait_for_lock(path: &Path) -> Result<Locked, StoreError> {
+    let file = open_appending(path)?;
+    FileExt::lock_exclusive(&file).at("lock", path)?;
+    Ok(Locked(file))
 }

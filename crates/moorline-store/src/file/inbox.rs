@@ -6,8 +6,7 @@ use std::path::Path;
 use moorline_disk::crash_sweep;
 
 use super::{
-    TERMINAL,
-    disk::{self, Locked},
+    TERMINAL, disk,
     log::{Log, LogKind},
 };
 use crate::{Position, Record, StoreError, TaskId};
@@ -22,7 +21,7 @@ pub(super) fn post(task: TaskId, folder: &Path, body: &[u8]) -> Result<(), Store
     let is_closed = || folder.join(CLOSED).exists() || folder.join(TERMINAL).exists();
     let log = Log::new(task, folder, LogKind::Inbox);
     let existed = log.path.exists();
-    let inbox = Locked::wait_for(&log.path)?;
+    let inbox = disk::wait_for_lock(&log.path)?;
     if is_closed() {
         return Err(StoreError::Closed(task));
     }
@@ -42,7 +41,7 @@ pub(super) fn close(
     if_read_to: Option<Position>,
 ) -> Result<bool, StoreError> {
     let log = Log::new(task, folder, LogKind::Inbox);
-    let inbox = Locked::wait_for(&log.path)?;
+    let inbox = disk::wait_for_lock(&log.path)?;
     if let Some(read_to) = if_read_to
         && !log.read_page(&inbox.0, read_to)?.records.is_empty()
     {

@@ -10,9 +10,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use moorline_disk::Locked;
+
 use super::{
     AGENTS,
-    disk::{self, Context, Locked},
+    disk::{self, Context},
 };
 use crate::{StoreError, TaskId, WorkspaceKey};
 
@@ -32,7 +34,7 @@ pub(super) struct Index {
 impl Index {
     /// Keeps tasks from being created in the workspace, without bringing the index up to date.
     pub(super) fn lock(folder: &Path) -> Result<Locked, StoreError> {
-        Locked::wait_for(&folder.join(NAME))
+        disk::wait_for_lock(&folder.join(NAME))
     }
 
     pub(super) fn open(workspace: WorkspaceKey, folder: &Path) -> Result<Self, StoreError> {
