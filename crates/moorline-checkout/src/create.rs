@@ -296,10 +296,10 @@ impl Checkout {
         let mut open = self.open()?;
         open.save_latest()?;
         let (at, history) = (open.member(task)?, &open.history);
-        if let Some(resolver) = history.resolver.filter(|&resolver| at < resolver) {
+        let stand_in = &history.stand_in(at)?.task;
+        if stand_in != task {
             return refused(format_args!(
-                "the files of task {task} have been merged with others since; fork task {}, which has the merge",
-                history.members[resolver].task
+                "the files of task {task} have been merged with others since; fork task {stand_in}, which has the merge"
             ));
         }
         history.require_up_to_date(at, "fork")?;

@@ -393,6 +393,20 @@ impl History {
         }
     }
 
+    /// The member whose files stand for those of the one at this position: itself, or the last that was given a merge to resolve.
+    pub(crate) fn stand_in(&self, position: usize) -> Result<&Member> {
+        let member = &self.members[position];
+        let Some(resolver) = self.resolver.filter(|&at| at > position) else { return Ok(member) };
+        match self.latest().filter(|_| self.members[resolver].has_left) {
+            None => Ok(&self.members[resolver]),
+            Some(latest) if latest.task == member.task => Ok(member),
+            Some(latest) => refused(format_args!(
+                "the changes of task {} were merged by a task that has been removed; use task {}, which has the files as they are now",
+                member.task, latest.task
+            )),
+        }
+    }
+
     /// The newest task that has not been deleted. What the folder holds counts as its work.
     pub(crate) fn latest(&self) -> Option<&Member> {
         self.members.iter().rfind(|member| !member.has_left)

@@ -7,6 +7,7 @@ use moorline_store::TaskId;
 use crate::{Error, isolation::predecessor, landing::resolver_for};
 
 /// Whether a command that can do so was asked for by `task`, the tasks that it continues, or their children in the same folder.
+/// It may have been, if one of the tasks that it continues has been deleted.
 pub(crate) async fn may_have_discarded_work(engine: &Engine, task: &Task) -> Result<bool, Error> {
     let mut waiting = vec![task.clone()];
     let mut seen = Vec::new();
@@ -25,8 +26,13 @@ pub(crate) async fn may_have_discarded_work(engine: &Engine, task: &Task) -> Res
             }
         }
         // A task that resolves a landing starts from a fresh merge, so what its predecessor discarded is back.
-        waiting
-            .extend(predecessor(engine, &task).await?.filter(|it| resolver_for(it.id) != task.id));
+        let Some(earlier) = task.continues.filter(|&id| resolver_for(id) != task.id) else {
+            continue;
+        };
+        if engine.task(earlier).await.is_err_and(|error| error.is_not_found()) {
+            return Ok(true);
+        }
+        waiting.extend(predecessor(engine, &task).await?);
     }
     Ok(false)
 }

@@ -365,3 +365,40 @@ fn removing_a_task_says_nothing_of_a_change_that_has_landed_under_a_later_one() 
     scene.json(&["land", &second], 0);
     assert_eq!(scene.json(&["remove", &first], 0).get("notices"), None);
 }
+
+#[test]
+fn uncommitted_work_is_still_guarded_once_the_task_that_discarded_it_is_removed() {
+    for flags in [&[][..], &["--isolate"]] {
+        let scene =
+            obedient(&format!("{REPO}; seq 20 > a; git commit -qam long; sed -i '2s/$/ mine/' a"));
+        let first = isolated(&scene, "git restore a; sed -i '2s/$/ agent/' a", &[]);
+        let second = task(&scene, "$echo 2 > second", &[&["--continue", &*first], flags].concat());
+        scene.json(&["remove", &first, "--force"], 0);
+        scene.json(&["land", &second], 1).has(json!({"code": "conflict", "conflicts": ["a"]}));
+        assert_eq!(sh(&scene, "sed -n 2p a"), "2 mine\n");
+    }
+}
+
+#[test]
+fn a_landing_names_the_changes_that_a_removed_task_has_left() {
+    let scene = obedient(REPO);
+    let first = isolated(&scene, "echo 1 > first", &[]);
+    let second = task(&scene, "$echo 2 > second", &["--continue", &first]);
+    scene.json(&["land", &second, "--branch", "x"], 0);
+    scene.json(&["remove", &second, "--force"], 0);
+    let told = scene.json(&["land", &first], 0).to_string();
+    assert!(told.contains("has been removed: second."), "{told}");
+}
+
+#[test]
+fn a_task_lands_after_its_resolver_is_removed() {
+    let scene = resolving("echo both > a", "false");
+    let first = isolated(&scene, "echo task > a", &[]);
+    sh(&scene, "echo mine > a");
+    let resolver = scene.json(&["land", &first, "--resolve"], 0).text("resolved_by");
+    scene.json(&["remove", &resolver], 0);
+    scene.json(&["land", &first, "--undo"], 0);
+    assert_eq!(scene.read("a"), "mine\n");
+    scene.json(&["land", &first], 0);
+    assert_eq!(scene.read("a"), "both\n");
+}

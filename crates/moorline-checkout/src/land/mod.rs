@@ -184,11 +184,11 @@ impl Checkout {
     /// The task whose changes land for `task`: itself, or the last one that they were [handed back](Plan::hand_back) to.
     ///
     /// # Errors
-    /// [`CheckoutError::Refused`] if `task` has not joined. Otherwise as [`tasks`](Self::tasks).
+    /// [`CheckoutError::Refused`] if `task` has not joined, or that other task has been deleted and `task` is not the newest.
+    /// Otherwise as [`tasks`](Self::tasks).
     pub fn resolver_of(&self, task: &str) -> Result<String> {
         let open = self.open()?;
-        let at = open.member(task)?.max(open.history.resolver.unwrap_or(0));
-        Ok(open.history.members[at].task.clone())
+        Ok(open.history.stand_in(open.member(task)?)?.task.clone())
     }
 
     /// From the top to the task's folder.

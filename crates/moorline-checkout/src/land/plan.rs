@@ -102,6 +102,7 @@ impl Checkout {
         plan.find_base(&history, at)?;
         let changes = plan.selected_changes(&history, at)?;
         if !of_files(&changes).is_empty() {
+            plan.warn_of_removed_work(&history, at, &changes)?;
             plan.merge(&history, &changes)?;
         }
         if !plan.side_work.is_empty() {

@@ -1,7 +1,7 @@
 //! Picks the changes that a landing takes: those that have not landed there yet, among the paths asked for.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Component, Path},
 };
 
@@ -225,6 +225,34 @@ impl Plan {
             self.report.notices.push(format!("nothing to land: {why}"));
         }
         self.changes_within(&wanted)
+    }
+
+    /// Names the changes that later tasks made and, being deleted, have left to the one at this position.
+    pub(super) fn warn_of_removed_work(
+        &mut self,
+        history: &History,
+        position: usize,
+        changes: &[Change],
+    ) -> Result<()> {
+        // A resolver only finishes the task's own work.
+        let later = history.members.iter().skip(position.max(history.resolver.unwrap_or(0)) + 1);
+        let (mut theirs, files) = (BTreeSet::new(), of_files(changes));
+        for removed in later.filter(|member| member.has_left) {
+            let began = removed.trees.first().copied().unwrap_or_default();
+            for Change { path, new, .. } in &files {
+                if self.file_in(removed.tree(), path)? == *new && self.file_in(began, path)? != *new
+                {
+                    theirs.insert(path);
+                }
+            }
+        }
+        if !theirs.is_empty() {
+            self.report.warnings.push(format!(
+                "these changes are not this task's, but were left in its folder by one that has been removed: {}. To do without them, undo the landing and name the other paths",
+                list(&self.checkout.all_shown(theirs))
+            ));
+        }
+        Ok(())
     }
 
     /// The changes to the `wanted` paths, less the folder of conflicts, which is only there for the agent to read.

@@ -85,7 +85,11 @@ impl Plan {
         // A stash also takes what the task itself has landed earlier.
         let has_stash = self.side_work.iter().any(|name| name == git::STASH);
         let users = if has_stash { self.base } else { history.base };
-        let has_cleaned = has_stash || self.options.after_cleaning;
+        // Nobody knows any more what a deleted task has run.
+        let since_merge = &history.members[history.resolver.unwrap_or(0)..];
+        let has_cleaned = has_stash
+            || self.options.after_cleaning
+            || since_merge.iter().any(|member| member.has_left);
         let commit = history.start.commit_in_folder.as_ref();
         let work = self.uncommitted_work(&contents, [self.base, users], commit, has_cleaned)?;
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
