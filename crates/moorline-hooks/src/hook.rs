@@ -93,7 +93,19 @@ pub struct Hook {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_in_claude_settings: bool,
     #[serde(skip)]
-    pub(crate) uses_original: bool,
+    pub(crate) view: View,
+}
+
+/// What one run of a hook finds at the path of the user's project, when the session works in a copy of that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum View {
+    /// The project, which the run has no reason to look at.
+    #[default]
+    AsItIs,
+    /// The project, which it may not change.
+    Original,
+    /// The copy.
+    CopyAsOriginal,
 }
 
 impl Hook {
@@ -115,7 +127,7 @@ impl Hook {
             plugin: None,
             project: None,
             is_in_claude_settings: false,
-            uses_original: false,
+            view: View::AsItIs,
         }
     }
 
@@ -155,7 +167,13 @@ impl Hook {
     /// Whether this run is in the user's project or takes its scripts from there, although the session works in a
     /// [copy](crate::HookContext::copy). It must then not be able to change the project.
     pub fn uses_original(&self) -> bool {
-        self.uses_original
+        self.view == View::Original
+    }
+
+    /// Whether this run is given the paths of the user's project, and must find the session's
+    /// [copy](crate::HookContext::copy) there, as with [`SandboxPolicy::show_at`](moorline_process::SandboxPolicy::show_at).
+    pub fn needs_copy_as_original(&self) -> bool {
+        self.view == View::CopyAsOriginal
     }
 
     /// The program and its arguments.

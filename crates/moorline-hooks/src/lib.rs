@@ -2,6 +2,7 @@
 
 mod answer;
 mod claude;
+mod copied_paths;
 mod file;
 mod foreign;
 mod hook;

@@ -1,8 +1,10 @@
 //! Runs a hook for a session in a private copy of a project.
 //!
-//! A hook was written for the project. In the copy its scripts may be missing or out of date, and it may not know the
-//! paths. So a guard also runs in the project, and the stricter answer counts. Where the command can be pointed at the
-//! project's scripts, those run in the copy, to see the task's files. Neither of these runs can change the project.
+//! A hook was written for the project, and may know it by its path. So a guard finds the copy at that path.
+//!
+//! The copy may also lack the hook's files, or have old scripts. The project's scripts then run in the copy, if the command
+//! can be pointed at them. Such a guard also runs in the project, where all that it loads is at hand, and the stricter
+//! answer counts. None of these runs can change the project.
 
 use std::{
     fmt::Display,
@@ -14,7 +16,11 @@ use moorline_process::{Command, Output};
 use serde_json::Value;
 
 use crate::{
-    Decision, Hook, HookContext, HookEvent, HookOutcome, file, hook::Dialect, run::launch,
+    Decision, Hook, HookContext, HookEvent, HookOutcome,
+    copied_paths::input_for_original,
+    file,
+    hook::{Dialect, View},
+    run::launch,
     scripts::Scripts,
 };
 
@@ -24,13 +30,13 @@ pub(crate) const ORIGINAL_VARIABLE: &str = "MOORLINE_ORIGINAL_DIR";
 /// The run of a hook whose answer counts.
 pub(crate) struct Run {
     pub(crate) ran: Result<Output, String>,
-    pub(crate) ran_in_project: bool,
+    pub(crate) saw_original_paths: bool,
     pub(crate) notice: Option<String>,
 }
 
 impl Run {
     fn in_copy(ran: Result<Output, String>, notice: Option<String>) -> Self {
-        Self { ran, ran_in_project: false, notice }
+        Self { ran, saw_original_paths: false, notice }
     }
 }
 
@@ -52,12 +58,12 @@ pub(crate) async fn run<Prepared: Future<Output = Result<Command, String>>>(
 
 /// `None` unless the session works in a copy whose original is on this machine.
 async fn compare_with_original(hook: &Hook, context: &HookContext) -> Option<Comparison> {
-    let copy = context.copy.clone()?;
+    let (copy, home) = (context.copy.clone()?, context.home.clone());
     let folder = hook.project.clone().unwrap_or_else(|| context.project.clone());
     let (command, original) = (hook.command.clone(), copy.in_original(&folder));
     let compare = move || {
         original.is_dir().then(|| Comparison {
-            scripts: Scripts::compare(&command, &original, &folder),
+            scripts: Scripts::compare(&command, &original, &folder, home.as_deref()),
             copy,
             original,
         })
@@ -109,52 +115,56 @@ where
     }
 
     async fn run_guard(&self) -> Run {
-        let (hook, stale) = (self.hook, self.stale_file());
-        let in_copy = match stale.and_then(|_| pointed_at_original(hook, &self.comparison)) {
-            Some(pointed) => self.launch(&pointed).await.ok(),
-            None if self.comparison.scripts.missing.is_empty() => self.launch(hook).await.ok(),
-            None => None,
-        };
-        let works_in_copy =
-            stale.is_none() && in_copy.as_ref().is_some_and(|it| has_judged(hook, it));
-        // A prompt has no paths that could mislead its guard.
-        if works_in_copy && hook.event != HookEvent::BeforeTool {
-            return Run::in_copy(self.output_or_launch(in_copy).await, None);
+        if let Some(file) = self.stale_file() {
+            let why = why_stale(file);
+            let in_copy = match pointed_at_original(self.hook, &self.comparison) {
+                Some(pointed) => self.launch(&pointed).await,
+                None if self.comparison.scripts.missing.is_empty() => self.launch(self.hook).await,
+                None => Err(why.clone()),
+            };
+            return self.also_run_in_project(Run::in_copy(in_copy, None), &why).await;
         }
-        let why = match stale {
-            Some(file) => why_stale(file),
-            None if works_in_copy => "it may go by your project's paths".into(),
-            None => "it failed in the task's folder".into(),
-        };
-        match (in_copy, self.launch_in_project().await) {
-            (in_copy, Err(refusal)) => Run::in_copy(
-                self.output_or_launch(in_copy).await,
-                self.notice(format!("may let through what it should stop, since {why}. It cannot be tried in your project: {refusal}")),
-            ),
-            (Some(in_copy), Ok(in_project)) if !overrules(hook, &in_project, &in_copy) => {
-                let notice = self.notice_of_second_run(&in_copy, &in_project, &why);
-                Run::in_copy(Ok(in_copy), notice)
-            }
-            (in_copy, Ok(in_project)) => self.go_by_project(in_copy.as_ref(), in_project, &why),
+        let in_copy = self.run_at_projects_path().await;
+        match &in_copy.ran {
+            Ok(output) if has_judged(self.hook, output) => in_copy,
+            _ => self.also_run_in_project(in_copy, "it failed in the task's folder").await,
         }
     }
 
-    /// What the user should know when the answer in the copy counts.
-    fn notice_of_second_run(
-        &self,
-        in_copy: &Output,
-        in_project: &Output,
-        why: &str,
-    ) -> Option<String> {
-        let is_denied = strictness(self.hook, in_copy) == Strictness::Denies;
-        if has_crashed(in_project) && !is_denied {
-            self.notice(format!("was also tried in your project, since {why}. It failed there, so if it is a guard, it may let through what it should stop"))
-        } else if self.stale_file().is_some() {
-            self.notice_of_run_in_project(why)
-        } else if is_denied && strictness(self.hook, in_project) == Strictness::Allows {
-            self.notice("denies in the task's folder what it would allow in your project. If it goes by your project's path, have it use $CLAUDE_PROJECT_DIR")
-        } else {
-            None
+    async fn run_at_projects_path(&self) -> Run {
+        let hook = Hook { view: View::CopyAsOriginal, ..self.hook.clone() };
+        let stdin = input_for_original(&self.stdin, &self.comparison.copy);
+        match launch(&hook, self.context, &stdin, self.prepare).await {
+            Ok(output) => Run { ran: Ok(output), saw_original_paths: true, notice: None },
+            Err(refusal) => {
+                let notice = self.notice(format!("sees the path of the task's folder, so it does not hold if it goes by your project's: {refusal}"));
+                // A prompt has no paths that could mislead its guard.
+                let is_of_calls = self.hook.event == HookEvent::BeforeTool;
+                Run::in_copy(self.launch(self.hook).await, notice.filter(|_| is_of_calls))
+            }
+        }
+    }
+
+    async fn also_run_in_project(&self, in_copy: Run, why: &str) -> Run {
+        let in_project = match self.launch_in_project().await {
+            Ok(in_project) => in_project,
+            Err(refusal) => {
+                let notice = self.notice(format!("may let through what it should stop, since {why}. It cannot be tried in your project: {refusal}"));
+                return match in_copy.ran {
+                    Ok(_) => Run { notice, ..in_copy },
+                    Err(_) => Run::in_copy(self.launch(self.hook).await, notice),
+                };
+            }
+        };
+        match &in_copy.ran {
+            Ok(output) if !overrules(self.hook, &in_project, output) => {
+                let notice = match has_crashed(&in_project) && strictness(self.hook, output) < Strictness::Denies {
+                    true => self.notice(format!("may let through what it should stop, since {why}. It was also tried in your project, and failed there")),
+                    false => self.notice_of_run_in_project(why),
+                };
+                Run { notice, ..in_copy }
+            }
+            ran => self.go_by_project(ran.as_ref().ok(), in_project, why),
         }
     }
 
@@ -172,15 +182,8 @@ where
         }
         Run {
             ran: Ok(in_project),
-            ran_in_project: true,
+            saw_original_paths: true,
             notice: self.notice_of_run_in_project(why),
-        }
-    }
-
-    async fn output_or_launch(&self, output: Option<Output>) -> Result<Output, String> {
-        match output {
-            Some(output) => Ok(output),
-            None => self.launch(self.hook).await,
         }
     }
 
@@ -191,10 +194,8 @@ where
     async fn launch_in_project(&self) -> Result<Output, String> {
         let Comparison { copy, original, .. } = &self.comparison;
         let hook =
-            Hook { project: Some(original.clone()), uses_original: true, ..self.hook.clone() };
-        let mut stdin = self.stdin.clone();
-        move_paths(&mut stdin, copy.copy(), copy.original());
-        launch(&hook, self.context, &stdin, self.prepare).await
+            Hook { project: Some(original.clone()), view: View::Original, ..self.hook.clone() };
+        launch(&hook, self.context, &input_for_original(&self.stdin, copy), self.prepare).await
     }
 
     fn stale_file(&self) -> Option<&PathBuf> {
@@ -249,7 +250,7 @@ fn pointed_at_original(
             return None;
         }
     }
-    (command != hook.command).then(|| Hook { command, uses_original: true, ..hook.clone() })
+    (command != hook.command).then(|| Hook { command, view: View::Original, ..hook.clone() })
 }
 
 /// Whether a run says anything of the call.
@@ -284,28 +285,18 @@ fn overrules(hook: &Hook, in_project: &Output, in_copy: &Output) -> bool {
 #[derive(PartialEq, PartialOrd)]
 enum Strictness {
     Allows,
+    Rewrites,
     Asks,
     Denies,
 }
 
 fn strictness(hook: &Hook, output: &Output) -> Strictness {
     let mut outcome = HookOutcome::default();
-    outcome.add_answer(hook, output);
+    let rewritten = outcome.add_answer(hook, output);
     match outcome.decision {
+        Decision::Allow if outcome.stop.is_none() && rewritten.is_some() => Strictness::Rewrites,
         Decision::Allow if outcome.stop.is_none() => Strictness::Allows,
         Decision::Ask(_) => Strictness::Asks,
         _ => Strictness::Denies,
-    }
-}
-
-/// Has the texts in `value` name the folder `to` wherever they name `from`.
-pub(crate) fn move_paths(value: &mut Value, from: &Path, to: &Path) {
-    match value {
-        Value::String(text) => {
-            *text = text.replace(&*from.to_string_lossy(), &to.to_string_lossy())
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| move_paths(item, from, to)),
-        Value::Object(members) => members.values_mut().for_each(|item| move_paths(item, from, to)),
-        _ => {}
     }
 }

@@ -173,7 +173,7 @@ impl HookSet {
     ) -> Self {
         let original = copy.in_original(folder);
         self.without_claudes(claude_settings, |hook| {
-            Scripts::compare(&hook.command, &original, folder).missing.is_empty()
+            Scripts::compare(&hook.command, &original, folder, None).missing.is_empty()
         })
     }
 

@@ -10,9 +10,9 @@ use tracing::{Instrument, debug, info_span, warn};
 use crate::{
     Decision, Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin,
     claude::{self, CallView},
-    file,
+    copied_paths, file,
     hook::Dialect,
-    private_copy::{self, ORIGINAL_VARIABLE, Run, move_paths},
+    private_copy::{self, ORIGINAL_VARIABLE, Run},
 };
 
 impl HookSet {
@@ -24,8 +24,8 @@ impl HookSet {
     /// Runs the matching hooks one after another; a guard's denial ends the round.
     ///
     /// `prepare` gives each command its environment and sandbox, or says why it must not run, which
-    /// counts as a failure to start. It must refuse a hook that [uses the original](Hook::uses_original) unless it can
-    /// keep that folder from being written. Dropping the future kills the running hook.
+    /// counts as a failure to start. Where the context has a copy, it must refuse a hook unless it can honour
+    /// [`Hook::uses_original`] and [`Hook::needs_copy_as_original`]. Dropping the future kills the running hook.
     pub async fn run(
         &self,
         input: &HookInput,
@@ -53,10 +53,11 @@ impl HookSet {
                 let stdin = payload(hook, &input, view.as_ref(), context);
                 let span = info_span!("hook", name = hook.name, ?event, origin = ?hook.origin);
                 let running = private_copy::run(hook, context, stdin, &prepare);
-                let Run { ran, ran_in_project, notice } = running.instrument(span.clone()).await;
+                let Run { ran, saw_original_paths, notice } =
+                    running.instrument(span.clone()).await;
                 outcome.notices.extend(notice);
                 let _entered = span.enter();
-                let updated = match ran {
+                let mut updated = match ran {
                     Ok(output) => {
                         debug!(status = %output.status, output.timed_out, "the hook has ended");
                         outcome.add_answer(hook, &output)
@@ -67,15 +68,10 @@ impl HookSet {
                         None
                     }
                 };
-                if let (Some(mut updated), Some(view), HookEvent::BeforeTool) =
-                    (updated, view, event)
-                {
-                    if let Some(copy) = context.copy.as_ref().filter(|_| ran_in_project) {
-                        // The call must stay in the copy.
-                        updated
-                            .values_mut()
-                            .for_each(|value| move_paths(value, copy.original(), copy.copy()));
-                    }
+                if let Some(copy) = context.copy.as_ref().filter(|_| saw_original_paths) {
+                    copied_paths::move_answer_to_copy(&mut outcome, updated.as_mut(), copy);
+                }
+                if let (Some(updated), Some(view), HookEvent::BeforeTool) = (updated, view, event) {
                     if hook.origin == Origin::Project {
                         // Otherwise an untrusted hook could choose a command that runs outside its own, tighter sandbox.
                         outcome.fail(hook, "may not rewrite a call until `moorline trust`");
@@ -178,7 +174,11 @@ pub(crate) async fn launch<Prepared: Future<Output = Result<Command, String>>>(
     stdin: &Value,
     prepare: &impl Fn(&Hook, Command) -> Prepared,
 ) -> Result<moorline_process::Output, String> {
-    let project = hook.project.as_ref().unwrap_or(&context.project);
+    let as_seen = |folder: &PathBuf| match &context.copy {
+        Some(copy) if hook.needs_copy_as_original() => copy.in_original(folder),
+        _ => folder.clone(),
+    };
+    let project = &as_seen(hook.project.as_ref().unwrap_or(&context.project));
     let original = context.copy.as_ref().map_or(project.clone(), |copy| copy.in_original(project));
     // With `args` there is no shell to expand these.
     let fill_in = |word: &String| {
@@ -195,14 +195,14 @@ pub(crate) async fn launch<Prepared: Future<Output = Result<Command, String>>>(
     let words =
         if has_args { hook.command.iter().map(fill_in).collect() } else { hook.command.clone() };
     let (program, arguments) = words.split_first().ok_or("its command is empty")?;
-    let folder = hook.project.as_ref().unwrap_or(&context.cwd);
+    let folder = as_seen(hook.project.as_ref().unwrap_or(&context.cwd));
     let base = hook.plugin.as_ref().unwrap_or(project);
     let program = if program.contains('/') { base.join(program) } else { PathBuf::from(program) };
     let mut command = prepare(hook, Command::new(program).args(arguments).current_dir(folder))
         .await?
         .env("CLAUDE_PROJECT_DIR", project)
         .env("MOORLINE_PROJECT_DIR", project);
-    if hook.uses_original {
+    if hook.uses_original() {
         command = command.env(ORIGINAL_VARIABLE, &original);
     }
     if let Some(plugin) = &hook.plugin {

@@ -18,9 +18,13 @@ const MAX_COMPARED_BYTES: u64 = 1 << 20;
 /// How much of a script is searched for the names of other files.
 const MAX_SCANNED_BYTES: u64 = 32 << 10;
 
+/// A guard mostly names `.env` to forbid it. These are the ways in which one reads it.
+const READS_OF_ENV: [&str; 8] =
+    ["source .env", ". .env", "./.env", "-f .env", "DIR/.env", "DIR}/.env", "DIR\"/.env", "dotenv"];
+
 /// What a hook's command needs of a project, and how a copy stands to that. All paths are relative.
 pub(crate) struct Scripts {
-    /// The scripts that the command itself names.
+    /// The scripts that the command itself names, other than by their whole path.
     pub(crate) named: Vec<PathBuf>,
     /// Those of them that the copy lacks.
     pub(crate) missing: Vec<PathBuf>,
@@ -30,12 +34,20 @@ pub(crate) struct Scripts {
 
 impl Scripts {
     /// One file too many costs a second run of the hook, and one too few would leave a guard out of date. Blocks.
-    pub(crate) fn compare(command: &[String], original: &Path, copy: &Path) -> Self {
+    pub(crate) fn compare(
+        command: &[String],
+        original: &Path,
+        copy: &Path,
+        home: Option<&Path>,
+    ) -> Self {
         let mut files = files_named_by(command, original);
         let mut named = files.clone();
         named.retain(|name| is_script(&original.join(name)));
-        for script in &named {
-            files.extend(files_named_in(script, original));
+        let by_whole_path = scripts_by_whole_path(command, home);
+        for script in named.iter().map(|name| original.join(name)).chain(by_whole_path) {
+            files.extend(files_named_in(&script, original, home));
+            let Ok(script) = script.strip_prefix(original) else { continue };
+            files.push(script.into());
             // A folder of hooks also holds what they load.
             if let Some(folder) = script.parent().filter(|folder| folder.ends_with("hooks")) {
                 files.extend(scripts_in(folder, original));
@@ -60,23 +72,36 @@ fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
     files_among(folders.chain([Path::new("")]).flat_map(in_folder), project)
 }
 
-/// The files of `project` that a script's text names, from the project's top or from the script's own folder.
-fn files_named_in(script: &Path, project: &Path) -> Vec<PathBuf> {
+/// The scripts that a command names from the root or from the home folder, wherever they are.
+fn scripts_by_whole_path(command: &[String], home: Option<&Path>) -> Vec<PathBuf> {
+    let names = command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES);
+    let paths = names.map(|name| home.unwrap_or("/".as_ref()).join(name.trim_start_matches("~/")));
+    paths.filter(|path| is_script(path)).collect()
+}
+
+/// The files of `project` that a script's text names: from the project's top, the script's own folder or the home folder.
+fn files_named_in(script: &Path, project: &Path, home: Option<&Path>) -> Vec<PathBuf> {
     let mut text = Vec::new();
-    let read = fs::File::open(project.join(script))
-        .and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
+    let read =
+        fs::File::open(script).and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
     if let Err(error) = read {
         tracing::debug!(%error, "cannot read a hook's script");
     }
     let text = String::from_utf8_lossy(&text);
     let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
-    // A guard names `.env` to forbid it, and a log to write it.
+    // It names a log to write it.
     let is_unread = |word: &str| word.contains(".env") || word.ends_with(".log");
     let words = words.filter(|word| word.contains(['.', '/']) && !is_unread(word)).take(MAX_NAMES);
+    let words = words.chain(READS_OF_ENV.iter().any(|read| text.contains(read)).then_some(".env"));
     // What stands before the first slash may be a variable's name.
     let names = words.flat_map(|word| [word, word.split_once('/').map_or("", |(_, below)| below)]);
-    let folder = script.parent().unwrap_or("".as_ref());
-    files_among(names.flat_map(|name| [name.into(), folder.join(name)]), project)
+    let starts = [Some(project), script.parent(), home];
+    files_among(
+        names
+            .flat_map(|name| starts.into_iter().flatten().map(move |start| start.join(name)))
+            .filter_map(|path| Some(path.strip_prefix(project).ok()?.into())),
+        project,
+    )
 }
 
 /// Those of these relative paths that are files, each once. A glob stands for the scripts in its folder.
@@ -101,7 +126,7 @@ fn scripts_in(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf> {
     entries.filter(|file| is_script(&file.path())).map(|file| folder.join(file.file_name()))
 }
 
-/// The relative paths that one argument may hold. It may be a whole line for a shell.
+/// The paths that one argument may hold. It may be a whole line for a shell.
 fn names_in(argument: &str) -> Vec<String> {
     let spaced = argument.replace([';', '&', '|', '<'], " ");
     let mut names = Vec::new();
@@ -159,9 +184,18 @@ fn a_script_is_found_however_a_command_names_it() {
         fs::write(top.path().join("scripts/loads.sh"), r#". "$(dirname "$0")/guard.sh""#).unwrap();
         fs::write(top.path().join("scripts/reads.sh"), "grep -qf $PWD/.deny").unwrap();
     }
-    fs::write(original.path().join(".deny"), "ignored").unwrap();
+    for ignored in [".deny", ".env"] {
+        fs::write(original.path().join(ignored), "ignored").unwrap();
+    }
+    let home = tempfile::tempdir().unwrap();
+    let project = original.path().to_string_lossy();
+    fs::write(home.path().join("mine.sh"), format!("grep -qf {project}/.deny")).unwrap();
+    fs::write(home.path().join("sources.sh"), r#". "$CLAUDE_PROJECT_DIR/.env""#).unwrap();
+    fs::write(home.path().join("forbids.sh"), "case $path in */.env | .env) exit 2;; esac")
+        .unwrap();
     let differs = |line: &&str| {
-        Scripts::compare(&[line.to_string()], original.path(), copy.path()).stale.is_some()
+        let command = [line.replace('@', &project)];
+        Scripts::compare(&command, original.path(), copy.path(), Some(home.path())).stale.is_some()
     };
     let stale = [
         "./scripts/guard.sh",
@@ -177,8 +211,15 @@ fn a_script_is_found_however_a_command_names_it() {
         "sh scripts/loads.sh",
         "sh scripts/reads.sh",
         "grep -qf .deny",
+        "sh @/scripts/guard.sh",
+        "sh ~/mine.sh",
+        "sh $HOME/sources.sh",
         "for guard in scripts/*.sh; do sh $guard; done",
     ];
     assert_eq!(Vec::from_iter(stale.into_iter().filter(|line| !differs(line))), [""; 0]);
-    assert!(!["sh scripts/same.sh notes.txt", "/bin/true"].iter().any(differs));
+    assert!(
+        !["sh scripts/same.sh notes.txt", "/bin/true", "sh @/scripts/same.sh", "sh ~/forbids.sh"]
+            .iter()
+            .any(differs)
+    );
 }

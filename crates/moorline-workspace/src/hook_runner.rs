@@ -107,7 +107,7 @@ impl HookLauncher {
     }
 
     async fn prepare(&self, hook: Hook, command: Command) -> Result<Command, String> {
-        if hook.origin() == Origin::User && !hook.uses_original() {
+        if hook.origin() == Origin::User && self.context.copy.is_none() {
             return Ok(command.envs(self.jail.environment()));
         }
         let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
@@ -116,12 +116,10 @@ impl HookLauncher {
             let project = hook.project().unwrap_or(&setup.options.root);
             let is_trusted = hook.origin() == Origin::User
                 || (hook.origin() == Origin::TrustedProject && trusts_scripts_in(&setup, project));
-            if is_trusted && hook.uses_original() {
-                return jail.sparing_original(command).map_err(|error| error.to_string());
-            } else if is_trusted {
-                return Ok(command.envs(jail.environment()));
+            if is_trusted {
+                return jail.trusted_hook(&hook, command).map_err(|error| error.to_string());
             }
-            jail.untrusted(command).map_err(|error| {
+            jail.untrusted_hook(&hook, command).map_err(|error| {
                 let trusted =
                     if setup.options.names_flags { "`moorline trust`" } else { "it is trusted" };
                 format!("{error}, and a project's hooks need one until {trusted}")

@@ -140,13 +140,14 @@ fn trust_rules_and_hidden_files_go_by_the_project() {
         "{REPO}; mkdir .moorline .claude; echo secret > hidden; echo .claude > .gitignore"
     ));
     let marker = scene.path("hook-ran");
-    let hook = json!({"schema": 1, "hooks": [{"name": "h", "command": ["sh", "-c", format!("pwd >> {}", marker.display())]}]});
+    let hook = json!({"schema": 1, "hooks": [{"name": "h", "command": ["sh", "-c", format!("pwd >> {}; touch noted", marker.display())]}]});
     scene.write(".moorline/hooks.json", hook.to_string());
     scene.run(&["trust"]).exited(0);
     let first = isolated(&scene, "cat hidden", &["--hide", "hidden"]);
     assert!(!last_output(&scene).contains("secret"));
-    let places = format!("{}\n{}\n", folder(&scene, &first), scene.workspace().display());
-    assert_eq!(scene.read("../hook-ran"), places);
+    assert_eq!(scene.read("../hook-ran"), format!("{}\n", scene.workspace().display()));
+    assert!(Path::new(&folder(&scene, &first)).join("noted").exists());
+    assert!(!scene.workspace().join("noted").exists());
 
     scene.write(
         ".claude/settings.local.json",
@@ -278,10 +279,19 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
         assert!(!scene.workspace().join("log").exists());
     }
 
-    set_hook(&scene, "PreToolUse", "echo ran >> log");
-    assert_eq!(notices(&isolated(&scene, "echo fine", &[])), "[]");
-    set_hook(&scene, "PreToolUse", "grep -qFf place || exit 2");
-    assert!(notices(&isolated(&scene, "echo fine", &[])).contains("would allow in your project"));
+    // It goes by the project's path and by the task's own branch, and names a file to the model.
+    let guard = r#"echo ran >> log; input=$(cat); echo "$input" | grep -qFf place || exit 2
+        echo "$input" | grep -q release || exit 0
+        test "$(git branch --show-current)" = fix || { echo "read $PWD/a" >&2; exit 2; }"#;
+    set_hook(&scene, "PreToolUse", guard);
+    let first = isolated(&scene, "echo release", &[]);
+    let told = format!("read {}/a", folder(&scene, &first));
+    assert!(last_output(&scene).contains(&told), "{}", last_output(&scene));
+    let second = task(&scene, "$git switch -qc fix", &["--continue", &first]);
+    let last = task(&scene, "$echo release; cat log", &["--continue", &second]);
+    assert_eq!(last_output(&scene).trim(), "release\nran\nran\nran");
+    assert_eq!(notices(&last), "[]");
+
     set_hook(&scene, "PostToolUse", &format!("ls {project}"));
     assert!(notices(&isolated(&scene, "echo fine", &[])).contains("and not the task's"));
 }

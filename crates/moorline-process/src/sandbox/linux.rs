@@ -34,8 +34,7 @@ const DEVICES: [&str; 8] = [
     "/dev/shm",
 ];
 
-const NO_MOUNTS: &str =
-    "write-protecting a file needs a mount namespace, and this system forbids user namespaces";
+const NO_MOUNTS: &str = "write-protecting or replacing a path needs a mount namespace, and this system forbids user namespaces";
 
 #[derive(Debug)]
 pub(super) struct Rules {
@@ -60,7 +59,11 @@ impl Rules {
             ..4 if policy.limits_network() => {
                 Err("closing the network needs Linux 6.7 or later".into())
             }
-            _ if !policy.protected.is_empty() && !Mask::empty().works() => Err(NO_MOUNTS.into()),
+            _ if !(policy.protected.is_empty() && policy.shown.is_empty())
+                && !Mask::empty().works() =>
+            {
+                Err(NO_MOUNTS.into())
+            }
             _ => Ok(()),
         }
     }
@@ -89,15 +92,20 @@ impl Rules {
             !is_under(folder, &hidden)
                 && !hidden.iter().chain(&writable).any(|path| path.starts_with(folder))
         });
+        let is_mask_required = !protected.is_empty() || !policy.shown.is_empty();
         let needs_mask =
-            [&inside, &protected, &frozen, &layered].iter().any(|paths| !paths.is_empty());
-        let mask = || Mask::new(&inside, &protected, &writable)?.freezing(&frozen, &writable);
+            is_mask_required || [&inside, &frozen, &layered].iter().any(|paths| !paths.is_empty());
+        let mask = || {
+            Mask::new(&inside, &protected, &writable)?
+                .freezing(&frozen, &writable)?
+                .showing(&policy.shown)
+        };
         let mask = match needs_mask.then(mask).transpose() {
-            Err(error) if !protected.is_empty() => return Err(error.to_string()),
+            Err(error) if is_mask_required => return Err(error.to_string()),
             mask => mask.inspect_err(|error| tracing::debug!(%error, "no mask")).unwrap_or(None),
         };
         let masked = mask.map(|mask| build(&beside).map(|rules| (mask, rules))).transpose()?;
-        let ruleset = protected.is_empty().then(|| build(&hidden)).transpose()?;
+        let ruleset = (!is_mask_required).then(|| build(&hidden)).transpose()?;
         let layered = layered
             .iter()
             .map(|folder| mask::text(folder))

@@ -12,6 +12,8 @@ use std::{
     ptr,
 };
 
+use super::resolve;
+
 /// The kernel's `MOUNT_ATTR_RDONLY` and `MOUNT_ATTR_NODEV`.
 const READ_ONLY: u64 = 1;
 const NO_DEVICES: u64 = 4;
@@ -27,6 +29,8 @@ pub(super) struct Mask {
     /// Folders that are read-only but for the writable paths in them, which are `thawed`.
     frozen: BTreeSet<CString>,
     thawed: BTreeSet<CString>,
+    /// Each folder, and the one that it covers.
+    shown: Vec<(CString, CString)>,
     uid_map: String,
     gid_map: String,
 }
@@ -37,8 +41,8 @@ impl Mask {
         // SAFETY: these calls take nothing and cannot fail.
         let (uid, gid) = unsafe { (libc::geteuid(), libc::getegid()) };
         let (uid_map, gid_map) = (format!("{uid} {uid} 1"), format!("{gid} {gid} 1"));
-        let (covered, read_only, pinned, frozen, thawed) = Default::default();
-        Self { covered, read_only, pinned, frozen, thawed, uid_map, gid_map }
+        let (covered, read_only, pinned, frozen, thawed, shown) = Default::default();
+        Self { covered, read_only, pinned, frozen, thawed, shown, uid_map, gid_map }
     }
 
     /// Creates any of the paths that is missing, as a folder, since a mount needs a place.
@@ -90,6 +94,13 @@ impl Mask {
         Ok(self)
     }
 
+    pub(super) fn showing(mut self, shown: &[(PathBuf, PathBuf)]) -> io::Result<Self> {
+        for (folder, place) in shown {
+            self.shown.push((text(&resolve(folder))?, text(&resolve(place))?));
+        }
+        Ok(self)
+    }
+
     /// Tries it in a throwaway process: where namespaces are restricted, it fails halfway and
     /// cannot be undone. Async-signal-safe.
     pub(super) fn works(&self) -> bool {
@@ -121,7 +132,7 @@ impl Mask {
         // First, so that none of these mounts shows outside.
         mount(c"none", c"/", libc::MS_REC | libc::MS_SLAVE)?;
         if !self.frozen.is_empty() {
-            self.freeze()?;
+            keeping_working_folder(|| self.freeze())?;
         }
         for (path, is_folder) in &self.covered {
             match is_folder {
@@ -131,7 +142,11 @@ impl Mask {
             }
         }
         self.read_only.iter().try_for_each(|path| bind(path, path, READ_ONLY))?;
-        self.pinned.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))
+        self.pinned.iter().try_for_each(|path| mount(path, path, libc::MS_BIND | libc::MS_REC))?;
+        // Last, so that the mounts within each folder come along.
+        self.shown.iter().try_for_each(|(folder, place)| {
+            keeping_working_folder(|| mount(folder, place, libc::MS_BIND | libc::MS_REC))
+        })
     }
 
     fn freeze(&self) -> io::Result<()> {
@@ -141,16 +156,22 @@ impl Mask {
             // Not the mounts below it, which the thawed paths are.
             set_flags(folder, READ_ONLY, 0)?;
         }
-        // The working folder is still on the mount that has been covered, where later mounts would not show.
-        let mut here = [0; libc::PATH_MAX as usize];
-        // SAFETY: the buffer has the size given, and holds a terminated string if the first call succeeds.
-        check(unsafe {
-            match libc::getcwd(here.as_mut_ptr(), here.len()).is_null() {
-                true => -1,
-                false => libc::chdir(here.as_ptr()),
-            }
-        })
+        Ok(())
     }
+}
+
+/// Runs `mount`, and then enters the working folder again by its name. It would otherwise stay on a mount that has been
+/// covered, where later mounts do not show. Async-signal-safe.
+pub(super) fn keeping_working_folder<T>(mount: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let mut here = [0; libc::PATH_MAX as usize];
+    // SAFETY: the buffer has the size given.
+    if unsafe { libc::getcwd(here.as_mut_ptr(), here.len()) }.is_null() {
+        return Err(io::Error::last_os_error());
+    }
+    let outcome = mount()?;
+    // SAFETY: `getcwd` has left a terminated string there.
+    check(unsafe { libc::chdir(here.as_ptr()) })?;
+    Ok(outcome)
 }
 
 pub(super) fn text(path: &Path) -> io::Result<CString> {

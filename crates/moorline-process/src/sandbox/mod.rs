@@ -51,6 +51,8 @@ pub struct SandboxPolicy {
     protected: Vec<PathBuf>,
     frozen: Vec<PathBuf>,
     layered: Vec<PathBuf>,
+    /// Each folder, and the one that it is shown in place of.
+    shown: Vec<(PathBuf, PathBuf)>,
     network: Network,
     own_ports: Vec<u16>,
     terminals: bool,
@@ -129,6 +131,13 @@ impl SandboxPolicy {
     /// This has no effect where mount namespaces or overlays are forbidden, nor on a folder that holds a hidden or writable path.
     pub fn discard_writes(mut self, folder: impl Into<PathBuf>) -> Self {
         self.layered.push(folder.into());
+        self
+    }
+
+    /// Has the program find `folder`, with the rights that it has there, when it looks at `place`. What is really at `place`
+    /// is then out of its sight. It takes a mount namespace: where those are forbidden, the policy is refused.
+    pub fn show_at(mut self, folder: impl Into<PathBuf>, place: impl Into<PathBuf>) -> Self {
+        self.shown.push((folder.into(), place.into()));
         self
     }
 

@@ -5,7 +5,10 @@ use std::{ffi::CStr, io, os::fd::OwnedFd};
 
 use landlock::{ABI, Access, AccessFs};
 
-use super::{late_rule, mask::check};
+use super::{
+    late_rule,
+    mask::{check, keeping_working_folder},
+};
 
 /// Where the layer's memory is mounted for a moment, since an overlay is given its parts by path.
 const WORKBENCH: &CStr = c"/dev/shm";
@@ -17,15 +20,7 @@ const SIZE: &CStr = c"size=256m";
 /// Lays one over `folder` and adds it to `ruleset`. The caller must have a mount namespace of its own. If the system
 /// cannot make a layer, the folder stays as the rest of the sandbox has it. Async-signal-safe.
 pub(super) fn lay_over(folder: &CStr, ruleset: &OwnedFd) -> io::Result<()> {
-    let mut here = [0; libc::PATH_MAX as usize];
-    // SAFETY: the buffer has the size given.
-    if unsafe { libc::getcwd(here.as_mut_ptr(), here.len()) }.is_null() {
-        return Err(io::Error::last_os_error());
-    }
-    let is_laid = mount_overlay(folder).is_ok();
-    // By name, since the working folder may now lie under the layer.
-    // SAFETY: `getcwd` has left a terminated string there.
-    check(unsafe { libc::chdir(here.as_ptr()) })?;
+    let is_laid = keeping_working_folder(|| Ok(mount_overlay(folder).is_ok()))?;
     let access = AccessFs::from_all(ABI::V2) & !(AccessFs::MakeBlock | AccessFs::MakeChar);
     match is_laid {
         // A kernel that does not restrict truncation refuses a rule that allows it.

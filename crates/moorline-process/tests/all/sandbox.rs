@@ -135,6 +135,28 @@ async fn discarded_writes_succeed_where_the_system_allows_and_never_change_the_f
 }
 
 #[tokio::test]
+async fn a_folder_is_shown_in_the_place_of_another_with_its_own_rights_or_the_policy_is_refused() {
+    let temp = tempfile::tempdir().unwrap();
+    let (copy, original) = (temp.path().join("copy"), temp.path().join("original"));
+    for folder in [&copy, &original] {
+        fs::create_dir(folder).unwrap();
+        fs::write(folder.join("name"), folder.file_name().unwrap().as_encoded_bytes()).unwrap();
+    }
+    fs::write(copy.join("secret"), "text").unwrap();
+    let policy =
+        SandboxPolicy::new().allow_write(&copy).hide(copy.join("secret")).show_at(&copy, &original);
+    let probe = bash("unshare -m true || unshare -Urm true").run(RunOptions::new()).await.unwrap();
+    if !probe.status.success() {
+        return assert!(policy.build().unwrap_err().to_string().contains("mount namespace"));
+    }
+    assert!(
+        succeeds(&policy, &original, "grep copy name && grep copy $PWD/name && echo >new").await
+    );
+    assert!(!succeeds(&policy, &original, "cat secret").await);
+    assert!(copy.join("new").exists() && !original.join("new").exists());
+}
+
+#[tokio::test]
 async fn only_what_is_withheld_can_be_entrusted() {
     let temp = tempfile::tempdir().unwrap();
     let top = temp.path();

@@ -5,6 +5,7 @@ mod covers;
 mod credentials;
 mod enforcement;
 mod git_settings;
+mod hooks;
 mod writable;
 
 use std::{
@@ -16,7 +17,6 @@ use std::{
 };
 
 use moorline_checkpoint::IndexWatch;
-use moorline_policy::CopiedProject;
 use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
@@ -181,38 +181,6 @@ impl Jail {
             .envs([("GIT_TERMINAL_PROMPT", "0"), ("TERM", "dumb")])
             .current_dir(&self.place.folder)
             .sandbox(sandbox))
-    }
-
-    /// Sets up a command that nobody has vouched for: always sandboxed, and with no network.
-    pub(crate) fn untrusted(&self, command: Command) -> Result<Command, WorkspaceError> {
-        let policy = self.policy_for_hook(Network::Closed)?;
-        Ok(self.with_environment(command)?.sandbox(policy.build()?))
-    }
-
-    /// A guard that writes its log in the original of a private copy must still come to its decision.
-    fn policy_for_hook(&self, network: Network) -> Result<SandboxPolicy, WorkspaceError> {
-        let policy = self.policy(self.writable(), network).allow_write(self.scratch.path()?);
-        let original = self.setup.options.copy.iter().map(CopiedProject::original);
-        Ok(original.fold(policy, SandboxPolicy::discard_writes))
-    }
-
-    /// Sets up a trusted command that comes from the original of a private copy. It can write in the copy, the home folder
-    /// and the temporary one, as a hook's log needs, but cannot change that original.
-    pub(crate) fn sparing_original(&self, command: Command) -> Result<Command, WorkspaceError> {
-        let options = &self.setup.options;
-        let usual = self.policy_for_hook(Network::Open)?;
-        let mut wider = usual.clone().allow_write("/tmp");
-        if let Some(home) = &options.user_home {
-            wider = wider.allow_write(home);
-        }
-        for original in options.copy.iter().map(CopiedProject::original) {
-            let repository = writable::git_folder(original);
-            wider =
-                repository.into_iter().chain([original.into()]).fold(wider, SandboxPolicy::protect);
-        }
-        // The wider one takes a mount namespace, which some systems forbid.
-        let sandbox = wider.build().or_else(|_| usual.build())?;
-        Ok(self.with_environment(command)?.sandbox(sandbox))
     }
 
     /// Language servers build and run a project's code, so they are confined as the shell is. One is
