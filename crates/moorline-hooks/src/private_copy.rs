@@ -27,6 +27,10 @@ use crate::{
 /// Takes the place of `CLAUDE_PROJECT_DIR` in front of a script's name. The script itself still gets the copy in that one.
 pub(crate) const ORIGINAL_VARIABLE: &str = "MOORLINE_ORIGINAL_DIR";
 
+const NAMES_PROJECT: &str = "may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that";
+const SEES_OTHER_PATH: &str =
+    "sees the path of the task's folder, so it does not hold if it goes by your project's";
+
 /// The run of a hook whose answer counts.
 pub(crate) struct Run {
     pub(crate) ran: Result<Output, String>,
@@ -96,7 +100,7 @@ where
         let Some(missing) = self.comparison.scripts.missing.first() else {
             let original = self.comparison.copy.original().to_string_lossy();
             let names_original = self.hook.command.iter().any(|word| word.contains(&*original));
-            let notice = self.notice("may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that");
+            let notice = self.notice(NAMES_PROJECT);
             return Run::in_copy(self.launch(self.hook).await, notice.filter(|_| names_original));
         };
         let why = why_stale(missing);
@@ -137,7 +141,7 @@ where
         match launch(&hook, self.context, &stdin, self.prepare).await {
             Ok(output) => Run { ran: Ok(output), saw_original_paths: true, notice: None },
             Err(refusal) => {
-                let notice = self.notice(format!("sees the path of the task's folder, so it does not hold if it goes by your project's: {refusal}"));
+                let notice = self.notice(format!("{SEES_OTHER_PATH}: {refusal}"));
                 // A prompt has no paths that could mislead its guard.
                 let is_of_calls = self.hook.event == HookEvent::BeforeTool;
                 Run::in_copy(self.launch(self.hook).await, notice.filter(|_| is_of_calls))
@@ -149,7 +153,10 @@ where
         let in_project = match self.launch_in_project().await {
             Ok(in_project) => in_project,
             Err(refusal) => {
-                let notice = self.notice(format!("may let through what it should stop, since {why}. It cannot be tried in your project: {refusal}"));
+                let notice = self.notice_of_doubt(
+                    why,
+                    &format!("It cannot be tried in your project: {refusal}"),
+                );
                 return match in_copy.ran {
                     Ok(_) => Run { notice, ..in_copy },
                     Err(_) => Run::in_copy(self.launch(self.hook).await, notice),
@@ -158,8 +165,12 @@ where
         };
         match &in_copy.ran {
             Ok(output) if !overrules(self.hook, &in_project, output) => {
-                let notice = match has_crashed(&in_project) && strictness(self.hook, output) < Strictness::Denies {
-                    true => self.notice(format!("may let through what it should stop, since {why}. It was also tried in your project, and failed there")),
+                let is_denied = strictness(self.hook, output) == Strictness::Denies;
+                let notice = match has_crashed(&in_project) && !is_denied {
+                    true => self.notice_of_doubt(
+                        why,
+                        "It was also tried in your project, and failed there",
+                    ),
                     false => self.notice_of_run_in_project(why),
                 };
                 Run { notice, ..in_copy }
@@ -204,6 +215,10 @@ where
 
     fn notice_of_run_in_project(&self, why: &str) -> Option<String> {
         self.notice(format!("ran in your project, which it cannot change, since {why}"))
+    }
+
+    fn notice_of_doubt(&self, why: &str, second_run: &str) -> Option<String> {
+        self.notice(format!("may let through what it should stop, since {why}. {second_run}"))
     }
 
     fn notice(&self, what: impl Display) -> Option<String> {

@@ -53,17 +53,14 @@ impl Rules {
         // SAFETY: with this flag the call reads no memory.
         let abi =
             unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) };
+        let needs_mounts = !policy.protected.is_empty() || !policy.shown.is_empty();
         match abi {
             // The first version cannot move a file between folders, which breaks most builds.
             ..2 => Err("it needs Landlock, on Linux 5.19 or later".into()),
             ..4 if policy.limits_network() => {
                 Err("closing the network needs Linux 6.7 or later".into())
             }
-            _ if !(policy.protected.is_empty() && policy.shown.is_empty())
-                && !Mask::empty().works() =>
-            {
-                Err(NO_MOUNTS.into())
-            }
+            _ if needs_mounts && !Mask::empty().works() => Err(NO_MOUNTS.into()),
             _ => Ok(()),
         }
     }
