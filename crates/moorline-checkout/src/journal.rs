@@ -296,6 +296,10 @@ impl History {
             CheckoutEvent::Rebased { resolver, base, tree, commit, conflicts } => {
                 (self.base, self.commit, self.conflicts) = (base, commit, conflicts);
                 self.done.iter_mut().for_each(|done| done.moves_base = false);
+                // A task's resolver always has the same name, so this may be a deleted one's.
+                if self.position(&resolver).is_some_and(|at| self.members[at].has_left) {
+                    self.add_member(resolver.clone());
+                }
                 self.hold(Some(resolver.clone()), tree);
                 self.resolver = self.position(&resolver);
                 self.fall_behind();
@@ -338,20 +342,21 @@ impl History {
     }
 
     fn join(&mut self, task: String) -> &mut Member {
-        let at = self.position(&task).unwrap_or_else(|| {
-            let (trees, unsaved) = (vec![self.tree], self.unsaved.clone());
-            self.members.push(Member {
-                task,
-                trees,
-                unsaved,
-                has_left: false,
-                is_outdated: false,
-                has_others_work: false,
-                others_rewinds: Vec::new(),
-            });
-            self.members.len() - 1
-        });
+        let at = self.position(&task).unwrap_or_else(|| self.add_member(task));
         &mut self.members[at]
+    }
+
+    fn add_member(&mut self, task: String) -> usize {
+        self.members.push(Member {
+            task,
+            trees: vec![self.tree],
+            unsaved: self.unsaved.clone(),
+            has_left: false,
+            is_outdated: false,
+            has_others_work: false,
+            others_rewinds: Vec::new(),
+        });
+        self.members.len() - 1
     }
 
     /// Takes `tree` as what the folder holds, and as the latest work of `task`.

@@ -394,11 +394,32 @@ fn a_landing_names_the_changes_that_a_removed_task_has_left() {
 fn a_task_lands_after_its_resolver_is_removed() {
     let scene = resolving("echo both > a", "false");
     let first = isolated(&scene, "echo task > a", &[]);
-    sh(&scene, "echo mine > a");
+    sh(&scene, "echo mine > a; git commit -qam mine");
     let resolver = scene.json(&["land", &first, "--resolve"], 0).text("resolved_by");
     scene.json(&["remove", &resolver], 0);
     scene.json(&["land", &first, "--undo"], 0);
     assert_eq!(scene.read("a"), "mine\n");
     scene.json(&["land", &first], 0);
     assert_eq!(scene.read("a"), "both\n");
+}
+
+#[test]
+fn a_resolver_cannot_throw_uncommitted_work_away_and_another_starts_once_it_is_removed() {
+    let scene = resolving("git restore a; sed -i '2s/$/ agent/' a", "false");
+    sh(&scene, "seq 20 > a; git commit -qam long");
+    let first = isolated(&scene, "sed -i '2s/$/ agent/' a", &[]);
+    sh(&scene, "sed -i '2s/$/ mine/; 10s/$/ mine/' a");
+    let others = || {
+        let listed = scene.json(&["list"], 0)["tasks"].as_array().unwrap().clone();
+        Vec::from_iter(listed.iter().map(|row| row.text("task")).filter(|task| *task != first))
+    };
+    for _ in 0..2 {
+        scene.json(&["land", &first, "--resolve"], 1).has(json!({"code": "conflict"}));
+        assert_eq!(sh(&scene, "grep -c mine a"), "2\n");
+        assert_eq!(others().len(), 3);
+        for resolver in others() {
+            scene.json(&["wait", &resolver], 0);
+            scene.json(&["remove", &resolver, "--force"], 0);
+        }
+    }
 }

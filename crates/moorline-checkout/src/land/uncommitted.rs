@@ -95,8 +95,9 @@ impl Plan {
         let wanted: HashSet<_> = wanted.iter().map(|change| change.path.as_bytes()).collect();
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in work.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
-            // A resolver is meant to write something else in the place of a conflict.
-            let is_suspect = has_cleaned && !history.conflicts.contains(&file.path);
+            // A resolver is meant to write something else in the place of a conflict. What a commit holds is not lost by that.
+            let is_safe = history.conflicts.contains(&file.path) && is_in_head(&contents, file)?;
+            let is_suspect = has_cleaned && !is_safe;
             let start = match work.fate_of(&contents, file, is_suspect)? {
                 Fate::LivesOn => continue,
                 Fate::Dropped(start) if !named.contains(&file.path) => start,
@@ -238,5 +239,16 @@ impl Plan {
             *copies.entry(copy).or_insert(true) &= !is_committed;
         }
         Ok(copies.into_iter().filter(|(_, is_users)| *is_users).map(|(it, _)| it.clone()).collect())
+    }
+}
+
+/// Whether the user has committed their version of the file by now.
+fn is_in_head(contents: &Contents<'_>, DirtyFile { path, users, .. }: &DirtyFile) -> Result<bool> {
+    let Some(repo) = contents.repo else { return Ok(false) };
+    // A repository with no commit has no head.
+    let Ok(head) = repo.commit_named("HEAD") else { return Ok(false) };
+    match repo.file_in(contents.draft, head, path, *users)? {
+        Some(committed) => same(contents, path, [committed, *users]),
+        None => Ok(false),
     }
 }
