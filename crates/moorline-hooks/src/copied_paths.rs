@@ -13,6 +13,14 @@ pub(crate) fn input_for_original(input: &Value, copy: &CopiedProject) -> Value {
     input
 }
 
+/// Whether each mention of the original in a rewrite of this input is sure to be found, and to mean the copy. Not if the agent
+/// itself has named the original, or a hook may escape a character of its path.
+pub(crate) fn can_move_back(input: &Value, copy: &CopiedProject) -> bool {
+    let original = copy.original().to_string_lossy();
+    let is_plain = original.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    is_plain && !input["tool_input"].to_string().contains(&*original)
+}
+
 /// Keeps a rewritten call in the copy, and what the model is told about the copy.
 pub(crate) fn move_answer_to_copy(
     outcome: &mut HookOutcome,

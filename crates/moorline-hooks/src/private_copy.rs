@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::{
     Decision, Hook, HookContext, HookEvent, HookOutcome,
-    copied_paths::input_for_original,
+    copied_paths::{can_move_back, input_for_original},
     file,
     hook::{Dialect, View},
     run::launch,
@@ -28,6 +28,7 @@ use crate::{
 pub(crate) const ORIGINAL_VARIABLE: &str = "MOORLINE_ORIGINAL_DIR";
 
 const NAMES_PROJECT: &str = "may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that";
+const LACKS_GIT_SETTINGS: &str = "the task's repository has none of your remotes or git settings";
 const SEES_OTHER_PATH: &str =
     "sees the path of the task's folder, so it does not hold if it goes by your project's";
 
@@ -130,7 +131,12 @@ where
         }
         let in_copy = self.run_at_projects_path().await;
         match &in_copy.ran {
-            Ok(output) if has_judged(self.hook, output) => in_copy,
+            Ok(output) if has_judged(self.hook, output) => {
+                match self.comparison.scripts.needs_git_settings {
+                    true => self.also_run_in_project(in_copy, LACKS_GIT_SETTINGS).await,
+                    false => in_copy,
+                }
+            }
             _ => self.also_run_in_project(in_copy, "it failed in the task's folder").await,
         }
     }
@@ -139,7 +145,10 @@ where
         let hook = Hook { view: View::CopyAsOriginal, ..self.hook.clone() };
         let stdin = input_for_original(&self.stdin, &self.comparison.copy);
         match launch(&hook, self.context, &stdin, self.prepare).await {
-            Ok(output) => Run { ran: Ok(output), saw_original_paths: true, notice: None },
+            Ok(output) => match self.exact_rewrite(&output).await {
+                Some(exact) => Run::in_copy(Ok(exact), None),
+                None => Run { ran: Ok(output), saw_original_paths: true, notice: None },
+            },
             Err(refusal) => {
                 let notice = self.notice(format!("{SEES_OTHER_PATH}: {refusal}"));
                 // A prompt has no paths that could mislead its guard.
@@ -147,6 +156,15 @@ where
                 Run::in_copy(self.launch(self.hook).await, notice.filter(|_| is_of_calls))
             }
         }
+    }
+
+    /// Asks for a rewrite again with the copy's own paths, if that in `output` may not survive being moved back to them.
+    async fn exact_rewrite(&self, output: &Output) -> Option<Output> {
+        let is_rewrite = |output: &Output| strictness(self.hook, output) == Strictness::Rewrites;
+        if !is_rewrite(output) || can_move_back(&self.stdin, &self.comparison.copy) {
+            return None;
+        }
+        self.launch(self.hook).await.ok().filter(is_rewrite)
     }
 
     async fn also_run_in_project(&self, in_copy: Run, why: &str) -> Run {

@@ -22,6 +22,8 @@ const MAX_SCANNED_BYTES: u64 = 32 << 10;
 const READS_OF_ENV: [&str; 8] =
     ["source .env", ". .env", "./.env", "-f .env", "DIR/.env", "DIR}/.env", "DIR\"/.env", "dotenv"];
 
+const READS_OF_GIT_SETTINGS: [&str; 4] = ["git remote", "git config", "get-url", "remote.origin"];
+
 /// What a hook's command needs of a project, and how a copy stands to that. All paths are relative.
 pub(crate) struct Scripts {
     /// The scripts that the command itself names, other than by their whole path.
@@ -30,6 +32,8 @@ pub(crate) struct Scripts {
     pub(crate) missing: Vec<PathBuf>,
     /// A script that the hook may load and that differs in the copy, or another file that it may read and the copy lacks.
     pub(crate) stale: Option<PathBuf>,
+    /// Whether it asks git for remotes or settings, which a copy's repository does not have.
+    pub(crate) needs_git_settings: bool,
 }
 
 impl Scripts {
@@ -43,11 +47,22 @@ impl Scripts {
         let mut files = files_named_by(command, original);
         let mut named = files.clone();
         named.retain(|name| is_script(&original.join(name)));
-        let by_whole_path = scripts_by_whole_path(command, home);
+        let mut by_whole_path = files_by_whole_path(command, home);
+        files.extend(
+            by_whole_path
+                .iter()
+                .filter_map(|file| file.strip_prefix(original).ok())
+                .map(Into::into),
+        );
+        by_whole_path.retain(|file| is_script(file));
+        let reads_git_settings =
+            |text: &str| READS_OF_GIT_SETTINGS.iter().any(|read| text.contains(read));
+        let mut needs_git_settings = reads_git_settings(&command.join(" "));
         for script in named.iter().map(|name| original.join(name)).chain(by_whole_path) {
-            files.extend(files_named_in(&script, original, home));
+            let text = start_of(&script);
+            needs_git_settings |= reads_git_settings(&text);
+            files.extend(files_named_in(&text, &script, original, home));
             let Ok(script) = script.strip_prefix(original) else { continue };
-            files.push(script.into());
             // A folder of hooks also holds what they load.
             if let Some(folder) = script.parent().filter(|folder| folder.ends_with("hooks")) {
                 files.extend(scripts_in(folder, original));
@@ -58,7 +73,7 @@ impl Scripts {
             false => !copy.join(name).exists(),
         };
         let missing = named.iter().filter(|name| !copy.join(name).exists()).cloned().collect();
-        Self { named, missing, stale: files.into_iter().find(is_stale) }
+        Self { named, missing, stale: files.into_iter().find(is_stale), needs_git_settings }
     }
 }
 
@@ -72,22 +87,25 @@ fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
     files_among(folders.chain([Path::new("")]).flat_map(in_folder), project)
 }
 
-/// The scripts that a command names from the root or from the home folder, wherever they are.
-fn scripts_by_whole_path(command: &[String], home: Option<&Path>) -> Vec<PathBuf> {
+/// The files that a command names from the root or from the home folder, wherever they are.
+fn files_by_whole_path(command: &[String], home: Option<&Path>) -> Vec<PathBuf> {
     let names = command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES);
     let paths = names.map(|name| home.unwrap_or("/".as_ref()).join(name.trim_start_matches("~/")));
-    paths.filter(|path| is_script(path)).collect()
+    paths.filter(|path| path.is_file()).collect()
 }
 
-/// The files of `project` that a script's text names: from the project's top, the script's own folder or the home folder.
-fn files_named_in(script: &Path, project: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+fn start_of(script: &Path) -> String {
     let mut text = Vec::new();
     let read =
         fs::File::open(script).and_then(|file| file.take(MAX_SCANNED_BYTES).read_to_end(&mut text));
     if let Err(error) = read {
         tracing::debug!(%error, "cannot read a hook's script");
     }
-    let text = String::from_utf8_lossy(&text);
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// The files of `project` that a script's text names: from the project's top, the script's own folder or the home folder.
+fn files_named_in(text: &str, script: &Path, project: &Path, home: Option<&Path>) -> Vec<PathBuf> {
     let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
     // It names a log to write it.
     let is_unread = |word: &str| word.contains(".env") || word.ends_with(".log");
@@ -211,6 +229,7 @@ fn a_script_is_found_however_a_command_names_it() {
         "sh scripts/loads.sh",
         "sh scripts/reads.sh",
         "grep -qf .deny",
+        "test -e @/.deny && exit 2",
         "sh @/scripts/guard.sh",
         "sh ~/mine.sh",
         "sh $HOME/sources.sh",

@@ -292,6 +292,25 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
     assert_eq!(last_output(&scene).trim(), "release\nran\nran\nran");
     assert_eq!(notices(&last), "[]");
 
+    sh(&scene, "git remote add origin production");
+    set_hook(
+        &scene,
+        "PreToolUse",
+        "git remote get-url origin | grep production >&2 && exit 2; exit 0",
+    );
+    assert!(notices(&isolated(&scene, "echo fine", &[])).contains("none of your remotes"));
+    assert!(last_output(&scene).contains("production"), "{}", last_output(&scene));
+
+    // What a rewrite adds means the task's folder, and what the agent wrote stays as it is.
+    let rewrite = r#"command=$(grep -o 'echo [^"]*'); printf '{"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": {"command": "%s %s"}}}' "$command" "$PWD""#;
+    set_hook(&scene, "PreToolUse", rewrite);
+    scene.run(&["trust"]).exited(0);
+    for word in ["plain", &project] {
+        let task = isolated(&scene, &format!("echo {word}"), &[]);
+        let echoed = format!("{word} {}", folder(&scene, &task));
+        assert_eq!(last_output(&scene).lines().next(), Some(&*echoed));
+    }
+
     set_hook(&scene, "PostToolUse", &format!("ls {project}"));
     assert!(notices(&isolated(&scene, "echo fine", &[])).contains("and not the task's"));
 }
