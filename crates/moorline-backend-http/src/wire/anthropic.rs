@@ -34,12 +34,6 @@ pub(super) fn members(options: RequestOptions) -> Value {
         members["system"] =
             json!([{"type": "text", "text": options.system, "cache_control": cache_marker()}]);
     }
-    if !options.tools.is_empty() {
-        let tools = options.tools.iter().map(
-            |t| json!({"name": t.name, "description": t.description, "input_schema": t.parameters}),
-        );
-        members["tools"] = tools.collect();
-    }
     match options.effort.map(|effort| (effort, effort.parse::<u32>())) {
         None | Some(("none", _)) => {}
         Some((_, Ok(budget))) => {

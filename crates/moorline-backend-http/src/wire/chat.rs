@@ -39,16 +39,11 @@ pub(super) fn members(
         opening.push(json!({"role": "system", "content": content}));
     }
     let mut members = json!({"stream_options": {"include_usage": true}});
-    let tools = options.tools.iter().map(|tool| {
-        json!({"type": "function", "function": {
-            "name": tool.name, "description": tool.description, "parameters": tool.parameters,
-        }})
-    });
     // Beside tools the schema is only in the system prompt: local servers turn a response format
     // into a grammar that forbids every call.
-    if !options.tools.is_empty() {
-        members["tools"] = tools.collect();
-    } else if let Some(schema) = options.schema.filter(|schema| schema["type"] == "object") {
+    if options.tools.is_empty()
+        && let Some(schema) = options.schema.filter(|schema| schema["type"] == "object")
+    {
         members["response_format"] =
             json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
     }

@@ -7,6 +7,7 @@ mod decoder;
 mod properties;
 mod reader;
 mod responses;
+mod tools;
 
 use moorline_backend::{Image, ToolCall, ToolDefinition, ToolOutput, Usage, UserMessage};
 use serde_json::{Value, json};
@@ -87,6 +88,11 @@ impl Preamble {
         members["stream"] = true.into();
         let mut json = members.to_string();
         json.pop();
+        if !variant.lite
+            && let Some(tools) = tools::encode(variant.wire, options.tools)
+        {
+            json.extend([r#","tools":"#, &tools]);
+        }
         json.push_str(&format!(r#","{list}":["#));
         if !opening.json.is_empty() {
             json.extend([&opening.json, ","]);

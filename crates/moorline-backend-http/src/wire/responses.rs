@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::decoder::{Decoded, Decoder};
 use super::{
     EncodedMessages, RequestOptions, WireVariant, arguments_text, data_url, list, openai_usage,
-    text,
+    text, tools,
 };
 use super::{valid_arguments, valid_name};
 use crate::failure::Failure;
@@ -22,22 +22,14 @@ pub(super) fn members(
     opening: &mut EncodedMessages,
 ) -> Value {
     let mut members = json!({"store": false, "include": ["reasoning.encrypted_content"]});
-    let tools = options.tools.iter().map(|tool| {
-        json!({
-            "type": "function",
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": tool.parameters,
-            // Strict mode would make every optional argument required.
-            "strict": false,
-        })
-    });
-    let tools = (!options.tools.is_empty()).then(|| tools.collect::<Value>());
     if variant.lite {
-        if let Some(tools) = tools {
-            let group = json!({"type": "namespace", "name": "functions", "description": "", "tools": tools});
-            opening
-                .push(json!({"type": "additional_tools", "role": "developer", "tools": [group]}));
+        if let Some(tools) = tools::encode(variant.wire, options.tools) {
+            let group = format!(
+                r#"{{"type":"namespace","name":"functions","description":"","tools":{tools}}}"#
+            );
+            opening.push(format_args!(
+                r#"{{"type":"additional_tools","role":"developer","tools":[{group}]}}"#
+            ));
         }
         if !options.system.trim().is_empty() {
             let content = [json!({"type": "input_text", "text": options.system})];
@@ -47,9 +39,6 @@ pub(super) fn members(
         members["reasoning"] = json!({"context": "all_turns"});
     } else {
         members["instructions"] = options.system.into();
-        if let Some(tools) = tools {
-            members["tools"] = tools;
-        }
     }
     if let Some(effort) = options.effort {
         members["reasoning"]["effort"] = effort.into();
