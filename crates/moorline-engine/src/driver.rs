@@ -211,6 +211,10 @@ impl<'a> Driver<'a> {
                     Err(Halt::Move) => {}
                     ended => ended?,
                 }
+                if self.next_turn().is_none() {
+                    // The inbox need not be read: it will not close if something has come.
+                    continue;
+                }
             } else if self.close_inbox().await? {
                 return Ok(self
                     .journal
@@ -228,7 +232,9 @@ impl<'a> Driver<'a> {
         // Commit first. Once the inbox is closed the task can no longer be cancelled, so a later attach must not find a
         // turn still open.
         self.journal.commit().await?;
-        Ok(self.journal.attachment.close_inbox(Some(self.signals.inbox.read_to)).await?)
+        let inbox = &mut self.signals.inbox;
+        inbox.is_complete = self.journal.attachment.close_inbox(Some(inbox.read_to)).await?;
+        Ok(inbox.is_complete)
     }
 
     fn next_turn(&mut self) -> Option<NextTurn> {

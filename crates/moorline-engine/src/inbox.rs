@@ -130,6 +130,8 @@ fn digest_of(mut value: Value) -> CallDigest {
 pub(crate) struct InboxState {
     task: TaskId,
     pub(crate) read_to: Position,
+    /// The inbox has been closed at `read_to`, so there will be nothing more to read.
+    pub(crate) is_complete: bool,
     pub(crate) messages: VecDeque<InboxMessage>,
     /// The ids of the messages to skip: those that were answered earlier, and those already read. `None` if this reader
     /// keeps no messages at all.
@@ -152,6 +154,7 @@ impl InboxState {
         Self {
             task,
             read_to: Position::START,
+            is_complete: false,
             messages: VecDeque::new(),
             seen: None,
             cancelled: false,
@@ -183,6 +186,9 @@ impl InboxState {
 
     /// Reads what has come since. After an error it still holds all that came before the trouble.
     pub(crate) async fn refresh(&mut self, store: &dyn Store) -> Result<(), EngineError> {
+        if self.is_complete {
+            return Ok(());
+        }
         match self.read_on(store).await {
             Err(error) => damage::unless_given_up(store, self.task, error).await,
             read => read,

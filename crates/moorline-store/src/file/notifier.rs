@@ -24,6 +24,9 @@ use crate::{Changes, Interest, TaskId};
 /// Closing an inotify instance takes the kernel over 10 ms, longer than a whole short task. So a subscriber turns to
 /// file events only once it has lasted this long.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
+/// Each task that runs subscribes to its inbox, and few get a post from another process. On a busy server, a watch for
+/// each costs more than the few polls that a short task needs.
+const WATCH_INBOX_AFTER: Duration = Duration::from_millis(100);
 const POLL_WITH_EVENTS: Duration = Duration::from_millis(500);
 const POLL_WITHOUT_EVENTS: Duration = Duration::from_millis(25);
 
@@ -68,18 +71,19 @@ impl Notifier {
     ) -> Box<dyn Changes> {
         let topic = (task, interest);
         let wakes = self.topics.lock().entry(topic).or_default().subscribe();
-        let path = match interest {
-            Interest::Inbox => Log::new(task, &folder, LogKind::Inbox).path,
-            Interest::Progress => folder,
+        let (path, watch_after) = match interest {
+            Interest::Inbox => (Log::new(task, &folder, LogKind::Inbox).path, WATCH_INBOX_AFTER),
+            Interest::Progress => (folder, WATCH_AFTER),
         };
-        let next_poll = Instant::now() + WATCH_AFTER;
+        let now = Instant::now();
         Box::new(Subscription {
             notifier: Arc::clone(self),
             topic,
             path,
             wakes,
             watching: false,
-            next_poll,
+            watch_from: now + watch_after,
+            next_poll: now + watch_after.min(POLL_WITHOUT_EVENTS),
         })
     }
 
@@ -138,6 +142,7 @@ struct Subscription {
     path: PathBuf,
     wakes: watch::Receiver<()>,
     watching: bool,
+    watch_from: Instant,
     /// Kept between calls, so that a wait that is dropped and made again still polls on time.
     next_poll: Instant,
 }
@@ -148,7 +153,8 @@ impl Changes for Subscription {
         if timeout_at(self.next_poll, self.wakes.changed()).await.is_ok() {
             return;
         }
-        if !self.watching && self.notifier.detection == Detection::FileEvents {
+        let is_due = !self.watching && Instant::now() >= self.watch_from;
+        if is_due && self.notifier.detection == Detection::FileEvents {
             self.watching = self
                 .notifier
                 .watch(&self.path)
