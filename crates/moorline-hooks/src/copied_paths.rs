@@ -21,9 +21,11 @@ pub(crate) fn can_move_back(input: &Value, copy: &CopiedProject) -> bool {
     is_plain && !input["tool_input"].to_string().contains(&*original)
 }
 
-/// Keeps a rewritten call in the copy, and what the model is told about the copy.
+/// Keeps a rewritten call in the copy, and what the model is told about the copy. The first `earlier_context` texts of
+/// the outcome's context are other hooks', and stay as they are.
 pub(crate) fn move_answer_to_copy(
     outcome: &mut HookOutcome,
+    earlier_context: usize,
     rewritten: Option<&mut Map<String, Value>>,
     copy: &CopiedProject,
 ) {
@@ -32,7 +34,7 @@ pub(crate) fn move_answer_to_copy(
         .into_iter()
         .flat_map(Map::values_mut)
         .for_each(|value| move_in_value(value, from, to));
-    outcome.context.iter_mut().for_each(|text| move_in_text(text, from, to));
+    outcome.context.iter_mut().skip(earlier_context).for_each(|text| move_in_text(text, from, to));
     if let Decision::Ask(reason) | Decision::Deny(reason) = &mut outcome.decision {
         move_in_text(reason, from, to);
     }
@@ -69,4 +71,12 @@ fn only_the_folder_itself_is_moved() {
     let mut text = "cd /app; cp '/app/a' /app2 /app.old /app-b /srv/app; see /app.".to_owned();
     move_in_text(&mut text, "/app".as_ref(), "/copy".as_ref());
     assert_eq!(text, "cd /copy; cp '/copy/a' /app2 /app.old /app-b /srv/app; see /copy.");
+}
+
+#[test]
+fn what_an_earlier_hook_said_of_the_original_is_not_moved() {
+    let context = vec!["land it in /app".to_owned(), "see /app/notes".to_owned()];
+    let mut outcome = HookOutcome { context, ..HookOutcome::default() };
+    move_answer_to_copy(&mut outcome, 1, None, &CopiedProject::new("/app", "/copy"));
+    assert_eq!(outcome.context, ["land it in /app", "see /copy/notes"]);
 }

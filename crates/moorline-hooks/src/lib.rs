@@ -7,6 +7,7 @@ mod file;
 mod foreign;
 mod hook;
 mod input;
+mod launch;
 mod matcher;
 mod private_copy;
 mod registry;

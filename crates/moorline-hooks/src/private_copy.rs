@@ -20,12 +20,9 @@ use crate::{
     copied_paths::{can_move_back, input_for_original},
     file,
     hook::{Dialect, View},
-    run::launch,
+    launch::{ORIGINAL_VARIABLE, launch},
     scripts::Scripts,
 };
-
-/// Takes the place of `CLAUDE_PROJECT_DIR` in front of a script's name. The script itself still gets the copy in that one.
-pub(crate) const ORIGINAL_VARIABLE: &str = "MOORLINE_ORIGINAL_DIR";
 
 const NAMES_PROJECT: &str = "may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that";
 const LACKS_GIT_SETTINGS: &str = "the task's repository has none of your remotes or git settings";

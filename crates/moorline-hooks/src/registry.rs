@@ -15,7 +15,7 @@ use crate::{
     Hook, HookEvent, Origin,
     file::{self, Fault, Loss},
     hook::Dialect,
-    scripts::Scripts,
+    scripts::copy_has_scripts,
 };
 
 /// Gathers hooks from files and from code, in the order that they will run.
@@ -173,7 +173,7 @@ impl HookSet {
     ) -> Self {
         let original = copy.in_original(folder);
         self.without_claudes(claude_settings, |hook| {
-            Scripts::compare(&hook.command, &original, folder, None).missing.is_empty()
+            copy_has_scripts(&hook.command, &original, folder)
         })
     }
 

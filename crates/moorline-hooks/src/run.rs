@@ -1,18 +1,18 @@
-//! Runs the hooks of an event, each as a child process with JSON on its stdin.
+//! Finds the hooks that match an event, and gathers their answers.
 
-use std::{borrow::Cow, future::ready, path::PathBuf};
+use std::{borrow::Cow, future::ready};
 
 use moorline_policy::Place;
-use moorline_process::{Command, RunOptions};
+use moorline_process::Command;
 use serde_json::{Value, json};
 use tracing::{Instrument, debug, info_span, warn};
 
 use crate::{
     Decision, Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin,
     claude::{self, CallView},
-    copied_paths, file,
+    copied_paths,
     hook::Dialect,
-    private_copy::{self, ORIGINAL_VARIABLE, Run},
+    private_copy::{self, Run},
 };
 
 impl HookSet {
@@ -57,6 +57,7 @@ impl HookSet {
                     running.instrument(span.clone()).await;
                 outcome.notices.extend(notice);
                 let _entered = span.enter();
+                let earlier_context = outcome.context.len();
                 let mut updated = match ran {
                     Ok(output) => {
                         debug!(status = %output.status, output.timed_out, "the hook has ended");
@@ -69,7 +70,12 @@ impl HookSet {
                     }
                 };
                 if let Some(copy) = context.copy.as_ref().filter(|_| saw_original_paths) {
-                    copied_paths::move_answer_to_copy(&mut outcome, updated.as_mut(), copy);
+                    copied_paths::move_answer_to_copy(
+                        &mut outcome,
+                        earlier_context,
+                        updated.as_mut(),
+                        copy,
+                    );
                 }
                 if let (Some(updated), Some(view), HookEvent::BeforeTool) = (updated, view, event) {
                     if hook.origin == Origin::Project {
@@ -166,48 +172,4 @@ fn payload(
         }
     }
     payload
-}
-
-pub(crate) async fn launch<Prepared: Future<Output = Result<Command, String>>>(
-    hook: &Hook,
-    context: &HookContext,
-    stdin: &Value,
-    prepare: &impl Fn(&Hook, Command) -> Prepared,
-) -> Result<moorline_process::Output, String> {
-    let as_seen = |folder: &PathBuf| match &context.copy {
-        Some(copy) if hook.needs_copy_as_original() => copy.in_original(folder),
-        _ => folder.clone(),
-    };
-    let project = &as_seen(hook.project.as_ref().unwrap_or(&context.project));
-    let original = context.copy.as_ref().map_or(project.clone(), |copy| copy.in_original(project));
-    // With `args` there is no shell to expand these.
-    let fill_in = |word: &String| {
-        let word = word
-            .replace("${CLAUDE_PROJECT_DIR}", &project.to_string_lossy())
-            .replace(&format!("${{{ORIGINAL_VARIABLE}}}"), &original.to_string_lossy());
-        match &hook.plugin {
-            Some(plugin) => word.replace("${CLAUDE_PLUGIN_ROOT}", &plugin.to_string_lossy()),
-            None => word,
-        }
-    };
-    let has_args = hook.dialect != Dialect::Moorline
-        && !hook.command.iter().any(|word| word == file::BASH_OR_SH);
-    let words =
-        if has_args { hook.command.iter().map(fill_in).collect() } else { hook.command.clone() };
-    let (program, arguments) = words.split_first().ok_or("its command is empty")?;
-    let folder = as_seen(hook.project.as_ref().unwrap_or(&context.cwd));
-    let base = hook.plugin.as_ref().unwrap_or(project);
-    let program = if program.contains('/') { base.join(program) } else { PathBuf::from(program) };
-    let mut command = prepare(hook, Command::new(program).args(arguments).current_dir(folder))
-        .await?
-        .env("CLAUDE_PROJECT_DIR", project)
-        .env("MOORLINE_PROJECT_DIR", project);
-    if hook.uses_original() {
-        command = command.env(ORIGINAL_VARIABLE, &original);
-    }
-    if let Some(plugin) = &hook.plugin {
-        command = command.env("CLAUDE_PLUGIN_ROOT", plugin).env("MOORLINE_PLUGIN_ROOT", plugin);
-    }
-    let options = RunOptions::new().stdin(format!("{stdin}\n")).timeout(hook.timeout);
-    command.run(options).await.map_err(|error| error.to_string())
 }

@@ -44,10 +44,11 @@ impl Scripts {
         copy: &Path,
         home: Option<&Path>,
     ) -> Self {
-        let mut files = files_named_by(command, original);
+        let names = names_in_command(command);
+        let mut files = files_named_by(&names, original);
         let mut named = files.clone();
         named.retain(|name| is_script(&original.join(name)));
-        let mut by_whole_path = files_by_whole_path(command, home);
+        let mut by_whole_path = files_by_whole_path(&names, home);
         files.extend(
             by_whole_path
                 .iter()
@@ -77,10 +78,18 @@ impl Scripts {
     }
 }
 
-/// The files of `project` that a command names, in whatever role.
-fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
-    let names =
-        Vec::from_iter(command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES));
+/// Whether `copy` has each script of `original` that a command names. It reads none of them. Blocks.
+pub(crate) fn copy_has_scripts(command: &[String], original: &Path, copy: &Path) -> bool {
+    let files = files_named_by(&names_in_command(command), original);
+    files.iter().all(|name| !is_script(&original.join(name)) || copy.join(name).exists())
+}
+
+fn names_in_command(command: &[String]) -> Vec<String> {
+    command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES).collect()
+}
+
+/// The files of `project` that a command's names stand for, in whatever role.
+fn files_named_by(names: &[String], project: &Path) -> Vec<PathBuf> {
     // For `cd scripts && ./guard`.
     let folders = names.iter().map(Path::new).filter(|name| project.join(name).is_dir());
     let in_folder = |folder: &Path| Vec::from_iter(names.iter().map(|name| folder.join(name)));
@@ -88,9 +97,9 @@ fn files_named_by(command: &[String], project: &Path) -> Vec<PathBuf> {
 }
 
 /// The files that a command names from the root or from the home folder, wherever they are.
-fn files_by_whole_path(command: &[String], home: Option<&Path>) -> Vec<PathBuf> {
-    let names = command.iter().flat_map(|argument| names_in(argument)).take(MAX_NAMES);
-    let paths = names.map(|name| home.unwrap_or("/".as_ref()).join(name.trim_start_matches("~/")));
+fn files_by_whole_path(names: &[String], home: Option<&Path>) -> Vec<PathBuf> {
+    let paths =
+        names.iter().map(|name| home.unwrap_or("/".as_ref()).join(name.trim_start_matches("~/")));
     paths.filter(|path| path.is_file()).collect()
 }
 
