@@ -419,6 +419,12 @@ impl History {
 }
 
 impl Member {
+    /// What the folder held when it began.
+    pub(crate) fn first_tree(&self) -> Id {
+        self.trees.first().copied().unwrap_or_default()
+    }
+
+    /// What the folder held when it last stopped.
     pub(crate) fn tree(&self) -> Id {
         self.trees.last().copied().unwrap_or_default()
     }

@@ -110,20 +110,21 @@ impl LockedCheckout<'_> {
     /// What the member at this position has changed, apart from what has landed and what rewinds of other tasks did.
     fn unlanded_changes(&self, position: usize) -> Result<Vec<Change>> {
         let member = &self.history.members[position];
-        let began = member.trees.first().copied().unwrap_or_default();
         let landed = self.history.done.iter().rfind(|done| done.moves_base);
         let mut rewound = BTreeMap::new();
         for &(before, after) in &member.others_rewinds {
             rewound.extend(edits_of(self.trees.changes(before, after)?));
         }
         let (mut unlanded, landed_since) = (Vec::new(), self.landed_since(position)?);
-        for mut change in self.trees.changes(began, member.tree())? {
+        for mut change in self.trees.changes(member.first_tree(), member.tree())? {
+            // Once it has landed a path, only what it did there afterwards counts.
             if let Some(&entry) = landed_since.get(&change.path) {
                 if is_same(entry, change.new) {
                     continue;
                 }
                 change = Change::new(change.path, entry, change.new);
             }
+            // An earlier task may have landed the same content, or a rewind have put it there.
             let there = landed
                 .map(|it| self.trees.lookup(it.landing.base_after, &change.path))
                 .transpose()?;

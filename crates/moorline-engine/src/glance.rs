@@ -5,9 +5,8 @@
 
 use moorline_backend::ToolCall;
 use moorline_store::{Position, TaskId};
-use serde::{Deserialize, Serialize};
 
-use crate::{Engine, EngineError, Entry, inbox::InboxState, ledger::Ledger};
+use crate::{Engine, EngineError, Entry, inbox::InboxState, ledger::Ledger, recap::Recap};
 
 /// What a task has cost and what it waits for. [`TaskView`](crate::TaskView) has much more.
 #[derive(Clone, Debug)]
@@ -25,25 +24,6 @@ pub struct Glance {
     pub cancel_requested: bool,
     /// Its children.
     pub children: Vec<TaskId>,
-}
-
-/// All that a [`Glance`] needs of the records before the one that carries this. None is written while the task waits.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Recap {
-    pub(crate) backend: Option<String>,
-    pub(crate) ended_turns_usd: Option<f64>,
-    pub(crate) has_open_turn: bool,
-    pub(crate) open_turn_usd: Option<f64>,
-}
-
-impl Recap {
-    fn carried_by(entry: &Entry) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Carrier {
-            recap: Option<Recap>,
-        }
-        serde_json::from_str::<Carrier>(entry.json()).ok()?.recap
-    }
 }
 
 impl Engine {
@@ -89,7 +69,7 @@ impl Engine {
         let mut found = None;
         let fold = |entry: Entry| {
             if found.is_none() {
-                found = Recap::carried_by(&entry).map(|recap| (Ledger::after(&recap), recap));
+                found = Recap::carried_by(entry.json()).map(|recap| (Ledger::after(&recap), recap));
             }
             if let Some((ledger, _)) = &mut found {
                 ledger.apply(&entry);

@@ -8,8 +8,8 @@ use crate::{
     EngineError, Entry, Record, Task,
     conversation::Conversation,
     error::{decode, encode},
-    glance::Recap,
     ledger::Ledger,
+    recap::Recap,
     record::{TimedRecord, for_format_1},
     wait::Waiter,
 };

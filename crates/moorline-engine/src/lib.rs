@@ -24,6 +24,7 @@ mod message;
 mod outcome;
 mod parked;
 mod progress;
+mod recap;
 mod received;
 mod record;
 mod rig;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    EngineError, Pause, Settlement, StepEnd, StepStart, TaskOptions, error::decode, glance::Recap,
+    EngineError, Pause, Settlement, StepEnd, StepStart, TaskOptions, error::decode, recap::Recap,
 };
 
 /// One line of a journal.

@@ -4,7 +4,7 @@ use moorline_backend::{Action, EventKind};
 use moorline_engine::{Engine, Record, Task};
 use moorline_store::TaskId;
 
-use crate::{Error, isolation::predecessor, landing::resolver_for};
+use crate::{Error, landing::resolver_for};
 
 /// Whether a command that can do so was asked for by `task`, the tasks that it continues, or their children in the same folder.
 /// It may have been, if one of the tasks that it continues has been deleted.
@@ -29,10 +29,13 @@ pub(crate) async fn may_have_discarded_work(engine: &Engine, task: &Task) -> Res
         let Some(earlier) = task.continues.filter(|&id| resolver_for(id) != task.id) else {
             continue;
         };
-        if engine.task(earlier).await.is_err_and(|error| error.is_not_found()) {
-            return Ok(true);
+        let earlier = match engine.task(earlier).await {
+            Err(error) if error.is_not_found() => return Ok(true),
+            earlier => earlier?,
+        };
+        if task.private_folder.is_some() && earlier.private_folder.is_some() {
+            waiting.push(earlier);
         }
-        waiting.extend(predecessor(engine, &task).await?);
     }
     Ok(false)
 }

@@ -238,7 +238,7 @@ impl Plan {
         let later = history.members.iter().skip(position.max(history.resolver.unwrap_or(0)) + 1);
         let (mut theirs, files) = (BTreeSet::new(), of_files(changes));
         for removed in later.filter(|member| member.has_left) {
-            let began = removed.trees.first().copied().unwrap_or_default();
+            let began = removed.first_tree();
             for Change { path, new, .. } in &files {
                 if self.file_in(removed.tree(), path)? == *new && self.file_in(began, path)? != *new
                 {

@@ -96,8 +96,8 @@ impl Plan {
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in work.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
             // A resolver is meant to write something else in the place of a conflict. What a commit holds is not lost by that.
-            let is_safe = history.conflicts.contains(&file.path) && is_in_head(&contents, file)?;
-            let is_suspect = has_cleaned && !is_safe;
+            let is_suspect = has_cleaned
+                && !(history.conflicts.contains(&file.path) && is_in_head(&contents, file)?);
             let start = match work.fate_of(&contents, file, is_suspect)? {
                 Fate::LivesOn => continue,
                 Fate::Dropped(start) if !named.contains(&file.path) => start,

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::{
     CheckResult, Entry, MessageId, Pause, Record, Settlement, Spend, denials::Denials,
-    failover::AgentHistory, glance::Recap, inbox::InboxState,
+    failover::AgentHistory, inbox::InboxState, recap::Recap,
 };
 
 /// A turn that has begun and has not ended.

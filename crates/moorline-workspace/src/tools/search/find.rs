@@ -7,7 +7,7 @@ use moorline_search::FindOptions;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, limit, scope, shown};
+use super::{Listing, limit, shown, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -49,7 +49,7 @@ async fn find(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
         .folders_only(asked.folders_only == Some(true))
         .limit(limit(asked.limit, 30));
     let found = cancellable(move |stop| {
-        let scope = scope(&searcher, asked.path)?;
+        let scope = searcher.scope()?.within(target(&searcher, asked.path)?)?;
         Ok::<_, ToolError>(moorline_search::find(&scope, &query, &options, stop)?)
     })
     .await?;

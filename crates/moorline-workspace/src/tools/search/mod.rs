@@ -7,13 +7,16 @@ mod lsp;
 mod symbols;
 mod text;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 pub(super) use find::FIND;
 #[cfg(feature = "lsp")]
 pub(super) use lsp::LSP;
 use moorline_backend::{Action, ToolCall, Verdict};
-use moorline_search::{Scope, SearchError};
+use moorline_search::SearchError;
 use serde_json::Value;
 #[cfg(feature = "symbols")]
 pub(super) use symbols::SYMBOLS;
@@ -49,10 +52,6 @@ fn target(finder: &SessionSearch, path: Option<PathBuf>) -> Result<PathBuf, Tool
     Ok(path.real().into())
 }
 
-fn scope(finder: &SessionSearch, path: Option<PathBuf>) -> Result<Scope, ToolError> {
-    Ok(finder.scope()?.within(target(finder, path)?)?)
-}
-
 /// Drops what was found in files that a rule keeps from being read, and says how much that was. The call itself has passed
 /// the rules, since it `named` only a folder or another file. Blocks.
 fn drop_denied<T>(
@@ -70,11 +69,13 @@ fn drop_denied<T>(
         finder.rules.judge(&ToolCall::new("", READ.name, Value::Null).with_action(action), &place)
     };
     let was_approved = matches!(judge(named), Verdict::Ask(_));
-    found.retain(|one| match judge(file_of(one)) {
+    let may_show = |file: &PathBuf| match judge(file) {
         Verdict::Deny(_) => false,
         Verdict::Ask(_) => was_approved,
         _ => true,
-    });
+    };
+    let mut judged = HashMap::new();
+    found.retain(|one| *judged.entry(file_of(one).to_owned()).or_insert_with_key(may_show));
     before - found.len()
 }
 
