@@ -227,6 +227,8 @@ pub(crate) struct History {
     pub(crate) members: Vec<Member>,
     /// The position of the last member that was given a merge to resolve. Landing an earlier one lands this one.
     pub(crate) resolver: Option<usize>,
+    /// The merge that it was given.
+    pub(crate) to_resolve: Option<Id>,
     pub(crate) conflicts: Vec<RelPath>,
     pub(crate) done: Vec<PastLanding>,
     pub(crate) pending: Option<Landing>,
@@ -253,6 +255,7 @@ impl History {
             is_used: start.base != start.tree,
             members: Vec::new(),
             resolver: None,
+            to_resolve: None,
             conflicts: start.conflicts.clone(),
             done: start.landings.iter().cloned().map(inherit).collect(),
             pending: None,
@@ -301,7 +304,7 @@ impl History {
                     self.add_member(resolver.clone());
                 }
                 self.hold(Some(resolver.clone()), tree);
-                self.resolver = self.position(&resolver);
+                (self.resolver, self.to_resolve) = (self.position(&resolver), Some(tree));
                 self.fall_behind();
             }
             CheckoutEvent::Leaving(leftovers) => self.presence = FolderPresence::Leaving(leftovers),

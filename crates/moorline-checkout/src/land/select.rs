@@ -255,9 +255,39 @@ impl Plan {
         Ok(())
     }
 
+    /// Names the files that the task had changed, and of which its resolver has left nothing among the `changes` to land.
+    pub(super) fn warn_of_work_resolved_away(
+        &mut self,
+        history: &History,
+        changes: &[Change],
+    ) -> Result<()> {
+        // After a landing, a file may be missing from the changes because it has landed.
+        let has_landed = history.done.iter().any(|done| done.moves_base);
+        let Some(merge) = history.to_resolve.filter(|_| !has_landed) else { return Ok(()) };
+        let merged = of_files(&self.trees.changes(history.base, merge)?);
+        let (wanted, aside) = (self.named_paths()?, self.conflicts_folder());
+        let mut gone =
+            BTreeSet::from_iter(merged.iter().map(|it| &it.path).chain(&history.conflicts));
+        gone.retain(|path| is_within(&wanted, path) && !path.is_within(&aside));
+        for change in changes {
+            gone.remove(&change.path);
+        }
+        if !gone.is_empty() {
+            self.report.warnings.push(format!(
+                "resolving the merge has taken out all of the task's own changes to: {}",
+                list(&self.checkout.all_shown(gone))
+            ));
+        }
+        Ok(())
+    }
+
+    fn conflicts_folder(&self) -> RelPath {
+        self.checkout.prefix().join(Self::CONFLICTS).as_path().into()
+    }
+
     /// The changes to the `wanted` paths, less the folder of conflicts, which is only there for the agent to read.
     fn changes_within(&self, wanted: &[RelPath]) -> Result<Vec<Change>> {
-        let aside = RelPath::from(self.checkout.prefix().join(Self::CONFLICTS).as_path());
+        let aside = self.conflicts_folder();
         let mut changes = self.trees.changes(self.base, self.tree)?;
         changes.retain(|it| is_within(wanted, &it.path) && !it.path.is_within(&aside));
         Ok(changes)

@@ -96,17 +96,23 @@ impl Plan {
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in work.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
             // A resolver is meant to write something else in the place of a conflict. What a commit holds is not lost by that.
-            let is_suspect = has_cleaned
-                && !(history.conflicts.contains(&file.path) && is_in_head(&contents, file)?);
-            let start = match work.fate_of(&contents, file, is_suspect)? {
+            let is_safe = history.conflicts.contains(&file.path) && is_in_head(&contents, file)?;
+            let start = match work.fate_of(&contents, file, has_cleaned && !is_safe)? {
                 Fate::LivesOn => continue,
                 Fate::Dropped(start) if !named.contains(&file.path) => start,
                 Fate::Tangled if !named.contains(&file.path) => {
                     tangled.push(&file.path);
                     file.committed
                 }
-                _ => {
-                    replaced.push(&file.path);
+                fate => {
+                    let is_worth_telling = match (fate, history.resolver) {
+                        (Fate::Edited { is_mostly_replaced, .. }, None) => is_mostly_replaced,
+                        (_, None) => true,
+                        // A resolver is meant to combine the two sides, so each line that it leaves out counts.
+                        (Fate::Edited { is_partly_gone: false, .. }, Some(_)) => false,
+                        (_, Some(_)) => !is_in_head(&contents, file)?,
+                    };
+                    replaced.extend(is_worth_telling.then_some(&file.path));
                     continue;
                 }
             };
@@ -123,8 +129,8 @@ impl Plan {
                 list(&self.checkout.all_shown(kept.keys()))
             ));
         }
-        // A resolver is meant to replace lines, and a branch never had these.
-        if !replaced.is_empty() && history.resolver.is_none() && self.destination.branch.is_none() {
+        // A branch never had these.
+        if !replaced.is_empty() && self.destination.branch.is_none() {
             self.report.warnings.push(format!(
                 "the task has replaced or deleted what had not been committed in: {}",
                 list(&self.checkout.all_shown(replaced))

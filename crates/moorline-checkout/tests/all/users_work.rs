@@ -321,3 +321,32 @@ fn a_resolver_that_cleans_can_still_resolve() {
     land(&checkout, files().after_cleaning(true)).unwrap();
     assert_eq!(machine.sh("head -1 a"), "both\n");
 }
+
+#[test]
+fn a_landing_says_whose_side_a_resolver_has_left_out() {
+    let only = |line: &str| format!("sed -i '/^<<<<<<</,/^>>>>>>>/c {line}' a");
+    let users_lines = "the task has replaced or deleted what had not been committed in: a";
+    let tasks_changes = "resolving the merge has taken out all of the task's own changes to: a";
+    let most_elsewhere = "sed -i '1s/.*/user/; 15a one\\ntwo\\nthree' a";
+    for (users, resolving, told) in [
+        ("sed -i 1s/.*/user/ a", only("task and user"), None),
+        ("sed -i 1s/.*/user/ a", only("task"), Some(users_lines)),
+        (most_elsewhere, only("task"), Some(users_lines)),
+        (
+            "sed -i 1s/.*/user/ a",
+            "git checkout -q .; sed -i 1s/.*/task/ a".into(),
+            Some(users_lines),
+        ),
+        ("sed -i 1s/.*/user/ a; git commit -qam two", only("task"), None),
+        ("sed -i 1s/.*/user/ a", only("user"), Some(tasks_changes)),
+        ("sed -i 1s/.*/user/ a", "git checkout -q .".into(), Some(tasks_changes)),
+    ] {
+        let machine = Machine::new(REPO);
+        let checkout = machine.task("t", "sed -i 1s/.*/task/ a");
+        machine.sh(users);
+        checkout.plan("t", &files()).unwrap().hand_back("resolver").unwrap();
+        machine.inside(&checkout, &resolving);
+        let warnings = land(&checkout, files()).unwrap().warnings;
+        assert_eq!(warnings.last().map(String::as_str), told, "{users}; {resolving}");
+    }
+}

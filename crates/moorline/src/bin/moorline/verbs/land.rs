@@ -180,7 +180,9 @@ fn advise(arguments: &Land, is_conflict: bool) {
         output::note("--resolve gives that to the task's agent.");
     }
     if arguments.resolve && is_conflict {
-        output::note("Markers that the agent left can be mended by hand; `show` names its folder.");
+        output::note(
+            "You can finish those files by hand in the task's folder, which `show` names.",
+        );
     }
     if arguments.branch.is_none() && !arguments.undo && is_conflict && arguments.paths.is_empty() {
         output::note(
