@@ -182,6 +182,8 @@ async fn a_search_of_a_folder_shows_no_line_of_a_file_that_a_rule_denies() {
     for (tool, arguments) in searches {
         let text = call(&session, tool, arguments).await.text;
         assert!(text.contains("return 1") && !text.contains("hunter2"), "{text}");
-        assert!(text.contains("a rule guards"), "{text}");
+        assert!(text.contains("a rule guards") && !text.contains("shown"), "{text}");
     }
+    let guess = async |pattern| call(&session, "search", json!({"pattern": pattern})).await.text;
+    assert_eq!(guess("hunter2").await, guess("hunter3").await);
 }

@@ -11,7 +11,7 @@ use moorline_search::{Diagnostic, LanguageServer, Locations, Position, SearchErr
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, SOME_DENIED, drop_denied, limit, shown_place, target};
+use super::{Listing, SOME_DENIED, drop_denied, has_guarded_files, limit, shown_place, target};
 use crate::{
     WorkspaceError,
     navigation::{SessionSearch, cancellable},
@@ -91,8 +91,8 @@ async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     let (denied, locations) = judging.await?;
     let rows = locations.iter().map(|at| format!("{}: {}", shown_place(finder, at), at.text));
     Listing::of(rows.take(limit))
-        .out_of(total, "none in the workspace")
-        .note_if(denied > 0, SOME_DENIED)
+        .out_of(total - denied, "none in the workspace")
+        .note_if(has_guarded_files(finder), SOME_DENIED)
         .note_if(outside > 0, format!("{outside} outside the workspace; `hover` describes it"))
         .finish()
 }

@@ -27,7 +27,7 @@ use crate::{WorkspaceError, confine::Confinement, navigation::SessionSearch};
 
 const MAX_RESULTS: usize = 1000;
 const MAX_BYTES: usize = 32 * 1024;
-const SOME_DENIED: &str = "what lies in files that a rule guards is left out";
+const SOME_DENIED: &str = "whatever lies in files that a rule guards is left out";
 
 impl From<SearchError> for ToolError {
     fn from(error: SearchError) -> Self {
@@ -50,6 +50,12 @@ fn target(finder: &SessionSearch, path: Option<PathBuf>) -> Result<PathBuf, Tool
     let path = place.resolve(&path)?;
     path.real().metadata().map_err(|error| format!("cannot search {path}: {error}"))?;
     Ok(path.real().into())
+}
+
+/// Whether a rule may keep a file from being read. An answer then says so whatever was found, and counts only what it may
+/// show. Otherwise a model could test its guesses about such a file's content.
+fn has_guarded_files(finder: &SessionSearch) -> bool {
+    finder.rules.is_aimed_at(&Action::read([""]))
 }
 
 /// Drops what was found in files that a rule keeps from being read, and says how much that was. The call itself has passed

@@ -7,7 +7,7 @@ use moorline_search::{ContentSearch, Line, SearchError};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, SOME_DENIED, drop_denied, limit, shown, target};
+use super::{Listing, SOME_DENIED, drop_denied, has_guarded_files, limit, shown, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -82,8 +82,8 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
         match search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines)) {
             Ok(totals) => {
                 let mut files = Vec::from_iter(files);
-                let denied = drop_denied(&searcher, &named, &mut files, |(path, _)| path);
-                Ok((totals, files, denied))
+                drop_denied(&searcher, &named, &mut files, |(path, _)| path);
+                Ok((totals, files))
             }
             Err(error @ SearchError::Pattern(_)) => {
                 Err(format!("{error}\n[to search for plain text, set `literal`]").into())
@@ -91,15 +91,16 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
             Err(error) => Err(ToolError::from(error)),
         }
     });
-    let (totals, files, denied) = gathered.await?;
+    let (totals, files) = gathered.await?;
     let rows = files.iter().flat_map(|(path, lines)| match asked.files_only {
         Some(true) => vec![shown(finder, path)],
         _ => rows(&shown(finder, path), lines),
     });
+    let matches = files.iter().flat_map(|(_, lines)| lines).filter(|line| line.is_match).count();
     let none = format!("no match in {} files", totals.searched);
     Listing::of(rows.take(limit(asked.limit, 100)))
-        .out_of(totals.lines as usize, &none)
-        .note_if(denied > 0, SOME_DENIED)
+        .out_of(matches, &none)
+        .note_if(has_guarded_files(finder), SOME_DENIED)
         .note_if(totals.truncated, "the search stopped there; narrow it with `path` or `glob`")
         .note_if(totals.unreadable > 0, format!("{} paths could not be read", totals.unreadable))
         .finish()
