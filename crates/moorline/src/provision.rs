@@ -1,7 +1,7 @@
 //! Gives each task its backend and its session in a workspace.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Weak},
 };
 
@@ -11,8 +11,9 @@ use moorline_engine::{
     Engine, FlowBody, Pause, PauseCode, Provisioner, Rig, Site, Snapshots, Task, TaskOptions,
     Teardown,
 };
+use moorline_policy::Rules;
 use moorline_store::TaskId;
-use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle};
+use moorline_workspace::{SandboxMode, Session, SessionOptions, WorkspaceHandle, project_folders};
 use parking_lot::Mutex;
 
 use crate::{
@@ -272,6 +273,19 @@ impl TaskProvisioner {
         Ok(handle)
     }
 
+    /// The rules of a task's settings, for work in `folder`.
+    async fn rules_in(&self, folder: &Path, settings: &Settings) -> Result<Rules, Error> {
+        if settings.ask.is_empty() && settings.deny.is_empty() {
+            return Ok(settings.rules(&[]));
+        }
+        let (folder, home) =
+            (folder.to_owned(), self.config.environment.get_os("HOME").map(PathBuf::from));
+        let mut above =
+            blocking(move || Ok::<_, Error>(project_folders(&folder, home.as_deref()))).await?;
+        above.pop();
+        Ok(settings.rules(&above))
+    }
+
     async fn add_workspace(
         &self,
         rig: &mut Rig,
@@ -282,6 +296,7 @@ impl TaskProvisioner {
     ) -> Result<Session, Pause> {
         let checkout = private_folder.as_ref().map(|private_folder| private_folder.stay.checkout());
         let folder = checkout.map_or(&*site.workspace, Checkout::folder);
+        let rules = self.rules_in(folder, settings).await.map_err(|error| unusable(&error))?;
         let handle = self.open(folder, checkout, settings, kept.as_deref()).await;
         let handle = handle.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
@@ -298,7 +313,7 @@ impl TaskProvisioner {
             .adopts_children(true)
             // The engine keeps the depth limit, since a task's ancestors may be in other processes.
             .fork_budget(u32::MAX)
-            .add_rules(settings.rules());
+            .add_rules(rules);
         options = match uses_our_tools {
             true => options.for_model(true),
             false => options.for_agent(settings.backend_kind() == BackendKind::Claude),

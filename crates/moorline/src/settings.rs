@@ -326,10 +326,13 @@ impl Settings {
             }
     }
 
-    pub(crate) fn rules(&self) -> Rules {
-        let rules = self.allow.iter().cloned().fold(Rules::new(), Rules::allow);
-        let rules = self.ask.iter().cloned().fold(rules, Rules::ask);
-        self.deny.iter().cloned().fold(rules, Rules::deny)
+    /// A rule's `/path` starts at the task's folder. Ask and deny rules also hold for each of the folders `above` it, since
+    /// they may have been written for the project's top.
+    pub(crate) fn rules(&self, above: &[PathBuf]) -> Rules {
+        let asks = self.ask.iter().cloned().fold(Rules::new(), Rules::ask);
+        let restrictions = self.deny.iter().cloned().fold(asks, Rules::deny);
+        let own = self.allow.iter().cloned().fold(restrictions.clone(), Rules::allow);
+        above.iter().fold(own, |rules, folder| rules.and(restrictions.clone(), folder))
     }
 
     /// The prices of the chosen model.

@@ -121,7 +121,7 @@ fn check_agent_flags(backend: &str, task: &TaskSettings) -> Result<(), Error> {
     let flags = [
         (
             "an ask or deny rule on reading with this agent, which may read without asking",
-            reads_unasked && task.settings.rules().is_aimed_at(&Action::search([""; 0])),
+            reads_unasked && task.settings.rules(&[]).is_aimed_at(&Action::search([""; 0])),
         ),
         ("--provider", task.settings.provider.is_some()),
         ("--context-window", task.settings.context_window.is_some()),
