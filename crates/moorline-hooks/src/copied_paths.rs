@@ -13,12 +13,15 @@ pub(crate) fn input_for_original(input: &Value, copy: &CopiedProject) -> Value {
     input
 }
 
-/// Whether each mention of the original in a rewrite of this input is sure to be found, and to mean the copy. Not if the agent
-/// itself has named the original, or a hook may escape a character of its path.
+/// Whether each mention of the original in a rewrite of this input is sure to be found, and can simply be replaced. Not if the
+/// agent itself has named the original, or either path has a character that a command must escape.
 pub(crate) fn can_move_back(input: &Value, copy: &CopiedProject) -> bool {
-    let original = copy.original().to_string_lossy();
-    let is_plain = original.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-    is_plain && !input["tool_input"].to_string().contains(&*original)
+    let is_plain = |path: &Path| {
+        path.to_string_lossy().chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
+    };
+    is_plain(copy.original())
+        && is_plain(copy.copy())
+        && !input["tool_input"].to_string().contains(&*copy.original().to_string_lossy())
 }
 
 /// Keeps a rewritten call in the copy, and what the model is told about the copy. The first `earlier_context` texts of
@@ -79,4 +82,13 @@ fn what_an_earlier_hook_said_of_the_original_is_not_moved() {
     let mut outcome = HookOutcome { context, ..HookOutcome::default() };
     move_answer_to_copy(&mut outcome, 1, None, &CopiedProject::new("/app", "/copy"));
     assert_eq!(outcome.context, ["land it in /app", "see /copy/notes"]);
+}
+
+#[test]
+fn a_rewrite_is_not_moved_from_or_to_a_path_that_needs_quotes() {
+    let can_move =
+        |original, copy| can_move_back(&Value::Null, &CopiedProject::new(original, copy));
+    assert!(can_move("/app", "/data/copy"));
+    assert!(!can_move("/my app", "/data/copy"));
+    assert!(!can_move("/app", "/my data/copy"));
 }

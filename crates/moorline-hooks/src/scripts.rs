@@ -3,7 +3,7 @@
 //! It may not: a script can be ignored by git, newer than the copy, or put back by the agent's `git checkout`.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, VecDeque},
     fs,
     io::Read,
     os::unix::fs::PermissionsExt,
@@ -13,6 +13,8 @@ use std::{
 const SCRIPT_ENDINGS: [&str; 9] = ["bash", "cjs", "js", "mjs", "pl", "py", "rb", "sh", "ts"];
 /// Of a command's words, and of the files beside a script, how many are looked at.
 const MAX_NAMES: usize = 256;
+/// How many scripts are searched for the names of other files: the command's, those that they name, and so on.
+const MAX_SCANNED_SCRIPTS: usize = 32;
 /// A larger file is a built program, and is compared by its size.
 const MAX_COMPARED_BYTES: u64 = 1 << 20;
 /// How much of a script is searched for the names of other files.
@@ -22,7 +24,8 @@ const MAX_SCANNED_BYTES: u64 = 32 << 10;
 const READS_OF_ENV: [&str; 8] =
     ["source .env", ". .env", "./.env", "-f .env", "DIR/.env", "DIR}/.env", "DIR\"/.env", "dotenv"];
 
-const READS_OF_GIT_SETTINGS: [&str; 4] = ["git remote", "git config", "get-url", "remote.origin"];
+/// The ways to read a repository's settings that pass over those which git is given in its environment.
+const READS_OF_GIT_SETTINGS: [&str; 3] = [".git/config", "--local", "get-url"];
 
 /// What a hook's command needs of a project, and how a copy stands to that. All paths are relative.
 pub(crate) struct Scripts {
@@ -32,7 +35,7 @@ pub(crate) struct Scripts {
     pub(crate) missing: Vec<PathBuf>,
     /// A script that the hook may load and that differs in the copy, or another file that it may read and the copy lacks.
     pub(crate) stale: Option<PathBuf>,
-    /// Whether it asks git for remotes or settings, which a copy's repository does not have.
+    /// Whether it reads the repository's own file of settings, which is not the project's in a copy.
     pub(crate) needs_git_settings: bool,
 }
 
@@ -59,14 +62,25 @@ impl Scripts {
         let reads_git_settings =
             |text: &str| READS_OF_GIT_SETTINGS.iter().any(|read| text.contains(read));
         let mut needs_git_settings = reads_git_settings(&command.join(" "));
-        for script in named.iter().map(|name| original.join(name)).chain(by_whole_path) {
+        let mut to_scan =
+            VecDeque::from_iter(named.iter().map(|name| original.join(name)).chain(by_whole_path));
+        let mut scanned = BTreeSet::new();
+        while scanned.len() < MAX_SCANNED_SCRIPTS
+            && let Some(script) = to_scan.pop_front()
+        {
+            if !scanned.insert(script.clone()) {
+                continue;
+            }
             let text = start_of(&script);
             needs_git_settings |= reads_git_settings(&text);
-            files.extend(files_named_in(&text, &script, original, home));
+            let loaded = files_named_in(&text, &script, original, home);
+            to_scan
+                .extend(loaded.iter().map(|name| original.join(name)).filter(|it| is_script(it)));
+            files.extend(loaded);
             let Ok(script) = script.strip_prefix(original) else { continue };
             // A folder of hooks also holds what they load.
             if let Some(folder) = script.parent().filter(|folder| folder.ends_with("hooks")) {
-                files.extend(scripts_in(folder, original));
+                files.extend(files_in(folder, original).filter(|it| is_script(&original.join(it))));
             }
         }
         let is_stale = |name: &PathBuf| match is_script(&original.join(name)) {
@@ -115,11 +129,16 @@ fn start_of(script: &Path) -> String {
 
 /// The files of `project` that a script's text names: from the project's top, the script's own folder or the home folder.
 fn files_named_in(text: &str, script: &Path, project: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+    // The project's path may have a space, at which its words would be split.
+    let text = text.replace(&*project.to_string_lossy(), "");
     let words = text.split(|c: char| !c.is_alphanumeric() && !"_-./*".contains(c));
-    // It names a log to write it.
-    let is_unread = |word: &str| word.contains(".env") || word.ends_with(".log");
+    // It names a log to write it, and a pattern such as `*.pem` to forbid it.
+    let is_unread =
+        |word: &str| word.contains(".env") || word.ends_with(".log") || word.starts_with('*');
     let words = words.filter(|word| word.contains(['.', '/']) && !is_unread(word)).take(MAX_NAMES);
     let words = words.chain(READS_OF_ENV.iter().any(|read| text.contains(read)).then_some(".env"));
+    let modules = Vec::from_iter(text.lines().filter_map(python_module_in).take(MAX_NAMES));
+    let words = words.chain(modules.iter().map(String::as_str));
     // What stands before the first slash may be a variable's name.
     let names = words.flat_map(|word| [word, word.split_once('/').map_or("", |(_, below)| below)]);
     let starts = [Some(project), script.parent(), home];
@@ -131,26 +150,38 @@ fn files_named_in(text: &str, script: &Path, project: &Path, home: Option<&Path>
     )
 }
 
-/// Those of these relative paths that are files, each once. A glob stands for the scripts in its folder.
+/// The file of the module that a line of Python imports first.
+fn python_module_in(line: &str) -> Option<String> {
+    let mut words = line.split([' ', '\t', ',']).filter(|word| !word.is_empty());
+    words.next().filter(|word| matches!(*word, "import" | "from"))?;
+    Some(words.next()?.trim_start_matches('.').replace('.', "/") + ".py")
+}
+
+/// Those of these relative paths that are files, each once. One with a `*` in its last part stands for the files that fit it.
 fn files_among(names: impl Iterator<Item = PathBuf>, project: &Path) -> Vec<PathBuf> {
     let mut files = BTreeSet::new();
     for name in names.filter(|name| name.is_relative()) {
         let name = PathBuf::from_iter(name.components().filter(|part| *part != Component::CurDir));
         if project.join(&name).is_file() {
             files.insert(name);
-        } else if name.to_string_lossy().contains('*')
-            && let Some(folder) = name.parent().filter(|folder| *folder != Path::new(""))
+        } else if let Some((before, after)) = name.file_name().and_then(|it| it.to_str()?.split_once('*'))
+            // On its own, a star is seldom about files.
+            && name != Path::new("*")
         {
-            files.extend(scripts_in(folder, project));
+            let fits = |file: &PathBuf| {
+                let file = file.file_name().unwrap_or_default().to_string_lossy();
+                file.starts_with(before) && file.ends_with(after)
+            };
+            files.extend(files_in(name.parent().unwrap_or(&name), project).filter(fits));
         }
     }
     Vec::from_iter(files)
 }
 
-fn scripts_in(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf> {
+fn files_in(folder: &Path, project: &Path) -> impl Iterator<Item = PathBuf> {
     let entries =
         fs::read_dir(project.join(folder)).into_iter().flatten().flatten().take(MAX_NAMES);
-    entries.filter(|file| is_script(&file.path())).map(|file| folder.join(file.file_name()))
+    entries.filter(|file| file.path().is_file()).map(|file| folder.join(file.file_name()))
 }
 
 /// The paths that one argument may hold. It may be a whole line for a shell.
@@ -163,6 +194,8 @@ fn names_in(argument: &str) -> Vec<String> {
             Some(expansion) => word[expansion..].split_once('/').map_or("", |(_, below)| below),
             None => &word,
         };
+        // For `--list=words`.
+        names.extend(name.split_once('=').map(|(_, value)| value.to_owned()));
         if !name.is_empty() {
             // The others are for `python -m scripts.guard` and `node scripts/guard`.
             names.extend([name.to_owned(), name.replace('.', "/") + ".py", format!("{name}.js")]);
@@ -193,7 +226,7 @@ fn is_same(one: &Path, other: &Path) -> bool {
 
 #[test]
 fn a_script_is_found_however_a_command_names_it() {
-    let [original, copy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [original, copy] = [(); 2].map(|()| tempfile::TempDir::with_prefix("my project").unwrap());
     for (top, text) in [(&original, "new"), (&copy, "old")] {
         for folder in ["scripts", "hooks"] {
             fs::create_dir(top.path().join(folder)).unwrap();
@@ -210,16 +243,22 @@ fn a_script_is_found_however_a_command_names_it() {
     for top in [&original, &copy] {
         fs::write(top.path().join("scripts/loads.sh"), r#". "$(dirname "$0")/guard.sh""#).unwrap();
         fs::write(top.path().join("scripts/reads.sh"), "grep -qf $PWD/.deny").unwrap();
+        fs::write(top.path().join("scripts/nests.sh"), ". scripts/reads.sh").unwrap();
+        fs::write(top.path().join("scripts/imports.py"), "from g import check").unwrap();
     }
-    for ignored in [".deny", ".env"] {
+    for ignored in [".deny", ".env", "words.local"] {
         fs::write(original.path().join(ignored), "ignored").unwrap();
     }
     let home = tempfile::tempdir().unwrap();
     let project = original.path().to_string_lossy();
-    fs::write(home.path().join("mine.sh"), format!("grep -qf {project}/.deny")).unwrap();
+    fs::write(home.path().join("mine.sh"), format!("grep -qf '{project}/.deny'")).unwrap();
+    fs::write(home.path().join("globs.sh"), format!("cat '{project}'/*.local")).unwrap();
     fs::write(home.path().join("sources.sh"), r#". "$CLAUDE_PROJECT_DIR/.env""#).unwrap();
-    fs::write(home.path().join("forbids.sh"), "case $path in */.env | .env) exit 2;; esac")
-        .unwrap();
+    fs::write(
+        home.path().join("forbids.sh"),
+        "case $path in */.env | .env | *.local) exit 2;; esac",
+    )
+    .unwrap();
     let differs = |line: &&str| {
         let command = [line.replace('@', &project)];
         Scripts::compare(&command, original.path(), copy.path(), Some(home.path())).stale.is_some()
@@ -238,15 +277,19 @@ fn a_script_is_found_however_a_command_names_it() {
         "sh scripts/loads.sh",
         "sh scripts/reads.sh",
         "grep -qf .deny",
-        "test -e @/.deny && exit 2",
-        "sh @/scripts/guard.sh",
+        "sh scripts/nests.sh",
+        "python3 scripts/imports.py",
+        "sh scripts/same.sh --list='@/.deny'",
+        "sh ~/globs.sh",
+        "test -e '@/.deny' && exit 2",
+        "sh '@/scripts/guard.sh'",
         "sh ~/mine.sh",
         "sh $HOME/sources.sh",
         "for guard in scripts/*.sh; do sh $guard; done",
     ];
     assert_eq!(Vec::from_iter(stale.into_iter().filter(|line| !differs(line))), [""; 0]);
     assert!(
-        !["sh scripts/same.sh notes.txt", "/bin/true", "sh @/scripts/same.sh", "sh ~/forbids.sh"]
+        !["sh scripts/same.sh notes.txt", "/bin/true", "sh '@/scripts/same.sh'", "sh ~/forbids.sh"]
             .iter()
             .any(differs)
     );

@@ -3,13 +3,18 @@
 use std::{path::PathBuf, sync::Arc};
 
 use moorline_hooks::{Hook, HookContext, HookEvent, HookInput, HookOutcome, HookSet, Origin};
+use moorline_policy::CopiedProject;
 use moorline_process::Command;
 use tokio::{sync::Mutex, task::JoinSet};
 use tracing::Instrument;
 
 use crate::{
-    blocking::blocking, claude_hooks::ClaudeHooks, config::trusts_scripts_in, jail::Jail,
-    recorder::Recorder, setup::Setup,
+    blocking::blocking,
+    claude_hooks::ClaudeHooks,
+    config::trusts_scripts_in,
+    jail::{Jail, git_variables},
+    recorder::Recorder,
+    setup::Setup,
 };
 
 /// Past this many rounds of hooks in the background, the next waits for one.
@@ -111,20 +116,31 @@ impl HookLauncher {
             return Ok(command.envs(self.jail.environment()));
         }
         let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
+        let copy = self.context.copy.clone().filter(|copy| is_guard_in(copy, &hook));
         let prepared = blocking(move || {
+            let git_settings = copy.map(|copy| git_variables(copy.original())).unwrap_or_default();
             // Asked each time: the shell may have rewritten the hook's script since.
             let project = hook.project().unwrap_or(&setup.options.root);
             let is_trusted = hook.origin() == Origin::User
                 || (hook.origin() == Origin::TrustedProject && trusts_scripts_in(&setup, project));
-            if is_trusted {
-                return jail.trusted_hook(&hook, command).map_err(|error| error.to_string());
-            }
-            jail.untrusted_hook(&hook, command).map_err(|error| {
-                let trusted =
-                    if setup.options.names_flags { "`moorline trust`" } else { "it is trusted" };
-                format!("{error}, and a project's hooks need one until {trusted}")
-            })
+            let command = match is_trusted {
+                true => jail.trusted_hook(&hook, command).map_err(|error| error.to_string()),
+                false => jail.untrusted_hook(&hook, command).map_err(|error| {
+                    let trusted = if setup.options.names_flags {
+                        "`moorline trust`"
+                    } else {
+                        "it is trusted"
+                    };
+                    format!("{error}, and a project's hooks need one until {trusted}")
+                }),
+            };
+            Ok(command?.envs(git_settings))
         });
         prepared.await.map_err(|error| error.to_string())?
     }
+}
+
+/// Whether this is a guard's run in the private copy, and not one in the project itself.
+fn is_guard_in(copy: &CopiedProject, hook: &Hook) -> bool {
+    hook.event().is_guard() && hook.project().is_none_or(|folder| folder.starts_with(copy.copy()))
 }

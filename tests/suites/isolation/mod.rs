@@ -135,6 +135,20 @@ fn set_up_runs_once_with_the_tasks_ports_and_does_not_land() {
 
 #[test]
 #[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
+fn a_rule_for_the_top_of_the_repository_holds_in_a_subfolder() {
+    let scene = obedient(&format!("{REPO}; mkdir .moorline web; touch web/key web/pin web/open"));
+    scene.write(".moorline/config.toml", "deny = 'Read(/web/key)'");
+    for isolation in [&[][..], &["--isolate"]] {
+        let flags = [&["-C", "web", "--deny", "Read(/web/pin)"], isolation].concat();
+        for (file, is_denied) in [("key", true), ("pin", true), ("open", false)] {
+            task(&scene, &format!("$cat {file}"), &flags);
+            assert_eq!(last_output(&scene).contains("Denied by the rule"), is_denied, "{file}");
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(any(not(target_os = "linux"), moorline_portable), ignore = "needs the sandbox")]
 fn trust_rules_and_hidden_files_go_by_the_project() {
     let scene = obedient(&format!(
         "{REPO}; mkdir .moorline .claude; echo secret > hidden; echo .claude > .gitignore"
@@ -293,13 +307,23 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
     assert_eq!(notices(&last), "[]");
 
     sh(&scene, "git remote add origin production");
-    set_hook(
-        &scene,
-        "PreToolUse",
-        "git remote get-url origin | grep production >&2 && exit 2; exit 0",
-    );
-    assert!(notices(&isolated(&scene, "echo fine", &[])).contains("none of your remotes"));
-    assert!(last_output(&scene).contains("production"), "{}", last_output(&scene));
+    for (reading, is_tried_in_project) in [
+        (r#"test "$(git branch --show-current)" = fix && G=git && $G remote -v"#, false),
+        ("git remote get-url origin", true),
+        ("cat .git/config", true),
+    ] {
+        set_hook(
+            &scene,
+            "PreToolUse",
+            &format!("{reading} | grep production >&2 && exit 2; exit 0"),
+        );
+        let first = isolated(&scene, "git switch -qc fix; git remote", &[]);
+        // The agent itself still has no remote.
+        assert!(last_output(&scene).lines().all(|line| line != "origin"));
+        let second = task(&scene, "$echo fine", &["--continue", &first]);
+        assert!(last_output(&scene).contains("production"), "{}", last_output(&scene));
+        assert_eq!(notices(&second).contains("none of your remotes"), is_tried_in_project);
+    }
 
     // What a rewrite adds means the task's folder, and what the agent wrote stays as it is.
     let rewrite = r#"command=$(grep -o 'echo [^"]*'); printf '{"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": {"command": "%s %s"}}}' "$command" "$PWD""#;

@@ -5,6 +5,7 @@ mod covers;
 mod credentials;
 mod enforcement;
 mod git_settings;
+mod git_variables;
 mod hooks;
 mod writable;
 
@@ -20,6 +21,7 @@ use moorline_checkpoint::IndexWatch;
 use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
+pub(crate) use self::git_variables::git_variables;
 use self::{covers::Covers, enforcement::closes_network};
 pub(crate) use self::{
     credentials::credentials, enforcement::Enforcement, git_settings::git_settings,
