@@ -152,6 +152,22 @@ impl ContentSearch {
         cancel: &Cancel,
         sink: impl FnMut(ContentBatch) + Send,
     ) -> Result<Totals, SearchError> {
+        self.run_where(scope, cancel, |_| true, sink)
+    }
+
+    /// As [`run`](Self::run), but neither the batches nor the totals tell what is in a file unless `may_tell` holds for
+    /// its path from the root. It is asked only where there is something to tell, so it may be slow.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run).
+    pub fn run_where(
+        &self,
+        scope: &Scope,
+        cancel: &Cancel,
+        may_tell: impl Fn(&Path) -> bool + Sync,
+        sink: impl FnMut(ContentBatch) + Send,
+    ) -> Result<Totals, SearchError> {
+        let may_tell = &may_tell;
         let matcher = self.matcher()?;
         let globs = self.globs(scope.root()).map_err(|e| SearchError::Pattern(e.to_string()))?;
         // The globs are a filter and not the walk's overrides, which would also bring back ignored files.
@@ -160,7 +176,13 @@ impl ContentSearch {
         });
         let sink = Mutex::new(sink);
         let deliver = |batch| sink.lock()(batch);
-        let run = &SearchRun { search: self, cancel, deliver: &deliver, counts: Counts::default() };
+        let run = &SearchRun {
+            search: self,
+            cancel,
+            may_tell,
+            deliver: &deliver,
+            counts: Counts::default(),
+        };
         let span = &tracing::Span::current();
         walk.build_parallel().run(|| {
             let (matcher, mut searcher) = (matcher.clone(), self.searcher());
@@ -172,7 +194,7 @@ impl ContentSearch {
                         if let Err(error) = &searched {
                             tracing::debug!(parent: span, ?path, %error, "cannot search");
                         }
-                        searched.is_ok()
+                        searched.is_ok() || !may_tell(scope.relative(path))
                     }
                     Ok(_) => true,
                     Err(error) => {
@@ -240,6 +262,7 @@ struct Counts {
 struct SearchRun<'a> {
     search: &'a ContentSearch,
     cancel: &'a Cancel,
+    may_tell: &'a (dyn Fn(&Path) -> bool + Sync),
     deliver: &'a (dyn Fn(ContentBatch) + Sync),
     counts: Counts,
 }
@@ -300,15 +323,17 @@ impl FileSink<'_> {
             text: excerpt(bytes, found),
             is_match,
         });
-        if self.lines.len() >= BATCH_LINES {
+        // Before the first match it is not known whether the file may be told of.
+        if self.matches > 0 && self.lines.len() >= BATCH_LINES {
             self.flush();
         }
     }
 
     fn flush(&mut self) {
-        if !self.lines.is_empty() {
+        while !self.lines.is_empty() {
             let path = self.scope.relative(self.path).into();
-            (self.run.deliver)(ContentBatch { path, lines: std::mem::take(&mut self.lines) });
+            let lines = self.lines.drain(..self.lines.len().min(BATCH_LINES)).collect();
+            (self.run.deliver)(ContentBatch { path, lines });
         }
     }
 }
@@ -318,6 +343,9 @@ impl Sink for FileSink<'_> {
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
         let SearchRun { search, counts, cancel, .. } = self.run;
+        if self.matches == 0 && !(self.run.may_tell)(self.scope.relative(self.path)) {
+            return Ok(false);
+        }
         if counts.lines.fetch_add(1, Relaxed) >= search.limit {
             counts.truncated.store(true, Relaxed);
             return Ok(false);

@@ -160,18 +160,34 @@ impl CodeIndex {
         under: &Path,
         limit: usize,
     ) -> Occurrences {
+        self.lookup_where(name, role, under, limit, |_| true)
+    }
+
+    /// As [`lookup`](Self::lookup), but a file is neither listed nor counted unless `may_tell` holds for its path from the
+    /// root. It is asked only where there is something to tell, so it may be slow.
+    pub fn lookup_where(
+        &self,
+        name: Option<&str>,
+        role: Role,
+        under: &Path,
+        limit: usize,
+        may_tell: impl Fn(&Path) -> bool,
+    ) -> Occurrences {
         let (name, under) = (name.map(outline::hash), self.scope.root().join(under));
         let mut found =
             Occurrences { truncated: self.tracker.is_truncated(), ..Default::default() };
         let files = self.files.range(under.clone()..);
         for (path, outline) in files.take_while(|(path, _)| path.starts_with(&under)) {
             let Some(outline) = outline else {
-                found.skipped += 1;
+                found.skipped += usize::from(may_tell(self.scope.relative(path)));
                 continue;
             };
             let (count, room) = (outline.select(name, role).count(), limit - found.symbols.len());
+            if count == 0 || !may_tell(self.scope.relative(path)) {
+                continue;
+            }
             found.total += count;
-            if count > 0 && room > 0 {
+            if room > 0 {
                 let source = source_if_readable(path).unwrap_or_default();
                 let (path, lines) = (self.scope.relative(path), Vec::from_iter(source.lines()));
                 let name_uses = outline.select(name, role).take(room);

@@ -25,6 +25,7 @@ impl SessionSearch {
         role: Role,
         under: &Path,
         limit: usize,
+        may_tell: impl Fn(&Path) -> bool,
         cancel: &Cancel,
     ) -> Result<Occurrences, WorkspaceError> {
         let scope = self.scope()?;
@@ -35,7 +36,7 @@ impl SessionSearch {
         };
         let mut index = index.lock();
         self.announce(&index.refresh(cancel)?);
-        Ok(index.lookup(name, role, under, limit))
+        Ok(index.lookup_where(name, role, under, limit, may_tell))
     }
 
     fn announce(&self, IndexChanges { files, head_moved, .. }: &IndexChanges) {

@@ -51,7 +51,7 @@ impl Session {
         let (finder, name, under) =
             (self.state.tool_context.finder.clone(), name.map(str::to_owned), under.to_owned());
         crate::navigation::cancellable(move |cancel| {
-            finder.look_up(name.as_deref(), role, &under, limit, cancel)
+            finder.look_up(name.as_deref(), role, &under, limit, |_| true, cancel)
         })
         .await
     }

@@ -180,9 +180,14 @@ async fn a_search_of_a_folder_shows_no_line_of_a_file_that_a_rule_denies() {
     let mut searches = vec![("search", json!({"pattern": "key"}))];
     searches.extend(cfg!(feature = "symbols").then(|| ("symbols", json!({"name": "key"}))));
     for (tool, arguments) in searches {
-        let text = call(&session, tool, arguments).await.text;
+        let text = call(&session, tool, arguments.clone()).await.text;
         assert!(text.contains("return 1") && !text.contains("hunter2"), "{text}");
         assert!(text.contains("a rule guards") && !text.contains("shown"), "{text}");
+        // More hits than any limit, and a line too long to index.
+        for content in ["def key(): pass\n".repeat(6000), "key ".repeat(5000)] {
+            scratch.write("root/src/private.py", &content);
+            assert_eq!(call(&session, tool, arguments.clone()).await.text, text);
+        }
     }
     let guess = async |pattern| call(&session, "search", json!({"pattern": pattern})).await.text;
     assert_eq!(guess("hunter2").await, guess("hunter3").await);

@@ -11,7 +11,7 @@ use moorline_search::{Diagnostic, LanguageServer, Locations, Position, SearchErr
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, SOME_DENIED, drop_denied, has_guarded_files, limit, shown_place, target};
+use super::{Listing, SOME_DENIED, has_guarded_files, limit, may_show, shown_place, target};
 use crate::{
     WorkspaceError,
     navigation::{SessionSearch, cancellable},
@@ -86,7 +86,9 @@ async fn lsp(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     };
     let searcher = Arc::clone(finder);
     let judging = cancellable::<_, ToolError>(move |_| {
-        Ok((drop_denied(&searcher, &path, &mut locations, |at| &at.path), locations))
+        let (may_show, before) = (may_show(&searcher, &path), locations.len());
+        locations.retain(|at| may_show(&at.path));
+        Ok((before - locations.len(), locations))
     });
     let (denied, locations) = judging.await?;
     let rows = locations.iter().map(|at| format!("{}: {}", shown_place(finder, at), at.text));

@@ -7,10 +7,7 @@ mod lsp;
 mod symbols;
 mod text;
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 pub(super) use find::FIND;
 #[cfg(feature = "lsp")]
@@ -58,31 +55,23 @@ fn has_guarded_files(finder: &SessionSearch) -> bool {
     finder.rules.is_aimed_at(&Action::read([""]))
 }
 
-/// Drops what was found in files that a rule keeps from being read, and says how much that was. The call itself has passed
-/// the rules, since it `named` only a folder or another file. Blocks.
-fn drop_denied<T>(
-    finder: &SessionSearch,
-    named: &Path,
-    found: &mut Vec<T>,
-    file_of: impl Fn(&T) -> &Path,
-) -> usize {
-    if finder.rules.is_empty() {
-        return 0;
-    }
-    let (place, before) = (finder.paths.place_for_rules(), found.len());
-    let judge = |file: &Path| {
+/// Tells whether the rules let a call show what it finds in a file. The call itself has passed them, since it `named` only
+/// a folder or another file. Both block.
+fn may_show(finder: &SessionSearch, named: &Path) -> impl Fn(&Path) -> bool + Sync {
+    let place = finder.paths.place_for_rules();
+    let judge = move |file: &Path| {
         let action = Action::read([file.to_string_lossy()]);
         finder.rules.judge(&ToolCall::new("", READ.name, Value::Null).with_action(action), &place)
     };
     let was_approved = matches!(judge(named), Verdict::Ask(_));
-    let may_show = |file: &PathBuf| match judge(file) {
-        Verdict::Deny(_) => false,
-        Verdict::Ask(_) => was_approved,
-        _ => true,
-    };
-    let mut judged = HashMap::new();
-    found.retain(|one| *judged.entry(file_of(one).to_owned()).or_insert_with_key(may_show));
-    before - found.len()
+    move |file| {
+        finder.rules.is_empty()
+            || match judge(file) {
+                Verdict::Deny(_) => false,
+                Verdict::Ask(_) => was_approved,
+                _ => true,
+            }
+    }
 }
 
 /// A path from the root, in a form that the other tools take.

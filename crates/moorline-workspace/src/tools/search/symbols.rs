@@ -7,9 +7,7 @@ use moorline_search::{Role, Symbol};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    Listing, MAX_RESULTS, SOME_DENIED, drop_denied, has_guarded_files, limit, shown_place, target,
-};
+use super::{Listing, SOME_DENIED, has_guarded_files, limit, may_show, shown_place, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -51,27 +49,27 @@ async fn symbols(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
     }
     let (searcher, name) = (Arc::clone(finder), name.map(str::to_owned));
     let limit = limit(asked.limit, 100);
-    // What is denied must neither use up the limit nor be counted past it.
-    let gathered = if has_guarded_files(finder) { MAX_RESULTS } else { limit };
     let found = cancellable(move |cancel| {
         let under = target(&searcher, asked.path)?;
-        let mut found = searcher.look_up(name.as_deref(), role, &under, gathered, cancel)?;
-        let denied =
-            drop_denied(&searcher, &under, &mut found.symbols, |symbol| &symbol.location.path);
-        Ok::<_, ToolError>((found, denied))
+        let may_show = may_show(&searcher, &under);
+        Ok::<_, ToolError>(searcher.look_up(
+            name.as_deref(),
+            role,
+            &under,
+            limit,
+            may_show,
+            cancel,
+        )?)
     });
-    let (found, denied) = found.await?;
+    let found = found.await?;
     let rows = found.symbols.iter().map(|Symbol { kind, location, .. }| match role {
         Role::Definition => {
             format!("{}: {kind}: {}", shown_place(finder, location), location.text)
         }
         Role::Reference => format!("{}: {}", shown_place(finder, location), location.text),
     });
-    Listing::of(rows.take(limit))
-        .out_of(
-            found.total - denied,
-            "none found; `search` also covers other languages and hidden files",
-        )
+    Listing::of(rows)
+        .out_of(found.total, "none found; `search` also covers other languages and hidden files")
         .note_if(has_guarded_files(finder), SOME_DENIED)
         .note_if(found.skipped > 0, format!("{} files are too large or unreadable", found.skipped))
         .note_if(found.truncated, "the tree is too large to index whole")

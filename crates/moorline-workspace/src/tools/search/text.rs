@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use moorline_backend::ToolCall;
-use moorline_search::{ContentSearch, Line, SearchError};
+use moorline_search::{ContentBatch, ContentSearch, Line, SearchError};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Listing, SOME_DENIED, drop_denied, has_guarded_files, limit, shown, target};
+use super::{Listing, SOME_DENIED, has_guarded_files, limit, may_show, shown, target};
 use crate::{
     navigation::{SessionSearch, cancellable},
     tools::{Builtin, Reply, ToolError, arguments, read::READ, schema, text},
@@ -79,12 +79,9 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
         let named = target(&searcher, asked.path)?;
         let scope = searcher.scope()?.within(&named)?;
         let mut files = BTreeMap::<PathBuf, Vec<Line>>::new();
-        match search.run(&scope, cancel, |b| files.entry(b.path).or_default().extend(b.lines)) {
-            Ok(totals) => {
-                let mut files = Vec::from_iter(files);
-                drop_denied(&searcher, &named, &mut files, |(path, _)| path);
-                Ok((totals, files))
-            }
+        let gather = |batch: ContentBatch| files.entry(batch.path).or_default().extend(batch.lines);
+        match search.run_where(&scope, cancel, may_show(&searcher, &named), gather) {
+            Ok(totals) => Ok((totals, files)),
             Err(error @ SearchError::Pattern(_)) => {
                 Err(format!("{error}\n[to search for plain text, set `literal`]").into())
             }
@@ -96,10 +93,9 @@ async fn search(finder: &Arc<SessionSearch>, call: &ToolCall) -> Reply {
         Some(true) => vec![shown(finder, path)],
         _ => rows(&shown(finder, path), lines),
     });
-    let matches = files.iter().flat_map(|(_, lines)| lines).filter(|line| line.is_match).count();
     let none = format!("no match in {} files", totals.searched);
     Listing::of(rows.take(limit(asked.limit, 100)))
-        .out_of(matches, &none)
+        .out_of(totals.lines as usize, &none)
         .note_if(has_guarded_files(finder), SOME_DENIED)
         .note_if(totals.truncated, "the search stopped there; narrow it with `path` or `glob`")
         .note_if(totals.unreadable > 0, format!("{} paths could not be read", totals.unreadable))
