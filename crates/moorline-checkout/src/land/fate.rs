@@ -80,18 +80,14 @@ pub(super) struct UncommittedWork {
 }
 
 pub(super) enum Fate {
-    /// The work is still there, or has moved.
+    /// The work is still there, edited or moved.
     LivesOn,
     /// The task went on from this version of the file, which lacks all or part of the work.
     Dropped(Option<Entry>),
     /// Part of the work was dropped, and what the task went on from cannot be told.
     Tangled,
-    /// It looks changed on purpose.
-    Edited {
-        is_mostly_replaced: bool,
-        /// Some of it has no successor in the file.
-        is_partly_gone: bool,
-    },
+    /// It looks rewritten on purpose.
+    Replaced,
 }
 
 impl DirtyFile {
@@ -157,10 +153,8 @@ impl UncommittedWork {
         Ok(match (is_dropped, is_all_gone) {
             (true, true) => Fate::Dropped(*committed),
             (true, false) => Fate::Tangled,
-            (false, _) => Fate::Edited {
-                is_mostly_replaced: !is_mostly_there || has_cleaned,
-                is_partly_gone: gone > 0 || is_opaque,
-            },
+            (false, _) if is_mostly_there && !has_cleaned => Fate::LivesOn,
+            (false, _) => Fate::Replaced,
         })
     }
 }

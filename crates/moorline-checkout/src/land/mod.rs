@@ -9,6 +9,7 @@ mod fate;
 mod files;
 mod hand_back;
 mod plan;
+mod resolved;
 mod select;
 mod trial;
 mod uncommitted;

@@ -101,7 +101,7 @@ impl Checkout {
         };
         plan.find_base(&history, at)?;
         let changes = plan.selected_changes(&history, at)?;
-        plan.warn_of_work_resolved_away(&history, &changes)?;
+        plan.warn_of_sides_left_out(&history, &changes)?;
         if !of_files(&changes).is_empty() {
             plan.warn_of_removed_work(&history, at, &changes)?;
             plan.merge(&history, &changes)?;

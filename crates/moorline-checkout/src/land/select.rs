@@ -38,7 +38,7 @@ impl Checkout {
 }
 
 /// Whether `path` is among those `wanted`. An empty list wants all.
-fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
+pub(super) fn is_within(wanted: &[RelPath], path: &RelPath) -> bool {
     wanted.is_empty() || wanted.iter().any(|it| path.is_within(it))
 }
 
@@ -255,33 +255,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Names the files that the task had changed, and of which its resolver has left nothing among the `changes` to land.
-    pub(super) fn warn_of_work_resolved_away(
-        &mut self,
-        history: &History,
-        changes: &[Change],
-    ) -> Result<()> {
-        // After a landing, a file may be missing from the changes because it has landed.
-        let has_landed = history.done.iter().any(|done| done.moves_base);
-        let Some(merge) = history.to_resolve.filter(|_| !has_landed) else { return Ok(()) };
-        let merged = of_files(&self.trees.changes(history.base, merge)?);
-        let (wanted, aside) = (self.named_paths()?, self.conflicts_folder());
-        let mut gone =
-            BTreeSet::from_iter(merged.iter().map(|it| &it.path).chain(&history.conflicts));
-        gone.retain(|path| is_within(&wanted, path) && !path.is_within(&aside));
-        for change in changes {
-            gone.remove(&change.path);
-        }
-        if !gone.is_empty() {
-            self.report.warnings.push(format!(
-                "resolving the merge has taken out all of the task's own changes to: {}",
-                list(&self.checkout.all_shown(gone))
-            ));
-        }
-        Ok(())
-    }
-
-    fn conflicts_folder(&self) -> RelPath {
+    pub(super) fn conflicts_folder(&self) -> RelPath {
         self.checkout.prefix().join(Self::CONFLICTS).as_path().into()
     }
 

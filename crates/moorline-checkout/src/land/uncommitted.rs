@@ -96,23 +96,21 @@ impl Plan {
         let (mut kept, mut tangled, mut replaced) = (BTreeMap::new(), Vec::new(), Vec::new());
         for file in work.dirty.iter().filter(|file| wanted.contains(file.path.as_bytes())) {
             // A resolver is meant to write something else in the place of a conflict. What a commit holds is not lost by that.
-            let is_safe = history.conflicts.contains(&file.path) && is_in_head(&contents, file)?;
-            let start = match work.fate_of(&contents, file, has_cleaned && !is_safe)? {
+            let is_suspect = has_cleaned
+                && !(history.conflicts.contains(&file.path) && is_in_head(&contents, file)?);
+            let start = match work.fate_of(&contents, file, is_suspect)? {
                 Fate::LivesOn => continue,
                 Fate::Dropped(start) if !named.contains(&file.path) => start,
                 Fate::Tangled if !named.contains(&file.path) => {
                     tangled.push(&file.path);
                     file.committed
                 }
-                fate => {
-                    let is_worth_telling = match (fate, history.resolver) {
-                        (Fate::Edited { is_mostly_replaced, .. }, None) => is_mostly_replaced,
-                        (_, None) => true,
-                        // A resolver is meant to combine the two sides, so each line that it leaves out counts.
-                        (Fate::Edited { is_partly_gone: false, .. }, Some(_)) => false,
-                        (_, Some(_)) => !is_in_head(&contents, file)?,
-                    };
-                    replaced.extend(is_worth_telling.then_some(&file.path));
+                _ => {
+                    // What a resolver does with a conflict has a warning of its own.
+                    let is_tasks_doing = history.resolver.is_none()
+                        || !(history.conflicts.contains(&file.path)
+                            || is_in_head(&contents, file)?);
+                    replaced.extend(is_tasks_doing.then_some(&file.path));
                     continue;
                 }
             };
@@ -250,10 +248,7 @@ impl Plan {
 
 /// Whether the user has committed their version of the file by now.
 fn is_in_head(contents: &Contents<'_>, DirtyFile { path, users, .. }: &DirtyFile) -> Result<bool> {
-    let Some(repo) = contents.repo else { return Ok(false) };
-    // A repository with no commit has no head.
-    let Ok(head) = repo.commit_named("HEAD") else { return Ok(false) };
-    match repo.file_in(contents.draft, head, path, *users)? {
+    match contents.version_in_head(path, *users)? {
         Some(committed) => same(contents, path, [committed, *users]),
         None => Ok(false),
     }

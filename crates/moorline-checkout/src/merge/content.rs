@@ -45,6 +45,18 @@ fn is_file(entry: Entry) -> bool {
 }
 
 impl Contents<'_> {
+    /// What HEAD has of a file that is `users` in the project. The outer `None` means that this cannot be had.
+    pub(crate) fn version_in_head(
+        &self,
+        path: &RelPath,
+        users: Option<Entry>,
+    ) -> Result<Option<Option<Entry>>> {
+        let Some(repo) = self.repo else { return Ok(None) };
+        // A repository with no commit has no head.
+        let Ok(head) = repo.commit_named("HEAD") else { return Ok(None) };
+        repo.file_in(self.draft, head, path, users)
+    }
+
     pub(crate) fn read(&self, id: Id) -> Result<Vec<u8>> {
         match (self.draft.read(id)?, self.repo) {
             (Some(bytes), _) => Ok(bytes),

@@ -325,11 +325,18 @@ fn a_resolver_that_cleans_can_still_resolve() {
 #[test]
 fn a_landing_says_whose_side_a_resolver_has_left_out() {
     let only = |line: &str| format!("sed -i '/^<<<<<<</,/^>>>>>>>/c {line}' a");
-    let users_lines = "the task has replaced or deleted what had not been committed in: a";
+    let users_lines =
+        "resolving the merge has changed or left out lines that had not been committed in: a";
     let tasks_changes = "resolving the merge has taken out all of the task's own changes to: a";
     let most_elsewhere = "sed -i '1s/.*/user/; 15a one\\ntwo\\nthree' a";
     for (users, resolving, told) in [
-        ("sed -i 1s/.*/user/ a", only("task and user"), None),
+        ("sed -i 1s/.*/user/ a", only(r"task\n  user"), None),
+        ("sed -i 1s/.*/user/ a", only("task and user"), Some(users_lines)),
+        // The same words, a line that the file has elsewhere too, and one with no words.
+        ("sed -i '1s/.*/a - b/' a", only(r"task\nb - a"), Some(users_lines)),
+        ("sed -i 1s/.*/9/ a", only("task"), Some(users_lines)),
+        ("sed -i '1s/.*/});/' a", only("task"), Some(users_lines)),
+        ("sed -i 1s/.*/user/ a", only(r"user\n# resolved"), Some(tasks_changes)),
         ("sed -i 1s/.*/user/ a", only("task"), Some(users_lines)),
         (most_elsewhere, only("task"), Some(users_lines)),
         (
