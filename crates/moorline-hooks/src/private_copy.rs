@@ -129,7 +129,8 @@ where
         let in_copy = self.run_at_projects_path().await;
         match &in_copy.ran {
             Ok(output) if has_judged(self.hook, output) => {
-                match self.comparison.scripts.needs_git_settings {
+                // At the project's path it has the project's settings too.
+                match self.comparison.scripts.needs_git_settings && !in_copy.saw_original_paths {
                     true => self.also_run_in_project(in_copy, LACKS_GIT_SETTINGS).await,
                     false => in_copy,
                 }

@@ -116,7 +116,7 @@ impl HookLauncher {
             return Ok(command.envs(self.jail.environment()));
         }
         let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
-        let copy = self.context.copy.clone().filter(|copy| is_guard_in(copy, &hook));
+        let copy = self.context.copy.clone().filter(|copy| needs_git_variables(copy, &hook));
         let prepared = blocking(move || {
             let git_settings = copy.map(|copy| git_variables(copy.original())).unwrap_or_default();
             // Asked each time: the shell may have rewritten the hook's script since.
@@ -140,7 +140,9 @@ impl HookLauncher {
     }
 }
 
-/// Whether this is a guard's run in the private copy, and not one in the project itself.
-fn is_guard_in(copy: &CopiedProject, hook: &Hook) -> bool {
-    hook.event().is_guard() && hook.project().is_none_or(|folder| folder.starts_with(copy.copy()))
+/// Whether this is a guard's run in the private copy, with no mount that gives it the project's git settings.
+fn needs_git_variables(copy: &CopiedProject, hook: &Hook) -> bool {
+    hook.event().is_guard()
+        && !hook.needs_copy_as_original()
+        && hook.project().is_none_or(|folder| folder.starts_with(copy.copy()))
 }

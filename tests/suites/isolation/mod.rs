@@ -307,10 +307,17 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
     assert_eq!(notices(&last), "[]");
 
     sh(&scene, "git remote add origin production");
-    for (reading, is_tried_in_project) in [
-        (r#"test "$(git branch --show-current)" = fix && G=git && $G remote -v"#, false),
-        ("git remote get-url origin", true),
-        ("cat .git/config", true),
+    sh(
+        &scene,
+        "git update-ref refs/remotes/origin/production HEAD; git remote set-head origin production",
+    );
+    sh(&scene, "git config alias.url 'remote get-url origin'");
+    for reading in [
+        r#"test "$(git branch --show-current)" = fix && G=git && $G remote -v"#,
+        "git url",
+        "env -i git config remote.origin.url",
+        r#"cat "$(git rev-parse --git-path config)""#,
+        "git symbolic-ref refs/remotes/origin/HEAD",
     ] {
         set_hook(
             &scene,
@@ -322,7 +329,7 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
         assert!(last_output(&scene).lines().all(|line| line != "origin"));
         let second = task(&scene, "$echo fine", &["--continue", &first]);
         assert!(last_output(&scene).contains("production"), "{}", last_output(&scene));
-        assert_eq!(notices(&second).contains("none of your remotes"), is_tried_in_project);
+        assert_eq!(notices(&second), "[]", "{reading}");
     }
 
     // What a rewrite adds means the task's folder, and what the agent wrote stays as it is.

@@ -116,14 +116,6 @@ fn write_setting(config: &mut String, name: &str, value: &str) {
 impl Repo {
     /// Makes a repository like this one in `folder`, or one that is detached `at` a commit. It has no objects yet.
     pub(crate) fn create_private(&self, folder: &Path, at: Option<Oid>) -> Result<PrivateRepo> {
-        let mut refs = String::new();
-        for reference in self.git.references().in_git()?.flatten() {
-            if let (Ok(name), Some(target)) = (reference.name(), reference.target())
-                && COPIED_REFS.iter().any(|start| name.starts_with(start))
-            {
-                refs.extend([&target.to_string(), " ", name, "\n"]);
-            }
-        }
         let head = self.git.find_reference("HEAD").in_git()?;
         let commit = at.or(self.git.head().if_known()?.and_then(|head| head.target()));
         let head = match (head.symbolic_target().in_git()?.filter(|_| at.is_none()), commit) {
@@ -131,7 +123,7 @@ impl Repo {
             (None, commit) => commit.map(|commit| commit.to_string()).unwrap_or_default(),
         };
         create(folder, &self.settings, &head)?;
-        disk::write_new(&folder.join("packed-refs"), refs.as_bytes())?;
+        self.copy_refs(folder)?;
 
         let (common, own) = (self.git.commondir(), self.git.path());
         let mut files = ["info/exclude", "info/attributes", "shallow"]
@@ -163,5 +155,21 @@ impl Repo {
             notices.push("the project is a partial clone, so the task's git cannot read what has not been fetched, and may be unable to commit".into());
         }
         Ok(PrivateRepo { commit, notices })
+    }
+
+    fn copy_refs(&self, folder: &Path) -> Result<()> {
+        let mut packed = String::new();
+        for reference in self.git.references().in_git()?.flatten() {
+            let is_copied = |name: &&str| COPIED_REFS.iter().any(|start| name.starts_with(start));
+            let Some(name) = reference.name().ok().filter(is_copied) else { continue };
+            if let Some(target) = reference.target() {
+                packed.extend([&target.to_string(), " ", name, "\n"]);
+            } else if let Ok(Some(target)) = reference.symbolic_target() {
+                // Such as `origin/HEAD`, by which scripts find the default branch. Git packs none of these.
+                disk::create_parent(&folder.join(name))?;
+                disk::write_new(&folder.join(name), format!("ref: {target}\n").as_bytes())?;
+            }
+        }
+        disk::write_new(&folder.join("packed-refs"), packed.as_bytes())
     }
 }

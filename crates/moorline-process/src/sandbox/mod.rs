@@ -135,7 +135,7 @@ impl SandboxPolicy {
     }
 
     /// Has the program find `folder`, with the rights that it has there, when it looks at `place`. What is really at `place`
-    /// is then out of its sight. It takes a mount namespace: where those are forbidden, the policy is refused.
+    /// is then out of its sight. Both may be files instead. It takes a mount namespace: where those are forbidden, the policy is refused.
     pub fn show_at(mut self, folder: impl Into<PathBuf>, place: impl Into<PathBuf>) -> Self {
         self.shown.push((folder.into(), place.into()));
         self

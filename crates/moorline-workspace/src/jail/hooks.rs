@@ -7,7 +7,7 @@ use moorline_policy::CopiedProject;
 use moorline_process::{Command, Error, Network, SandboxPolicy};
 
 use super::{Jail, writable};
-use crate::WorkspaceError;
+use crate::{WorkspaceError, confine::real_path};
 
 impl Jail {
     /// Sets up a hook that nobody has vouched for: always sandboxed, and with no network. Blocks.
@@ -61,20 +61,33 @@ impl Jail {
     ) -> Result<SandboxPolicy, WorkspaceError> {
         let policy = self.policy(self.writable(), network).allow_write(self.scratch.path()?);
         if hook.needs_copy_as_original() {
-            return Ok(self.with_copy_as_original(policy)?);
+            return self.with_copy_as_original(policy);
         }
         // A guard that writes its log in the original must still come to its decision.
         Ok(self.original().into_iter().fold(policy, SandboxPolicy::discard_writes))
     }
 
-    fn with_copy_as_original(&self, policy: SandboxPolicy) -> Result<SandboxPolicy, Error> {
+    fn with_copy_as_original(
+        &self,
+        mut policy: SandboxPolicy,
+    ) -> Result<SandboxPolicy, WorkspaceError> {
         let options = &self.setup.options;
         let Some(copy) = &options.copy else { return Ok(policy) };
         let mut needed = options.user_home.as_deref().into_iter().chain([copy.copy()]);
         if needed.any(|folder| folder.starts_with(copy.original())) {
             return Err(Error::SandboxUnavailable(
                 "the project holds the home folder or the data folder".into(),
-            ));
+            )
+            .into());
+        }
+        if let Some(settings) = self.users_git.refresh(copy.original())? {
+            let own = copy.copy().join(".git/config");
+            // A link of the agent's would have the mount cover some other file.
+            if !own.is_file() || real_path(&own) != real_path(copy.copy()).join(".git/config") {
+                let why = "the task has moved its repository's settings";
+                return Err(Error::SandboxUnavailable(why.into()).into());
+            }
+            policy = policy.show_at(settings, own);
         }
         Ok(policy.show_at(copy.copy(), copy.original()))
     }

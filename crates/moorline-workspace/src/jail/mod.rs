@@ -5,8 +5,8 @@ mod covers;
 mod credentials;
 mod enforcement;
 mod git_settings;
-mod git_variables;
 mod hooks;
+mod users_git;
 mod writable;
 
 use std::{
@@ -21,8 +21,8 @@ use moorline_checkpoint::IndexWatch;
 use moorline_process::{Command, EgressProxy, Error, Network, SandboxPolicy};
 use parking_lot::Mutex;
 
-pub(crate) use self::git_variables::git_variables;
-use self::{covers::Covers, enforcement::closes_network};
+pub(crate) use self::users_git::git_variables;
+use self::{covers::Covers, enforcement::closes_network, users_git::SettingsFile};
 pub(crate) use self::{
     credentials::credentials, enforcement::Enforcement, git_settings::git_settings,
 };
@@ -58,6 +58,8 @@ pub(crate) struct Jail {
     place: Confinement,
     own_env: Variables,
     pub(crate) scratch: Arc<Scratch>,
+    /// For guards in a private copy.
+    users_git: SettingsFile,
     proxy: Mutex<Option<Arc<EgressProxy>>>,
     /// Set if a sandboxed shell may write git's folder but only a part of the working tree.
     index: OnceLock<Option<Arc<Mutex<IndexWatch>>>>,
@@ -77,6 +79,7 @@ impl Jail {
         let scratch = Arc::new(Scratch::new(Arc::clone(&setup)));
         let (proxy, index, covers, confines_agent) = Default::default();
         Self {
+            users_git: SettingsFile::new(Arc::clone(&setup)),
             setup,
             recorder: Arc::new(recorder.into()),
             skills,
@@ -325,5 +328,6 @@ impl Jail {
     pub(crate) fn close(&self) {
         self.proxy.lock().take();
         self.scratch.remove();
+        self.users_git.remove();
     }
 }

@@ -1,0 +1,109 @@
+//! Gives git the settings of the user's repository, for a guard that runs in a private copy of it.
+//!
+//! The copy has none of the user's remotes, so that the agent cannot push. A guard that goes by a remote or a setting would
+//! then let everything through. Where it has a mount namespace, a file with the settings covers the copy's own. Elsewhere
+//! they are in its environment, which `git remote get-url` and `git config --local` pass over.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use super::writable;
+use crate::{WorkspaceError, error::Optional, scratch::Scratch, setup::Setup};
+
+/// Keeps well within the room that a process has for its environment.
+const MAX_SETTINGS: usize = 1024;
+const MAX_VALUE_BYTES: usize = 4096;
+/// Credentials, and what says how a repository is laid out, which is otherwise in the copy. Included files are read here.
+const LEFT_OUT: [&str; 9] = [
+    "core.bare",
+    "core.fsmonitor",
+    "core.repositoryformatversion",
+    "core.splitindex",
+    "core.worktree",
+    "credential.",
+    "extensions.",
+    "http.",
+    "include",
+];
+/// No value matches it, so that each value of a name is added to those before.
+const NO_VALUE: &str = "a^";
+
+/// Names and values.
+type Settings = Vec<(String, String)>;
+
+/// The settings as a file of git's. It is not in the session's temp folder, where the agent could change it.
+pub(super) struct SettingsFile {
+    folder: Scratch,
+    written: Mutex<Settings>,
+}
+
+impl SettingsFile {
+    pub(super) fn new(setup: Arc<Setup>) -> Self {
+        Self { folder: Scratch::new(setup), written: Mutex::default() }
+    }
+
+    /// The file, as the repository at `project` is set up now. `None` if there is no repository. Blocks.
+    pub(super) fn refresh(&self, project: &Path) -> Result<Option<PathBuf>, WorkspaceError> {
+        let Some(settings) = settings_of(project) else { return Ok(None) };
+        let (mut written, file) = (self.written.lock(), self.folder.path()?.join("config"));
+        if *written != settings || !file.exists() {
+            replace(&file, &settings).map_err(WorkspaceError::io(&file))?;
+            *written = settings;
+        }
+        Ok(Some(file))
+    }
+
+    pub(super) fn remove(&self) {
+        self.folder.remove();
+    }
+}
+
+/// In one step, since another guard may be starting.
+fn replace(file: &Path, settings: &Settings) -> io::Result<()> {
+    let draft = file.with_extension("new");
+    fs::write(&draft, "[core]\n\trepositoryformatversion = 0\n")?;
+    let mut config = git2::Config::open(&draft).map_err(io::Error::other)?;
+    for (name, value) in settings {
+        config.set_multivar(name, NO_VALUE, value).map_err(io::Error::other)?;
+    }
+    fs::rename(draft, file)
+}
+
+/// The `GIT_CONFIG_*` variables for the repository at `project`. None if there is no repository. Blocks.
+pub(crate) fn git_variables(project: &Path) -> Vec<(String, String)> {
+    let Some(settings) = settings_of(project) else { return Vec::new() };
+    let mut variables = vec![("GIT_CONFIG_COUNT".into(), settings.len().to_string())];
+    for (number, (name, value)) in settings.into_iter().enumerate() {
+        variables.push((format!("GIT_CONFIG_KEY_{number}"), name));
+        variables.push((format!("GIT_CONFIG_VALUE_{number}"), value));
+    }
+    variables
+}
+
+fn settings_of(project: &Path) -> Option<Settings> {
+    let file = writable::git_folder(project)?.join("config");
+    let read = settings_in(&file).map_err(io::Error::other);
+    let mut settings = read.or_log("read git's configuration", &file)?;
+    // Only branches come in great numbers, so those are what the limit cuts.
+    settings.sort_by_key(|(name, _)| name.starts_with("branch."));
+    settings.truncate(MAX_SETTINGS);
+    Some(settings)
+}
+
+fn settings_in(file: &Path) -> Result<Settings, git2::Error> {
+    let mut settings = Vec::new();
+    git2::Config::open(file)?.entries(None)?.for_each(|entry| {
+        let name = String::from_utf8_lossy(entry.name_bytes());
+        // To git, a name with no value is a switch that is on.
+        let value = if entry.has_value() { entry.value_bytes() } else { b"true" };
+        if value.len() <= MAX_VALUE_BYTES && !LEFT_OUT.iter().any(|start| name.starts_with(start)) {
+            settings.push((name.into_owned(), String::from_utf8_lossy(value).into_owned()));
+        }
+    })?;
+    Ok(settings)
+}
