@@ -36,7 +36,7 @@ impl Plan {
         let mut users = Vec::new();
         // A branch never had the user's uncommitted lines.
         for change in files.iter().filter(|_| self.destination.branch.is_none()) {
-            let has_landed = self.file_of(history.base, &change.path)? != change.old;
+            let has_landed = self.file_in(history.base, &change.path)? != change.old;
             if !has_landed && self.loses_users_lines(&contents, merge, change, &files)? {
                 users.push(&change.path);
             }
@@ -66,11 +66,11 @@ impl Plan {
         let committed =
             count_lines(contents, contents.version_in_head(&change.path, change.old)?.flatten())?;
         // The task may have renamed the file.
-        let places = match self.file_of(merge, &change.path)? {
+        let places = match self.file_in(merge, &change.path)? {
             Some(_) => vec![change],
             None => Vec::from_iter(all.iter().filter(|other| other.old.is_none())),
         };
-        let merged = places.iter().map(|place| self.file_of(merge, &place.path));
+        let merged = places.iter().map(|place| self.file_in(merge, &place.path));
         let merged =
             count_lines(contents, merged.collect::<Result<Vec<_>>>()?.into_iter().flatten())?;
         let landing = count_lines(contents, places.iter().filter_map(|place| place.new))?;
@@ -100,17 +100,16 @@ impl Plan {
         );
         gone.retain(|path| is_within(&wanted, path) && !path.is_within(&aside));
         for Change { path, .. } in changes {
+            if !gone.contains(path) {
+                continue;
+            }
             let [users, merged, landing] =
-                [history.base, merge, self.tree].map(|tree| self.file_of(tree, path));
-            if gone.contains(path) && keeps_tasks_side(contents, [users?, merged?, landing?])? {
+                [history.base, merge, self.tree].map(|tree| self.file_in(tree, path));
+            if keeps_tasks_side(contents, [users?, merged?, landing?])? {
                 gone.remove(path);
             }
         }
         Ok(gone)
-    }
-
-    fn file_of(&self, tree: Id, path: &RelPath) -> Result<Option<Entry>> {
-        Ok(self.trees.lookup(tree, path)?.filter(|entry| entry.content().is_some()))
     }
 }
 

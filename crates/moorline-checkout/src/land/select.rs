@@ -118,7 +118,7 @@ impl Plan {
         Ok(draft.save()?)
     }
 
-    fn file_in(&self, tree: Id, path: &RelPath) -> Result<Option<Entry>> {
+    pub(super) fn file_in(&self, tree: Id, path: &RelPath) -> Result<Option<Entry>> {
         Ok(self.trees.lookup(tree, path)?.filter(|entry| entry.content().is_some()))
     }
 

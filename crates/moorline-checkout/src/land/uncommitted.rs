@@ -41,7 +41,7 @@ impl Plan {
         let (mut work, mut versions) = (UncommittedWork::default(), Vec::new());
         let source = contents.repo.zip(git::parse(commit)?);
         for Change { path, old, new, .. } in of_files(&self.trees.changes(base, self.tree)?) {
-            let users = self.trees.lookup(users, &path)?.filter(|it| it.content().is_some());
+            let users = self.file_in(users, &path)?;
             let known = source.map(|(repo, at)| repo.file_in(contents.draft, at, &path, users));
             let Some(committed) = known.transpose()?.flatten().or(has_cleaned.then_some(None))
             else {
@@ -191,7 +191,7 @@ impl Plan {
             }
         }
         for path in &merged.conflicts {
-            let tasks = self.trees.lookup(self.tree, path)?.filter(|it| it.content().is_some());
+            let tasks = self.file_in(self.tree, path)?;
             let is_this =
                 |file: &DirtyFile| file.path == *path || (tasks.is_some() && file.users == tasks);
             if files.iter().any(is_this) || !lacking.is_disjoint(&lines_of(&contents, tasks)?) {
