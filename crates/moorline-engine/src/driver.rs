@@ -11,7 +11,7 @@ use crate::{
     Bound, Ending, EngineError, Pause, PauseCode, Record, Rig, Settlement, Site, Task, TaskOptions,
     conversation::Conversation,
     engine::check_message,
-    error::{encode, if_found},
+    error::{decode, encode, if_found},
     host::TaskToolHost,
     journal::Journal,
     signals::{Halt, Signals},
@@ -56,12 +56,13 @@ pub(crate) enum Afterwards {
 }
 
 impl<'a> Driver<'a> {
+    /// Gives the terminal record that it has written, or `None` if the task had one already.
     pub(crate) async fn drive(
         waiter: &'a Waiter,
         task: &'a Task,
         attachment: Box<dyn Attachment>,
         goal: &'a WaitGoal,
-    ) -> Result<(), Halt> {
+    ) -> Result<Option<Settlement>, Halt> {
         let engine = &waiter.engine;
         let read = async {
             // The last holder may have settled it just before we got the lock.
@@ -87,24 +88,25 @@ impl<'a> Driver<'a> {
                 Self { waiter, task, options, budgets: None, goal, journal, signals, rig: None }
                     .run()
                     .await
+                    .map(Some)
             }
             nothing_to_drive => {
                 attachment.detach().await;
-                nothing_to_drive.map(drop).map_err(Halt::from)
+                nothing_to_drive.map(|_| None).map_err(Halt::from)
             }
         }
     }
 
-    async fn run(mut self) -> Result<(), Halt> {
+    async fn run(mut self) -> Result<Settlement, Halt> {
         let completion = self.complete().await;
         let afterwards = if completion.is_ok() { Afterwards::Settles } else { Afterwards::GoesOn };
         self.take_down_rig(afterwards).await;
-        let mut halt = match completion {
+        let mut settled = match completion {
             Ok(completion) => self.settle(completion).await,
             Err(halt) => Err(halt),
         };
-        match &mut halt {
-            Ok(()) => {}
+        match &mut settled {
+            Ok(_) => {}
             Err(Halt::LockLost) => tracing::warn!("lost the attach lock"),
             Err(halt) => {
                 // This may fail for the very reason that we halt, and the next attach does without it.
@@ -114,7 +116,7 @@ impl<'a> Driver<'a> {
             }
         }
         self.journal.attachment.detach().await;
-        halt
+        settled
     }
 
     /// Stops the agent and the tools. The next turn gets a new rig.
@@ -391,8 +393,8 @@ impl<'a> Driver<'a> {
         Ok(self.journal.note(notice.as_slice())?)
     }
 
-    /// Settles the children, and then writes the terminal record.
-    async fn settle(&mut self, mut completion: Settlement) -> Result<(), Halt> {
+    /// Settles the children, and then writes the terminal record, which it returns.
+    async fn settle(&mut self, mut completion: Settlement) -> Result<Settlement, Halt> {
         let engine = &self.waiter.engine;
         self.journal.attachment.close_inbox(None).await?;
         self.signals.inbox.refresh(&*engine.store).await?;
@@ -421,8 +423,10 @@ impl<'a> Driver<'a> {
         engine
             .add_up_totals(&mut completion, &children, &self.signals.inbox.removed_children)
             .await?;
-        self.journal.attachment.settle(&encode(&completion)?).await?;
+        let terminal = encode(&completion)?;
+        self.journal.attachment.settle(&terminal).await?;
         tracing::info!(state = %completion.state, "settled");
-        Ok(())
+        // From the stored text, so that this wait and any later one give the same cost to the last digit.
+        Ok(decode(self.task.id, "the terminal record", &terminal)?)
     }
 }

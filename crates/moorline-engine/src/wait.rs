@@ -36,6 +36,8 @@ pub struct WaitOptions {
     pub(crate) observer: Option<Observer>,
     pub(crate) place: Option<Arc<Place>>,
     pub(crate) preparation: Option<Arc<dyn Preparation>>,
+    /// The request, if the caller has only just stored it and holds a place for it.
+    pub(crate) new_task: Option<Arc<Task>>,
 }
 
 impl WaitOptions {
@@ -50,6 +52,7 @@ impl WaitOptions {
             observer: None,
             place: None,
             preparation: None,
+            new_task: None,
         }
     }
 
@@ -120,8 +123,8 @@ impl Engine {
         let family_spends = FamilySpends::default();
         let waiter =
             Waiter { engine: self.clone(), stop, observer, place, preparation, family_spends };
-        let WaitOptions { message, workspace, flow, .. } = options;
-        waiter.wait(id, WaitGoal { message, workspace, flow }).await
+        let WaitOptions { message, workspace, flow, new_task, .. } = options;
+        waiter.wait(id, WaitGoal { message, workspace, flow }, new_task.as_deref()).await
     }
 }
 
@@ -152,7 +155,8 @@ impl Waiter {
         workspace: Option<PathBuf>,
     ) -> BoxFuture<'_, Result<Outcome, EngineError>> {
         Box::pin(async move {
-            let outcome = self.wait(id, WaitGoal { message: None, workspace, flow: None }).await;
+            let goal = WaitGoal { message: None, workspace, flow: None };
+            let outcome = self.wait(id, goal, None).await;
             self.take_place().await;
             outcome
         })
@@ -204,22 +208,39 @@ impl Waiter {
         }
     }
 
-    async fn wait(&self, id: TaskId, goal: WaitGoal) -> Result<Outcome, EngineError> {
-        let outcome = paused_by_storage(self.attach_or_follow(id, &goal).await)?;
+    async fn wait(
+        &self,
+        id: TaskId,
+        goal: WaitGoal,
+        new_task: Option<&Task>,
+    ) -> Result<Outcome, EngineError> {
+        let outcome = paused_by_storage(self.attach_or_follow(id, &goal, new_task).await)?;
         if !matches!(&outcome, Outcome::Paused(pause) if pause.code == PauseCode::Corrupt) {
             return Ok(outcome);
         }
         match Box::pin(self.give_up_if_cancelled(id)).await {
             Ok(false) => Ok(outcome),
-            Ok(true) => paused_by_storage(self.attach_or_follow(id, &goal).await),
+            Ok(true) => paused_by_storage(self.attach_or_follow(id, &goal, None).await),
             Err(Halt::Pause(pause)) => Ok(Outcome::Paused(pause)),
             Err(Halt::Newer(error)) => Err(error),
             Err(_) => Ok(Outcome::Unfinished(self.engine.state(id).await?)),
         }
     }
 
-    async fn attach_or_follow(&self, id: TaskId, goal: &WaitGoal) -> Result<Outcome, EngineError> {
+    async fn attach_or_follow(
+        &self,
+        id: TaskId,
+        goal: &WaitGoal,
+        new_task: Option<&Task>,
+    ) -> Result<Outcome, EngineError> {
         let store = &self.engine.store;
+        // A new task is seldom anyone else's yet, so it is tried before anything is read.
+        if let Some(task) = new_task
+            && let Ok(Some(attachment)) = store.try_attach(id).await
+            && let Some(outcome) = self.drive(task, attachment, goal).await?
+        {
+            return Ok(outcome);
+        }
         let task = match self.engine.task(id).await {
             Ok(task) => task,
             Err(error) => {
@@ -247,11 +268,8 @@ impl Waiter {
             if !has_place && !store.is_attached(id).await? {
                 self.take_place().await;
             } else if has_place && let Some(attachment) = store.try_attach(id).await? {
-                match self.drive(&task, attachment, goal).await {
-                    Err(Halt::Pause(pause)) => return Ok(Outcome::Paused(pause)),
-                    Err(Halt::Newer(error)) => return Err(error),
-                    // The next round finds out how things stand.
-                    _ => {}
+                if let Some(outcome) = self.drive(&task, attachment, goal).await? {
+                    return Ok(outcome);
                 }
             } else {
                 self.leave_place();
@@ -260,16 +278,25 @@ impl Waiter {
         }
     }
 
+    /// `None` if the attach ends without deciding this wait, which must then look at the task again.
     async fn drive(
         &self,
         task: &Task,
         attachment: Box<dyn Attachment>,
         goal: &WaitGoal,
-    ) -> Result<(), Halt> {
+    ) -> Result<Option<Outcome>, EngineError> {
         let _observed = self.engine.provisioner.observe_attach(&self.engine, task);
         // Boxed, so that a task that only waits does not carry a driver's state.
         let driving = Box::pin(Driver::drive(self, task, attachment, goal));
-        driving.instrument(tracing::info_span!("attach", task = %task.id)).await
+        match driving.instrument(tracing::info_span!("attach", task = %task.id)).await {
+            // The reply to a message is in the journal instead.
+            Ok(Some(settlement)) if goal.message.is_none() => {
+                Ok(Some(Outcome::Settled(settlement)))
+            }
+            Err(Halt::Pause(pause)) => Ok(Some(Outcome::Paused(pause))),
+            Err(Halt::Newer(error)) => Err(error),
+            _ => Ok(None),
+        }
     }
 }
 

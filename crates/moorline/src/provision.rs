@@ -260,6 +260,11 @@ impl TaskProvisioner {
         settings: &Settings,
         kept: Option<&KeptResources>,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
+        if kept.is_none()
+            && let Some(handle) = self.workspaces.acquire_if_open(folder, checkout, settings)
+        {
+            return Ok(handle);
+        }
         let (workspaces, folder, checkout, settings) =
             (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
         // A conversation holds its workspace from task to task, but only as long as the guards in its files stay the same.
@@ -362,9 +367,11 @@ impl TaskProvisioner {
                 kept,
                 _running_mark,
             })));
-            Ok::<_, Error>((session, teardown))
+            let instructions = uses_our_tools.then(|| session.instructions());
+            Ok::<_, Error>((session, teardown, instructions))
         };
-        let (session, teardown) = blocking(begin).await.map_err(|error| unusable(&error))?;
+        let (session, teardown, instructions) =
+            blocking(begin).await.map_err(|error| unusable(&error))?;
         if let Some(fault) = session.guard_fault().filter(|_| !site.stopping) {
             // Nothing is pinned, so the next attach reads the mended file.
             teardown.teardown().await;
@@ -393,11 +400,8 @@ impl TaskProvisioner {
             }),
             None => session.turn_boundary(),
         });
-        if uses_our_tools {
+        if let Some(text) = instructions {
             rig.tools = Some(session.tool_provider());
-            let reader = session.clone();
-            let text = blocking(move || Ok::<_, Error>(reader.instructions())).await;
-            let text = text.map_err(|error| unusable(&error))?;
             rig.instructions =
                 Some(if shell_lasts { format!("{text}\n\n{SHELL_LASTS}") } else { text });
         } else {

@@ -119,6 +119,18 @@ impl Workspaces {
         Ok(handle)
     }
 
+    /// As [`acquire`](Self::acquire), if the handle is open already. It never blocks.
+    pub(crate) fn acquire_if_open(
+        &self,
+        folder: &Path,
+        checkout: Option<&Checkout>,
+        settings: &Settings,
+    ) -> Option<Arc<WorkspaceHandle>> {
+        let key = Key::of(folder, checkout, settings);
+        let slot = Arc::clone(self.open.lock().get(&key)?);
+        slot.try_lock()?.upgrade()
+    }
+
     /// As [`acquire`](Self::acquire), but passes over an open handle whose hooks, rules or trust are out of date.
     pub(crate) fn acquire_current(
         &self,

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use moorline_store::{TaskId, WorkspaceKey};
+use moorline_store::{Created, TaskId, WorkspaceKey};
 
 use super::{Runner, RunnerError, RunnerState};
 use crate::{EngineError, Task, error::if_found};
@@ -59,7 +59,7 @@ impl RunnerState {
             match self.abandoned(id, is_ours).await.inspect_err(report) {
                 Ok(Some(task)) => match self.ticket() {
                     Ok(ticket) => {
-                        self.start(task, ticket);
+                        self.start(task, Created::Existing, ticket);
                     }
                     Err(RunnerError::Draining) => return true,
                     Err(_) => return false,

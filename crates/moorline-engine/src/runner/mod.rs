@@ -271,11 +271,12 @@ impl Runner {
         let spawning = async move {
             // A new task is not read back, since an error after it is stored would report as refused a task that will
             // run.
-            let task = match runner.engine.record_task(request).await? {
-                (task, Created::New) => task,
-                (task, Created::Existing) => runner.engine.task(task.id).await?,
+            let (task, created) = runner.engine.record_task(request).await?;
+            let task = match created {
+                Created::New => task,
+                Created::Existing => runner.engine.task(task.id).await?,
             };
-            Ok(runner.start(task, ticket))
+            Ok(runner.start(task, created, ticket))
         };
         self.shared.tracker.spawn(spawning.in_current_span()).await?
     }
@@ -298,7 +299,7 @@ impl Runner {
     pub fn drive(&self, task: &Task) -> Result<Run, RunnerError> {
         match self.shared.join(task.id) {
             Some(run) => Ok(run),
-            None => Ok(self.shared.start(task.clone(), self.shared.ticket()?)),
+            None => Ok(self.shared.start(task.clone(), Created::Existing, self.shared.ticket()?)),
         }
     }
 
@@ -396,7 +397,7 @@ impl RunnerState {
         options
     }
 
-    fn start(self: &Arc<Self>, task: Task, ticket: OwnedSemaphorePermit) -> Run {
+    fn start(self: &Arc<Self>, task: Task, created: Created, ticket: OwnedSemaphorePermit) -> Run {
         let mut runs = self.runs.lock();
         if let Some(run) = runs.get(&task.id) {
             return run.join();
@@ -408,7 +409,7 @@ impl RunnerState {
         let (entry, driven) =
             (RunRegistration { runner: Arc::clone(self), task: id, _ticket: ticket }, run.clone());
         self.tracker.spawn(async move {
-            driven.drive(&entry.runner, before, &publish).await;
+            driven.drive(&entry.runner, created, before, &publish).await;
             drop(entry);
         });
         run

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use moorline_store::StoreError;
+use moorline_store::{Created, StoreError};
 use tokio::sync::{Notify, watch};
 
 use super::{Place, RunnerError, RunnerState};
@@ -87,6 +87,7 @@ impl Run {
     pub(super) async fn drive(
         self,
         runner: &RunnerState,
+        created: Created,
         before: Option<Self>,
         publish: &watch::Sender<Phase>,
     ) {
@@ -96,9 +97,11 @@ impl Run {
             drop(before.phase.wait_for(|phase| !matches!(phase, Phase::Active)).await);
         }
         let (place, mut delay) = (Arc::new(Place::new(Arc::clone(&runner.places))), FIRST_RETRY);
+        let mut new_task = (created == Created::New).then(|| Arc::clone(&self.task));
         while runner.draining.run_until_cancelled(place.take()).await.is_some() {
             let mut options = runner.wait_options();
             options.place = Some(Arc::clone(&place));
+            options.new_task = new_task.take();
             let outcome = runner.engine.wait(self.task.id, options).await;
             place.leave();
             let phase = match outcome {

@@ -1,6 +1,7 @@
 //! All that clients have said to a task: its prompt, its later turns, and the replies to what it asked.
 
 use moorline_engine::{Engine, EngineError, Received, Task};
+use moorline_store::Position;
 
 use crate::service::ServerNote;
 
@@ -26,6 +27,9 @@ pub(super) async fn history(engine: &Engine, task: &Task, length: usize) -> Vec<
 
 /// A reply to a child's request is in the child's inbox, so the inboxes are merged by time.
 async fn later_messages(engine: &Engine, task: &Task) -> Result<Vec<PastMessage>, EngineError> {
+    if has_only_its_prompt(engine, task).await {
+        return Ok(Vec::new());
+    }
     let mut timed = Vec::new();
     for member in engine.family(task.id).await? {
         let mut at_ms = 0;
@@ -43,4 +47,10 @@ async fn later_messages(engine: &Engine, task: &Task) -> Result<Vec<PastMessage>
     }
     timed.sort_by_key(|(at_ms, _)| *at_ms);
     Ok(timed.into_iter().map(|(_, message)| message).collect())
+}
+
+/// One read that spares most tasks three. A task that a server made has its messages and its children in its inbox.
+async fn has_only_its_prompt(engine: &Engine, task: &Task) -> bool {
+    let inbox = engine.store().read_inbox(task.id, Position::START);
+    ServerNote::of(task).is_some() && inbox.await.is_ok_and(|page| page.records.is_empty())
 }
