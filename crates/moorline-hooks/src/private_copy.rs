@@ -26,8 +26,7 @@ use crate::{
 
 const NAMES_PROJECT: &str = "may work on your project's files and not the task's, since its command has your project's path. Write $CLAUDE_PROJECT_DIR for that";
 const LACKS_GIT_SETTINGS: &str = "the task's repository has none of your remotes or git settings";
-const SEES_OTHER_PATH: &str =
-    "sees the path of the task's folder, so it does not hold if it goes by your project's";
+const SEES_OTHER_PATH: &str = "sees the path of the task's folder, so it does not hold if it goes by your project's. It may also miss your git remotes";
 
 /// The run of a hook whose answer counts.
 pub(crate) struct Run {
@@ -148,7 +147,7 @@ where
                 None => Run { ran: Ok(output), saw_original_paths: true, notice: None },
             },
             Err(refusal) => {
-                let notice = self.notice(format!("{SEES_OTHER_PATH}: {refusal}"));
+                let notice = self.notice(format!("{SEES_OTHER_PATH} ({refusal})"));
                 // A prompt has no paths that could mislead its guard.
                 let is_of_calls = self.hook.event == HookEvent::BeforeTool;
                 Run::in_copy(self.launch(self.hook).await, notice.filter(|_| is_of_calls))

@@ -6,7 +6,10 @@ mod served;
 
 use std::path::Path;
 
-use moorline_e2e::scene::{Json, Scene};
+use moorline_e2e::{
+    IS_PORTABLE,
+    scene::{Json, Scene},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -344,6 +347,30 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
 
     set_hook(&scene, "PostToolUse", &format!("ls {project}"));
     assert!(notices(&isolated(&scene, "echo fine", &[])).contains("and not the task's"));
+}
+
+#[test]
+fn a_guard_that_gets_no_mounts_still_finds_the_remotes_or_is_reported() {
+    let scene = obedient(REPO);
+    sh(&scene, "git remote add origin production");
+    // The second form reads git's own file, so it needs a run in the project, which takes a sandbox.
+    for (reading, holds) in [("git remote -v", true), ("git remote get-url origin", !IS_PORTABLE)] {
+        let guard =
+            format!("grep -q release || exit 0; {reading} | grep production >&2 && exit 2; exit 0");
+        set_hook(&scene, "PreToolUse", &guard);
+        scene.run(&["trust"]).exited(0);
+        // Nothing is mounted over a link, so Linux then does as a system without mount namespaces.
+        let first = isolated(&scene, "mv .git/config .git/moved; ln -s moved .git/config", &[]);
+        let second = task(&scene, "$echo release", &["--continue", &first]);
+        assert_eq!(last_output(&scene).contains("production"), holds, "{}", last_output(&scene));
+        let notices = scene.json(&["wait", &second], 0)["notices"].to_string();
+        let warning = match (reading, holds) {
+            ("git remote -v", _) => "may also miss your git remotes",
+            (_, true) => "ran in your project",
+            (_, false) => "may let through what it should stop",
+        };
+        assert!(notices.contains(warning), "{notices}");
+    }
 }
 
 #[test]
