@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     cargo::{Step, cargo, root, target_dir},
     packages::WORKER,
-    suites::FAIL_POINTS,
+    suites::{FAIL_POINTS, cargo_test},
 };
 
 const MACOS: &str = "aarch64-apple-darwin";
@@ -23,16 +23,16 @@ const SKIPPED_SUITES: [&str; 6] =
 
 /// Runs the libraries' tests and the command's on the portable code.
 pub(crate) fn test() -> Result<()> {
-    let portable = |arguments: &str| {
+    let portable = |command: Step| {
         // The same packages and features as `cargo xtask test`, so that its dependencies are not built again.
-        cargo(arguments)
+        command
             .args(["--workspace", FAIL_POINTS])
             .env("RUSTC_WORKSPACE_WRAPPER", root().join("xtask/portable-rustc.sh"))
     };
-    portable("build --bins --tests").run()?;
+    portable(cargo("build --bins --tests")).run()?;
     println!("SKIPPED on the portable code: {}", SKIPPED_SUITES.join(" "));
     let skips = SKIPPED_SUITES.map(|suite| format!("--skip={suite}"));
-    portable("test --tests --no-fail-fast").args(["--"]).args(skips).run()
+    portable(cargo_test("--tests --no-fail-fast")).args(["--"]).args(skips).run()
 }
 
 /// Type-checks every published crate but the Temporal worker, and their tests. Nothing is linked or run.

@@ -1,6 +1,6 @@
 //! Running tests.
 
-use std::{env, path::Path};
+use std::{env, num::NonZero, path::Path, thread};
 
 use anyhow::{Result, ensure};
 
@@ -9,11 +9,19 @@ use crate::cargo::{Step, cargo, root};
 /// Every test build has the fail points, which do nothing until the crash sweep arms them.
 pub(crate) const FAIL_POINTS: &str = "--features=moorline/failpoints";
 const SEED: &str = "MOORLINE_SWEEP_SEED";
+const THREADS: &str = "RUST_TEST_THREADS";
+
+/// A `cargo test` command. Tests also wait for timers, installs and the disk, so a few more run than there are cores.
+pub(crate) fn cargo_test(arguments: &str) -> Step {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let threads = env::var_os(THREADS).unwrap_or_else(|| (cores + 2).to_string().into());
+    cargo(&format!("test {arguments}")).env(THREADS, threads)
+}
 
 pub(crate) fn all_tests() -> Result<()> {
     let can_cluster = cluster_is_possible()?;
     let tests =
-        cargo("test --workspace --no-fail-fast").args([FAIL_POINTS]).env(SEED, sweep_seed(None));
+        cargo_test("--workspace --no-fail-fast").args([FAIL_POINTS]).env(SEED, sweep_seed(None));
     // `cargo test` builds a package's binaries only for its own integration tests, and the suites need them all.
     cargo("build --workspace --bins --tests --examples")
         .args([FAIL_POINTS])
@@ -73,7 +81,7 @@ fn run_suites(filter: &[&str], variables: &[(&str, String)]) -> Result<()> {
         packages.push("--exclude=moorline-temporal");
     }
     cargo("build --bins --example struck-flow --test suites").args(packages.clone()).run()?;
-    let tests = cargo("test --test suites").args(packages).args(["--"]).args(filter);
+    let tests = cargo_test("--test suites").args(packages).args(["--"]).args(filter);
     variables.iter().fold(tests, |tests, (name, value)| tests.env(name, value)).run()
 }
 
