@@ -130,7 +130,8 @@ fn keeps_tasks_side(contents: &Contents<'_>, files: [Option<Entry>; 3]) -> Resul
         || count_succeeded(&added, &new, &users) > 0)
 }
 
-/// How often each line that is not blank stands in the files, however it is indented. A binary file is one line.
+/// How often each line that is not blank stands in the files. Its indent counts, since in Python or YAML that is
+/// meaning. A binary file is one line.
 fn count_lines(
     contents: &Contents<'_>,
     files: impl IntoIterator<Item = Entry>,
@@ -139,7 +140,7 @@ fn count_lines(
     for file in files {
         let bytes = contents.read(file.id)?;
         let is_text = !is_binary(&bytes);
-        let lines = bytes.split(|&byte| is_text && byte == b'\n').map(<[u8]>::trim_ascii);
+        let lines = bytes.split(|&byte| is_text && byte == b'\n').map(<[u8]>::trim_ascii_end);
         for line in lines.filter(|line| !line.is_empty()) {
             *counts.entry(Id::of(line)).or_default() += 1;
         }

@@ -330,7 +330,8 @@ fn a_landing_says_whose_side_a_resolver_has_left_out() {
     let tasks_changes = "resolving the merge has taken out all of the task's own changes to: a";
     let most_elsewhere = "sed -i '1s/.*/user/; 15a one\\ntwo\\nthree' a";
     for (users, resolving, told) in [
-        ("sed -i 1s/.*/user/ a", only(r"task\n  user"), None),
+        ("sed -i 1s/.*/user/ a", only(r"task\nuser "), None),
+        ("sed -i 1s/.*/user/ a", only(r"task\n  user"), Some(users_lines)),
         ("sed -i 1s/.*/user/ a", only("task and user"), Some(users_lines)),
         // The same words, a line that the file has elsewhere too, and one with no words.
         ("sed -i '1s/.*/a - b/' a", only(r"task\nb - a"), Some(users_lines)),
