@@ -315,7 +315,16 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
         "git update-ref refs/remotes/origin/production HEAD; git remote set-head origin production",
     );
     sh(&scene, "git config alias.url 'remote get-url origin'");
+    sh(
+        &scene,
+        r#"git config -f .git/more by.folder production; git config "includeIf.gitdir:$PWD/.path" more
+        git config -f .git/most by.branch production; git config 'includeIf.onbranch:**.path' most
+        git config extensions.worktreeConfig true; git config --worktree by.worktree production"#,
+    );
     for reading in [
+        "git config by.folder",
+        "git config by.branch",
+        "git config by.worktree",
         r#"test "$(git branch --show-current)" = fix && G=git && $G remote -v"#,
         "git url",
         "env -i git config remote.origin.url",

@@ -10,6 +10,7 @@ use std::{
     sync::Arc,
 };
 
+use git2::{Config, ConfigLevel, Repository, RepositoryOpenFlags};
 use parking_lot::Mutex;
 
 use super::writable;
@@ -67,7 +68,7 @@ impl SettingsFile {
 fn replace(file: &Path, settings: &Settings) -> io::Result<()> {
     let draft = file.with_extension("new");
     fs::write(&draft, "[core]\n\trepositoryformatversion = 0\n")?;
-    let mut config = git2::Config::open(&draft).map_err(io::Error::other)?;
+    let mut config = Config::open(&draft).map_err(io::Error::other)?;
     for (name, value) in settings {
         config.set_multivar(name, NO_VALUE, value).map_err(io::Error::other)?;
     }
@@ -87,7 +88,7 @@ pub(crate) fn git_variables(project: &Path) -> Vec<(String, String)> {
 
 fn settings_of(project: &Path) -> Option<Settings> {
     let file = writable::git_folder(project)?.join("config");
-    let read = settings_in(&file).map_err(io::Error::other);
+    let read = settings_in(project, &file).map_err(io::Error::other);
     let mut settings = read.or_log("read git's configuration", &file)?;
     // Only branches come in great numbers, so those are what the limit cuts.
     settings.sort_by_key(|(name, _)| name.starts_with("branch."));
@@ -95,9 +96,28 @@ fn settings_of(project: &Path) -> Option<Settings> {
     Some(settings)
 }
 
-fn settings_in(file: &Path) -> Result<Settings, git2::Error> {
+/// The repository's own settings. `file` is its main file of them.
+fn settings_in(project: &Path, file: &Path) -> Result<Settings, git2::Error> {
+    // Only through the repository does libgit2 follow `includeIf`, and find a worktree's own settings.
+    let repository =
+        match Repository::open_ext(project, RepositoryOpenFlags::CROSS_FS, [] as [&Path; 0]) {
+            Ok(repository) => repository,
+            Err(error) => {
+                tracing::warn!(%error, "a guard gets no settings that git includes on a condition");
+                return entries_of(&Config::open(file)?);
+            }
+        };
+    let config = repository.config()?;
+    let mut settings = entries_of(&config.open_level(ConfigLevel::Local)?)?;
+    if let Ok(of_worktree) = config.open_level(ConfigLevel::Worktree) {
+        settings.extend(entries_of(&of_worktree)?);
+    }
+    Ok(settings)
+}
+
+fn entries_of(config: &Config) -> Result<Settings, git2::Error> {
     let mut settings = Vec::new();
-    git2::Config::open(file)?.entries(None)?.for_each(|entry| {
+    config.entries(None)?.for_each(|entry| {
         let name = String::from_utf8_lossy(entry.name_bytes());
         // To git, a name with no value is a switch that is on.
         let value = if entry.has_value() { entry.value_bytes() } else { b"true" };
