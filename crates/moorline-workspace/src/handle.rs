@@ -95,6 +95,13 @@ impl WorkspaceHandle {
         &self.shared.config.errors
     }
 
+    /// Whether the files still give the hooks, rules, trust and [errors](Self::load_errors) that it was opened with. A
+    /// handle never takes up a change, so a program that keeps one for long asks this before each new session, and opens
+    /// another if not. Blocks.
+    pub fn has_current_guards(&self) -> bool {
+        self.shared.config.is_current(&self.shared.setup)
+    }
+
     /// What else the user should hear about the workspace, such as a server that did not start.
     /// A primary session's turn boundaries also give each of these once.
     pub fn notices(&self) -> Vec<String> {

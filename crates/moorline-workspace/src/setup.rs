@@ -20,6 +20,8 @@ use crate::{
 pub(crate) struct Setup {
     /// With its root and folders made real, and its environment scrubbed.
     pub(crate) options: WorkspaceOptions,
+    /// The environment before any settings file has added to it, so that reading those again gives the same.
+    pub(crate) given_environment: Variables,
     pub(crate) secrets: Secrets,
     pub(crate) place: Confinement,
     /// The part of `place.hidden` that a sandbox always hides.
@@ -91,6 +93,7 @@ impl Setup {
         let mut setup = Self {
             enforcement: Enforcement::of(&options),
             options,
+            given_environment: Variables::new(),
             secrets: Secrets::default(),
             place,
             private,
@@ -102,6 +105,7 @@ impl Setup {
         };
         let variables = std::mem::take(&mut setup.options.environment);
         setup.add_variables(variables);
+        setup.given_environment.clone_from(&setup.options.environment);
         Ok(setup)
     }
 

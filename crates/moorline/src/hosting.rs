@@ -3,10 +3,12 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use moorline_server::{Server, ServerBuilder};
-use moorline_workspace::WorkspaceHandle;
 
 use crate::{
-    Agent, Error, Moorline, review::ServedReview, task_settings::TaskSettings, workspaces,
+    Agent, Error, Moorline,
+    review::ServedReview,
+    task_settings::TaskSettings,
+    workspaces::{self, HostedHandle},
 };
 
 /// Keeps a served agent's workspace open between its tasks, with its MCP servers and indexes, and the agent CLIs of its
@@ -14,7 +16,7 @@ use crate::{
 #[derive(Debug)]
 #[must_use]
 pub struct Hosting {
-    workspace: Arc<WorkspaceHandle>,
+    workspace: Arc<HostedHandle>,
     #[cfg(feature = "subprocess")]
     agents: moorline_backend_subprocess::AgentPool,
 }
@@ -24,7 +26,9 @@ impl Hosting {
     pub async fn close(self) {
         #[cfg(feature = "subprocess")]
         self.agents.close().await;
-        workspaces::release(self.workspace).await;
+        if let Some(workspace) = Arc::into_inner(self.workspace) {
+            workspaces::release(workspace.into_inner()).await;
+        }
     }
 }
 
@@ -39,8 +43,11 @@ impl Moorline {
         }
         let files_stay = !agent.options().isolate;
         let task = TaskSettings { files_stay, ..TaskSettings::of(agent.options())? };
+        let handle = self.workspaces.acquire(agent.workspace(), None, &task.settings)?;
+        let workspace = Arc::new(HostedHandle::new(handle));
+        *self.workspaces.hosted.lock() = Arc::downgrade(&workspace);
         let hosting = Hosting {
-            workspace: self.workspaces.acquire(agent.workspace(), None, &task.settings)?,
+            workspace,
             #[cfg(feature = "subprocess")]
             agents: self.backends.pool.lock().clone().across_sessions(),
         };

@@ -260,18 +260,10 @@ impl TaskProvisioner {
         settings: &Settings,
         kept: Option<&KeptResources>,
     ) -> Result<Arc<WorkspaceHandle>, Error> {
-        if kept.is_none()
-            && let Some(handle) = self.workspaces.acquire_if_open(folder, checkout, settings)
-        {
-            return Ok(handle);
-        }
         let (workspaces, folder, checkout, settings) =
             (Arc::clone(&self.workspaces), folder.to_owned(), checkout.cloned(), settings.clone());
-        // A conversation holds its workspace from task to task, but only as long as the guards in its files stay the same.
-        let acquire =
-            if kept.is_some() { Workspaces::acquire_current } else { Workspaces::acquire };
         let handle =
-            blocking(move || acquire(&workspaces, &folder, checkout.as_ref(), &settings)).await?;
+            blocking(move || workspaces.acquire(&folder, checkout.as_ref(), &settings)).await?;
         if let Some(kept) = kept {
             kept.hold(Some(Arc::clone(&handle))).await;
         }

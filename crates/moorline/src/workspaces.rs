@@ -53,6 +53,9 @@ impl Key {
 /// Locked while its handle is being opened, which holds up only the tasks that want the same one.
 type Slot = Arc<Mutex<Weak<WorkspaceHandle>>>;
 
+/// The handle that a server keeps open between its tasks. One that replaces it is kept in its place.
+pub(crate) type HostedHandle = Mutex<Arc<WorkspaceHandle>>;
+
 pub(crate) struct Workspaces {
     config: Arc<EngineConfig>,
     /// Holds the metrics from the start, so that a server shows all that was counted.
@@ -60,6 +63,7 @@ pub(crate) struct Workspaces {
     pub(crate) registry: prometheus::Registry,
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub(crate) is_served: AtomicBool,
+    pub(crate) hosted: Mutex<Weak<HostedHandle>>,
     metrics: WorkspaceMetrics,
     /// One store for all handles, so that a folder's stat cache and watches outlive them.
     checkpoints: Checkpoints,
@@ -90,6 +94,7 @@ impl Workspaces {
             config,
             registry,
             is_served,
+            hosted: Mutex::default(),
             metrics,
             checkpoints,
             checkouts,
@@ -101,7 +106,8 @@ impl Workspaces {
         &self.checkpoints
     }
 
-    /// `checkout` is the one that `folder` lies in. May read the disk. Give the handle back with [`release`].
+    /// A handle whose hooks, rules and trust are those of the files as they are now. `checkout` is the one that `folder`
+    /// lies in. Blocks. Give the handle back with [`release`].
     pub(crate) fn acquire(
         &self,
         folder: &Path,
@@ -110,44 +116,25 @@ impl Workspaces {
     ) -> Result<Arc<WorkspaceHandle>, Error> {
         let key = Key::of(folder, checkout, settings);
         let slot = self.slot(&key);
+        // Checked without the lock, so that tasks which begin together do not queue for it.
+        let seen = slot.lock().upgrade();
+        if let Some(handle) = seen.filter(|handle| handle.has_current_guards()) {
+            return Ok(handle);
+        }
         let mut slot = slot.lock();
-        if let Some(handle) = slot.upgrade() {
+        let earlier = slot.upgrade();
+        // Another task may have opened one meanwhile.
+        if let Some(handle) = earlier.clone().filter(|handle| handle.has_current_guards()) {
             return Ok(handle);
         }
         let handle = Arc::new(WorkspaceHandle::open(self.options(&key, checkout)?)?);
         *slot = Arc::downgrade(&handle);
-        Ok(handle)
-    }
-
-    /// As [`acquire`](Self::acquire), if the handle is open already. It never blocks.
-    pub(crate) fn acquire_if_open(
-        &self,
-        folder: &Path,
-        checkout: Option<&Checkout>,
-        settings: &Settings,
-    ) -> Option<Arc<WorkspaceHandle>> {
-        let key = Key::of(folder, checkout, settings);
-        let slot = Arc::clone(self.open.lock().get(&key)?);
-        slot.try_lock()?.upgrade()
-    }
-
-    /// As [`acquire`](Self::acquire), but passes over an open handle whose hooks, rules or trust are out of date.
-    pub(crate) fn acquire_current(
-        &self,
-        folder: &Path,
-        checkout: Option<&Checkout>,
-        settings: &Settings,
-    ) -> Result<Arc<WorkspaceHandle>, Error> {
-        let key = Key::of(folder, checkout, settings);
-        let fresh = Arc::new(WorkspaceHandle::open(self.options(&key, checkout)?)?);
-        let guards = |handle: &WorkspaceHandle| {
-            let errors = Vec::from_iter(handle.load_errors().iter().map(ToString::to_string));
-            (serde_json::json!([handle.hooks(), handle.rules(), errors]), handle.trust())
-        };
-        let slot = self.slot(&key);
-        let mut slot = slot.lock();
-        let handle = slot.upgrade().filter(|open| guards(open) == guards(&fresh)).unwrap_or(fresh);
-        *slot = Arc::downgrade(&handle);
+        if let Some((earlier, hosted)) = earlier.zip(self.hosted.lock().upgrade()) {
+            let mut hosted = hosted.lock();
+            if Arc::ptr_eq(&hosted, &earlier) {
+                *hosted = Arc::clone(&handle);
+            }
+        }
         Ok(handle)
     }
 

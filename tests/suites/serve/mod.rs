@@ -4,6 +4,7 @@ mod a2a;
 mod canaries;
 mod deleted_data;
 mod durability;
+mod guards;
 mod limits;
 mod mcp;
 mod official;

@@ -18,7 +18,7 @@ use std::{
 use claude_settings::ClaudeSettings;
 pub(crate) use instructions::Instructions;
 use moorline_config::ConfigError;
-use moorline_hooks::{HookRegistry, Origin};
+use moorline_hooks::{HookRegistry, HookSet, Origin};
 use moorline_mcp::{ServerConfig, ServerFile};
 use moorline_policy::Rules;
 use parking_lot::Mutex;
@@ -91,11 +91,24 @@ pub(crate) struct Configuration {
     /// Of the root's own files.
     pub(crate) trust: Trust,
     pub(crate) hooks: Mutex<HookRegistry>,
+    /// Those of `hooks` that came from files.
+    loaded_hooks: HookSet,
     pub(crate) rules: Rules,
     /// Why an ask or a deny rule is not among them.
     pub(crate) lost_rules: Vec<String>,
     pub(crate) skills: Arc<Skills>,
     pub(crate) errors: Vec<ConfigError>,
+}
+
+impl Configuration {
+    /// Whether the files still give the same guards, trust and errors. Blocks.
+    pub(crate) fn is_current(&self, setup: &Setup) -> bool {
+        let now = LoadedFiles::load(setup).config;
+        now.loaded_hooks == self.loaded_hooks
+            && now.rules == self.rules
+            && now.trust == self.trust
+            && now.errors == self.errors
+    }
 }
 
 /// Everything that was loaded from the user's and the project's files.
@@ -185,6 +198,7 @@ impl<'a> Loader<'a> {
         let trust = trust.last().copied().unwrap_or(Trust::Untrusted);
         let config = Configuration {
             trust,
+            loaded_hooks: hooks.snapshot(),
             hooks: hooks.into(),
             rules,
             lost_rules,
@@ -328,7 +342,7 @@ impl<'a> Loader<'a> {
     }
 
     fn load_servers(&mut self, file: &Path, project: &Path, plugin: Option<&Path>) {
-        let mut env = self.setup.options.environment.clone();
+        let mut env = self.setup.given_environment.clone();
         env.extend(self.variables.clone());
         scrub(&mut env, &self.setup.secrets);
         if let Some(plugin) = plugin {
