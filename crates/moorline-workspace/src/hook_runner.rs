@@ -118,7 +118,8 @@ impl HookLauncher {
         let (setup, jail) = (Arc::clone(&self.setup), Arc::clone(&self.jail));
         let copy = self.context.copy.clone().filter(|copy| needs_git_variables(copy, &hook));
         let prepared = blocking(move || {
-            let git_settings = copy.map(|copy| git_variables(copy.original())).unwrap_or_default();
+            let git_settings =
+                copy.map(|copy| git_variables(&setup, copy.original())).unwrap_or_default();
             // Asked each time: the shell may have rewritten the hook's script since.
             let project = hook.project().unwrap_or(&setup.options.root);
             let is_trusted = hook.origin() == Origin::User

@@ -359,6 +359,21 @@ fn a_hook_that_goes_by_the_projects_path_holds_in_a_private_folder_or_is_reporte
 }
 
 #[test]
+fn a_guard_for_a_linked_worktree_has_what_the_user_includes_for_its_repository() {
+    let scene = obedient(REPO);
+    sh(
+        &scene,
+        r#"git worktree add -q ../linked; git config -f ../home/more team.stage production
+        git config --global "includeIf.gitdir:$PWD/.path" more"#,
+    );
+    let guard = "git config team.stage | grep production >&2 && exit 2; exit 0";
+    let hooks = json!({"schema": 1, "hooks": [{"name": "stage", "command": ["sh", "-c", guard]}]});
+    scene.write("../config/hooks.json", hooks.to_string());
+    isolated(&scene, "echo fine", &["-C", "../linked"]);
+    assert!(last_output(&scene).contains("production"), "{}", last_output(&scene));
+}
+
+#[test]
 fn a_guard_that_gets_no_mounts_still_finds_the_remotes_or_is_reported() {
     let scene = obedient(REPO);
     sh(&scene, "git remote add origin production");

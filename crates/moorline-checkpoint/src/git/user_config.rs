@@ -140,11 +140,28 @@ pub(crate) fn read_ignore_file(file: &Path) -> Option<Vec<u8>> {
 
 fn is_match(pattern: &str, ignores_case: bool, git_folder: &Path) -> bool {
     let patterns = Patterns::parse(pattern.as_bytes());
-    let mut folders = git_folder.ancestors().filter_map(|folder| folder.strip_prefix("/").ok());
+    // Only with a slash at its end does a pattern also stand for all below it.
+    let levels = if pattern.ends_with('/') { usize::MAX } else { 1 };
+    let mut folders =
+        git_folder.ancestors().take(levels).filter_map(|folder| folder.strip_prefix("/").ok());
     folders.any(|folder| patterns.ignores(folder, true, ignores_case) == Some(true))
 }
 
 /// Whether a file is safe to read whole. A pipe would block, and a device never end.
 fn is_small_file(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() <= MAX_CONFIG_BYTES)
+}
+
+#[test]
+fn a_condition_covers_the_folders_below_only_if_it_says_so() {
+    for (pattern, holds) in [
+        ("/work/", true),
+        ("/work/**", true),
+        ("**/app/", true),
+        ("/work/app/.git", true),
+        ("/work/app", false),
+        ("/work/*", false),
+    ] {
+        assert_eq!(is_match(pattern, false, Path::new("/work/app/.git/")), holds, "{pattern}");
+    }
 }

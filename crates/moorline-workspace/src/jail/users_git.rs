@@ -5,6 +5,7 @@
 //! they are in its environment, which `git remote get-url` and `git config --local` pass over.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -39,18 +40,19 @@ type Settings = Vec<(String, String)>;
 
 /// The settings as a file of git's. It is not in the session's temp folder, where the agent could change it.
 pub(super) struct SettingsFile {
+    setup: Arc<Setup>,
     folder: Scratch,
     written: Mutex<Settings>,
 }
 
 impl SettingsFile {
     pub(super) fn new(setup: Arc<Setup>) -> Self {
-        Self { folder: Scratch::new(setup), written: Mutex::default() }
+        Self { folder: Scratch::new(Arc::clone(&setup)), setup, written: Mutex::default() }
     }
 
     /// The file, as the repository at `project` is set up now. `None` if there is no repository. Blocks.
     pub(super) fn refresh(&self, project: &Path) -> Result<Option<PathBuf>, WorkspaceError> {
-        let Some(settings) = settings_of(project) else { return Ok(None) };
+        let Some(settings) = settings_of(&self.setup, project) else { return Ok(None) };
         let (mut written, file) = (self.written.lock(), self.folder.path()?.join("config"));
         if *written != settings || !file.exists() {
             replace(&file, &settings).map_err(WorkspaceError::io(&file))?;
@@ -76,8 +78,8 @@ fn replace(file: &Path, settings: &Settings) -> io::Result<()> {
 }
 
 /// The `GIT_CONFIG_*` variables for the repository at `project`. None if there is no repository. Blocks.
-pub(crate) fn git_variables(project: &Path) -> Vec<(String, String)> {
-    let Some(settings) = settings_of(project) else { return Vec::new() };
+pub(crate) fn git_variables(setup: &Setup, project: &Path) -> Vec<(String, String)> {
+    let Some(settings) = settings_of(setup, project) else { return Vec::new() };
     let mut variables = vec![("GIT_CONFIG_COUNT".into(), settings.len().to_string())];
     for (number, (name, value)) in settings.into_iter().enumerate() {
         variables.push((format!("GIT_CONFIG_KEY_{number}"), name));
@@ -86,14 +88,31 @@ pub(crate) fn git_variables(project: &Path) -> Vec<(String, String)> {
     variables
 }
 
-fn settings_of(project: &Path) -> Option<Settings> {
+fn settings_of(setup: &Setup, project: &Path) -> Option<Settings> {
     let file = writable::git_folder(project)?.join("config");
     let read = settings_in(project, &file).map_err(io::Error::other);
     let mut settings = read.or_log("read git's configuration", &file)?;
+    let mut included = included_for(setup, project).unwrap_or_default();
+    included.retain(|(name, _)| settings.iter().all(|(own, _)| own != name));
+    settings.extend(included);
+    settings.retain(|(name, value)| {
+        value.len() <= MAX_VALUE_BYTES && !LEFT_OUT.iter().any(|start| name.starts_with(start))
+    });
     // Only branches come in great numbers, so those are what the limit cuts.
     settings.sort_by_key(|(name, _)| name.starts_with("branch."));
     settings.truncate(MAX_SETTINGS);
     Some(settings)
+}
+
+/// The settings that differ in this repository from the user's elsewhere. An `includeIf` in the user's files may go by
+/// where git's folder lies, and for a linked worktree that is not where the copy's is shown.
+fn included_for(setup: &Setup, project: &Path) -> Option<Settings> {
+    let trees = setup.options.checkpoints.as_ref()?.trees().map_err(io::Error::other);
+    let trees = trees.or_log("read git's configuration", project)?;
+    // Of two with one name, the later wins.
+    let here = BTreeMap::from_iter(trees.git_settings(Some(project))?);
+    let elsewhere = BTreeMap::from_iter(trees.git_settings(None)?);
+    Some(here.into_iter().filter(|(name, value)| elsewhere.get(name) != Some(value)).collect())
 }
 
 /// The repository's own settings. `file` is its main file of them.
@@ -121,9 +140,7 @@ fn entries_of(config: &Config) -> Result<Settings, git2::Error> {
         let name = String::from_utf8_lossy(entry.name_bytes());
         // To git, a name with no value is a switch that is on.
         let value = if entry.has_value() { entry.value_bytes() } else { b"true" };
-        if value.len() <= MAX_VALUE_BYTES && !LEFT_OUT.iter().any(|start| name.starts_with(start)) {
-            settings.push((name.into_owned(), String::from_utf8_lossy(value).into_owned()));
-        }
+        settings.push((name.into_owned(), String::from_utf8_lossy(value).into_owned()));
     })?;
     Ok(settings)
 }
