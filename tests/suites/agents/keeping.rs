@@ -154,3 +154,18 @@ fn a_server_keeps_an_agent_that_is_confined_to_a_private_folder() {
     scene.json(&["land", &tasks[1]], 0);
     assert_eq!(files(&scene), "a= b=");
 }
+
+#[test]
+fn a_kept_claude_code_is_replaced_when_its_hooks_change() {
+    let run = |name: &str| [Agent::Claude.shell(&format!("touch {name}")), Reply::text("done")];
+    let mut scene = scene(["first", "second"].into_iter().flat_map(run));
+    let served = serve(Agent::Claude, &mut scene, &[]);
+    for (name, hook, runs) in [("first", "true", true), ("second", "exit 2", false)] {
+        let hooks = json!({"PreToolUse": [{"hooks": [{"type": "command", "command": hook}]}]});
+        scene.write("../home/.claude/settings.json", json!({"hooks": hooks}).to_string());
+        assert_eq!(reply_text(&served.result("message/send", say("talk", name))), "done");
+        assert_eq!(scene.workspace().join(name).exists(), runs, "{name}");
+    }
+    served.process.signal(Signal::TERM);
+    assert_eq!(starts(&served.process.finish().stderr), 2);
+}

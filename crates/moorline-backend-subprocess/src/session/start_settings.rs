@@ -8,7 +8,7 @@ use moorline_backend::{
     Action, ApprovalMode, Capability, Guard, SessionSpec, SystemPrompt, ToolDefinition,
 };
 use moorline_process::SandboxPolicy;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::SubprocessBackend;
 
@@ -37,10 +37,11 @@ pub(super) struct StartSettings {
     questions: bool,
     metered: bool,
     guard: Option<[bool; 5]>,
+    claude_guards: Vec<Value>,
 }
 
 impl StartSettings {
-    /// It blocks, to read the folder's inode.
+    /// It blocks, to read the folder's inode and settings files.
     pub(super) fn of(backend: &SubprocessBackend, spec: &SessionSpec) -> Self {
         Self {
             dialect: backend.dialect.name().into(),
@@ -65,6 +66,7 @@ impl StartSettings {
             questions: spec.questions,
             metered: spec.metered,
             guard: spec.guard.as_deref().map(what_dialects_ask),
+            claude_guards: claude_guards(backend, spec),
         }
     }
 }
@@ -79,4 +81,35 @@ fn what_dialects_ask(guard: &dyn Guard) -> [bool; 5] {
     ];
     let [read, search, web_search, mcp] = kinds.map(|kind| guard.is_aimed_at(&kind));
     [read, search, web_search, mcp, guard.follows_up()]
+}
+
+/// The hooks and rules in Claude Code's settings files, if that is the agent. It takes up a change only after about a
+/// second, so a kept one could run the next turn under the old ones.
+fn claude_guards(backend: &SubprocessBackend, spec: &SessionSpec) -> Vec<Value> {
+    let is_over_acp =
+        backend.command.iter().any(|word| word.to_string_lossy().contains("claude-agent-acp"));
+    if backend.dialect.name() != "claude" && !is_over_acp {
+        return Vec::new();
+    }
+    let folder = |name| backend.environment.get(name).map(PathBuf::from);
+    let users = folder("CLAUDE_CONFIG_DIR").or_else(|| Some(folder("HOME")?.join(".claude")));
+    let projects =
+        ["settings.json", "settings.local.json"].map(|name| spec.cwd.join(".claude").join(name));
+    let guards_in = |file: PathBuf| {
+        // A broken file is the workspace's to report. Here it only has to differ from a sound one.
+        let settings: Value = moorline_config::read_json(&file).ok().flatten().unwrap_or_default();
+        let permissions = &settings["permissions"];
+        json!([
+            settings["hooks"],
+            settings["disableAllHooks"],
+            permissions["ask"],
+            permissions["deny"]
+        ])
+    };
+    users
+        .map(|folder| folder.join("settings.json"))
+        .into_iter()
+        .chain(projects)
+        .map(guards_in)
+        .collect()
 }
