@@ -14,7 +14,7 @@ use crate::{
     project_settings, stack::existing_folder, task_settings::TaskSettings,
 };
 
-const PROJECT_FILE: &str = ".moorline/config.toml";
+pub(crate) const PROJECT_FILE: &str = ".moorline/config.toml";
 
 /// A workspace and settled settings, from which any number of tasks can be spawned.
 #[derive(Clone, Debug)]

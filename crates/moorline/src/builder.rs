@@ -23,6 +23,7 @@ use crate::{
     provision::TaskProvisioner,
     stack::{EngineConfig, open_store},
     tool,
+    watched_settings::WatchedSettings,
     workspaces::Workspaces,
 };
 
@@ -246,8 +247,9 @@ impl Builder {
             .and_then(std::path::absolute)
             .inspect_err(|error| tracing::debug!(%error, "there is no configuration folder"))
             .ok();
+        let watched_settings = Arc::default();
         let mut user_settings = match config_dir.as_ref().filter(|_| self.reads_user_settings) {
-            Some(folder) => read_user_settings(folder, &environment).await?,
+            Some(folder) => read_user_settings(folder, &environment, &watched_settings).await?,
             None => Settings::default(),
         };
 
@@ -271,6 +273,7 @@ impl Builder {
             config_dir,
             own_folders,
             user_settings,
+            watched_settings,
             additions,
         });
         let store = match store {
@@ -301,12 +304,14 @@ impl Builder {
     }
 }
 
-async fn read_user_settings(folder: &Path, environment: &Environment) -> Result<Settings, Error> {
-    let file = folder.join("config.toml");
-    let read = blocking(|| moorline_config::read_toml::<Settings>(file)).await?;
-    Ok(read
-        .unwrap_or_default()
-        .anchored(folder, environment.get_os("HOME").as_deref().map(Path::new)))
+async fn read_user_settings(
+    folder: &Path,
+    environment: &Environment,
+    watched: &Arc<WatchedSettings>,
+) -> Result<Settings, Error> {
+    let (file, watched) = (folder.join("config.toml"), Arc::clone(watched));
+    let read = blocking(move || watched.watch(file, "/".into())).await?;
+    Ok(read.anchored(folder, environment.get_os("HOME").as_deref().map(Path::new)))
 }
 
 impl fmt::Debug for Builder {

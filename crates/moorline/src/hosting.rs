@@ -1,11 +1,16 @@
 //! Wiring an agent to the server.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+};
 
 use moorline_server::{Server, ServerBuilder};
+use moorline_workspace::project_folders;
 
 use crate::{
     Agent, Error, Moorline,
+    agent::PROJECT_FILE,
     review::ServedReview,
     task_settings::TaskSettings,
     workspaces::{self, HostedHandle},
@@ -36,10 +41,14 @@ impl Moorline {
     /// A server for `agent`, whose `/metrics` includes the workspace's.
     ///
     /// # Errors
-    /// If this `Moorline` has a server already, or the workspace cannot be opened.
+    /// If this `Moorline` has a server already, or the workspace cannot be opened or its settings read.
     pub fn server(&self, agent: &Agent) -> Result<(ServerBuilder, Hosting), Error> {
         if self.workspaces.is_served.swap(true, Ordering::Relaxed) {
             return Err(Error::Invalid("each server needs a `Moorline` of its own".into()));
+        }
+        let home = self.environment().get_os("HOME").map(PathBuf::from);
+        for folder in project_folders(agent.workspace(), home.as_deref()) {
+            self.config.watched_settings.watch(folder.join(PROJECT_FILE), folder)?;
         }
         let files_stay = !agent.options().isolate;
         let task = TaskSettings { files_stay, ..TaskSettings::of(agent.options())? };

@@ -48,6 +48,7 @@ mod task_settings;
 mod tool;
 #[cfg(feature = "traces")]
 mod traces;
+mod watched_settings;
 mod workspaces;
 
 pub use agent::Agent;

@@ -7,6 +7,8 @@ use moorline_workspace::HookSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::Settings;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PinnedGuards {
     #[serde(flatten)]
@@ -23,12 +25,19 @@ impl PinnedGuards {
         })
     }
 
-    /// Names the guards that the task `previous` had and that this lacks, since its agent may have removed them.
-    pub(crate) async fn losses_since(&self, engine: &Engine, previous: TaskId) -> Option<String> {
+    /// Names the guards that the task `previous` had and that both this and the task's `settings` lack, since its agent
+    /// may have removed them.
+    pub(crate) async fn losses_since(
+        &self,
+        engine: &Engine,
+        previous: TaskId,
+        settings: &Settings,
+    ) -> Option<String> {
         let view = engine.inspect(previous).await;
         let view =
             view.inspect_err(|error| tracing::debug!(%error, "its guards are not known")).ok()?;
-        let now = self.guards();
+        let rules = self.rules.clone().unwrap_or_default().and(settings.rules(&[]), "");
+        let now = Self { hooks: self.hooks.clone(), rules: Some(rules) }.guards();
         let mut lost = Self::read(view.pinned?).ok()?.guards();
         lost.retain(|guard| !now.contains(guard));
         let names: Vec<_> = lost.into_iter().map(|(name, _)| name).collect();

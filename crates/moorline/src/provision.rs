@@ -283,6 +283,18 @@ impl TaskProvisioner {
         Ok(settings.rules(&above))
     }
 
+    /// The rules that `config.toml` has gained since this process read it. A task that has begun keeps its own.
+    async fn new_rules(&self, rig: &mut Rig, site: &Site, folder: &Path) -> Result<Rules, Error> {
+        if site.pinned.is_some() || site.stopping {
+            return Ok(Rules::new());
+        }
+        let (watched, workspace) =
+            (Arc::clone(&self.config.watched_settings), site.workspace.clone());
+        let changes = blocking(move || watched.changes(&workspace)).await?;
+        rig.notices.extend(changes.notices);
+        self.rules_in(folder, &changes.new_rules).await
+    }
+
     async fn add_workspace(
         &self,
         rig: &mut Rig,
@@ -294,6 +306,8 @@ impl TaskProvisioner {
         let checkout = private_folder.as_ref().map(|private_folder| private_folder.stay.checkout());
         let folder = checkout.map_or(&*site.workspace, Checkout::folder);
         let rules = self.rules_in(folder, settings).await.map_err(|error| unusable(&error))?;
+        let new_rules =
+            self.new_rules(rig, &site, folder).await.map_err(|error| unusable(&error))?;
         let handle = self.open(folder, checkout, settings, kept.as_deref()).await;
         let handle = handle.map_err(|error| unusable(&error))?;
         let id = SessionId::from(site.task.id.to_string());
@@ -337,7 +351,13 @@ impl TaskProvisioner {
                 }
                 pin
             }
-            None => PinnedGuards { hooks: handle.hooks(), rules: Some(handle.rules()) },
+            None => {
+                options = options.add_rules(new_rules.clone());
+                PinnedGuards {
+                    hooks: handle.hooks(),
+                    rules: Some(handle.rules().and(new_rules, "")),
+                }
+            }
         };
         options = options.hooks(match is_claude_over_acp(settings) {
             true => pin.hooks.clone().with_only_guards_of_claude_settings(),
@@ -374,7 +394,7 @@ impl TaskProvisioner {
         rig.teardown = Some(Arc::new(teardown));
         rig.pin = Some(serde_json::to_value(&pin).map_err(|error| unusable(&error))?);
         if let Some(previous) = site.task.continues.filter(|_| is_first_run) {
-            rig.notices.extend(pin.losses_since(&site.engine, previous).await);
+            rig.notices.extend(pin.losses_since(&site.engine, previous, settings).await);
         }
         let is_claude =
             settings.backend_kind() == BackendKind::Claude || is_claude_over_acp(settings);

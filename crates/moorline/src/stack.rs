@@ -17,6 +17,7 @@ use crate::{
     builder::ProgramAdditions,
     provision::TaskProvisioner,
     stored_files::{self, FolderOwner, StoredFiles},
+    watched_settings::WatchedSettings,
     workspaces::Workspaces,
 };
 
@@ -42,6 +43,7 @@ pub(crate) struct EngineConfig {
     pub(crate) own_folders: OnceLock<PathBuf>,
     /// The builder's settings, filled in from the user's `config.toml`.
     pub(crate) user_settings: Settings,
+    pub(crate) watched_settings: Arc<WatchedSettings>,
     pub(crate) additions: ProgramAdditions,
 }
 

@@ -73,3 +73,31 @@ fn mcp_servers_start_again_only_when_the_guards_change() {
     scene.write("../config/hooks.json", hooks("true"));
     assert_eq!(starts_after(["three", "four"]), 2);
 }
+
+#[test]
+fn a_rule_that_a_config_file_gains_holds_and_any_other_change_is_reported() {
+    for file in ["../config/config.toml", ".moorline/config.toml"] {
+        let scene = obedient("true");
+        let send = |server: &Served, name: &str| {
+            let task = server.result("message/send", say("talk", &format!("$touch {name}")));
+            (scene.workspace().join(name).exists(), task.to_string())
+        };
+        let server = Served::start(&scene, &[]);
+        assert!(send(&server, "before").0);
+
+        scene.write(file, "deny = 'Bash(touch *)'");
+        let (ran, task) = send(&server, "denied");
+        assert!(!ran && task.contains("completed") && !task.contains("restart"), "{task}");
+        scene.write(file, "deny = 'Bash(touch *)'\nno-network = true");
+        let (ran, task) = send(&server, "reported");
+        assert!(!ran && task.contains("its other changes need a restart"), "{task}");
+
+        drop(server);
+        let server = Served::start(&scene, &[]);
+        let (ran, task) = send(&server, "restarted");
+        assert!(!ran && !task.contains("restart\"") && !task.contains("gone or changed"), "{task}");
+        scene.write(file, "deny = [");
+        let (ran, task) = send(&server, "broken");
+        assert!(!ran && task.contains("paused") && task.contains("config.toml"), "{task}");
+    }
+}
