@@ -76,7 +76,7 @@ impl Catalog {
 
     /// Moves a drafted task into place, under the workspace's lock.
     fn publish(&self, task: &NewTask, draft: &Path) -> Result<Created, StoreError> {
-        let mut index = Index::open(self.workspace, &self.folder)?;
+        let index = Index::open(self.workspace, &self.folder)?;
         if self.exists(task.id) {
             return Ok(Created::Existing);
         }
@@ -87,8 +87,9 @@ impl Catalog {
             // The link names the old head too, which stays the head if we die before the task is in place.
             self.point_context(context, [task.id].into_iter().chain(*previous))?;
         }
+        index.begin_entry(task.id)?;
         disk::rename(draft, &self.task_folder(task.id))?;
-        if let Err(error) = index.extend(&[task.id]) {
+        if let Err(error) = index.end_entry() {
             tracing::warn!(%error, "the index missed a task, and is rebuilt by its next user");
         }
         Ok(Created::New)
@@ -208,7 +209,9 @@ impl Catalog {
 
     pub(super) fn delete(&self, id: TaskId) -> Result<(), StoreError> {
         let doomed = self.staging_path()?;
+        let no_creation = Index::lock_and_invalidate(&self.folder)?;
         disk::rename(&self.task_folder(id), &doomed)?;
+        drop(no_creation);
         // The task is gone by now, whatever becomes of its files.
         if let Err(error) = fs::remove_dir_all(&doomed) {
             tracing::warn!(%error, path = %doomed.display(), "files were left for a later clean-up");

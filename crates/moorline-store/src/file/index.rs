@@ -1,7 +1,10 @@
 //! A workspace's tasks in order of creation, so that a page of them costs the same however many there are.
 //!
 //! The index is a cache and is never synced. Each entry notes when the folder of tasks was last modified; if the folder
-//! has changed since the last entry, by a crash, a deletion or another tool, the index is rebuilt from it.
+//! has changed since the last entry, as by another tool, the index is rebuilt from it.
+//!
+//! That time alone is not enough: many file systems give the same time to all changes within a few milliseconds. So
+//! before the store changes the folder, it leaves the last entry incomplete, which also causes a rebuild.
 
 use std::{
     collections::HashSet,
@@ -37,16 +40,37 @@ impl Index {
         disk::wait_for_lock(&folder.join(NAME))
     }
 
+    /// As `lock`, and has the index rebuilt by its next user. It needs no free space, so tasks can be deleted from a
+    /// full disk.
+    pub(super) fn lock_and_invalidate(folder: &Path) -> Result<Locked, StoreError> {
+        let (path, file) = (folder.join(NAME), Self::lock(folder)?);
+        let bytes = file.0.metadata().at("measure", &path)?.len();
+        if bytes > 0 && bytes % ENTRY_BYTES == 0 {
+            file.0.set_len(bytes - 1).at("shorten", &path)?;
+        }
+        Ok(file)
+    }
+
     pub(super) fn open(workspace: WorkspaceKey, folder: &Path) -> Result<Self, StoreError> {
         let (path, file) = (folder.join(NAME), Self::lock(folder)?);
         let bytes = file.0.metadata().at("measure", &path)?.len();
         let mut index =
             Self { workspace, agents: folder.join(AGENTS), path, file, len: bytes / ENTRY_BYTES };
-        let last = index.read(index.len.saturating_sub(1), index.len)?;
-        if bytes % ENTRY_BYTES != 0 || !last.ends_with(index.stamp()?.as_bytes()) {
+        if bytes % ENTRY_BYTES != 0 || !index.last_entry_is_current()? {
             index.rebuild()?;
         }
         Ok(index)
+    }
+
+    fn last_entry_is_current(&self) -> Result<bool, StoreError> {
+        let last = self.read(self.len.saturating_sub(1), self.len)?;
+        // A power loss can keep an entry and lose its task's folder.
+        let has_folder = |id: TaskId| self.agents.join(id.folder_name()).symlink_metadata().is_ok();
+        Ok(last.ends_with(self.stamp()?.as_bytes()) && self.task_in(&last).is_some_and(has_folder))
+    }
+
+    fn task_in(&self, entry: &[u8]) -> Option<TaskId> {
+        TaskId::from_folder_name(self.workspace, str::from_utf8(entry.get(..32)?).ok()?)
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -55,14 +79,22 @@ impl Index {
 
     /// The tasks at positions `from..to`, oldest first. An entry that a power loss spoiled is `None`.
     pub(super) fn tasks(&self, from: u64, to: u64) -> Result<Vec<Option<TaskId>>, StoreError> {
-        let parse = |entry: &[u8]| {
-            TaskId::from_folder_name(self.workspace, str::from_utf8(entry.get(..32)?).ok()?)
-        };
-        Ok(self.read(from, to)?.chunks(ENTRY_BYTES as usize).map(parse).collect())
+        let entries = self.read(from, to)?;
+        Ok(entries.chunks(ENTRY_BYTES as usize).map(|entry| self.task_in(entry)).collect())
+    }
+
+    /// Writes the first part of a task's entry. To be called before the task's folder is put in place.
+    pub(super) fn begin_entry(&self, task: TaskId) -> Result<(), StoreError> {
+        disk::write(&self.file.0, &self.path, task.folder_name().as_bytes())
+    }
+
+    /// Completes the entry that was begun, once the folder is in place.
+    pub(super) fn end_entry(self) -> Result<(), StoreError> {
+        disk::write(&self.file.0, &self.path, self.stamp()?.as_bytes())
     }
 
     /// Adds tasks whose folders are already in place.
-    pub(super) fn extend(&mut self, tasks: &[TaskId]) -> Result<(), StoreError> {
+    fn extend(&mut self, tasks: &[TaskId]) -> Result<(), StoreError> {
         let stamp = self.stamp()?;
         let mut entries = String::new();
         for (position, task) in tasks.iter().enumerate() {
@@ -74,7 +106,7 @@ impl Index {
         disk::write(&self.file.0, &self.path, entries.as_bytes())
     }
 
-    pub(super) fn rebuild(&mut self) -> Result<(), StoreError> {
+    fn rebuild(&mut self) -> Result<(), StoreError> {
         let names = disk::names(&self.agents)?;
         let mut present: HashSet<_> = names
             .iter()
@@ -109,5 +141,26 @@ impl Index {
         let nanoseconds =
             folder.mtime().wrapping_mul(1_000_000_000).wrapping_add(folder.mtime_nsec());
         Ok(format!(" {nanoseconds:016x}\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_whose_creator_died_is_listed_though_the_folder_kept_its_time() {
+        let (root, workspace) = (tempfile::tempdir().unwrap(), WorkspaceKey::of("/p".as_ref()));
+        let [first, second] = [(); 2].map(|()| TaskId::random(workspace).unwrap());
+        let agents = root.path().join(AGENTS);
+        fs::create_dir_all(agents.join(first.folder_name())).unwrap();
+        let time = agents.metadata().unwrap().modified().unwrap();
+
+        Index::open(workspace, root.path()).unwrap().begin_entry(second).unwrap();
+        fs::create_dir(agents.join(second.folder_name())).unwrap();
+        fs::File::open(&agents).unwrap().set_modified(time).unwrap();
+
+        let index = Index::open(workspace, root.path()).unwrap();
+        assert_eq!(index.tasks(0, index.len()).unwrap(), [Some(first), Some(second)]);
     }
 }

@@ -218,3 +218,45 @@ async fn tidying_removes_only_the_contexts_that_have_no_task() {
     assert_eq!(fs::read_dir(contexts).unwrap().count(), 1);
     assert_eq!(store.context_head(key, "kept").await.unwrap(), Some(kept));
 }
+
+/// Has the first of two tasks, or else the last, vanish and be created again. The folder of tasks keeps its time when
+/// the task vanishes, as it does on a file system whose clock is coarse.
+async fn assert_listed_once_after(is_first: bool, vanish: impl AsyncFnOnce(&Fixture, TaskId)) {
+    let fixture = Fixture::new().await;
+    let (first, last) = (fixture.id, TaskId::random(fixture.id.workspace()).unwrap());
+    let create = |id| fixture.store.create(NewTask::new(id, b"{}".to_vec()));
+    let list = async || fixture.store.list(first.workspace(), ListQuery::newest(9)).await.unwrap();
+    create(last).await.unwrap();
+    assert_eq!(list().await.tasks, [last, first]);
+
+    let (gone, kept) = if is_first { (first, last) } else { (last, first) };
+    let agents = fs::File::open(fixture.folder(gone).parent().unwrap()).unwrap();
+    let time = agents.metadata().unwrap().modified().unwrap();
+    vanish(&fixture, gone).await;
+    agents.set_modified(time).unwrap();
+
+    // The index is checked too, since a build with fail points rebuilds it after each creation.
+    let index = fixture.folder(gone).ancestors().nth(2).unwrap().join("tasks.index");
+    assert_eq!(list().await.tasks, [kept]);
+    assert_eq!(lines(&fs::read(index).unwrap()), 1);
+    create(gone).await.unwrap();
+    assert_eq!(list().await.tasks, [gone, kept]);
+}
+
+#[tokio::test]
+async fn a_task_that_is_deleted_and_made_again_is_listed_once() {
+    for is_first in [true, false] {
+        assert_listed_once_after(is_first, async |fixture, id| {
+            fixture.store.delete(id).await.unwrap();
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_task_that_a_power_loss_took_and_is_made_again_is_listed_once() {
+    assert_listed_once_after(false, async |fixture, id| {
+        fs::remove_dir_all(fixture.folder(id)).unwrap();
+    })
+    .await;
+}
