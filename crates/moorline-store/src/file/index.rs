@@ -93,19 +93,7 @@ impl Index {
         disk::write(&self.file.0, &self.path, self.stamp()?.as_bytes())
     }
 
-    /// Adds tasks whose folders are already in place.
-    fn extend(&mut self, tasks: &[TaskId]) -> Result<(), StoreError> {
-        let stamp = self.stamp()?;
-        let mut entries = String::new();
-        for (position, task) in tasks.iter().enumerate() {
-            // Only the last entry gets the folder's time, so a write that is cut short leaves the index out of date.
-            let stamp = if position + 1 == tasks.len() { &stamp } else { " 0000000000000000\n" };
-            entries.extend([&task.folder_name(), stamp]);
-        }
-        self.len += tasks.len() as u64;
-        disk::write(&self.file.0, &self.path, entries.as_bytes())
-    }
-
+    /// Lists the folder anew. Tasks keep their order, and those that had no entry follow, oldest first.
     fn rebuild(&mut self) -> Result<(), StoreError> {
         let names = disk::names(&self.agents)?;
         let mut present: HashSet<_> = names
@@ -124,9 +112,17 @@ impl Index {
             (meta.and_then(|meta| meta.modified()).ok(), id)
         });
         tasks.append(&mut unlisted);
+
+        let stamp = self.stamp()?;
+        let mut entries = String::new();
+        for (position, task) in tasks.iter().enumerate() {
+            // Only the last entry gets the folder's time, so a write that is cut short leaves the index out of date.
+            let stamp = if position + 1 == tasks.len() { &stamp } else { " 0000000000000000\n" };
+            entries.extend([&task.folder_name(), stamp]);
+        }
         self.file.0.set_len(0).at("rebuild", &self.path)?;
-        self.len = 0;
-        self.extend(&tasks)
+        self.len = tasks.len() as u64;
+        disk::write(&self.file.0, &self.path, entries.as_bytes())
     }
 
     fn read(&self, from: u64, to: u64) -> Result<Vec<u8>, StoreError> {
