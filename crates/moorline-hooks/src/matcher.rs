@@ -58,9 +58,11 @@ impl Matcher {
         let as_rule = |name: &str| {
             GUARDED_TOOLS.into_iter().find(|tool| name.starts_with(&format!("{tool}(")))
         };
+        // A piece of a regular expression may be part of a longer name. But no tool has a name outside ASCII.
+        let can_be_checked = |name: &str| self.regex.is_none() || !name.is_ascii();
         let meant = |name| {
             other_name(name).or(as_rule(name)).or_else(|| {
-                moorline_config::meant_by(name, GUARDED_TOOLS).filter(|_| self.regex.is_none())
+                moorline_config::meant_by(name, GUARDED_TOOLS).filter(|_| can_be_checked(name))
             })
         };
         let mut names = self.pattern.split(['|', ',']).map(str::trim);

@@ -250,6 +250,8 @@ fn a_rule_that_could_never_match_is_refused() {
         ("", "must be `Tool` or"),
         ("bash(git push)", "did you mean `Bash`"),
         ("Bsah", "did you mean `Bash`"),
+        ("Ｂａｓｈ", "did you mean `Bash`"),
+        ("Ｂａｓｈ(git push *)", "did you mean `Bash`"),
         ("Reed(.env)", "did you mean `Read`"),
         ("Terminal(rm *)", "has a pattern"),
         ("Read([a)", "bad path"),
