@@ -32,7 +32,7 @@ impl Header {
             return Err(bad("it is set for each request"));
         }
         let mut encoded = HeaderValue::from_str(value)
-            .map_err(|_| bad("its value holds a line break or another control character"))?;
+            .map_err(|_| bad("its value holds a control character or one outside ASCII"))?;
         encoded.set_sensitive(true);
         Ok(Self { name, encoded, value: value.to_owned() })
     }

@@ -123,3 +123,12 @@ async fn an_azure_deployment_keeps_its_version_and_takes_its_key_in_its_own_head
         ("api-version=2026-01-01", Some(KEY), None)
     );
 }
+
+#[test]
+fn a_header_that_cannot_be_sent_is_refused_with_the_cause() {
+    for (value, cause) in [("a\nb", "control character"), ("Zoë", "outside ASCII")] {
+        let endpoint = Endpoint::new(Provider::Chat, "http://127.0.0.1:1").unwrap();
+        let error = endpoint.with_header("x-team", value).unwrap_err().to_string();
+        assert!(error.contains("`x-team`") && error.contains(cause), "{error}");
+    }
+}
