@@ -331,7 +331,7 @@ pub enum Created {
 pub struct ListQuery {
     /// The most to return.
     pub limit: usize,
-    /// A [`Listing::next`] to go on from. Deleting tasks may shift it.
+    /// A [`Listing::next`] to go on from. After thousands of deletions, the page may repeat tasks.
     pub cursor: Option<u64>,
     /// Leaves out tasks that have a terminal record.
     pub unsettled_only: bool,

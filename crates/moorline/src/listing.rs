@@ -35,6 +35,8 @@ impl Moorline {
         for id in listing.tasks {
             match self.row(id, workspace.is_none()).await {
                 Ok(row) => list.tasks.push(row),
+                // Deleted since it was listed.
+                Err(error) if error.is_not_found() => {}
                 Err(error) => list.notices.push(error.to_string()),
             }
         }

@@ -219,8 +219,8 @@ async fn tidying_removes_only_the_contexts_that_have_no_task() {
     assert_eq!(store.context_head(key, "kept").await.unwrap(), Some(kept));
 }
 
-/// Has the first of two tasks, or else the last, vanish and be created again. The folder of tasks keeps its time when
-/// the task vanishes, as it does on a file system whose clock is coarse.
+/// Has the first of two tasks, or else the last, vanish and be created again. The folder of tasks keeps its time and
+/// its link count when the task vanishes, as it can on some file systems.
 async fn assert_listed_once_after(is_first: bool, vanish: impl AsyncFnOnce(&Fixture, TaskId)) {
     let fixture = Fixture::new().await;
     let (first, last) = (fixture.id, TaskId::random(fixture.id.workspace()).unwrap());
@@ -233,12 +233,14 @@ async fn assert_listed_once_after(is_first: bool, vanish: impl AsyncFnOnce(&Fixt
     let agents = fs::File::open(fixture.folder(gone).parent().unwrap()).unwrap();
     let time = agents.metadata().unwrap().modified().unwrap();
     vanish(&fixture, gone).await;
+    fs::create_dir(fixture.folder(gone).with_file_name("spare")).unwrap();
     agents.set_modified(time).unwrap();
 
     // The index is checked too, since a build with fail points rebuilds it after each creation.
     let index = fixture.folder(gone).ancestors().nth(2).unwrap().join("tasks.index");
     assert_eq!(list().await.tasks, [kept]);
-    assert_eq!(lines(&fs::read(index).unwrap()), 1);
+    let folder_name = fixture.folder(gone).file_name().unwrap().display().to_string();
+    assert!(!fs::read_to_string(index).unwrap().contains(&folder_name));
     create(gone).await.unwrap();
     assert_eq!(list().await.tasks, [gone, kept]);
 }
@@ -251,6 +253,21 @@ async fn a_task_that_is_deleted_and_made_again_is_listed_once() {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn a_deletion_between_two_pages_repeats_no_task() {
+    let fixture = Fixture::new().await;
+    let (store, workspace) = (&fixture.store, fixture.id.workspace());
+    let ids = [(); 4].map(|()| TaskId::random(workspace).unwrap());
+    for id in ids {
+        store.create(NewTask::new(id, b"{}".to_vec())).await.unwrap();
+    }
+    let first = store.list(workspace, ListQuery::newest(2)).await.unwrap();
+    store.delete(fixture.id).await.unwrap();
+    store.delete(ids[1]).await.unwrap();
+    let second = store.list(workspace, ListQuery::newest(2).after(first.next)).await.unwrap();
+    assert_eq!((first.tasks, second.tasks), (vec![ids[3], ids[2]], vec![ids[0]]));
 }
 
 #[tokio::test]
