@@ -65,6 +65,23 @@ fn listing_filters_and_pages() {
 }
 
 #[test]
+fn a_page_token_outlives_the_task_that_it_names() {
+    let scene = parrot();
+    let server = Served::start(&scene, &[]);
+    let ids = ["a", "b", "c"]
+        .map(|context| server.result("message/send", say(context, "one"))["id"].take());
+    let token = server.result("ListTasks", json!({"pageSize": 1}))["nextPageToken"].take();
+
+    // As when that task has changed its state between two pages.
+    let filtered = json!({"pageToken": token, "status": "TASK_STATE_WORKING"});
+    assert_eq!(server.result("ListTasks", filtered)["tasks"], json!([]));
+
+    scene.run(&["remove", ids[1].as_str().unwrap()]).exited(0);
+    let rest = server.result("ListTasks", json!({"pageToken": token}));
+    assert_eq!((&rest["tasks"][0]["id"], &rest["tasks"][1]), (&ids[0], &Value::Null));
+}
+
+#[test]
 fn errors_have_their_specified_codes() {
     let scene = parrot();
     let server = Served::start(&scene, &[]);
@@ -87,6 +104,7 @@ fn errors_have_their_specified_codes() {
         ("message/send", message("c", "m", json!([file("a", "not base64!")])), -32602),
         ("message/send", to_task(say("other", "x"), &done), -32602),
         ("ListTasks", json!({"pageSize": 0}), -32602),
+        ("ListTasks", json!({"pageToken": "nonesuch@1"}), -32602),
     ];
     for (method, params, code) in calls {
         assert_eq!(server.call(method, params.clone())["error"]["code"], code, "{method} {params}");

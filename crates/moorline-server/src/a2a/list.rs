@@ -1,6 +1,6 @@
 //! Listing tasks, newest first.
 
-use std::time::UNIX_EPOCH;
+use std::{collections::HashSet, time::UNIX_EPOCH};
 
 use moorline_engine::Task;
 use moorline_store::TaskId;
@@ -49,14 +49,14 @@ pub(super) async fn list(
     if !(1..=100).contains(&page_size) {
         return Err(RpcError::invalid("pageSize must be from 1 to 100"));
     }
-    let ids = matching(service, &query).await?;
+    let all = in_context(service, query.context_id.as_deref()).await?;
     let start = match query.page_token.as_deref().filter(|token| !token.is_empty()) {
-        Some(token) => ids
-            .iter()
-            .position(|id| token.parse() == Ok(*id))
-            .ok_or(RpcError::invalid("the pageToken is not valid"))?,
+        Some(token) => page_start(service, &all, token).await?,
         None => 0,
     };
+    let on_earlier_pages: HashSet<_> = all[..start].iter().copied().collect();
+    let ids = matching(service, &query, all).await?;
+    let start = ids.partition_point(|id| on_earlier_pages.contains(id));
     let detail = Detail {
         history: query.history_length.unwrap_or_default() as usize,
         artifacts: query.include_artifacts == Some(true),
@@ -66,10 +66,38 @@ pub(super) async fn list(
         let Some((task, task_status)) = open(service, id).await? else { continue };
         tasks.push(version.task(&service.engine, &task, &task_status, detail).await);
     }
-    let next = ids.get(start + page_size).map(TaskId::to_string).unwrap_or_default();
+    let next = match ids.get(start + page_size) {
+        Some(&id) => page_token(service, id).await,
+        None => String::new(),
+    };
     Ok(
         json!({"tasks": tasks, "nextPageToken": next, "pageSize": page_size, "totalSize": ids.len()}),
     )
+}
+
+/// Names a page's first task, and when that was created in case it is deleted before the page is asked for.
+async fn page_token(service: &Service, first: TaskId) -> String {
+    match service.engine.task(first).await {
+        Ok(task) => format!("{first}@{}", task.created_ms),
+        Err(_) => first.to_string(),
+    }
+}
+
+/// Where in `ids` the page of a token starts.
+async fn page_start(service: &Service, ids: &[TaskId], token: &str) -> Result<usize, RpcError> {
+    let invalid = || RpcError::invalid("the pageToken is not valid");
+    let (first, created_ms) = token.split_once('@').unwrap_or((token, ""));
+    let first: TaskId = first.parse().map_err(|_| invalid())?;
+    if let Some(start) = ids.iter().position(|&id| id == first) {
+        return Ok(start);
+    }
+    let created_ms: u64 = created_ms.parse().map_err(|_| invalid())?;
+    for (start, &id) in ids.iter().enumerate() {
+        if service.engine.task(id).await.is_ok_and(|task| task.created_ms <= created_ms) {
+            return Ok(start);
+        }
+    }
+    Ok(ids.len())
 }
 
 /// `None` for a task that is gone or cannot be read, which must not hide the others.
@@ -89,7 +117,24 @@ async fn open(service: &Service, id: TaskId) -> Result<Option<(Task, TaskStatus)
     }
 }
 
-async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcError> {
+/// The tasks of a context, or with none all of the workspace's.
+async fn in_context(service: &Service, context: Option<&str>) -> Result<Vec<TaskId>, RpcError> {
+    let (engine, workspace) = (&service.engine, service.config.key);
+    let Some(context) = context.filter(|context| !context.is_empty()) else {
+        return Ok(engine.tasks(workspace, false).await?);
+    };
+    let Some(head) = engine.store().context_head(workspace, context).await? else {
+        return Ok(Vec::new());
+    };
+    Ok([vec![head], engine.predecessors(&engine.task(head).await?).await?].concat())
+}
+
+/// Those of `ids` that pass the query's filters on status and time.
+async fn matching(
+    service: &Service,
+    query: &Query,
+    ids: Vec<TaskId>,
+) -> Result<Vec<TaskId>, RpcError> {
     let state = query
         .status
         .as_ref()
@@ -105,19 +150,6 @@ async fn matching(service: &Service, query: &Query) -> Result<Vec<TaskId>, RpcEr
     let after_ms =
         after.map(|at| at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
 
-    let ids = match query.context_id.as_deref().filter(|context| !context.is_empty()) {
-        None => service.engine.tasks(service.config.key, false).await?,
-        Some(context) => {
-            match service.engine.store().context_head(service.config.key, context).await? {
-                None => Vec::new(),
-                Some(head) => [
-                    vec![head],
-                    service.engine.predecessors(&service.engine.task(head).await?).await?,
-                ]
-                .concat(),
-            }
-        }
-    };
     if state.is_none() && after_ms.is_none() {
         return Ok(ids);
     }
