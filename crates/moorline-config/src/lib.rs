@@ -8,4 +8,4 @@ mod spelling;
 pub use error::ConfigError;
 pub use folders::{NoHome, config_dir, data_dir};
 pub use read::{parse_json, parse_toml, read_json, read_text, read_toml};
-pub use spelling::meant_by;
+pub use spelling::{ascii_form, meant_by};

@@ -45,7 +45,10 @@ impl Matcher {
     }
 
     /// What in it would match no tool, and the tool that was meant. A hook of Claude Code's knows only its names.
-    pub(crate) fn misspelling(&self, is_claudes: bool) -> Option<(&str, &'static str)> {
+    pub(crate) fn misspelling(&self, is_claudes: bool) -> Option<(&str, String)> {
+        if let Some(meant) = moorline_config::ascii_form(&self.pattern) {
+            return Some((&self.pattern, meant));
+        }
         let other_name = |name: &str| match name {
             "exec_command" | "run_shell_command" => Some("Bash"),
             "apply_patch" | "write_file" => Some("Write"),
@@ -58,16 +61,15 @@ impl Matcher {
         let as_rule = |name: &str| {
             GUARDED_TOOLS.into_iter().find(|tool| name.starts_with(&format!("{tool}(")))
         };
-        // A piece of a regular expression may be part of a longer name. But no tool has a name outside ASCII.
-        let can_be_checked = |name: &str| self.regex.is_none() || !name.is_ascii();
         let meant = |name| {
             other_name(name).or(as_rule(name)).or_else(|| {
-                moorline_config::meant_by(name, GUARDED_TOOLS).filter(|_| can_be_checked(name))
+                moorline_config::meant_by(name, GUARDED_TOOLS).filter(|_| self.regex.is_none())
             })
         };
         let mut names = self.pattern.split(['|', ',']).map(str::trim);
         // In `Bash|bash` the misspelling does no harm, since the right name is there too.
-        names.find_map(|name| Some((name, meant(name).filter(|meant| !self.matches(meant))?)))
+        names
+            .find_map(|name| Some((name, meant(name).filter(|meant| !self.matches(meant))?.into())))
     }
 }
 

@@ -189,9 +189,11 @@ impl HookSet {
         let read_by_claude = read_by_claude.set;
         Arc::make_mut(&mut self.hooks).retain(|hook| {
             let is_for_its_folder = hook.is_in_claude_settings && hook.project.is_none();
-            !(is_for_its_folder
+            let is_left_to_claude = is_for_its_folder
                 && read_by_claude.hooks.iter().any(|its| its.does_the_same_as(hook))
-                && can_run(hook))
+                && can_run(hook);
+            // Claude Code skips a misspelt guard in silence, so it stays here to be reported.
+            !is_left_to_claude || misspelling(hook).is_some()
         });
         // Guards that only Claude Code can run are known here by their number alone.
         let only_for_claude =
@@ -229,15 +231,18 @@ impl HookSet {
 
     /// For each guard whose matcher misspells a built-in tool, and which would so never run, what is wrong.
     pub fn misspelt_guards(&self) -> impl Iterator<Item = String> {
-        self.hooks.iter().filter(|hook| hook.event == HookEvent::BeforeTool).filter_map(|hook| {
-            let (typed, meant) =
-                hook.matcher.as_ref()?.misspelling(hook.dialect != Dialect::Moorline)?;
-            Some(format!(
-                "hook `{}` matches `{typed}`, which is no tool; did you mean `{meant}`?",
-                hook.name
-            ))
-        })
+        self.hooks.iter().filter_map(misspelling)
     }
+}
+
+/// What is wrong with a guard whose matcher misspells a tool.
+fn misspelling(hook: &Hook) -> Option<String> {
+    let matcher = hook.matcher.as_ref().filter(|_| hook.event == HookEvent::BeforeTool)?;
+    let (typed, meant) = matcher.misspelling(hook.dialect != Dialect::Moorline)?;
+    Some(format!(
+        "hook `{}` matches `{typed}`, which is no tool; did you mean `{meant}`?",
+        hook.name
+    ))
 }
 
 /// The version of a stored set. Any other than 1 fails to deserialise.

@@ -74,6 +74,9 @@ pub enum InvalidRule {
     /// Its tool is a misspelling of a known one, and so would match nothing.
     #[error("the rule `{0}` names no tool; did you mean `{1}`?")]
     Misspelt(String, &'static str),
+    /// Its tool's name has look-alikes of ASCII characters, such as full-width ones, and so would match nothing.
+    #[error("the rule `{0}` has characters that only look like ASCII; did you mean `{1}`?")]
+    LookAlike(String, String),
     /// It has a pattern, and its tool is none that takes one.
     #[error(
         "the rule `{0}` has a pattern, which only Bash, Read, Edit, WebFetch, Agent and Skill take"
@@ -99,6 +102,9 @@ impl FromStr for Rule {
             }
             None => (&*text, "*"),
         };
+        if let Some(meant) = moorline_config::ascii_form(tool) {
+            return Err(InvalidRule::LookAlike(text, meant));
+        }
         if holds_another_rule(pattern)
             || tool.is_empty()
             || !tool.chars().all(|c| c.is_alphanumeric() || "_-*.".contains(c))

@@ -542,6 +542,22 @@ fn claude_is_guarded_in_a_private_folder_that_lacks_the_hooks_script() {
 }
 
 #[test]
+fn claude_does_not_run_with_a_hook_that_it_would_skip_as_misspelt() {
+    let agent = Agent::Claude;
+    let scene = scene([agent.shell("touch ran"), Reply::text("done")]);
+    claude_hook(&scene, "PreToolUse", "bash", "exit 2");
+    let paused = agent.run(&scene, "go", &[], 1);
+    let error = paused.has(json!({"state": "paused"})).text("error");
+    assert!(error.contains("did you mean `Bash`"), "{paused}");
+
+    claude_hook(&scene, "PreToolUse", "Bash", "exit 2");
+    let task = paused.text("task");
+    scene.json(&["wait", &task], 0);
+    assert_eq!(records(&scene, &task, "tool_result")[0]["is_error"], true);
+    assert!(!scene.workspace().join("ran").exists());
+}
+
+#[test]
 fn claude_cannot_take_a_hook_away() {
     let agent = Agent::Claude;
     let replies = [agent.shell("echo {} > .claude/settings.json"), agent.shell("touch production")];

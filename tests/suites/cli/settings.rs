@@ -89,6 +89,7 @@ fn a_guard_that_cannot_work_pauses_the_task_until_it_is_mended() {
         (claudes, hook("PreToolUse", "bash", "command"), "did you mean `Bash`"),
         (claudes, hook("PreToolUse", "Ｂａｓｈ", "command"), "did you mean `Bash`"),
         (claudes, hook("ＰｒｅＴｏｏｌＵｓｅ", "Bash", "command"), "did you mean `PreToolUse`"),
+        (claudes, hook("PreToolUse", "Edit｜Bash", "command"), "did you mean `Edit|Bash`"),
         (claudes, hook("PreToolUse", "shell", "command"), "did you mean `Bash`"),
         (claudes, hook("PreToolUse", "Bash(touch *)", "command"), "did you mean `Bash`"),
         (claudes, r#"{"deny": ["Bash"]}"#.into(), "use `permissions.deny`"),

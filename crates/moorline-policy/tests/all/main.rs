@@ -252,6 +252,7 @@ fn a_rule_that_could_never_match_is_refused() {
         ("Bsah", "did you mean `Bash`"),
         ("Ｂａｓｈ", "did you mean `Bash`"),
         ("Ｂａｓｈ(git push *)", "did you mean `Bash`"),
+        ("ｍｃｐ__docs", "did you mean `mcp__docs`"),
         ("Reed(.env)", "did you mean `Read`"),
         ("Terminal(rm *)", "has a pattern"),
         ("Read([a)", "bad path"),
