@@ -82,6 +82,18 @@ fn a_page_token_outlives_the_task_that_it_names() {
 }
 
 #[test]
+fn a_context_lists_the_tasks_before_a_removed_one() {
+    let scene = parrot();
+    let server = Served::start(&scene, &[]);
+    let ids = [("a", "one"), ("b", "two"), ("a", "three"), ("a", "four")]
+        .map(|(context, text)| server.result("message/send", say(context, text))["id"].take());
+    scene.run(&["remove", ids[2].as_str().unwrap()]).exited(0);
+    let page = server.result("ListTasks", json!({"contextId": "a"}));
+    assert_eq!([&page["tasks"][0]["id"], &page["tasks"][1]["id"]], [&ids[3], &ids[0]]);
+    assert_eq!(page["totalSize"], 2);
+}
+
+#[test]
 fn errors_have_their_specified_codes() {
     let scene = parrot();
     let server = Served::start(&scene, &[]);

@@ -126,7 +126,20 @@ async fn in_context(service: &Service, context: Option<&str>) -> Result<Vec<Task
     let Some(head) = engine.store().context_head(workspace, context).await? else {
         return Ok(Vec::new());
     };
-    Ok([vec![head], engine.predecessors(&engine.task(head).await?).await?].concat())
+    let mut ids = [vec![head], engine.predecessors(&engine.task(head).await?).await?].concat();
+    let oldest = ids.last().copied().unwrap_or(head);
+    if engine.task(oldest).await.is_err_and(|error| error.is_not_found()) {
+        // A removed task took the link to those before it, so they must be searched for.
+        ids.pop();
+        let linked: HashSet<_> = ids.iter().copied().collect();
+        let newest = engine.tasks(workspace, false).await?.into_iter().take(MAX_FILTERED);
+        for id in newest.filter(|id| !linked.contains(id)) {
+            if engine.task(id).await.is_ok_and(|task| task.context.as_deref() == Some(context)) {
+                ids.push(id);
+            }
+        }
+    }
+    Ok(ids)
 }
 
 /// Those of `ids` that pass the query's filters on status and time.
