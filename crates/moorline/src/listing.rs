@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BinaryHeap, HashSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::UNIX_EPOCH,
 };
 
@@ -12,12 +13,54 @@ use moorline_store::{ListQuery, Listing, TaskId, WorkspaceKey};
 use crate::{Error, Moorline};
 
 const MAX_PROMPT_CHARS: usize = 200;
+/// How many tasks may be created between two pages of the list of all workspaces without a row being repeated.
+const MAX_NEW_TASKS: usize = 100;
+
+/// Where a page of the list of all workspaces starts. It must fit in a number that JSON keeps exact.
+#[derive(Clone, Copy)]
+struct PageStart {
+    /// How many tasks came before the page when the cursor was made.
+    position: usize,
+    /// A short hash of the page's first task, which finds it again once the list has shifted.
+    task_hash: u64,
+}
+
+impl PageStart {
+    const POSITIONS: u64 = 1 << 28;
+    const HASHES: u64 = 1 << 24;
+
+    fn new(position: usize, task: TaskId) -> Self {
+        Self { position, task_hash: Self::hash(task) }
+    }
+
+    fn hash(task: TaskId) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(task) % Self::HASHES
+    }
+
+    fn from_cursor(cursor: u64) -> Self {
+        Self { position: (cursor % Self::POSITIONS) as usize, task_hash: cursor / Self::POSITIONS }
+    }
+
+    fn to_cursor(self) -> u64 {
+        self.task_hash * Self::POSITIONS + self.position as u64
+    }
+
+    /// The furthest that it is looked for.
+    fn last_position(self) -> usize {
+        self.position + MAX_NEW_TASKS
+    }
+
+    fn position_in(self, tasks: &[TaskId]) -> usize {
+        let mut candidates = tasks.iter().take(self.last_position() + 1);
+        candidates.rposition(|&task| Self::hash(task) == self.task_hash).unwrap_or(self.position)
+    }
+}
 
 impl Moorline {
     /// A page of the tasks of one [workspace](Self::workspace_key), or with `None` of all, newest first. A task that
     /// cannot be read becomes a notice. Of an unsettled task's journal only the end is read, and of a settled one's nothing.
     ///
-    /// Across workspaces the cursor counts the tasks before the page, so a spawn between two pages repeats a row.
+    /// Across workspaces, rows can be repeated or missed if the next page's first task is deleted before it is asked for.
     ///
     /// # Errors
     /// If the store cannot be read.
@@ -45,10 +88,11 @@ impl Moorline {
 
     /// Merges the workspaces' own lists, and so reads only the requests at their heads.
     async fn list_everywhere(&self, query: ListQuery) -> Result<Listing, Error> {
-        let start = query.cursor.map_or(0, |count| count.try_into().unwrap_or(usize::MAX));
-        let end = start.saturating_add(query.limit);
+        let (start, limit) = (query.cursor.map(PageStart::from_cursor), query.limit);
+        // With the first task of the page after.
+        let end = start.map_or(0, PageStart::last_position).saturating_add(limit).saturating_add(1);
         let (store, mut each) = (self.engine().store(), query.after(None));
-        each.limit = end.saturating_add(1);
+        each.limit = end;
         // An unreadable task sorts as the newest, so that it does not hold back the rest of its workspace's list.
         let created_ms =
             async |id| self.engine().task(id).await.map_or(u64::MAX, |task| task.created_ms);
@@ -69,8 +113,11 @@ impl Moorline {
                 heads.push((created_ms(id).await, id, list));
             }
         }
-        let next = (!heads.is_empty()).then_some(end as u64);
-        Ok(Listing::new(tasks.into_iter().skip(start).collect(), next))
+        let start = start.map_or(0, |start| start.position_in(&tasks));
+        let mut rest = tasks.into_iter().skip(start);
+        let page = rest.by_ref().take(limit).collect();
+        let next = rest.next().map(|task| PageStart::new(start + limit, task).to_cursor());
+        Ok(Listing::new(page, next))
     }
 
     async fn row(&self, id: TaskId, names_workspace: bool) -> Result<TaskRow, EngineError> {

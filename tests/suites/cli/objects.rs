@@ -82,4 +82,11 @@ fn a_list_of_all_workspaces_is_newest_first_and_pages() {
         scene.json(&["list", "--all", "--limit", "2", "--after", &first["after"].to_string()], 0);
     assert_eq!([ids(&first), ids(rest.has(json!({"after": null})))].concat(), tasks);
     assert_eq!(ids(&scene.json(&["list"], 0)).len(), 2);
+
+    let second_page = ["list", "--all", "--after", &first["after"].to_string()];
+    scene.json(&["remove", &tasks[0]], 0);
+    assert_eq!(ids(&scene.json(&second_page, 0)), tasks[3..]);
+    scene.record("one more", &[]);
+    scene.record("and another", &[]);
+    assert_eq!(ids(&scene.json(&second_page, 0)), tasks[3..]);
 }
