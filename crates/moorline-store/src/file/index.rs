@@ -141,9 +141,11 @@ impl Index {
             let stamp = if position + 1 == tasks.len() { &stamp } else { " 0000000000000000\n" };
             entries.extend([task.map(TaskId::folder_name).as_deref().unwrap_or(GAP), stamp]);
         }
-        self.file.0.set_len(0).at("rebuild", &self.path)?;
+        // Written over the old entries, so that their order outlives a kill here. The locked file can only append.
+        let file = fs::File::options().write(true).open(&self.path).at("open", &self.path)?;
+        disk::write(&file, &self.path, entries.as_bytes())?;
         self.len = tasks.len() as u64;
-        disk::write(&self.file.0, &self.path, entries.as_bytes())
+        file.set_len(entries.len() as u64).at("rebuild", &self.path)
     }
 
     fn read(&self, from: u64, to: u64) -> Result<Vec<u8>, StoreError> {
