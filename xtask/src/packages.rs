@@ -10,6 +10,8 @@ use crate::{
 };
 
 pub(crate) const WORKER: &str = "moorline-temporal";
+/// The target folder of `cargo package`, in the scratch folder.
+const PACKAGED: &str = "packaged";
 
 /// Checks each library by itself, and with each of its features alone. Cargo merges the features of crates that are
 /// built together, and so hides one that a crate forgot to ask for.
@@ -36,9 +38,10 @@ pub(crate) fn check() -> Result<()> {
     // The README's first command.
     cargo("demo").run()?;
     let published = published_packages()?.into_iter().map(|package| format!("-p{}", package.name));
-    cargo("package").args(published).run()?;
-
+    // Cargo takes a packaged version for unchangeable, so in a folder that it has used it would check older code.
     let scratch = tempfile::tempdir()?;
+    cargo("package --target-dir").args([scratch.path().join(PACKAGED)]).args(published).run()?;
+
     install_and_demo(
         scratch.path(),
         "from-git",
@@ -58,7 +61,7 @@ fn unpack(scratch: &Path) -> Result<Vec<String>> {
     let mut arguments =
         vec!["--path".to_owned(), format!("{}/moorline-{version}", scratch.display())];
     for name in published_packages()?.into_iter().map(|package| package.name) {
-        let archive = target_dir()?.join(format!("package/{name}-{version}.crate"));
+        let archive = scratch.join(format!("{PACKAGED}/package/{name}-{version}.crate"));
         Step::new("tar")
             .args(["-xzf".as_ref(), archive.as_path(), "-C".as_ref(), scratch])
             .run()?;
