@@ -15,7 +15,8 @@ use super::{
 };
 use crate::service::{Refusal, Service};
 
-/// A filter on status or time must open each task, so it looks only at this many of the newest.
+/// A filter on status or time, or a search for a context's tasks, must open each task. So it looks only at this many of
+/// the newest.
 const MAX_FILTERED: usize = 10_000;
 const STATES: [&str; 8] = [
     "submitted",

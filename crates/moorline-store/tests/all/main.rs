@@ -240,7 +240,10 @@ async fn assert_listed_once_after(is_first: bool, vanish: impl AsyncFnOnce(&Fixt
     let index = fixture.folder(gone).ancestors().nth(2).unwrap().join("tasks.index");
     assert_eq!(list().await.tasks, [kept]);
     let folder_name = fixture.folder(gone).file_name().unwrap().display().to_string();
-    assert!(!fs::read_to_string(index).unwrap().contains(&folder_name));
+    let entries = fs::read_to_string(index).unwrap();
+    assert!(!entries.contains(&folder_name));
+    // Only a task before the last leaves a gap.
+    assert_eq!(lines(entries.as_bytes()), if is_first { 2 } else { 1 });
     create(gone).await.unwrap();
     assert_eq!(list().await.tasks, [gone, kept]);
 }
